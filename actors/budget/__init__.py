@@ -1,0 +1,1 @@
+"""The budget supervisor, and the ledger that it keeps."""

@@ -1,0 +1,69 @@
+"""A cost is known or unknown. An unknown one has no amount that could be taken for a fact."""
+
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Literal
+
+from actors.money import format_usd, to_usd
+
+UnknownReason = Literal[
+    "unverified_record", "billing_evidence_missing", "unpriced_usage", "no_verified_rate_card", "usage_pending"
+]
+
+
+@dataclass(frozen=True, slots=True)
+class KnownCost:
+    microusd: int
+
+    @property
+    def status(self) -> Literal["known"]:
+        return "known"
+
+    @property
+    def reason(self) -> None:
+        return None
+
+    @property
+    def usd(self) -> Decimal:
+        return to_usd(self.microusd)
+
+    @property
+    def known_usd(self) -> Decimal:
+        return self.usd
+
+    @property
+    def upper_bound_usd(self) -> Decimal:
+        return self.usd
+
+    def __str__(self) -> str:
+        return format_usd(self.microusd)
+
+
+@dataclass(frozen=True, slots=True)
+class UnknownCost:
+    reason: UnknownReason
+    known_microusd: int = 0
+    upper_bound_microusd: int | None = None
+
+    @property
+    def status(self) -> Literal["unknown"]:
+        return "unknown"
+
+    @property
+    def usd(self) -> None:
+        return None
+
+    @property
+    def known_usd(self) -> Decimal:
+        return to_usd(self.known_microusd)
+
+    @property
+    def upper_bound_usd(self) -> Decimal | None:
+        return None if self.upper_bound_microusd is None else to_usd(self.upper_bound_microusd)
+
+    def __str__(self) -> str:
+        bound = "no upper bound" if self.upper_bound_usd is None else f"at most ${self.upper_bound_usd}"
+        return f"unknown ({self.reason}): ${self.known_usd} known, {bound}"
+
+
+Cost = KnownCost | UnknownCost

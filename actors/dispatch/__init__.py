@@ -1,0 +1,1 @@
+"""Dispatch actors: one for each request, from its first byte to its ending."""

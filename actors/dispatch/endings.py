@@ -1,0 +1,75 @@
+"""The four ways in which a request ends."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from actors.messages import Reply
+from actors.usage import Usage
+
+FailureKind = Literal[
+    "authentication",
+    "rate_limited",
+    "context_overflow",
+    "provider_error",
+    "connection_failed",
+    "no_file_descriptors",
+    "timeout",
+    "stream_cut",
+    "malformed_reply",
+    "usage_missing",
+    "cancelled",
+    "crashed",
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """Why no whole reply came. `message` is for people: the cause and the next step, and never a key."""
+
+    kind: FailureKind
+    message: str
+    transient: bool = False
+    retry_after_seconds: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Metered:
+    """Final usage arrived. With a `failure`, the stream reported an error too, and `reply` is not whole.
+
+    `modifiers` names what else the provider reported that changes a price, such as "service_tier=flex".
+    """
+
+    usage: Usage
+    reply: Reply
+    served_model: str = ""
+    modifiers: tuple[str, ...] = ()
+    failure: Failure | None = None
+    provider_request_id: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class NeverSent:
+    """No byte of the request was written."""
+
+    failure: Failure
+
+
+@dataclass(frozen=True, slots=True)
+class Rejected:
+    """The protocol's own error reply. It counts as lost unless the card lists `status` as unbilled."""
+
+    status: int
+    failure: Failure
+    provider_request_id: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Lost:
+    """Anything else. `reply` is set when the reply came whole and only its usage is missing."""
+
+    failure: Failure
+    reply: Reply | None = None
+    provider_request_id: str = ""
+
+
+Ending = Metered | NeverSent | Rejected | Lost

@@ -1,0 +1,1 @@
+"""The metering actor: turns usage into signed projections."""

@@ -1,0 +1,87 @@
+"""What crosses the pricing port: a card's terms before a request, and a signed projection after it."""
+
+from dataclasses import dataclass
+from hashlib import sha256
+
+import orjson
+
+from actors.money import round_up
+from actors.usage import Usage
+
+
+@dataclass(frozen=True, slots=True)
+class DearestRates:
+    """The most that a token can cost, in micro-USD per million, once input passes `above_input_tokens`."""
+
+    above_input_tokens: int
+    input_rate: int
+    output_rate: int
+
+
+@dataclass(frozen=True, slots=True)
+class Terms:
+    """What admission needs from a verified card. The first of `rates` is the base, above 0 tokens."""
+
+    card_digest: str
+    valid_until_ms: int
+    window_tokens: int
+    output_limit_tokens: int
+    image_tokens: int | None
+    rates: tuple[DearestRates, ...]
+    prices_cache: bool
+    unbilled_statuses: frozenset[int]
+    write_off_lost: bool
+
+    def worst_case_microusd(self, input_tokens: int, output_tokens: int) -> int:
+        return round_up(
+            max(
+                input_tokens * rates.input_rate + output_tokens * rates.output_rate
+                for rates in self._reachable(input_tokens)
+            )
+        )
+
+    def affordable_output_tokens(self, input_tokens: int, output_tokens: int, microusd: int) -> int:
+        """The largest cap, up to `output_tokens`, whose worst case fits `microusd`. Negative if none does."""
+        for rates in self._reachable(input_tokens):
+            left_picousd = microusd * 1_000_000 - input_tokens * rates.input_rate
+            if left_picousd < 0:
+                return -1
+            if rates.output_rate:
+                output_tokens = min(output_tokens, left_picousd // rates.output_rate)
+        return output_tokens
+
+    def _reachable(self, input_tokens: int) -> list[DearestRates]:
+        return [self.rates[0], *(rates for rates in self.rates[1:] if input_tokens > rates.above_input_tokens)]
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """One request's final usage, to be priced under the card that admitted it."""
+
+    request_id: str
+    card_digest: str
+    at_ms: int
+    usage: Usage
+    served_model: str = ""
+    modifiers: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Projection:
+    """A priced sample. `uncached_microusd` is what the same tokens would have cost with no cache."""
+
+    card_digest: str
+    at_ms: int
+    usage: Usage
+    microusd: int
+    uncached_microusd: int
+    content_digest: str
+    hmac: str
+
+
+def content_digest(
+    request_id: str, card_digest: str, at_ms: int, usage: Usage, microusd: int, uncached_microusd: int
+) -> str:
+    """What a projection's HMAC covers: it is `Trust.seal` of this digest's bytes."""
+    content = ("projection", request_id, card_digest, at_ms, usage, microusd, uncached_microusd)
+    return sha256(orjson.dumps(content)).hexdigest()

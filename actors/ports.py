@@ -1,0 +1,155 @@
+"""What the kernel asks of the world. The product supplies an adapter for each."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from actors.context.briefing import Section
+from actors.dispatch.endings import Ending
+from actors.messages import Message, ToolSpec
+from actors.metering.projection import Projection, Sample, Terms
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """Where requests go, and so what a card is bound to. `options` are settings that change the price."""
+
+    provider: str
+    protocol: str
+    endpoint: str
+    model: str
+    options: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return f"{self.provider}:{self.model}"
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """`head` and each of `messages` came from this provider's own encoders. No message is empty."""
+
+    id: str
+    head: bytes
+    messages: Sequence[bytes]
+    max_output_tokens: int
+
+
+class Progress(Protocol):
+    """How a provider reports on a request while it runs. No method blocks."""
+
+    def sending(self) -> None:
+        """Call just before the first byte of the request is written. If it raises, write nothing and let it pass."""
+
+    def answering(self, provider_request_id: str) -> None:
+        """Call once, when the body of a successful response begins."""
+
+    def text(self, delta: str) -> None:
+        """Call with each piece of visible text."""
+
+
+class Provider(Protocol):
+    """One model on one route, with its settings."""
+
+    @property
+    def route(self) -> Route: ...
+
+    @property
+    def unbounded(self) -> str | None:
+        """What in these settings leaves a request's cost with no bound, such as a provider-side tool."""
+
+    def encode_head(self, system: str, tools: Sequence[ToolSpec], *, cache: bool) -> bytes:
+        """The part of the body that is the same on every turn. `cache` allows cache breakpoints."""
+
+    def encode_message(self, message: Message, *, breakpoint: bool = False) -> bytes:
+        """Comma-separated JSON values that depend on this message alone, or nothing if it has no content."""
+
+    async def send(self, request: Request, progress: Progress) -> Ending:
+        """Make one attempt, within the provider's own deadline. Never retry."""
+
+
+class Pricing(Protocol):
+    """Holds the cards and the HMAC key. Both methods run on the event loop for every request, so they are quick."""
+
+    def terms(self, route: Route, at_ms: int) -> Terms:
+        """The terms of the route's exact, active, verified card. Raises `NoVerifiedCard`."""
+
+    def project(self, sample: Sample) -> Projection:
+        """Price a sample under its own card, even one since expired or revoked. Raises `UnpricedUsage`."""
+
+
+class Trust(Protocol):
+    """Seals the record and checks signatures. Called from the event loop and from the record's thread."""
+
+    def seal(self, content: bytes) -> str: ...
+
+    def verify(self, content: bytes, seal: str) -> bool: ...
+
+    def verify_operator(self, statement: bytes, signature: str) -> bool:
+        """Whether the operator's signing key signed `statement`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sealed:
+    """A stored ledger entry, or a part of a checkpoint, as of sequence number `seq`."""
+
+    seq: int
+    body: bytes
+    seal: str
+
+
+class Transaction(Protocol):
+    """One atomic, durable change to the record. Its methods block, and raise `RecordError`."""
+
+    @property
+    def owner(self) -> str:
+        """Names the lock that shows this orchestrator to be alive. A lost lock's name is never used again."""
+
+    def is_alive(self, owner: str) -> bool: ...
+
+    def lock_trees(self, trees: Sequence[str]) -> Mapping[str, int]:
+        """Keep other writers out of these trees until the end, and give each one's last sequence number, or 0."""
+
+    def entries(self, tree: str, after_seq: int, limit: int) -> Sequence[Sealed]: ...
+
+    def append_entries(self, tree: str, entries: Iterable[Sealed]) -> None:
+        """The transaction fails if one of the sequence numbers is taken."""
+
+    def checkpoint_part(self, tree: str, key: str) -> Sealed | None: ...
+
+    def save_checkpoint(self, tree: str, parts: Mapping[str, Sealed]) -> None: ...
+
+
+Tx = TypeVar("Tx", bound=Transaction)
+Tx_co = TypeVar("Tx_co", bound=Transaction, covariant=True)
+
+
+class Record(Protocol[Tx_co]):
+    async def transact(self, work: Callable[[Tx_co], T]) -> T:
+        """Run `work` once, off the event loop, and return when its writes are durable. Raises `RecordError`."""
+
+
+@dataclass(frozen=True, slots=True)
+class SourceQuery:
+    """What a source is asked for: material for `prompt`, within these ceilings."""
+
+    prompt: str
+    max_bytes: int
+    max_entries: int
+
+
+class Source(Protocol):
+    """Material for a session's briefing. A small window lowers the query's ceilings below the source's own."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def max_bytes(self) -> int: ...
+
+    @property
+    def max_entries(self) -> int: ...
+
+    async def load(self, query: SourceQuery) -> Section: ...

@@ -1,0 +1,49 @@
+"""Token counts that a provider reported. A local estimate is never one of these."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Input, cache reads, cache writes and output are disjoint.
+
+    One-hour writes are a subset of the writes, and reasoning of the output.
+    """
+
+    input_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    cache_write_1h_tokens: int = 0
+    output_tokens: int = 0
+    reasoning_tokens: int = 0
+
+    @property
+    def all_input_tokens(self) -> int:
+        return self.input_tokens + self.cache_read_tokens + self.cache_write_tokens
+
+    @property
+    def total_tokens(self) -> int:
+        return self.all_input_tokens + self.output_tokens
+
+    @property
+    def is_evidence(self) -> bool:
+        """All-zero or impossible counts prove nothing about a bill."""
+        return (
+            0 < self.total_tokens < 2**40
+            and min(self.input_tokens, self.cache_read_tokens) >= 0
+            and 0 <= self.cache_write_1h_tokens <= self.cache_write_tokens
+            and 0 <= self.reasoning_tokens <= self.output_tokens
+        )
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.cache_read_tokens + other.cache_read_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
+            self.cache_write_1h_tokens + other.cache_write_1h_tokens,
+            self.output_tokens + other.output_tokens,
+            self.reasoning_tokens + other.reasoning_tokens,
+        )
+
+
+NO_USAGE = Usage()

@@ -1,0 +1,1 @@
+"""Run LLM agents, many at once, under a dollar ceiling that holds."""

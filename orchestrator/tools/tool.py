@@ -1,0 +1,65 @@
+"""What a tool is, whether it comes from a function, a workspace or a server."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, Protocol, runtime_checkable
+
+from typing_extensions import TypeVar
+
+from actors.errors import OrchestratorError
+from actors.messages import Tier, ToolSpec
+
+if TYPE_CHECKING:
+    from orchestrator.session import Session
+
+Deps = TypeVar("Deps", default=Any)
+Deps_co = TypeVar("Deps_co", covariant=True, default=Any)
+Deps_contra = TypeVar("Deps_contra", contravariant=True, default=Any)
+
+
+class ToolError(OrchestratorError):
+    """Raise this in a tool to give the model exactly this message."""
+
+
+@dataclass(frozen=True, slots=True)
+class ToolContext(Generic[Deps_co]):
+    """`tier` is the lowest tier of any text in the session: whatever the model wrote may derive from it.
+
+    A result longer than `max_result_bytes` is clipped to fit the window.
+    """
+
+    deps: Deps_co
+    session: "Session[Any, Any]"
+    call_id: str
+    tier: Tier = "operator"
+    max_result_bytes: int = 64 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class ToolOutput:
+    """Return this from a tool to lower one result's tier, or to keep it through compaction."""
+
+    text: str
+    tier: Tier | None = None
+    pinned: bool = False
+    is_error: bool = False
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Tool(Generic[Deps_contra]):
+    """`parse` checks the model's JSON and gives the arguments of `run` and `needs_approval`, or raises `ToolError`."""
+
+    spec: ToolSpec
+    parse: Callable[[str], dict[str, Any]]
+    run: Callable[[ToolContext[Deps_contra], dict[str, Any]], Awaitable[ToolOutput]]
+    needs_approval: Callable[[ToolContext[Deps_contra], dict[str, Any]], bool]
+    idempotent: bool = False
+    trust: Tier = "workspace"
+
+
+@runtime_checkable
+class Toolset(Protocol):
+    """Tools that live behind a connection. An orchestrator connects on first use and stays until it closes."""
+
+    def connect(self) -> AbstractAsyncContextManager[Sequence[Tool[Any]]]: ...
