@@ -1,8 +1,17 @@
 """Settings that go to the model's provider."""
 
+import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
+
+import orjson
+
+from actors.errors import UsageError
+from actors.messages import clean_text
+
+_WORD = re.compile(r"[a-z][a-z0-9_-]{0,63}")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -20,3 +29,56 @@ class ModelSettings:
     cache: bool = True
     keep_alive: bool | None = None
     timeout_seconds: float = 600
+
+    def __post_init__(self) -> None:
+        for name, most in (("temperature", 2), ("top_p", 1)):
+            if (value := getattr(self, name)) is not None and not (_is_number(value) and 0 <= value <= most):
+                self._refuse(name, f"a number from 0 to {most}")
+        if not (_is_number(self.timeout_seconds) and 0 < self.timeout_seconds < math.inf):
+            self._refuse("timeout_seconds", "a finite number above 0")
+        if (tokens := self.thinking_tokens) is not None and not (type(tokens) is int and 0 <= tokens < 2**31):
+            self._refuse("thinking_tokens", "a whole number of tokens, or 0 for no thinking")
+        if self.tool_choice not in (None, "auto", "required", "none"):
+            self._refuse("tool_choice", "'auto', 'required' or 'none'")
+        if not isinstance(self.cache, bool):
+            self._refuse("cache", "True or False")
+        if not isinstance(self.keep_alive, bool | None):
+            self._refuse("keep_alive", "True, False or None")
+        self._read_word("reasoning_effort", "high")
+        self._read_word("service_tier", "flex")
+        self._read_stop()
+        self._read_provider_tools()
+
+    def _read_word(self, name: str, example: str) -> None:
+        if (value := getattr(self, name)) is None:
+            return
+        if not (isinstance(value, str) and _WORD.fullmatch(word := value.strip().lower())):
+            self._refuse(name, f"one of the provider's own words, such as {example!r}")
+        object.__setattr__(self, name, word)
+
+    def _read_stop(self) -> None:
+        given: object = self.stop
+        stop = (given,) if isinstance(given, str) else given
+        if not (isinstance(stop, tuple | list) and all(isinstance(text, str) and text for text in stop)):
+            self._refuse("stop", "a list of strings, none of them empty")
+        object.__setattr__(self, "stop", tuple(map(clean_text, stop)))
+
+    def _read_provider_tools(self) -> None:
+        wanted = "a list of JSON objects in the provider's own format"
+        tools: object = self.provider_tools
+        if not (isinstance(tools, tuple | list) and all(isinstance(tool, Mapping) for tool in tools)):
+            self._refuse("provider_tools", wanted)
+        try:
+            copied = orjson.loads(orjson.dumps([dict(tool) for tool in tools]))
+        except TypeError:
+            self._refuse("provider_tools", wanted)
+        object.__setattr__(self, "provider_tools", tuple(copied))
+
+    def _refuse(self, name: str, wanted: str) -> NoReturn:
+        # A provider's tool may carry a token for a remote server.
+        given = "" if name == "provider_tools" else f", not {getattr(self, name)!r:.80}"
+        raise UsageError(f"{name} must be {wanted}{given}.") from None
+
+
+def _is_number(value: object) -> bool:
+    return type(value) in (int, float)

@@ -1,0 +1,1 @@
+"""The `Provider` port: four wire protocols over one transport."""
