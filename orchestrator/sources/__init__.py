@@ -1,0 +1,1 @@
+"""The sources of a session's briefing: instructions, skills, memory and outlines."""

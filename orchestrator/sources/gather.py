@@ -1,0 +1,73 @@
+"""Loading every source of a briefing within its own ceilings and a share of the window."""
+
+import traceback
+from collections.abc import Sequence
+from pathlib import PurePath
+
+from actors.context.briefing import Passage, Section
+from actors.errors import OrchestratorError
+from actors.messages import TIERS, clean_text
+from actors.ports import Source, SourceQuery
+from orchestrator.sources.room import Room, one_line, size
+
+_BYTES_PER_TOKEN = 3  # Low for prose and about right for code, so the share is seldom passed.
+_WINDOW_SHARES = 4
+_HEADING_BYTES = 128  # Set aside while a source loads, since its heading isn't known until then.
+_MAX_LEFT_OUT_LINES = 100
+_MAX_LINE_CHARACTERS = 500
+
+
+async def gather(sources: Sequence[Source], prompt: str, window_tokens: int) -> tuple[Section, ...]:
+    """One section for each source, in the order given. Together they take at most about a quarter of the window.
+
+    Instructions have first claim. The others share the rest evenly, and room that one leaves passes to the next.
+    """
+    room_bytes = window_tokens * _BYTES_PER_TOKEN // _WINDOW_SHARES
+    prompt = clean_text(prompt)
+    claims = sorted(enumerate(sources), key=lambda claim: (claim[1].name != "instructions", claim[1].max_bytes))
+    sections: dict[int, Section] = {}
+    for position, source in claims:
+        share = room_bytes if source.name == "instructions" else room_bytes // (len(claims) - len(sections))
+        query = SourceQuery(prompt, max(0, min(source.max_bytes, share - _HEADING_BYTES)), source.max_entries)
+        section = sections[position] = await _load(source, query)
+        if section.passages:
+            room_bytes -= _heading_size(section.heading) + sum(map(size, section.passages))
+    return tuple(sections[position] for position in range(len(sources)))
+
+
+async def _load(source: Source, query: SourceQuery) -> Section:
+    try:
+        return _enforce(source.name, await source.load(query), query)
+    except Exception as error:
+        return Section(_line(source.name), "", (), (_line(f"the source failed: {_describe(error)}"),))
+
+
+def _enforce(name: str, section: Section, query: SourceQuery) -> Section:
+    heading = _line(section.heading)
+    room = Room(query.max_bytes - max(0, _heading_size(heading) - _HEADING_BYTES), query.max_entries)
+    passages = []
+    for passage in section.passages:
+        # A misspelt tier must not open the way into the system prompt.
+        tier = passage.tier if passage.tier in TIERS else "untrusted"
+        if kept := room.take(Passage(_line(passage.origin), clean_text(passage.text), tier)):
+            passages.append(kept)
+    left_out = [*section.left_out, *room.left_out]
+    if len(left_out) > _MAX_LEFT_OUT_LINES:
+        left_out[_MAX_LEFT_OUT_LINES:] = [f"and {len(left_out) - _MAX_LEFT_OUT_LINES:,} more"]
+    return Section(_line(name), heading, tuple(passages), tuple(map(_line, left_out)))
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OrchestratorError):
+        return str(error)
+    # This goes in the record, and another library's message may quote a key, so give the place instead.
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} at {PurePath(frame.filename).name}:{frame.lineno}"
+
+
+def _heading_size(heading: str) -> int:
+    return len(f"# {heading}\n\n".encode())
+
+
+def _line(text: str) -> str:
+    return one_line(clean_text(text[:_MAX_LINE_CHARACTERS]))
