@@ -1,0 +1,192 @@
+"""The `tool` decorator, which turns a typed function into a `Tool`."""
+
+import functools
+import inspect
+import re
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, Concatenate, Protocol, overload
+
+import anyio.lowlevel
+import anyio.to_thread
+
+from actors.errors import UsageError
+from actors.messages import TIERS, Tier, ToolSpec, clean_text
+from orchestrator.serialise import to_json
+from orchestrator.tools.tool import Deps, Tool, ToolContext, ToolOutput
+
+Approval = bool | Callable[..., object]
+
+# The names that every provider accepts.
+TOOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+
+_MAX_THREADS = 256
+_threads = anyio.lowlevel.RunVar[anyio.CapacityLimiter]("tool_threads")
+
+
+class ToolDecorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[Concatenate[ToolContext[Deps], ...], object], /) -> Tool[Deps]: ...
+    @overload
+    def __call__(self, function: Callable[..., object], /) -> Tool[Any]: ...
+
+
+@overload
+def tool(
+    function: Callable[Concatenate[ToolContext[Deps], ...], object],
+    /,
+    *,
+    approval: Approval = False,
+    idempotent: bool = False,
+    trust: Tier = "workspace",
+    name: str | None = None,
+) -> Tool[Deps]: ...
+@overload
+def tool(
+    function: Callable[..., object],
+    /,
+    *,
+    approval: Approval = False,
+    idempotent: bool = False,
+    trust: Tier = "workspace",
+    name: str | None = None,
+) -> Tool[Any]: ...
+@overload
+def tool(
+    *, approval: Approval = False, idempotent: bool = False, trust: Tier = "workspace", name: str | None = None
+) -> ToolDecorator: ...
+def tool(
+    function: Callable[..., object] | None = None,
+    /,
+    *,
+    approval: Approval = False,
+    idempotent: bool = False,
+    trust: Tier = "workspace",
+    name: str | None = None,
+) -> Tool[Any] | ToolDecorator:
+    """Make a tool of a typed function, sync or async. Its docstring tells the model what it does.
+
+    A first parameter of type `ToolContext` gets the call's context. `approval` is True, or a predicate that names the
+    arguments it wants, and `ctx` if it wants that. An `idempotent` tool may run again after a crash. `trust` is the
+    tier of its results.
+    """
+    check_tier(trust)
+
+    def build(function: Callable[..., object], scope: Mapping[str, Any]) -> Tool[Any]:
+        from orchestrator.tools.signature import Signature
+
+        tool_name = _name_of(function, name)
+        signature = Signature(function, tool_name, scope)
+        return Tool(
+            ToolSpec(tool_name, _description_of(function), signature.schema),
+            signature.parse,
+            functools.partial(_run, function, signature.bind),
+            approval_check(approval, tool_name, signature.names),
+            idempotent,
+            trust,
+        )
+
+    # Postponed annotations may name a class that is local to the caller.
+    def decorate(function: Callable[..., object], /) -> Tool[Any]:
+        return build(function, sys._getframe(1).f_locals)
+
+    return decorate if function is None else build(function, sys._getframe(1).f_locals)
+
+
+def check_tier(trust: object) -> None:
+    if trust not in TIERS:
+        raise UsageError(f"trust must be one of {', '.join(TIERS)}, not {trust!r}.")
+
+
+def approval_check(
+    approval: Approval, tool_name: str, names: tuple[str, ...]
+) -> Callable[[ToolContext[Any], dict[str, Any]], bool]:
+    if isinstance(approval, bool):
+        return lambda ctx, arguments: approval
+    if not callable(approval) or _is_async(approval):
+        raise UsageError(f"approval of tool {tool_name} must be True, False or a plain (not async) function.")
+    wanted: list[str] = []
+    for parameter in inspect.signature(approval).parameters.values():
+        by_keyword = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        if parameter.kind is parameter.VAR_KEYWORD:
+            wanted += names
+        elif by_keyword and parameter.name in (*names, "ctx"):
+            wanted.append(parameter.name)
+        elif parameter.default is parameter.empty:
+            raise UsageError(
+                f"The approval predicate of tool {tool_name} takes {parameter}, which the tool can't give it. "
+                f"It may take these by keyword: {', '.join((*names, 'ctx'))}."
+            )
+
+    def needs_approval(ctx: ToolContext[Any], arguments: dict[str, Any]) -> bool:
+        known = {"ctx": ctx, **arguments}
+        return bool(approval(**{name: known[name] for name in wanted}))
+
+    return needs_approval
+
+
+def _name_of(function: object, name: str | None) -> str:
+    if isinstance(function, Tool):
+        raise UsageError(f"{function.spec.name} is already a tool. Apply @tool once.")
+    if not callable(function) or inspect.isclass(function):
+        raise UsageError(f"@tool takes a function, not {function!r}. Give options by keyword: @tool(name=...).")
+    if name is None:
+        name = getattr(_unwrapped(function), "__name__", type(function).__name__)
+    if not isinstance(name, str) or not TOOL_NAME.fullmatch(name):
+        raise UsageError(
+            f"{name!r} can't name a tool. Pass name= with up to 64 ASCII letters, digits, _ or -, "
+            "starting with a letter or _."
+        )
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise UsageError(f"Tool {name} is a generator. Return its result instead of yielding it.")
+    return name
+
+
+def _unwrapped(function: Callable[..., object]) -> Callable[..., object]:
+    return _unwrapped(function.func) if isinstance(function, functools.partial) else function
+
+
+def _description_of(function: Callable[..., object]) -> str:
+    return clean_text(inspect.getdoc(_unwrapped(function)) or "")
+
+
+def _is_async(function: Callable[..., object]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+async def _run(
+    function: Callable[..., object],
+    bind: Callable[[ToolContext[Any], dict[str, Any]], Callable[[], object]],
+    ctx: ToolContext[Any],
+    arguments: dict[str, Any],
+) -> ToolOutput:
+    call = bind(ctx, arguments)
+    value = call() if _is_async(function) else await in_thread(call)
+    if inspect.isawaitable(value):
+        value = await value
+    if isinstance(value, ToolOutput):
+        return value
+    if value is None:
+        return ToolOutput("Done.")
+    return ToolOutput(clean_text(value) if isinstance(value, str) else _as_json(value))
+
+
+async def in_thread(call: Callable[[], Any]) -> Any:
+    """Run blocking work of a tool. It takes no place in the default pool, where it could starve the record."""
+    try:
+        limiter = _threads.get()
+    except LookupError:
+        _threads.set(limiter := anyio.CapacityLimiter(_MAX_THREADS))
+    return await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
+
+
+def _as_json(value: object) -> str:
+    try:
+        return to_json(value).decode()
+    except TypeError:
+        # orjson refuses keys that aren't strings, integers past 64 bits and lone surrogates.
+        import json
+
+        from pydantic_core import to_jsonable_python
+
+        return clean_text(json.dumps(to_jsonable_python(value), ensure_ascii=False, separators=(",", ":")))

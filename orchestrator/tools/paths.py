@@ -1,0 +1,55 @@
+"""What a path is, judged by its name and place: a secret, or the root of a repository."""
+
+import os
+from pathlib import Path, PurePath
+
+# fmt: off
+_SECRET_NAMES = frozenset({
+    ".env", ".envrc", ".flaskenv", ".dev.vars", ".netrc", "_netrc", ".npmrc", ".pypirc", ".pgpass", ".my.cnf",
+    ".htpasswd", ".git-credentials", ".dockercfg", ".s3cfg", ".boto", ".vault-token", ".terraformrc", ".secrets",
+    "kubeconfig", "credentials.json", ".credentials.json", "credentials.toml", "credentials.yaml", "credentials.yml",
+    "credentials.csv", "credentials.ini", "credentials.tfrc.json", "application_default_credentials.json",
+    "secrets.json", "secrets.toml", "secrets.yaml", "secrets.yml",
+})
+_SECRET_ENDINGS = (
+    ".env", ".pem", ".key", ".p8", ".p12", ".pfx", ".ppk", ".jks", ".keystore", ".kdbx", ".keytab", ".tfstate",
+    ".tfvars", ".tfvars.json",
+)
+# fmt: on
+_SECRET_JSON_BEGINNINGS = ("client_secret", "service-account", "service_account", "serviceaccount")
+_SSH_KEYS = ("id_rsa", "id_dsa", "id_ecdsa", "id_ed25519")
+_SECRET_FOLDERS = frozenset({".ssh", ".gnupg", ".aws", ".azure", ".kube", ".secrets"})
+# A remote's URL in .git/config often carries a token.
+_SECRET_IN_FOLDER = frozenset({(".docker", "config.json"), (".git", "config"), ("gh", "hosts.yml")})
+_TEMPLATE_ENDINGS = (".example", ".sample", ".template", ".dist")
+_BACKUP_ENDINGS = ("~", ".bak", ".backup", ".old", ".orig", ".save", ".swp")
+
+
+def is_secret(path: PurePath) -> bool:
+    """Whether a file of this name usually holds keys. Templates such as `.env.example` don't."""
+    parts = [part.casefold() for part in path.parts]
+    if not parts:
+        return False
+    return is_secret_name(parts[-1]) or not _SECRET_FOLDERS.isdisjoint(parts) or tuple(parts[-2:]) in _SECRET_IN_FOLDER
+
+
+def is_secret_name(name: str) -> bool:
+    name = name.casefold()
+    if name.endswith(_BACKUP_ENDINGS):
+        name = name.rstrip("~") if name.endswith("~") else name.rpartition(".")[0]
+    if name.endswith(_TEMPLATE_ENDINGS):
+        return False
+    return (
+        name in _SECRET_NAMES
+        or name in _SECRET_FOLDERS
+        or name == "credentials"
+        or name.endswith(_SECRET_ENDINGS)
+        or name.startswith((".env.", ".env-", ".env_", ".envrc."))
+        or (name.startswith(_SSH_KEYS) and not name.endswith(".pub"))
+        or (name.startswith(_SECRET_JSON_BEGINNINGS) and name.endswith(".json"))
+    )
+
+
+def repository_root(folder: Path) -> Path:
+    """The nearest folder, from this one up, that has a `.git`; or else the folder itself."""
+    return next((each for each in (folder, *folder.parents) if os.path.lexists(each / ".git")), folder)
