@@ -1,0 +1,1 @@
+"""Rate cards and keys: the adapters behind the `Pricing` and `Trust` ports."""

@@ -1,0 +1,208 @@
+"""A rate card: what it says, its digests, and what it makes a usage sample cost."""
+
+from dataclasses import dataclass, fields
+from datetime import UTC, datetime
+from functools import cached_property
+from hashlib import sha256
+from typing import Any
+
+import orjson
+
+from actors.errors import UnpricedUsage, UsageError
+from actors.metering.projection import DearestRates, Sample, Terms
+from actors.money import round_up
+from actors.ports import Route
+from orchestrator.pricing.model_names import same_model
+
+UNBILLED_STATUSES = (400, 401, 402, 403, 404, 413, 422, 429, 503, 529)
+RATE_CLASSES = ("input", "output", "cache_read", "cache_write", "cache_write_1h")
+
+_MAX_TOKENS = 1_000_000_000
+_MAX_RATE = 10**12
+_MAX_MS = 253_402_300_799_000  # The end of the year 9999.
+
+
+@dataclass(frozen=True, slots=True)
+class Rates:
+    """Micro-USD per million tokens, for every token of a request whose input passes `above_input_tokens`."""
+
+    above_input_tokens: int
+    input: int
+    output: int
+    cache_read: int | None
+    cache_write: int | None
+    cache_write_1h: int | None
+
+    def __post_init__(self) -> None:
+        _check_whole("A tier's start", self.above_input_tokens, 0, _MAX_TOKENS)
+        for name in RATE_CLASSES:
+            if (rate := getattr(self, name)) is not None or name in ("input", "output"):
+                _check_whole(f"The {name} rate, in millionths of a dollar,", rate, 0, _MAX_RATE)
+
+
+@dataclass(frozen=True)
+class Card:
+    """`covers` lists price modifiers that the provider may report, beyond the route's options, at these same rates."""
+
+    route: Route
+    version: int
+    valid_from_ms: int
+    valid_until_ms: int
+    rates: tuple[Rates, ...]
+    context_window: int
+    output_limit: int
+    image_tokens: int | None
+    aliases: tuple[str, ...]
+    covers: tuple[str, ...]
+    unbilled_statuses: tuple[int, ...]
+    write_off_lost: bool
+
+    def __post_init__(self) -> None:
+        _check_whole("The card's version", self.version, 1, _MAX_TOKENS)
+        _check_whole("The context window", self.context_window, 1, _MAX_TOKENS)
+        _check_whole("The output limit", self.output_limit, 1, self.context_window)
+        if self.image_tokens is not None:
+            _check_whole("The bound on an image's tokens", self.image_tokens, 1, _MAX_TOKENS)
+        for status in self.unbilled_statuses:
+            _check_whole("An unbilled HTTP status", status, 400, 599)
+        for moment in (self.valid_from_ms, self.valid_until_ms):
+            _check_whole("A card's date, in milliseconds since 1970,", moment, 0, _MAX_MS)
+        if self.valid_until_ms <= self.valid_from_ms:
+            raise UsageError("The card would end before it begins. Give a later end.")
+        starts = [rates.above_input_tokens for rates in self.rates]
+        if starts[:1] != [0] or starts != sorted(set(starts)):
+            raise UsageError("Each tier must start at its own number of input tokens, above 0.")
+        route = self.route
+        names = (route.provider, route.protocol, route.endpoint, route.model, *route.options, *self.aliases)
+        if not all(isinstance(name, str) and name.isprintable() for name in (*names, *self.covers)):
+            raise UsageError("A card's model, aliases and options must be printable text.")
+        if not isinstance(self.write_off_lost, bool):
+            raise UsageError("write_off_lost must be true or false.")
+
+    @cached_property
+    def stored(self) -> dict[str, Any]:
+        """The card, and the two catalog entries to which its digests bind it."""
+        route = self.route
+        endpoint = {"protocol": route.protocol, "endpoint": route.endpoint, "model": route.model}
+        capabilities = {
+            "context_window": self.context_window,
+            "output_limit": self.output_limit,
+            "image_tokens": self.image_tokens,
+            "options": list(route.options),
+        }
+        card = {
+            "provider": route.provider,
+            "model": route.model,
+            "version": self.version,
+            "valid_from_ms": self.valid_from_ms,
+            "valid_until_ms": self.valid_until_ms,
+            "catalog_digest": _digest(endpoint),
+            "capability_digest": _digest(capabilities),
+            "rates": [{field.name: getattr(rates, field.name) for field in fields(rates)} for rates in self.rates],
+            "aliases": list(self.aliases),
+            "covers": list(self.covers),
+            "unbilled_statuses": list(self.unbilled_statuses),
+            "write_off_lost": self.write_off_lost,
+        }
+        return {"digest": _digest(card), "card": card, "catalog": endpoint, "capabilities": capabilities}
+
+    @classmethod
+    def from_stored(cls, stored: Any) -> "Card":
+        """Raises KeyError, TypeError or ValueError on another shape. Checks no digest."""
+        card, catalog, capabilities = stored["card"], stored["catalog"], stored["capabilities"]
+        options = tuple(capabilities["options"])
+        return cls(
+            route=Route(card["provider"], catalog["protocol"], catalog["endpoint"], card["model"], options),
+            version=card["version"],
+            valid_from_ms=card["valid_from_ms"],
+            valid_until_ms=card["valid_until_ms"],
+            rates=tuple(Rates(**rates) for rates in card["rates"]),
+            context_window=capabilities["context_window"],
+            output_limit=capabilities["output_limit"],
+            image_tokens=capabilities["image_tokens"],
+            aliases=tuple(card["aliases"]),
+            covers=tuple(card["covers"]),
+            unbilled_statuses=tuple(card["unbilled_statuses"]),
+            write_off_lost=card["write_off_lost"],
+        )
+
+    @cached_property
+    def digest(self) -> str:
+        return str(self.stored["digest"])
+
+    @cached_property
+    def is_free(self) -> bool:
+        return not any(getattr(rates, name) for rates in self.rates for name in RATE_CLASSES)
+
+    @cached_property
+    def terms(self) -> Terms:
+        return Terms(
+            card_digest=self.digest,
+            valid_until_ms=self.valid_until_ms,
+            window_tokens=self.context_window,
+            output_limit_tokens=self.output_limit,
+            image_tokens=self.image_tokens,
+            # No request of ours asks for one-hour writes.
+            rates=tuple(
+                DearestRates(
+                    rates.above_input_tokens,
+                    max(rates.input, rates.cache_read or 0, rates.cache_write or 0),
+                    rates.output,
+                )
+                for rates in self.rates
+            ),
+            prices_cache=all(rates.cache_read is not None and rates.cache_write is not None for rates in self.rates),
+            unbilled_statuses=frozenset(self.unbilled_statuses),
+            write_off_lost=self.write_off_lost,
+        )
+
+    def price(self, sample: Sample) -> tuple[int, int]:
+        """The sample's micro-USD, and what it would have been with no cache. Raises `UnpricedUsage`."""
+        if self.is_free:
+            return 0, 0
+        self._check_covers(sample)
+        usage = sample.usage
+        rates = self.rates[0]
+        for tier in self.rates[1:]:
+            if usage.all_input_tokens > tier.above_input_tokens:
+                rates = tier
+        output_picousd = usage.output_tokens * rates.output
+        picousd = usage.input_tokens * rates.input + output_picousd
+        for flag, tokens, rate in (
+            ("--cache-read", usage.cache_read_tokens, rates.cache_read),
+            ("--cache-write", usage.cache_write_tokens - usage.cache_write_1h_tokens, rates.cache_write),
+            ("--cache-write-1h", usage.cache_write_1h_tokens, rates.cache_write_1h),
+        ):
+            if tokens and rate is None:
+                raise self._unpriced(f"{tokens:,} {flag[2:]} tokens", f"{flag} USD")
+            picousd += tokens * (rate or 0)
+        return round_up(picousd), round_up(usage.all_input_tokens * rates.input + output_picousd)
+
+    def _check_covers(self, sample: Sample) -> None:
+        for modifier in sample.modifiers:
+            if modifier not in self.route.options and modifier not in self.covers:
+                raise self._unpriced(repr(modifier[:200]), "rates that allow for it, and name it with --covers")
+        served = sample.served_model.strip()
+        if not served or served == self.route.model or served.lower().endswith(".gguf"):
+            return
+        if not any(same_model(name, served) for name in (self.route.model, *self.aliases)):
+            raise self._unpriced(f"another model, {served[:200]!r}", "--alias and that name, if the rates are the same")
+
+    def _unpriced(self, what: str, remedy: str) -> UnpricedUsage:
+        return UnpricedUsage(
+            f"The provider reported {what}, which the rate card for {self.route.name} doesn't price. "
+            f"For later requests, sign the card again with {remedy}."
+        )
+
+
+def format_moment(at_ms: int) -> str:
+    return f"{datetime.fromtimestamp(at_ms // 1000, UTC):%Y-%m-%d %H:%M} UTC"
+
+
+def _digest(value: object) -> str:
+    return sha256(orjson.dumps(value, option=orjson.OPT_SORT_KEYS)).hexdigest()
+
+
+def _check_whole(what: str, value: object, least: int, most: int) -> None:
+    if type(value) is not int or not least <= value <= most:
+        raise UsageError(f"{what} must be a whole number from {least:,} to {most:,}. Got {str(value)[:64]}.")

@@ -1,0 +1,78 @@
+"""Why a route has no verified card, and the command that gives it one."""
+
+import shlex
+from collections.abc import Collection
+from contextlib import suppress
+
+from actors.errors import UsageError
+from actors.ports import Route, Trust
+from orchestrator.pricing.card import format_moment
+from orchestrator.pricing.keys import PUBLIC_VARIABLE, Keyring
+from orchestrator.pricing.rates_file import RATES_VARIABLE, RatesSource, SignedCard
+
+
+def sign_command(route: Route) -> str:
+    from orchestrator.providers.routes import resolve_route
+
+    words = ["orchestrator", "rates", "sign", route.name]
+    usual_endpoint = None
+    with suppress(UsageError):
+        usual_endpoint = resolve_route(route.name).endpoint
+    if route.endpoint != usual_endpoint:
+        words += ["--base-url", route.endpoint]
+    for option in route.options:
+        words += ["--option", option]
+    return shlex.join(words)
+
+
+def explain_absence(route: Route, signed_routes: Collection[Route], source: RatesSource) -> str:
+    namesakes = [other for other in signed_routes if other.name == route.name]
+    here = [other for other in namesakes if (other.endpoint, other.protocol) == (route.endpoint, route.protocol)]
+    if here:
+        cause = f"its card was signed for other options ({_options(here[-1])}, not {_options(route)})"
+    elif namesakes:
+        cause = f"its card was signed for another endpoint ({namesakes[-1].endpoint}, not {route.endpoint})"
+    else:
+        cause = f"none has been signed in {source}"
+    return _with_command(route, cause, source)
+
+
+def explain_refusal(signed: SignedCard, trust: Trust, at_ms: int, source: RatesSource) -> str | None:
+    """None if the card may admit a request."""
+    card = signed.card
+    try:
+        has_public_key = not isinstance(trust, Keyring) or bool(trust.public_keys)
+    except UsageError as error:
+        return f"No verified rate card for {card.route.name}. {error}"
+    if not has_public_key:
+        return (
+            f"No verified rate card for {card.route.name}: there is no public key to check its card with. "
+            f"Set {PUBLIC_VARIABLE} to what this prints where it was signed: orchestrator rates export --public-key"
+        )
+    if not signed.is_intact:
+        cause = f"its card in {source} was tampered with after it was signed"
+    elif not signed.verifies(trust.verify_operator):
+        cause = (
+            f"its card in {source} was tampered with, or signed by another key than the trusted one "
+            f"(check {PUBLIC_VARIABLE}, if it is set)"
+        )
+    elif signed.status != "active":
+        cause = f"its card was {signed.status}"
+    elif at_ms < card.valid_from_ms:
+        cause = f"its card is not yet valid (it begins on {format_moment(card.valid_from_ms)})"
+    elif at_ms >= card.valid_until_ms:
+        cause = f"its card expired on {format_moment(card.valid_until_ms)}"
+    else:
+        return None
+    return _with_command(card.route, cause, source)
+
+
+def _with_command(route: Route, cause: str, source: RatesSource) -> str:
+    where = (
+        f"Update {RATES_VARIABLE} with `orchestrator rates export` after you run" if source.from_environment else "Run"
+    )
+    return f"No verified rate card for {route.name}: {cause}. {where}: {sign_command(route)}"
+
+
+def _options(route: Route) -> str:
+    return ", ".join(route.options) or "none"

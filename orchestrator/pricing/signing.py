@@ -1,0 +1,166 @@
+"""What only the operator does: sign cards, revoke them, and replace the signing key."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+
+from actors.errors import UsageError
+from actors.money import Dollars, parse_usd
+from actors.ports import Route
+from orchestrator.pricing.card import RATE_CLASSES, UNBILLED_STATUSES, Card, Rates
+from orchestrator.pricing.files import changing, replace_file
+from orchestrator.pricing.images import image_token_bound
+from orchestrator.pricing.keys import (
+    SigningKey,
+    ensure_hmac_key,
+    install_signing_key,
+    open_signing_key,
+    read_public_keys,
+    signed_by,
+)
+from orchestrator.pricing.rates_file import RATES_FILE, RatesSource, SignedCard, Status, encode_rates
+
+VALID_DAYS = 90
+DAY_MS = 86_400_000
+# A card begins this much early, so that a machine whose clock is behind can use it at once.
+CLOCK_SKEW_MS = 300_000
+
+
+@dataclass(frozen=True, slots=True)
+class Tier:
+    """Dollars per million tokens, for every token of a request whose input passes `above_input_tokens`."""
+
+    above_input_tokens: int
+    input: Dollars
+    output: Dollars
+    cache_read: Dollars | None = None
+    cache_write: Dollars | None = None
+    cache_write_1h: Dollars | None = None
+
+    def to_rates(self) -> Rates:
+        input, output = parse_usd(self.input, "The input rate"), parse_usd(self.output, "The output rate")
+        cache = [
+            None if (rate := getattr(self, name)) is None else parse_usd(rate, f"The {name} rate")
+            for name in RATE_CLASSES[2:]
+        ]
+        return Rates(self.above_input_tokens, input, output, *cache)
+
+
+def now_ms() -> int:
+    return time.time_ns() // 1_000_000
+
+
+def find_route(model: str, base_url: str | None, options: Iterable[str]) -> Route:
+    from orchestrator.providers.routes import resolve_route
+
+    return replace(resolve_route(model, base_url), options=tuple(sorted(set(options))))
+
+
+def sign_card(
+    home: Path,
+    model: str | Route,
+    *,
+    base_url: str | None = None,
+    input: Dollars,
+    output: Dollars,
+    cache_read: Dollars | None = None,
+    cache_write: Dollars | None = None,
+    cache_write_1h: Dollars | None = None,
+    context_window: int,
+    output_limit: int | None = None,
+    image_tokens: int | None = None,
+    tiers: Iterable[Tier] = (),
+    options: Iterable[str] = (),
+    aliases: Iterable[str] = (),
+    covers: Iterable[str] = (),
+    valid_from: datetime | None = None,
+    valid_until: datetime | None = None,
+    write_off_lost: bool = False,
+    unbilled_statuses: Iterable[int] = UNBILLED_STATUSES,
+) -> Card:
+    """Sign a card into `home`, in place of the route's earlier ones. Rates are dollars per million tokens.
+
+    `options` are the route's, such as "service_tier=flex". The card lasts 90 days unless `valid_until` is given.
+    """
+    route = model if isinstance(model, Route) else find_route(model, base_url, options)
+    base = Tier(0, input, output, cache_read, cache_write, cache_write_1h)
+    from_ms = now_ms() - CLOCK_SKEW_MS if valid_from is None else int(valid_from.timestamp() * 1000)
+    card = Card(
+        route=route,
+        version=1,
+        valid_from_ms=from_ms,
+        valid_until_ms=from_ms + VALID_DAYS * DAY_MS if valid_until is None else int(valid_until.timestamp() * 1000),
+        rates=tuple(sorted((tier.to_rates() for tier in (base, *tiers)), key=lambda rates: rates.above_input_tokens)),
+        context_window=context_window,
+        output_limit=context_window if output_limit is None else output_limit,
+        image_tokens=image_token_bound(route.model) if image_tokens is None else image_tokens,
+        aliases=tuple(aliases),
+        covers=tuple(covers),
+        unbilled_statuses=tuple(sorted(set(unbilled_statuses))),
+        write_off_lost=write_off_lost,
+    )
+    return sign_cards(home, [card])[0]
+
+
+def sign_cards(home: Path, drafts: Sequence[Card]) -> list[Card]:
+    """Sign all or none, each as its route's next version. It supersedes the cards that it leaves no time to."""
+    with changing(home):
+        cards = RatesSource(home / RATES_FILE).read()
+        key = open_signing_key(home)
+        ensure_hmac_key(home)
+        verify, at_ms = partial(signed_by, (key.public_key,)), now_ms()
+        for draft in drafts:
+            earlier = [index for index, signed in enumerate(cards) if signed.card.route == draft.route]
+            for index in earlier:
+                old = cards[index]
+                is_covered = max(old.card.valid_from_ms, at_ms) >= draft.valid_from_ms
+                if old.status == "active" and is_covered and old.verifies(verify):
+                    cards[index] = _sign(key, old.card, "superseded")
+            cards.append(_sign(key, replace(draft, version=len(earlier) + 1), "active"))
+        replace_file(home / RATES_FILE, encode_rates(cards))
+    return [signed.card for signed in cards[len(cards) - len(drafts) :]]
+
+
+def revoke_cards(home: Path, matches: Callable[[Card], bool]) -> list[Card]:
+    """Revoke the active cards that match, and return them. They still price the requests that they admitted."""
+    revoked = []
+    with changing(home):
+        cards = RatesSource(home / RATES_FILE).read()
+        for index, signed in enumerate(cards):
+            if signed.status == "active" and matches(signed.card):
+                key = open_signing_key(home)
+                # A card that doesn't verify gets no signature of ours, or it could price attested usage.
+                is_ours = signed.verifies(partial(signed_by, (key.public_key,)))
+                cards[index] = _sign(key, signed.card, "revoked") if is_ours else replace(signed, status="revoked")
+                revoked.append(signed.card)
+        if revoked:
+            replace_file(home / RATES_FILE, encode_rates(cards))
+    return revoked
+
+
+def rotate_signing_key(home: Path) -> str:
+    """Make a new signing key, sign every card that verifies with it too, and return its public key.
+
+    The old signing key is not needed. The old signatures stay, so an interruption leaves every card usable.
+    """
+    with changing(home):
+        if not (public_keys := read_public_keys(home, {})):
+            raise UsageError(f"{home} has no key to replace. The first is made by: orchestrator rates sign MODEL")
+        key = SigningKey()
+        cards = [
+            replace(signed, signatures=(key.sign(signed.statement), *signed.signatures))
+            if signed.verifies(partial(signed_by, public_keys))
+            else signed
+            for signed in RatesSource(home / RATES_FILE).read()
+        ]
+        replace_file(home / RATES_FILE, encode_rates(cards))
+        install_signing_key(home, key)
+    return key.public_key
+
+
+def _sign(key: SigningKey, card: Card, status: Status) -> SignedCard:
+    unsigned = SignedCard(card, status, (), card.stored)
+    return replace(unsigned, signatures=(key.sign(unsigned.statement),))
