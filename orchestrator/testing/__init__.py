@@ -1,0 +1,20 @@
+"""Test agents with no key and no network, against a simulated provider that keeps its own invoice."""
+
+from orchestrator.testing.prices import Prices
+from orchestrator.testing.provider import SimulatedProvider
+from orchestrator.testing.received import ReceivedRequest
+from orchestrator.testing.script import Call, Cut, RateLimit, Reject, Say, Script, ScriptError, Step
+
+__all__ = [
+    "Call",
+    "Cut",
+    "Prices",
+    "RateLimit",
+    "ReceivedRequest",
+    "Reject",
+    "Say",
+    "Script",
+    "ScriptError",
+    "SimulatedProvider",
+    "Step",
+]

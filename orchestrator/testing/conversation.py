@@ -1,0 +1,98 @@
+"""Builds a received request from a protocol's pieces, counts its tokens, and checks what every provider checks."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import orjson
+
+from orchestrator.testing.cache import Block
+from orchestrator.testing.prices import IMAGE_TOKENS, count_tokens
+from orchestrator.testing.received import (
+    ReceivedCall,
+    ReceivedMessage,
+    ReceivedRequest,
+    ReceivedResult,
+    ReceivedTool,
+    Role,
+)
+
+
+class Invalid(Exception):
+    """A request that the real provider would refuse."""
+
+    def __init__(self, message: str, *, code: str | None = None, status: int = 400) -> None:
+        super().__init__(message)
+        self.code = code
+        self.status = status
+
+
+class Conversation:
+    def __init__(self, request: ReceivedRequest) -> None:
+        self.request = request
+        self.blocks: list[Block] = []  # stays empty for a protocol with no breakpoints
+        self.wants_usage = True
+
+    def add_tool(self, name: str, description: str | None, parameters: dict[str, Any] | None) -> None:
+        self.request.tools.append(ReceivedTool(name, description or "", parameters or {}))
+        self.request.context_tokens += count_tokens(name + (description or "") + orjson.dumps(parameters).decode())
+
+    def add_system(self, text: str) -> None:
+        self.request.system = _joined(self.request.system, text)
+        self.request.context_tokens += count_tokens(text)
+
+    def add_text(self, role: Role, text: str, *, new_message: bool = False) -> None:
+        message = self._message(role, new_message)
+        message.text = _joined(message.text, text)
+        self.request.context_tokens += count_tokens(text)
+
+    def add_reasoning(self, text: str) -> None:
+        self._message("assistant")
+        self.request.context_tokens += count_tokens(text)
+
+    def add_image(self, role: Role, *, new_message: bool = False) -> None:
+        self._message(role, new_message).images += 1
+        self.request.context_tokens += IMAGE_TOKENS
+
+    def add_call(self, call_id: str, name: str, arguments_json: str) -> None:
+        self._message("assistant").calls += (ReceivedCall(call_id, name, arguments_json),)
+        self.request.context_tokens += count_tokens(name + arguments_json)
+
+    def add_result(self, call_id: str, text: str, *, is_error: bool = False, images: int = 0) -> None:
+        message = self._message("tool")
+        message.results += (ReceivedResult(call_id, text, is_error),)
+        message.images += images
+        self.request.context_tokens += count_tokens(text) + images * IMAGE_TOKENS
+
+    def finish(self, *, unanswered: str, unexpected: str) -> None:
+        """Sum the conversation up and pair calls with results. The two messages take a call's id at `{}`."""
+        request = self.request
+        prompts = [message.text for message in request.messages if message.role == "user" and message.text]
+        if prompts:
+            # A long run repeats its prompt in every request; one copy serves them all.
+            request.first_prompt, request.prompt = sys.intern(prompts[0]), sys.intern(prompts[-1])
+        request.turn = sum(message.role == "assistant" for message in request.messages)
+        if not request.messages:
+            raise Invalid("At least one message is required.")
+        if len(set(request.tool_names)) < len(request.tools):
+            raise Invalid("Tool names must be unique.")
+        calls: Sequence[ReceivedCall] = ()
+        for message in [*request.messages, ReceivedMessage("user")]:
+            waiting = {call.id: call.name for call in calls}
+            for result in message.results:
+                if result.call_id not in waiting:
+                    raise Invalid(unexpected.format(result.call_id))
+                result.name = waiting.pop(result.call_id)
+            if waiting:
+                raise Invalid(unanswered.format(", ".join(waiting)))
+            calls = message.calls
+
+    def _message(self, role: Role, new_message: bool = False) -> ReceivedMessage:
+        messages = self.request.messages
+        if not messages or messages[-1].role != role or (new_message and role == "user"):
+            messages.append(ReceivedMessage(role))
+        return messages[-1]
+
+
+def _joined(earlier: str, later: str) -> str:
+    return f"{earlier}\n\n{later}" if earlier and later else earlier or later

@@ -1,0 +1,70 @@
+"""How the simulated provider counts and prices tokens. It shares no arithmetic with the code that it checks."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from fractions import Fraction
+from typing import TypeAlias
+
+from actors.errors import UsageError
+from actors.usage import Usage
+
+BYTES_PER_TOKEN = 4
+IMAGE_TOKENS = 1_000
+
+Rate: TypeAlias = str | int | Decimal
+
+
+def count_tokens(text: str) -> int:
+    return -(-len(text.encode()) // BYTES_PER_TOKEN)
+
+
+def all_input_tokens(usage: Usage) -> int:
+    return usage.input_tokens + usage.cache_read_tokens + usage.cache_write_tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Prices:
+    """Dollars per million tokens. Left out, a cache rate is the input rate, and twice that for one-hour writes.
+
+    `above` holds long-context tiers: with `{200_000: Prices(...)}`, every token of a request whose input passes
+    200,000 tokens pays those prices.
+    """
+
+    input: Rate
+    output: Rate
+    cache_read: Rate | None = None
+    cache_write: Rate | None = None
+    cache_write_1h: Rate | None = None
+    above: Mapping[int, "Prices"] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for rate in (self.input, self.output, self.cache_read, self.cache_write, self.cache_write_1h):
+            _exact(rate)
+
+    def microusd(self, usage: Usage) -> int:
+        """The price of one request, rounded up. A dollar per million tokens is a micro-dollar per token."""
+        passed = [start for start in self.above if all_input_tokens(usage) > start]
+        tier = self.above[max(passed)] if passed else self
+        input_rate = _exact(tier.input)
+        return math.ceil(
+            usage.input_tokens * input_rate
+            + usage.cache_read_tokens * _exact(tier.cache_read, input_rate)
+            + (usage.cache_write_tokens - usage.cache_write_1h_tokens) * _exact(tier.cache_write, input_rate)
+            + usage.cache_write_1h_tokens * _exact(tier.cache_write_1h, 2 * input_rate)
+            + usage.output_tokens * _exact(tier.output)
+        )
+
+
+def _exact(rate: Rate | None, default: Fraction = Fraction(0)) -> Fraction:
+    try:
+        exact = default if rate is None else Fraction(str(rate))
+        if exact >= 0:
+            return exact
+    except ValueError:
+        pass
+    raise UsageError(f'{rate!r} is not a price. Give dollars per million tokens, such as "0.30".')
+
+
+DEFAULT_PRICES = Prices(input="3", output="15", cache_read="0.30", cache_write="3.75", cache_write_1h="6")

@@ -1,0 +1,91 @@
+"""A request as the simulated provider received it, in the same shape for every protocol."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import orjson
+
+from actors.usage import Usage
+
+Role = Literal["user", "assistant", "tool"]
+
+
+@dataclass(frozen=True, slots=True)
+class ReceivedTool:
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class ReceivedCall:
+    id: str
+    name: str
+    arguments_json: str
+
+
+@dataclass(slots=True)
+class ReceivedResult:
+    """`is_error` is always false in the OpenAI protocols, which have no such flag."""
+
+    call_id: str
+    text: str
+    is_error: bool = False
+    name: str = ""
+
+
+@dataclass(slots=True)
+class ReceivedMessage:
+    """The results of one reply's calls make one message, whose role is `tool`."""
+
+    role: Role
+    text: str = ""
+    calls: tuple[ReceivedCall, ...] = ()
+    results: tuple[ReceivedResult, ...] = ()
+    images: int = 0
+
+
+@dataclass(slots=True)
+class ReceivedRequest:
+    """`status`, `error`, `usage` and `microusd` are set once the script has chosen a step."""
+
+    id: str
+    protocol: str  # anthropic, openai-responses, openai-chat or gemini
+    path: str
+    headers: dict[str, str] = field(repr=False)  # names in lower case
+    body: bytes = field(repr=False)
+
+    model: str = ""
+    system: str = field(default="", repr=False)
+    messages: list[ReceivedMessage] = field(default_factory=list, repr=False)
+    tools: list[ReceivedTool] = field(default_factory=list, repr=False)
+    max_output_tokens: int | None = None
+    prompt: str = ""  # the last user text
+    first_prompt: str = field(default="", repr=False)
+    turn: int = 0  # replies so far
+    context_tokens: int = 0  # all input as counted from the content, cached or not
+
+    status: int | None = None
+    error: str | None = None
+    usage: Usage | None = None
+    microusd: int = 0
+
+    @property
+    def json(self) -> Any:
+        return orjson.loads(self.body)
+
+    @property
+    def tool_names(self) -> list[str]:
+        return [tool.name for tool in self.tools]
+
+    @property
+    def tool_results(self) -> list[ReceivedResult]:
+        """The results that answer the latest reply."""
+        for message in reversed(self.messages):
+            if message.role != "user":
+                return list(message.results)
+        return []
+
+    def forget_content(self) -> None:
+        """Drop all that grows with the conversation. The two prompts stay, to tell requests apart."""
+        self.headers, self.body, self.system, self.messages, self.tools = {}, b"", "", [], []

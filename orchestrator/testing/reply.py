@@ -1,0 +1,92 @@
+"""Turns a step into the reply that is streamed and billed: its usage, and the cut at the output cap."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from actors.usage import Usage
+from orchestrator.testing.cache import CacheUse
+from orchestrator.testing.conversation import Conversation
+from orchestrator.testing.prices import count_tokens
+from orchestrator.testing.received import ReceivedCall
+from orchestrator.testing.script import Say
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    id: str
+    model: str
+    service_tier: str | None
+    reasoning: str
+    text: str
+    calls: Sequence[ReceivedCall]
+    usage: Usage
+    reports_usage: bool
+    capped: bool
+    chunks: int
+
+    def pieces(self, text: str) -> list[str]:
+        count = min(max(self.chunks, 1), len(text))
+        return [text[len(text) * n // count : len(text) * (n + 1) // count] for n in range(count)]
+
+
+def compose(step: Say, conversation: Conversation, cached: CacheUse) -> Reply:
+    request = conversation.request
+    serial = request.id.removeprefix("req_")
+    parts = [step.reasoning, step.text, *(call.arguments_json for call in step.calls)]
+    reasoning_tokens = _given(step.reasoning_tokens, count_tokens(step.reasoning))
+    visible_tokens = count_tokens(step.text) + sum(count_tokens(call.name + call.arguments_json) for call in step.calls)
+    output_tokens = _given(step.output_tokens, max(reasoning_tokens + visible_tokens, 1))
+
+    cap = request.max_output_tokens
+    capped = False
+    if cap is not None and output_tokens > cap and not step.ignore_cap:
+        parts = _beginning(parts, sum(map(len, parts)) * cap // output_tokens)
+        capped, output_tokens = True, cap
+    reasoning, text, *arguments = parts
+    calls = [
+        ReceivedCall(f"call_{serial}_{index}", call.name, arguments_json)
+        for index, (call, arguments_json) in enumerate(zip(step.calls, arguments, strict=True))
+        if arguments_json or not capped
+    ]
+
+    read = _given(step.cache_read_tokens, cached.read_tokens)
+    write = _given(step.cache_write_tokens, max(cached.write_tokens, step.cache_write_1h_tokens or 0))
+    write_1h = min(_given(step.cache_write_1h_tokens, cached.write_1h_tokens), write)
+    uncached = _given(step.input_tokens, max(request.context_tokens - read - write, 0))
+    # What a protocol can't report isn't billed apart either.
+    if request.protocol != "anthropic":
+        write_1h = 0
+    if request.protocol == "gemini":
+        uncached, write = uncached + write, 0
+    usage = Usage(
+        input_tokens=uncached,
+        cache_read_tokens=read,
+        cache_write_tokens=write,
+        cache_write_1h_tokens=write_1h,
+        output_tokens=output_tokens,
+        reasoning_tokens=min(reasoning_tokens, output_tokens),
+    )
+    return Reply(
+        id=serial,
+        model=step.served_model or request.model,
+        service_tier=step.service_tier,
+        reasoning=reasoning,
+        text=text,
+        calls=calls,
+        usage=usage,
+        reports_usage=conversation.wants_usage and not step.omit_usage,
+        capped=capped,
+        chunks=step.chunks,
+    )
+
+
+def _given(exact: int | None, counted: int) -> int:
+    return counted if exact is None else exact
+
+
+def _beginning(parts: Sequence[str], characters: int) -> list[str]:
+    kept = []
+    for part in parts:
+        kept.append(part[:characters])
+        characters -= len(kept[-1])
+    return kept

@@ -1,0 +1,118 @@
+"""The steps of a script: what the simulated provider does with each request."""
+
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Self, TypeAlias
+
+import orjson
+
+from actors.errors import OrchestratorError
+from orchestrator.testing.received import ReceivedRequest
+
+
+class ScriptError(OrchestratorError):
+    """The script ran out, raised, or gave something that is not a step."""
+
+
+class Call:
+    """A call of one tool. For parallel calls, text beside them or a reply's options, use `Say(calls=[...])`."""
+
+    def __init__(self, name: str, /, **arguments: object) -> None:
+        self.name = name
+        self.arguments_json = orjson.dumps(arguments).decode()
+
+    @classmethod
+    def raw(cls, name: str, arguments_json: str) -> Self:
+        """A call whose arguments are sent as written, valid JSON or not."""
+        call = cls(name)
+        call.arguments_json = arguments_json
+        return call
+
+    def __repr__(self) -> str:
+        return f"Call.raw({self.name!r}, {self.arguments_json!r})"
+
+
+@dataclass(frozen=True, slots=True)
+class Say:
+    """A reply. Each token count that is given replaces the one counted from the content."""
+
+    text: str = ""
+    _: KW_ONLY
+    calls: Sequence[Call] = ()
+    reasoning: str = ""
+
+    input_tokens: int | None = None  # uncached
+    cache_read_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    cache_write_1h_tokens: int | None = None  # a part of the writes
+    output_tokens: int | None = None
+    reasoning_tokens: int | None = None  # a part of the output
+
+    ignore_cap: bool = False
+    omit_usage: bool = False  # billed all the same
+    served_model: str | None = None
+    service_tier: str | None = None
+
+    delay_seconds: float = 0  # before the response begins
+    chunks: int = 3  # the text, and each call's arguments, come in at most this many pieces
+    chunk_seconds: float = 0  # between pieces; with 0 the whole reply is one write
+    gate: threading.Event | None = None  # holds the stream after its first text, or before its end, until set
+
+
+@dataclass(frozen=True, slots=True)
+class Cut(Say):
+    """A reply that is billed in full, but whose connection drops before the stop reason and the usage."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reject:
+    """The protocol's own error reply. It is not billed."""
+
+    status: int
+    message: str = "The request was rejected."
+    _: KW_ONLY
+    retry_after_seconds: float | None = None
+    delay_seconds: float = 0
+
+
+class RateLimit(Reject):
+    """A 429, with a Retry-After header if `retry_after_seconds` is given."""
+
+    def __init__(self, retry_after_seconds: float | None = None) -> None:
+        super().__init__(429, "Rate limit reached.", retry_after_seconds=retry_after_seconds)
+
+
+Step: TypeAlias = str | Say | Call | Reject
+Script: TypeAlias = Step | Sequence[Step] | Callable[[ReceivedRequest], Step | Awaitable[Step]]
+
+
+def as_function(script: Script) -> Callable[[ReceivedRequest], Step | Awaitable[Step]]:
+    if callable(script):
+        return script
+    if isinstance(script, Step):
+        return lambda request: script
+    steps = [as_action(step) for step in script]
+    remaining = iter(steps)
+
+    def next_step(request: ReceivedRequest) -> Step:
+        step = next(remaining, None)
+        if step is None:
+            raise ScriptError(
+                f"The script ran out after {len(steps)} step(s), at a request with the prompt "
+                f"{request.prompt[:80]!r}. Add a step, or pass one step or a function to answer every request."
+            )
+        return step
+
+    return next_step
+
+
+def as_action(step: object) -> Say | Reject:
+    match step:
+        case str():
+            return Say(step)
+        case Call():
+            return Say(calls=[step])
+        case Say() | Reject():
+            return step
+    raise ScriptError(f"{step!r} is not a step. Use a str, Say, Call, Cut, RateLimit or Reject.")

@@ -1,0 +1,148 @@
+"""Gemini's streamGenerateContent, from the server's side."""
+
+import base64
+import re
+from collections import Counter
+from typing import Any
+from urllib.parse import unquote
+
+import orjson
+
+from orchestrator.testing.conversation import Conversation, Invalid
+from orchestrator.testing.prices import all_input_tokens
+from orchestrator.testing.received import ReceivedRequest, Role
+from orchestrator.testing.reply import Reply
+from orchestrator.testing.wire.protocol import Events, Json, Mark, data_event
+
+NAME = "gemini"
+REQUEST_ID_HEADER = "x-request-id"
+
+_STATUSES = {
+    401: "UNAUTHENTICATED",
+    403: "PERMISSION_DENIED",
+    404: "NOT_FOUND",
+    429: "RESOURCE_EXHAUSTED",
+    503: "UNAVAILABLE",
+    504: "DEADLINE_EXCEEDED",
+}
+
+
+def read(body: Json, conversation: Conversation) -> None:
+    request = conversation.request
+    request.model = unquote(request.path.partition("/models/")[2].partition(":streamGenerateContent")[0])
+    request.max_output_tokens = _field(_field(body, "generationConfig") or {}, "maxOutputTokens")
+    for tool in body.get("tools") or ():
+        for function in _field(tool, "functionDeclarations") or ():
+            schema = _field(function, "parametersJsonSchema") or function.get("parameters")
+            conversation.add_tool(function["name"], function.get("description"), schema)
+    for part in (_field(body, "systemInstruction") or {}).get("parts", ()):
+        conversation.add_system(part["text"])
+    # Calls need no id: the nth response with a function's name answers its nth call.
+    called: Counter[str] = Counter()
+    answered: Counter[str] = Counter()
+    for index, content in enumerate(body["contents"]):
+        if content.get("role", "user") not in ("user", "model"):
+            raise Invalid("Please use a valid role: user, model.")
+        if all(part == {"text": ""} for part in content.get("parts") or ()):
+            raise Invalid(f"* GenerateContentRequest.contents[{index}].parts: contents.parts must not be empty.")
+        role: Role = "assistant" if content.get("role") == "model" else "user"
+        for position, part in enumerate(content["parts"]):
+            if call := _field(part, "functionCall"):
+                if not isinstance(call.get("args", {}), dict):
+                    raise Invalid(f"Invalid value at 'contents[{index}].parts[{position}].function_call.args'")
+                arguments_json = orjson.dumps(call.get("args", {})).decode()
+                conversation.add_call(_numbered(call["name"], called), call["name"], arguments_json)
+            elif result := _field(part, "functionResponse"):
+                conversation.add_result(
+                    _numbered(result["name"], answered),
+                    _result_text(result["response"]),
+                    is_error="error" in result["response"],
+                    images=len(result.get("parts", ())),
+                )
+            elif _field(part, "inlineData") or _field(part, "fileData"):
+                conversation.add_image(role, new_message=position == 0)
+            elif part.get("thought"):
+                conversation.add_reasoning(part.get("text", ""))
+            else:
+                conversation.add_text(role, part["text"], new_message=position == 0)
+    conversation.finish(
+        unanswered="Please ensure that the number of function response parts is equal to the number of function "
+        "call parts of the function call turn ({}).",
+        unexpected="Please ensure that function response turn comes immediately after a function call turn ({}).",
+    )
+
+
+def _field(holder: Json, name: str) -> Any:
+    """The API takes either spelling of a field's name."""
+    return holder[name] if name in holder else holder.get(re.sub("(?=[A-Z])", "_", name).lower())
+
+
+def _numbered(name: str, seen: Counter[str]) -> str:
+    seen[name] += 1
+    return f"{name}_{seen[name]}"
+
+
+def _result_text(response: Json) -> str:
+    match list(response.values()):
+        case [str(text)]:
+            return text
+    return orjson.dumps(response).decode()
+
+
+def check_window(request: ReceivedRequest, window_tokens: int) -> None:
+    if request.context_tokens > window_tokens:
+        raise Invalid(
+            f"The input token count ({request.context_tokens}) exceeds the maximum number of tokens allowed "
+            f"({window_tokens})."
+        )
+
+
+def stream(reply: Reply) -> Events:
+    usage = reply.usage
+    provisional: Json = {"promptTokenCount": all_input_tokens(usage), "totalTokenCount": all_input_tokens(usage)}
+    final = provisional | {
+        "cachedContentTokenCount": usage.cache_read_tokens,
+        "candidatesTokenCount": usage.output_tokens - usage.reasoning_tokens,
+        "thoughtsTokenCount": usage.reasoning_tokens,
+        "totalTokenCount": all_input_tokens(usage) + usage.output_tokens,
+        "serviceTier": reply.service_tier,
+    }
+
+    def chunk(part: Json, counts: Json = provisional, **ending: str) -> bytes:
+        candidate = {"content": {"role": "model", "parts": [part]}, "index": 0, **ending}
+        data = {"candidates": [candidate], "modelVersion": reply.model, "responseId": f"req_{reply.id}"}
+        if reply.reports_usage:
+            data["usageMetadata"] = {name: value for name, value in counts.items() if value}
+        return data_event(data, b"\r\n")
+
+    signature = {}
+    if reply.reasoning:
+        signature["thoughtSignature"] = base64.b64encode(f"signature_{reply.id}".encode()).decode()
+        yield chunk({"text": reply.reasoning, "thought": True})
+    for piece in reply.pieces(reply.text):
+        yield chunk({"text": piece})
+        yield Mark.AFTER_TEXT
+    finish_reason = "STOP"
+    for call in reply.calls:
+        arguments = _object(call.arguments_json)
+        if arguments is None:  # calls arrive whole or not at all
+            finish_reason = "MALFORMED_FUNCTION_CALL"
+            break
+        yield chunk({"functionCall": {"name": call.name, "args": arguments}, **signature})
+        yield Mark.AFTER_ARGUMENTS
+        signature = {}
+    yield Mark.BEFORE_END
+    yield chunk({"text": "", **signature}, final, finishReason="MAX_TOKENS" if reply.capped else finish_reason)
+
+
+def _object(text: str) -> Json | None:
+    try:
+        value = orjson.loads(text)
+    except orjson.JSONDecodeError:
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def error(status: int, message: str, code: str | None) -> Json:
+    name = _STATUSES.get(status, "INTERNAL" if status >= 500 else "INVALID_ARGUMENT")
+    return {"error": {"code": status, "message": message, "status": name}}

@@ -1,0 +1,116 @@
+"""OpenAI Chat Completions, from the server's side."""
+
+import time
+
+from orchestrator.testing.conversation import Conversation, Invalid
+from orchestrator.testing.prices import all_input_tokens
+from orchestrator.testing.received import ReceivedRequest
+from orchestrator.testing.reply import Reply
+from orchestrator.testing.wire.protocol import Events, Json, Mark, data_event
+
+NAME = "openai-chat"
+REQUEST_ID_HEADER = "x-request-id"
+
+_ERROR_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
+
+
+def read(body: Json, conversation: Conversation) -> None:
+    request = conversation.request
+    request.model = body["model"]
+    request.max_output_tokens = body.get("max_completion_tokens", body.get("max_tokens"))
+    # Mistral takes no stream_options, and reports usage unasked.
+    conversation.wants_usage = request.path.startswith("/mistral/") or bool(
+        (body.get("stream_options") or {}).get("include_usage")
+    )
+    for tool in body.get("tools") or ():
+        function = tool["function"]
+        conversation.add_tool(function["name"], function.get("description"), function.get("parameters"))
+    for index, message in enumerate(body["messages"]):
+        if message.get("content") in (None, []) and not message.get("tool_calls"):
+            raise Invalid(f"Invalid value for 'messages[{index}].content': expected a string or a non-empty array.")
+        _read_message(conversation, message)
+    conversation.finish(
+        unanswered="An assistant message with 'tool_calls' must be followed by tool messages responding to each "
+        "'tool_call_id'. The following tool_call_ids did not have response messages: {}",
+        unexpected="Invalid parameter: messages with role 'tool' must be a response to a preceding message with "
+        "'tool_calls'; '{}' is not.",
+    )
+
+
+def _read_message(conversation: Conversation, message: Json) -> None:
+    role, content = message["role"], message.get("content") or ""
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    if role in ("system", "developer"):
+        conversation.add_system("".join(part["text"] for part in parts))
+    elif role == "tool":
+        conversation.add_result(message["tool_call_id"], "".join(part["text"] for part in parts))
+    elif role in ("user", "assistant"):
+        for position, part in enumerate(parts):
+            if part["type"] == "image_url":
+                conversation.add_image(role, new_message=position == 0)
+            else:
+                conversation.add_text(role, part["text"], new_message=position == 0)
+        if reasoning := message.get("reasoning_content"):
+            conversation.add_reasoning(reasoning)
+        for call in message.get("tool_calls") or ():
+            conversation.add_call(call["id"], call["function"]["name"], call["function"]["arguments"])
+    else:
+        raise Invalid(f"Invalid value: '{role}' is not a role.", code="invalid_value")
+
+
+def check_window(request: ReceivedRequest, window_tokens: int) -> None:
+    tokens, cap = request.context_tokens, request.max_output_tokens or 0
+    if tokens + cap > window_tokens:
+        raise Invalid(
+            f"This model's maximum context length is {window_tokens} tokens. However, you requested {tokens + cap} "
+            f"tokens ({tokens} in the messages, {cap} in the completion).",
+            code="context_length_exceeded",
+        )
+
+
+def stream(reply: Reply) -> Events:
+    envelope = {
+        "id": f"chatcmpl-{reply.id}",
+        "object": "chat.completion.chunk",
+        "created": int(time.time()),
+        "model": reply.model,
+        "service_tier": reply.service_tier or "default",
+    }
+
+    def chunk(delta: Json, finish_reason: str | None = None) -> bytes:
+        choice = {"index": 0, "delta": delta, "finish_reason": finish_reason}
+        return data_event(envelope | {"choices": [choice], "usage": None})
+
+    yield chunk({"role": "assistant", "content": "" if reply.text else None})
+    if reply.reasoning:
+        yield chunk({"reasoning_content": reply.reasoning})
+    for piece in reply.pieces(reply.text):
+        yield chunk({"content": piece})
+        yield Mark.AFTER_TEXT
+    for index, call in enumerate(reply.calls):
+        function = {"name": call.name, "arguments": ""}
+        yield chunk({"tool_calls": [{"index": index, "id": call.id, "type": "function", "function": function}]})
+        for piece in reply.pieces(call.arguments_json):
+            yield chunk({"tool_calls": [{"index": index, "function": {"arguments": piece}}]})
+            yield Mark.AFTER_ARGUMENTS
+    yield Mark.BEFORE_END
+    yield chunk({}, "length" if reply.capped else "tool_calls" if reply.calls else "stop")
+    if reply.reports_usage:
+        usage = reply.usage
+        counts = {
+            "prompt_tokens": all_input_tokens(usage),
+            "completion_tokens": usage.output_tokens,
+            "total_tokens": all_input_tokens(usage) + usage.output_tokens,
+            "prompt_tokens_details": {
+                "cached_tokens": usage.cache_read_tokens,
+                "cache_write_tokens": usage.cache_write_tokens,
+            },
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        }
+        yield data_event(envelope | {"choices": [], "usage": counts})
+    yield b"data: [DONE]\n\n"
+
+
+def error(status: int, message: str, code: str | None) -> Json:
+    kind = "server_error" if status >= 500 else "requests" if status == 429 else "invalid_request_error"
+    return {"error": {"message": message, "type": kind, "param": None, "code": code or _ERROR_CODES.get(status)}}

@@ -1,0 +1,150 @@
+"""OpenAI Responses, from the server's side."""
+
+import time
+from itertools import count
+from typing import Any
+
+from orchestrator.testing.conversation import Conversation, Invalid
+from orchestrator.testing.prices import all_input_tokens
+from orchestrator.testing.received import ReceivedRequest
+from orchestrator.testing.reply import Reply
+from orchestrator.testing.wire import openai_chat
+from orchestrator.testing.wire.protocol import Events, Json, Mark, named_event
+
+NAME = "openai-responses"
+REQUEST_ID_HEADER = openai_chat.REQUEST_ID_HEADER
+MINIMUM_CAP_TOKENS = 16
+
+error = openai_chat.error
+
+
+def read(body: Json, conversation: Conversation) -> None:
+    request = conversation.request
+    request.model, request.max_output_tokens = body["model"], body.get("max_output_tokens")
+    if request.max_output_tokens is not None and request.max_output_tokens < MINIMUM_CAP_TOKENS:
+        raise Invalid(
+            f"Invalid 'max_output_tokens': expected a value >= {MINIMUM_CAP_TOKENS}.", code="integer_below_min_value"
+        )
+    for tool in body.get("tools") or ():
+        conversation.add_tool(tool.get("name", tool["type"]), tool.get("description"), tool.get("parameters"))
+    conversation.add_system(body.get("instructions") or "")
+    items = [{"role": "user", "content": body["input"]}] if isinstance(body["input"], str) else body["input"]
+    for index, item in enumerate(items):
+        match item.get("type", "message"):
+            case "message":
+                _read_message(conversation, item)
+            case "function_call":
+                conversation.add_call(item["call_id"], item["name"], item["arguments"])
+            case "function_call_output":
+                parts = _parts(item["output"], "input_text")
+                images = sum(part["type"] == "input_image" for part in parts)
+                conversation.add_result(item["call_id"], "".join(part.get("text", "") for part in parts), images=images)
+            case "reasoning":
+                if index + 1 == len(items) or items[index + 1].get("role") == "user":
+                    raise Invalid("Item of type 'reasoning' was provided without its required following item.")
+                conversation.add_reasoning("".join(part["text"] for part in item["summary"]))
+            case kind:
+                raise Invalid(f"Invalid value: '{kind}' is not an input item's type.", code="invalid_value")
+    conversation.finish(
+        unanswered="No tool output found for function call {}.",
+        unexpected="No tool call found for function call output with call_id {}.",
+    )
+
+
+def _read_message(conversation: Conversation, item: Json) -> None:
+    role = item["role"]
+    if role not in ("system", "developer", "user", "assistant"):
+        raise Invalid(f"Invalid value: '{role}' is not a role.", code="invalid_value")
+    if item["content"] in (None, []):
+        raise Invalid("Invalid 'content': expected a string or a non-empty array.", code="invalid_value")
+    text_type = "output_text" if role == "assistant" else "input_text"
+    for position, part in enumerate(_parts(item["content"], text_type)):
+        if part["type"] == "input_image" and role == "user":
+            conversation.add_image(role, new_message=position == 0)
+        elif part["type"] != text_type:
+            raise Invalid(f"Invalid value: '{part['type']}'. Expected '{text_type}'.", code="invalid_value")
+        elif role in ("system", "developer"):
+            conversation.add_system(part["text"])
+        else:
+            conversation.add_text(role, part["text"], new_message=position == 0)
+
+
+def _parts(content: Any, text_type: str) -> list[Json]:
+    return [{"type": text_type, "text": content}] if isinstance(content, str) else list(content)
+
+
+def check_window(request: ReceivedRequest, window_tokens: int) -> None:
+    if request.context_tokens > window_tokens:
+        raise Invalid(
+            "Your input exceeds the context window of this model. Please adjust your input and try again.",
+            code="context_length_exceeded",
+        )
+
+
+def stream(reply: Reply) -> Events:
+    numbers = count()
+    status = "incomplete" if reply.capped else "completed"
+    output: list[Json] = []
+
+    def event(name: str, **fields: object) -> bytes:
+        return named_event(f"response.{name}", sequence_number=next(numbers), **fields)
+
+    def added(item: Json, **blank: object) -> bytes:
+        return event("output_item.added", output_index=len(output), item=item | blank)
+
+    def done(item: Json) -> bytes:
+        output.append(item)
+        return event("output_item.done", output_index=len(output) - 1, item=item)
+
+    response: Json = {"id": f"resp_{reply.id}", "object": "response", "created_at": int(time.time())}
+    response |= {"model": reply.model, "status": "in_progress", "service_tier": "auto", "output": [], "usage": None}
+    response |= {"error": None, "incomplete_details": None}
+    response |= {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+    yield event("created", response=response)
+    yield event("in_progress", response=response)
+
+    if reply.reasoning:
+        summary = [{"type": "summary_text", "text": reply.reasoning}]
+        item: Json = {"id": f"rs_{reply.id}", "type": "reasoning", "summary": summary}
+        yield added(item, summary=[])
+        yield done(item | {"encrypted_content": f"encrypted_{reply.id}"})
+    if reply.text:
+        part = {"type": "output_text", "text": reply.text, "annotations": []}
+        item = {"id": f"msg_{reply.id}", "type": "message", "role": "assistant", "status": status, "content": [part]}
+        place = {"item_id": item["id"], "output_index": len(output), "content_index": 0}
+        yield added(item, status="in_progress", content=[])
+        yield event("content_part.added", **place, part=part | {"text": ""})
+        for piece in reply.pieces(reply.text):
+            yield event("output_text.delta", **place, delta=piece, logprobs=[])
+            yield Mark.AFTER_TEXT
+        yield event("output_text.done", **place, text=reply.text, logprobs=[])
+        yield event("content_part.done", **place, part=part)
+        yield done(item)
+    for call in reply.calls:
+        item = {"id": f"fc_{call.id}", "type": "function_call", "status": status, "call_id": call.id}
+        item |= {"name": call.name, "arguments": call.arguments_json}
+        place = {"item_id": item["id"], "output_index": len(output)}
+        yield added(item, status="in_progress", arguments="")
+        for piece in reply.pieces(call.arguments_json):
+            yield event("function_call_arguments.delta", **place, delta=piece)
+            yield Mark.AFTER_ARGUMENTS
+        yield event("function_call_arguments.done", **place, arguments=call.arguments_json)
+        yield done(item)
+
+    yield Mark.BEFORE_END
+    response |= {"status": status, "output": output, "service_tier": reply.service_tier or "default"}
+    if reply.capped:
+        response["incomplete_details"] = {"reason": "max_output_tokens"}
+    if reply.reports_usage:
+        usage = reply.usage
+        response["usage"] = {
+            "input_tokens": all_input_tokens(usage),
+            "input_tokens_details": {
+                "cached_tokens": usage.cache_read_tokens,
+                "cache_write_tokens": usage.cache_write_tokens,
+            },
+            "output_tokens": usage.output_tokens,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+            "total_tokens": all_input_tokens(usage) + usage.output_tokens,
+        }
+    yield event(status, response=response)

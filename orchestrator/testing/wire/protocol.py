@@ -1,0 +1,47 @@
+"""What each protocol's module provides, and the server-sent events that they all write."""
+
+from collections.abc import Iterator
+from enum import Enum, auto
+from typing import Any, Protocol, TypeAlias
+
+import orjson
+
+from orchestrator.testing.conversation import Conversation
+from orchestrator.testing.received import ReceivedRequest
+from orchestrator.testing.reply import Reply
+
+Json: TypeAlias = dict[str, Any]
+
+
+class Mark(Enum):
+    """A place between events where a stream can be paced, held or cut."""
+
+    AFTER_TEXT = auto()
+    AFTER_ARGUMENTS = auto()
+    BEFORE_END = auto()
+
+
+Events: TypeAlias = Iterator[bytes | Mark]
+
+
+class Wire(Protocol):
+    NAME: str
+    REQUEST_ID_HEADER: str
+
+    def read(self, body: Json, conversation: Conversation) -> None:
+        """Fill `conversation` in, or raise `Invalid`."""
+
+    def check_window(self, request: ReceivedRequest, window_tokens: int) -> None:
+        """Raise `Invalid` if the request doesn't fit."""
+
+    def stream(self, reply: Reply) -> Events: ...
+
+    def error(self, status: int, message: str, code: str | None) -> Json: ...
+
+
+def data_event(data: Json, newline: bytes = b"\n") -> bytes:
+    return b"data: " + orjson.dumps(data) + newline * 2
+
+
+def named_event(name: str, /, **fields: object) -> bytes:
+    return f"event: {name}\n".encode() + data_event({"type": name, **fields})
