@@ -13,6 +13,7 @@ from orchestrator.cli.output import note
 # `handler`, a function from the parsed arguments to an exit code.
 COMMANDS = {
     "rates": ("rates", "sign, list, revoke and export rate cards"),
+    "memory": ("memory", "list and delete the notes that agents have saved"),
 }
 
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field, replace
 
 from actors.context.briefing import Passage
 from actors.errors import UsageError
-from actors.messages import TIERS
 
 CUT_NOTICE = "\n[cut to fit]"
 _MARKUP_BYTES = len("## \n\n\n")
@@ -29,11 +28,6 @@ def check_ceilings(source: str, **ceilings: int) -> None:
     for name, value in ceilings.items():
         if type(value) is not int or value < 0:
             raise UsageError(f"{name} of the {source} source must be a whole number, 0 or more, not {value!r}.")
-
-
-def check_tier(tier: str) -> None:
-    if tier not in TIERS:
-        raise UsageError(f"{tier!r} is not a trust tier. Use one of: {', '.join(TIERS)}.")
 
 
 @dataclass(slots=True)

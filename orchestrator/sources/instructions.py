@@ -1,0 +1,138 @@
+"""Instruction files: the operator's own, then the repository's from its root down to the working folder."""
+
+import os
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import ClassVar
+
+import anyio.to_thread
+
+from actors.context.briefing import Passage, Section
+from actors.messages import Tier
+from actors.ports import SourceQuery
+from orchestrator.sources.imports import find_imports, surely_a_file
+from orchestrator.sources.repository import Repository, Unreadable, decoding_faults, named, read_text, real_path
+from orchestrator.sources.room import Room, check_ceilings, size
+from orchestrator.tools.function import check_tier
+from orchestrator.tools.paths import is_secret
+
+_HEADING = "Instructions (the most specific come last)"
+_MAX_IMPORT_HOPS = 5
+_MAX_IMPORTS = 2_000
+
+
+@dataclass(frozen=True, slots=True)
+class Instructions:
+    """`AGENTS.md` (or `AGENTS.override.md` in its place) and `CLAUDE.md`, with their `@file` imports.
+
+    The repository's have the tier `trust`. Those in `home` are the operator's.
+    """
+
+    name: ClassVar[str] = "instructions"
+
+    folder: Path
+    home: Path
+    trust: Tier = "workspace"
+    _: KW_ONLY
+    max_bytes: int = 32 * 1024
+    max_entries: int = 64
+
+    def __post_init__(self) -> None:
+        check_tier(self.trust)
+        check_ceilings(self.name, max_bytes=self.max_bytes, max_entries=self.max_entries)
+
+    async def load(self, query: SourceQuery) -> Section:
+        return await anyio.to_thread.run_sync(self._load, query)
+
+    def _load(self, query: SourceQuery) -> Section:
+        repository = Repository.around(self.folder, self.home)
+        # The operator's files are the least specific, but no repository may crowd them out: up to half is kept back.
+        reserved = _read_home(repository, Room(query.max_bytes // 2, query.max_entries // 2))
+        reserved_bytes = sum(map(size, reserved))
+        room = Room(query.max_bytes - reserved_bytes, query.max_entries - len(reserved))
+        reader = _Reader(room, self.trust, repository.resolve, repository.label)
+        by_folder = [reader.read_folder(folder) for folder in repository.folders() if folder != repository.home]
+        room.bytes += reserved_bytes
+        room.entries += len(reserved)
+        by_folder.append(_read_home(repository, room))
+        passages = tuple(passage for passages in reversed(by_folder) for passage in passages)
+        return Section(self.name, _HEADING, passages, tuple(dict.fromkeys(room.left_out)))
+
+
+def _read_home(repository: Repository, room: Room) -> list[Passage]:
+    """The operator may link to Markdown anywhere, such as in their dotfiles, but a repository's text isn't theirs."""
+
+    def resolve(path: Path) -> Path:
+        real = real_path(path)
+        if real.suffix.lower() != ".md" or is_secret(Path(real.name)):
+            raise Unreadable("is not a Markdown file")
+        in_repository = real.is_relative_to(repository.root) and not repository.home.is_relative_to(repository.root)
+        if in_repository or (real.is_relative_to(repository.folder) and not real.is_relative_to(repository.home)):
+            raise Unreadable("leads into the repository, so it can't have the operator's trust")
+        return real
+
+    return _Reader(room, "operator", resolve, lambda path: f"operator's {path.name}").read_folder(repository.home)
+
+
+@dataclass(slots=True)
+class _Reader:
+    """Takes files into a room, each file and each text once."""
+
+    room: Room
+    tier: Tier
+    resolve: Callable[[Path], Path]
+    label: Callable[[Path], str]
+    seen: set[Path | str] = field(default_factory=set)
+    imports_tried: int = 0
+
+    def read_folder(self, folder: Path) -> list[Passage]:
+        files = named(folder, "AGENTS.override.md", "AGENTS.md", "CLAUDE.md")
+        passages = []
+        override, agents = files.get("AGENTS.override.md"), files.get("AGENTS.md")
+        if override:
+            passages += self._read(override, self.label(override), 0)
+        if agents and passages:
+            if real_path(agents) not in self.seen:  # The override may have imported it.
+                self.seen.add(real_path(agents))  # Nor may CLAUDE.md bring it back.
+                self.room.left_out.append(f"{self.label(agents)}: replaced by AGENTS.override.md")
+        elif agents:
+            passages += self._read(agents, self.label(agents), 0)
+        if claude := files.get("CLAUDE.md"):
+            passages += self._read(claude, self.label(claude), 0)
+        return passages
+
+    def _read(self, path: Path, label: str, hops: int) -> list[Passage]:
+        try:
+            real = self.resolve(path)
+            if real in self.seen:
+                return []
+            if hops > _MAX_IMPORT_HOPS:
+                raise Unreadable(f"is more than {_MAX_IMPORT_HOPS} imports deep")
+            # Read past the ceiling, so that blank lines at the start don't hide a cut.
+            text = read_text(real, self.room.bytes + 64 * 1024).strip()
+        except Unreadable as reason:
+            self.room.left_out.append(f"{label}: {reason}")
+            return []
+        self.seen.add(real)
+        if not text:
+            return []
+        passages = []
+        imports = find_imports(text)
+        only_imports = text.split() == [f"@{name}" for name in imports]
+        if not only_imports and text not in self.seen:
+            self.seen.add(text)
+            origin = self.label(real if hops else path)
+            if not (kept := self.room.take(Passage(origin, text, self.tier))):
+                return []
+            self.room.left_out += decoding_faults(origin, kept.text)
+            passages.append(kept)
+        for name in imports:
+            self.imports_tried += 1
+            if self.imports_tried > _MAX_IMPORTS:
+                self.room.left_out.append(f"imports after the first {_MAX_IMPORTS:,} were not followed")
+                break
+            target = real.parent / (os.path.expanduser(name) if name.startswith("~/") else name)
+            if surely_a_file(name) or os.path.isfile(target):
+                passages += self._read(target, f"@{name} in {self.label(real)}", hops + 1)
+        return passages

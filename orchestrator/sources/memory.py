@@ -1,0 +1,108 @@
+"""Memory: notes that an agent saves, and that later sessions recall by relevance."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import anyio.to_thread
+
+from actors.context.briefing import Passage, Section
+from actors.errors import OrchestratorError, UsageError
+from actors.messages import Tier, clean_text, lowest
+from actors.ports import SourceQuery
+from orchestrator.home import find_home
+from orchestrator.sources.notes import Note, NoteFile
+from orchestrator.sources.room import Room, check_ceilings
+from orchestrator.tools.function import check_tier, tool
+from orchestrator.tools.tool import Tool, ToolContext, ToolError, ToolOutput
+
+_HEADING = "Notes saved in earlier sessions (they may be out of date)"
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """The notes of one scope, such as a workspace or a tenant. `path` defaults to `memory.db` in the home folder."""
+
+    name: ClassVar[str] = "memory"
+
+    path: Path | None = None
+    scope: str = "default"
+    _: KW_ONLY
+    max_bytes: int = 8 * 1024
+    max_entries: int = 8
+    max_note_bytes: int = 4 * 1024
+    max_notes: int = 10_000
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.scope, str) or not self.scope or clean_text(self.scope) != self.scope:
+            raise UsageError(f"A memory's scope must be some text, such as a tenant's name, not {self.scope!r}.")
+        check_ceilings(self.name, max_bytes=self.max_bytes, max_entries=self.max_entries)
+        check_ceilings(self.name, max_note_bytes=self.max_note_bytes, max_notes=self.max_notes)
+
+    async def save(self, text: str, tier: Tier = "workspace") -> Note:
+        """Keep a note, at no higher a tier than `workspace`."""
+        check_tier(tier)
+        text = clean_text(text).strip()
+        if not text:
+            raise UsageError("The note is empty.")
+        if len(text.encode()) > self.max_note_bytes:
+            raise UsageError(f"A note holds at most {self.max_note_bytes:,} bytes. Shorten it, or save it in parts.")
+        tier = lowest(tier, "workspace")
+        return await anyio.to_thread.run_sync(note_file(self.path).save, self.scope, text, tier, self.max_notes)
+
+    async def search(self, query: str, limit: int = 8) -> list[Note]:
+        """The notes that share words with `query`, the most relevant first."""
+        check_ceilings(self.name, limit=limit)
+        return await anyio.to_thread.run_sync(note_file(self.path).search, self.scope, query, limit)
+
+    async def notes(self) -> list[Note]:
+        """Every note of this scope, oldest first."""
+        return await anyio.to_thread.run_sync(note_file(self.path).notes, self.scope)
+
+    async def delete(self, *ids: str) -> int:
+        """Erase notes from the file, and count them. If an id is unknown in this scope, erase none."""
+        return await anyio.to_thread.run_sync(note_file(self.path).delete, self.scope, ids)
+
+    async def clear(self) -> int:
+        """Erase every note of this scope, and count them."""
+        return await anyio.to_thread.run_sync(note_file(self.path).delete, self.scope, None)
+
+    async def load(self, query: SourceQuery) -> Section:
+        notes = await self.search(query.prompt, query.max_entries + 1)
+        room = Room(query.max_bytes, query.max_entries)
+        passages = []
+        for note in notes[: query.max_entries]:
+            # Half a note could say the opposite of the whole, so none is cut.
+            if room.take_whole(passage := Passage(f"note {note.id}", note.text, note.tier)):
+                passages.append(passage)
+            else:
+                room.left_out.append(f"{passage.origin}: no room under the byte ceiling")
+        if len(notes) > query.max_entries:
+            room.left_out.append("less relevant notes: no room under the entry ceiling")
+        return Section(self.name, _HEADING, tuple(passages), tuple(room.left_out))
+
+    def tools(self) -> Sequence[Tool]:
+        @tool(idempotent=True)
+        async def save_note(ctx: ToolContext, text: str) -> str:
+            """Save one short, self-contained fact for later sessions. Never save a secret."""
+            try:
+                return f"Saved as note {(await self.save(text, ctx.tier)).id}."
+            except OrchestratorError as error:
+                raise ToolError(str(error)) from None
+
+        @tool(idempotent=True)
+        async def search_notes(query: str) -> ToolOutput:
+            """Find notes saved in earlier sessions, by keywords."""
+            found = await self.load(SourceQuery(query, self.max_bytes, self.max_entries))
+            lines = [f"{passage.origin}: {passage.text}" for passage in found.passages]
+            lines += ["More notes match than fit here."] if found.left_out else []
+            tier = lowest("workspace", *(passage.tier for passage in found.passages))
+            return ToolOutput("\n\n".join(lines) or "No note matches.", tier)
+
+        return [save_note, search_notes]
+
+
+def note_file(path: Path | None) -> NoteFile:
+    return NoteFile(Path(os.path.expanduser(path)) if path else find_home() / "memory.db")

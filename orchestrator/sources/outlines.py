@@ -1,0 +1,111 @@
+"""Outlines: the signatures in the source files that matter most to the prompt."""
+
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import anyio.to_thread
+
+from actors.context.briefing import Passage, Section
+from actors.messages import Tier
+from actors.ports import SourceQuery
+from orchestrator.sources.definitions import Definition, grammar_for
+from orchestrator.sources.ranking import Interest, rank
+from orchestrator.sources.repository import Repository
+from orchestrator.sources.room import Room, check_ceilings, size
+from orchestrator.tools.function import check_tier
+from orchestrator.tools.paths import is_secret
+from orchestrator.tools.walk import walk
+
+_HEADING = "Outlines of some source files (line: signature)"
+_DISCOVERY_SECONDS = 0.9  # For a slow disk. Elsewhere `max_files` ends the walk first, which is repeatable.
+_SMALLEST_SHARE_BYTES = 400
+_NOTICE_BYTES = 24
+
+
+@dataclass(frozen=True, slots=True)
+class Outlines:
+    """Source files under `folder` that git doesn't ignore. Discovery looks at `max_files`, the shallowest first."""
+
+    name: ClassVar[str] = "outlines"
+
+    folder: Path
+    trust: Tier = "workspace"
+    _: KW_ONLY
+    home: Path | None = None
+    max_bytes: int = 8 * 1024
+    max_entries: int = 32
+    max_files: int = 20_000
+
+    def __post_init__(self) -> None:
+        check_tier(self.trust)
+        check_ceilings(self.name, max_bytes=self.max_bytes, max_entries=self.max_entries, max_files=self.max_files)
+
+    async def load(self, query: SourceQuery) -> Section:
+        return await anyio.to_thread.run_sync(self._load, query, abandon_on_cancel=True)
+
+    def _load(self, query: SourceQuery) -> Section:
+        room = Room(query.max_bytes, query.max_entries)
+        if not room.bytes or not room.entries:
+            return Section(self.name, _HEADING, (), (f"every file: no room under the {room.tightest} ceiling",))
+        repository = Repository.around(self.folder, self.home)
+        paths, stopped = discover(repository, self.max_files)
+        interest = Interest.of(query.prompt)
+        try:
+            files = rank(repository.folder, paths, interest, query.max_entries, room.left_out)
+        except ImportError:
+            advice = 'outlines need tree-sitter. In a clone of the project, run: pip install ".[outlines]"'
+            return Section(self.name, _HEADING, (), (advice,))
+        share = max(query.max_bytes // min(6, len(files) or 1), _SMALLEST_SHARE_BYTES)
+        passages = []
+        for file in files:
+            if is_secret(Path(file.path)):
+                continue
+            text_bytes = min(share, room.bytes) - size(Passage(file.path, "", self.trust))
+            text, omitted = _outline(file.definitions, interest, text_bytes)
+            if not text or not room.take_whole(passage := Passage(file.path, text, self.trust)):
+                break
+            passages.append(passage)
+            if omitted:
+                room.left_out.append(f"{file.path}: no room for {omitted:,} of {len(file.definitions):,} definitions")
+        if rest := len(paths) - len(passages):
+            stopped.append(f"{rest:,} of {len(paths):,} source files: less relevant, or with no definitions")
+        return Section(self.name, _HEADING, tuple(passages), (*stopped, *room.left_out))
+
+
+def discover(repository: Repository, max_files: int) -> tuple[list[str], list[str]]:
+    """The paths of source files, and a line if a limit ended the search."""
+    home = repository.label(repository.home)
+
+    def skip(path: str) -> bool:
+        name = path.rpartition("/")[2]
+        return path == home or name.startswith(".") or name in ("node_modules", "site-packages")
+
+    if repository.folder.is_relative_to(repository.home):
+        return [], ["the working folder is in the orchestrator's home"]
+    files = walk(repository.folder, max_files=max_files, max_seconds=_DISCOVERY_SECONDS, skip=skip)
+    paths = [path for path in files if grammar_for(path) and path.isprintable()]
+    limit = f"{max_files:,} files" if files.stopped == "max_files" else f"{_DISCOVERY_SECONDS} seconds"
+    return paths, [f"discovery stopped after {limit}, so deeper files were not seen"] if files.stopped else []
+
+
+def _outline(definitions: list[Definition], interest: Interest, max_bytes: int) -> tuple[str, int]:
+    """The lines that fit, and how many don't. Those that the prompt names go last, then public and outer ones."""
+    lines = [f"{'  ' * each.depth}{each.line}: {each.signature}" for each in definitions]
+    if len((whole := "\n".join(lines)).encode()) <= max_bytes:
+        return whole, 0
+    # A member comes with the scopes around it, or it would seem to belong to another.
+    chains: list[tuple[int, ...]] = []
+    for index, each in enumerate(definitions):
+        chains.append((*(chains[-1][: each.depth] if chains else ()), index))
+    order = [(-interest.in_name(each.name), each.name.startswith("_"), each.depth) for each in definitions]
+    kept: set[int] = set()
+    max_bytes -= _NOTICE_BYTES
+    for index in sorted(range(len(lines)), key=order.__getitem__):
+        needed = sum(len(lines[link].encode()) + 1 for link in chains[index] if link not in kept)
+        if needed > max_bytes:
+            break
+        max_bytes -= needed
+        kept.update(chains[index])
+    omitted = len(lines) - len(kept)
+    return "\n".join([*(lines[index] for index in sorted(kept)), f"[{omitted} more]"]) if kept else "", omitted
