@@ -2,7 +2,8 @@
 
 An entry is a prefix of the tools, the system prompt and the messages, in that order. It is written only at a
 breakpoint, only from 1,024 tokens up, and can be read only once the response that wrote it has begun. Each
-breakpoint looks for an entry at 20 positions, its own included. Using an entry renews its life.
+breakpoint looks for an entry at 20 positions, its own included; a run of tool calls, or of results, is one position.
+Using an entry renews its life.
 """
 
 import hashlib
@@ -14,7 +15,7 @@ from itertools import accumulate
 import orjson
 
 MINIMUM_TOKENS = 1_024
-LOOKBACK_BLOCKS = 20
+LOOKBACK_POSITIONS = 20
 MAX_BREAKPOINTS = 4
 LIFE_SECONDS = {"5m": 300, "1h": 3_600}
 
@@ -26,6 +27,7 @@ class Block:
     identity: object
     tokens: int
     ttl: str | None = None
+    continues_run: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,26 +45,28 @@ class PromptCache:
     def look_up(self, model: str, blocks: Sequence[Block]) -> CacheUse:
         ends = list(accumulate(block.tokens for block in blocks))
         lives = {
-            position: LIFE_SECONDS[block.ttl]
-            for position, block in enumerate(blocks)
-            if block.ttl and ends[position] >= MINIMUM_TOKENS
+            index: LIFE_SECONDS[block.ttl]
+            for index, block in enumerate(blocks)
+            if block.ttl and ends[index] >= MINIMUM_TOKENS
         }
         if not lives:
             return CacheUse()
         keys = _prefix_keys(model, blocks)
+        positions = list(accumulate(int(not block.continues_run) for block in blocks))
         now = time.monotonic()
         hits = [
-            position
-            for breakpoint in lives
-            for position in range(breakpoint, max(breakpoint - LOOKBACK_BLOCKS, -1), -1)
-            if keys[position] in self._entries and self._entries[keys[position]][0] > now
+            index
+            for index, key in enumerate(keys[: max(lives) + 1])
+            if key in self._entries
+            and self._entries[key][0] > now
+            and any(index <= mark and positions[mark] - positions[index] < LOOKBACK_POSITIONS for mark in lives)
         ]
-        entries = [(keys[position], life) for position, life in lives.items()]
+        entries = [(keys[index], life) for index, life in lives.items()]
         read = 0
         if hits:
             read = ends[max(hits)]
             entries.append((keys[max(hits)], self._entries[keys[max(hits)]][1]))
-        long_lived = max((ends[position] for position, life in lives.items() if life == LIFE_SECONDS["1h"]), default=0)
+        long_lived = max((ends[index] for index, life in lives.items() if life == LIFE_SECONDS["1h"]), default=0)
         return CacheUse(read, ends[max(lives)] - read, max(long_lived - read, 0), entries)
 
     def store(self, use: CacheUse) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import anyio
 import h11
-from anyio.abc import SocketAttribute, SocketStream, TaskStatus
+from anyio.abc import SocketAttribute, SocketListener, SocketStream, TaskStatus
 
 
 @dataclass(slots=True)
@@ -48,7 +48,7 @@ async def serve(handler: Handler, port: int, *, task_status: TaskStatus[int]) ->
     listeners = await anyio.create_tcp_listener(local_host="127.0.0.1", local_port=port)
     async with listeners, anyio.create_task_group() as connections:
         (listener,) = listeners.listeners
-        assert isinstance(listener, anyio.abc.SocketListener)
+        assert isinstance(listener, SocketListener)
         task_status.started(listener.extra(SocketAttribute.local_port))
         while True:
             try:

@@ -20,10 +20,6 @@ def count_tokens(text: str) -> int:
     return -(-len(text.encode()) // BYTES_PER_TOKEN)
 
 
-def all_input_tokens(usage: Usage) -> int:
-    return usage.input_tokens + usage.cache_read_tokens + usage.cache_write_tokens
-
-
 @dataclass(frozen=True, slots=True)
 class Prices:
     """Dollars per million tokens. Left out, a cache rate is the input rate, and twice that for one-hour writes.
@@ -45,7 +41,7 @@ class Prices:
 
     def microusd(self, usage: Usage) -> int:
         """The price of one request, rounded up. A dollar per million tokens is a micro-dollar per token."""
-        passed = [start for start in self.above if all_input_tokens(usage) > start]
+        passed = [start for start in self.above if usage.all_input_tokens > start]
         tier = self.above[max(passed)] if passed else self
         input_rate = _exact(tier.input)
         return math.ceil(

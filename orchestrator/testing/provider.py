@@ -16,6 +16,8 @@ from orchestrator.testing.received import ReceivedRequest
 from orchestrator.testing.responder import Responder
 from orchestrator.testing.script import Script
 
+_DUMMY_KEY = "simulated-key"
+
 # Each provider's base URL variable, key variable, and the path that its own SDK expects in a base URL.
 _PROVIDERS = {
     "anthropic": ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY", ""),
@@ -26,8 +28,8 @@ _PROVIDERS = {
     "groq": ("GROQ_BASE_URL", "GROQ_API_KEY", "/groq"),
     "deepseek": ("DEEPSEEK_BASE_URL", "DEEPSEEK_API_KEY", "/deepseek"),
     "mistral": ("MISTRAL_BASE_URL", "MISTRAL_API_KEY", "/mistral"),
-    "ollama": ("OLLAMA_BASE_URL", "OLLAMA_API_KEY", "/ollama/v1"),
-    "llamacpp": ("LLAMACPP_BASE_URL", "LLAMACPP_API_KEY", "/llamacpp/v1"),
+    "ollama": ("OLLAMA_BASE_URL", "OLLAMA_API_KEY", "/ollama"),
+    "llamacpp": ("LLAMACPP_BASE_URL", "LLAMA_API_KEY", "/llamacpp"),
 }
 
 
@@ -93,9 +95,9 @@ class SimulatedProvider:
 
     def environment(self) -> dict[str, str]:
         """Variables that point every provider here, with dummy keys."""
-        variables = {}
+        variables = {"GOOGLE_API_KEY": _DUMMY_KEY}  # a real one would win over GEMINI_API_KEY
         for url_variable, key_variable, path in _PROVIDERS.values():
-            variables |= {url_variable: self.url + path, key_variable: "simulated-key"}
+            variables |= {url_variable: self.url + path, key_variable: _DUMMY_KEY}
         return variables
 
     @property

@@ -32,13 +32,16 @@ def read(body: Json, conversation: Conversation) -> None:
     request.model, request.max_output_tokens = body["model"], body["max_tokens"]
     if "anthropic-version" not in request.headers:
         raise Invalid("anthropic-version: header is required")
-    counted = 0
+    counted, last_kind = 0, None
 
     def end_block(place: object, block: Json) -> None:
-        nonlocal counted
+        nonlocal counted, last_kind
         content = {key: value for key, value in block.items() if key != "cache_control"}
-        conversation.blocks.append(Block((place, content), request.context_tokens - counted, _ttl(block)))
-        counted = request.context_tokens
+        kind = block.get("type")
+        continues_run = kind == last_kind and kind in ("tool_use", "tool_result")
+        tokens = request.context_tokens - counted
+        conversation.blocks.append(Block((place, content), tokens, _ttl(block), continues_run))
+        counted, last_kind = request.context_tokens, kind
 
     for tool in body.get("tools") or ():
         conversation.add_tool(tool["name"], tool.get("description"), tool.get("input_schema"))

@@ -9,7 +9,6 @@ from urllib.parse import unquote
 import orjson
 
 from orchestrator.testing.conversation import Conversation, Invalid
-from orchestrator.testing.prices import all_input_tokens
 from orchestrator.testing.received import ReceivedRequest, Role
 from orchestrator.testing.reply import Reply
 from orchestrator.testing.wire.protocol import Events, Json, Mark, data_event
@@ -99,12 +98,12 @@ def check_window(request: ReceivedRequest, window_tokens: int) -> None:
 
 def stream(reply: Reply) -> Events:
     usage = reply.usage
-    provisional: Json = {"promptTokenCount": all_input_tokens(usage), "totalTokenCount": all_input_tokens(usage)}
+    provisional: Json = {"promptTokenCount": usage.all_input_tokens, "totalTokenCount": usage.all_input_tokens}
     final = provisional | {
         "cachedContentTokenCount": usage.cache_read_tokens,
         "candidatesTokenCount": usage.output_tokens - usage.reasoning_tokens,
         "thoughtsTokenCount": usage.reasoning_tokens,
-        "totalTokenCount": all_input_tokens(usage) + usage.output_tokens,
+        "totalTokenCount": usage.all_input_tokens + usage.output_tokens,
         "serviceTier": reply.service_tier,
     }
 

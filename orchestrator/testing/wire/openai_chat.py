@@ -3,7 +3,6 @@
 import time
 
 from orchestrator.testing.conversation import Conversation, Invalid
-from orchestrator.testing.prices import all_input_tokens
 from orchestrator.testing.received import ReceivedRequest
 from orchestrator.testing.reply import Reply
 from orchestrator.testing.wire.protocol import Events, Json, Mark, data_event
@@ -98,9 +97,9 @@ def stream(reply: Reply) -> Events:
     if reply.reports_usage:
         usage = reply.usage
         counts = {
-            "prompt_tokens": all_input_tokens(usage),
+            "prompt_tokens": usage.all_input_tokens,
             "completion_tokens": usage.output_tokens,
-            "total_tokens": all_input_tokens(usage) + usage.output_tokens,
+            "total_tokens": usage.all_input_tokens + usage.output_tokens,
             "prompt_tokens_details": {
                 "cached_tokens": usage.cache_read_tokens,
                 "cache_write_tokens": usage.cache_write_tokens,

@@ -5,7 +5,6 @@ from itertools import count
 from typing import Any
 
 from orchestrator.testing.conversation import Conversation, Invalid
-from orchestrator.testing.prices import all_input_tokens
 from orchestrator.testing.received import ReceivedRequest
 from orchestrator.testing.reply import Reply
 from orchestrator.testing.wire import openai_chat
@@ -138,13 +137,13 @@ def stream(reply: Reply) -> Events:
     if reply.reports_usage:
         usage = reply.usage
         response["usage"] = {
-            "input_tokens": all_input_tokens(usage),
+            "input_tokens": usage.all_input_tokens,
             "input_tokens_details": {
                 "cached_tokens": usage.cache_read_tokens,
                 "cache_write_tokens": usage.cache_write_tokens,
             },
             "output_tokens": usage.output_tokens,
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-            "total_tokens": all_input_tokens(usage) + usage.output_tokens,
+            "total_tokens": usage.all_input_tokens + usage.output_tokens,
         }
     yield event(status, response=response)
