@@ -18,9 +18,8 @@ _SECRET_ENDINGS = (
 # fmt: on
 _SECRET_JSON_BEGINNINGS = ("client_secret", "service-account", "service_account", "serviceaccount")
 _SSH_KEYS = ("id_rsa", "id_dsa", "id_ecdsa", "id_ed25519")
-_SECRET_FOLDERS = frozenset({".ssh", ".gnupg", ".aws", ".azure", ".kube", ".secrets"})
-# A remote's URL in .git/config often carries a token.
-_SECRET_IN_FOLDER = frozenset({(".docker", "config.json"), (".git", "config"), ("gh", "hosts.yml")})
+SECRET_FOLDERS = frozenset({".ssh", ".gnupg", ".aws", ".azure", ".kube", ".secrets"})
+_SECRET_IN_FOLDER = frozenset({(".docker", "config.json"), ("gh", "hosts.yml")})
 _TEMPLATE_ENDINGS = (".example", ".sample", ".template", ".dist")
 _BACKUP_ENDINGS = ("~", ".bak", ".backup", ".old", ".orig", ".save", ".swp")
 
@@ -30,18 +29,20 @@ def is_secret(path: PurePath) -> bool:
     parts = [part.casefold() for part in path.parts]
     if not parts:
         return False
-    return is_secret_name(parts[-1]) or not _SECRET_FOLDERS.isdisjoint(parts) or tuple(parts[-2:]) in _SECRET_IN_FOLDER
+    if parts[-1] == "config" and ".git" in parts:
+        return True  # A remote's URL often carries a token.
+    return is_secret_name(parts[-1]) or not SECRET_FOLDERS.isdisjoint(parts) or tuple(parts[-2:]) in _SECRET_IN_FOLDER
 
 
 def is_secret_name(name: str) -> bool:
     name = name.casefold()
     if name.endswith(_BACKUP_ENDINGS):
         name = name.rstrip("~") if name.endswith("~") else name.rpartition(".")[0]
-    if name.endswith(_TEMPLATE_ENDINGS):
+    if name.endswith(_TEMPLATE_ENDINGS) or name == "cacert.pem":
         return False
     return (
         name in _SECRET_NAMES
-        or name in _SECRET_FOLDERS
+        or name in SECRET_FOLDERS
         or name == "credentials"
         or name.endswith(_SECRET_ENDINGS)
         or name.startswith((".env.", ".env-", ".env_", ".envrc."))

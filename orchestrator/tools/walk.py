@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Literal
 from orchestrator.tools.paths import repository_root
 
 if TYPE_CHECKING:
-    from pathspec import GitIgnoreSpec
+    from orchestrator.tools.globs import Globs
 
-_MAX_IGNORE_BYTES = 128 * 1024
+_MAX_IGNORE_BYTES = 64 * 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +22,7 @@ class _Rules:
     """One ignore file. `offset` is the length of its folder's path from the repository's root."""
 
     offset: int
-    spec: "GitIgnoreSpec"
+    globs: "Globs"
 
 
 class Walk:
@@ -59,7 +59,7 @@ class Walk:
                     return
                 path = prefix + name
                 is_folder = entries[name]
-                if name == ".git" or _ignored(rules, start + path + "/" * is_folder) or (skip and skip(path)):
+                if name == ".git" or _ignored(rules, start + path, is_folder) or (skip and skip(path)):
                     continue
                 if is_folder:
                     waiting.append((path + "/", rules))
@@ -107,7 +107,7 @@ def _rules_above(folder: Path) -> tuple[str, tuple[_Rules, ...]]:
     for part in folder.relative_to(root).parts:
         rules = _with_file(rules, root / prefix / ".gitignore", len(prefix))
         prefix += part + "/"
-        if _ignored(rules, prefix):
+        if _ignored(rules, prefix[:-1], True):
             # Whoever names an ignored folder wants to see inside it.
             rules = ()
     return prefix, rules
@@ -117,18 +117,18 @@ def _with_file(rules: tuple[_Rules, ...], path: Path, offset: int) -> tuple[_Rul
     try:
         if not stat.S_ISREG(path.lstat().st_mode):
             return rules
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
+        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
             lines = file.read(_MAX_IGNORE_BYTES).split("\n")
     except OSError:
         return rules
-    from pathspec import GitIgnoreSpec
+    from orchestrator.tools.globs import Globs
 
-    return (_Rules(offset, GitIgnoreSpec.from_lines([line for line in lines if line], backend="re2")), *rules)
+    return (_Rules(offset, Globs(lines)), *rules)
 
 
-def _ignored(rules: tuple[_Rules, ...], path: str) -> bool:
+def _ignored(rules: tuple[_Rules, ...], path: str, is_folder: bool) -> bool:
     for each in rules:
-        verdict = each.spec.check_file(path[each.offset :]).include
+        verdict = each.globs.verdict(path[each.offset :], is_folder)
         if verdict is not None:
             return verdict
     return False

@@ -1,0 +1,223 @@
+"""Typed output: the schema that a final answer must fit, and the reading of that answer."""
+
+import functools
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar, overload
+
+import orjson
+
+from actors.errors import OrchestratorError, UsageError
+from orchestrator.home import PathArg
+from orchestrator.tools.json_file import read_json
+
+T = TypeVar("T")
+
+_AGAIN = "Reply again with only the corrected JSON."
+_MAX_CANDIDATES = 100
+_FENCE = re.compile(r"[ \t]*(?:`{3,}|~{3,})[ \t]*(\w*)[ \t\r]*")
+_OPENING = re.compile(r"""\{\s*(?:["'}]|\w+\s*:|/[/*])|\[\s*(?:["'{\[\]\d-]|true|false|null|/[/*])""")
+_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
+
+
+class InvalidOutput(OrchestratorError):
+    """An answer doesn't fit the output type. The message is written for the model."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class OutputType(Generic[T]):
+    schema: dict[str, Any]
+    _validate: Callable[[str], T] = field(repr=False)
+
+    @property
+    def instruction(self) -> str:
+        return (
+            "When you have finished, make your final answer one JSON value that fits this JSON Schema, "
+            f"with no other text:\n{json.dumps(self.schema, ensure_ascii=False, separators=(',', ':'))}"
+        )
+
+    def parse(self, text: str) -> T:
+        """Read one JSON value, alone or amid a code fence or prose. Raises `InvalidOutput`."""
+        # The longest is the answer, so a "[1]" in the prose never stands in for one that is wrong.
+        answer, *others = sorted(_candidates(text.lstrip("\ufeff").strip()), key=len, reverse=True)
+        value = self._read(answer)
+        for other in others[:_MAX_CANDIDATES]:
+            try:
+                self._read(other)
+            except InvalidOutput:
+                continue
+            if orjson.loads(other) != orjson.loads(answer):
+                raise InvalidOutput(f"Your answer holds more than one JSON value that fits the schema. {_AGAIN}")
+        return value
+
+    def _read(self, text: str) -> T:
+        if problem := _syntax_problem(text):
+            raise InvalidOutput(f"Your answer is not valid JSON: {problem}. {_AGAIN}")
+        return self._validate(text)
+
+
+@overload
+def output_type(kind: type[T]) -> OutputType[T]: ...
+@overload
+def output_type(kind: Mapping[str, Any]) -> OutputType[Any]: ...
+def output_type(kind: Any) -> OutputType[Any]:
+    """For a type that pydantic can adapt, or for a JSON Schema, whose output is plain JSON data."""
+    if isinstance(kind, Mapping):
+        try:
+            text = json.dumps(kind, allow_nan=False, default=dict)
+        except (TypeError, ValueError, RecursionError):
+            raise UsageError("The output schema holds something that isn't JSON.") from None
+        return _from_schema(text)
+    try:
+        hash(kind)
+    except TypeError:
+        return _from_type.__wrapped__(kind)
+    return _from_type(kind)
+
+
+def read_schema(path: PathArg) -> dict[str, Any]:
+    """The checked JSON Schema in a file."""
+    schema = read_json(path, "output schema")
+    if not isinstance(schema, dict):
+        raise UsageError(f'{path} must hold a JSON Schema object, such as {{"type": "object"}}.')
+    try:
+        output_type(schema)
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    return schema
+
+
+@functools.lru_cache(maxsize=256)
+def _from_type(kind: Any) -> OutputType[Any]:
+    import pydantic
+
+    from orchestrator.tools.schema import CompactSchema, describe_errors
+
+    try:
+        adapter = pydantic.TypeAdapter[Any](kind) if _is_type(kind) else None
+        schema = adapter and adapter.json_schema(schema_generator=CompactSchema)
+    except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
+        raise UsageError(f"A model can't write {kind!r} as JSON. {error.message.split('. ')[0]}") from None
+    if adapter is None or schema is None:
+        raise UsageError(f"output must be a type, such as a dataclass or a pydantic model, or a schema; not {kind!r}.")
+
+    def validate(text: str) -> Any:
+        try:
+            return adapter.validate_json(text)
+        except pydantic.ValidationError as error:
+            raise _misfit(describe_errors(error)) from None
+
+    return OutputType(schema, validate)
+
+
+def _is_type(kind: object) -> bool:
+    return isinstance(kind, type) or type(kind).__module__ in ("typing", "types", "typing_extensions")
+
+
+@functools.lru_cache(maxsize=256)
+def _from_schema(schema_text: str) -> OutputType[Any]:
+    import jsonschema
+    import referencing
+
+    from orchestrator.tools.schema import list_problems
+
+    schema = json.loads(schema_text)
+    try:
+        dialect: Any = jsonschema.Draft202012Validator
+        if isinstance(schema.get("$schema"), str):
+            dialect = jsonschema.validators.validator_for(schema, default=dialect)
+        dialect.check_schema(schema)
+        _check_references(schema, dialect.META_SCHEMA["$schema"])
+    except jsonschema.SchemaError as error:
+        raise UsageError(f"The output schema is invalid at {error.json_path}: {error.message}.") from None
+    except RecursionError:
+        raise UsageError("The output schema is nested too deeply.") from None
+    if schema and not (dialect.VALIDATORS.keys() - {"format"}) & schema.keys():
+        raise UsageError('The output schema constrains nothing. It needs a keyword such as "type" at its top.')
+    # The default registry would fetch a remote $ref.
+    validator = dialect(schema, registry=referencing.Registry())
+
+    def validate(text: str) -> Any:
+        value = json.loads(text)
+        problems = [(list(error.absolute_path), error.message) for error in validator.iter_errors(value)]
+        if problems:
+            raise _misfit(list_problems(problems))
+        return value
+
+    def validate_shallow(text: str) -> Any:
+        try:
+            return validate(text)
+        except RecursionError:
+            raise _misfit("- It is nested too deeply.") from None
+
+    return OutputType(schema, validate_shallow)
+
+
+def _check_references(schema: dict[str, Any], dialect: str) -> None:
+    """Find a broken $ref now, before an answer has been paid for."""
+    import referencing
+    from referencing.exceptions import Unresolvable
+    from referencing.jsonschema import specification_with
+
+    root = specification_with(dialect).create_resource(schema)
+    waiting = [(root, referencing.Registry[Any]().resolver_with_root(root))]
+    while waiting:
+        resource, resolver = waiting.pop()
+        for keyword in ("$ref", "$dynamicRef"):
+            if isinstance(resource.contents, dict) and isinstance(target := resource.contents.get(keyword), str):
+                try:
+                    resolver.lookup(target)
+                except Unresolvable:
+                    raise UsageError(
+                        f"The output schema refers to {target!r}, which is not inside it. "
+                        "Nothing is fetched: put that definition under $defs."
+                    ) from None
+        waiting += [(each, resolver.in_subresource(each)) for each in resource.subresources()]
+
+
+def _misfit(problems: str) -> InvalidOutput:
+    return InvalidOutput(f"Your answer doesn't fit the schema:\n{problems}\n{_AGAIN}")
+
+
+def _syntax_problem(text: str) -> str | None:
+    try:
+        orjson.loads(text)
+    except orjson.JSONDecodeError as error:
+        return str(error)
+    return None
+
+
+def _candidates(text: str) -> list[str]:
+    if not _syntax_problem(text):
+        return [text]
+    return list(_fenced(text)) or list(_bracketed(text)) or [text]
+
+
+def _fenced(text: str) -> Iterator[str]:
+    language: str | None = None
+    lines: list[str] = []
+    for line in text.split("\n"):
+        if not (fence := _FENCE.fullmatch(line)):
+            lines.append(line)
+        elif language is None:
+            language, lines = fence[1].lower(), []
+        else:
+            block = "\n".join(lines).strip()
+            if language == "json" or (not language and not _syntax_problem(block)):
+                yield block
+            language = None
+
+
+def _bracketed(text: str) -> Iterator[str]:
+    """Outermost spans only: a part of a broken value is not an answer."""
+    end = 0
+    while opening := _OPENING.search(text, end):
+        depth, end = 0, len(text)
+        for token in _TOKEN.finditer(text, opening.start()):
+            depth += (token[0] in ("[", "{")) - (token[0] in ("]", "}"))
+            if depth == 0:
+                end = token.end()
+                break
+        yield text[opening.start() : end]

@@ -1,0 +1,39 @@
+"""Reading a JSON file that a person wrote."""
+
+import json
+import os
+from typing import Any
+
+from actors.errors import UsageError
+from orchestrator.home import PathArg
+
+_MAX_BYTES = 4 * 1024 * 1024
+
+
+def read_json(path: PathArg, what: str) -> Any:
+    """Errors give a place and never quote a value, which may be a key."""
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if found.setdefault(key, value) != value:
+                raise UsageError(f"The {what} {path} gives {key!r} twice. Keep one.")
+        return found
+
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            content = file.read(_MAX_BYTES + 1)
+        if len(content) > _MAX_BYTES:
+            raise UsageError(f"The {what} {path} is larger than {_MAX_BYTES >> 20} MiB. Is it the right file?")
+        return json.loads(content, object_pairs_hook=without_repeats)
+    except OSError as error:
+        raise UsageError(f"Can't read the {what} {path}: {error.strerror}.") from None
+    except json.JSONDecodeError as error:
+        raise UsageError(
+            f"The {what} {path} is not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}. "
+            "JSON has straight double quotes, no comments and no trailing commas."
+        ) from None
+    except UnicodeDecodeError:
+        raise UsageError(f"The {what} {path} is not UTF-8 text. Save it as UTF-8.") from None
+    except RecursionError:
+        raise UsageError(f"The {what} {path} is nested too deeply.") from None

@@ -1,0 +1,133 @@
+"""The workspace's shell tool: one command, bounded in time and output, that leaves nothing running."""
+
+import contextlib
+import functools
+import os
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from actors.messages import Tier
+from orchestrator.tools.boundary import Boundary
+from orchestrator.tools.function import in_thread, tool
+from orchestrator.tools.sandbox import find_bubblewrap, sandbox_options, survey
+from orchestrator.tools.tool import Tool, ToolContext, ToolError, ToolOutput
+
+_INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "LC_CTYPE", "TZ", "VIRTUAL_ENV")
+_NOTICE_BYTES = 120
+_MAX_COMMAND_BYTES = 100_000
+_DRAIN_SECONDS = 1
+
+
+def shell_tool(
+    boundary: Boundary, trust: Tier, *, seconds: float, network: bool, readable: Sequence[Path], env: Mapping[str, str]
+) -> Tool[Any]:
+    bubblewrap = find_bubblewrap()
+
+    @tool(approval=lambda ctx: bubblewrap is None or ctx.tier == "untrusted", trust=trust)
+    async def shell(ctx: ToolContext, command: str) -> ToolOutput:
+        if "\0" in command or len(command.encode()) > _MAX_COMMAND_BYTES:
+            raise ToolError(f"A command has at most {_MAX_COMMAND_BYTES:,} bytes, and no NUL.")
+        argv = ["/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh", "-c", "--", command]
+        environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        environment |= {"TERM": "dumb", "NO_COLOR": "1", "PAGER": "cat", "GIT_TERMINAL_PROMPT": "0"}
+        output = _Output(max(ctx.max_result_bytes - _NOTICE_BYTES, 32))
+        descriptors: list[int] = []
+        with contextlib.ExitStack() as stack:
+            try:
+                if bubblewrap:
+                    found = await in_thread(functools.partial(survey, boundary))
+                    options, descriptors = sandbox_options(boundary, found, network, readable, stack)
+                    argv = [bubblewrap, *options, "--", *argv]
+                    environment["HOME"] = "/tmp/home"
+                status = await _run(argv, boundary.root, {**environment, **env}, descriptors, seconds, output)
+            except OSError as error:
+                raise ToolError(f"The command could not be run: {error.strerror}.") from None
+        ending = f"Stopped at the limit of {seconds:g} seconds." if status is None else f"Exit code {status}."
+        # A failing test run is an answer, not a broken call. What came over the network may be anyone's text.
+        return ToolOutput(
+            f"{output.text()}\n[{ending}]".lstrip("\n"),
+            tier="untrusted" if bubblewrap and network else None,
+            is_error=status is None,
+        )
+
+    description = f"Run a command in a new shell in the workspace, with no input, for up to {seconds:g} seconds."
+    if bubblewrap:
+        description += " Only the workspace is writable, and .git is not." + " There is no network." * (not network)
+    return replace(shell, spec=replace(shell.spec, description=description))
+
+
+class _Output:
+    """Keeps the beginning and the end of a stream."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._half = max_bytes // 2
+        self._head = self._tail = b""
+        self._size = 0
+
+    def add(self, chunk: bytes) -> None:
+        self._size += len(chunk)
+        room = self._half - len(self._head)
+        self._head += chunk[:room]
+        self._tail = (self._tail + chunk[room:])[-self._half :]
+
+    def text(self) -> str:
+        left_out = self._size - len(self._head) - len(self._tail)
+        gap = f"\n[{left_out:,} bytes left out]\n".encode() if left_out else b""
+        # Each bad byte becomes one "?", so the text is no larger than its bytes.
+        text = (self._head + gap + self._tail).decode(errors="surrogateescape")
+        return text.encode(errors="replace").decode().removesuffix("\n")
+
+
+async def _run(
+    argv: list[str], folder: Path, environment: dict[str, str], descriptors: list[int], seconds: float, output: _Output
+) -> int | None:
+    """The exit code, or None if time ran out."""
+    # Not anyio.open_process: trio spawns from a passing thread, and bubblewrap dies with the thread that started it.
+    process = subprocess.Popen(
+        argv,
+        cwd=folder,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        pass_fds=descriptors,
+        start_new_session=True,
+    )
+    assert process.stdout
+    status = None
+    with process.stdout as pipe:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(_collect, pipe.fileno(), output)
+            try:
+                with anyio.move_on_after(seconds):
+                    status = await _wait(process)
+            finally:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                with anyio.move_on_after(_DRAIN_SECONDS, shield=True):
+                    await _wait(process)
+            # A process that left the group may still hold the pipe.
+            tasks.cancel_scope.deadline = anyio.current_time() + _DRAIN_SECONDS
+    return status
+
+
+async def _wait(process: "subprocess.Popen[bytes]") -> int:
+    pause = 0.001
+    while (status := process.poll()) is None:
+        await anyio.sleep(pause)
+        pause = min(pause * 2, 0.05)
+    return status
+
+
+async def _collect(pipe: int, output: _Output) -> None:
+    while True:
+        await anyio.wait_readable(pipe)
+        if not (chunk := os.read(pipe, 64 * 1024)):
+            return
+        output.add(chunk)

@@ -1,0 +1,156 @@
+"""A folder that an agent works in: the tools that it gets there, and the context that it takes from there."""
+
+import math
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from actors.errors import UsageError
+from actors.messages import Tier
+from actors.ports import Source
+from orchestrator.home import PathArg
+from orchestrator.tools.boundary import Boundary
+from orchestrator.tools.function import check_tier
+from orchestrator.tools.tool import Tool
+
+PERMISSIONS = ("write", "edit", "shell")
+SOURCES = ("instructions", "skills", "outlines")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WorkspaceLimits:
+    """`source_bytes` and `source_entries` set a source's ceilings by its name: instructions, skills or outlines."""
+
+    max_file_bytes: int = 32 * 1024 * 1024
+    max_files: int = 200_000
+    search_seconds: float = 20
+    shell_seconds: float = 120
+    source_bytes: Mapping[str, int] = field(default_factory=dict, hash=False)
+    source_entries: Mapping[str, int] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        for name in ("max_file_bytes", "max_files"):
+            if type(value := getattr(self, name)) is not int or value < 1:
+                raise UsageError(f"{name} must be a whole number above 0, not {value!r}.")
+        for name in ("search_seconds", "shell_seconds"):
+            if type(value := getattr(self, name)) not in (int, float) or not 0 < value < math.inf:
+                raise UsageError(f"{name} must be a number above 0, not {value!r}.")
+        for source, ceiling in (*self.source_bytes.items(), *self.source_entries.items()):
+            if source not in SOURCES:
+                raise UsageError(f"A workspace has no source {source!r}. Its sources are {', '.join(SOURCES)}.")
+            if type(ceiling) is not int or ceiling < 0:
+                raise UsageError(f"A ceiling of {source} must be a whole number, 0 or more, not {ceiling!r}.")
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class Workspace:
+    """Gives read, list and search, and those of write, edit and shell that `allow` names.
+
+    `trust` is the tier of all that comes from the folder. `shell_readable` names more folders for the sandbox to show,
+    such as a toolchain's, and `shell_env` more variables for commands.
+    """
+
+    folder: Path
+    allow: tuple[str, ...]
+    trust: Tier
+    limits: WorkspaceLimits
+    hide_secrets: bool
+    shell_network: bool
+    shell_readable: tuple[Path, ...]
+    shell_env: Mapping[str, str] = field(repr=False, hash=False)
+
+    def __init__(
+        self,
+        folder: PathArg,
+        allow: Collection[str] = (),
+        trust: Tier = "workspace",
+        *,
+        limits: WorkspaceLimits | None = None,
+        hide_secrets: bool = True,
+        shell_network: bool = False,
+        shell_readable: Sequence[PathArg] = (),
+        shell_env: Mapping[str, str] | None = None,
+    ) -> None:
+        check_tier(trust)
+        if isinstance(shell_readable, str | os.PathLike):
+            shell_readable = [shell_readable]
+        if not all(isinstance(text, str) for pair in (shell_env or {}).items() for text in pair):
+            raise UsageError("shell_env must map names to strings.")
+        values = {
+            "folder": _existing_folder(folder, "The workspace"),
+            "allow": _permissions(allow),
+            "trust": trust,
+            "limits": limits or WorkspaceLimits(),
+            "hide_secrets": hide_secrets,
+            "shell_network": shell_network,
+            "shell_readable": tuple(_existing_folder(each, "In shell_readable,") for each in shell_readable),
+            "shell_env": dict(shell_env or {}),
+        }
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+
+    def tools(self, home: Path, record: PathArg | None = None) -> Sequence[Tool[Any]]:
+        """No tool reaches `home`, `record` or the file that ORCHESTRATOR_RECORD names."""
+        from orchestrator.tools.reading import reading_tools
+        from orchestrator.tools.shell import shell_tool
+        from orchestrator.tools.writing import edit_tool, write_tool
+
+        named = [os.fspath(each) for each in (record, os.environ.get("ORCHESTRATOR_RECORD")) if each]
+        records = tuple(_real(each) for each in named if "://" not in each)
+        boundary = Boundary(self.folder, _real(home), records, self.hide_secrets, self.limits.max_file_bytes)
+        if boundary.is_private(str(self.folder)):
+            raise UsageError(f"The workspace {self.folder} is inside the orchestrator's home. Choose another folder.")
+        tools = reading_tools(boundary, self.trust, self.limits.max_files, self.limits.search_seconds)
+        if "write" in self.allow:
+            tools.append(write_tool(boundary, self.trust))
+        if "edit" in self.allow:
+            tools.append(edit_tool(boundary, self.trust))
+        if "shell" in self.allow:
+            tools.append(
+                shell_tool(
+                    boundary,
+                    self.trust,
+                    seconds=self.limits.shell_seconds,
+                    network=self.shell_network,
+                    readable=self.shell_readable,
+                    env=self.shell_env,
+                )
+            )
+        return tuple(tools)
+
+    def sources(self, home: Path) -> Sequence[Source]:
+        from orchestrator.sources.instructions import Instructions
+        from orchestrator.sources.outlines import Outlines
+        from orchestrator.sources.skills import Skills
+
+        return (
+            Instructions(self.folder, home, self.trust, **self._ceilings("instructions")),
+            Skills(self.folder, self.trust, **self._ceilings("skills")),
+            Outlines(self.folder, self.trust, **self._ceilings("outlines")),
+        )
+
+    def _ceilings(self, source: str) -> dict[str, Any]:
+        given = {"max_bytes": self.limits.source_bytes, "max_entries": self.limits.source_entries}
+        return {name: ceilings[source] for name, ceilings in given.items() if source in ceilings}
+
+
+def _real(path: PathArg) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+def _existing_folder(folder: PathArg, role: str) -> Path:
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        raise UsageError(f"{role} {folder!r} is not a folder's path.")
+    if not os.path.isdir(os.path.expanduser(folder)):
+        raise UsageError(f"{role} {os.fspath(folder)} is not a folder. Name one that exists.")
+    return _real(folder)
+
+
+def _permissions(allow: Collection[str]) -> tuple[str, ...]:
+    given = [allow] if isinstance(allow, str) else allow
+    names = {name for each in given for name in str(each).lower().replace(",", " ").split()}
+    if unknown := sorted(names - {*PERMISSIONS, "read", "list", "search"}):
+        raise UsageError(f"Can't allow {', '.join(unknown)}. Choose among {', '.join(PERMISSIONS)}.")
+    return tuple(name for name in PERMISSIONS if name in names)
