@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -91,9 +92,20 @@ def find_definitions(source: bytes, grammar: Grammar) -> list[Definition]:
         node, parent, depth = pending.pop()
         if node.type in scopes or node.type in leaves:
             found.append(_describe(source, node, parent if parent.type in _NAMERS else node, depth))
+        elif parent.type == "export_statement":
+            found += _exported_values(source, node, scopes | leaves, depth)
         if node.type in wrappers or (node.type in scopes and depth < _MAX_DEPTH):
             pending += [(child, node, depth + (node.type in scopes)) for child in reversed(node.named_children)]
     return found
+
+
+def _exported_values(source: bytes, declaration: "Node", listed: set[str], depth: int) -> Iterator[Definition]:
+    """Much JavaScript is `export const thing = make(...)`. Only the name is given, since a value may be a secret."""
+    for child in declaration.named_children:
+        name, value = child.child_by_field_name("name"), child.child_by_field_name("value")
+        if child.type == "variable_declarator" and name and not (value and value.type in listed):
+            text = _text(source, name.start_byte, name.end_byte)[:_MAX_SIGNATURE_CHARACTERS]
+            yield Definition(name.start_point[0] + 1, depth, text, text)
 
 
 def _describe(source: bytes, node: "Node", head: "Node", depth: int) -> Definition:

@@ -1,6 +1,7 @@
-"""The YAML front matter of a Markdown file."""
+"""The YAML front matter of a `SKILL.md`."""
 
 import re
+from contextlib import suppress
 
 from orchestrator.sources.repository import Unreadable
 
@@ -8,8 +9,8 @@ _MAX_CHARACTERS = 32 * 1024
 _MAX_DEPTH = 32
 _OPENING = re.compile(r"\s*^---[ \t]*\n", re.MULTILINE)
 _CLOSING = re.compile(r"^---[ \t]*$", re.MULTILINE)
-# A top-level value with no quotes, and the indented lines that continue it.
-_PLAIN_VALUE = re.compile(r"""^([\w-]+):[ \t]+([^\s"'\[{|>&*!#].*(?:\n[ \t]+\S.*)*)""", re.MULTILINE)
+_ENTRY = re.compile(r"^([\w-]+):(.*(?:\n(?![^\s]).*)*)", re.MULTILINE)  # With the indented lines that continue it.
+_FIELDS = ("name", "description", "disable-model-invocation")
 
 
 def split_front_matter(text: str) -> tuple[dict[str, str], str]:
@@ -25,10 +26,11 @@ def split_front_matter(text: str) -> tuple[dict[str, str], str]:
         raise Unreadable(f"has more than {_MAX_CHARACTERS:,} characters of front matter")
     front = text[opening.end() : closing.start()]
     try:
-        try:
+        fields: dict[str, str] = {}
+        with suppress(yaml.YAMLError):
             fields = _fields(front)
-        except yaml.YAMLError:
-            fields = _fields(_PLAIN_VALUE.sub(_quoted, front))  # People write "description: Use when: ...".
+        if not fields.get("description"):
+            fields = _fields(_ENTRY.sub(_as_meant, front))
     except yaml.MarkedYAMLError as error:
         line = text.count("\n", 0, opening.end()) + 1 + (error.problem_mark.line if error.problem_mark else 0)
         raise Unreadable(f"has invalid YAML at line {line}: {error.problem}") from None
@@ -37,11 +39,18 @@ def split_front_matter(text: str) -> tuple[dict[str, str], str]:
     return fields, text[closing.end() :].strip()
 
 
-def _quoted(match: re.Match[str]) -> str:
-    if not re.search(r":(\s|$)", match[2]):
-        return match[0]
-    escaped = match[2].replace("'", "''")
-    return f"{match[1]}: '{escaped}'"
+def _as_meant(entry: re.Match[str]) -> str:
+    """People write `description: Use when: ...` and `argument-hint: [a] [b]`, and neither is YAML.
+
+    So plain text is quoted, and fields that we don't use are blanked. Line numbers stay the same.
+    """
+    key, value = entry.groups()
+    if key.lower() not in _FIELDS:
+        return "\n" * value.count("\n")
+    if value.lstrip().startswith(tuple("\"'[{|>&*!#")) or not re.search(r":(\s|$)", value):
+        return f"{key}: {value}"
+    escaped = value.replace("'", "''")
+    return f"{key}: '{escaped}'"
 
 
 def _fields(front: str) -> dict[str, str]:

@@ -6,14 +6,13 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
-import anyio.to_thread
-
 from actors.context.briefing import Passage, Section
 from actors.messages import Tier
 from actors.ports import SourceQuery
 from orchestrator.sources.imports import find_imports, surely_a_file
 from orchestrator.sources.repository import Repository, Unreadable, decoding_faults, named, read_text, real_path
 from orchestrator.sources.room import Room, check_ceilings, size
+from orchestrator.sources.threads import off_loop
 from orchestrator.tools.function import check_tier
 from orchestrator.tools.paths import is_secret
 
@@ -43,7 +42,7 @@ class Instructions:
         check_ceilings(self.name, max_bytes=self.max_bytes, max_entries=self.max_entries)
 
     async def load(self, query: SourceQuery) -> Section:
-        return await anyio.to_thread.run_sync(self._load, query)
+        return await off_loop(self._load, query)
 
     def _load(self, query: SourceQuery) -> Section:
         repository = Repository.around(self.folder, self.home)

@@ -4,8 +4,6 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import ClassVar
 
-import anyio.to_thread
-
 from actors.context.briefing import Passage, Section
 from actors.messages import Tier
 from actors.ports import SourceQuery
@@ -13,8 +11,9 @@ from orchestrator.sources.definitions import Definition, grammar_for
 from orchestrator.sources.ranking import Interest, rank
 from orchestrator.sources.repository import Repository
 from orchestrator.sources.room import Room, check_ceilings, size
+from orchestrator.sources.threads import off_loop
 from orchestrator.tools.function import check_tier
-from orchestrator.tools.paths import is_secret
+from orchestrator.tools.paths import is_secret_name
 from orchestrator.tools.walk import walk
 
 _HEADING = "Outlines of some source files (line: signature)"
@@ -42,7 +41,7 @@ class Outlines:
         check_ceilings(self.name, max_bytes=self.max_bytes, max_entries=self.max_entries, max_files=self.max_files)
 
     async def load(self, query: SourceQuery) -> Section:
-        return await anyio.to_thread.run_sync(self._load, query, abandon_on_cancel=True)
+        return await off_loop(self._load, query)
 
     def _load(self, query: SourceQuery) -> Section:
         room = Room(query.max_bytes, query.max_entries)
@@ -59,17 +58,17 @@ class Outlines:
         share = max(query.max_bytes // min(6, len(files) or 1), _SMALLEST_SHARE_BYTES)
         passages = []
         for file in files:
-            if is_secret(Path(file.path)):
-                continue
             text_bytes = min(share, room.bytes) - size(Passage(file.path, "", self.trust))
             text, omitted = _outline(file.definitions, interest, text_bytes)
             if not text or not room.take_whole(passage := Passage(file.path, text, self.trust)):
                 break
             passages.append(passage)
+            if not file.whole:
+                room.left_out.append(f"{file.path}: too long, so only its beginning was read")
             if omitted:
                 room.left_out.append(f"{file.path}: no room for {omitted:,} of {len(file.definitions):,} definitions")
         if rest := len(paths) - len(passages):
-            stopped.append(f"{rest:,} of {len(paths):,} source files: less relevant, or with no definitions")
+            stopped.append(f"{rest:,} of {len(paths):,} source files: no room, or no definitions")
         return Section(self.name, _HEADING, tuple(passages), (*stopped, *room.left_out))
 
 
@@ -85,6 +84,7 @@ def discover(repository: Repository, max_files: int) -> tuple[list[str], list[st
         return [], ["the working folder is in the orchestrator's home"]
     files = walk(repository.folder, max_files=max_files, max_seconds=_DISCOVERY_SECONDS, skip=skip)
     paths = [path for path in files if grammar_for(path) and path.isprintable()]
+    paths = [path for path in paths if not is_secret_name(path.rpartition("/")[2])]
     limit = f"{max_files:,} files" if files.stopped == "max_files" else f"{_DISCOVERY_SECONDS} seconds"
     return paths, [f"discovery stopped after {limit}, so deeper files were not seen"] if files.stopped else []
 

@@ -30,7 +30,7 @@ class Interest:
 
     @classmethod
     def of(cls, prompt: str) -> "Interest":
-        stems = [_stem(word) for word in search_words(prompt) if len(word) > 2]
+        stems = [_stem(word) for word in search_words(prompt) if not word.isdigit()]
         spelt = [name.lower().strip("./") for name in _NAME.findall(f"{prompt[:8192]} {prompt[-8192:]}")]
         names = {part for name in spelt for part in (name, *name.split("."))}
         return cls(tuple(dict.fromkeys(stems))[:_MAX_TERMS], frozenset(names))
@@ -46,6 +46,7 @@ class Interest:
 class RankedFile:
     path: str
     definitions: list[Definition]
+    whole: bool
 
 
 def rank(folder: Path, paths: Sequence[str], interest: Interest, wanted: int, left_out: list[str]) -> list[RankedFile]:
@@ -65,7 +66,7 @@ def rank(folder: Path, paths: Sequence[str], interest: Interest, wanted: int, le
         parsed += len(texts[path])
         if (grammar := grammar_for(path)) and (definitions := find_definitions(texts[path].encode(), grammar)):
             scores[path] += 2 * max(interest.in_name(definition.name) for definition in definitions)
-            files.append(RankedFile(path, definitions))
+            files.append(RankedFile(path, definitions, len(texts[path]) < _MAX_FILE_CHARACTERS))
     return sorted(files, key=lambda file: scores[file.path] * _centrality(file.path), reverse=True)
 
 
@@ -73,7 +74,9 @@ def _score_paths(paths: Sequence[str], interest: Interest) -> dict[str, float]:
     lowered = [(path, path.lower()) for path in paths]
     scores = {path: _centrality(lower) for path, lower in lowered}
     for term in interest.terms:
-        _credit(scores, [path for path, lower in lowered if term in lower], len(paths), 2)
+        # A word must begin there: "fix" is not in "prefix.py".
+        word = re.compile(f"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))(?i:{re.escape(term)})")
+        _credit(scores, [path for path, lower in lowered if term in lower and word.search(path)], len(paths), 2)
     for path, lower in lowered:
         scores[path] += 1000 * (lower in interest.names) + 100 * (lower.rpartition("/")[2] in interest.names)
     return scores
@@ -105,8 +108,6 @@ def _read(folder: Path, paths: list[str], left_out: list[str]) -> dict[str, str]
         if len(text) > _MINIFIED_LINE_CHARACTERS * (text.count("\n") + 10):
             left_out.append(f"{path}: looks minified")
             continue
-        if len(text) == _MAX_FILE_CHARACTERS:
-            left_out.append(f"{path}: only its first {_MAX_FILE_CHARACTERS:,} characters were read")
         texts[path] = text
     return texts
 
