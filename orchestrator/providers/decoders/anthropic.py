@@ -1,0 +1,133 @@
+"""Reads Anthropic Messages."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from actors.messages import Stop
+from actors.usage import Usage
+from orchestrator.providers.decoders.decoder import Decoder, RawCall, count, has_counts
+from orchestrator.providers.wire_json import Json, is_object, load
+
+_STOPS: dict[str, Stop] = {
+    "end_turn": "end",
+    "stop_sequence": "end",
+    "tool_use": "end",
+    "max_tokens": "length",
+    "refusal": "refusal",
+    "pause_turn": "paused",
+}
+_STREAMED_FIELDS = {"thinking_delta": "thinking", "signature_delta": "signature", "input_json_delta": "partial_json"}
+
+
+class AnthropicDecoder(Decoder):
+    def __init__(self, origin: str, max_output_tokens: int) -> None:
+        super().__init__(origin, max_output_tokens)
+        self._blocks: dict[int, Json] = {}
+        self._pieces: dict[tuple[int, str], list[str]] = {}
+        self._counts: Json = {}
+        self._counts_are_final = False
+
+    def _event(self, event: Json) -> None:
+        kind = event.get("type")
+        if kind == "content_block_delta":
+            self._delta(event.get("index", 0), event["delta"])
+        elif kind == "content_block_start":
+            self._start_block(event.get("index", 0), event["content_block"])
+        elif kind == "message_start":
+            self._start(event["message"])
+        elif kind == "message_delta":
+            counts = event.get("usage") or {}
+            # These counts are cumulative, so they replace the provisional ones.
+            self._counts.update((name, value) for name, value in counts.items() if value is not None)
+            if reason := (event.get("delta") or {}).get("stop_reason"):
+                self._stopped(reason)
+            if has_counts(counts, "output_tokens"):
+                self._counts_are_final = bool(self._stop or self._failure)
+        elif kind == "message_stop":
+            self._end()
+        elif kind == "error" or event.get("error"):
+            self._fail(event.get("error") or event)
+
+    def _whole(self, document: Any) -> None:
+        if document.get("error"):
+            self._fail(document["error"])
+            return
+        self._start(document)
+        self._stopped(document["stop_reason"] or "end_turn")
+        self._counts_are_final = True
+
+    def _start(self, message: Json) -> None:
+        self._model, self._response_id = message.get("model"), message.get("id")
+        self._counts = dict(message.get("usage") or {})
+        for index, block in enumerate(message.get("content") or ()):
+            self._start_block(index, block)
+
+    def _start_block(self, index: int, block: Json) -> None:
+        if index in self._blocks:
+            raise ValueError
+        self._blocks[index] = block
+        if block["type"] == "text":
+            self._say(block.get("text") or "")
+        elif block["type"] in ("server_tool_use", "mcp_tool_use"):
+            self._modifiers.add(f"server_tool={'mcp' if block['type'] == 'mcp_tool_use' else block.get('name')}")
+
+    def _delta(self, index: int, delta: Json) -> None:
+        kind = delta["type"]
+        if kind == "text_delta":
+            self._say(delta["text"])
+            self._pieces.setdefault((index, "text"), []).append(delta["text"])
+        elif field := _STREAMED_FIELDS.get(kind):
+            self._pieces.setdefault((index, field), []).append(delta[field])
+        elif kind == "citations_delta":
+            block = self._blocks[index]
+            block["citations"] = block.get("citations") or []
+            block["citations"].append(delta["citation"])
+
+    def _stopped(self, reason: str) -> None:
+        self._stop = _STOPS.get(reason)
+        if self._stop is None:
+            self._fail({"message": f"it stopped with {reason}"})
+
+    def _content(self) -> tuple[Iterable[RawCall], object]:
+        for (index, field), pieces in self._pieces.items():
+            block = self._blocks.setdefault(index, {"type": "text"})
+            block[field] = (block.get(field) or "") + "".join(pieces)
+        calls, echoed = [], []
+        for block in self._blocks.values():
+            arguments = block.pop("partial_json", "")
+            if block["type"] == "tool_use":
+                calls.append((block.get("id"), block.get("name"), arguments or block.get("input")))
+                block = {name: value for name, value in block.items() if name not in ("id", "name", "input")}
+            elif is_object(arguments):
+                block["input"] = load(arguments.encode())
+            if block["type"] != "text" or (block.get("text") or "").strip():
+                echoed.append({name: value for name, value in block.items() if value is not None})
+        is_plain = all(block["type"] in ("text", "tool_use") for block in echoed)
+        while echoed and echoed[-1]["type"] in ("thinking", "redacted_thinking"):  # It may not end a message.
+            echoed.pop()
+        return calls, None if is_plain else echoed
+
+    def _final_usage(self, interrupted: bool) -> Usage | None:
+        counts = self._counts
+        if not (self._counts_are_final and has_counts(counts, "input_tokens", "output_tokens")):
+            return None
+        self._note_tier(counts.get("service_tier"))
+        if counts.get("speed") not in (None, "", "standard"):
+            self._modifiers.add(f"speed={counts['speed']}")
+        if counts.get("inference_geo") not in (None, "", "global", "not_available"):
+            self._modifiers.add(f"inference_geo={counts['inference_geo']}")
+        for name, uses in (counts.get("server_tool_use") or {}).items():
+            if uses:
+                self._modifiers.add(f"server_tool={name.removesuffix('_requests')}")
+        for iteration in counts.get("iterations") or ():
+            if iteration.get("type") != "message":  # Other kinds are left out of the counts above them.
+                self._modifiers.add(f"iteration={iteration.get('type')}")
+        output = count(counts, "output_tokens")
+        return Usage(
+            count(counts, "input_tokens"),
+            count(counts, "cache_read_input_tokens"),
+            count(counts, "cache_creation_input_tokens"),
+            count(counts.get("cache_creation"), "ephemeral_1h_input_tokens"),
+            output,
+            min(output, count(counts.get("output_tokens_details"), "thinking_tokens")),
+        )

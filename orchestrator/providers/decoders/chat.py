@@ -1,0 +1,200 @@
+"""Reads Chat Completions, from OpenAI and from every server that imitates it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from actors.messages import Stop
+from actors.usage import Usage
+from orchestrator.providers.decoders.decoder import Decoder, RawCall, count, has_counts, inclusive_usage
+from orchestrator.providers.wire_json import Json, dump, is_object, present
+
+_STOPS: dict[str, Stop] = {
+    "length": "length",
+    "model_length": "length",
+    "max_tokens": "length",
+    "content_filter": "refusal",
+    "sensitive": "refusal",
+    "refusal": "refusal",
+}
+_FAILED = frozenset({"error", "abort", "network_error", "insufficient_system_resource"})
+_DETAIL_TEXT = {"reasoning.text": "text", "reasoning.summary": "summary"}
+
+
+@dataclass(slots=True)
+class _Call:
+    id: Any = ""
+    name: str = ""
+    arguments: list[str] = field(default_factory=list)
+    extra_content: Any = None
+
+    def is_followed_by(self, call_id: Any, name: str, arguments: str) -> bool:
+        """Whether a fragment starts another call. Some servers give every call the same index, or none."""
+        if not (name and self.name):
+            return False
+        if name != self.name or (call_id and self.id and call_id != self.id):
+            return True
+        return arguments.startswith("{") and self._is_complete()
+
+    def _is_complete(self) -> bool:
+        return bool(self.arguments) and self.arguments[-1].endswith("}") and is_object("".join(self.arguments))
+
+
+class ChatDecoder(Decoder):
+    def __init__(self, origin: str, max_output_tokens: int) -> None:
+        super().__init__(origin, max_output_tokens)
+        self._calls: list[_Call] = []
+        self._open_calls: dict[object, _Call] = {}
+        self._reasoning: dict[str, list[str]] = {}
+        self._details: list[tuple[Json, list[str]]] = []
+        self._extra_content: Any = None
+        self._refused = False
+        self._tier: object = None
+        self._counts: Json | None = None
+        self._counts_are_final = False
+
+    def _event(self, event: Json) -> None:
+        self._model = event.get("model") or self._model
+        self._response_id = self._response_id or event.get("id")
+        self._tier = event.get("service_tier") or self._tier
+        if choices := event.get("choices"):
+            choice = choices[0]
+            if delta := choice.get("delta") or choice.get("message"):
+                self._delta(delta)
+            if choice.get("error"):
+                self._fail(choice["error"])
+            if reason := choice.get("finish_reason"):
+                self._stopped(reason)
+        elif event.get("object") == "error":
+            self._fail(event)
+        if event.get("error"):
+            self._fail(event["error"])
+        if counts := event.get("usage") or ("x_groq" in event and (event["x_groq"] or {}).get("usage")):
+            self._counts = counts
+            self._counts_are_final = bool(self._stop or self._failure)
+
+    def _whole(self, document: Any) -> None:
+        for choice in document.get("choices") or ():
+            for index, call in enumerate(choice["message"].get("tool_calls") or ()):
+                call["index"] = index
+        self._event(document)
+        if document.get("choices"):
+            self._done()
+
+    def _done(self) -> None:
+        if self._failure is None and self._began:
+            self._stop = self._stop or ("refusal" if self._refused else "end")
+            self._counts_are_final = True
+        self._end()
+
+    def _stopped(self, reason: str) -> None:
+        if reason in _FAILED:
+            self._fail({"message": f"it stopped with {reason}", "code": 500})
+        elif self._stop in (None, "end"):
+            self._stop = "refusal" if self._refused else _STOPS.get(reason, "end")
+
+    def _delta(self, delta: Json) -> None:
+        for name, value in delta.items():
+            if not value:
+                continue
+            if name == "content":
+                if isinstance(value, str):
+                    self._text.append(value)
+                else:
+                    self._parts(value)
+            elif name in ("reasoning_content", "reasoning"):
+                self._reasoning.setdefault(name, []).append(value)
+            elif name == "tool_calls":
+                for fragment in value:
+                    self._call_fragment(fragment)
+            elif name == "refusal":
+                self._refused = True
+                self._say(value)
+            else:
+                self._annotation(name, value)
+                continue
+            self._counts = None  # Counts that came before more output were a running total.
+
+    def _annotation(self, name: str, value: Any) -> None:
+        if name == "reasoning_details":
+            for detail in value:
+                self._detail(detail)
+        elif name == "extra_content":
+            self._extra_content = value
+        elif name == "executed_tools":
+            self._modifiers.update(f"server_tool={tool.get('type')}" for tool in value)
+
+    def _parts(self, parts: list[Json]) -> None:
+        for part in parts:
+            if part["type"] == "text":
+                self._say(part["text"])
+            elif part["type"] == "thinking":
+                thoughts = part["thinking"]
+                pieces = [thoughts] if isinstance(thoughts, str) else [piece.get("text", "") for piece in thoughts]
+                self._reasoning.setdefault("thinking", []).extend(pieces)
+
+    def _call_fragment(self, fragment: Json) -> None:
+        function = fragment.get("function") or {}
+        call_id, name, arguments = fragment.get("id"), function.get("name") or "", function.get("arguments") or ""
+        if not isinstance(arguments, str):
+            arguments = dump(arguments).decode()
+        call = self._open_calls.get(fragment.get("index"))
+        if call is None or call.is_followed_by(call_id, name, arguments):
+            call = self._open_calls[fragment.get("index")] = _Call()
+            self._calls.append(call)
+        call.id, call.name = call.id or call_id, call.name or name
+        call.extra_content = fragment.get("extra_content") or call.extra_content
+        if arguments:
+            call.arguments.append(arguments)
+
+    def _detail(self, detail: Json) -> None:
+        """A signature covers a whole block of reasoning, so the block's streamed pieces are put together again."""
+        name = _DETAIL_TEXT.get(detail.get("type", ""), "")
+        last = self._details[-1][0] if self._details else {}
+        continues = all(last.get(key) == detail.get(key) for key in ("type", "index")) and not last.get("signature")
+        if not (name and continues):
+            self._details.append(({}, []))
+        fields, pieces = self._details[-1]
+        fields.update(present(**detail))
+        pieces.append(detail.get(name) or "")
+
+    def _content(self) -> tuple[Iterable[RawCall], object]:
+        native: Json = {name: "".join(pieces) for name, pieces in self._reasoning.items()}
+        if self._details:
+            native.pop("reasoning", None)  # The details hold the same text.
+            native["reasoning_details"] = [
+                {**fields, name: "".join(pieces)} if (name := _DETAIL_TEXT.get(fields.get("type", ""))) else fields
+                for fields, pieces in self._details
+            ]
+        if self._extra_content:
+            native["extra_content"] = self._extra_content
+        if any(call.extra_content for call in self._calls):
+            native["call_extras"] = [call.extra_content for call in self._calls]
+        return [(call.id, call.name, "".join(call.arguments)) for call in self._calls], native
+
+    def _final_usage(self, interrupted: bool) -> Usage | None:
+        counts = self._counts or {}
+        if not (self._counts_are_final and has_counts(counts, "prompt_tokens", "completion_tokens")):
+            return None
+        inputs, outputs = counts.get("prompt_tokens_details"), counts.get("completion_tokens_details")
+        self._note_tier(self._tier or counts.get("service_tier"))
+        if count(inputs, "audio_tokens") or count(outputs, "audio_tokens") or counts.get("prompt_audio_seconds"):
+            self._modifiers.add("audio_tokens")
+        if count(outputs, "image_tokens"):
+            self._modifiers.add("image_output_tokens")
+        for name, uses in (counts.get("server_tool_use_details") or counts.get("server_tool_use") or {}).items():
+            if uses:
+                self._modifiers.add(f"server_tool={name.removesuffix('_requests')}")
+        if counts.get("num_sources_used") or counts.get("num_search_queries"):
+            self._modifiers.add("server_tool=web_search")
+        other_reads = (
+            count(counts, name) for name in ("prompt_cache_hit_tokens", "num_cached_tokens", "cached_tokens")
+        )
+        return inclusive_usage(
+            prompt=count(counts, "prompt_tokens"),
+            read=count(inputs, "cached_tokens") or max(other_reads),
+            written=count(inputs, "cache_write_tokens") or count(counts, "cache_creation_input_tokens"),
+            output=count(counts, "completion_tokens"),
+            total=count(counts, "total_tokens"),
+            reasoning=count(outputs, "reasoning_tokens"),
+        )

@@ -1,0 +1,220 @@
+"""What all decoders share: limits, visible text, tool calls, and the choice between metered and lost."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any
+
+from actors.dispatch.endings import Failure, Lost, Metered
+from actors.messages import Reply, Stop, ToolCall, clean_text
+from actors.usage import Usage
+from orchestrator.providers.decoders.events import EventSplitter, Oversize
+from orchestrator.providers.failures import failure_in_reply
+from orchestrator.providers.presets import STANDARD_TIERS
+from orchestrator.providers.wire_json import Json, dump, load
+
+# A streamed token comes in up to some 500 bytes of framing, so no honest reply nears this sum.
+BASE_RESPONSE_BYTES = 16 * 2**20
+RESPONSE_BYTES_PER_TOKEN = 2048
+
+# What reading JSON of the wrong shape raises.
+_WRONG_SHAPE = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
+_CUT = Failure("stream_cut", "The reply ended before it was complete. Try again.", transient=True)
+_NO_USAGE = Failure(
+    "usage_missing",
+    "The provider gave no final token counts for its reply, so the cost is unknown. Use a server that reports usage.",
+)
+
+RawCall = tuple[Any, Any, Any]  # id, name and arguments, as they came
+
+
+class Decoder(ABC):
+    """Reads one successful response, streamed or plain. Neither `feed` nor `finish` raises, whatever the bytes."""
+
+    def __init__(self, origin: str, max_output_tokens: int) -> None:
+        self.concluded = False  # The outcome is known, or an error came: little more is worth waiting for.
+        self.malformed: Failure | None = None
+        self._origin = origin
+        self._limit_bytes = BASE_RESPONSE_BYTES + RESPONSE_BYTES_PER_TOKEN * max_output_tokens
+        self._read_bytes = 0
+        self._splitter = EventSplitter()
+        self._began = False
+        self._ended = False
+        self._text: list[str] = []
+        self._shown = 0
+        self._half_pair = ""
+        self._stop: Stop | None = None  # Set once the reply is whole.
+        self._failure: Failure | None = None
+        self._model: object = ""
+        self._response_id: object = ""
+        self._modifiers: set[str] = set()
+
+    def feed(self, chunk: bytes) -> str:
+        """The visible text that this chunk completes."""
+        if self._ended:
+            return ""
+        try:
+            self._read_bytes += len(chunk)
+            if self._read_bytes > self._limit_bytes:
+                raise Oversize(f"it passed the limit of {self._limit_bytes // 2**20} MiB without ending")
+            for data in self._splitter.feed(chunk):
+                if not self._ended:
+                    self._read(data)
+            return self._new_text()
+        except _WRONG_SHAPE as error:
+            self._give_up(error)
+            return ""
+
+    def finish(self, interruption: Failure | None = None, request_id: str = "") -> tuple[str, Metered | Lost]:
+        """The last of the visible text, and the ending. `interruption` is why the body didn't reach its end."""
+        try:
+            if not self._ended:
+                self._read_rest(interruption)
+            ending = self._ending(interruption, request_id or _name(self._response_id))
+            return self._new_text() + clean_text(self._half_pair), ending
+        except _WRONG_SHAPE as error:
+            return "", Lost(self._give_up(error), None, request_id)
+
+    @abstractmethod
+    def _event(self, event: Json) -> None:
+        """Take one event of a stream."""
+
+    @abstractmethod
+    def _whole(self, document: Any) -> None:
+        """Take a reply that was not streamed."""
+
+    @abstractmethod
+    def _final_usage(self, interrupted: bool) -> Usage | None:
+        """None if the counts are absent or provisional. Also notes the modifiers that come with them."""
+
+    @abstractmethod
+    def _content(self) -> tuple[Iterable[RawCall], object]:
+        """The calls of a whole reply, and what else must be echoed, if anything."""
+
+    def _done(self) -> None:
+        """Take the [DONE] that ends some streams."""
+        self._end()
+
+    def _end(self) -> None:
+        self._ended = self.concluded = True
+
+    def _say(self, text: object) -> None:
+        if not isinstance(text, str):
+            raise TypeError
+        self._text.append(text)
+
+    def _fail(self, error: object) -> None:
+        self._failure = self._failure or failure_in_reply(error)
+        self.concluded = True
+
+    def _note_tier(self, tier: object) -> None:
+        if tier and (name := _name(tier).lower()) not in STANDARD_TIERS:
+            self._modifiers.add(f"service_tier={name}")
+
+    def _read(self, data: bytes) -> None:
+        if len(data) < 16 and (word := data.strip()) in (b"", b"[DONE]"):
+            if word:
+                self._done()
+            return
+        self._began = True
+        self._event(load(data))
+
+    def _read_rest(self, interruption: Failure | None) -> None:
+        for data in self._splitter.close():
+            if self._splitter.is_plain:
+                self._began = True
+            try:
+                document = load(data)
+            except ValueError:
+                if data.strip() == b"[DONE]":
+                    self._done()
+                return
+            self._began = True
+            if not self._splitter.is_plain:
+                self._event(document)
+                continue
+            self._whole(document)
+            if self._stop is None and self._failure is None:
+                raise TypeError
+        if not self._began and interruption is None and self._splitter.is_plain is not None:
+            raise TypeError
+
+    def _new_text(self) -> str:
+        if self._shown == len(self._text):
+            return ""
+        text = self._half_pair + "".join(self._text[self._shown :])
+        self._shown = len(self._text)
+        if text.isascii():
+            return text
+        self._half_pair = text[-1] if "\ud800" <= text[-1] <= "\udbff" else ""
+        return clean_text(text[:-1] if self._half_pair else text)
+
+    def _give_up(self, error: Exception) -> Failure:
+        self._end()
+        cause = str(error) if isinstance(error, Oversize) else "it is not in this protocol's format"
+        message = f"The reply was dropped because {cause}. Check that the base URL serves this provider's protocol."
+        self.malformed = Failure("malformed_reply", message)
+        return self.malformed
+
+    def _ending(self, interruption: Failure | None, request_id: str) -> Metered | Lost:
+        if self.malformed:
+            return Lost(self._failure or self.malformed, None, request_id)
+        try:
+            usage = self._final_usage(interruption is not None)
+        except _WRONG_SHAPE:
+            usage = None
+        if self._stop is None and self._failure is None:
+            return Lost(interruption or _CUT, None, request_id)
+        reply = self._reply("error" if self._failure or self._stop is None else self._stop)
+        if usage is None or not usage.is_evidence:
+            return Lost(self._failure or _NO_USAGE, None if self._failure else reply, request_id)
+        modifiers = tuple(sorted(map(_name, self._modifiers)))
+        return Metered(usage, reply, _name(self._model), modifiers, self._failure, request_id)
+
+    def _reply(self, stop: Stop) -> Reply:
+        text = clean_text("".join(self._text))
+        if stop not in ("end", "paused"):
+            # Half a call, or reasoning without its signature, would make every later request invalid.
+            return Reply(text, (), stop, "", self._origin)
+        raw_calls, native = self._content()
+        calls = _calls(raw_calls) if stop == "end" else ()
+        return Reply(text, calls, stop, dump(native).decode() if native else "", self._origin)
+
+
+def count(counts: Json | None, name: str) -> int:
+    """A count that may be left out when it is zero."""
+    value = counts.get(name) if counts else None
+    if value is None:
+        return 0
+    if type(value) not in (int, float) or value < 0 or value % 1:
+        raise ValueError(name)
+    return int(value)
+
+
+def has_counts(counts: Json | None, *names: str) -> bool:
+    return counts is not None and all(counts.get(name) is not None for name in names)
+
+
+def inclusive_usage(prompt: int, read: int, written: int, output: int, total: int, reasoning: int) -> Usage:
+    """Disjoint classes from OpenAI-style counts, whose prompt includes what the cache read and wrote."""
+    # OpenRouter can count, and charge, the same tokens as both read and written.
+    uncached = prompt - read - written if read + written <= prompt else prompt - max(read, written)
+    # Some servers leave reasoning out of the output, and show it only in the total.
+    hidden = max(0, total - prompt - output)
+    output += hidden
+    return Usage(uncached, read, written, 0, output, min(output, max(reasoning, hidden)))
+
+
+def _calls(raw_calls: Iterable[RawCall]) -> tuple[ToolCall, ...]:
+    calls: dict[str, ToolCall] = {}
+    for given_id, name, arguments in raw_calls:
+        call_id = clean_text(str(given_id or ""))
+        if not call_id or call_id in calls:
+            call_id = f"call_{os.urandom(12).hex()}"
+        text = arguments if isinstance(arguments, str) else dump(arguments or {}).decode()
+        calls[call_id] = ToolCall(call_id, clean_text(name or ""), clean_text(text) if text.strip() else "{}")
+    return tuple(calls.values())
+
+
+def _name(value: object) -> str:
+    return clean_text(str(value)) if value else ""

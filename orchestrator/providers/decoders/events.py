@@ -1,0 +1,95 @@
+"""Cuts a response body into JSON documents: the data of each server-sent event, or the whole of a plain reply."""
+
+MAX_EVENT_BYTES = 16 * 2**20
+
+_LEADING = b"\xef\xbb\xbf \t\r\n"
+
+
+class Oversize(ValueError):
+    """The response passed a limit."""
+
+
+class EventSplitter:
+    """Takes time linear in the body, however it is cut."""
+
+    __slots__ = ("_after_cr", "_data", "_data_bytes", "_is_error", "_partial", "is_plain")
+
+    def __init__(self) -> None:
+        # Told by the first byte, since compatible servers mislabel both forms and some ignore "stream".
+        self.is_plain: bool | None = None
+        self._partial = bytearray()
+        self._after_cr = False
+        self._data: list[bytes] = []
+        self._data_bytes = 0
+        self._is_error = False
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        if self.is_plain is None:
+            if not (chunk := chunk.lstrip(_LEADING)):
+                return []
+            self.is_plain = chunk[0] in b"{["
+        if self.is_plain:
+            self._hold(chunk)
+            return []
+        # The usual chunk is exactly one event of one line.
+        if (
+            chunk.startswith(b"data: ")
+            and chunk.find(b"\n") == len(chunk) - 2
+            and chunk[-1] == 10
+            and not (self._partial or self._data or self._is_error or self._after_cr or 13 in chunk)
+        ):
+            return [chunk[6:-2]]
+        return self._read(self._whole_lines(chunk)) if chunk else []
+
+    def close(self) -> list[bytes]:
+        """What was left without its line ends. It is whole only if it parses."""
+        rest = bytes(self._partial)
+        self._partial.clear()
+        return [rest] if self.is_plain else self._read([rest, b""])
+
+    def _whole_lines(self, chunk: bytes) -> list[bytes]:
+        lines = chunk.splitlines()
+        if self._after_cr and chunk[0] == 10:
+            del lines[0]
+        self._after_cr = chunk[-1] == 13
+        unfinished = b"" if chunk[-1] in b"\r\n" else lines.pop()
+        if lines and self._partial:
+            lines[0] = bytes(self._partial) + lines[0]
+            self._partial.clear()
+        if unfinished:
+            self._hold(unfinished)
+        return lines
+
+    def _read(self, lines: list[bytes]) -> list[bytes]:
+        events = []
+        data = self._data
+        for line in lines:
+            if not line:
+                if data:
+                    event = b"\n".join(data)
+                    events.append(_as_error(event) if self._is_error else event)
+                    data.clear()
+                    self._data_bytes = 0
+                self._is_error = False
+            elif line.startswith(b"data:"):
+                data.append(line[5:])
+                self._data_bytes += len(line)
+                if self._data_bytes > MAX_EVENT_BYTES:
+                    raise _oversize()
+            elif line in (b"event: error", b"event:error"):
+                self._is_error = True
+        return events
+
+    def _hold(self, piece: bytes) -> None:
+        self._partial += piece
+        if len(self._partial) > MAX_EVENT_BYTES:
+            raise _oversize()
+
+
+def _as_error(data: bytes) -> bytes:
+    """Some servers say that an event is an error in its name alone."""
+    return data if b'"error"' in data else b'{"error":%b}' % data
+
+
+def _oversize() -> Oversize:
+    return Oversize(f"one part of it passed the limit of {MAX_EVENT_BYTES // 2**20} MiB")

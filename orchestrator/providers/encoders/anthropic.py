@@ -1,0 +1,115 @@
+"""Writes Anthropic Messages."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import orjson
+
+from actors.messages import Prompt, Reply, ToolCall, ToolResults, ToolSpec
+from actors.ports import Route
+from orchestrator.providers.encoders.encoder import (
+    Encoder,
+    thinking_budget,
+    valid_arguments,
+    valid_id,
+    valid_name,
+    with_calls,
+)
+from orchestrator.providers.wire_json import Json, present
+from orchestrator.settings import ModelSettings
+
+# The version that every compatible server speaks, and the last whose requests have sampling settings.
+API_VERSION = "2023-06-01"
+MIN_THINKING_TOKENS = 1024
+
+_ID = re.compile(r"[a-zA-Z0-9_-]{1,64}")
+_BREAKPOINT = {"type": "ephemeral"}
+_TOOL_CHOICES = {"auto": "auto", "required": "any", "none": "none"}
+
+
+class AnthropicEncoder(Encoder):
+    path = "/v1/messages"
+    _messages_field = "messages"
+
+    def __init__(self, route: Route, settings: ModelSettings) -> None:
+        super().__init__(route, settings)
+        if 0 < (settings.thinking_tokens or 0) < MIN_THINKING_TOKENS:
+            self._refuse(f"thinking_tokens under {MIN_THINKING_TOKENS}", "Raise it, or use 0 for no thinking.")
+
+    def headers(self, key: str) -> dict[str, str]:
+        return {"anthropic-version": API_VERSION, **({"x-api-key": key} if key else {})}
+
+    def _head(self, system: str, tools: Sequence[ToolSpec], cache: bool) -> Json:
+        settings = self._settings
+        declared = [
+            {"name": tool.name, **present(description=tool.description), "input_schema": tool.parameters}
+            for tool in tools
+        ] + [dict(tool) for tool in settings.provider_tools]
+        blocks: list[Json] = [{"type": "text", "text": system}] if system else []
+        if cache and (prefix := blocks or declared):  # The cache reads tools first, then the system prompt.
+            prefix[-1]["cache_control"] = _BREAKPOINT
+        return present(
+            model=self.route.model,
+            stream=True,
+            service_tier=self._tier("standard_only"),
+            temperature=settings.temperature,
+            top_p=settings.top_p,
+            stop_sequences=settings.stop,
+            output_config=present(effort=None if settings.reasoning_effort == "none" else settings.reasoning_effort),
+            tools=declared,
+            tool_choice={"type": _TOOL_CHOICES[settings.tool_choice]} if declared and settings.tool_choice else None,
+            system=blocks,
+        )
+
+    def _prompt(self, prompt: Prompt) -> list[Json]:
+        images = [
+            {"type": "image", "source": {"type": "base64", "media_type": image.media_type, "data": image.base64}}
+            for image in prompt.images
+        ]
+        return [{"role": "user", "content": images + _text(prompt.text)}]
+
+    def _reply(self, reply: Reply, native: Any) -> list[Json]:
+        blocks = list(with_calls(native or _text(reply.text), reply.calls, _is_call, _call))
+        return [{"role": "assistant", "content": blocks}] if blocks else []
+
+    def _results(self, results: ToolResults) -> list[Json]:
+        blocks = [
+            present(
+                type="tool_result",
+                tool_use_id=valid_id(result.call_id, _ID),
+                # A failed result may not be empty, and no text may be blank.
+                content=result.text if result.text.strip() else "Error" if result.is_error else "(no output)",
+                is_error=result.is_error or None,
+            )
+            for result in results.results
+        ]
+        return [{"role": "user", "content": blocks}]
+
+    def _mark(self, value: Json) -> None:
+        for block in reversed(value["content"]):
+            if block["type"] not in ("thinking", "redacted_thinking"):
+                block["cache_control"] = _BREAKPOINT
+                return
+
+    def _tail(self, max_output_tokens: int) -> Json:
+        wanted = 0 if self._settings.reasoning_effort == "none" else self._settings.thinking_tokens
+        if wanted is None:
+            return {"max_tokens": max_output_tokens}
+        if wanted == 0 or max_output_tokens <= MIN_THINKING_TOKENS:
+            return {"thinking": {"type": "disabled"}, "max_tokens": max_output_tokens}
+        budget = max(MIN_THINKING_TOKENS, thinking_budget(wanted, max_output_tokens))
+        return {"thinking": {"type": "enabled", "budget_tokens": budget}, "max_tokens": max_output_tokens}
+
+
+def _text(text: str) -> list[Json]:
+    return [{"type": "text", "text": text}] if text.strip() else []
+
+
+def _is_call(block: Json) -> bool:
+    return bool(block["type"] == "tool_use")
+
+
+def _call(call: ToolCall) -> Json:
+    arguments = orjson.Fragment(valid_arguments(call))
+    return {"type": "tool_use", "id": valid_id(call.id, _ID), "name": valid_name(call.name), "input": arguments}

@@ -1,0 +1,158 @@
+"""Writes Chat Completions, in the dialect of the server at the other end."""
+
+import re
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+from urllib.parse import urlsplit
+
+from actors.messages import Prompt, Reply, ToolCall, ToolResults, ToolSpec
+from actors.ports import Route
+from orchestrator.providers.encoders.encoder import (
+    Encoder,
+    data_url,
+    result_text,
+    thinking_budget,
+    valid_arguments,
+    valid_id,
+    valid_name,
+)
+from orchestrator.providers.wire_json import Json, dump, present
+from orchestrator.settings import ModelSettings
+
+_OLD_CAP, _NEW_CAP = "max_tokens", "max_completion_tokens"
+# Some servers silently ignore one of the two fields, so a server that isn't listed here is sent both.
+_CAP_FIELDS = {
+    "openai": (_NEW_CAP,),
+    "groq": (_NEW_CAP,),
+    "openrouter": (_OLD_CAP,),
+    "deepseek": (_OLD_CAP,),
+    "mistral": (_OLD_CAP,),
+}
+_DIALECT_OF_DOMAIN = {
+    "api.openai.com": "openai",
+    "openai.azure.com": "openai",
+    "api.groq.com": "groq",
+    "openrouter.ai": "openrouter",
+    "api.deepseek.com": "deepseek",
+    "api.mistral.ai": "mistral",
+}
+_REFUSED_FIELD = re.compile(
+    r"same time|\bboth\b|simultaneous|mutually|unsupported|not supported|unrecognized|unknown|not permitted|not allowed",
+    re.IGNORECASE,
+)
+_IDS = {"openai": (re.compile(r".{1,40}"), 24), "mistral": (re.compile(r"[a-zA-Z0-9]{9}"), 9)}
+_ANY_ID = (re.compile(r".+"), 24)
+_BRIDGE = b'{"role":"assistant","content":"OK"}'
+
+
+class ChatEncoder(Encoder):
+    path = "/chat/completions"
+    _messages_field = "messages"
+
+    def __init__(self, route: Route, settings: ModelSettings, cap_fields: tuple[str, ...] = ()) -> None:
+        super().__init__(route, settings)
+        host = f".{urlsplit(route.endpoint).hostname}"
+        dialects = (dialect for domain, dialect in _DIALECT_OF_DOMAIN.items() if host.endswith(f".{domain}"))
+        self._dialect = next(dialects, route.provider)
+        self._cap_fields = cap_fields or _CAP_FIELDS.get(self._dialect, (_OLD_CAP, _NEW_CAP))
+        if settings.thinking_tokens is not None and self._dialect != "openrouter":
+            self._refuse("thinking_tokens", "Use reasoning_effort.")
+        if settings.thinking_tokens is not None and settings.reasoning_effort is not None:
+            self._refuse("both thinking_tokens and reasoning_effort", "Leave one out.")
+
+    def corrected(self, complaint: str) -> Encoder | None:
+        if len(self._cap_fields) == 1 or not _REFUSED_FIELD.search(complaint):
+            return None
+        if _OLD_CAP in complaint and _NEW_CAP in complaint:  # It knows the newer field, which covers reasoning too.
+            return ChatEncoder(self.route, self._settings, (_NEW_CAP,))
+        return ChatEncoder(self.route, self._settings, (_OLD_CAP,)) if _NEW_CAP in complaint else None
+
+    def body(self, head: bytes, messages: Sequence[bytes], max_output_tokens: int) -> bytes:
+        if self._dialect == "mistral":  # It refuses a user's turn straight after a tool's.
+            bridged = list(messages[:1])
+            for before, message in pairwise(messages):
+                if before.startswith(b'{"role":"tool"') and message.startswith(b'{"role":"user"'):
+                    bridged.append(_BRIDGE)
+                bridged.append(message)
+            messages = bridged
+        return super().body(head if messages else head.removesuffix(b","), messages, max_output_tokens)
+
+    def head(self, system: str, tools: Sequence[ToolSpec], cache: bool) -> bytes:
+        head = super().head(system, tools, cache)
+        return b'%b{"role":"system","content":%b},' % (head, dump(system)) if system.strip() else head
+
+    def _head(self, system: str, tools: Sequence[ToolSpec], cache: bool) -> Json:
+        settings = self._settings
+        declared = [
+            {
+                "type": "function",
+                "function": {"name": tool.name, "description": tool.description, "parameters": tool.parameters},
+            }
+            for tool in tools
+        ] + [dict(tool) for tool in settings.provider_tools]
+        return present(
+            model=self.route.model,
+            stream=True,
+            # Mistral always sends usage, and refuses fields that it doesn't know.
+            stream_options=None if self._dialect == "mistral" else {"include_usage": True},
+            service_tier=self._service_tier(),
+            temperature=settings.temperature,
+            top_p=settings.top_p,
+            stop=settings.stop,
+            reasoning_effort=None if self._dialect == "openrouter" else settings.reasoning_effort,
+            tools=declared,
+            tool_choice=settings.tool_choice if declared else None,
+        )
+
+    def _service_tier(self) -> str | None:
+        if self._settings.service_tier is None and self.route.provider != "openai-chat":
+            return None
+        return self._tier("on_demand" if self._dialect == "groq" else "default")
+
+    def _prompt(self, prompt: Prompt) -> list[Json]:
+        if not prompt.images:
+            return [{"role": "user", "content": prompt.text}]
+        parts: list[Json] = [{"type": "image_url", "image_url": {"url": data_url(image)}} for image in prompt.images]
+        if prompt.text.strip():
+            parts.append({"type": "text", "text": prompt.text})
+        return [{"role": "user", "content": parts}]
+
+    def _reply(self, reply: Reply, native: Any) -> list[Json]:
+        if not (reply.calls or reply.text.strip()):
+            return []
+        message: Json = {"role": "assistant", "content": reply.text if reply.text.strip() else None, **(native or {})}
+        if thinking := message.pop("thinking", None):
+            thought = {"type": "thinking", "thinking": [{"type": "text", "text": thinking}]}
+            message["content"] = [thought, *([{"type": "text", "text": reply.text}] if reply.text else [])]
+        extras = message.pop("call_extras", ())
+        if reply.calls:
+            message["tool_calls"] = [self._call(call) for call in reply.calls]
+            for call, extra in zip(message["tool_calls"], extras, strict=False):
+                call.update(present(extra_content=extra))
+        if self._dialect == "deepseek":  # In thinking mode it requires the field, even on another model's turn.
+            message.setdefault("reasoning_content", "")
+        return [message]
+
+    def _call(self, call: ToolCall) -> Json:
+        function = {"name": valid_name(call.name), "arguments": valid_arguments(call)}
+        return {"id": self._id(call.id), "type": "function", "function": function}
+
+    def _id(self, call_id: str) -> str:
+        return valid_id(call_id, *_IDS.get(self._dialect, _ANY_ID))
+
+    def _results(self, results: ToolResults) -> list[Json]:
+        return [
+            {"role": "tool", "tool_call_id": self._id(result.call_id), "content": result_text(result)}
+            for result in results.results
+        ]
+
+    def _tail(self, max_output_tokens: int) -> Json:
+        tail: Json = dict.fromkeys(self._cap_fields, max_output_tokens)
+        tokens, effort = self._settings.thinking_tokens, self._settings.reasoning_effort
+        if self._dialect != "openrouter" or (tokens is None and effort is None):
+            return tail
+        reasoning = (
+            {"max_tokens": thinking_budget(tokens, max_output_tokens)} if tokens else {"effort": effort or "none"}
+        )
+        return {"reasoning": reasoning, **tail}

@@ -1,0 +1,98 @@
+"""Writes Gemini's generateContent."""
+
+import base64
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import quote
+
+import orjson
+
+from actors.messages import Prompt, Reply, ToolCall, ToolResults, ToolSpec
+from actors.ports import Route
+from orchestrator.providers.encoders.encoder import Encoder, thinking_budget, valid_arguments, valid_name, with_calls
+from orchestrator.providers.wire_json import Json, present
+from orchestrator.settings import ModelSettings
+
+# Gemini 3 refuses a turn whose first call is unsigned. Google gives this stand-in for calls that it didn't write.
+_STAND_IN_SIGNATURE = base64.b64encode(b"skip_thought_signature_validator").decode()
+_MODES = {"auto": "AUTO", "required": "ANY", "none": "NONE"}
+
+
+class GeminiEncoder(Encoder):
+    _messages_field = "contents"
+
+    def __init__(self, route: Route, settings: ModelSettings) -> None:
+        super().__init__(route, settings)
+        self.path = f"/v1beta/models/{quote(route.model, safe='')}:streamGenerateContent?alt=sse"
+        if settings.thinking_tokens is not None and settings.reasoning_effort is not None:
+            self._refuse("both thinking_tokens and reasoning_effort", "Leave one out.")
+
+    def headers(self, key: str) -> dict[str, str]:
+        return {"x-goog-api-key": key} if key else {}
+
+    def _head(self, system: str, tools: Sequence[ToolSpec], cache: bool) -> Json:
+        settings = self._settings
+        functions = [
+            {"name": tool.name, "description": tool.description, "parametersJsonSchema": tool.parameters}
+            for tool in tools
+        ]
+        mode = _MODES[settings.tool_choice] if functions and settings.tool_choice else None
+        return present(
+            # A request that names no tier is standard, whatever the account.
+            serviceTier=None if settings.service_tier in (None, "auto") else self._tier("standard"),
+            tools=[*([{"functionDeclarations": functions}] if functions else []), *settings.provider_tools],
+            toolConfig={"functionCallingConfig": {"mode": mode}} if mode else None,
+            systemInstruction={"parts": [{"text": system}]} if system else None,
+        )
+
+    def _prompt(self, prompt: Prompt) -> list[Json]:
+        images = [{"inlineData": {"mimeType": image.media_type, "data": image.base64}} for image in prompt.images]
+        return [{"role": "user", "parts": images + _text(prompt.text)}]
+
+    def _reply(self, reply: Reply, native: Any) -> list[Json]:
+        parts = list(with_calls(native or _text(reply.text), reply.calls, _is_call, _call))
+        if reply.calls and reply.origin != self.origin:
+            next(filter(_is_call, parts))["thoughtSignature"] = _STAND_IN_SIGNATURE
+        return [{"role": "model", "parts": parts}] if parts else []
+
+    def _results(self, results: ToolResults) -> list[Json]:
+        responses = [
+            {
+                "id": result.call_id,
+                "name": valid_name(result.name),
+                "response": {"error" if result.is_error else "output": result.text},
+            }
+            for result in results.results
+        ]
+        return [{"role": "user", "parts": [{"functionResponse": response} for response in responses]}]
+
+    def _tail(self, max_output_tokens: int) -> Json:
+        settings = self._settings
+        tokens, effort = settings.thinking_tokens, settings.reasoning_effort
+        if effort == "none":
+            tokens, effort = 0, None
+        thinking = present(
+            thinkingBudget=tokens and thinking_budget(tokens, max_output_tokens),
+            thinkingLevel=effort and effort.upper(),
+        )
+        config = present(
+            temperature=settings.temperature,
+            topP=settings.top_p,
+            stopSequences=settings.stop,
+            thinkingConfig=thinking,
+            maxOutputTokens=max_output_tokens,
+        )
+        return {"generationConfig": config}
+
+
+def _text(text: str) -> list[Json]:
+    return [{"text": text}] if text.strip() else []
+
+
+def _is_call(part: Json) -> bool:
+    return "functionCall" in part
+
+
+def _call(call: ToolCall) -> Json:
+    arguments = orjson.Fragment(valid_arguments(call))
+    return {"functionCall": {"id": call.id, "name": valid_name(call.name), "args": arguments}}

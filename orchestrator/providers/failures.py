@@ -1,0 +1,154 @@
+"""What a provider's error means: its kind, whether to try again and when, and what to tell a person."""
+
+import math
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from actors.dispatch.endings import Failure, FailureKind, Lost, Rejected
+from orchestrator.providers.wire_json import Json, load
+
+MAX_MESSAGE_CHARACTERS = 2000
+
+_OVERFLOW = re.compile(
+    r"context[_ ](length|window|size)[_ ](has been |is |was )?exceeded|exceed_context_size|maximum context length"
+    r"|prompt (is )?too long|input is too long|maximum prompt length|request_too_large"
+    r"|exceeds? (the )?(\S+ ){0,2}context (limit|window|size|length)|longer than the model's context length"
+    r"|input token count.{0,40} exceeds the maximum|reduce the length of the messages|exceeded model token limit",
+    re.IGNORECASE,
+)
+_BAD_KEY = re.compile(r"API_KEY_INVALID|API key (not valid|expired)")
+_MASKED_KEY = re.compile(r"(?<![\w-])[\w-]+\*{3,}[\w-]*")
+# An error inside a stream has no status of its own, only one of these names.
+_STATUS_OF_NAME = {
+    "authentication_error": 401,
+    "invalid_api_key": 401,
+    "permission_error": 403,
+    "rate_limit_error": 429,
+    "rate_limit_exceeded": 429,
+    "api_error": 500,
+    "server_error": 500,
+    "server_is_overloaded": 503,
+    "service_unavailable_error": 503,
+    "timeout_error": 504,
+    "overloaded_error": 529,
+}
+_NEXT_STEP: dict[FailureKind, str] = {
+    "authentication": "Check the key and what it may access.",
+    "rate_limited": "Wait, run fewer agents at once, or check the account's quota.",
+    "context_overflow": "Compact the session, shorten the prompt or lower max_output_tokens.",
+}
+
+
+def refusal(protocol: str, status: int, headers: Mapping[str, str], body: bytes, request_id: str) -> Rejected | Lost:
+    """The ending of a response that is not a success. Only the protocol's own error shows that no model ran."""
+    error = _own_error(protocol, status, body) if status >= 400 else None
+    if error is not None:
+        failure = _classify(error, status, f"The provider answered HTTP {status}")
+    elif status < 400:
+        message = f"The server answered HTTP {status}, and no redirect is followed. Set the base URL to the final one."
+        failure = Failure("provider_error", message)
+    else:
+        lead = f"The server answered HTTP {status} without this protocol's error reply"
+        failure = _classify({}, status, lead, "Check the base URL, and any proxy or gateway on the way.")
+    transient = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), failure.transient)
+    wait = _retry_after(headers)
+    failure = replace(
+        failure,
+        transient=transient and failure.kind != "context_overflow",
+        retry_after_seconds=failure.retry_after_seconds if wait is None else wait,
+    )
+    return Lost(failure, None, request_id) if error is None else Rejected(status, failure, request_id)
+
+
+def failure_in_reply(error: object) -> Failure:
+    """An error that came under HTTP 200."""
+    fields: Json = error if isinstance(error, dict) else {"message": error}
+    codes = [fields.get(name) for name in ("status_code", "code", "type")]
+    statuses = (code if isinstance(code, int) else _STATUS_OF_NAME.get(str(code), 0) for code in codes)
+    status = next((status for status in statuses if 400 <= status < 600), 400)
+    return _classify(fields, status, "The provider failed in mid-reply")
+
+
+def scrub(text: str, key: str) -> str:
+    """Make a server's words fit to store and show: no key, one line, no control characters, a bounded length."""
+    if key:
+        # A short stand-in, as local servers take, also occurs inside ordinary words.
+        text = text.replace(key, "[key]") if len(key) >= 8 else re.sub(rf"(?<!\w){re.escape(key)}(?!\w)", "[key]", text)
+    if len(text) > MAX_MESSAGE_CHARACTERS:
+        text = f"{text[: MAX_MESSAGE_CHARACTERS - 205]} ... {text[-200:]}"
+    if "***" in text:
+        text = _MASKED_KEY.sub("[key]", text)
+    return text if text.isprintable() else "".join(char if char.isprintable() else " " for char in text)
+
+
+def _own_error(protocol: str, status: int, body: bytes) -> Json | None:
+    try:
+        document = load(body)
+    except (ValueError, RecursionError):
+        return None
+    if isinstance(document, list) and document:  # Google wraps the errors of streaming calls.
+        document = document[0]
+    if not isinstance(document, dict):
+        return None
+    error = document.get("error")
+    if isinstance(error, dict) and isinstance(error.get("message"), str):
+        return error
+    if protocol != "openai-chat":
+        return None
+    if document.get("object") == "error":  # Mistral and vLLM
+        return document
+    # Compatible servers refuse in looser shapes. With a 5xx, these could as well be a gateway's, after the model ran.
+    said = error or document.get("message") or document.get("detail")
+    return {**document, "message": said} if said and status < 500 else None
+
+
+def _classify(error: Json, status: int, lead: str, next_step: str = "") -> Failure:
+    said = str(error.get("message") or error.get("code") or error.get("type") or "").strip()
+    if isinstance(metadata := error.get("metadata"), dict) and metadata.get("raw"):  # OpenRouter's upstream error
+        said = f"{said}: {metadata['raw']}"
+    evidence = f"{error.get('code')} {error.get('type')} {said[:MAX_MESSAGE_CHARACTERS]}"
+    kind: FailureKind = "provider_error"
+    if status == 429:
+        kind = "rate_limited"
+    elif _OVERFLOW.search(evidence):
+        kind = "context_overflow"
+    elif status in (401, 403) or _BAD_KEY.search(evidence):
+        kind = "authentication"
+    transient = kind != "context_overflow" and (status in (408, 409, 429) or status >= 500)
+    next_step = next_step or _NEXT_STEP.get(kind, "Try again later." if transient else "Check the model and settings.")
+    cause = f"{lead}: {said.rstrip('.')}" if said else lead
+    return Failure(kind, f"{cause}. {next_step}", transient, _retry_delay(error.get("details")))
+
+
+def _retry_delay(details: Any) -> float | None:
+    """Gemini puts its wait in the body, as in {"retryDelay": "7s"}."""
+    for detail in details if isinstance(details, list) else ():
+        if isinstance(detail, dict) and "retryDelay" in detail:
+            return _seconds(str(detail["retryDelay"]).removesuffix("s"))
+    return None
+
+
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    if (milliseconds := _seconds(headers.get("retry-after-ms", ""))) is not None:
+        return milliseconds / 1000
+    value = headers.get("retry-after", "")
+    if (seconds := _seconds(value)) is not None or not value:
+        return seconds
+    from email.utils import mktime_tz, parsedate_tz
+
+    try:
+        date = parsedate_tz(value)
+        return max(0.0, mktime_tz(date) - time.time()) if date else None
+    except (ValueError, OverflowError):
+        return None
+
+
+def _seconds(text: str) -> float | None:
+    try:
+        seconds = float(text)
+    except ValueError:
+        return None
+    return seconds if 0 <= seconds < math.inf else None

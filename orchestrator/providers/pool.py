@@ -1,0 +1,63 @@
+"""An orchestrator's providers: their keys, and the connections that they share."""
+
+import os
+import re
+from typing import TYPE_CHECKING
+
+from actors.errors import UsageError
+from actors.ports import Provider, Route
+from orchestrator.providers.presets import PRESETS
+from orchestrator.providers.routes import is_loopback, resolve_route
+from orchestrator.settings import ModelSettings
+
+if TYPE_CHECKING:
+    from orchestrator.providers.connections import Connections
+
+MAX_CACHED_PROVIDERS = 1024
+
+_KEY = re.compile(r"[!#-&(-~]{1,8192}")  # Printable ASCII, less spaces and quotes.
+
+
+class Providers:
+    def __init__(self) -> None:
+        self._providers: dict[tuple[str, str | None, ModelSettings | str], Provider] = {}
+        self._connections: Connections | None = None
+
+    def connect(self, model: str, base_url: str | None, settings: ModelSettings) -> Provider:
+        """Opens nothing. The environment is read the first time that these arguments are seen."""
+        wanted = (model, base_url, repr(settings) if settings.provider_tools else settings)
+        if (provider := self._providers.get(wanted)) is None:
+            provider = self._build(resolve_route(model, base_url, settings), settings)
+            if len(self._providers) >= MAX_CACHED_PROVIDERS:
+                del self._providers[next(iter(self._providers))]
+            self._providers[wanted] = provider
+        return provider
+
+    async def aclose(self) -> None:
+        connections, self._connections = self._connections, None
+        self._providers.clear()
+        if connections is not None:
+            await connections.aclose()
+
+    def _build(self, route: Route, settings: ModelSettings) -> Provider:
+        key = _read_key(route)
+        from orchestrator.providers.connections import Connections
+        from orchestrator.providers.provider import HttpProvider
+
+        self._connections = self._connections or Connections()
+        return HttpProvider(route, settings, key, self._connections)
+
+
+def _read_key(route: Route) -> str:
+    preset = PRESETS[route.provider]
+    for variable in preset.key_variables:
+        if key := os.environ.get(variable, "").strip(" \t\r\n\ufeff"):
+            if not _KEY.fullmatch(key):
+                raise UsageError(
+                    f"{variable} holds a space, a quote, a line break or another character that no key has. "
+                    "Set it to the key alone."
+                )
+            return key
+    if preset.local or is_loopback(route.endpoint):
+        return ""
+    raise UsageError(f"No key for {route.name}. Set {' or '.join(preset.key_variables)} in the environment.")

@@ -1,0 +1,106 @@
+"""The `Provider` port over HTTP: an encoder, a decoder and a connection, and the only holder of a key."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from urllib.parse import urlsplit
+
+import httpx2
+
+from actors.dispatch.endings import Ending, Metered, NeverSent, Rejected
+from actors.messages import Message, ToolSpec
+from actors.ports import Progress, Request, Route
+from orchestrator.providers.connections import Connections
+from orchestrator.providers.encoders.encoder import Encoder
+from orchestrator.providers.exchange import Exchange
+from orchestrator.providers.failures import scrub
+from orchestrator.providers.presets import PRESETS
+from orchestrator.providers.protocols import DECODERS, ENCODERS
+from orchestrator.settings import ModelSettings
+
+_RUNS_OWN_TOOLS = re.compile(r":online\b|-search-(preview|api)|deep-research|^(groq/)?compound|^(perplexity/)?sonar")
+_PICKS_A_MODEL = re.compile(r"^openrouter/auto|@preset/")
+
+
+class HttpProvider:
+    def __init__(self, route: Route, settings: ModelSettings, key: str, connections: Connections) -> None:
+        self.route = route
+        self.unbounded = _unbounded(route, settings)
+        self._key = key
+        self._timeout_seconds = settings.timeout_seconds
+        self._encoder = ENCODERS[route.protocol](route, settings)
+        self._keep_alive = (
+            False if settings.keep_alive is None and route.provider == "llamacpp" else settings.keep_alive
+        )
+        self._connections = connections
+        self._destination = connections.destination(route.endpoint, self._keep_alive)
+        self._url = httpx2.URL(route.endpoint + PRESETS[route.provider].prefix + self._encoder.path)
+        headers = {
+            "host": self._url.netloc.decode(),
+            "user-agent": "actor-orchestrator",
+            "content-type": "application/json",
+            "accept": "text/event-stream, application/json",
+            "accept-encoding": "identity",
+            **({"connection": "close"} if self._keep_alive is False else {}),
+            **self._encoder.headers(key),
+        }
+        self._headers = [(name.encode(), value.encode()) for name, value in headers.items()]
+
+    def encode_head(self, system: str, tools: Sequence[ToolSpec], *, cache: bool) -> bytes:
+        return self._encoder.head(system, tools, cache)
+
+    def encode_message(self, message: Message, *, breakpoint: bool = False) -> bytes:
+        return self._encoder.message(message, breakpoint)
+
+    async def send(self, request: Request, progress: Progress) -> Ending:
+        encoder = self._encoder
+        body = encoder.body(request.head, request.messages, request.max_output_tokens)
+        decoder = DECODERS[self.route.protocol](encoder.origin, request.max_output_tokens)
+        exchange = Exchange(self.route, self._key, decoder, progress, self._timeout_seconds)
+        slot = await self._connections.take(self._destination)
+        try:
+            ending = await exchange.run(slot, self._url, self._headers, body)
+        finally:
+            await self._connections.release(self._destination, slot, reusable=self._is_reusable(exchange))
+        if isinstance(ending, NeverSent) and ending.failure.kind == "no_file_descriptors":
+            await self._connections.close_idle()
+        if isinstance(ending, Rejected):
+            ending = self._learn(ending, encoder)
+        return self._scrubbed(ending)
+
+    def _is_reusable(self, exchange: Exchange) -> bool:
+        # llama.cpp offers keep-alive, then closes after a stream. A request that crossed that close would be lost.
+        keep = not exchange.server.startswith("llama.cpp") if self._keep_alive is None else self._keep_alive
+        return keep and exchange.read_to_end
+
+    def _learn(self, ending: Rejected, used: Encoder) -> Rejected:
+        """When the server refuses the form of a request and there is another, the next attempt uses that."""
+        corrected = used.corrected(ending.failure.message) if ending.status in (400, 422) else None
+        if corrected is None or ending.failure.kind != "provider_error":
+            return ending
+        self._encoder = corrected
+        return replace(ending, failure=replace(ending.failure, transient=True, retry_after_seconds=0.0))
+
+    def _scrubbed(self, ending: Ending) -> Ending:
+        if ending.failure is not None:
+            ending = replace(ending, failure=replace(ending.failure, message=scrub(ending.failure.message, self._key)))
+        if isinstance(ending, NeverSent):
+            return ending
+        if (request_id := scrub(ending.provider_request_id, self._key)) != ending.provider_request_id:
+            ending = replace(ending, provider_request_id=request_id)
+        # No key is taken out of the model's name: a stand-in key such as "llama" may well be part of it.
+        if isinstance(ending, Metered) and (model := scrub(ending.served_model, "")) != ending.served_model:
+            ending = replace(ending, served_model=model)
+        return ending
+
+
+def _unbounded(route: Route, settings: ModelSettings) -> str | None:
+    if settings.provider_tools:
+        return "a provider-side tool (provider_tools)"
+    if _RUNS_OWN_TOOLS.search(route.model):
+        return f"the provider-side tools that {route.model} runs"
+    if _PICKS_A_MODEL.search(route.model):
+        return f"the choice of model and tools that {route.model} leaves to the provider"
+    if f".{urlsplit(route.endpoint).hostname}".endswith(".x.ai") and route.protocol == "openai-chat":
+        return "xAI's output cap, which leaves out reasoning and tool calls"
+    return None

@@ -1,0 +1,48 @@
+"""JSON as it crosses the wire, where text may hold what UTF-8 can't."""
+
+from typing import Any
+
+import orjson
+
+from actors.messages import clean_text
+
+Json = dict[str, Any]
+
+
+def dump(value: object) -> bytes:
+    try:
+        return orjson.dumps(value)
+    except TypeError:
+        return orjson.dumps(_cleaned(value))
+
+
+def load(data: bytes | bytearray) -> Any:
+    """Lone surrogates are kept, since the other half of the pair may come in the next event."""
+    try:
+        return orjson.loads(data)
+    except orjson.JSONDecodeError:
+        import json
+
+        return json.loads(data.decode("utf-8", "replace"))
+
+
+def is_object(text: str) -> bool:
+    try:
+        return isinstance(orjson.loads(text), dict)
+    except orjson.JSONDecodeError:
+        return False
+
+
+def present(**fields: object) -> Json:
+    """An object of the fields that are set. Zero and False are set."""
+    return {name: value for name, value in fields.items() if value not in (None, "", (), [], {})}
+
+
+def _cleaned(value: object) -> object:
+    if isinstance(value, str):
+        return clean_text(value)
+    if isinstance(value, dict):
+        return {_cleaned(key): _cleaned(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_cleaned(item) for item in value]
+    return value
