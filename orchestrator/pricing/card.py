@@ -42,7 +42,10 @@ class Rates:
 
 @dataclass(frozen=True)
 class Card:
-    """`covers` lists price modifiers that the provider may report, beyond the route's options, at these same rates."""
+    """`covers` lists price modifiers that the provider may report, beyond the route's options, at these same rates.
+
+    `prices_of` names the model whose list prices were drafted, and is empty for the operator's own rates.
+    """
 
     route: Route
     version: int
@@ -56,6 +59,7 @@ class Card:
     covers: tuple[str, ...]
     unbilled_statuses: tuple[int, ...]
     write_off_lost: bool
+    prices_of: str = ""
 
     def __post_init__(self) -> None:
         _check_whole("The card's version", self.version, 1, _MAX_TOKENS)
@@ -74,7 +78,7 @@ class Card:
             raise UsageError("Each tier must start at its own number of input tokens, above 0.")
         route = self.route
         names = (route.provider, route.protocol, route.endpoint, route.model, *route.options, *self.aliases)
-        if not all(isinstance(name, str) and name.isprintable() for name in (*names, *self.covers)):
+        if not all(isinstance(name, str) and name.isprintable() for name in (*names, *self.covers, self.prices_of)):
             raise UsageError("A card's model, aliases and options must be printable text.")
         if not isinstance(self.write_off_lost, bool):
             raise UsageError("write_off_lost must be true or false.")
@@ -103,6 +107,7 @@ class Card:
             "covers": list(self.covers),
             "unbilled_statuses": list(self.unbilled_statuses),
             "write_off_lost": self.write_off_lost,
+            "prices_of": self.prices_of,
         }
         return {"digest": _digest(card), "card": card, "catalog": endpoint, "capabilities": capabilities}
 
@@ -124,6 +129,7 @@ class Card:
             covers=tuple(card["covers"]),
             unbilled_statuses=tuple(card["unbilled_statuses"]),
             write_off_lost=card["write_off_lost"],
+            prices_of=card["prices_of"],
         )
 
     @cached_property

@@ -54,7 +54,7 @@ def _sealed(keys: tuple[bytes, ...], content: bytes, seal: str) -> bool:
 
 
 def signed_by(public_keys: tuple[str, ...], statement: bytes, signature: str) -> bool:
-    """Cards are signed again when the key is replaced. Recorded reconciliations can't be, so retired keys count there."""
+    """Retired keys count only for reconciliations: unlike cards, recorded ones can't be signed again."""
     from cryptography.exceptions import InvalidSignature
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
@@ -116,6 +116,8 @@ def _parse_hmac_keys(text: str, source: str) -> tuple[bytes, ...]:
 
 def read_public_keys(home: Path, environ: Mapping[str, str]) -> tuple[str, ...]:
     given = environ.get(PUBLIC_VARIABLE, "").strip()
+    if not given and not os.path.exists(home / PUBLIC_FILE):
+        return ()
     keys = _split(given or read_text(home / PUBLIC_FILE, _MAX_KEY_FILE_BYTES) or "")
     if not all(re.fullmatch(_PUBLIC_PREFIX + "[0-9a-f]{64}", key) for key in keys):
         raise UsageError(

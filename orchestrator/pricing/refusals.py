@@ -9,11 +9,11 @@ from actors.ports import Route, Trust
 from orchestrator.pricing.card import format_moment
 from orchestrator.pricing.keys import PUBLIC_VARIABLE, Keyring
 from orchestrator.pricing.rates_file import RATES_VARIABLE, RatesSource, SignedCard
+from orchestrator.providers.presets import PRESETS
+from orchestrator.providers.routes import resolve_route
 
 
 def sign_command(route: Route) -> str:
-    from orchestrator.providers.routes import resolve_route
-
     words = ["orchestrator", "rates", "sign", route.name]
     usual_endpoint = None
     with suppress(UsageError):
@@ -34,7 +34,13 @@ def explain_absence(route: Route, signed_routes: Collection[Route], source: Rate
         cause = f"its card was signed for another endpoint ({namesakes[-1].endpoint}, not {route.endpoint})"
     else:
         cause = f"none has been signed in {source}"
-    return _with_command(route, cause, source)
+    return _with_command(route, cause, source, own_rates_hint(route))
+
+
+def own_rates_hint(route: Route) -> str:
+    """The flags that a local model needs, as no price list has it."""
+    is_local = route.provider in PRESETS and PRESETS[route.provider].local
+    return " --input 0 --output 0 --context-window TOKENS" if is_local else ""
 
 
 def explain_refusal(signed: SignedCard, trust: Trust, at_ms: int, source: RatesSource) -> str | None:
@@ -49,6 +55,7 @@ def explain_refusal(signed: SignedCard, trust: Trust, at_ms: int, source: RatesS
             f"No verified rate card for {card.route.name}: there is no public key to check its card with. "
             f"Set {PUBLIC_VARIABLE} to what this prints where it was signed: orchestrator rates export --public-key"
         )
+    flags = own_rates_hint(card.route)
     if not signed.is_intact:
         cause = f"its card in {source} was tampered with after it was signed"
     elif not signed.verifies(trust.verify_operator):
@@ -59,19 +66,19 @@ def explain_refusal(signed: SignedCard, trust: Trust, at_ms: int, source: RatesS
     elif signed.status != "active":
         cause = f"its card was {signed.status}"
     elif at_ms < card.valid_from_ms:
-        cause = f"its card is not yet valid (it begins on {format_moment(card.valid_from_ms)})"
+        cause, flags = f"its card is not yet valid (it begins on {format_moment(card.valid_from_ms)})", " --renew"
     elif at_ms >= card.valid_until_ms:
-        cause = f"its card expired on {format_moment(card.valid_until_ms)}"
+        cause, flags = f"its card expired on {format_moment(card.valid_until_ms)}", " --renew"
     else:
         return None
-    return _with_command(card.route, cause, source)
+    return _with_command(card.route, cause, source, flags)
 
 
-def _with_command(route: Route, cause: str, source: RatesSource) -> str:
+def _with_command(route: Route, cause: str, source: RatesSource, flags: str) -> str:
     where = (
         f"Update {RATES_VARIABLE} with `orchestrator rates export` after you run" if source.from_environment else "Run"
     )
-    return f"No verified rate card for {route.name}: {cause}. {where}: {sign_command(route)}"
+    return f"No verified rate card for {route.name}: {cause}. {where}: {sign_command(route)}{flags}"
 
 
 def _options(route: Route) -> str:

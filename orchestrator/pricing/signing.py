@@ -22,6 +22,8 @@ from orchestrator.pricing.keys import (
     signed_by,
 )
 from orchestrator.pricing.rates_file import RATES_FILE, RatesSource, SignedCard, Status, encode_rates
+from orchestrator.providers.routes import resolve_route
+from orchestrator.settings import ModelSettings
 
 VALID_DAYS = 90
 DAY_MS = 86_400_000
@@ -49,14 +51,23 @@ class Tier:
         return Rates(self.above_input_tokens, input, output, *cache)
 
 
+def tiered_rates(tiers: Iterable[Tier]) -> tuple[Rates, ...]:
+    return tuple(sorted((tier.to_rates() for tier in tiers), key=lambda rates: rates.above_input_tokens))
+
+
 def now_ms() -> int:
     return time.time_ns() // 1_000_000
 
 
 def find_route(model: str, base_url: str | None, options: Iterable[str]) -> Route:
-    from orchestrator.providers.routes import resolve_route
-
-    return replace(resolve_route(model, base_url), options=tuple(sorted(set(options))))
+    """The route that requests with these options take."""
+    tiers = set()
+    for option in options:
+        name, _, value = (part.strip() for part in option.partition("="))
+        tiers.add(value)
+        if name.lower().replace("-", "_") != "service_tier" or not value or len(tiers) > 1:
+            raise UsageError(f"A card's one option is its service tier, as in service_tier=flex. Got {option[:80]!r}.")
+    return resolve_route(model, base_url, ModelSettings(service_tier=next(iter(tiers), None)))
 
 
 def sign_card(
@@ -93,7 +104,7 @@ def sign_card(
         version=1,
         valid_from_ms=from_ms,
         valid_until_ms=from_ms + VALID_DAYS * DAY_MS if valid_until is None else int(valid_until.timestamp() * 1000),
-        rates=tuple(sorted((tier.to_rates() for tier in (base, *tiers)), key=lambda rates: rates.above_input_tokens)),
+        rates=tiered_rates([base, *tiers]),
         context_window=context_window,
         output_limit=context_window if output_limit is None else output_limit,
         image_tokens=image_token_bound(route.model) if image_tokens is None else image_tokens,

@@ -1,0 +1,187 @@
+"""`orchestrator rates`: sign, list, revoke and export rate cards, and rotate keys."""
+
+import argparse
+import os
+import re
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from actors.errors import UsageError
+from orchestrator.cli.output import add_output_format, note, say, say_json
+from orchestrator.cli.rates_views import card_json, card_text
+from orchestrator.home import find_home
+from orchestrator.pricing import keys
+from orchestrator.pricing.card import RATE_CLASSES, Card
+from orchestrator.pricing.drafting import draft_cards, renew
+from orchestrator.pricing.given import read_card_file, read_flags
+from orchestrator.pricing.rates_file import RATES_FILE, RATES_VARIABLE, RatesSource, encode_rates, find_rates
+from orchestrator.pricing.signing import find_route, now_ms, revoke_cards, rotate_signing_key, sign_cards
+from orchestrator.providers.routes import resolve_route
+
+
+def configure_rates(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(metavar="ACTION", required=True)
+
+    def add(name: str, handler: Callable[[argparse.Namespace], int], summary: str) -> argparse.ArgumentParser:
+        action = actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        action.set_defaults(handler=handler)
+        add_output_format(action)
+        return action
+
+    _configure_sign(add("sign", _sign, "draft a model's rate card, show it, and sign it"))
+    add("list", _list, "show the cards in use").add_argument("--all", action="store_true", help="superseded ones too")
+    revoke = add("revoke", _revoke, "stop cards from admitting requests; past costs stand")
+    revoke.add_argument("card", metavar="MODEL|DIGEST", help="all of a model's cards, or one card by its digest")
+    revoke.add_argument("--base-url", metavar="URL", help="only the model's cards for this endpoint")
+    what = add("export", _export, "print the cards and catalog; never a secret").add_mutually_exclusive_group()
+    what.add_argument("--public-key", action="store_true", help=f"print the value for {keys.PUBLIC_VARIABLE} instead")
+    what.add_argument("--env", action="store_true", help="print both as shell variables")
+    rotate = add("rotate", _rotate, "replace a key; past costs stand")
+    rotate.add_argument("key", choices=["hmac", "signing"], type=str.lower)
+    rotate.add_argument("--yes", "-y", action="store_true", help="don't ask")
+
+
+def _configure_sign(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="such as anthropic:claude-sonnet-4-5")
+    parser.add_argument("--base-url", metavar="URL", help="the endpoint, if not the provider's usual one")
+    parser.add_argument("--option", action="append", default=[], metavar="service_tier=TIER", help="as in requests")
+    parser.add_argument("--from", dest="file", type=Path, metavar="FILE", help="TOML or JSON; flags win over it")
+    parser.add_argument("--renew", action="store_true", help="keep the choices of the model's last card")
+    parser.add_argument("--yes", "-y", action="store_true", help="don't ask")
+    add = parser.add_argument_group("rates, in dollars per million tokens (default: the list's)").add_argument
+    for name in RATE_CLASSES:
+        add("--" + name.replace("_", "-"), metavar="USD")
+    add("--prices-of", metavar="MODEL", help="take another model's list prices")
+    add = parser.add_argument_group("terms").add_argument
+    add("--context-window", metavar="TOKENS")
+    add("--output-limit", metavar="TOKENS", help="default: the window")
+    add("--image-tokens", metavar="TOKENS", help="the most that one image can count as")
+    add("--alias", dest="aliases", action="append", metavar="NAME", help="another name that replies may carry")
+    add("--covers", action="append", metavar="MODIFIER", help="a reported price modifier that these rates allow for")
+    add("--valid-from", metavar="DATE", help="default: now")
+    add("--valid-until", metavar="DATE", help="default: 90 days on")
+    add("--unbilled-statuses", metavar="LIST", help="HTTP errors that cost nothing, such as 400,429; or none")
+    add("--write-off-lost", action=argparse.BooleanOptionalAction, help="count a lost request at its bound, and go on")
+
+
+def _sign(arguments: argparse.Namespace) -> int:
+    home, route = find_home(), find_route(arguments.model, arguments.base_url, arguments.option)
+    given = (read_card_file(arguments.file) if arguments.file else {}) | read_flags(vars(arguments))
+    draft = draft_cards(route, renew(home, route, given) if arguments.renew else given, now_ms())
+    note("\n".join([*draft.notes, *(card_text(card, "draft") for card in draft.cards)]))
+    if not _confirmed(arguments, "Sign this?"):
+        return 1
+    _report(arguments, sign_cards(home, draft.cards), "signed")
+    return 0
+
+
+def _confirmed(arguments: argparse.Namespace, question: str) -> bool:
+    if arguments.yes:
+        return True
+    if sys.stdin is None or not sys.stdin.isatty():
+        raise UsageError("Nothing was changed, as there is no terminal to ask on. To go ahead, add --yes.")
+    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() in ("y", "yes"):
+        return True
+    note("Nothing was changed.")
+    return False
+
+
+def _report(arguments: argparse.Namespace, cards: Sequence[Card], verb: str) -> None:
+    if arguments.output_format == "json":
+        say_json({"cards": [card_json(card, _timing(card) if verb == "signed" else verb) for card in cards]})
+    else:
+        for card in cards:
+            say(f"{verb.capitalize()} {card.route.name} at {card.route.endpoint}: card {card.digest[:12]}.")
+    if os.environ.get(RATES_VARIABLE):
+        note(f"Runs here read {RATES_VARIABLE}, not the home folder. Update it with: orchestrator rates export")
+
+
+def _timing(card: Card) -> str:
+    at_ms = now_ms()
+    return "not_yet_valid" if at_ms < card.valid_from_ms else "active" if at_ms < card.valid_until_ms else "expired"
+
+
+def _list(arguments: argparse.Namespace) -> int:
+    home = find_home()
+    source = find_rates(home, os.environ)
+    verify = partial(keys.signed_by, keys.read_public_keys(home, os.environ))
+    shown = []
+    for signed in source.read():
+        if signed.status == "superseded" and not arguments.all:
+            continue
+        state = _timing(signed.card) if signed.status == "active" else signed.status
+        if not signed.verifies(verify):
+            state = "unverified" if signed.is_intact else "tampered"
+        shown.append((signed.card, state))
+    if arguments.output_format == "json":
+        say_json({"cards": [card_json(card, state) for card, state in shown]})
+    elif shown:
+        say("\n\n".join(card_text(card, state.replace("_", " ")) for card, state in shown))
+    else:
+        note(f"There are no rate cards in {source}. Run: orchestrator rates sign MODEL")
+    return 0
+
+
+def _revoke(arguments: argparse.Namespace) -> int:
+    home, digest = find_home(), arguments.card.strip().lower()
+    route = None if re.fullmatch("[0-9a-f]{8,64}", digest) else resolve_route(arguments.card, arguments.base_url)
+
+    def matches(card: Card) -> bool:
+        if route is None:
+            return card.digest.startswith(digest)
+        return card.route.name == route.name and (not arguments.base_url or card.route.endpoint == route.endpoint)
+
+    if not (revoked := revoke_cards(home, matches)):
+        raise UsageError(f"No active card in {home} matches {arguments.card}. See them with: orchestrator rates list")
+    _report(arguments, revoked, "revoked")
+    return 0
+
+
+def _export(arguments: argparse.Namespace) -> int:
+    # Always the home folder's: the variables are where an export goes.
+    home = find_home()
+    cards, public_key = RatesSource(home / RATES_FILE).read(), ",".join(keys.read_public_keys(home, {}))
+    if not cards or not public_key:
+        raise UsageError(f"{home} has no signed card to export. Run: orchestrator rates sign MODEL")
+    as_json = arguments.output_format == "json"
+    if arguments.env:
+        variables = {RATES_VARIABLE: encode_rates(cards, indent=False).decode(), keys.PUBLIC_VARIABLE: public_key}
+        if as_json:
+            say_json(variables)
+        else:
+            say("\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items()))
+        note(f"With no home folder, also set ORCHESTRATOR_RECORD, and the secret {keys.HMAC_VARIABLE}.")
+    elif not arguments.public_key:
+        sys.stdout.buffer.write(encode_rates(cards, indent=not as_json) + (b"\n" if as_json else b""))
+    elif as_json:
+        say_json({"public_key": public_key})
+    else:
+        say(public_key)
+    return 0
+
+
+def _rotate(arguments: argparse.Namespace) -> int:
+    home, is_hmac = find_home(), arguments.key == "hmac"
+    variable = keys.HMAC_VARIABLE if is_hmac else keys.PUBLIC_VARIABLE
+    if os.environ.get(variable):
+        raise UsageError(
+            f"{variable} is set, so runs here would not use a new key in the home folder. Unset it to rotate that key."
+        )
+    question = "Replace the HMAC key?" if is_hmac else "Replace the signing key, and sign every verified card again?"
+    if not _confirmed(arguments, question):
+        return 1
+    if is_hmac:
+        keys.rotate_hmac_key(home)
+        next_step = f"Wherever {variable} holds the old one, set it to the whole of {home / keys.HMAC_FILE}."
+    else:
+        rotate_signing_key(home)
+        next_step = f"Wherever {RATES_VARIABLE} and {variable} are set, update them: orchestrator rates export --env"
+    if arguments.output_format == "json":
+        say_json({"rotated": arguments.key})
+    else:
+        say(f"Replaced the {'HMAC' if is_hmac else 'signing'} key. {next_step}")
+    return 0
