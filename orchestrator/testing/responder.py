@@ -159,7 +159,7 @@ def _wire_at(target: str) -> Wire | None:
     path = target.partition("?")[0]
     if path == "/v1/messages":
         return anthropic
-    if path.startswith("/v1beta/models/") and path.endswith(":streamGenerateContent"):
+    if path.startswith(("/v1/models/", "/v1beta/models/")) and path.endswith(":streamGenerateContent"):
         return gemini
     if path == "/v1/responses":
         return openai_responses

@@ -109,7 +109,7 @@ def stream(reply: Reply) -> Events:
 
     def chunk(part: Json, counts: Json = provisional, **ending: str) -> bytes:
         candidate = {"content": {"role": "model", "parts": [part]}, "index": 0, **ending}
-        data = {"candidates": [candidate], "modelVersion": reply.model, "responseId": f"req_{reply.id}"}
+        data: Json = {"candidates": [candidate], "modelVersion": reply.model, "responseId": f"req_{reply.id}"}
         if reply.reports_usage:
             data["usageMetadata"] = {name: value for name, value in counts.items() if value}
         return data_event(data, b"\r\n")

@@ -27,7 +27,8 @@ def read(body: Json, conversation: Conversation) -> None:
     for tool in body.get("tools") or ():
         conversation.add_tool(tool.get("name", tool["type"]), tool.get("description"), tool.get("parameters"))
     conversation.add_system(body.get("instructions") or "")
-    items = [{"role": "user", "content": body["input"]}] if isinstance(body["input"], str) else body["input"]
+    given = body["input"]
+    items: list[Json] = [{"role": "user", "content": given}] if isinstance(given, str) else given
     for index, item in enumerate(items):
         match item.get("type", "message"):
             case "message":
