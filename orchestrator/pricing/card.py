@@ -17,6 +17,7 @@ from orchestrator.pricing.model_names import same_model
 UNBILLED_STATUSES = (400, 401, 402, 403, 404, 413, 422, 429, 503, 529)
 RATE_CLASSES = ("input", "output", "cache_read", "cache_write", "cache_write_1h")
 
+_STANDARD_TIER = "service_tier=default"
 _MAX_TOKENS = 1_000_000_000
 _MAX_RATE = 10**12
 _MAX_MS = 253_402_300_799_000  # The end of the year 9999.
@@ -189,6 +190,11 @@ class Card:
             if modifier not in self.route.options and modifier not in self.covers:
                 raise self._unpriced(repr(modifier[:200]), "rates that allow for it, and name it with --covers")
         served = sample.served_model.strip()
+        # A provider may serve at its standard tier instead. Attested usage names no model, and no tier either.
+        if served and self.route.options and _STANDARD_TIER not in self.covers:
+            reported = [modifier for modifier in sample.modifiers if modifier.startswith("service_tier=")]
+            if not reported:
+                raise self._unpriced("its standard tier", f"--covers {_STANDARD_TIER}, if these rates allow for it")
         if not served or served == self.route.model or served.lower().endswith(".gguf"):
             return
         if not any(same_model(name, served) for name in (self.route.model, *self.aliases)):

@@ -86,6 +86,8 @@ def _own_rates(route: Route, listing: Listing | None) -> str:
 
 def _no_exact_listing(route: Route, given: Given, nearest: Listing | None) -> UsageError:
     problem = f"The price list doesn't have {given.get('prices_of', route.name)}. Check its spelling."
+    if len(missing := [name for name in ("input", "output") if name not in given]) == 1:
+        problem = f"No {missing[0]} rate was given. {problem}"
     if nearest:
         problem += (
             f" The nearest is {nearest.name}, an inexact match; "

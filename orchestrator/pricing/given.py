@@ -4,6 +4,7 @@ import json
 import re
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
@@ -16,6 +17,7 @@ from orchestrator.pricing.files import read_text
 
 _MAX_FILE_BYTES = 1_000_000
 _WHOLE = re.compile(r"\d{1,12}(?:\.0)?|\d{1,3}(?:[,_\s]\d{3}){1,3}")
+_UNAMBIGUOUS_DATES = ("%Y %m %d", "%d %B %Y", "%d %b %Y", "%B %d %Y", "%b %d %Y")
 
 Reader = Callable[[Any, str], Any]
 
@@ -28,8 +30,12 @@ def _whole(value: object, name: str) -> int:
 
 
 def _moment_ms(value: object, name: str) -> int:
+    text = str(value).strip().upper()
+    for spelling in _UNAMBIGUOUS_DATES:
+        with suppress(ValueError):
+            text = datetime.strptime(" ".join(re.split(r"[-/.,\s]+", text)), spelling).isoformat()
     try:
-        moment = datetime.fromisoformat(str(value).strip().upper())
+        moment = datetime.fromisoformat(text)
     except ValueError:
         raise UsageError(
             f"{name} must be a date written year first, as 2027-03-31 or 2027-03-31T12:00Z. Got {str(value)[:64]!r}."
@@ -99,12 +105,13 @@ def read_card_file(path: Path) -> dict[str, Any]:
     text = read_text(path, _MAX_FILE_BYTES)
     if text is None:
         raise UsageError(f"There is no file {path}. Check the path after --from.")
+    text = "\n".join(text.replace("\xa0", " ").splitlines())
     is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
     try:
         if is_json:
             table = json.loads(text, parse_float=Decimal, object_pairs_hook=lambda pairs: _by_key(pairs, str(path)))
         else:
-            table = tomllib.loads("\n".join(text.splitlines()), parse_float=Decimal)
+            table = tomllib.loads(text, parse_float=Decimal)
     except (ValueError, ArithmeticError, RecursionError) as error:
         problem = "it is nested too deeply" if isinstance(error, RecursionError) else error
         raise UsageError(f"Can't read {path} as {'JSON' if is_json else 'TOML'}: {problem}") from None

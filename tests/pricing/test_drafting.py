@@ -1,0 +1,125 @@
+from datetime import UTC, date, datetime, time
+from decimal import Decimal
+
+import pytest
+from genai_prices import Usage as ListedUsage
+from genai_prices import calc_price, data_snapshot, types
+
+from actors.errors import UsageError
+from actors.metering.projection import Sample
+from actors.usage import Usage
+from orchestrator.pricing.drafting import draft_cards
+from orchestrator.pricing.signing import find_route
+
+NOW = datetime(2026, 12, 15, 12, tzinfo=UTC)
+
+
+def to_ms(moment):
+    return int(moment.timestamp() * 1000)
+
+
+def draft(model, options=(), **given):
+    return draft_cards(find_route(model, None, options), given, to_ms(NOW)).cards
+
+
+def per_million(input, output, **more):
+    return types.ModelPrice(input_mtok=Decimal(input), output_mtok=Decimal(output), **more)
+
+
+@pytest.fixture
+def list_prices():
+    """Replaces the price list with one model, openai:m."""
+
+    def install(prices):
+        model = types.ModelInfo(id="m", match=types.ClauseEquals("m"), context_window=1_000, prices=prices)
+        provider = types.Provider(id="openai", name="OpenAI", api_pattern="none", models=[model])
+        data_snapshot.set_custom_snapshot(data_snapshot.DataSnapshot([provider], from_auto_update=False))
+
+    yield install
+    data_snapshot.set_custom_snapshot(None)
+
+
+@pytest.mark.parametrize("input_tokens", [1_000, 199_500, 199_501, 400_000])
+@pytest.mark.parametrize(
+    ("model", "provider_id"),
+    [
+        ("anthropic:claude-sonnet-4-5", "anthropic"),
+        ("anthropic:claude-haiku-4-5-20251001", "anthropic"),
+        ("openai:gpt-5", "openai"),
+        ("openai-chat:gpt-5.4", "openai"),
+        ("gemini:gemini-2.5-pro", "google"),
+        ("openrouter:anthropic/claude-sonnet-4.5", "openrouter"),
+    ],
+)
+def test_drafted_card_prices_as_the_list_does(model, provider_id, input_tokens):
+    card = draft(model)[0]
+    listed_usage = ListedUsage(input_tokens=input_tokens + 500, cache_read_tokens=500, output_tokens=70)
+    listed = calc_price(listed_usage, card.route.model, provider_id=provider_id, genai_request_timestamp=NOW)
+    microusd, _ = card.price(Sample("request", card.digest, 0, Usage(input_tokens, 500, output_tokens=70)))
+    assert 0 <= microusd - listed.total_price * 1_000_000 < 1
+
+
+def test_each_dated_price_gets_its_own_card(list_prices):
+    rise = types.ConditionalPrice(types.StartDateConstraint(date(2027, 1, 1)), prices=per_million(2, 8))
+    list_prices([types.ConditionalPrice(prices=per_million(1, 4)), rise])
+    before, after = draft("openai:m")
+    assert (before.rates[0].input, after.rates[0].input) == (1_000_000, 2_000_000)
+    assert before.valid_until_ms == after.valid_from_ms == to_ms(datetime(2027, 1, 1, tzinfo=UTC))
+
+
+@pytest.mark.parametrize(("start", "end"), [(1, 2), (11, 13), (22, 3)])
+@pytest.mark.parametrize(("usual", "special"), [((1, 4), (2, 8)), ((2, 8), (1, 4)), ((2, 4), (1, 8))])
+def test_hourly_prices_are_drafted_at_the_dearest(list_prices, start, end, usual, special):
+    hours = types.TimeOfDateConstraint(time(start, tzinfo=UTC), time(end, tzinfo=UTC))
+    list_prices(
+        [
+            types.ConditionalPrice(prices=per_million(*usual)),
+            types.ConditionalPrice(hours, prices=per_million(*special)),
+        ]
+    )
+    (card,) = draft("openai:m")
+    assert (card.rates[0].input, card.rates[0].output) == (2_000_000, 8_000_000)
+
+
+def test_price_finer_than_a_card_holds_is_rounded_up(list_prices):
+    list_prices(per_million("0.0000001", 1))
+    assert draft("openai:m")[0].rates[0].input == 1
+
+
+@pytest.mark.parametrize(
+    ("prices", "cause"),
+    [
+        (types.ModelPrice(), "no input or output price"),
+        (types.ModelPrice(input_mtok=Decimal(1)), "no output price"),
+        (per_million(1, 2, requests_kcount=Decimal(5)), "each request"),
+        (per_million(1, 2, output_reasoning_mtok=Decimal(3)), "reasoning tokens"),
+    ],
+)
+def test_prices_that_a_card_cannot_hold_are_not_drafted(list_prices, prices, cause):
+    list_prices(prices)
+    with pytest.raises(UsageError, match=f"{cause}.*--input USD --output USD"):
+        draft("openai:m")
+
+
+def test_service_tier_takes_its_own_prices_and_never_the_standard_ones():
+    assert draft("openai:gpt-5", ["service_tier=priority"])[0].rates[0].input > draft("openai:gpt-5")[0].rates[0].input
+    with pytest.raises(UsageError, match="no prices for openai:gpt-5 with service_tier=gold"):
+        draft("openai:gpt-5", ["service_tier=gold"])
+
+
+def test_own_rates_take_nothing_but_the_window_from_the_list():
+    (card,) = draft("anthropic:claude-sonnet-4-5", input=1, output=2)
+    assert (len(card.rates), card.rates[0].cache_read, card.context_window) == (1, None, 200_000)
+
+
+def test_one_rate_may_be_added_to_the_list_but_not_beneath_its_tiers():
+    rates = draft("openai:gpt-5", cache_write=7)[0].rates[0]
+    assert (rates.input, rates.cache_write) == (1_250_000, 7)
+    with pytest.raises(UsageError, match="--from FILE"):
+        draft("anthropic:claude-sonnet-4-5", cache_write=7)
+
+
+def test_deepseek_card_prices_the_model_that_answers_in_its_name():
+    card = draft("deepseek:deepseek-reasoner")[0]
+    sample = Sample("request", card.digest, 0, Usage(1_000, output_tokens=1_000), served_model="deepseek-v4-flash")
+    assert card.price(sample) >= draft("deepseek:deepseek-v4-flash")[0].price(sample)
