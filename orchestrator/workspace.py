@@ -127,8 +127,8 @@ class Workspace:
 
         return (
             Instructions(self.folder, home, self.trust, **self._ceilings("instructions")),
-            Skills(self.folder, self.trust, **self._ceilings("skills")),
-            Outlines(self.folder, self.trust, **self._ceilings("outlines")),
+            Skills(self.folder, self.trust, home=home, **self._ceilings("skills")),
+            Outlines(self.folder, self.trust, home=home, **self._ceilings("outlines")),
         )
 
     def _ceilings(self, source: str) -> dict[str, Any]:

@@ -1,0 +1,171 @@
+"""MCP servers as toolsets: how one is described, in Python or in an `mcpServers` file."""
+
+import importlib.util
+import math
+import os
+import re
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+from actors.errors import OrchestratorError, UsageError
+from actors.messages import Tier
+from orchestrator.home import PathArg
+from orchestrator.tools.function import check_tier, in_thread
+from orchestrator.tools.json_file import read_json
+from orchestrator.tools.tool import Tool
+
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_VARIABLE = re.compile(r"\$\{(?:env:)?([^{}]*?)(?::-([^{}]*))?\}")
+_TRANSPORTS = {"stdio": "command", "http": "url", "streamablehttp": "url"}
+
+
+class McpUnavailable(OrchestratorError):
+    """An MCP server can't be started or reached."""
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class McpServer:
+    """A server to start (`command`) or to reach over streamable HTTP (`url`). Put it among an agent's tools.
+
+    `trust` is the tier of its results and of its tools' descriptions. `approval` is True, or the server's own names of
+    the tools that need it. `prefix` goes before each tool's name.
+    """
+
+    command: str | None = None
+    args: Sequence[str] = ()
+    _: KW_ONLY
+    env: Mapping[str, str] = field(default_factory=dict)
+    cwd: PathArg | None = None
+    url: str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+    name: str = ""
+    prefix: str = ""
+    trust: Tier = "untrusted"
+    approval: bool | Sequence[str] = False
+    connect_seconds: float = 60
+    call_seconds: float = 120
+
+    def __post_init__(self) -> None:
+        check_tier(self.trust)
+        if bool(self.command) == bool(self.url) or not isinstance(self.command or self.url, str):
+            raise UsageError("An MCP server needs either a command or a url, as a string.")
+        if not _are_strings(self.args):
+            raise UsageError("args must be a list of strings.")
+        if not isinstance(self.approval, bool) and not _are_strings(self.approval):
+            raise UsageError("approval must be true, false or a list of tool names.")
+        for name in ("env", "headers"):
+            pairs = getattr(self, name)
+            if not isinstance(pairs, Mapping) or not _are_strings([*pairs, *pairs.values()]):
+                raise UsageError(f"{name} must map names to strings.")
+        for name in ("connect_seconds", "call_seconds"):
+            if type(value := getattr(self, name)) not in (int, float) or not 0 < value < math.inf:
+                raise UsageError(f"{name} must be a number above 0.")
+        if (self.command and self.headers) or (self.url and (self.args or self.env or self.cwd)):
+            raise UsageError("headers go with a url; args, env and cwd go with a command.")
+        headers = {name: value.strip() for name, value in self.headers.items()}
+        # Checked here because the HTTP library's own error would quote the value.
+        for name, value in headers.items():
+            if not _HEADER_NAME.fullmatch(name) or not (value.isascii() and value.isprintable()):
+                raise UsageError("A header has a character that HTTP doesn't allow. Look for a line break or a colon.")
+        default_name = _host_of(self.url) if self.url else os.path.basename((self.command or "").partition(" ")[0])
+        settled = {"args": tuple(self.args), "env": dict(self.env), "headers": headers}
+        for name, setting in {**settled, "name": self.name or default_name}.items():
+            object.__setattr__(self, name, setting)
+
+    def __repr__(self) -> str:
+        # Arguments and URLs carry keys as often as env and headers do.
+        return f"McpServer(name={self.name!r}, trust={self.trust!r})"
+
+    @asynccontextmanager
+    async def connect(self) -> AsyncIterator[Sequence[Tool[Any]]]:
+        """The server's tools, which any task may call until this is left. Raises `McpUnavailable`."""
+        if importlib.util.find_spec("mcp") is None:
+            raise UsageError('MCP servers need the mcp extra. In a clone of the project, run: pip install ".[mcp]"')
+        # The import takes half a second, which other agents shouldn't wait for.
+        await in_thread(lambda: importlib.import_module("orchestrator.tools.mcp_connection"))
+        from orchestrator.tools.mcp_connection import open_connection
+        from orchestrator.tools.mcp_tools import as_tools
+
+        async with open_connection(self) as connection:
+            yield as_tools(self, connection)
+
+
+def load_mcp_servers(path: PathArg) -> tuple[McpServer, ...]:
+    """The enabled servers of an `mcpServers` file. Each one's name is the prefix of its tools."""
+    document = read_json(path, "MCP file")
+    entries = document.get("mcpServers", document.get("servers")) if isinstance(document, dict) else None
+    if not isinstance(entries, dict):
+        raise UsageError(f'{path} must look like {{"mcpServers": {{"NAME": {{"command": "..."}}}}}}.')
+    servers = []
+    for name, entry in entries.items():
+        try:
+            if not isinstance(entry, dict):
+                raise UsageError("It must be an object with a command or a url.")
+            if not isinstance(disabled := entry.get("disabled", False), bool):
+                raise UsageError("disabled must be true or false, with no quotes.")
+            if not disabled and entry.get("enabled") is not False:
+                servers.append(_server_of(name, {key: value for key, value in entry.items() if value is not None}))
+        except UsageError as error:
+            raise UsageError(f"MCP server {name!r} in {path}: {error}") from None
+    return tuple(servers)
+
+
+def _server_of(name: str, entry: dict[str, Any]) -> McpServer:
+    """Settings that only other clients know are passed over."""
+    for spelling in ("serverUrl", "httpUrl"):
+        if spelling in entry:
+            entry.setdefault("url", entry[spelling])
+    if "type" in entry:
+        needed = _TRANSPORTS.get(re.sub("[-_]", "", str(entry["type"]).strip().lower()))
+        if needed is None:
+            raise UsageError(f'The type {entry["type"]!r} is not supported. Use "stdio" or "http" (streamable HTTP).')
+        if needed not in entry:
+            raise UsageError(f"The type {entry['type']!r} needs a {needed}.")
+    expanded = ("command", "args", "env", "cwd", "url", "headers")
+    literal = ("prefix", "trust", "approval", "connect_seconds", "call_seconds")
+    for key in entry:
+        if (plain := key.strip().lower()) != key and plain in (*expanded, *literal, "disabled"):
+            raise UsageError(f"Write {key!r} as {plain!r}.")
+    settings = {key: _expand(entry[key]) for key in expanded if key in entry}
+    settings |= {"prefix": name, **{key: entry[key] for key in literal if key in entry}}
+    return McpServer(name=name, **settings)
+
+
+def _expand(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_expand_text(each) for each in value]
+    if isinstance(value, dict):
+        return {key: _expand_text(each) for key, each in value.items()}
+    return _expand_text(value)
+
+
+def _expand_text(value: Any) -> Any:
+    if isinstance(value, bool | int | float):
+        return str(value).lower()
+    return _VARIABLE.sub(_variable, value) if isinstance(value, str) else value
+
+
+def _variable(match: re.Match[str]) -> str:
+    name, default = match.groups()
+    if default is not None:
+        return os.environ.get(name) or default
+    if name not in os.environ:
+        raise UsageError(f"The environment variable {name} is not set. Set it, or write ${{{name}:-default}}.")
+    return os.environ[name]
+
+
+def _are_strings(values: object) -> bool:
+    return isinstance(values, list | tuple) and all(isinstance(each, str) and "\0" not in each for each in values)
+
+
+def _host_of(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable():
+            return parts.hostname
+    except ValueError:
+        pass
+    raise UsageError("url must be a whole address, such as https://example.com/mcp.")

@@ -1,0 +1,219 @@
+"""The connection to one MCP server. One task owns it, and opens it again when a call finds it broken."""
+
+import contextlib
+import logging
+import os
+import re
+import tempfile
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from typing import IO, Any, TextIO, cast
+from urllib.parse import urlsplit
+
+import anyio
+import httpx2
+from anyio.abc import TaskGroup
+from anyio.streams.memory import MemoryObjectReceiveStream
+from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
+from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import ConnectionClosedError
+
+from orchestrator.tools.mcp import McpServer, McpUnavailable
+from orchestrator.tools.tool import ToolError
+
+_MAX_TOOLS = 1000
+_MAX_LOG_BYTES = 1024 * 1024
+_SECRET_NAME = re.compile("key|token|secret|pass|auth|credential|cookie", re.IGNORECASE)
+
+# With no handler, Python prints the library's tracebacks, and a server's raw text in them, on the terminal.
+logging.getLogger("mcp").addHandler(logging.NullHandler())
+
+
+@dataclass(slots=True)
+class _Link:
+    """One attempt to connect, and the life of that connection."""
+
+    settled: anyio.Event = field(default_factory=anyio.Event)
+    broken: anyio.Event = field(default_factory=anyio.Event)
+    client: Client | None = None
+    failure: str = "it is closed"
+    status: int | None = None
+
+
+class Connection:
+    def __init__(self, server: McpServer, tasks: TaskGroup, log: IO[bytes]) -> None:
+        self.tools: list[types.Tool] = []
+        self._server = server
+        self._log = log
+        self._link: _Link | None = None
+        self._requests, requests = anyio.create_memory_object_stream[_Link](1)
+        tasks.start_soon(self._keep, requests)
+
+    async def link(self) -> _Link:
+        """The live link, or else the one attempt to make it that all callers share."""
+        if self._link is None or self._link.broken.is_set():
+            link = _Link()
+            try:
+                self._requests.send_nowait(link)
+            except anyio.ClosedResourceError:
+                return link
+            self._link = link
+        link = self._link
+        await link.settled.wait()
+        return link
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
+        """A call is never sent twice: one that was cut off may have run."""
+        server, link = self._server, await self.link()
+        if link.client is None:
+            raise ToolError(f"The MCP server {server.name} is unavailable: {link.failure}")
+        if os.fstat(self._log.fileno()).st_size > _MAX_LOG_BYTES:
+            self._log.truncate(0)
+        try:
+            with anyio.fail_after(server.call_seconds):
+                return await link.client.call_tool(name, arguments)
+        except TimeoutError:
+            raise ToolError(
+                f"The MCP server {server.name} gave no answer in {server.call_seconds:g} seconds. The call may have run."
+            ) from None
+        except Exception as error:
+            forgotten = isinstance(error, MCPError) and link.status in (400, 404)
+            if isinstance(error, ConnectionClosedError) or forgotten or link.broken.is_set():
+                link.broken.set()
+                raise ToolError(
+                    f"The connection to the MCP server {server.name} was lost, and this call may have run. "
+                    "The next call connects again."
+                ) from None
+            raise ToolError(f"The MCP server {server.name} failed: {self._explain(error, link)}") from None
+
+    def redact(self, text: str) -> str:
+        """Servers echo their keys, in errors above all."""
+        for secret in _secrets_of(self._server, strict=False):
+            text = text.replace(secret, "[hidden]")
+        return text
+
+    def close(self) -> None:
+        self._requests.close()
+        if self._link:
+            self._link.client = None
+            self._link.broken.set()
+            self._link.settled.set()
+
+    async def _keep(self, requests: MemoryObjectReceiveStream[_Link]) -> None:
+        with requests:
+            async for link in requests:
+                try:
+                    await self._hold(link)
+                except Exception as error:
+                    link.failure = self._explain(error, link) + self._last_words()
+                finally:
+                    link.client = None
+                    link.broken.set()
+                    link.settled.set()
+
+    async def _hold(self, link: _Link) -> None:
+        self._log.truncate(0)
+        with anyio.move_on_after(self._server.connect_seconds) as connecting:
+            async with self._transport(link) as transport, Client(transport, cache=None) as client:
+                self.tools = await _list_tools(client)
+                connecting.deadline = float("inf")
+                link.client = client
+                link.settled.set()
+                await link.broken.wait()
+        if connecting.cancelled_caught:
+            raise TimeoutError(f"it gave no answer in {self._server.connect_seconds:g} seconds")
+
+    @contextlib.asynccontextmanager
+    async def _transport(self, link: _Link) -> AsyncIterator[Any]:
+        server = self._server
+        if server.command:
+            # The library passes on only HOME, PATH and a few like them.
+            parameters = StdioServerParameters(
+                command=os.path.expanduser(server.command),
+                args=list(server.args),
+                env=dict(server.env),
+                cwd=os.path.expanduser(server.cwd) if server.cwd else None,
+            )
+            yield stdio_client(parameters, errlog=cast(TextIO, self._log))
+            return
+
+        async def note_status(response: httpx2.Response) -> None:
+            if response.request.method == "POST":
+                # A server that has restarted no longer knows the session, and says 404 or 400.
+                in_session = link.client is None or "mcp-session-id" in response.request.headers
+                known = response.is_error and (in_session or response.status_code not in (400, 404))
+                link.status = response.status_code if known else None
+
+        async with httpx2.AsyncClient(
+            headers=dict(server.headers),
+            timeout=httpx2.Timeout(None, connect=server.connect_seconds),
+            event_hooks={"response": [note_status]},
+        ) as http:
+            yield streamable_http_client(server.url or "", http_client=http)
+
+    def _explain(self, error: BaseException, link: _Link) -> str:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, FileNotFoundError) and self._server.command:
+            return "its command or cwd was not found. Give the program alone as command, and its arguments as args."
+        if link.status:
+            return f"it answered HTTP {link.status}. Check its url and headers."
+        return self._printable(str(error) or type(error).__name__)[:1000].rstrip(".") + "."
+
+    def _last_words(self) -> str:
+        descriptor = self._log.fileno()
+        tail = os.pread(descriptor, 65536, max(0, os.fstat(descriptor).st_size - 65536))
+        lines = self._printable(tail.decode(errors="replace"))[-400:].strip()
+        return f" Its last output: {lines}" if lines else ""
+
+    def _printable(self, text: str) -> str:
+        for secret in _secrets_of(self._server, strict=True):
+            text = text.replace(secret, "[hidden]")
+        return "".join(each if each.isprintable() else " " for each in text)
+
+
+@contextlib.asynccontextmanager
+async def open_connection(server: McpServer) -> AsyncIterator[Connection]:
+    failure: Exception | None = None
+    with tempfile.TemporaryFile("a+b", buffering=0) as log:
+        async with anyio.create_task_group() as tasks:
+            connection = Connection(server, tasks, log)
+            try:
+                link = await connection.link()
+                if link.client is None:
+                    raise McpUnavailable(f"Can't connect to the MCP server {server.name}: {link.failure}")
+                yield connection
+            except Exception as error:
+                failure = error  # Raised outside the group, which would wrap it.
+            finally:
+                connection.close()
+                tasks.cancel_scope.cancel()
+    if failure:
+        raise failure
+
+
+async def _list_tools(client: Client) -> list[types.Tool]:
+    tools: dict[str, types.Tool] = {}
+    if client.server_capabilities.tools is None:
+        return []
+    cursor = None
+    for _ in range(_MAX_TOOLS):
+        page = await client.list_tools(cursor=cursor)
+        tools |= {each.name: each for each in page.tools}
+        if len(tools) > _MAX_TOOLS:
+            break
+        if not (cursor := page.next_cursor):
+            # A fixed order keeps the request's prefix, and so the cache, the same from run to run.
+            return [tools[name] for name in sorted(tools)]
+    raise McpUnavailable(f"its list of tools passes the limit of {_MAX_TOOLS:,} tools or pages")
+
+
+def _secrets_of(server: McpServer, *, strict: bool) -> list[str]:
+    """Longest first. An error loses every setting; a result, only those whose names say that they are keys."""
+    settings = [*server.env.items(), *server.headers.items()]
+    secrets = {value for name, value in settings if strict or _SECRET_NAME.search(name)}
+    secrets |= {value.rpartition(" ")[2] for value in secrets if value in server.headers.values()}
+    if strict:
+        url = urlsplit(server.url or "")
+        secrets |= {server.url or "", url.password or "", url.query, url.path, *server.args}
+    return sorted((each for each in secrets if len(each) >= 6), key=len, reverse=True)
