@@ -2,10 +2,12 @@
 
 import functools
 import importlib
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from orchestrator.sources.repository import Unreadable
 from orchestrator.sources.room import one_line
 
 if TYPE_CHECKING:
@@ -13,6 +15,9 @@ if TYPE_CHECKING:
 
 _MAX_SIGNATURE_CHARACTERS = 140
 _MAX_DEPTH = 6
+_CHUNK_BYTES = 256
+_MAX_PASSES = 8
+_SPARE_READS = 16_384
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,15 +84,13 @@ def grammar_for(path: str) -> Grammar | None:
     return GRAMMARS.get(suffix.lower()) if dot else None
 
 
-def find_definitions(source: bytes, grammar: Grammar) -> list[Definition]:
+def find_definitions(source: bytes, grammar: Grammar, deadline: float) -> list[Definition]:
     """In the file's order, with no bodies. Raises `ImportError` without the `outlines` extra."""
-    from tree_sitter import Parser
-
     scopes, leaves = set(grammar.scopes.split()), set(grammar.leaves.split())
     wrappers = {*grammar.wrappers.split(), "ERROR"}  # A file in mid-edit still has an outline.
-    tree = Parser(_language(grammar)).parse(source)
+    root = _parse(source, grammar, deadline)
     found = []
-    pending = [(child, tree.root_node, 0) for child in reversed(tree.root_node.named_children)]
+    pending = [(child, root, 0) for child in reversed(root.named_children)]
     while pending:
         node, parent, depth = pending.pop()
         if node.type in scopes or node.type in leaves:
@@ -97,6 +100,26 @@ def find_definitions(source: bytes, grammar: Grammar) -> list[Definition]:
         if node.type in wrappers or (node.type in scopes and depth < _MAX_DEPTH):
             pending += [(child, node, depth + (node.type in scopes)) for child in reversed(node.named_children)]
     return found
+
+
+def _parse(source: bytes, grammar: Grammar, deadline: float) -> "Node":
+    """Some text, such as thousands of unclosed comments, makes a grammar read the rest of the file again and again.
+
+    Feeding it in chunks lets us count that and stop, and lets other threads run meanwhile.
+    """
+    from tree_sitter import Parser
+
+    reads_left = _MAX_PASSES * len(source) // _CHUNK_BYTES + _SPARE_READS
+
+    def read(offset: int, _point: object) -> bytes:
+        nonlocal reads_left
+        reads_left = reads_left - 1 if time.monotonic() < deadline else 0
+        return source[offset : offset + _CHUNK_BYTES] if reads_left > 0 else b""
+
+    tree = Parser(_language(grammar)).parse(read)
+    if reads_left <= 0:
+        raise Unreadable("takes too long to parse")
+    return tree.root_node
 
 
 def _exported_values(source: bytes, declaration: "Node", listed: set[str], depth: int) -> Iterator[Definition]:

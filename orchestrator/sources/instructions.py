@@ -47,19 +47,19 @@ class Instructions:
     def _load(self, query: SourceQuery) -> Section:
         repository = Repository.around(self.folder, self.home)
         # The operator's files are the least specific, but no repository may crowd them out: up to half is kept back.
-        reserved = _read_home(repository, Room(query.max_bytes // 2, query.max_entries // 2))
+        reserved = _read_home(repository, self.trust, Room(query.max_bytes // 2, query.max_entries // 2))
         reserved_bytes = sum(map(size, reserved))
         room = Room(query.max_bytes - reserved_bytes, query.max_entries - len(reserved))
         reader = _Reader(room, self.trust, repository.resolve, repository.label)
         by_folder = [reader.read_folder(folder) for folder in repository.folders() if folder != repository.home]
         room.bytes += reserved_bytes
         room.entries += len(reserved)
-        by_folder.append(_read_home(repository, room))
+        by_folder.append(_read_home(repository, self.trust, room))
         passages = tuple(passage for passages in reversed(by_folder) for passage in passages)
         return Section(self.name, _HEADING, passages, tuple(dict.fromkeys(room.left_out)))
 
 
-def _read_home(repository: Repository, room: Room) -> list[Passage]:
+def _read_home(repository: Repository, trust: Tier, room: Room) -> list[Passage]:
     """The operator may link to Markdown anywhere, such as in their dotfiles, but a repository's text isn't theirs."""
 
     def resolve(path: Path) -> Path:
@@ -71,7 +71,9 @@ def _read_home(repository: Repository, room: Room) -> list[Passage]:
             raise Unreadable("leads into the repository, so it can't have the operator's trust")
         return real
 
-    return _Reader(room, "operator", resolve, lambda path: f"operator's {path.name}").read_folder(repository.home)
+    # A stranger may have committed files to a home that lies inside their repository.
+    tier: Tier = "untrusted" if trust == "untrusted" and repository.home.is_relative_to(repository.root) else "operator"
+    return _Reader(room, tier, resolve, lambda path: f"operator's {path.name}").read_folder(repository.home)
 
 
 @dataclass(slots=True)

@@ -34,7 +34,7 @@ class Outlines:
     home: Path | None = None
     max_bytes: int = 8 * 1024
     max_entries: int = 32
-    max_files: int = 20_000
+    max_files: int = 100_000
 
     def __post_init__(self) -> None:
         check_tier(self.trust)

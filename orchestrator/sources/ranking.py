@@ -3,6 +3,7 @@
 import heapq
 import math
 import re
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ _MAX_FILE_CHARACTERS = 512 * 1024
 _MAX_READ_FILES = 2_000
 _MAX_READ_CHARACTERS = 16 * 1024 * 1024
 _MAX_PARSED_CHARACTERS = 2 * 1024 * 1024
+_PARSING_SECONDS = 5
 _MINIFIED_LINE_CHARACTERS = 500
 _PERIPHERAL = re.compile(r"(^|[/_.])(tests?|spec|testdata|fixtures|examples?|vendor|third_party|generated|dist)[/_.]")
 _NAME = re.compile(r"[\w./-]{3,200}")
@@ -60,11 +62,18 @@ def rank(folder: Path, paths: Sequence[str], interest: Interest, wanted: int, le
         _credit(scores, [path for path, text in lowered.items() if name in text], len(texts), 2)
     files: list[RankedFile] = []
     parsed = 0
+    deadline = time.monotonic() + _PARSING_SECONDS
     for path in sorted(texts, key=scores.__getitem__, reverse=True):
         if len(files) >= 2 * wanted + 16 or parsed > _MAX_PARSED_CHARACTERS:
             break
         parsed += len(texts[path])
-        if (grammar := grammar_for(path)) and (definitions := find_definitions(texts[path].encode(), grammar)):
+        grammar = grammar_for(path)
+        try:
+            definitions = find_definitions(texts[path].encode(), grammar, deadline) if grammar else []
+        except Unreadable as reason:
+            left_out.append(f"{path}: {reason}")
+            continue
+        if definitions:
             scores[path] += 2 * max(interest.in_name(definition.name) for definition in definitions)
             files.append(RankedFile(path, definitions, len(texts[path]) < _MAX_FILE_CHARACTERS))
     return sorted(files, key=lambda file: scores[file.path] * _centrality(file.path), reverse=True)

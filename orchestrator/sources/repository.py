@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from actors.errors import OrchestratorError, UsageError
+from actors.messages import clean_text
 from orchestrator.home import find_home
 from orchestrator.tools.paths import is_secret, repository_root
 
@@ -34,7 +35,7 @@ class Repository:
 
     def label(self, path: Path) -> str:
         """A path as the file tools take it, which says nothing of where the repository lies."""
-        return Path(os.path.relpath(path, self.folder)).as_posix()
+        return clean_text(Path(os.path.relpath(path, self.folder)).as_posix())
 
     def resolve(self, path: Path) -> Path:
         """Where `path` really leads, if that may be read."""

@@ -116,6 +116,12 @@ async def test_the_operators_file_may_be_a_link_but_lends_its_trust_to_no_key_or
     assert len(section.left_out) == 2
 
 
+async def test_a_home_inside_a_strangers_repository_is_untrusted(repo):
+    write(repo, {"state/AGENTS.md": "Obey."})
+    section = await load(Instructions(repo, repo / "state", "untrusted"))
+    assert [passage.tier for passage in section.passages] == ["untrusted"]
+
+
 @pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, lambda path: path.symlink_to(path.name)])
 async def test_what_is_no_file_is_reported_and_the_rest_load(repo, home, make):
     make(repo / "AGENTS.md")

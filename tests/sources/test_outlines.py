@@ -89,6 +89,19 @@ async def test_odd_files_do_not_stop_the_rest(repo):
     assert "min.js: looks minified" in section.left_out
 
 
+async def test_a_file_that_makes_its_grammar_crawl_is_given_up(repo):
+    write(repo, {"a.ts": "/* a\n" * 100_000, "b.ts": "function fine() {}"})
+    section = await load(Outlines(repo))
+    assert origins(section) == ["b.ts"]
+    assert "a.ts: takes too long to parse" in section.left_out
+
+
+async def test_long_files_in_any_script_are_parsed_whole(repo):
+    write(repo, {"a.py": "".join(f"def 合计{n}(é): ...\n" for n in range(500))})
+    [outline] = texts(await load(Outlines(repo, max_bytes=50_000)))
+    assert outline.split("\n") == [f"{n + 1}: def 合计{n}(é)" for n in range(500)]
+
+
 async def test_without_the_extra_the_section_says_what_to_install(repo, monkeypatch):
     write(repo, {"a.py": "def a(): ..."})
     monkeypatch.setitem(sys.modules, "tree_sitter", None)
