@@ -74,7 +74,7 @@ class Connection:
                 return await link.client.call_tool(name, arguments)
         except TimeoutError:
             raise ToolError(
-                f"The MCP server {server.name} gave no answer in {server.call_seconds:g} seconds. The call may have run."
+                f"The MCP server {server.name} gave no answer in {server.call_seconds:g} seconds. It may still act."
             ) from None
         except Exception as error:
             forgotten = isinstance(error, MCPError) and link.status in (400, 404)

@@ -17,7 +17,10 @@ from orchestrator.tools.paths import SECRET_FOLDERS, is_secret_name
 from orchestrator.tools.tool import ToolError
 
 # Nothing else of the machine is there at all: no home folder, and none of the sockets in /run and /tmp.
-_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/opt", "/nix/store", "/run/systemd/resolve")
+_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/opt", "/nix/store")
+_RESOLVER = "/run/systemd/resolve"
+# Mounted after the folders that the operator names, so that none of those can show the real ones.
+_KERNEL = ("--proc", "/proc", "--dev", "/dev")
 _SYSTEM_SECRETS = ("shadow", "shadow-", "gshadow", "gshadow-", "environment", "ssh", "ssl/private", "pki/tls/private")
 _GIT_CREDENTIAL = re.compile(rb"https?://[^/\s]*@|extraheader|password|token|helper", re.IGNORECASE)
 _MAX_COVERED = 2000
@@ -34,7 +37,7 @@ def find_bubblewrap() -> str | None:
 def _works(program: str) -> bool:
     descriptor = os.open("/usr", os.O_RDONLY)
     try:
-        trial = [program, *_isolation(), "--ro-bind-fd", str(descriptor), "/tmp/trial", "/bin/sh", "-c", ":"]
+        trial = [program, *_isolation(), *_KERNEL, "--ro-bind-fd", str(descriptor), "/tmp/trial", "/bin/sh", "-c", ":"]
         subprocess.run(
             trial, stdin=subprocess.DEVNULL, capture_output=True, env={}, pass_fds=[descriptor], timeout=10, check=True
         )
@@ -47,9 +50,9 @@ def _works(program: str) -> bool:
 
 def _isolation() -> list[str]:
     options = ["--unshare-all", "--die-with-parent", "--cap-drop", "ALL"]
-    for folder in _SYSTEM[:-1]:
+    for folder in _SYSTEM:
         options += ["--ro-bind-try", folder, folder]
-    return [*options, "--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--dir", "/tmp/home"]
+    return [*options, "--tmpfs", "/tmp", "--dir", "/tmp/home"]
 
 
 @dataclass(slots=True)
@@ -130,7 +133,7 @@ def sandbox_options(
         options.extend([option, str(descriptor), str(root / path)])
 
     if network:
-        options += ["--share-net", "--ro-bind-try", _SYSTEM[-1], _SYSTEM[-1]]
+        options += ["--share-net", "--ro-bind-try", _RESOLVER, _RESOLVER]
     for name in _SYSTEM_SECRETS:
         if not os.path.islink(path := Path("/etc", name)):
             cover(path)
@@ -139,7 +142,7 @@ def sandbox_options(
         cover(user_home)
     for path in readable:
         options += ["--ro-bind", str(path), str(path)]
-    options += ["--bind", str(root), str(root)]
+    options += ["--bind", str(root), str(root), *_KERNEL]
 
     # A mount point can't be renamed. These are hidden by their place, so the way to them must stay as it is.
     placed = [path for path in found.hidden if boundary.is_private(str(root / path)) or not is_secret_name(path.name)]
