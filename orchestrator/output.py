@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 _AGAIN = "Reply again with only the corrected JSON."
 _MAX_CANDIDATES = 100
-_FENCE = re.compile(r"[ \t]*(?:`{3,}|~{3,})[ \t]*(\w*)[ \t\r]*")
+_FENCE = re.compile(r"[ \t]*(?:`{3,}|~{3,})[ \t]*+(\w*+)[ \t\r]*")
 _OPENING = re.compile(r"""\{\s*(?:["'}]|\w+\s*:|/[/*])|\[\s*(?:["'{\[\]\d-]|true|false|null|/[/*])""")
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 
@@ -41,9 +41,11 @@ class OutputType(Generic[T]):
     def parse(self, text: str) -> T:
         """Read one JSON value, alone or amid a code fence or prose. Raises `InvalidOutput`."""
         # The longest is the answer, so a "[1]" in the prose never stands in for one that is wrong.
-        answer, *others = sorted(_candidates(text.lstrip("\ufeff").strip()), key=len, reverse=True)
+        answer, *others = sorted(dict.fromkeys(_candidates(text.lstrip("\ufeff").strip())), key=len, reverse=True)
+        if len(others) > _MAX_CANDIDATES:
+            raise InvalidOutput(f"Your answer holds more than one JSON value. {_AGAIN}")
         value = self._read(answer)
-        for other in others[:_MAX_CANDIDATES]:
+        for other in others:
             try:
                 self._read(other)
             except InvalidOutput:

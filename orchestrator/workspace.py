@@ -97,7 +97,7 @@ class Workspace:
         from orchestrator.tools.shell import shell_tool
         from orchestrator.tools.writing import edit_tool, write_tool
 
-        named = [os.fspath(each) for each in (record, os.environ.get("ORCHESTRATOR_RECORD")) if each]
+        named = [os.fspath(each) for each in (record, os.environ.get("ORCHESTRATOR_RECORD", "").strip()) if each]
         records = tuple(_real(each) for each in named if "://" not in each)
         boundary = Boundary(self.folder, _real(home), records, self.hide_secrets, self.limits.max_file_bytes)
         if boundary.is_private(str(self.folder)):

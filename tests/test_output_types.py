@@ -53,6 +53,8 @@ def test_one_value_is_found_in_a_fence_or_in_prose(text):
         ("[NaN]", "not valid JSON"),
         ("[" * 100_000, "not valid JSON"),
         ('As [1] says: [2, "x"]', "- 1: "),
+        ("```" + " " * 1_000_000 + "!", "not valid JSON"),
+        (" ".join(f'["{n}"]' for n in range(200)), "more than one"),
         ("Either [1] or [2]", "more than one"),
     ],
     ids=lambda value: value[:20],

@@ -25,7 +25,7 @@ class Boundary:
         """Whether an absolute path is the orchestrator's own. Case is ignored, as some file systems ignore it."""
         path = path.casefold() + "/"
         return path.startswith(f"{self.home}/".casefold()) or any(
-            path.startswith(f"{record}{mark}".casefold()) for record in self.records for mark in "/-."
+            path.startswith(f"{record}{mark}".casefold()) for record in self.records for mark in "/-"
         )
 
     def is_hidden(self, path: PurePath) -> bool:

@@ -16,8 +16,9 @@ def read_json(path: PathArg, what: str) -> Any:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
-            if found.setdefault(key, value) != value:
+            if key in found and found[key] != value:
                 raise UsageError(f"The {what} {path} gives {key!r} twice. Keep one.")
+            found[key] = value
         return found
 
     try:

@@ -62,7 +62,7 @@ class McpServer:
                 raise UsageError(f"{name} must map names to strings.")
         for name in ("connect_seconds", "call_seconds"):
             if type(value := getattr(self, name)) not in (int, float) or not 0 < value < math.inf:
-                raise UsageError(f"{name} must be a number above 0.")
+                raise UsageError(f"{name} must be a number above 0, with no quotes.")
         if (self.command and self.headers) or (self.url and (self.args or self.env or self.cwd)):
             raise UsageError("headers go with a url; args, env and cwd go with a command.")
         headers = {name: value.strip() for name, value in self.headers.items()}
@@ -130,6 +130,7 @@ def _server_of(name: str, entry: dict[str, Any]) -> McpServer:
         if (plain := key.strip().lower()) != key and plain in (*expanded, *literal, "disabled"):
             raise UsageError(f"Write {key!r} as {plain!r}.")
     settings = {key: _expand(entry[key]) for key in expanded if key in entry}
+    settings |= {key: settings[key].strip() for key in ("command", "url") if isinstance(settings.get(key), str)}
     settings |= {"prefix": name, **{key: entry[key] for key in literal if key in entry}}
     return McpServer(name=name, **settings)
 

@@ -153,7 +153,8 @@ def sandbox_options(
     for hidden in found.hidden:
         cover(root / hidden)
     for private in _private_paths(boundary):
-        if not private.is_relative_to(root) and any(map(private.is_relative_to, (*_SYSTEM, *readable))):
+        shown = any(private.is_relative_to(str(folder)) for folder in (*_SYSTEM, *readable))
+        if shown and not private.is_relative_to(root):
             cover(private)
     return [*options, "--remount-ro", "/", "--chdir", str(root)], descriptors
 

@@ -50,7 +50,9 @@ class Signature:
         )
         try:
             # NaN would pass any predicate such as `amount > 100`.
-            self._adapter = pydantic.TypeAdapter[dict[str, Any]](collect, config={"allow_inf_nan": False})
+            self._adapter = pydantic.TypeAdapter[dict[str, Any]](
+                typing.cast(Any, collect), config={"allow_inf_nan": False}
+            )
             self.schema = self._adapter.json_schema(schema_generator=CompactSchema)
         except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
             raise UsageError(

@@ -158,7 +158,7 @@ def test_file_is_read_however_it_was_saved(tmp_path, monkeypatch, encoding):
     entries = {
         "local": {"command": "run", "args": ["--port", 80], "env": {"A": "${SHOP_TOKEN}", "B": "${NOT_SET:-é}"}},
         "off": {"command": "${NOT_SET}", "disabled": True},
-        "far": {"type": "streamable-http", "url": "https://shop.test", "headers": {"A": "x ${env:SHOP_TOKEN}"}},
+        "far": {"type": "streamable-http", "url": "https://shop.test ", "headers": {"A": "x ${env:SHOP_TOKEN}"}},
     }
     path = tmp_path / "mcp.json"
     path.write_text(json.dumps({"mcpServers": entries}, indent=2, ensure_ascii=False), encoding, newline="\r\n")
