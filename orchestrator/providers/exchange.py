@@ -19,6 +19,7 @@ CONNECT_SECONDS = 30.0
 # Reading a body to its end keeps the connection, but a server that goes quiet after its last event isn't waited for.
 LINGER_SECONDS = 2.0
 MAX_ERROR_BYTES = 2**20
+MAX_ERROR_SECONDS = 30.0
 
 _NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 
@@ -109,7 +110,7 @@ class Exchange:
                     self._scope.deadline = min(self._deadline, anyio.current_time() + LINGER_SECONDS)
 
     async def _read_error(self, chunks: AsyncIterable[bytes]) -> None:
-        self._scope.deadline = min(self._deadline, anyio.current_time() + CONNECT_SECONDS)
+        self._scope.deadline = min(self._deadline, anyio.current_time() + MAX_ERROR_SECONDS)
         async for chunk in chunks:
             self._error_body += chunk
             if len(self._error_body) > MAX_ERROR_BYTES:

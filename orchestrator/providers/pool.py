@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from actors.errors import UsageError
@@ -19,15 +20,19 @@ _KEY = re.compile(r"[!#-&(-~]{1,8192}")  # Printable ASCII, less spaces and quot
 
 
 class Providers:
-    def __init__(self) -> None:
+    def __init__(self, environ: Mapping[str, str] = os.environ) -> None:
+        self._environ = environ
         self._providers: dict[tuple[str, str | None, ModelSettings | str], Provider] = {}
         self._connections: Connections | None = None
+
+    def route(self, model: str, base_url: str | None, settings: ModelSettings) -> Route:
+        return resolve_route(model, base_url, settings)
 
     def connect(self, model: str, base_url: str | None, settings: ModelSettings) -> Provider:
         """Opens nothing. The environment is read the first time that these arguments are seen."""
         wanted = (model, base_url, repr(settings) if settings.provider_tools else settings)
         if (provider := self._providers.get(wanted)) is None:
-            provider = self._build(resolve_route(model, base_url, settings), settings)
+            provider = self._build(self.route(model, base_url, settings), settings)
             if len(self._providers) >= MAX_CACHED_PROVIDERS:
                 del self._providers[next(iter(self._providers))]
             self._providers[wanted] = provider
@@ -40,7 +45,7 @@ class Providers:
             await connections.aclose()
 
     def _build(self, route: Route, settings: ModelSettings) -> Provider:
-        key = _read_key(route)
+        key = _read_key(route, self._environ)
         from orchestrator.providers.connections import Connections
         from orchestrator.providers.provider import HttpProvider
 
@@ -48,10 +53,10 @@ class Providers:
         return HttpProvider(route, settings, key, self._connections)
 
 
-def _read_key(route: Route) -> str:
+def _read_key(route: Route, environ: Mapping[str, str]) -> str:
     preset = PRESETS[route.provider]
     for variable in preset.key_variables:
-        if key := os.environ.get(variable, "").strip(" \t\r\n\ufeff"):
+        if key := environ.get(variable, "").strip(" \t\r\n\ufeff"):
             if not _KEY.fullmatch(key):
                 raise UsageError(
                     f"{variable} holds a space, a quote, a line break or another character that no key has. "

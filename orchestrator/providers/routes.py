@@ -83,6 +83,8 @@ def _normalise(url: str, source: str) -> str:
     try:
         parts = urlsplit(url)
         port, host = parts.port, (parts.hostname or "").encode("idna").decode()
+        if ":" in host or host.replace(".", "").isdigit():
+            ipaddress.ip_address(host)
     except ValueError:
         raise malformed from None
     host = f"[{host}]" if ":" in host else host

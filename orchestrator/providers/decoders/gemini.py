@@ -51,7 +51,8 @@ class GeminiDecoder(Decoder):
         if candidate.get("urlContextMetadata"):
             self._modifiers.add("server_tool=url_context")
         reason = candidate.get("finishReason")
-        if reason == "STOP":
+        # A whole call to a tool that doesn't exist is a turn like any other: the model can be told of its mistake.
+        if reason == "STOP" or (reason == "UNEXPECTED_TOOL_CALL" and any("functionCall" in p for p in self._parts)):
             self._stop = "end"
         elif reason == "MAX_TOKENS":
             self._stop = "length"

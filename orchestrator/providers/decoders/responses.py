@@ -49,7 +49,7 @@ class ResponsesDecoder(Decoder):
         if not any(self._text):
             for part in parts:
                 self._say(part.get("text") or part.get("refusal") or "")
-        if response.get("error") or status not in ("completed", "incomplete"):
+        if response.get("error") or status in ("failed", "cancelled"):
             self._fail(response.get("error") or {"message": f"it marked the response {status}"})
         elif status == "incomplete":
             reason = (response.get("incomplete_details") or {}).get("reason")

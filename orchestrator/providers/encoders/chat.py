@@ -38,7 +38,7 @@ _DIALECT_OF_DOMAIN = {
     "api.mistral.ai": "mistral",
 }
 _REFUSED_FIELD = re.compile(
-    r"same time|\bboth\b|simultaneous|mutually|unsupported|not supported|unrecognized|unknown|not permitted|not allowed",
+    r"same time|\bboth\b|simultaneous|mutually|unsupported|unrecognized|unknown|not (supported|permitted|allowed)",
     re.IGNORECASE,
 )
 _IDS = {"openai": (re.compile(r".{1,40}"), 24), "mistral": (re.compile(r"[a-zA-Z0-9]{9}"), 9)}
