@@ -58,7 +58,8 @@ class Reply:
     """A model's turn. Only one that stopped with "end" has calls.
 
     `native` is JSON that only the route named by `origin` understands, such as signed reasoning, to be echoed intact.
-    `usage` is what the provider counted for the request whose content has the digest `request_digest`.
+    `usage` is what the provider counted for the request whose content has the digest `request_digest`, and which
+    was guessed at `request_guess` tokens.
     """
 
     text: str
@@ -68,6 +69,7 @@ class Reply:
     origin: str = ""
     usage: Usage | None = None
     request_digest: str = ""
+    request_guess: int = 0
     kind: Literal["reply"] = "reply"
 
 

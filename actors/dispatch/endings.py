@@ -9,6 +9,7 @@ from actors.usage import Usage
 FailureKind = Literal[
     "authentication",
     "rate_limited",
+    "repeated_losses",
     "context_overflow",
     "provider_error",
     "connection_failed",

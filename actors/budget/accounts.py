@@ -1,0 +1,123 @@
+"""The state that a ledger folds into, and what can be read off it."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Literal
+
+from actors.budget.entries import Held, Period
+from actors.cost import Cost, KnownCost, UnknownCost, UnknownReason
+from actors.usage import NO_USAGE, Usage
+
+ClosedReason = UnknownReason | Literal["bound_exceeded"]
+
+
+@dataclass(slots=True)
+class Totals:
+    """Sums over an account and all below it. A field with no unit counts requests."""
+
+    spent_microusd: int = 0
+    held_microusd: int = 0
+    lost_microusd: int = 0  # The bounds of lost requests, written off or not.
+    written_off_microusd: int = 0
+    usage: Usage = NO_USAGE
+    holds: int = 0
+    unbounded_holds: int = 0
+    lost: int = 0
+    unpriced: int = 0
+    uncarded: int = 0
+    unbounded_losses: int = 0
+    open_lost: int = 0  # Open: not written off.
+    open_unpriced: int = 0
+    bound_exceeded: bool = False
+
+    @property
+    def charged_microusd(self) -> int:
+        """What counts against a ceiling for good."""
+        return self.spent_microusd + self.written_off_microusd
+
+    @property
+    def closed(self) -> ClosedReason | None:
+        """Why a ceiling over these totals admits nothing."""
+        if self.open_lost:
+            return "billing_evidence_missing"
+        if self.open_unpriced:
+            return "unpriced_usage"
+        if self.uncarded:
+            return "no_verified_rate_card"
+        return "bound_exceeded" if self.bound_exceeded else None
+
+    @property
+    def cost(self) -> Cost:
+        reason: UnknownReason
+        if self.lost:
+            reason = "billing_evidence_missing"
+        elif self.unpriced:
+            reason = "unpriced_usage"
+        elif self.uncarded:
+            reason = "no_verified_rate_card"
+        elif self.holds:
+            reason = "usage_pending"
+        else:
+            return KnownCost(self.spent_microusd)
+        bounded = not (self.unpriced or self.uncarded or self.unbounded_holds or self.unbounded_losses)
+        bound = self.spent_microusd + self.held_microusd + self.lost_microusd
+        return UnknownCost(reason, self.spent_microusd, bound if bounded else None)
+
+
+@dataclass(slots=True)
+class Account:
+    """With a `period`, the ceiling applies to each UTC month or day apart."""
+
+    id: str
+    parent: str | None
+    max_microusd: int | None
+    period: Period | None = None
+    totals: Totals = field(default_factory=Totals)
+    periods: dict[str, Totals] = field(default_factory=dict)
+    kind: Literal["account"] = "account"
+
+    def period_name(self, at_ms: int) -> str:
+        return time.strftime("%Y-%m" if self.period == "month" else "%Y-%m-%d", time.gmtime(at_ms // 1000))
+
+    def under_ceiling(self, at_ms: int) -> Totals:
+        """The totals that the ceiling is held against at that time."""
+        if self.period is None:
+            return self.totals
+        return self.periods.get(self.period_name(at_ms)) or Totals()
+
+
+@dataclass(frozen=True, slots=True)
+class Loss:
+    """A request whose cost is unknown: no usage came or, if `unpriced`, its card had no rate for it."""
+
+    hold: Held
+    why: str
+    provider_request_id: str
+    unpriced: bool
+    state: Literal["open", "written_off", "replaced"]
+    kind: Literal["loss"] = "loss"
+
+
+@dataclass(frozen=True, slots=True)
+class CeilingState:
+    account: str
+    max_microusd: int
+    charged_microusd: int
+    held_microusd: int
+    closed: ClosedReason | None
+
+    @property
+    def left_microusd(self) -> int:
+        return max(0, self.max_microusd - self.charged_microusd - self.held_microusd)
+
+
+@dataclass(frozen=True, slots=True)
+class Statement:
+    """An account at one moment. `ceilings` are those over it, its own first."""
+
+    cost: Cost
+    usage: Usage = NO_USAGE
+    ceilings: tuple[CeilingState, ...] = ()
+
+
+UNVERIFIED = Statement(UnknownCost("unverified_record"))

@@ -1,0 +1,134 @@
+"""A tree's ledger as the record keeps it: a sealed chain of entries, and a sealed checkpoint in parts.
+
+The checkpoint's head has the open holds. Each account and loss is a part of its own, read when first needed, so
+opening a tree costs the same whatever its size.
+"""
+
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+
+import orjson
+
+from actors.budget.entries import Entry, Held, decode_entry
+from actors.budget.ledger import Ledger, Part
+from actors.codec import Decoder
+from actors.errors import UnverifiedRecord
+from actors.ports import Sealed, Transaction, Trust
+
+CHECKPOINT_EVERY_ENTRIES = 64
+PAGE_ENTRIES = 2_000
+_HEAD = ""
+
+
+@dataclass(frozen=True, slots=True)
+class _Head:
+    last_seal: str
+    revision: int
+    holds: tuple[Held, ...]
+
+
+_decode_head: Decoder[_Head] = Decoder(_Head, "the checkpoint")
+_decode_part: Decoder[Part] = Decoder(Part, "the checkpoint")
+
+
+class Chain:
+    """Each seal covers the tree, the place and the seal before it. With no `trust`, seals go unchecked."""
+
+    def __init__(self, tree: str, trust: Trust | None, seq: int = 0, last_seal: str = "") -> None:
+        self.tree = tree
+        self.seq = seq
+        self.last_seal = last_seal
+        self._trust = trust
+
+    def read_page(self, tx: Transaction) -> Iterator[Entry]:
+        for stored in tx.entries(self.tree, self.seq, PAGE_ENTRIES):
+            if stored.seq != self.seq + 1:
+                raise UnverifiedRecord(f"ledger entry {self.seq + 1} is missing")
+            if self._trust and not self._trust.verify(self._next_content(stored.body), stored.seal):
+                raise UnverifiedRecord(f"ledger entry {stored.seq} doesn't match its seal")
+            self.seq, self.last_seal = stored.seq, stored.seal
+            yield decode_entry(stored.body)
+
+    def extend(self, entry: Entry, trust: Trust) -> Sealed:
+        body = orjson.dumps(entry)
+        self.last_seal = trust.seal(self._next_content(body))
+        self.seq += 1
+        return Sealed(self.seq, body, self.last_seal)
+
+    def _next_content(self, body: bytes) -> bytes:
+        return orjson.dumps(("entry", self.tree, self.seq + 1, self.last_seal)) + body
+
+
+class Book:
+    """Usable from `begin` to `end`, inside one transaction that has locked the tree."""
+
+    _tx: Transaction
+
+    def __init__(self, tree: str, trust: Trust) -> None:
+        self.tree = tree
+        self.chain = Chain(tree, trust)
+        self.ledger = Ledger(self._recall)
+        self._trust = trust
+        self._checkpoint_seq = 0
+        self._unwritten: list[Sealed] = []
+        self._sweep_at_parts = 256
+
+    def begin(self, tx: Transaction, last_seq: int) -> None:
+        """Take in what other processes have written. Raises `UnverifiedRecord`."""
+        self._tx = tx
+        if last_seq == self.chain.seq:
+            return
+        stored = tx.checkpoint_part(self.tree, _HEAD)
+        if stored and stored.seq > self.chain.seq:
+            head = _decode_head(self._verified(_HEAD, stored))
+            self.chain = Chain(self.tree, self._trust, stored.seq, head.last_seal)
+            self.ledger = Ledger(self._recall, head.holds, head.revision)
+            self._checkpoint_seq = stored.seq
+        while (before := self.chain.seq) != last_seq:
+            for entry in self.chain.read_page(tx):
+                self.ledger.apply(entry)
+            if self.chain.seq == before:
+                raise UnverifiedRecord(f"the ledger ends at entry {last_seq}, but it once had {before}")
+
+    def write(self, entry: Entry) -> None:
+        self.ledger.apply(entry)
+        self._unwritten.append(self.chain.extend(entry, self._trust))
+
+    def end(self, in_use: Container[str]) -> None:
+        """Hand over the new entries. Accounts that are not `in_use` may then leave memory."""
+        if not self._unwritten:
+            return
+        self._tx.append_entries(self.tree, self._unwritten)
+        self._unwritten = []
+        ledger = self.ledger
+        # A checkpoint lists every hold, so with many holds it comes less often.
+        if self.chain.seq - self._checkpoint_seq < max(CHECKPOINT_EVERY_ENTRIES, 8 * len(ledger.holds)):
+            return
+        parts = {key: self._seal(key, ledger.parts[key]) for key in ledger.changed}
+        parts[_HEAD] = self._seal(_HEAD, _Head(self.chain.last_seal, ledger.revision, tuple(ledger.holds.values())))
+        self._tx.save_checkpoint(self.tree, parts)
+        self._checkpoint_seq = self.chain.seq
+        ledger.changed.clear()
+        if len(ledger.parts) > self._sweep_at_parts:
+            ledger.parts = {key: part for key, part in ledger.parts.items() if key in in_use}
+            self._sweep_at_parts = 256 + 2 * len(ledger.parts)
+
+    def _recall(self, key: str) -> Part | None:
+        stored = self._tx.checkpoint_part(self.tree, key) if self._checkpoint_seq else None
+        if stored is None:
+            return None
+        if stored.seq > self._checkpoint_seq:
+            raise UnverifiedRecord("the checkpoint's parts are of different ages")
+        return _decode_part(self._verified(key, stored))
+
+    def _seal(self, key: str, part: Part | _Head) -> Sealed:
+        body = orjson.dumps(part)
+        return Sealed(self.chain.seq, body, self._trust.seal(self._part_content(key, self.chain.seq, body)))
+
+    def _verified(self, key: str, stored: Sealed) -> bytes:
+        if not self._trust.verify(self._part_content(key, stored.seq, stored.body), stored.seal):
+            raise UnverifiedRecord("the checkpoint doesn't match its seal")
+        return stored.body
+
+    def _part_content(self, key: str, seq: int, body: bytes) -> bytes:
+        return orjson.dumps(("checkpoint", self.tree, key, seq)) + body

@@ -1,0 +1,52 @@
+"""Which entry, if any, a requested change to an account becomes."""
+
+from actors.budget.asks import Open, Reconcile, SetAllowance, Tighten
+from actors.budget.entries import Booked, CeilingSet, Entry, Opened, WrittenOff
+from actors.budget.ledger import Ledger
+from actors.errors import UsageError
+from actors.ports import Trust
+
+MAX_DEPTH = 1_000
+
+
+def entry_for(
+    change: Open | Tighten | SetAllowance | Reconcile, account_id: str, ledger: Ledger, trust: Trust, at_ms: int
+) -> Entry | None:
+    if isinstance(change, Reconcile):
+        return _reconciling(change, ledger, trust, at_ms)
+    account = ledger.find_account(account_id)
+    if isinstance(change, SetAllowance):
+        if account is None:
+            return Opened(at_ms, account_id, None, change.max_microusd, change.period)
+        if account.period != change.period:
+            raise UsageError(
+                f"{account_id} was made with period={account.period!r}, which can't change. "
+                "Pass that period, or use another key."
+            )
+        return (
+            None if account.max_microusd == change.max_microusd else CeilingSet(at_ms, account_id, change.max_microusd)
+        )
+    if account is None and isinstance(change, Open):
+        if change.parent is not None and len(ledger.path(change.parent)) >= MAX_DEPTH:
+            raise UsageError(f"Sessions nest at most {MAX_DEPTH:,} deep. Fork from a session nearer the root.")
+        return Opened(at_ms, account_id, change.parent, change.max_microusd)
+    recorded = ledger.account(account_id).max_microusd
+    if change.max_microusd is not None and (recorded is None or change.max_microusd < recorded):
+        return CeilingSet(at_ms, account_id, change.max_microusd)
+    return None
+
+
+def _reconciling(change: Reconcile, ledger: Ledger, trust: Trust, at_ms: int) -> Entry | None:
+    signed, projection = change.reconciliation, change.projection
+    if not trust.verify_operator(signed.statement(), signed.signature):
+        raise UsageError("The reconciliation is not signed by the operator's key. Sign it where that key is kept.")
+    loss = ledger.loss(signed.request_id)
+    if loss is None:
+        raise UsageError(f"Request {signed.request_id} is not lost. List the lost ones with: orchestrator reconcile ID")
+    if projection is not None:
+        if (projection.usage, projection.card_digest) != (signed.usage, loss.hold.card_digest):
+            raise UsageError("Attested usage must be priced as signed, under the card that admitted the request.")
+        return Booked(at_ms, signed.request_id, projection, signed.signature)
+    if signed.usage is not None or loss.hold.bound_microusd is None:
+        raise UsageError(f"Request {signed.request_id} has no bound to write off. Attest its usage instead.")
+    return WrittenOff(at_ms, signed.request_id, signed.signature) if loss.state == "open" else None

@@ -1,0 +1,98 @@
+"""The entries of a tree's ledger. They are stored as JSON, so their fields are part of the record's format."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from actors.codec import Decoder
+from actors.metering.projection import Projection
+from actors.usage import Usage
+
+Period = Literal["month", "day"]
+
+
+@dataclass(frozen=True, slots=True)
+class Opened:
+    """An account: a session, a fan-out or an allowance. The one with no parent is the tree's genesis."""
+
+    at_ms: int
+    account: str
+    parent: str | None
+    max_microusd: int | None
+    period: Period | None = None
+    kind: Literal["opened"] = "opened"
+
+
+@dataclass(frozen=True, slots=True)
+class CeilingSet:
+    at_ms: int
+    account: str
+    max_microusd: int
+    kind: Literal["ceiling_set"] = "ceiling_set"
+
+
+@dataclass(frozen=True, slots=True)
+class Held:
+    """A request was admitted. With no ceiling above it, it may lack a card, or a bound."""
+
+    at_ms: int
+    request: str
+    account: str
+    owner: str
+    model: str
+    card_digest: str | None
+    bound_microusd: int | None
+    write_off_lost: bool = False
+    kind: Literal["held"] = "held"
+
+
+@dataclass(frozen=True, slots=True)
+class Booked:
+    """Usage was priced. `attestation` is the operator's signature, where the usage came from the operator."""
+
+    at_ms: int
+    request: str
+    projection: Projection
+    attestation: str = ""
+    kind: Literal["booked"] = "booked"
+
+
+@dataclass(frozen=True, slots=True)
+class Unpriced:
+    at_ms: int
+    request: str
+    usage: Usage
+    why: str
+    provider_request_id: str = ""
+    kind: Literal["unpriced"] = "unpriced"
+
+
+@dataclass(frozen=True, slots=True)
+class Released:
+    """Never sent, or rejected with a `status` that the card lists as unbilled."""
+
+    at_ms: int
+    request: str
+    status: int | None = None
+    kind: Literal["released"] = "released"
+
+
+@dataclass(frozen=True, slots=True)
+class WentMissing:
+    at_ms: int
+    request: str
+    why: str
+    provider_request_id: str = ""
+    kind: Literal["lost"] = "lost"
+
+
+@dataclass(frozen=True, slots=True)
+class WrittenOff:
+    at_ms: int
+    request: str
+    signature: str
+    kind: Literal["written_off"] = "written_off"
+
+
+Entry = Opened | CeilingSet | Held | Booked | Unpriced | Released | WentMissing | WrittenOff
+
+decode_entry: Decoder[Entry] = Decoder(Entry, "a ledger entry")

@@ -1,0 +1,79 @@
+"""Whether one request may leave now: a pure function of the ceilings above it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from actors.budget.accounts import Account, ClosedReason
+from actors.metering.projection import Terms
+
+MIN_OUTPUT_TOKENS = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Fits:
+    max_output_tokens: int
+    bound_microusd: int | None
+    lowered_by: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class MustWait:
+    ceiling: str
+
+
+@dataclass(frozen=True, slots=True)
+class Refused:
+    """Nothing was sent. The last two reasons are a route that rests for longer than the request would wait."""
+
+    reason: ClosedReason | Literal["max_usd", "shutting_down", "rate_limited", "repeated_losses"]
+    stopped_by: str | None = None
+    detail: str = ""
+
+
+def refusal(ceilings: Sequence[Account], at_ms: int) -> Refused | None:
+    """What stops every request under these ceilings, however small."""
+    for account in ceilings:
+        if account.max_microusd == 0:
+            return Refused("max_usd", account.id)
+    # The highest first: opening a lower one alone would not help.
+    for account in reversed(ceilings):
+        if closed := account.under_ceiling(at_ms).closed:
+            return Refused(closed, account.id)
+    return None
+
+
+def judge(
+    ceilings: Sequence[Account],
+    terms: Terms | None,
+    input_bound_tokens: int | None,
+    max_output_tokens: int,
+    at_ms: int,
+    has_older_waiter: Callable[[str], bool],
+    kept_microusd: Callable[[str], int],
+) -> Fits | MustWait | Refused:
+    """`ceilings` come lowest first. `kept_microusd` is room that this request must leave for older runs."""
+    if refused := refusal(ceilings, at_ms):
+        return refused
+    if terms is None or input_bound_tokens is None:
+        if not ceilings:
+            return Fits(max_output_tokens, None)
+        return Refused("unpriced_usage" if terms else "no_verified_rate_card", ceilings[0].id, "unenforceable")
+
+    fits = Fits(max_output_tokens, bound := terms.worst_case_microusd(input_bound_tokens, max_output_tokens))
+    for account in ceilings:
+        assert account.max_microusd is not None
+        totals = account.under_ceiling(at_ms)
+        left = account.max_microusd - totals.charged_microusd
+        kept = kept_microusd(account.id)
+        if has_older_waiter(account.id) or totals.unbounded_holds:
+            return MustWait(account.id)
+        if totals.held_microusd + kept + bound <= left:
+            continue
+        if totals.holds or kept:
+            return MustWait(account.id)
+        cap = terms.affordable_output_tokens(input_bound_tokens, fits.max_output_tokens, left)
+        if cap < MIN_OUTPUT_TOKENS:
+            return Refused("max_usd", account.id)
+        fits = Fits(cap, bound := terms.worst_case_microusd(input_bound_tokens, cap), account.id)
+    return fits

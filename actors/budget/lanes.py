@@ -1,0 +1,77 @@
+"""How many requests each route can take now: connection slots, Retry-After, and rests after repeated losses."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from actors.dispatch.endings import Ending, Lost, Metered, Rejected
+from actors.ports import Route
+
+LOSSES_BEFORE_REST = 5
+FIRST_REST_MS = 1_000
+LONGEST_REST_MS = 15 * 60_000
+LONGEST_RETRY_AFTER_MS = 24 * 3_600_000
+
+
+@dataclass(slots=True)
+class Slots:
+    """Shared by the models of one provider's endpoint."""
+
+    free: int
+
+
+@dataclass(slots=True, eq=False)
+class Lane:
+    slots: Slots
+    in_flight: int = 0
+    rests_until_ms: int = 0
+    rest_reason: Literal["rate_limited", "repeated_losses"] = "rate_limited"
+    losses_in_a_row: int = 0
+    next_rest_ms: int = FIRST_REST_MS
+    stalled_trees: set[str] = field(default_factory=set)
+
+    def room(self, now_ms: int) -> int:
+        if now_ms < self.rests_until_ms:
+            return 0
+        if self.losses_in_a_row >= LOSSES_BEFORE_REST:
+            return min(self.slots.free, 0 if self.in_flight else 1)
+        return self.slots.free
+
+    def take(self) -> None:
+        self.in_flight += 1
+        self.slots.free -= 1
+
+    def give_back(self) -> None:
+        self.in_flight -= 1
+        self.slots.free += 1
+
+    def learn(self, ending: Ending, written_off: bool, now_ms: int) -> None:
+        """Written-off losses close nothing, so after several, one request at a time tries the route."""
+        if isinstance(ending, Metered):
+            self.losses_in_a_row, self.next_rest_ms = 0, FIRST_REST_MS
+        if not isinstance(ending, Rejected | Lost):
+            return
+        if ending.failure.transient and (seconds := ending.failure.retry_after_seconds):
+            self._rest("rate_limited", now_ms + int(min(seconds * 1000, LONGEST_RETRY_AFTER_MS)))
+        if written_off and ending.failure.kind != "cancelled":
+            self.losses_in_a_row += 1
+            if self.losses_in_a_row >= LOSSES_BEFORE_REST and now_ms >= self.rests_until_ms:
+                self._rest("repeated_losses", now_ms + self.next_rest_ms)
+                self.next_rest_ms = min(2 * self.next_rest_ms, LONGEST_REST_MS)
+
+    def _rest(self, reason: Literal["rate_limited", "repeated_losses"], until_ms: int) -> None:
+        if until_ms > self.rests_until_ms:
+            self.rests_until_ms, self.rest_reason = until_ms, reason
+
+
+class Lanes:
+    def __init__(self, max_in_flight: int) -> None:
+        self._max_in_flight = max_in_flight
+        self._slots: dict[tuple[str, str], Slots] = {}
+        self._lanes: dict[Route, Lane] = {}
+
+    def of(self, route: Route) -> Lane:
+        lane = self._lanes.get(route)
+        if lane is None:
+            slots = self._slots.setdefault((route.provider, route.endpoint), Slots(self._max_in_flight))
+            lane = self._lanes[route] = Lane(slots)
+        return lane

@@ -1,0 +1,216 @@
+"""The ledger: a fold from entries to accounts, with no clock, key or I/O of its own.
+
+- A hold counts against its account and every account above it, in the period that admitted it.
+- A hold ends once: booked, released, unpriced or lost. The last two leave a loss, which closes every ceiling above.
+- A write-off reopens those ceilings and counts the loss's bound against them. The cost stays unknown.
+- Evidence that comes later replaces a loss, written off or not, once.
+- An amount above its hold is booked in full, and closes the ceilings above it.
+- A request that was sent with no card leaves the cost unknown, however it ends.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from actors.budget.accounts import Account, CeilingState, Loss, Statement, Totals
+from actors.budget.entries import (
+    Booked,
+    CeilingSet,
+    Entry,
+    Held,
+    Opened,
+    Released,
+    Unpriced,
+    WentMissing,
+    WrittenOff,
+)
+from actors.errors import UnverifiedRecord
+from actors.usage import Usage
+
+Part = Account | Loss
+
+
+class Ledger:
+    """`recall` gives a part as it stood before the first entry applied here, so a large tree is never whole in memory.
+
+    `revision` moves whenever a ceiling is set or closes, which is when waiters must be judged again.
+    """
+
+    def __init__(
+        self, recall: Callable[[str], Part | None] = lambda key: None, holds: Iterable[Held] = (), revision: int = 0
+    ) -> None:
+        self._recall = recall
+        self.holds = {hold.request: hold for hold in holds}
+        self.owners = Counter(hold.owner for hold in self.holds.values())
+        self.revision = revision
+        self.parts: dict[str, Part] = {}
+        self.changed: set[str] = set()
+
+    def apply(self, entry: Entry) -> None:
+        match entry:
+            case Held():
+                self._hold(entry)
+            case Booked():
+                self._book(entry)
+            case Opened():
+                if entry.parent is not None:
+                    self.account(entry.parent)
+                self._put(entry.account, Account(entry.account, entry.parent, entry.max_microusd, entry.period))
+            case Released():
+                hold, _ = self._end(entry.request)
+                if hold.card_digest is None:
+                    for totals in self._totals(hold):
+                        totals.uncarded -= 1
+            case WentMissing():
+                hold, _ = self._end(entry.request)
+                at_once = hold.write_off_lost and hold.bound_microusd is not None
+                self._lose(
+                    Loss(hold, entry.why, entry.provider_request_id, False, "written_off" if at_once else "open")
+                )
+            case Unpriced():
+                hold, counted = self._end(entry.request)
+                self._count_usage(hold, entry.usage, counted)
+                self._lose(Loss(hold, entry.why, entry.provider_request_id, True, "open"))
+            case WrittenOff():
+                loss = self._take_loss(entry.request)
+                self._lose(replace(loss, state="written_off"))
+            case CeilingSet():
+                self.account(entry.account).max_microusd = entry.max_microusd
+                self.changed.add(entry.account)
+                self.revision += 1
+
+    def find_account(self, account_id: str) -> Account | None:
+        part = self._find(account_id)
+        return part if isinstance(part, Account) else None
+
+    def account(self, account_id: str) -> Account:
+        account = self.find_account(account_id)
+        if account is None:
+            raise UnverifiedRecord(f"the ledger has no account for {account_id}")
+        return account
+
+    def loss(self, request: str) -> Loss | None:
+        """The request's loss, unless it has none or evidence has replaced it."""
+        part = self._find(request)
+        return part if isinstance(part, Loss) and part.state != "replaced" else None
+
+    def path(self, account_id: str) -> list[Account]:
+        """The account and those above it, lowest first."""
+        path = [self.account(account_id)]
+        while (parent := path[-1].parent) is not None:
+            path.append(self.account(parent))
+        return path
+
+    def ceilings(self, account_id: str) -> list[Account]:
+        return [account for account in self.path(account_id) if account.max_microusd is not None]
+
+    def statement(self, account_id: str, at_ms: int) -> Statement:
+        ceilings = []
+        for account in self.path(account_id):
+            if account.max_microusd is not None:
+                totals = account.under_ceiling(at_ms)
+                ceilings.append(
+                    CeilingState(
+                        account.id, account.max_microusd, totals.charged_microusd, totals.held_microusd, totals.closed
+                    )
+                )
+        own = self.account(account_id).under_ceiling(at_ms)
+        return Statement(own.cost, own.usage, tuple(ceilings))
+
+    def _hold(self, hold: Held) -> None:
+        if hold.request in self.holds:
+            raise UnverifiedRecord(f"request {hold.request} is held twice")
+        for totals in self._count_hold(hold, +1):
+            totals.uncarded += hold.card_digest is None
+        self.holds[hold.request] = hold
+
+    def _book(self, entry: Booked) -> None:
+        hold, counted = self._end(entry.request)
+        microusd = entry.projection.microusd
+        for totals in self._count_usage(hold, entry.projection.usage, counted):
+            totals.spent_microusd += microusd
+        if hold.bound_microusd is not None and microusd > hold.bound_microusd:
+            for account in self.ceilings(hold.account):
+                account.under_ceiling(hold.at_ms).bound_exceeded = True
+                self.revision += 1
+
+    def _end(self, request: str) -> tuple[Held, bool]:
+        """Take back a request's hold or its loss, and say whether its usage is already counted."""
+        if hold := self.holds.get(request):
+            self._count_hold(hold, -1)
+            del self.holds[request]
+            return hold, False
+        loss = self._take_loss(request)
+        self._put(request, replace(loss, state="replaced"))
+        return loss.hold, loss.unpriced
+
+    def _take_loss(self, request: str) -> Loss:
+        loss = self.loss(request)
+        if loss is None:
+            raise UnverifiedRecord(f"request {request} ends twice, or was never held")
+        self._count_loss(loss, -1)
+        return loss
+
+    def _lose(self, loss: Loss) -> None:
+        if loss.hold.card_digest is None:
+            return  # Counted as uncarded since its hold, and nothing can ever price it.
+        self._put(loss.hold.request, loss)
+        self._count_loss(loss, +1)
+        if loss.state == "open" and self.ceilings(loss.hold.account):
+            self.revision += 1
+
+    def _count_hold(self, hold: Held, sign: int) -> list[Totals]:
+        every = self._totals(hold)  # First, so that an account which can't be recalled leaves nothing half done.
+        self.owners[hold.owner] += sign
+        if not self.owners[hold.owner]:
+            del self.owners[hold.owner]
+        for totals in every:
+            totals.holds += sign
+            if hold.bound_microusd is None:
+                totals.unbounded_holds += sign
+            else:
+                totals.held_microusd += sign * hold.bound_microusd
+        return every
+
+    def _count_usage(self, hold: Held, usage: Usage, counted: bool) -> list[Totals]:
+        every = self._totals(hold)
+        if not counted:
+            for totals in every:
+                totals.usage += usage
+        return every
+
+    def _count_loss(self, loss: Loss, sign: int) -> None:
+        bound = loss.hold.bound_microusd
+        is_open = loss.state == "open"
+        for totals in self._totals(loss.hold):
+            if loss.unpriced:
+                totals.unpriced += sign
+                totals.open_unpriced += sign * is_open
+            else:
+                totals.lost += sign
+                totals.open_lost += sign * is_open
+            if bound is None:
+                totals.unbounded_losses += sign
+            else:
+                totals.lost_microusd += sign * bound
+                totals.written_off_microusd += 0 if is_open else sign * bound
+
+    def _totals(self, hold: Held) -> list[Totals]:
+        """Every sum that a request counts in, marked as about to change."""
+        every = []
+        for account in self.path(hold.account):
+            self.changed.add(account.id)
+            every.append(account.totals)
+            if account.period:
+                every.append(account.periods.setdefault(account.period_name(hold.at_ms), Totals()))
+        return every
+
+    def _find(self, key: str) -> Part | None:
+        part = self.parts.get(key)
+        if part is None and (part := self._recall(key)) is not None:
+            self.parts[key] = part
+        return part
+
+    def _put(self, key: str, part: Part) -> None:
+        self.parts[key] = part
+        self.changed.add(key)

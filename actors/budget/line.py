@@ -1,0 +1,193 @@
+"""The requests that wait, and the order in which they are judged: the oldest run first.
+
+A request waits at the lowest ceiling that it doesn't fit or, if it fits them all, for its route. Only the head of a
+queue is judged, so a release costs the same however many wait.
+"""
+
+import heapq
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from actors.budget.asks import Admit
+from actors.budget.judge import Fits, MustWait, Refused, judge
+from actors.budget.lanes import Lane, Lanes
+from actors.budget.ledger import Ledger
+from actors.budget.places import Places
+from actors.errors import UnverifiedRecord
+
+
+@dataclass(slots=True, eq=False)
+class _Waiter:
+    ask: Admit
+    lane: Lane
+    order: tuple[int, int]
+    announced: bool = False
+    gone: bool = False
+
+    def __lt__(self, other: "_Waiter") -> bool:
+        return self.order < other.order
+
+
+_Queue = list[_Waiter]
+
+
+@dataclass(slots=True)
+class _TreeLine:
+    waiters: dict[str, _Waiter] = field(default_factory=dict)
+    queues: dict[str, _Queue] = field(default_factory=dict)
+    revision: int | None = None
+
+
+def _head(queue: _Queue) -> _Waiter | None:
+    while queue and queue[0].gone:
+        heapq.heappop(queue)
+    return queue[0] if queue else None
+
+
+class Line:
+    def __init__(self, max_in_flight: int) -> None:
+        self.places = Places()
+        self.lanes = Lanes(max_in_flight)
+        self._trees: dict[str, _TreeLine] = {}
+        self._lane_queues: dict[Lane, _Queue] = {}
+        self._unjudged: list[_Waiter] = []
+        self._arrivals = itertools.count()
+
+    def __bool__(self) -> bool:
+        return bool(self._trees)
+
+    def __contains__(self, tree: str) -> bool:
+        return tree in self._trees
+
+    def add(self, ask: Admit) -> None:
+        self.places.give_up(ask.account)
+        waiter = _Waiter(ask, self.lanes.of(ask.provider.route), (ask.rank, next(self._arrivals)))
+        self._trees.setdefault(ask.tree, _TreeLine()).waiters[ask.request_id] = waiter
+        self._unjudged.append(waiter)
+
+    def remove(self, tree: str, request_id: str) -> None:
+        line = self._trees.get(tree)
+        if line and (waiter := line.waiters.pop(request_id, None)):
+            waiter.gone = True
+            if not line.waiters:
+                del self._trees[tree]
+
+    def remove_all(self, tree: str | None = None) -> list[Admit]:
+        lines = [self._trees.get(tree, _TreeLine())] if tree else self._trees.values()
+        asks = [waiter.ask for line in lines for waiter in line.waiters.values()]
+        for ask in asks:
+            self.remove(ask.tree, ask.request_id)
+        return asks
+
+    def due_trees(self, now_ms: int, *, polling: bool) -> set[str]:
+        """The trees with a request that could now be judged otherwise. Polling adds all that wait at a ceiling."""
+        self.places.expire(now_ms)
+        due = {tree for tree, line in self._trees.items() if line.queues} if polling else set()
+        for lane, queue in list(self._lane_queues.items()):
+            if room := lane.room(now_ms):
+                due |= lane.stalled_trees
+                lane.stalled_trees.clear()
+                while room and _head(queue):
+                    self._unjudged.append(heapq.heappop(queue))
+                    room -= 1
+            if not _head(queue) and not lane.stalled_trees:
+                del self._lane_queues[lane]
+        self._unjudged = [waiter for waiter in self._unjudged if not waiter.gone]
+        return due | {waiter.ask.tree for waiter in self._unjudged}
+
+    def has_room_to_fill(self, now_ms: int) -> bool:
+        return any(lane.room(now_ms) for lane in self._lane_queues)
+
+    def decide(self, ledgers: Mapping[str, Ledger], now_ms: int) -> Iterator[tuple[Admit, Fits | MustWait | Refused]]:
+        """Judge all that may have become possible. The caller holds each `Fits` before it takes the next verdict.
+
+        `MustWait` is given once for a request.
+        """
+        candidates: list[tuple[_Waiter, str]] = []
+        for tree, ledger in ledgers.items():
+            if line := self._trees.get(tree):
+                if line.revision not in (None, ledger.revision):
+                    self._start_over(line)
+                line.revision = ledger.revision
+                for ceiling in list(line.queues):
+                    self._offer_head(line, ceiling, candidates)
+        candidates.extend((waiter, "") for waiter in self._unjudged)
+        self._unjudged = []
+        heapq.heapify(candidates)
+
+        while candidates:
+            waiter, waits_at = heapq.heappop(candidates)
+            if waiter.gone:
+                continue
+            ask = waiter.ask
+            line = self._trees[ask.tree]
+            try:
+                verdict = self._judge(waiter, line, ledgers[ask.tree], now_ms)
+            except UnverifiedRecord as error:
+                verdict = Refused("unverified_record", ask.tree, str(error))
+            if isinstance(verdict, Fits) and not waiter.lane.room(now_ms):
+                rest_ms = waiter.lane.rests_until_ms - now_ms
+                if rest_ms > ask.patience_ms:
+                    verdict = Refused(waiter.lane.rest_reason, detail=f"{-(-rest_ms // 1000)}")
+                elif waits_at and rest_ms <= 0:
+                    # A slot is about to come free. If the head moved, the whole queue would follow it.
+                    waiter.lane.stalled_trees.add(ask.tree)
+                    self._lane_queues.setdefault(waiter.lane, [])
+                    continue
+                else:
+                    self._leave(line, waits_at, candidates)
+                    heapq.heappush(self._lane_queues.setdefault(waiter.lane, []), waiter)
+                    continue
+            if isinstance(verdict, MustWait):
+                if verdict.ceiling != waits_at:
+                    self._leave(line, waits_at, candidates)
+                    heapq.heappush(line.queues.setdefault(verdict.ceiling, []), waiter)
+                if waiter.announced:
+                    continue
+                waiter.announced = True
+            else:
+                self._leave(line, waits_at, candidates)
+                self.remove(ask.tree, ask.request_id)
+                if isinstance(verdict, Fits):
+                    waiter.lane.take()
+            yield ask, verdict
+
+    def _judge(self, waiter: _Waiter, line: _TreeLine, ledger: Ledger, now_ms: int) -> Fits | MustWait | Refused:
+        ask = waiter.ask
+        if ask.terms and ask.terms.valid_until_ms <= now_ms:
+            return Refused("no_verified_rate_card", detail="expired")
+
+        def has_older_waiter(ceiling: str) -> bool:
+            head = _head(line.queues.get(ceiling, []))
+            return head is not None and head < waiter
+
+        return judge(
+            ledger.ceilings(ask.account),
+            ask.terms,
+            ask.input_bound_tokens,
+            ask.max_output_tokens,
+            now_ms,
+            has_older_waiter,
+            self.places.kept_microusd if ask.starts_run else lambda ceiling: 0,
+        )
+
+    def _leave(self, line: _TreeLine, ceiling: str, candidates: list[tuple[_Waiter, str]]) -> None:
+        """Take the head off a ceiling's queue, and let the next one be judged."""
+        if ceiling:
+            heapq.heappop(line.queues[ceiling])
+            self._offer_head(line, ceiling, candidates)
+
+    def _offer_head(self, line: _TreeLine, ceiling: str, candidates: list[tuple[_Waiter, str]]) -> None:
+        if head := _head(line.queues[ceiling]):
+            heapq.heappush(candidates, (head, ceiling))
+        else:
+            del line.queues[ceiling]
+
+    def _start_over(self, line: _TreeLine) -> None:
+        """A ceiling was set or closed, so every waiter leaves its queue to be judged anew."""
+        line.queues.clear()
+        for request_id, waiter in line.waiters.items():
+            waiter.gone = True
+            line.waiters[request_id] = _Waiter(waiter.ask, waiter.lane, waiter.order, waiter.announced)
+            self._unjudged.append(line.waiters[request_id])

@@ -1,0 +1,239 @@
+"""The budget supervisor: the only actor that starts a request, and the only one that writes a ledger.
+
+Each cycle it takes its asks and all endings, has the endings metered, commits its decisions in one transaction, takes
+endings once more, and only then starts dispatch.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from actors.budget.asks import Abandon, Admit, Ask, Consult, Drain, RunEnded, Stop, Write
+from actors.budget.clerk import Clerk, Cycle
+from actors.budget.judge import Refused
+from actors.budget.line import Line
+from actors.budget.settlement import Settlement
+from actors.dispatch.actor import CANCELLED, Flight
+from actors.dispatch.endings import Ending, Metered, NeverSent
+from actors.errors import RecordError
+from actors.metering.actor import MeteringActor
+from actors.metering.projection import Sample
+from actors.ports import Record, Transaction, Trust
+from actors.runtime import Answer, Mailbox, shutting_down
+
+POLL_SECONDS = 0.1
+RETRY_COMMIT_SECONDS = 1.0
+
+
+class Supervisor:
+    def __init__(
+        self,
+        record: Record[Transaction],
+        trust: Trust,
+        metering: MeteringActor,
+        now_ms: Callable[[], int],
+        max_in_flight: int,
+    ) -> None:
+        self.mailbox: Mailbox[Ask] = Mailbox()
+        self.unwritten: RecordError | None = None
+        self._endings: Mailbox[tuple[Flight, Ending]] = Mailbox(self.mailbox.doorbell)
+        self._record = record
+        self._metering = metering
+        self._now_ms = now_ms
+        self._line = Line(max_in_flight)
+        self._clerk = Clerk(self._line, trust, now_ms)
+        self._flights: dict[str, Flight] = {}
+        self._unsent: list[Flight] = []
+        self._settlements: list[Settlement] = []
+        self._asks: list[Consult | Write] = []
+        self._stirred_trees: set[str] = set()
+        self._drains: list[Answer[None]] = []
+        self._draining = False
+        self._stopping = False
+        self._next_poll = 0.0
+        self._cycle = Cycle(set(), [], [], [])
+
+    async def run(self) -> None:
+        try:
+            async with anyio.create_task_group() as dispatchers:
+                while True:
+                    for ask in self.mailbox.take_all():
+                        self._take(ask)
+                    await self._take_endings()
+                    await self._commit(dispatchers)
+                    if not self._flights and (self.unwritten or not self._settlements):
+                        while self._drains:
+                            self._drains.pop().send(None)
+                        if self._stopping:
+                            return
+                    await self.mailbox.doorbell.wait(self._seconds_until_due())
+        finally:
+            self._close()
+
+    def _take(self, ask: Ask) -> None:
+        match ask:
+            case Admit() if self._draining:
+                ask.answer.send(Refused("shutting_down"))
+            case Admit():
+                self._clerk.run_started(ask.tree, ask.account)
+                self._line.add(ask)
+            case Consult() | Write():
+                self._asks.append(ask)
+            case RunEnded():
+                self._clerk.run_ended(ask.tree, ask.account)
+                self._line.places.give_up(ask.account)
+                self._stirred_trees.add(ask.tree)
+            case Abandon():
+                self._line.remove(ask.tree, ask.request_id)
+                self._stirred_trees.add(ask.tree)
+                flight = self._flights.get(ask.request_id)
+                # Under a ceiling, a request that has left is read to its end, so that its usage is known.
+                if flight and not (flight.sent and flight.ceilings):
+                    flight.stop()
+            case Drain():
+                self._drains.append(ask.answer)
+                self._admit_no_more()
+            case Stop():
+                self._stopping = True
+                self._admit_no_more()
+                for flight in self._flights.values():
+                    flight.stop()
+
+    def _admit_no_more(self) -> None:
+        self._draining = True
+        for admit in self._line.remove_all():
+            admit.answer.send(Refused("shutting_down"))
+
+    async def _take_endings(self) -> None:
+        endings = self._endings.take_all()
+        now_ms = self._now_ms()
+        samples = [
+            Sample(flight.admit.request_id, terms.card_digest, now_ms, end.usage, end.served_model, end.modifiers)
+            for flight, end in endings
+            if isinstance(end, Metered) and (terms := flight.admit.terms)
+        ]
+        prices = iter(await self._metering.ask(samples) if samples else ())
+        for flight, ending in endings:
+            priced = isinstance(ending, Metered) and flight.admit.terms
+            self._settle(Settlement(flight, ending, next(prices)) if priced else Settlement(flight, ending))
+
+    def _settle(self, settlement: Settlement) -> None:
+        admit = settlement.flight.admit
+        self._flights.pop(admit.request_id, None)
+        lane = self._line.lanes.of(admit.provider.route)
+        lane.give_back()
+        lane.learn(settlement.ending, settlement.is_written_off, self._now_ms())
+        self._settlements.append(settlement)
+
+    async def _commit(self, dispatchers: TaskGroup) -> None:
+        self._unsent = [each for each in self._unsent if not each.sent and each.admit.request_id in self._flights]
+        self._withdraw_under_closing_ceilings()
+        polling = anyio.current_time() >= self._next_poll
+        if polling:
+            self._next_poll = anyio.current_time() + POLL_SECONDS
+        trees = self._line.due_trees(self._now_ms(), polling=polling)
+        trees.update(tree for tree in self._stirred_trees if tree in self._line)
+        trees.update(settlement.flight.admit.tree for settlement in self._settlements)
+        trees.update(ask.tree for ask in self._asks if isinstance(ask, Consult))
+        self._stirred_trees.clear()
+        if not trees and not self._asks:
+            return
+        cycle = self._cycle = Cycle(trees, self._settlements, self._asks, self._unsent.copy())
+        self._settlements, self._asks = [], []
+        try:
+            await self._record.transact(partial(self._clerk.work, cycle))
+        except RecordError as error:
+            self._recover(cycle, error)
+        else:
+            self.unwritten = None
+            await self._take_endings()
+            self._start_dispatch(cycle, dispatchers)
+            self._answer(cycle)
+        self._cycle = Cycle(set(), [], [], [])
+
+    def _closing_ceilings(self) -> set[str]:
+        """The ceilings that endings not yet booked will close, counting those that came in just now."""
+        for flight, ending in self._endings.take_all():
+            if isinstance(ending, Metered):
+                self._endings.post((flight, ending))
+            else:
+                self._settle(Settlement(flight, ending))
+        return {ceiling for each in self._settlements if each.may_close for ceiling in each.flight.ceilings}
+
+    def _withdraw_under_closing_ceilings(self) -> set[str]:
+        closing = self._closing_ceilings()
+        if closing:
+            for flight in self._unsent:
+                if not flight.sent and not closing.isdisjoint(flight.ceilings):
+                    flight.stop()
+        return closing
+
+    def _start_dispatch(self, cycle: Cycle, dispatchers: TaskGroup) -> None:
+        for flight in cycle.withdrawn:
+            if not flight.sent:
+                flight.stop()
+        closing = self._withdraw_under_closing_ceilings()
+        for admit, fits, ceilings in cycle.admitted:
+            flight = Flight(admit, fits, ceilings)
+            if admit.answer.abandoned or not closing.isdisjoint(ceilings):
+                self._settle(Settlement(flight, NeverSent(CANCELLED)))
+                continue
+            if fits.lowered_by:
+                admit.watcher.lowered(fits.lowered_by, fits.max_output_tokens)
+            self._flights[admit.request_id] = flight
+            self._unsent.append(flight)
+            dispatchers.start_soon(flight.run, self._endings)
+
+    def _answer(self, cycle: Cycle) -> None:
+        for admit, ceiling in cycle.waiting:
+            admit.watcher.waiting(ceiling)
+        for answer, value in cycle.answers:
+            if isinstance(value, Exception):
+                answer.fail(value)
+            else:
+                answer.send(value)
+
+    def _recover(self, cycle: Cycle, error: RecordError) -> None:
+        """Everyone who waits gets the error. Evidence is kept, and is written before anything else is admitted."""
+        self.unwritten = error
+        self._clerk.forget()
+        for flight in self._unsent:
+            if not flight.sent:
+                flight.stop()
+        self._settlements[:0] = cycle.settlements
+        self._asks[:0] = [ask for ask in cycle.asks if isinstance(ask, Write)]
+        # The commit may have happened though it was reported failed, so these holds may exist.
+        for admit, fits, ceilings in cycle.admitted:
+            self._settle(Settlement(Flight(admit, fits, ceilings), NeverSent(CANCELLED)))
+        self._fail_everyone(cycle, lambda: RecordError(*error.args))
+
+    def _fail_everyone(self, cycle: Cycle, error: Callable[[], Exception]) -> None:
+        admits = [*self._line.remove_all(), *(admit for admit, _, _ in cycle.admitted)]
+        admits += [settlement.flight.admit for settlement in (*cycle.settlements, *self._settlements)]
+        answers: list[Answer[Any]] = [admit.answer for admit in admits]
+        answers += [ask.answer for ask in (*cycle.asks, *self._asks) if isinstance(ask, Consult)]
+        answers += [answer for answer, _ in cycle.answers]
+        for answer in answers:
+            answer.fail(error())
+
+    def _seconds_until_due(self) -> float:
+        if self.unwritten:
+            return RETRY_COMMIT_SECONDS if self._settlements or self._asks else math.inf
+        if self._settlements or self._line.has_room_to_fill(self._now_ms()):
+            return 0
+        return POLL_SECONDS if self._line else math.inf
+
+    def _close(self) -> None:
+        """Leave no one waiting, even after a crash. Holds left open are lost once the owner's lock goes."""
+        self._endings.close()
+        for ask in self.mailbox.close():
+            self._take(ask)
+        self._fail_everyone(self._cycle, shutting_down)
+        for flight in self._flights.values():
+            flight.admit.answer.fail(shutting_down())
+        for drain in self._drains:
+            drain.send(None)

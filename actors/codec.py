@@ -1,0 +1,33 @@
+"""Checked decoding of what the record stores."""
+
+from functools import cached_property
+from types import UnionType
+from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
+
+from actors.errors import UnverifiedRecord
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
+
+T = TypeVar("T")
+
+
+class Decoder(Generic[T]):
+    """Reads JSON into `shape`: a dataclass, or a union of them told apart by `kind`."""
+
+    def __init__(self, shape: Any, what: str) -> None:
+        self._shape = shape
+        self._what = what
+
+    def __call__(self, body: bytes) -> T:
+        try:
+            return self._adapter.validate_json(body, strict=True)
+        except ValueError:
+            raise UnverifiedRecord(f"{self._what} is damaged") from None
+
+    @cached_property
+    def _adapter(self) -> "TypeAdapter[T]":
+        from pydantic import Discriminator, TypeAdapter  # Slow to import, and a fresh session decodes nothing.
+
+        tagged: Any = Annotated[self._shape, Discriminator("kind")]
+        return TypeAdapter(tagged if isinstance(self._shape, UnionType) else self._shape)

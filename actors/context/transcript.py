@@ -1,0 +1,101 @@
+"""A session's stored items, and the pure fold from them to what the next request contains."""
+
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Literal
+
+from actors.codec import Decoder
+from actors.context.briefing import Briefing
+from actors.context.history import History, extend, newest_first
+from actors.messages import Prompt, Reply, Tier, ToolCall, ToolResult, ToolResults, lowest
+
+
+@dataclass(frozen=True, slots=True)
+class Compacted:
+    """`text` stands in for all but the last `kept` messages."""
+
+    text: str
+    kept: int
+    tier: Tier
+    kind: Literal["compacted"] = "compacted"
+
+
+@dataclass(frozen=True, slots=True)
+class Deferred:
+    """A call that has certainly not run, because it waits for an approval."""
+
+    call_id: str
+    approval_id: str
+    kind: Literal["deferred"] = "deferred"
+
+
+@dataclass(frozen=True, slots=True)
+class Approved:
+    """A deferred call is about to run."""
+
+    call_id: str
+    kind: Literal["approved"] = "approved"
+
+
+Item = Prompt | Reply | ToolResult | Briefing | Compacted | Deferred | Approved
+
+decode_item: Decoder[Item] = Decoder(Item, "the transcript")
+
+
+@dataclass(slots=True)
+class Transcript:
+    """`tier` is the lowest of all that the session has seen, compacted away or not."""
+
+    history: History | None = None
+    briefing: Briefing = field(default_factory=Briefing)
+    tier: Tier = "operator"
+    first_prompt: Prompt | None = None
+    last_prompt: Prompt | None = None
+    last_metered: Reply | None = None
+    compacted: Compacted | None = None
+    pinned: tuple[ToolResult, ...] = ()
+    # The last reply's calls, until all have results, and the newest item about each.
+    calls: tuple[ToolCall, ...] = ()
+    call_states: dict[str, ToolResult | Deferred | Approved] = field(default_factory=dict)
+
+    @property
+    def open_calls(self) -> list[ToolCall]:
+        return [call for call in self.calls if not isinstance(self.call_states.get(call.id), ToolResult)]
+
+    def apply(self, item: Item) -> None:
+        match item:
+            case Reply():
+                self.history = History(self.history, item)
+                self.calls, self.call_states = item.calls, {}
+                if item.usage:
+                    self.last_metered = item
+            case ToolResult() | Deferred() | Approved():
+                self._note_call(item)
+            case Prompt():
+                self.history = History(self.history, item)
+                self.tier = lowest(self.tier, item.tier)
+                if not item.automatic:
+                    self.first_prompt, self.last_prompt = self.first_prompt or item, item
+            case Briefing():
+                self.briefing = item
+                self.tier = lowest(self.tier, item.tier)
+            case Compacted():
+                kept = [node.message for node in islice(newest_first(self.history), max(0, item.kept))]
+                self.history = extend(None, [Prompt(item.text, tier=item.tier, automatic=True), *reversed(kept)])
+                self.compacted = item
+                self.tier = lowest(self.tier, item.tier)
+
+    def _note_call(self, item: ToolResult | Deferred | Approved) -> None:
+        if not self.calls:
+            return  # The history that held the call has been erased.
+        self.call_states[item.call_id] = item
+        if not isinstance(item, ToolResult):
+            return
+        self.tier = lowest(self.tier, item.tier)
+        if item.pinned:
+            self.pinned = (*(pinned for pinned in self.pinned if pinned.text != item.text), item)
+        if len(self.call_states) >= len(self.calls):
+            results = [state for call in self.calls if isinstance(state := self.call_states.get(call.id), ToolResult)]
+            if len(results) == len(self.calls):
+                self.history = History(self.history, ToolResults(tuple(results)))
+                self.calls, self.call_states = (), {}

@@ -1,0 +1,44 @@
+"""Has usage priced by the injected strategy, and checks what comes back before the ledger sees it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from actors.errors import UnpricedUsage
+from actors.metering.projection import Projection, Sample, content_digest
+from actors.ports import Pricing, Trust
+from actors.runtime import Responder
+
+
+@dataclass(frozen=True, slots=True)
+class NoPrice:
+    why: str
+
+
+MeteringActor = Responder[Sequence[Sample], list[Projection | NoPrice]]
+
+
+def metering_actor(pricing: Pricing, trust: Trust) -> MeteringActor:
+    return Responder(lambda samples: [meter(sample, pricing, trust) for sample in samples])
+
+
+def meter(sample: Sample, pricing: Pricing, trust: Trust) -> Projection | NoPrice:
+    try:
+        projection = pricing.project(sample)
+        if _is_sound(projection, sample, trust):
+            return projection
+        return NoPrice("The pricing strategy's projection doesn't match its usage or its seal.")
+    except UnpricedUsage as error:
+        return NoPrice(str(error))
+    except Exception as error:
+        return NoPrice(f"The pricing strategy failed with {type(error).__name__}.")
+
+
+def _is_sound(projection: Projection, sample: Sample, trust: Trust) -> bool:
+    numbers = (projection.microusd, projection.uncached_microusd, projection.at_ms)
+    digest = content_digest(sample.request_id, sample.card_digest, projection.at_ms, sample.usage, *numbers[:2])
+    return (
+        all(type(number) is int and 0 <= number < 2**60 for number in numbers)
+        and (projection.card_digest, projection.usage) == (sample.card_digest, sample.usage)
+        and projection.content_digest == digest
+        and trust.verify(digest.encode(), projection.hmac)
+    )

@@ -1,0 +1,125 @@
+"""Mailboxes, one-slot replies, and the loop that keeps an actor alive."""
+
+import math
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import anyio
+
+from actors.errors import ShuttingDown
+
+M = TypeVar("M")
+T = TypeVar("T")
+
+
+def shutting_down() -> ShuttingDown:
+    return ShuttingDown("The orchestrator is closed. Use its sessions inside its `async with` block.")
+
+
+class Answer(Generic[T]):
+    """A one-slot channel. Sending never blocks, and only the first value or error counts."""
+
+    __slots__ = ("_error", "_sent", "_value", "abandoned")
+    _value: T
+
+    def __init__(self) -> None:
+        self._sent = anyio.Event()
+        self._error: Exception | None = None
+        self.abandoned = False
+
+    def send(self, value: T) -> None:
+        if not self._sent.is_set():
+            self._value = value
+            self._sent.set()
+
+    def fail(self, error: Exception) -> None:
+        if not self._sent.is_set():
+            self._error = error
+            self._sent.set()
+
+    async def receive(self) -> T:
+        try:
+            await self._sent.wait()
+        except BaseException:
+            self.abandoned = True
+            raise
+        if self._error is not None:
+            raise self._error
+        return self._value
+
+
+class Doorbell:
+    """Lets one actor wait on several mailboxes."""
+
+    def __init__(self) -> None:
+        self._rung = anyio.Event()
+
+    def ring(self) -> None:
+        self._rung.set()
+
+    async def wait(self, seconds: float = math.inf) -> None:
+        with anyio.move_on_after(seconds):
+            await self._rung.wait()
+        self._rung = anyio.Event()
+
+
+class Mailbox(Generic[M]):
+    """A channel on which sending never blocks, so no two actors can wait on each other.
+
+    Its length is bounded by its senders: runs are limited in number, and each waits for its answers.
+    """
+
+    def __init__(self, doorbell: Doorbell | None = None) -> None:
+        self._send, self._receive = anyio.create_memory_object_stream[M](math.inf)
+        self.doorbell = doorbell or Doorbell()
+        self.is_open = True
+
+    def post(self, message: M) -> None:
+        if not self.is_open:
+            raise shutting_down()
+        self._send.send_nowait(message)
+        self.doorbell.ring()
+
+    def take_all(self) -> list[M]:
+        return [self._receive.receive_nowait() for _ in range(self._receive.statistics().current_buffer_used)]
+
+    def close(self) -> list[M]:
+        """Refuse further messages, and give those that were never taken."""
+        unread = self.take_all() if self.is_open else []
+        self.is_open = False
+        self._send.close()
+        self._receive.close()
+        self.doorbell.ring()
+        return unread
+
+
+class Responder(Generic[M, T]):
+    """An actor that answers each question with `respond`. A fault fails that question alone."""
+
+    def __init__(self, respond: Callable[[M], T]) -> None:
+        self._respond = respond
+        self._mailbox: Mailbox[tuple[M, Answer[T]]] = Mailbox()
+
+    async def ask(self, question: M) -> T:
+        answer: Answer[T] = Answer()
+        self._mailbox.post((question, answer))
+        return await answer.receive()
+
+    async def run(self) -> None:
+        try:
+            while self._mailbox.is_open:
+                self._answer_all()
+                await self._mailbox.doorbell.wait()
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        for _, answer in self._mailbox.close():
+            answer.fail(shutting_down())
+
+    def _answer_all(self) -> None:
+        for question, answer in self._mailbox.take_all():
+            try:
+                answer.send(self._respond(question))
+            except Exception as error:
+                answer.fail(error)
