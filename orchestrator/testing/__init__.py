@@ -1,5 +1,6 @@
 """Test agents with no key and no network, against a simulated provider that keeps its own invoice."""
 
+from orchestrator.testing.offline import OfflineOrchestrator, offline
 from orchestrator.testing.prices import Prices
 from orchestrator.testing.provider import SimulatedProvider
 from orchestrator.testing.received import ReceivedRequest
@@ -8,6 +9,7 @@ from orchestrator.testing.script import Call, Cut, RateLimit, Reject, Say, Scrip
 __all__ = [
     "Call",
     "Cut",
+    "OfflineOrchestrator",
     "Prices",
     "RateLimit",
     "ReceivedRequest",
@@ -17,4 +19,5 @@ __all__ = [
     "ScriptError",
     "SimulatedProvider",
     "Step",
+    "offline",
 ]

@@ -1,0 +1,133 @@
+"""An agent: a model, what it is told, what it may do, and its limits. It holds no state."""
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Generic
+
+from actors.errors import UsageError
+from actors.ports import Source
+from orchestrator.home import PathArg
+from orchestrator.result import Output
+from orchestrator.settings import ModelSettings
+from orchestrator.tools.tool import Deps, Tool, Toolset
+from orchestrator.workspace import Workspace
+
+if TYPE_CHECKING:
+    from orchestrator.recipe import Recipe
+
+DEFAULT_OUTPUT_TOKENS = 8_192
+DEFAULT_TURNS = 200
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    """A fallback or compaction model with an endpoint or settings of its own."""
+
+    name: str
+    _: KW_ONLY
+    base_url: str | None = None
+    settings: ModelSettings = field(default_factory=ModelSettings)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Retry:
+    """Transient failures are tried again until `attempts` are made or the waits would pass `max_seconds`.
+
+    `Retry(attempts=None, max_seconds=3600)` waits out an hour's outage.
+    """
+
+    attempts: int | None = 4
+    max_seconds: float = 120
+    first_delay_seconds: float = 0.5
+    max_delay_seconds: float = 30
+
+    def __post_init__(self) -> None:
+        check_count("attempts", self.attempts)
+        for name in ("max_seconds", "first_delay_seconds", "max_delay_seconds"):
+            _check_seconds(name, getattr(self, name))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Compaction:
+    """Compact when the estimate passes `pressure` of the window's room for input. None compacts only on demand."""
+
+    pressure: float | None = 0.8
+    model: str | Model | None = None
+
+    def __post_init__(self) -> None:
+        if self.pressure is not None and not (isinstance(self.pressure, int | float) and 0 < self.pressure <= 1):
+            raise UsageError(f"pressure must be above 0 and at most 1, such as 0.8. Got {self.pressure!r}.")
+
+
+@dataclass(frozen=True, eq=False)
+class Agent(Generic[Deps, Output]):
+    """`max_turns`, `max_tokens` and `max_seconds` limit each run. `context_window` is for a model with no card."""
+
+    model: str
+    _: KW_ONLY
+    instructions: str = ""
+    tools: Sequence[Tool[Deps] | Toolset | Callable[..., Any]] = ()
+    output: type[Output] | Mapping[str, Any] | None = None
+    workspace: Workspace | PathArg | None = None
+    sources: Sequence[Source] = ()
+    base_url: str | None = None
+    settings: ModelSettings = field(default_factory=ModelSettings)
+    max_output_tokens: int | None = None
+    max_turns: int | None = DEFAULT_TURNS
+    max_tokens: int | None = None
+    max_seconds: float | None = None
+    retry: Retry = field(default_factory=Retry)
+    fallback: str | Model | Sequence[str | Model] = ()
+    compaction: Compaction = field(default_factory=Compaction)
+    context_window: int | None = None
+    name: str | None = None
+    recipe: "Recipe | None" = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        for name, kind in _KINDS.items():
+            if not isinstance(value := getattr(self, name), kind):
+                raise UsageError(f"An agent's {name} must be a {kind.__name__}. Got a {type(value).__name__}.")
+        for name in ("max_output_tokens", "max_turns", "max_tokens", "context_window"):
+            check_count(name, getattr(self, name))
+        if self.max_seconds is not None:
+            _check_seconds("max_seconds", self.max_seconds)
+        if isinstance(self.workspace, str | os.PathLike):
+            object.__setattr__(self, "workspace", Workspace(self.workspace))
+
+    @cached_property
+    def models(self) -> tuple[Model, ...]:
+        """The model, then its fallbacks."""
+        fallbacks = [self.fallback] if isinstance(self.fallback, str | Model) else self.fallback
+        return (Model(self.model, base_url=self.base_url, settings=self.settings), *map(self.related, fallbacks))
+
+    def related(self, model: str | Model) -> Model:
+        """A bare name of this agent's provider goes to this agent's endpoint."""
+        if isinstance(model, Model):
+            return model
+        same_provider = model.partition(":")[0].lower() == self.model.partition(":")[0].lower()
+        settings = ModelSettings(timeout_seconds=self.settings.timeout_seconds)
+        return Model(model, base_url=self.base_url if same_provider else None, settings=settings)
+
+
+_KINDS: dict[str, type] = {
+    "model": str,
+    "instructions": str,
+    "tools": Sequence,
+    "sources": Sequence,
+    "settings": ModelSettings,
+    "retry": Retry,
+    "compaction": Compaction,
+}
+
+
+def check_count(name: str, value: object) -> None:
+    if value is not None and (type(value) is not int or not 0 < value < 2**40):
+        raise UsageError(f"{name} must be a whole number above zero. Got {value!r}.")
+
+
+def _check_seconds(name: str, value: object) -> None:
+    if not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise UsageError(f"{name} must be a number of seconds above zero. Got {value!r}.")

@@ -1,0 +1,29 @@
+"""A ceiling above many conversations, which starts afresh each UTC month or day."""
+
+from dataclasses import dataclass, field
+
+from actors.budget.entries import Period
+from actors.cost import Cost
+from actors.errors import UnverifiedRecord
+from orchestrator.engine import Engine
+from orchestrator.result import Ceiling
+
+
+@dataclass(frozen=True, slots=True)
+class Allowance:
+    """`id` is what a result's `stopped_by` says when the allowance stopped it."""
+
+    id: str
+    key: str
+    period: Period | None
+    _engine: Engine = field(repr=False, compare=False)
+
+    async def cost(self) -> Cost:
+        """Of all its conversations, in the current period."""
+        return (await self._engine.statement(self.id, self.id)).cost
+
+    async def ceiling(self) -> Ceiling:
+        ceilings = (await self._engine.statement(self.id, self.id)).ceilings
+        if not ceilings:
+            raise UnverifiedRecord(f"The record of {self.id} can't be verified. Check the HMAC key, or restore it.")
+        return Ceiling.of(ceilings[0])

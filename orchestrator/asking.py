@@ -1,0 +1,257 @@
+"""Getting one reply: each attempt is assembled and admitted anew, with retries and then fallback models."""
+
+import random
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+
+from actors.budget.asks import Abandon, Admit, Ended
+from actors.budget.judge import MIN_OUTPUT_TOKENS, Refused
+from actors.context.actor import Assemble, Ready, UnderPressure
+from actors.context.assembly import Preamble
+from actors.context.history import History
+from actors.context.transcript import Item
+from actors.dispatch.endings import Failure, Lost, Metered
+from actors.errors import NoVerifiedCard
+from actors.messages import Reply
+from actors.metering.projection import Terms
+from actors.money import to_usd
+from actors.ports import Provider
+from actors.runtime import Answer
+from orchestrator import stops
+from orchestrator.agent import DEFAULT_OUTPUT_TOKENS, Agent, Model
+from orchestrator.engine import Adapters, now_ms
+from orchestrator.events import CapLowered, Replied, Retrying, TextDelta, Waiting
+from orchestrator.result import Stopped
+from orchestrator.run import Run
+
+ASSUMED_WINDOW_TOKENS = 128_000
+MAX_LOSSES_FOR_ONE_REPLY = 4
+_DESCRIPTOR_WAIT_SECONDS = 0.2
+
+
+class ContextOverflow(Stopped):
+    """The provider says that the request doesn't fit its window."""
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """A model as it stands now: its card's terms, or why it has none, and the sizes that follow."""
+
+    model: Model
+    provider: Provider
+    terms: Terms | None
+    why_no_card: str
+    window_tokens: int
+    max_output_tokens: int
+
+
+def window_of(agent: Agent[Any, Any], terms: Terms | None) -> int:
+    windows = (agent.context_window, terms.window_tokens if terms else None)
+    return min(filter(None, windows), default=ASSUMED_WINDOW_TOKENS)
+
+
+def find_target(adapters: Adapters, agent: Agent[Any, Any], model: Model) -> Target:
+    provider = adapters.providers.connect(model.name, model.base_url, model.settings)
+    terms, why_no_card = None, ""
+    try:
+        terms = adapters.pricing.terms(provider.route, now_ms())
+    except NoVerifiedCard as error:
+        why_no_card = str(error)
+    window = window_of(agent, terms)
+    cap = agent.max_output_tokens or min(DEFAULT_OUTPUT_TOKENS, max(MIN_OUTPUT_TOKENS, window // 4))
+    return Target(model, provider, terms, why_no_card, window, min(cap, terms.output_limit_tokens) if terms else cap)
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """`as_item` gives what the transcript keeps of the reply. An `aside` is not part of the conversation."""
+
+    preamble: Preamble
+    history: History
+    as_item: Callable[[Reply], Item | None]
+    aside: bool = False
+    compact_above_tokens: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Answered:
+    """`lowered_by` is the ceiling that lowered the cap. `closed` is set if this request closed a ceiling."""
+
+    reply: Reply
+    lowered_by: str | None
+    closed: Stopped | None
+
+
+class Asker:
+    """Once it has fallen back to a model, it stays there for the rest of the run."""
+
+    def __init__(self, run: Run, models: Sequence[Model]) -> None:
+        self.tokens = 0
+        self._run = run
+        self._models = list(models)
+        self._asked = False
+
+    def target(self) -> Target:
+        return find_target(self._run.engine.adapters, self._run.agent, self._models[0])
+
+    async def ask(self, question: Question) -> Answered | UnderPressure:
+        run, retry = self._run, self._run.agent.retry
+        attempts, losses, give_up_at = 0, 0, None
+        while True:
+            patience = retry.max_seconds if give_up_at is None else give_up_at - anyio.current_time()
+            outcome = await self._attempt(question, self.target(), patience)
+            if isinstance(outcome, Answered | UnderPressure):
+                return outcome
+            failure, was_lost = outcome
+            if failure.kind in ("cancelled", "no_file_descriptors") and not was_lost:
+                # Nothing left this machine. Asking again gives the real verdict, or a descriptor that has come free.
+                await self._wait(_DESCRIPTOR_WAIT_SECONDS if failure.kind == "no_file_descriptors" else 0)
+                continue
+            if run.engine.draining.is_set():
+                raise stops.cancelled(run.id, "shutting_down")
+            if failure.kind == "context_overflow":
+                raise ContextOverflow("failed", failure.kind, failure.message)
+            attempts, losses = attempts + 1, losses + was_lost
+            give_up_at = give_up_at or anyio.current_time() + retry.max_seconds
+            backoff = min(retry.max_delay_seconds, retry.first_delay_seconds * 2 ** min(attempts - 1, 30))
+            delay = max(failure.retry_after_seconds or 0, backoff * random.uniform(0.75, 1))
+            spent = attempts == retry.attempts or anyio.current_time() + delay > give_up_at
+            if not failure.transient or spent or losses >= MAX_LOSSES_FOR_ONE_REPLY:
+                if not failure.transient or len(self._models) == 1:
+                    raise Stopped("failed", failure.kind, failure.message)
+                del self._models[0]
+                attempts, losses, give_up_at, delay = 0, 0, None, 0
+            run.streamed.clear()
+            run.emit(Retrying(run.id, self._models[0].name, attempts + 1, failure.kind, round(delay, 3)))
+            await self._wait(delay)
+
+    async def _wait(self, seconds: float) -> None:
+        with anyio.move_on_after(seconds):
+            await self._run.engine.draining.wait()
+
+    async def _attempt(
+        self, question: Question, target: Target, patience_seconds: float
+    ) -> Answered | UnderPressure | tuple[Failure, bool]:
+        """A failure comes with whether the request may have been billed."""
+        run, terms = self._run, target.terms
+        ready = await run.engine.context.ask(
+            Assemble(
+                target.provider,
+                question.preamble,
+                question.history,
+                run.journal.shared,
+                None if question.aside else run.transcript.last_metered,
+                # A cache write that the card can't price would close the ceiling.
+                target.model.settings.cache and not question.aside and (terms is None or terms.prices_cache),
+                question.compact_above_tokens,
+            )
+        )
+        if isinstance(ready, UnderPressure):
+            return ready
+        verdict = await self._admit(question, target, ready, patience_seconds)
+        if isinstance(verdict, Refused):
+            return self._refused(verdict, target), False
+
+        self._asked = True
+        ending = verdict.ending
+        closed = stops.refused(run.id, verdict.closed) if verdict.closed else None
+        if isinstance(ending, Metered):
+            self.tokens += ending.usage.total_tokens
+            if run.is_watched:
+                cost = None if verdict.microusd is None else to_usd(verdict.microusd)
+                run.emit(Replied(run.id, target.provider.route.name, ending.usage, cost))
+            if not ending.failure:
+                return Answered(ending.reply, verdict.lowered_by, closed)
+        elif isinstance(ending, Lost) and ending.reply:
+            return Answered(ending.reply, verdict.lowered_by, closed)
+        if closed:
+            raise closed
+        assert ending.failure is not None
+        return ending.failure, isinstance(ending, Lost) or (terms is not None and verdict.microusd != 0)
+
+    async def _admit(
+        self, question: Question, target: Target, ready: Ready, patience_seconds: float
+    ) -> Ended | Refused:
+        run, terms = self._run, target.terms
+        # Providers refuse a cap that, with the input, passes the window.
+        room = max(MIN_OUTPUT_TOKENS, target.window_tokens - ready.estimate.tokens * 11 // 10)
+        admit = Admit(
+            request_id=f"r_{secrets.token_hex(10)}",
+            tree=run.tree,
+            account=run.id,
+            owner=run.owner,
+            rank=run.rank,
+            starts_run=not (self._asked or run.nested or question.aside),
+            provider=target.provider,
+            terms=terms,
+            request=ready.request,
+            input_bound_tokens=(
+                ready.request.input_bound_tokens(terms.image_tokens)
+                if terms and not target.provider.unbounded
+                else None
+            ),
+            max_output_tokens=min(target.max_output_tokens, room) if terms else target.max_output_tokens,
+            patience_ms=int(patience_seconds * 1000),
+            watcher=(watcher := _Watcher(run, speaks=not question.aside)),
+            keep=run.keeper(question.as_item),
+            answer=Answer(),
+        )
+        run.engine.post(admit)
+        try:
+            return await admit.answer.receive()
+        finally:
+            watcher.fall_silent()
+            if admit.answer.abandoned and run.engine.is_open:
+                run.engine.post(Abandon(run.tree, admit.request_id))
+
+    def _refused(self, refusal: Refused, target: Target) -> Failure:
+        """A refusal that may pass is a failure like any other. The rest end the run."""
+        name = target.provider.route.name
+        if refusal.reason in ("rate_limited", "repeated_losses"):
+            cause = "asked for a pause" if refusal.reason == "rate_limited" else "lost several requests in a row"
+            message = f"{name} {cause}, so nothing goes to it for {refusal.detail} seconds. Resume later."
+            return Failure(refusal.reason, message, transient=True, retry_after_seconds=float(refusal.detail))
+        if refusal.detail == "expired":
+            return Failure("cancelled", "The card expired while the request waited.")
+        if refusal.detail != "unenforceable":
+            raise stops.refused(self._run.id, refusal)
+        unbounded = target.provider.unbounded or "an image, for which its card has no bound"
+        message = (
+            target.why_no_card or f"A request to {name} has no worst case ({unbounded}). Remove that, or the ceiling."
+        )
+        raise Stopped("cost_unknown", refusal.reason, message, refusal.stopped_by)
+
+
+class _Watcher:
+    """A request that is read on after its caller has gone must not speak into the caller's next run."""
+
+    __slots__ = ("_run", "_speaks")
+
+    def __init__(self, run: Run, *, speaks: bool) -> None:
+        self._run: Run | None = run
+        self._speaks = speaks
+
+    def fall_silent(self) -> None:
+        self._run = None
+
+    def waiting(self, ceiling: str) -> None:
+        if run := self._run:
+            run.emit(Waiting(run.id, ceiling))
+
+    def lowered(self, ceiling: str, max_output_tokens: int) -> None:
+        if run := self._run:
+            run.emit(CapLowered(run.id, ceiling, max_output_tokens))
+
+    def answering(self) -> None:
+        if (run := self._run) and run.on_answering and self._speaks:
+            run.on_answering()
+
+    def text(self, delta: str) -> None:
+        if (run := self._run) and self._speaks:
+            run.streamed.append(delta)
+            if run.is_watched:
+                run.emit(TextDelta(run.id, delta))

@@ -1,0 +1,18 @@
+"""When a session is briefed from its agent's sources."""
+
+from hashlib import sha256
+
+from actors.context.briefing import Briefing
+from actors.context.transcript import Transcript
+from actors.messages import Prompt
+from orchestrator.sources.gather import gather
+from orchestrator.tools.toolbox import Kit
+
+
+async def brief(kit: Kit, transcript: Transcript, prompt: Prompt | None, window_tokens: int) -> Briefing | None:
+    """A new briefing, unless the recorded one came from the same sources. Keeping it keeps the cache warm."""
+    signature = sha256(ascii((kit.sources, window_tokens)).encode()).hexdigest()[:32] if kit.sources else ""
+    if signature == transcript.briefing.signature:
+        return None
+    topic = prompt or transcript.last_prompt
+    return Briefing(signature, await gather(kit.sources, topic.text if topic else "", window_tokens))

@@ -1,0 +1,121 @@
+"""Where each part of a session's context came from, and how large it is thought to be."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import orjson
+
+from actors.context.estimate import calibrate, guess_message, guess_text
+from actors.context.history import messages_of
+from actors.context.transcript import Transcript
+from actors.errors import NoVerifiedCard
+from actors.messages import Message, Prompt, Tier, ToolResults, lowest
+from orchestrator.agent import Agent
+from orchestrator.asking import window_of
+from orchestrator.briefing import brief
+from orchestrator.engine import Engine, now_ms
+
+
+@dataclass(frozen=True, slots=True)
+class SourceReport:
+    """`origins` names the source's entries, where they have names."""
+
+    name: str
+    tier: Tier
+    entries: int
+    bytes: int
+    estimated_tokens: int
+    origins: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class ContextReport:
+    """`calibrated` says that the estimate was scaled by the provider's last count.
+
+    The cache counts are those of the last authoritative usage, and None while there has been none.
+    """
+
+    model: str
+    sources: tuple[SourceReport, ...]
+    estimated_tokens: int
+    calibrated: bool
+    window_tokens: int
+    window_from: Literal["card", "agent", "assumed"]
+    tier: Tier
+    cache_status: Literal["known", "unknown"]
+    cache_read_tokens: int | None
+    cache_write_tokens: int | None
+
+
+async def report_context(engine: Engine, agent: Agent[Any, Any], transcript: Transcript) -> ContextReport:
+    """What the next request would hold. Nothing is sent or recorded, and no key is needed."""
+    try:
+        route = engine.adapters.providers.route(agent.model, agent.base_url, agent.settings)
+        terms = engine.adapters.pricing.terms(route, now_ms())
+    except NoVerifiedCard:
+        terms = None
+    window = window_of(agent, terms)
+    kit = await engine.toolbox.kit(agent)
+    briefing = await brief(kit, transcript, None, window) or transcript.briefing
+    preamble = kit.preamble(briefing)
+    guess = preamble.guess + (transcript.history.guess if transcript.history else 0)
+    estimate = calibrate(guess, transcript.last_metered)
+
+    def source(name: str, tier: Tier, entries: int, size: int, guessed: int, **more: Any) -> SourceReport:
+        return SourceReport(name, tier, entries, size, guessed * estimate.tokens // max(1, guess), **more)
+
+    sources = []
+    if text := kit.instructions:
+        sources.append(source("agent", "operator", 1, len(text.encode()), guess_text(text)))
+    if tools := preamble.tools:
+        size = len(orjson.dumps(tools))
+        sources.append(source("tools", kit.tier, len(tools), size, preamble.tools_guess, origins=tuple(kit.tools)))
+    for section in briefing.sections:
+        passages = section.passages
+        text = "".join(f"## {passage.origin}\n{passage.text}" for passage in passages)
+        sources.append(
+            source(
+                section.source,
+                lowest(*(passage.tier for passage in passages)),
+                len(passages),
+                sum(len(passage.text.encode()) for passage in passages),
+                guess_text(text),
+                origins=tuple(passage.origin for passage in passages),
+                left_out=section.left_out,
+            )
+        )
+    messages = messages_of(transcript.history)
+    if compacted := transcript.compacted:
+        summary, lossy = messages.pop(0), ("Older messages, replaced by this lossy summary. The record has them all.",)
+        sources.append(source("compaction", compacted.tier, 1, _size(summary), guess_message(summary), left_out=lossy))
+    size, guessed = sum(map(_size, messages)), sum(map(guess_message, messages))
+    sources.append(source("transcript", lowest(*map(_tier, messages)), len(messages), size, guessed))
+
+    usage = transcript.last_metered.usage if transcript.last_metered else None
+    return ContextReport(
+        model=agent.model,
+        sources=tuple(sources),
+        estimated_tokens=estimate.tokens,
+        calibrated=estimate.calibrated,
+        window_tokens=window,
+        window_from="agent" if window == agent.context_window else "card" if terms else "assumed",
+        tier=lowest(transcript.tier, briefing.tier, kit.tier),
+        cache_status="known" if usage else "unknown",
+        cache_read_tokens=usage.cache_read_tokens if usage else None,
+        cache_write_tokens=usage.cache_write_tokens if usage else None,
+    )
+
+
+def _size(message: Message) -> int:
+    if isinstance(message, ToolResults):
+        return sum(len(result.text.encode()) for result in message.results)
+    if isinstance(message, Prompt):
+        return len(message.text.encode()) + sum(len(image.base64) for image in message.images)
+    return len(message.text.encode()) + sum(len(call.arguments.encode()) for call in message.calls)
+
+
+def _tier(message: Message) -> Tier:
+    if isinstance(message, ToolResults):
+        return lowest(*(result.tier for result in message.results))
+    return message.tier if isinstance(message, Prompt) else "operator"

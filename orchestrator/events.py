@@ -1,0 +1,206 @@
+"""What happens during a run, and the stream that delivers it."""
+
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any, Generic, Literal, Self
+
+import anyio
+from anyio.abc import TaskGroup
+
+from actors.errors import UsageError
+from actors.runtime import Doorbell
+from actors.usage import Usage
+from orchestrator.result import Output, Result
+
+
+@dataclass(frozen=True, slots=True)
+class Started:
+    session_id: str
+    prompt: str | None
+    type: Literal["started"] = "started"
+
+
+@dataclass(frozen=True, slots=True)
+class TextDelta:
+    session_id: str
+    text: str
+    type: Literal["text_delta"] = "text_delta"
+
+
+@dataclass(frozen=True, slots=True)
+class Replied:
+    """A request was metered. `cost_usd` is None if it could not be priced."""
+
+    session_id: str
+    model: str
+    usage: Usage
+    cost_usd: Decimal | None
+    type: Literal["replied"] = "replied"
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCalled:
+    """`arguments` is JSON text as the model wrote it."""
+
+    session_id: str
+    call_id: str
+    name: str
+    arguments: str
+    type: Literal["tool_called"] = "tool_called"
+
+
+@dataclass(frozen=True, slots=True)
+class ToolReturned:
+    session_id: str
+    call_id: str
+    name: str
+    text: str
+    is_error: bool
+    type: Literal["tool_returned"] = "tool_returned"
+
+
+@dataclass(frozen=True, slots=True)
+class Waiting:
+    """Other requests hold the room that this one needs under `ceiling`."""
+
+    session_id: str
+    ceiling: str
+    type: Literal["waiting"] = "waiting"
+
+
+@dataclass(frozen=True, slots=True)
+class CapLowered:
+    """The request goes out with a lower output cap, to fit what is left under `ceiling`."""
+
+    session_id: str
+    ceiling: str
+    max_output_tokens: int
+    type: Literal["cap_lowered"] = "cap_lowered"
+
+
+@dataclass(frozen=True, slots=True)
+class Retrying:
+    """An attempt failed, and any text that it streamed is void. `model` is the one to be tried next."""
+
+    session_id: str
+    model: str
+    attempt: int
+    reason: str
+    delay_seconds: float
+    type: Literal["retrying"] = "retrying"
+
+
+@dataclass(frozen=True, slots=True)
+class Compacted:
+    """Older messages were replaced by a lossy summary. The sizes are estimates."""
+
+    session_id: str
+    estimated_tokens_before: int
+    estimated_tokens_after: int
+    type: Literal["compacted"] = "compacted"
+
+
+@dataclass(frozen=True, slots=True)
+class Finished(Generic[Output]):
+    session_id: str
+    result: Result[Output]
+    type: Literal["finished"] = "finished"
+
+
+Event = (
+    Started
+    | TextDelta
+    | Replied
+    | ToolCalled
+    | ToolReturned
+    | Waiting
+    | CapLowered
+    | Retrying
+    | Compacted
+    | Finished[Any]
+)
+OnEvent = Callable[[Event], object]
+
+_LEAVE_SECONDS = 5
+
+
+class EventStream(Generic[Output]):
+    """The events of one run, which goes on whether or not they are read; unread text is merged.
+
+    The run belongs to the orchestrator's tasks, so the block may be entered and left anywhere. Leaving cancels it.
+    """
+
+    def __init__(self, tasks: Callable[[], TaskGroup], run: Callable[[OnEvent], Awaitable[Result[Output]]]) -> None:
+        self._tasks = tasks
+        self._run = run
+        self._unread: deque[Event] = deque()
+        self._unread_text: list[TextDelta] = []
+        self._doorbell = Doorbell()
+        self._scope = anyio.CancelScope()
+        self._entered = False
+        self._done = anyio.Event()
+        self._outcome: Result[Output] | Exception | None = None
+
+    async def __aenter__(self) -> Self:
+        if self._entered:
+            raise UsageError("A stream runs once. Call `session.stream()` again.")
+        self._tasks().start_soon(self._produce)
+        self._entered = True
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._scope.cancel()
+        with anyio.move_on_after(_LEAVE_SECONDS, shield=True):
+            await self._done.wait()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        self._check_entered()
+        while not (self._unread or self._unread_text):
+            if self._done.is_set():
+                if isinstance(self._outcome, Exception):
+                    raise self._outcome
+                raise StopAsyncIteration
+            await self._doorbell.wait()
+        if not self._unread:
+            self._merge_text()
+        return self._unread.popleft()
+
+    async def result(self) -> Result[Output]:
+        """Wait for the run to end."""
+        self._check_entered()
+        await self._done.wait()
+        if isinstance(self._outcome, Result):
+            return self._outcome
+        raise self._outcome or UsageError("The stream was left before its run ended, so it has no result.")
+
+    def _check_entered(self) -> None:
+        if not self._entered:
+            raise UsageError("Open the stream first: `async with session.stream(...) as events:`.")
+
+    async def _produce(self) -> None:
+        try:
+            with self._scope:
+                self._outcome = await self._run(self._push)
+        except Exception as error:
+            self._outcome = error
+        finally:
+            self._done.set()
+            self._doorbell.ring()
+
+    def _push(self, event: Event) -> None:
+        if isinstance(event, TextDelta):
+            self._unread_text.append(event)
+        else:
+            self._merge_text()
+            self._unread.append(event)
+        self._doorbell.ring()
+
+    def _merge_text(self) -> None:
+        if deltas := self._unread_text:
+            self._unread.append(TextDelta(deltas[0].session_id, "".join(delta.text for delta in deltas)))
+            self._unread_text = []

@@ -1,0 +1,64 @@
+"""A session's transcript in memory, kept in step with the items that the record has for it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from actors.context.history import History, messages_of
+from actors.context.transcript import Compacted, Item, Transcript, decode_item
+from actors.errors import UnverifiedRecord
+from actors.messages import Message, Prompt, Reply
+from orchestrator.record import sessions
+from orchestrator.record.sessions import SessionRow
+from orchestrator.record.sql import Sql
+
+
+@dataclass(slots=True)
+class Journal:
+    """`length` counts the session's own items. `shared` is the history that it was forked with."""
+
+    transcript: Transcript = field(default_factory=Transcript)
+    shared: History | None = None
+    length: int = 0
+    prompted: bool = False
+    reply_position: int = -1
+
+    def absorb(self, position: int, item: Item) -> None:
+        """An item may arrive twice, from the run that wrote it and from the record."""
+        if position > self.length:
+            raise UnverifiedRecord(f"item {self.length} of the transcript is missing")
+        if position == self.length:
+            self.transcript.apply(item)
+            self.length += 1
+            if isinstance(item, Reply):
+                self.reply_position = position
+            elif isinstance(item, Prompt):
+                self.prompted = True
+
+    def absorb_stored(self, stored: Iterable[tuple[int, bytes]]) -> None:
+        for position, body in stored:
+            if position >= self.length:
+                self.absorb(position, decode_item(body))
+
+    def snapshot(self) -> "Journal":
+        return replace(self, transcript=replace(self.transcript, call_states=dict(self.transcript.call_states)))
+
+    def fork(self) -> "Journal":
+        return Journal(self.snapshot().transcript, self.transcript.history)
+
+
+def load_journal(sql: Sql, row: SessionRow) -> Journal:
+    transcript = Transcript()
+    for body in sessions.inherited_items(sql, row):
+        transcript.apply(decode_item(body))
+    journal = Journal(transcript, transcript.history)
+    journal.absorb_stored(sessions.items(sql, row.id, 0))
+    return journal
+
+
+def load_messages(sql: Sql, row: SessionRow) -> list[Message]:
+    """Every message, those that compaction replaced included."""
+    transcript = Transcript()
+    for body in (*sessions.inherited_items(sql, row), *(body for _, body in sessions.items(sql, row.id, 0))):
+        if not isinstance(item := decode_item(body), Compacted):
+            transcript.apply(item)
+    return messages_of(transcript.history)

@@ -1,0 +1,43 @@
+"""Sessions as a list shows them."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+
+from actors.cost import Cost
+from orchestrator.engine import Engine
+from orchestrator.record import sessions
+
+
+@dataclass(frozen=True, slots=True)
+class SessionInfo:
+    """`state` is new, running, interrupted, erased, or the outcome of the last run."""
+
+    id: str
+    parent_id: str | None
+    key: str | None
+    created_at: datetime
+    agent: str
+    title: str
+    state: str
+    reason: str | None
+    cost: Cost
+
+
+async def list_sessions(engine: Engine, parent_id: str | None, limit: int | None) -> list[SessionInfo]:
+    listed = await engine.adapters.record.read(partial(sessions.listed, parent=parent_id, limit=limit))
+    statements = await engine.statements([(each.row.tree, each.row.id) for each in listed])
+    return [
+        SessionInfo(
+            each.row.id,
+            each.row.parent,
+            each.row.key,
+            datetime.fromtimestamp(each.row.created_at_us // 1_000_000, UTC),
+            each.row.agent,
+            each.title,
+            each.state,
+            each.reason,
+            statement.cost,
+        )
+        for each, statement in zip(listed, statements, strict=True)
+    ]

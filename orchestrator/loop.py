@@ -1,0 +1,153 @@
+"""The agent loop: assemble, ask, run tools, repeat."""
+
+from functools import partial
+from typing import Any
+
+import anyio
+
+from actors.context.actor import UnderPressure
+from actors.context.history import History, newest_first
+from actors.errors import UsageError
+from actors.messages import Prompt, Reply, ToolResults
+from orchestrator import stops
+from orchestrator.asking import Answered, Asker, ContextOverflow, Question
+from orchestrator.briefing import brief
+from orchestrator.compacting import Compactor
+from orchestrator.events import Started
+from orchestrator.output import InvalidOutput, OutputType
+from orchestrator.record import sessions
+from orchestrator.result import Stopped
+from orchestrator.run import Run
+from orchestrator.tools.calls import Calls
+
+MAX_FAILED_TURNS = 6
+MAX_OUTPUT_RETRIES = 2
+GO_ON = Prompt("Your reply was cut short. Go on from exactly where it stopped.", automatic=True)
+
+
+async def run_agent(run: Run, prompt: Prompt | None, once: bool, deps: object, output: OutputType[Any] | None) -> None:
+    await Loop(run, deps, output).go(None if once and run.journal.prompted else prompt)
+
+
+class Loop:
+    def __init__(self, run: Run, deps: object, output: OutputType[Any] | None) -> None:
+        self._run = run
+        self._output = output
+        self._asker = Asker(run, run.agent.models)
+        self._compactor = Compactor(run, self._asker)
+        self._calls = Calls(run, deps)
+        self._output_retries = 0
+
+    async def go(self, prompt: Prompt | None) -> None:
+        """Returns when the agent has answered. Every other ending raises `Stopped`."""
+        run, agent = self._run, self._run.agent
+        with anyio.move_on_after(agent.max_seconds):
+            await self._begin(prompt)
+            turns = failed_turns = 0
+            while not self._has_answer():
+                if turns == agent.max_turns:
+                    raise stops.limit_reached(run.id, "max_turns", turns)
+                if agent.max_tokens and self._asker.tokens >= agent.max_tokens:
+                    raise stops.limit_reached(run.id, "max_tokens", agent.max_tokens)
+                answered = await self._ask()
+                turns += 1
+                if answered.reply.calls:
+                    await self._calls.run(self._asker.target().window_tokens, fresh=True)
+                self._check(answered)
+                failed_turns = failed_turns + 1 if self._all_calls_failed() else 0
+                if failed_turns == MAX_FAILED_TURNS:
+                    message = f"Every tool call failed for {failed_turns} turns in a row. See the session's messages."
+                    raise Stopped("failed", "repeated_tool_errors", message)
+            return
+        raise stops.limit_reached(run.id, "max_seconds", agent.max_seconds or 0)
+
+    async def _begin(self, prompt: Prompt | None) -> None:
+        run = self._run
+        if prompt is None and run.transcript.history is None:
+            raise UsageError(f"Session {run.id} has nothing to continue. Give it a prompt.")
+        window_tokens = self._asker.target().window_tokens
+        run.emit(Started(run.id, prompt.text if prompt else None))
+        self._calls.close_inherited()
+        if prompt:
+            await self._calls.drop_open()
+        if briefing := await brief(run.kit, run.transcript, prompt, window_tokens):
+            run.add(briefing)
+        self._preamble = run.kit.preamble(run.transcript.briefing)
+        if prompt:
+            if not run.journal.prompted:
+                run.write(partial(sessions.set_title, session_id=run.id, title=prompt.text[:80]))
+            run.add(prompt)
+        else:
+            run.text = _answer_text(run.transcript.history)
+            await self._calls.run(window_tokens, fresh=False)
+
+    async def _ask(self) -> Answered:
+        run, compactor = self._run, self._compactor
+        overflowed = False
+        while True:
+            history, position = run.transcript.history, run.journal.length
+            assert history is not None
+            if history.message != GO_ON:
+                run.text = ""
+            try:
+                answered = await self._asker.ask(
+                    Question(self._preamble, history, lambda reply: reply, False, compactor.threshold_tokens())
+                )
+            except ContextOverflow:
+                if overflowed or not await compactor.compact(self._preamble, overflowed=True):
+                    raise
+                overflowed = True
+                continue
+            if isinstance(answered, UnderPressure):
+                await compactor.compact(self._preamble)
+                continue
+            run.journal.absorb(position, answered.reply)
+            run.text += answered.reply.text
+            run.streamed.clear()
+            return answered
+
+    def _check(self, answered: Answered) -> None:
+        if answered.closed:
+            raise answered.closed
+        if answered.reply.stop == "length":
+            if answered.lowered_by:
+                raise stops.out_of_money(self._run.id, answered.lowered_by)
+            raise stops.limit_reached(self._run.id, "max_output_tokens", self._asker.target().max_output_tokens)
+        if answered.reply.stop == "error":
+            raise Stopped("failed", "provider_error", "The provider ended the reply early. Resume to go on.")
+
+    def _has_answer(self) -> bool:
+        """Whether the last message is a finished answer. A reply that is not gets the prompt that it needs."""
+        run = self._run
+        last = run.transcript.history and run.transcript.history.message
+        if not isinstance(last, Reply):
+            return False
+        if last.stop == "refusal":
+            raise Stopped("failed", "refusal", "The model or its provider refused to answer. Change the prompt.")
+        if last.stop != "end":
+            run.add(GO_ON)
+            return False
+        try:
+            run.output = self._output.parse(run.text) if self._output else None
+        except InvalidOutput as error:
+            run.add(Prompt(str(error), automatic=True))
+            self._output_retries += 1
+            if self._output_retries > MAX_OUTPUT_RETRIES:
+                raise Stopped("failed", "invalid_output", f"The answer never matched its type. {error}") from None
+            return False
+        return True
+
+    def _all_calls_failed(self) -> bool:
+        last = self._run.transcript.history and self._run.transcript.history.message
+        return isinstance(last, ToolResults) and all(result.is_error for result in last.results)
+
+
+def _answer_text(history: History | None) -> str:
+    """The last reply, with the cut replies that it continues."""
+    parts = []
+    for node in newest_first(history):
+        if isinstance(node.message, Reply):
+            parts.append(node.message.text)
+        elif node.message != GO_ON:
+            break
+    return "".join(reversed(parts))

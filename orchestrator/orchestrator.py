@@ -1,0 +1,238 @@
+"""The orchestrator: it owns the actors and the record, and is where sessions start."""
+
+import resource
+from contextlib import AsyncExitStack
+from functools import partial
+from typing import Any, Self, overload
+
+import anyio
+
+from actors.budget.accounts import UNVERIFIED
+from actors.budget.asks import SetAllowance, Tighten
+from actors.budget.entries import Period
+from actors.context.transcript import Transcript
+from actors.errors import ShuttingDown, UnverifiedRecord, UsageError
+from actors.messages import clean_text
+from actors.money import Dollars, parse_usd
+from actors.ports import Pricing, Trust
+from orchestrator import approvals, log
+from orchestrator.agent import Agent, check_count
+from orchestrator.allowance import Allowance
+from orchestrator.approvals import Approval
+from orchestrator.context_report import ContextReport, report_context
+from orchestrator.engine import Adapters, Engine, ProviderPool
+from orchestrator.home import PathArg, find_home
+from orchestrator.journal import Journal
+from orchestrator.listing import SessionInfo, list_sessions
+from orchestrator.opening import Place, check_agent, check_key, open_session, optional_usd, record_agent
+from orchestrator.pricing.cards import load_pricing
+from orchestrator.pricing.keys import load_trust
+from orchestrator.providers.pool import Providers
+from orchestrator.recipe import Recipe, unseal_recipe
+from orchestrator.record import sessions
+from orchestrator.record.location import find_record
+from orchestrator.record.sessions import SessionRow
+from orchestrator.record.sql import Database
+from orchestrator.replay import Replay, replay
+from orchestrator.result import Output
+from orchestrator.seat import Seat
+from orchestrator.session import Session
+from orchestrator.stops import ALLOWANCE_PREFIX
+from orchestrator.tools.tool import Deps
+
+
+class Orchestrator:
+    """Use it with `async with`; inside, from any task. It installs no signal handler and keeps no global state.
+
+    `max_in_flight` bounds the requests to each provider, and by default fits the limit on open files. Past `max_runs`
+    at once, a new run raises `Overloaded`. Leaving waits up to `drain_seconds` for what is in flight.
+    """
+
+    def __init__(
+        self,
+        *,
+        home: PathArg | None = None,
+        record: PathArg | Database | None = None,
+        pricing: Pricing | None = None,
+        trust: Trust | None = None,
+        providers: ProviderPool | None = None,
+        drain_seconds: float = 30,
+        max_in_flight: int | None = None,
+        max_runs: int = 20_000,
+    ) -> None:
+        check_count("max_in_flight", max_in_flight)
+        check_count("max_runs", max_runs)
+        if not (isinstance(drain_seconds, int | float) and drain_seconds >= 0):
+            raise UsageError(f"drain_seconds must be a number, zero or more. Got {drain_seconds!r}.")
+        self._home = find_home(home)
+        self._given = (record, pricing, trust, providers)
+        self._drain_seconds = drain_seconds
+        self._max_in_flight = max_in_flight or _default_max_in_flight()
+        self._max_runs = max_runs
+        self._running: Engine | None = None
+        self._stack = AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        if self._running:
+            raise UsageError("This orchestrator is already open. Share it between tasks, or make another.")
+        record, pricing, trust, providers = self._given
+        trust = trust or load_trust(self._home)
+        pricing = pricing or load_pricing(self._home, trust)
+        adapters = Adapters(self._home, find_record(record, self._home), trust, pricing, providers or Providers())
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(_close, adapters)
+            await adapters.record.open()
+            self._stack = stack.pop_all()
+        tasks = await self._stack.enter_async_context(anyio.create_task_group())
+        self._running = Engine(adapters, tasks, self._max_in_flight, self._max_runs)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        """The block's own exception is kept from the task group, so that it comes out unwrapped."""
+        engine = self._engine
+        async with self._stack:
+            with anyio.CancelScope(shield=True):
+                try:
+                    await self.drain()
+                finally:
+                    engine.stop()
+                    self._running = None
+                    await engine.stopped()
+
+    async def drain(self) -> None:
+        """Admit nothing more, and wait up to `drain_seconds`. Runs end as `cancelled`, and can be resumed."""
+        await self._engine.drain(self._drain_seconds)
+
+    async def start(
+        self,
+        agent: Agent[Deps, Output],
+        *,
+        max_usd: Dollars | None = None,
+        key: str | None = None,
+        allowance: Allowance | None = None,
+        history: str | None = None,
+    ) -> Session[Deps, Output]:
+        """A new session. With a `key` it is get-or-create. `history` is the id of a session to go on from."""
+        max_microusd = optional_usd(max_usd)
+        if allowance is not None and not isinstance(allowance, Allowance):
+            raise UsageError("allowance takes what `await orch.allowance(key, max_usd=...)` gives.")
+        above = allowance.id if allowance else None
+        place, journal = Place(above, above), Journal()
+        if history is not None:
+            old = await self._find(history)
+            statement = await self._engine.statement(old.tree, old.id)
+            if max_microusd is None and allowance is None and (statement.ceilings or statement is UNVERIFIED):
+                raise UsageError(
+                    f"Session {old.id} had a ceiling, so going on from it needs a new one: give --max-usd."
+                )
+            base = await Seat(self._engine, old, ()).journal()
+            place, journal = Place(above, above, None, old.id, base.length), base.fork()
+        row, report = await open_session(self._engine, agent, place, max_microusd, key)
+        seat = Seat(self._engine, row, report.lineage, journal if report.created else None)
+        return _said(Session(seat, agent, report.statement, report.created, max_microusd), max_microusd)
+
+    @overload
+    async def resume(
+        self, session_id: str, agent: Agent[Deps, Output], *, max_usd: Dollars | None = None
+    ) -> Session[Deps, Output]: ...
+    @overload
+    async def resume(
+        self, session_id: str, agent: None = None, *, max_usd: Dollars | None = None
+    ) -> Session[Any, Any]: ...
+    async def resume(
+        self, session_id: str, agent: Agent[Any, Any] | None = None, *, max_usd: Dollars | None = None
+    ) -> Session[Any, Any]:
+        """A recorded session. `max_usd` can only tighten its ceiling. With no agent, the recorded settings are used."""
+        engine, max_microusd = self._engine, optional_usd(max_usd)
+        row = await self._find(session_id)
+        try:
+            report = await engine.consult(row.tree, row.id, None if max_microusd is None else Tighten(max_microusd))
+            if agent is None:
+                agent = (await self.recipe(row.id)).build()
+            else:
+                check_agent(agent)
+                await record_agent(engine, row, agent)
+        except UnverifiedRecord as error:
+            damaged = Seat(engine, row, (row.id,), damage=str(error))
+            return Session(damaged, agent or Agent(row.agent), UNVERIFIED, False, None)
+        return _said(
+            Session(Seat(engine, row, report.lineage), agent, report.statement, False, max_microusd), max_microusd
+        )
+
+    async def recipe(self, session_id: str) -> Recipe:
+        """The settings that the session's agent was recorded with."""
+        row = await self._find(session_id)
+        body = await self._engine.adapters.record.read(partial(sessions.recipe, seal=row.recipe))
+        return unseal_recipe(row.recipe, body, self._engine.adapters.trust)
+
+    async def allowance(self, key: str, *, max_usd: Dollars, period: Period | None = "month") -> Allowance:
+        """Get or create a ceiling for `start(allowance=)`. A new `max_usd` is recorded, and applies at once."""
+        check_key(key)
+        if period not in ("month", "day", None):
+            raise UsageError(f'period must be "month", "day" or None. Got {period!r}.')
+        account = ALLOWANCE_PREFIX + key
+        await self._engine.consult(account, account, SetAllowance(parse_usd(max_usd), period))
+        return Allowance(account, key, period, self._engine)
+
+    async def sessions(self, *, parent: str | None = None, limit: int | None = 100) -> list[SessionInfo]:
+        """The newest sessions that have no parent, or the children of `parent`, oldest first."""
+        check_count("limit", limit)
+        return await list_sessions(self._engine, parent and (await self._find(parent)).id, limit)
+
+    async def replay(self, session_id: str, *, trust: bool = True) -> Replay:
+        """Verify the session's whole tree and work its cost out again. Without trust the cost is unverified."""
+        row = await self._find(session_id)
+        return await replay(self._engine, row.tree, row.id, self._engine.adapters.trust if trust else None)
+
+    async def context(self, agent: Agent[Any, Any]) -> ContextReport:
+        """The context that a new session of this agent would begin with."""
+        return await report_context(self._engine, agent, Transcript())
+
+    async def approvals(self, session_id: str | None = None) -> list[Approval]:
+        """The calls that wait for a decision: all, or those of one session and its descendants."""
+        session_id = session_id and (await self._find(session_id)).id
+        return await self._engine.adapters.record.read(partial(approvals.pending, session_id=session_id))
+
+    async def decide(self, approval: Approval | str, *, approve: bool, note: str = "") -> Approval:
+        """The session's next `run()` follows the decision. The model is told the `note` of a denial."""
+        if not isinstance(approve, bool):
+            raise UsageError(f"approve must be True or False. Got {approve!r}.")
+        approval_id = approval.id if isinstance(approval, Approval) else clean_text(approval).replace("\0", "")
+        decide = partial(
+            approvals.decide,
+            approval_id=approval_id,
+            decision="approved" if approve else "denied",
+            note=clean_text(note),
+        )
+        return await self._engine.adapters.record.transact(decide)
+
+    @property
+    def _engine(self) -> Engine:
+        if self._running is None:
+            raise ShuttingDown("The orchestrator is not open. Use it inside `async with Orchestrator() as orch:`.")
+        return self._running
+
+    async def _find(self, session_id: str) -> SessionRow:
+        if not isinstance(session_id, str):
+            raise UsageError(f"Expected a session's id, such as session.id. Got a {type(session_id).__name__}.")
+        return await self._engine.adapters.record.read(partial(sessions.find, session_id=session_id.strip().lower()))
+
+
+def _said(session: Session[Deps, Output], asked_microusd: int | None) -> Session[Deps, Output]:
+    if session.notice and asked_microusd is not None:
+        log.warn("ceiling_kept", session=session.id, notice=session.notice)
+    return session
+
+
+def _default_max_in_flight() -> int:
+    """Most of the process's file descriptors, leaving the rest to tools and the application."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return 10_000 if limit == resource.RLIM_INFINITY else max(1, min(10_000, limit * 3 // 4 - 16))
+
+
+async def _close(adapters: Adapters) -> None:
+    with anyio.CancelScope(shield=True):
+        try:
+            await adapters.providers.aclose()
+        finally:
+            await adapters.record.aclose()

@@ -1,0 +1,62 @@
+"""What a caller gives as a prompt, checked and made into a message."""
+
+import base64
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from actors.errors import UsageError
+from actors.messages import TIERS, Image, Prompt, Tier, clean_text
+from orchestrator.home import PathArg
+from orchestrator.output import OutputType
+
+MAX_PROMPT_CHARACTERS = 16_000_000
+MAX_IMAGE_BYTES = 20 * 1024 * 1024
+MAX_IMAGES = 100
+
+ImageArg = PathArg | bytes
+
+_MEDIA_TYPES = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF8": "image/gif"}
+
+
+def make_prompt(text: str, images: Sequence[ImageArg], output: OutputType[Any] | None, tier: Tier) -> Prompt:
+    """The output's schema goes here and not in the system prompt, so that the cached prefix stays the same."""
+    check_prompt(text)
+    if tier not in TIERS:
+        raise UsageError(f"trust must be one of {', '.join(TIERS)}. Got {tier!r}.")
+    if isinstance(images, str | bytes | os.PathLike):
+        images = [images]
+    if len(images) > MAX_IMAGES:
+        raise UsageError(f"A prompt takes at most {MAX_IMAGES} images. Send the rest in another turn.")
+    text = f"{text}\n\n{output.instruction}" if output else text
+    return Prompt(clean_text(text), tuple(map(_read_image, images)), tier)
+
+
+def check_prompt(text: object) -> None:
+    if not isinstance(text, str):
+        raise UsageError(f"A prompt must be a string. Got a {type(text).__name__}.")
+    if not text or text.isspace():
+        raise UsageError("The prompt is empty. Write one, or leave it out to continue the session.")
+    if len(text) > MAX_PROMPT_CHARACTERS:
+        raise UsageError(f"A prompt can have at most {MAX_PROMPT_CHARACTERS:,} characters. Give it as a file to read.")
+
+
+def _read_image(image: ImageArg) -> Image:
+    if isinstance(image, bytes):
+        name, data = "The image", image
+    else:
+        name = os.fspath(image)
+        try:
+            with Path(image).expanduser().open("rb") as file:
+                data = file.read(MAX_IMAGE_BYTES + 1)
+        except OSError as error:
+            raise UsageError(f"Can't read the image {name}: {error.strerror}.") from None
+    if len(data) > MAX_IMAGE_BYTES:
+        raise UsageError(f"{name} is larger than {MAX_IMAGE_BYTES // 2**20} MiB. Scale it down.")
+    media_type = next((kind for start, kind in _MEDIA_TYPES.items() if data.startswith(start)), None)
+    if data[:4] + data[8:12] == b"RIFFWEBP":
+        media_type = "image/webp"
+    if media_type is None:
+        raise UsageError(f"{name} is not a PNG, JPEG, GIF or WebP image. Convert it to one.")
+    return Image(media_type, base64.b64encode(data).decode())

@@ -1,0 +1,140 @@
+"""An agent's settings as plain data, so that another process can build the agent again.
+
+A stored recipe names an endpoint, code to import and permissions, so it is sealed like the ledger.
+"""
+
+import importlib
+import os
+import sys
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import orjson
+
+from actors.codec import Decoder
+from actors.errors import OrchestratorError, UnverifiedRecord, UsageError
+from actors.messages import Tier, clean_text
+from actors.ports import Trust
+from orchestrator.agent import Agent
+from orchestrator.workspace import Workspace
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Recipe:
+    """Either `model`, or `agent` as MODULE:NAME, imported from `import_folder`. Other fields, where set, override it.
+
+    `needs_python` marks an agent that was built in code, with parts that no recipe can name.
+    """
+
+    model: str | None = None
+    agent: str | None = None
+    import_folder: str | None = None
+    needs_python: bool = False
+    instructions: str | None = None
+    base_url: str | None = None
+    max_output_tokens: int | None = None
+    max_turns: int | None = None
+    max_tokens: int | None = None
+    max_seconds: float | None = None
+    context_window: int | None = None
+    fallback: tuple[str, ...] = ()
+    settings: dict[str, Any] = field(default_factory=dict)
+    compaction_model: str | None = None
+    folder: str | None = None
+    allow: tuple[str, ...] = ()
+    workspace_trust: Tier = "workspace"
+    delegate: bool = False
+    memory: bool = False
+    mcp_config: str | None = None
+    output_schema: dict[str, Any] | None = None
+
+    def build(self) -> Agent[Any, Any]:
+        if self.needs_python:
+            raise UsageError(
+                "This session's agent was built in Python, with parts that can't be recorded. "
+                "Pass the agent again: --agent MODULE:NAME, or `orch.resume(id, agent)`."
+            )
+        if not (self.agent or self.model):
+            raise UsageError("Name a model with --model, such as anthropic:claude-sonnet-4-5, or use --agent.")
+        agent = _import_agent(self.agent, self.import_folder) if self.agent else Agent(self.model or "")
+        changes: dict[str, Any] = {name: value for name in _PLAIN if (value := getattr(self, name)) not in (None, ())}
+        if self.output_schema is not None:
+            changes["output"] = self.output_schema
+        if self.compaction_model:
+            changes["compaction"] = replace(agent.compaction, model=self.compaction_model)
+        if self.folder:
+            changes["workspace"] = Workspace(self.folder, allow=self.allow, trust=self.workspace_trust)
+        return replace(
+            agent,
+            **changes,
+            settings=replace(agent.settings, **self.settings),
+            tools=(*agent.tools, *self._tools()),
+            sources=(*agent.sources, *self._sources()),
+            recipe=self,
+        )
+
+    def _tools(self) -> list[Any]:
+        from orchestrator.tools.delegate import delegate
+        from orchestrator.tools.mcp import load_mcp_servers
+
+        servers = load_mcp_servers(self.mcp_config) if self.mcp_config else ()
+        return [*servers, delegate()] if self.delegate else [*servers]
+
+    def _sources(self) -> list[Any]:
+        from orchestrator.sources.memory import Memory
+
+        return [Memory(scope=self.folder or "default")] if self.memory else []
+
+
+_PLAIN = (
+    "model",
+    "instructions",
+    "base_url",
+    "max_output_tokens",
+    "max_turns",
+    "max_tokens",
+    "max_seconds",
+    "context_window",
+    "fallback",
+)
+_decode: Decoder[Recipe] = Decoder(Recipe, "the recorded settings")
+
+
+def recipe_of(agent: Agent[Any, Any]) -> Recipe:
+    if agent.recipe:
+        return agent.recipe
+    plain = Agent[Any, Any](agent.model)
+    in_code = ("output", "workspace", "settings", "retry", "compaction")
+    if agent.tools or agent.sources or agent.fallback or any(getattr(agent, n) != getattr(plain, n) for n in in_code):
+        return Recipe(model=agent.model, needs_python=True)
+    recipe = Recipe(**{name: getattr(agent, name) for name in _PLAIN})
+    return replace(recipe, instructions=clean_text(agent.instructions), fallback=())
+
+
+def seal_recipe(recipe: Recipe, trust: Trust) -> tuple[str, bytes]:
+    body = orjson.dumps(recipe)
+    return trust.seal(b"recipe" + body), body
+
+
+def unseal_recipe(seal: str, body: bytes, trust: Trust) -> Recipe:
+    if not trust.verify(b"recipe" + body, seal):
+        raise UnverifiedRecord("the recorded settings don't match their seal")
+    return _decode(body)
+
+
+def _import_agent(reference: str, folder: str | None) -> Agent[Any, Any]:
+    module_name, _, name = reference.rpartition(":")
+    if not module_name or not name:
+        raise UsageError(f"--agent takes MODULE:NAME, such as app.agents:support. Got {reference!r}.")
+    module_name = module_name.removesuffix(".py").removeprefix("./").replace(os.sep, ".")
+    if folder and folder not in sys.path:
+        sys.path.insert(0, folder)
+    try:
+        agent = getattr(importlib.import_module(module_name), name)
+    except OrchestratorError:
+        raise
+    except Exception as error:
+        raise UsageError(f"Can't load {reference}: {type(error).__name__}: {error}. Check MODULE:NAME.") from error
+    if not isinstance(agent, Agent):
+        raise UsageError(f"{reference} is a {type(agent).__name__}. --agent must name an Agent.")
+    return agent

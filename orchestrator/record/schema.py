@@ -1,0 +1,54 @@
+"""The record's tables, and the version that names their shape and the JSON inside them."""
+
+from actors.errors import RecordError
+
+FORMAT_VERSION = 1
+
+# Text from users, models and tools is stored as {bytes}, since PostgreSQL's text can't hold NUL.
+_TABLES = """
+CREATE TABLE record_format (version INTEGER NOT NULL);
+
+CREATE TABLE ledger (
+    tree TEXT NOT NULL, seq BIGINT NOT NULL, body {bytes} NOT NULL, seal TEXT NOT NULL,
+    PRIMARY KEY (tree, seq)
+);
+
+CREATE TABLE checkpoints (
+    tree TEXT NOT NULL, part TEXT NOT NULL, seq BIGINT NOT NULL, body {bytes} NOT NULL, seal TEXT NOT NULL,
+    PRIMARY KEY (tree, part)
+);
+
+CREATE TABLE sessions (
+    id TEXT PRIMARY KEY, tree TEXT NOT NULL, parent TEXT, key TEXT, created_at_us BIGINT NOT NULL,
+    base TEXT, base_length INTEGER NOT NULL, agent TEXT NOT NULL, recipe TEXT NOT NULL,
+    title {bytes}, owner TEXT, outcome TEXT, reason TEXT, erased INTEGER NOT NULL DEFAULT 0
+);
+CREATE INDEX sessions_by_parent ON sessions (parent, created_at_us);
+
+CREATE TABLE recipes (seal TEXT PRIMARY KEY, body {bytes} NOT NULL);
+
+CREATE TABLE transcripts (
+    session TEXT NOT NULL, position INTEGER NOT NULL, body {bytes} NOT NULL,
+    PRIMARY KEY (session, position)
+);
+
+CREATE TABLE approvals (
+    id TEXT PRIMARY KEY, session TEXT NOT NULL, tool TEXT NOT NULL, arguments {bytes} NOT NULL,
+    asked_at_ms BIGINT NOT NULL, decision TEXT, note {bytes}
+);
+CREATE INDEX approvals_pending ON approvals (asked_at_ms) WHERE decision IS NULL;
+"""
+
+
+def statements(bytes_type: str) -> list[str]:
+    """What makes an empty database a record."""
+    tables = _TABLES.format(bytes=bytes_type).split(";")[:-1]
+    return [*tables, f"INSERT INTO record_format VALUES ({FORMAT_VERSION})"]
+
+
+def check_version(version: object, where: str) -> None:
+    if version != FORMAT_VERSION:
+        raise RecordError(
+            f"The record at {where} has format {version!r}, and this release reads format {FORMAT_VERSION}. "
+            "It was left untouched. Upgrade actor-orchestrator to open it."
+        )

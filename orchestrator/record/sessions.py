@@ -1,0 +1,133 @@
+"""Sessions and their transcripts, as rows. None of this is sealed but the recipe: money is in the ledger."""
+
+from dataclasses import astuple, dataclass
+
+from actors.errors import UnverifiedRecord
+from orchestrator.errors import NotFound, SessionBusy
+from orchestrator.record.sql import Row, Sql, as_bytes
+
+_COLUMNS = "id, tree, parent, key, created_at_us, base, base_length, agent, recipe"
+_INSERT = f"INSERT INTO sessions ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
+
+
+@dataclass(frozen=True, slots=True)
+class SessionRow:
+    """Its history begins with the first `base_length` items of session `base`. `recipe` is its settings' seal."""
+
+    id: str
+    tree: str
+    parent: str | None
+    key: str | None
+    created_at_us: int
+    base: str | None
+    base_length: int
+    agent: str
+    recipe: str
+
+
+@dataclass(frozen=True, slots=True)
+class Listed:
+    row: SessionRow
+    title: str
+    state: str
+    reason: str | None
+
+
+def create(sql: Sql, row: SessionRow) -> None:
+    if row.key is None:
+        sql.defer(_INSERT, [getattr(row, name) for name in row.__slots__])
+    elif not sql.execute(f"{_INSERT} ON CONFLICT DO NOTHING", astuple(row)):
+        raise UnverifiedRecord(f"session {row.id} is in the record, but its account is missing from the ledger")
+
+
+def find(sql: Sql, session_id: str) -> SessionRow:
+    rows = sql.query(f"SELECT {_COLUMNS} FROM sessions WHERE id = ?", (session_id,)) if session_id.isprintable() else ()
+    if not rows:
+        raise NotFound(f"No session {session_id[:80]!r} is in the record. List them with: orchestrator sessions")
+    return SessionRow(*rows[0])
+
+
+def listed(sql: Sql, parent: str | None, limit: int | None = None) -> list[Listed]:
+    """A session's children, oldest first, or with no parent the newest sessions that have none."""
+    select = f"SELECT {_COLUMNS}, title, owner, outcome, reason, erased FROM sessions WHERE parent"
+    if parent is None:
+        rows = sql.query(f"{select} IS NULL ORDER BY created_at_us DESC LIMIT ?", (limit or 2**31,))
+    else:
+        rows = sql.query(f"{select} = ? ORDER BY created_at_us LIMIT ?", (parent, limit or 2**31))
+    return [_listed(sql, row) for row in rows]
+
+
+def _listed(sql: Sql, row: Row) -> Listed:
+    title, owner, outcome, reason, erased = row[9:]
+    if owner:
+        outcome, reason = "running" if sql.is_alive(owner) else "interrupted", None
+    state = "erased" if erased else outcome or "new"
+    return Listed(SessionRow(*row[:9]), as_bytes(title or b"").decode(errors="replace"), state, reason)
+
+
+def claim(sql: Sql, session_id: str) -> None:
+    """Mark the session as running. A claim of our own is stale: this process knows what it runs."""
+    rows = sql.query("SELECT owner, erased FROM sessions WHERE id = ?", (session_id,))
+    if not rows or rows[0][1]:
+        raise NotFound(f"Session {session_id} has been erased. Start a new one.")
+    if (owner := rows[0][0]) not in (None, sql.owner) and sql.is_alive(owner):
+        raise SessionBusy(f"Session {session_id} is running in another process. Wait for it, or fork it.")
+    sql.execute("UPDATE sessions SET owner = ? WHERE id = ?", (sql.owner, session_id))
+
+
+def release(sql: Sql, session_id: str, owner: str | None, outcome: str | None, reason: str | None) -> None:
+    """With no `outcome`, the last one stands."""
+    sql.defer(
+        "UPDATE sessions SET owner = NULL, reason = CASE WHEN CAST(? AS TEXT) IS NULL THEN reason ELSE ? END, "
+        "outcome = coalesce(?, outcome) WHERE id = ? AND owner = ?",
+        (outcome, reason, outcome, session_id, owner or sql.owner),
+    )
+
+
+def set_title(sql: Sql, session_id: str, title: str) -> None:
+    sql.defer("UPDATE sessions SET title = ? WHERE id = ? AND erased = 0", (title.encode(), session_id))
+
+
+def save_recipe(sql: Sql, seal: str, body: bytes) -> None:
+    sql.defer("INSERT INTO recipes VALUES (?, ?) ON CONFLICT DO NOTHING", (seal, body))
+
+
+def set_agent(sql: Sql, session_id: str, agent: str, recipe: str) -> None:
+    sql.execute("UPDATE sessions SET agent = ?, recipe = ? WHERE id = ?", (agent, recipe, session_id))
+
+
+def recipe(sql: Sql, seal: str) -> bytes:
+    rows = sql.query("SELECT body FROM recipes WHERE seal = ?", (seal,))
+    return as_bytes(rows[0][0]) if rows else b""
+
+
+def append_item(sql: Sql, session_id: str, owner: str, position: int, body: bytes) -> None:
+    """Safe to repeat. A run that has lost its lock writes only while no one else has taken the session."""
+    if owner == sql.owner or sql.query("SELECT 1 FROM sessions WHERE id = ? AND owner = ?", (session_id, owner)):
+        sql.defer("INSERT INTO transcripts VALUES (?, ?, ?) ON CONFLICT DO NOTHING", (session_id, position, body))
+
+
+def items(sql: Sql, session_id: str, start: int, end: int = 2**31 - 1) -> list[tuple[int, bytes]]:
+    rows = sql.query(
+        "SELECT position, body FROM transcripts WHERE session = ? AND position >= ? AND position < ? ORDER BY position",
+        (session_id, start, end),
+    )
+    return [(position, as_bytes(body)) for position, body in rows]
+
+
+def inherited_items(sql: Sql, row: SessionRow) -> list[bytes]:
+    """The history that a session began with, oldest first. It stops at a session that has been erased."""
+    stretches: list[list[bytes]] = []
+    seen = {row.id}
+    while row.base is not None and not is_erased(sql, row.base):
+        stretch = items(sql, row.base, 0, row.base_length)
+        if len(stretch) != row.base_length or row.base in seen:
+            raise UnverifiedRecord(f"part of the transcript of session {row.base} is missing")
+        seen.add(row.base)
+        stretches.append([body for _, body in stretch])
+        row = find(sql, row.base)
+    return [body for stretch in reversed(stretches) for body in stretch]
+
+
+def is_erased(sql: Sql, session_id: str) -> bool:
+    return bool(sql.query("SELECT 1 FROM sessions WHERE id = ? AND erased = 1", (session_id,)))

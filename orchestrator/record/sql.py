@@ -1,0 +1,112 @@
+"""What a database must offer to hold the record, and the kernel's `Transaction` on top of that."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
+
+from actors.ports import Sealed
+
+T = TypeVar("T")
+Row = Sequence[Any]
+
+
+class Connection(Protocol):
+    """An open transaction. Statements use `?` for their parameters, and failures raise `RecordError`."""
+
+    @property
+    def owner(self) -> str: ...
+
+    def is_alive(self, owner: str) -> bool: ...
+
+    def lock_trees(self, trees: Sequence[str]) -> Mapping[str, int]: ...
+
+    def query(self, statement: str, parameters: Row) -> Sequence[Row]: ...
+
+    def execute(self, statement: str, parameters: Row) -> int:
+        """Gives the number of rows changed."""
+
+    def execute_many(self, statement: str, rows: Sequence[Row]) -> None: ...
+
+
+class Sql:
+    """One transaction. Deferred statements go out in batches, before the next other statement or the commit."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.owner = connection.owner
+        self._connection = connection
+        self._deferred: dict[str, list[Row]] = {}
+        self._alive = {self.owner: True}
+
+    def query(self, statement: str, parameters: Row = ()) -> Sequence[Row]:
+        self.flush()
+        return self._connection.query(statement, parameters)
+
+    def execute(self, statement: str, parameters: Row = ()) -> int:
+        self.flush()
+        return self._connection.execute(statement, parameters)
+
+    def defer(self, statement: str, parameters: Row) -> None:
+        """Only for a write whose order among other deferred statements doesn't matter."""
+        self._deferred.setdefault(statement, []).append(parameters)
+
+    def flush(self) -> None:
+        deferred, self._deferred = self._deferred, {}
+        for statement, rows in deferred.items():
+            self._connection.execute_many(statement, rows)
+
+    def is_alive(self, owner: str) -> bool:
+        if owner not in self._alive:
+            self._alive[owner] = self._connection.is_alive(owner)
+        return self._alive[owner]
+
+    def lock_trees(self, trees: Sequence[str]) -> Mapping[str, int]:
+        return self._connection.lock_trees(trees) if trees else {}
+
+    def entries(self, tree: str, after_seq: int, limit: int) -> Sequence[Sealed]:
+        statement = "SELECT seq, body, seal FROM ledger WHERE tree = ? AND seq > ? ORDER BY seq LIMIT ?"
+        return [_sealed(row) for row in self._connection.query(statement, (tree, after_seq, limit))]
+
+    def append_entries(self, tree: str, entries: Iterable[Sealed]) -> None:
+        for entry in entries:
+            self.defer("INSERT INTO ledger VALUES (?, ?, ?, ?)", (tree, entry.seq, entry.body, entry.seal))
+
+    def checkpoint_part(self, tree: str, key: str) -> Sealed | None:
+        rows = self._connection.query(
+            "SELECT seq, body, seal FROM checkpoints WHERE tree = ? AND part = ?", (tree, key)
+        )
+        return _sealed(rows[0]) if rows else None
+
+    def save_checkpoint(self, tree: str, parts: Mapping[str, Sealed]) -> None:
+        for key, part in parts.items():
+            self.defer(
+                "INSERT INTO checkpoints VALUES (?, ?, ?, ?, ?) ON CONFLICT (tree, part) "
+                "DO UPDATE SET seq = excluded.seq, body = excluded.body, seal = excluded.seal",
+                (tree, key, part.seq, part.body, part.seal),
+            )
+
+
+def as_bytes(value: object) -> bytes:
+    """SQLite lets an edit change a column's type. What is in it is judged by its seal or its decoder."""
+    return value if isinstance(value, bytes) else str(value).encode()
+
+
+def _sealed(row: Row) -> Sealed:
+    return Sealed(row[0] if isinstance(row[0], int) else -1, as_bytes(row[1]), str(row[2]))
+
+
+class Database(Protocol):
+    """The kernel's `Record`, for the statements in this package."""
+
+    @property
+    def location(self) -> str:
+        """For messages; never a password."""
+
+    async def open(self) -> None:
+        """Make or check the tables, and take the lock that shows this orchestrator to be alive."""
+
+    async def transact(self, work: Callable[[Sql], T]) -> T:
+        """Run `work` once, in a thread, and commit durably. If it raises, nothing is written."""
+
+    async def read(self, work: Callable[[Sql], T]) -> T:
+        """Run `work` on one snapshot, in a thread, without holding up writers."""
+
+    async def aclose(self) -> None: ...

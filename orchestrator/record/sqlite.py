@@ -1,0 +1,150 @@
+"""The record in one SQLite file, which the processes of one machine may share."""
+
+import os
+import sqlite3
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import anyio
+import orjson
+
+from actors.errors import RecordError
+from orchestrator.record import schema
+from orchestrator.record.owner_files import OwnerFiles
+from orchestrator.record.sql import Row, Sql
+
+T = TypeVar("T")
+
+BUSY_SECONDS = 60
+
+
+class _Connection:
+    def __init__(self, path: Path, owners: OwnerFiles) -> None:
+        self._path = path
+        self._owners = owners
+        self.db = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        self.db.text_factory = lambda text: text.decode(errors="replace")
+        # asyncio's own cancellation can let go of the limiter while a thread still works.
+        self.lock = threading.Lock()
+        self.owner = ""
+
+    def is_alive(self, owner: str) -> bool:
+        return self._owners.is_alive(owner)
+
+    def lock_trees(self, trees: Sequence[str]) -> Mapping[str, int]:
+        """A writing transaction already has the whole file."""
+        statement = "SELECT value, (SELECT max(seq) FROM ledger WHERE tree = value) FROM json_each(?)"
+        rows = self.query(statement, (orjson.dumps(trees).decode(),))
+        return {tree: seq if isinstance(seq, int) else -(seq is not None) for tree, seq in rows}
+
+    def query(self, statement: str, parameters: Row) -> Sequence[Row]:
+        return self.db.execute(statement, parameters).fetchall()
+
+    def execute(self, statement: str, parameters: Row) -> int:
+        return self.db.execute(statement, parameters).rowcount
+
+    def execute_many(self, statement: str, rows: Sequence[Row]) -> None:
+        self.db.executemany(statement, rows)
+
+    @contextmanager
+    def transaction(self, mode: str) -> Iterator[None]:
+        with self.lock, _explained(self._path):
+            self.db.execute(f"BEGIN {mode}")
+            try:
+                yield
+                self.db.execute("COMMIT")
+            finally:
+                self.db.rollback()
+
+
+class SqliteRecord:
+    _writer: _Connection
+    _reader: _Connection
+
+    def __init__(self, path: Path) -> None:
+        self._path = path.resolve()
+        self._owners = OwnerFiles(self._path.with_name(f"{self._path.name}-owners"))
+        self._connections: list[_Connection] = []
+        self._writing = anyio.CapacityLimiter(1)
+        self._reading = anyio.CapacityLimiter(1)
+
+    @property
+    def location(self) -> str:
+        return str(self._path)
+
+    async def open(self) -> None:
+        await anyio.to_thread.run_sync(self._open, limiter=self._writing)
+
+    async def transact(self, work: Callable[[Sql], T]) -> T:
+        return await anyio.to_thread.run_sync(self._transact, work, limiter=self._writing)
+
+    async def read(self, work: Callable[[Sql], T]) -> T:
+        return await anyio.to_thread.run_sync(self._read, work, limiter=self._reading)
+
+    async def aclose(self) -> None:
+        await anyio.to_thread.run_sync(self._close, limiter=self._writing)
+
+    def _open(self) -> None:
+        with _explained(self._path):
+            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # Closing a descriptor drops the process's SQLite locks on that file, so an existing one is not opened.
+            if not self._path.exists():
+                os.close(os.open(self._path, os.O_CREAT | os.O_WRONLY, 0o600))
+            self._writer, self._reader = self._connect(), self._connect()
+            with self._owners.opening():
+                self._prepare(self._writer)
+            self._reader.db.execute("PRAGMA query_only = ON")
+
+    def _connect(self) -> _Connection:
+        self._connections.append(_Connection(self._path, self._owners))
+        return self._connections[-1]
+
+    def _prepare(self, writer: _Connection) -> None:
+        tables = {name for (name,) in writer.query("SELECT name FROM sqlite_master", ())}
+        if "record_format" in tables:
+            schema.check_version(writer.query("SELECT max(version) FROM record_format", ())[0][0], self.location)
+        elif tables:
+            raise RecordError(f"{self._path} is some other database. Point ORCHESTRATOR_RECORD at a new file.")
+        for pragma in ("journal_mode = WAL", "synchronous = FULL", "fullfsync = ON", "secure_delete = ON"):
+            writer.db.execute(f"PRAGMA {pragma}")
+        if not tables:
+            with writer.transaction("IMMEDIATE"):
+                for statement in schema.statements("BLOB"):
+                    writer.db.execute(statement)
+
+    def _transact(self, work: Callable[[Sql], T]) -> T:
+        with self._writer.transaction("IMMEDIATE"):
+            self._writer.owner = self._owners.current()
+            sql = Sql(self._writer)
+            result = work(sql)
+            sql.flush()
+            return result
+
+    def _read(self, work: Callable[[Sql], T]) -> T:
+        with self._reader.transaction("DEFERRED"):
+            self._reader.owner = self._writer.owner
+            return work(Sql(self._reader))
+
+    def _close(self) -> None:
+        for connection in reversed(self._connections):
+            with connection.lock:
+                connection.db.close()
+        self._owners.release()
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.Error, OSError) as error:
+        name = getattr(error, "sqlite_errorname", "")
+        if name.startswith(("SQLITE_NOTADB", "SQLITE_CORRUPT")):
+            advice = "Restore it from a copy, or point ORCHESTRATOR_RECORD at a new file."
+        elif name.startswith("SQLITE_BUSY"):
+            advice = f"Another program has kept it locked for {BUSY_SECONDS} seconds; close that, then resume."
+        else:
+            advice = "Check that its disk has room and its folder can be written, then resume."
+        raise RecordError(f"The record at {path} can't be used: {error}. {advice}") from error

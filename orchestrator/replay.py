@@ -1,0 +1,61 @@
+"""Folding a tree's whole ledger again, from its first entry, with the amounts that were stored."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from actors.budget.accounts import UNVERIFIED
+from actors.budget.book import Book, Chain
+from actors.budget.entries import Entry
+from actors.budget.ledger import Ledger
+from actors.cost import Cost
+from actors.errors import UnverifiedRecord
+from actors.ports import Trust
+from actors.usage import NO_USAGE, Usage
+from orchestrator.engine import Engine, now_ms
+from orchestrator.record.sql import Sql
+
+Visit = Callable[[Entry, Ledger], object]
+
+
+@dataclass(frozen=True, slots=True)
+class Replay:
+    """`entries` counts those of the whole tree. `problem` says why the cost is `unverified_record`, if it is."""
+
+    session_id: str
+    entries: int
+    cost: Cost
+    usage: Usage
+    problem: str | None
+
+
+async def replay(engine: Engine, tree: str, account: str, trust: Trust | None, visit: Visit | None = None) -> Replay:
+    """`visit` sees each entry just after the ledger has, in the record's thread."""
+    if trust:
+        await engine.statement(tree, account)  # Records the holds of dead processes as lost.
+    chain, ledger, at_ms = Chain(tree, trust), Ledger(), now_ms()
+    try:
+        while not await engine.adapters.record.read(partial(_fold_page, chain, ledger, account, trust, visit)):
+            pass
+        statement = ledger.statement(account, at_ms)
+    except UnverifiedRecord as error:
+        return Replay(account, chain.seq, UNVERIFIED.cost, NO_USAGE, str(error))
+    if trust is None:
+        return Replay(account, chain.seq, UNVERIFIED.cost, statement.usage, "the seals were not checked")
+    return Replay(account, chain.seq, statement.cost, statement.usage, None)
+
+
+def _fold_page(chain: Chain, ledger: Ledger, account: str, trust: Trust | None, visit: Visit | None, sql: Sql) -> bool:
+    """True at the end, where the checkpoint is compared with the fold in the same snapshot."""
+    for entry in chain.read_page(sql):
+        ledger.apply(entry)
+        if visit:
+            visit(entry, ledger)
+    if sql.entries(chain.tree, chain.seq, 1):
+        return False
+    if trust:
+        book = Book(chain.tree, trust)
+        book.begin(sql, chain.seq)
+        if book.ledger.path(account) != ledger.path(account):
+            raise UnverifiedRecord("the checkpoint doesn't match the entries")
+    return True

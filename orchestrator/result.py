@@ -1,0 +1,119 @@
+"""How a run ended, and what the session has cost so far."""
+
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Generic, Literal
+
+from typing_extensions import TypeVar
+
+from actors.budget.accounts import CeilingState, ClosedReason, Statement
+from actors.cost import UnknownReason
+from actors.messages import Tier
+from actors.money import to_usd
+from actors.usage import Usage
+from orchestrator.approvals import Approval
+from orchestrator.errors import AwaitingApproval, BudgetExhausted, CostUnknown, RunCancelled, RunFailed, RunNotCompleted
+
+Output = TypeVar("Output", default=None)
+Output_co = TypeVar("Output_co", covariant=True, default=None)
+
+Outcome = Literal["completed", "failed", "budget_exhausted", "cost_unknown", "awaiting_approval", "cancelled"]
+
+_ERRORS: dict[Outcome, type[RunNotCompleted]] = {
+    "failed": RunFailed,
+    "budget_exhausted": BudgetExhausted,
+    "cost_unknown": CostUnknown,
+    "awaiting_approval": AwaitingApproval,
+    "cancelled": RunCancelled,
+}
+
+
+class Stopped(Exception):
+    """Ends a run early, from any depth of the loop. Callers get a `Result`, never this."""
+
+    def __init__(
+        self,
+        outcome: Outcome,
+        reason: str | None,
+        message: str | None,
+        stopped_by: str | None = None,
+        approvals: tuple[Approval, ...] = (),
+    ) -> None:
+        self.outcome = outcome
+        self.reason = reason
+        self.message = message
+        self.stopped_by = stopped_by
+        self.approvals = approvals
+
+
+@dataclass(frozen=True, slots=True)
+class Result(Generic[Output_co]):
+    """Cost and usage cover the session and its descendants so far.
+
+    `max_usd` is the session's own ceiling or, if it has none, the nearest above it. `message` says, for people, why
+    the run stopped and what to do. `tier` is the lowest of the text that the answer may derive from.
+    """
+
+    session_id: str
+    text: str
+    output: Output_co | None
+    outcome: Outcome
+    reason: str | None
+    message: str | None
+    usage: Usage
+    max_usd: Decimal | None
+    stopped_by: str | None
+    cost_usd: Decimal | None
+    cost_status: Literal["known", "unknown"]
+    cost_reason: UnknownReason | None
+    known_usd: Decimal
+    upper_bound_usd: Decimal | None
+    tier: Tier
+    approvals: tuple[Approval, ...]
+
+    def raise_for_outcome(self) -> None:
+        if self.outcome != "completed":
+            raise _ERRORS[self.outcome](self.reason, self)
+
+
+def make_result(
+    session_id: str, text: str, output: Output | None, stopped: Stopped | None, statement: Statement, tier: Tier
+) -> Result[Output]:
+    stopped = stopped or Stopped("completed", None, None)
+    cost = statement.cost
+    return Result(
+        session_id=session_id,
+        text=text,
+        output=output,
+        outcome=stopped.outcome,
+        reason=stopped.reason,
+        message=stopped.message,
+        usage=statement.usage,
+        max_usd=to_usd(statement.ceilings[0].max_microusd) if statement.ceilings else None,
+        stopped_by=stopped.stopped_by,
+        cost_usd=cost.usd,
+        cost_status=cost.status,
+        cost_reason=cost.reason,
+        known_usd=cost.known_usd,
+        upper_bound_usd=cost.upper_bound_usd,
+        tier=tier,
+        approvals=stopped.approvals,
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Ceiling:
+    """A ceiling at one moment. `spent_usd` is what counts against it for good, write-offs included."""
+
+    id: str
+    max_usd: Decimal
+    spent_usd: Decimal
+    held_usd: Decimal
+    left_usd: Decimal
+    closed: ClosedReason | None
+
+    @classmethod
+    def of(cls, state: CeilingState) -> "Ceiling":
+        amounts = (state.max_microusd, state.charged_microusd, state.held_microusd, state.left_microusd)
+        maximum, spent, held, left = map(to_usd, amounts)
+        return cls(state.account, maximum, spent, held, left, state.closed)

@@ -1,0 +1,157 @@
+"""One run's hold on its session: claiming it, writing its transcript, telling its listener, and letting go."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import orjson
+
+from actors.budget.asks import Report, RunEnded, Write
+from actors.context.transcript import Item, Transcript
+from actors.errors import UnverifiedRecord
+from actors.messages import Reply, Tier, lowest
+from orchestrator import log
+from orchestrator.agent import Agent
+from orchestrator.events import Event, Finished, OnEvent
+from orchestrator.journal import Journal
+from orchestrator.record import sessions
+from orchestrator.record.sql import Sql
+from orchestrator.result import Result, Stopped, make_result
+from orchestrator.runs import Activity
+from orchestrator.seat import Seat
+from orchestrator.stops import cancelled, unverified
+from orchestrator.tools.toolbox import Kit
+
+if TYPE_CHECKING:
+    from orchestrator.session import Session
+
+
+class Run:
+    """`text` and `output` are what the result will say, however the run ends."""
+
+    __slots__ = (
+        "_activity", "_on_event", "_seat", "agent", "engine", "id", "journal", "kit", "nested", "on_answering",
+        "output", "owner", "session", "streamed", "text", "tree",
+    )  # fmt: skip
+    kit: Kit
+
+    def __init__(
+        self,
+        seat: Seat,
+        session: "Session[Any, Any]",
+        on_event: OnEvent | None,
+        on_answering: Callable[[], None] | None = None,
+    ) -> None:
+        self.engine = engine = seat.engine
+        self.id = seat.row.id
+        self.tree = seat.row.tree
+        self.session = session
+        self.agent: Agent[Any, Any] = session.agent
+        self.journal = Journal()
+        self.on_answering = on_answering
+        self.owner = ""
+        self.text = ""
+        self.streamed: list[str] = []
+        self.output: object = None
+        self._seat = seat
+        self._on_event = on_event
+        # Work that a running session hands down is as old as that session's run.
+        above = next(filter(None, map(engine.runs.running, seat.lineage[1:])), None)
+        self.nested = above is not None
+        self._activity = Activity(seat.lineage, above.rank if above else next(engine.ranks))
+
+    @property
+    def rank(self) -> int:
+        return self._activity.rank
+
+    @property
+    def transcript(self) -> Transcript:
+        return self.journal.transcript
+
+    @property
+    def tier(self) -> Tier:
+        return lowest(self.transcript.tier, self.kit.tier) if hasattr(self, "kit") else self.transcript.tier
+
+    @property
+    def is_watched(self) -> bool:
+        return self._on_event is not None
+
+    async def perform(self, body: Callable[["Run"], Awaitable[None]], *, records_outcome: bool = True) -> Result[Any]:
+        runs = self.engine.runs
+        runs.claim(self.id, self._activity)
+        stopped: Stopped | None = None
+        recorded: tuple[str | None, str | None] = ("cancelled", "cancelled")
+        with runs.tracking(self._activity):
+            try:
+                stopped = await self._attempt(body)
+                recorded = (stopped.outcome, stopped.reason) if stopped else ("completed", None)
+            except Exception:
+                recorded = (None, None)
+                raise
+            finally:
+                self._let_go(*recorded if records_outcome else (None, None))
+            statement = await self.engine.statement(self.tree, self.id)
+        result = make_result(self.id, self.text + "".join(self.streamed), self.output, stopped, statement, self.tier)
+        self.emit(Finished(self.id, result))
+        return result
+
+    def cancel(self, reason: str) -> None:
+        self._activity.cancel(reason)
+
+    def add(self, item: Item) -> None:
+        """Append to the transcript. It is durable before the run's next request, without a commit of its own."""
+        position = self.journal.length
+        self.write(partial(self._store, position, orjson.dumps(item)))
+        self.journal.absorb(position, item)
+
+    def keeper(self, as_item: Callable[[Reply], Item | None]) -> Callable[[Sql, Reply], None]:
+        """Stores the coming reply at the transcript's next position, in the transaction that books its cost."""
+        position = self.journal.length
+
+        def keep(sql: Sql, reply: Reply) -> None:
+            if item := as_item(reply):
+                self._store(position, orjson.dumps(item), sql)
+
+        return keep
+
+    def write(self, work: Callable[[Sql], object]) -> None:
+        self.engine.post(Write(work))
+
+    async def consult(self, work: Callable[[Sql], object] | None = None) -> Report:
+        return await self.engine.consult(self.tree, self.id, None, work)
+
+    def emit(self, event: Event) -> None:
+        if self._on_event:
+            try:
+                self._on_event(event)
+            except Exception as error:  # It may be called from an actor, which a listener must not bring down.
+                log.warn("on_event_failed", session=self.id, error=repr(error))
+
+    async def _attempt(self, body: Callable[["Run"], Awaitable[None]]) -> Stopped | None:
+        try:
+            with self._activity.scope:
+                self.journal = await self._seat.journal()
+                self.owner, stored = (await self.consult(partial(self._claim, self.journal.length))).worked
+                self.journal.absorb_stored(stored)
+                self.kit = await self.engine.toolbox.kit(self.agent)
+                await body(self)
+                return None
+        except Stopped as stopped:
+            return stopped.with_traceback(None)
+        except UnverifiedRecord as error:
+            return unverified(self.id, str(error))
+        return cancelled(self.id, self._activity.cancelled_because or "cancelled")
+
+    def _claim(self, known_length: int, sql: Sql) -> tuple[str, list[tuple[int, bytes]]]:
+        sessions.claim(sql, self.id)
+        return sql.owner, sessions.items(sql, self.id, known_length)
+
+    def _store(self, position: int, body: bytes, sql: Sql) -> None:
+        sessions.append_item(sql, self.id, self.owner, position, body)
+
+    def _let_go(self, outcome: str | None, reason: str | None) -> None:
+        """Only posts, so a cancelled caller waits for nothing. A later claim queues behind these messages."""
+        self.engine.runs.release(self.id)
+        if self.engine.is_open:
+            self.write(partial(sessions.release, session_id=self.id, owner=self.owner, outcome=outcome, reason=reason))
+            self.engine.post(RunEnded(self.tree, self.id))

@@ -1,0 +1,72 @@
+"""The runs and fan-outs under way in one orchestrator."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import anyio
+
+from orchestrator.errors import Overloaded, SessionBusy
+
+
+@dataclass(slots=True, eq=False)
+class Activity:
+    """`lineage` is the session's account and those above it."""
+
+    lineage: tuple[str, ...]
+    rank: int = 0
+    scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+    cancelled_because: str | None = None
+
+    def cancel(self, reason: str) -> None:
+        self.cancelled_because = self.cancelled_because or reason
+        self.scope.cancel()
+
+
+class Runs:
+    def __init__(self, max_runs: int) -> None:
+        self._max_runs = max_runs
+        self._running: dict[str, Activity] = {}
+        self._activities: set[Activity] = set()
+        self._none_left = anyio.Event()
+
+    @property
+    def room(self) -> int:
+        return self._max_runs - len(self._running)
+
+    def running(self, session_id: str) -> Activity | None:
+        return self._running.get(session_id)
+
+    def check_room(self) -> None:
+        if self.room <= 0:
+            raise Overloaded(f"{self._max_runs:,} runs are under way already. Try again later, or raise max_runs.")
+
+    def claim(self, session_id: str, activity: Activity) -> None:
+        if session_id in self._running:
+            raise SessionBusy(f"Session {session_id} is already running. Wait for it, cancel it, or fork it.")
+        self._running[session_id] = activity
+
+    def release(self, session_id: str) -> None:
+        del self._running[session_id]
+
+    @contextmanager
+    def tracking(self, activity: Activity) -> Iterator[None]:
+        """Closing waits for a tracked activity, and cancelling a session above it reaches it."""
+        self._activities.add(activity)
+        try:
+            yield
+        finally:
+            self._activities.remove(activity)
+            if not self._activities:
+                self._none_left.set()
+
+    def cancel_under(self, session_id: str | None, reason: str) -> None:
+        for activity in self._activities:
+            if session_id is None or session_id in activity.lineage:
+                activity.cancel(reason)
+
+    async def wait_until_none(self) -> None:
+        while self._activities:
+            if self._none_left.is_set():
+                self._none_left = anyio.Event()
+            await self._none_left.wait()

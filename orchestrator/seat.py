@@ -1,0 +1,57 @@
+"""Where a session stands in its orchestrator: its row, its place in the tree, and its transcript once loaded."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from actors.budget.asks import Report
+from actors.errors import UnverifiedRecord
+from orchestrator.agent import Agent
+from orchestrator.engine import Engine
+from orchestrator.errors import NotFound
+from orchestrator.journal import Journal, load_journal
+from orchestrator.opening import Place, open_session
+from orchestrator.record import sessions
+from orchestrator.record.sessions import SessionRow
+from orchestrator.record.sql import Sql
+
+
+@dataclass(slots=True, eq=False)
+class Seat:
+    """`lineage` is the session's account and those above it. `damage` is why its ledger could not be verified."""
+
+    engine: Engine
+    row: SessionRow
+    lineage: tuple[str, ...]
+    loaded: Journal | None = None
+    damage: str | None = None
+
+    async def journal(self) -> Journal:
+        if self.damage:
+            raise UnverifiedRecord(self.damage)
+        if self.loaded is None:
+            journal = await self.engine.adapters.record.read(partial(load_journal, row=self.row))
+            self.loaded = self.loaded or journal
+        return self.loaded
+
+    async def current_journal(self) -> Journal:
+        """With what other handles and processes have added."""
+        journal = await self.journal()
+        report = await self.engine.consult(self.row.tree, self.row.id, None, partial(self._newer, journal.length))
+        journal.absorb_stored(report.worked)
+        return journal
+
+    async def child(
+        self, agent: Agent[Any, Any], account: str, base: Journal | None, max_microusd: int | None, key: str | None
+    ) -> tuple["Seat", Report]:
+        """A fork of `base`, or with none a fresh child, charged under `account`."""
+        row = self.row
+        journal = base.fork() if base else Journal()
+        place = Place(row.tree, account, row.id, row.id if base else None, base.length if base else 0)
+        child, report = await open_session(self.engine, agent, place, max_microusd, key)
+        return Seat(self.engine, child, report.lineage, journal if report.created else None), report
+
+    def _newer(self, known_length: int, sql: Sql) -> list[tuple[int, bytes]]:
+        if sessions.is_erased(sql, self.row.id):
+            raise NotFound(f"Session {self.row.id} has been erased. Start a new one.")
+        return sessions.items(sql, self.row.id, known_length)

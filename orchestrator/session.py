@@ -1,0 +1,263 @@
+"""A session: one conversation, its account, and the sessions below it."""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from decimal import Decimal
+from functools import partial
+from typing import Any, Generic, TypeVar, overload
+
+from actors.budget.accounts import Statement
+from actors.cost import Cost
+from actors.errors import UsageError
+from actors.messages import Message, Tier
+from actors.money import Dollars, format_usd, to_usd
+from orchestrator.agent import Agent
+from orchestrator.compacting import compact_now
+from orchestrator.context_report import ContextReport, report_context
+from orchestrator.events import EventStream, OnEvent
+from orchestrator.fan_out import FanOut, Task
+from orchestrator.journal import load_messages
+from orchestrator.listing import SessionInfo, list_sessions
+from orchestrator.loop import run_agent
+from orchestrator.opening import optional_usd
+from orchestrator.output import output_type
+from orchestrator.prompts import ImageArg, make_prompt
+from orchestrator.result import Ceiling, Output, Result
+from orchestrator.run import Run
+from orchestrator.seat import Seat
+from orchestrator.tools.tool import Deps
+
+T = TypeVar("T")
+D = TypeVar("D")
+Schema = Mapping[str, Any]
+
+
+class Session(Generic[Deps, Output]):
+    """A handle: the record has the session, and dropping the handle frees its memory.
+
+    `created` is False if a key or an id found it. `notice` then says if the recorded ceiling was kept.
+    """
+
+    __slots__ = ("_max_microusd", "_seat", "agent", "created", "notice")
+
+    def __init__(
+        self, seat: Seat, agent: Agent[Deps, Output], statement: Statement, created: bool, asked_microusd: int | None
+    ) -> None:
+        self._seat = seat
+        own = [ceiling.max_microusd for ceiling in statement.ceilings if ceiling.account == seat.row.id]
+        self._max_microusd = own[0] if own else None
+        self.agent = agent
+        self.created = created
+        self.notice: str | None = None
+        if own and asked_microusd != own[0]:
+            self.notice = f"The recorded ceiling of {format_usd(own[0])} stays."
+            if asked_microusd is not None:
+                self.notice += (
+                    f" It can't be raised; for a new one, run: orchestrator run --from {self.id} --max-usd USD"
+                )
+
+    def __repr__(self) -> str:
+        return f"<Session {self.id}>"
+
+    @property
+    def id(self) -> str:
+        return self._seat.row.id
+
+    @property
+    def max_usd(self) -> Decimal | None:
+        """The session's own ceiling when this handle was made. `ceilings()` gives all that apply now."""
+        return None if self._max_microusd is None else to_usd(self._max_microusd)
+
+    # fmt: off
+    @overload
+    async def run(
+        self, prompt: str | None = None, *, deps: Deps | None = None, output: None = None,
+        images: Sequence[ImageArg] = (), trust: Tier = "operator", once: bool = False, on_event: OnEvent | None = None,
+    ) -> Result[Output]: ...
+    @overload
+    async def run(
+        self, prompt: str | None = None, *, deps: Deps | None = None, output: type[T],
+        images: Sequence[ImageArg] = (), trust: Tier = "operator", once: bool = False, on_event: OnEvent | None = None,
+    ) -> Result[T]: ...
+    @overload
+    async def run(
+        self, prompt: str | None = None, *, deps: Deps | None = None, output: Schema,
+        images: Sequence[ImageArg] = (), trust: Tier = "operator", once: bool = False, on_event: OnEvent | None = None,
+    ) -> Result[Any]: ...
+    # fmt: on
+    async def run(
+        self,
+        prompt: str | None = None,
+        *,
+        deps: Deps | None = None,
+        output: type[Any] | Schema | None = None,
+        images: Sequence[ImageArg] = (),
+        trust: Tier = "operator",
+        once: bool = False,
+        on_event: OnEvent | None = None,
+    ) -> Result[Any]:
+        """Run the agent until it answers or is stopped. With no prompt, continue a cut turn or give the last answer.
+
+        `once` sends the prompt only if the session has had none, so code that restarts can repeat the call.
+        `on_event` is called for each event and must not block.
+        """
+        self._seat.engine.runs.check_room()
+        return await self._prepare(prompt, deps, output, images, trust, once)(on_event)
+
+    def stream(
+        self,
+        prompt: str | None = None,
+        *,
+        deps: Deps | None = None,
+        output: type[Any] | Schema | None = None,
+        images: Sequence[ImageArg] = (),
+        trust: Tier = "operator",
+        once: bool = False,
+    ) -> EventStream[Any]:
+        """`run`, as events: `async with session.stream(prompt) as events: async for event in events: ...`"""
+        self._seat.engine.runs.check_room()
+        return EventStream(self._seat.engine.tasks, self._prepare(prompt, deps, output, images, trust, once))
+
+    # fmt: off
+    @overload
+    async def fork(
+        self, *, agent: None = None, max_usd: Dollars | None = None, key: str | None = None
+    ) -> "Session[Deps, Output]": ...
+    @overload
+    async def fork(
+        self, *, agent: Agent[D, T], max_usd: Dollars | None = None, key: str | None = None
+    ) -> "Session[D, T]": ...
+    # fmt: on
+    async def fork(
+        self, *, agent: Agent[Any, Any] | None = None, max_usd: Dollars | None = None, key: str | None = None
+    ) -> "Session[Any, Any]":
+        """A child that begins with this session's history and spends from its ceiling. `key` makes it get-or-create."""
+        return await self._child(agent, max_usd, key, forked=True)
+
+    # fmt: off
+    @overload
+    async def spawn(
+        self, *, agent: None = None, max_usd: Dollars | None = None, key: str | None = None
+    ) -> "Session[Deps, Output]": ...
+    @overload
+    async def spawn(
+        self, *, agent: Agent[D, T], max_usd: Dollars | None = None, key: str | None = None
+    ) -> "Session[D, T]": ...
+    # fmt: on
+    async def spawn(
+        self, *, agent: Agent[Any, Any] | None = None, max_usd: Dollars | None = None, key: str | None = None
+    ) -> "Session[Any, Any]":
+        """`fork`, with no history."""
+        return await self._child(agent, max_usd, key, forked=False)
+
+    # fmt: off
+    @overload
+    async def fan_out(
+        self, prompts: Iterable[str], *, agent: None = None, output: None = None, deps: Deps | None = None,
+        max_usd: Dollars | None = None, max_usd_each: Dollars | None = None, concurrency: int | None = None,
+        fresh: bool = False, trust: Tier = "operator", key: str | None = None, on_event: OnEvent | None = None,
+    ) -> list[Result[Output]]: ...
+    @overload
+    async def fan_out(
+        self, prompts: Iterable[str], *, agent: Agent[D, T], output: None = None, deps: D | None = None,
+        max_usd: Dollars | None = None, max_usd_each: Dollars | None = None, concurrency: int | None = None,
+        fresh: bool = False, trust: Tier = "operator", key: str | None = None, on_event: OnEvent | None = None,
+    ) -> list[Result[T]]: ...
+    @overload
+    async def fan_out(
+        self, prompts: Iterable[str], *, agent: Agent[Any, Any] | None = None, output: type[T], deps: object = None,
+        max_usd: Dollars | None = None, max_usd_each: Dollars | None = None, concurrency: int | None = None,
+        fresh: bool = False, trust: Tier = "operator", key: str | None = None, on_event: OnEvent | None = None,
+    ) -> list[Result[T]]: ...
+    @overload
+    async def fan_out(
+        self, prompts: Iterable[str], *, agent: Agent[Any, Any] | None = None, output: Schema, deps: object = None,
+        max_usd: Dollars | None = None, max_usd_each: Dollars | None = None, concurrency: int | None = None,
+        fresh: bool = False, trust: Tier = "operator", key: str | None = None, on_event: OnEvent | None = None,
+    ) -> list[Result[Any]]: ...
+    # fmt: on
+    async def fan_out(
+        self,
+        prompts: Iterable[str],
+        *,
+        agent: Agent[Any, Any] | None = None,
+        output: type[Any] | Schema | None = None,
+        deps: object = None,
+        max_usd: Dollars | None = None,
+        max_usd_each: Dollars | None = None,
+        concurrency: int | None = None,
+        fresh: bool = False,
+        trust: Tier = "operator",
+        key: str | None = None,
+        on_event: OnEvent | None = None,
+    ) -> list[Result[Any]]:
+        """Run one fork for each prompt, as many at once as the ceiling allows, and give the results in order.
+
+        `max_usd` caps the group. `fresh` children have no history. With a `key`, a repeated call finds the same
+        children, and runs only what is unfinished.
+        """
+        if isinstance(prompts, str):
+            raise UsageError("fan_out takes a list of prompts. For one prompt, use fork() and run().")
+        agent, each = agent or self.agent, optional_usd(max_usd_each, "max_usd_each")
+        typed = _output_of(agent, output)
+        tasks = [Task(make_prompt(prompt, (), typed, trust), not fresh, each) for prompt in prompts]
+        fan_out = FanOut(self._seat, Session, agent, deps, typed, on_event)
+        return await fan_out.run(tasks, "fan_out:", key, optional_usd(max_usd), concurrency)
+
+    async def cancel(self) -> None:
+        """End this orchestrator's runs of the session and its descendants. Each returns as `cancelled`."""
+        self._seat.engine.runs.cancel_under(self.id, "cancelled")
+
+    async def cost(self) -> Cost:
+        """Of the session and its descendants so far."""
+        return (await self._statement()).cost
+
+    async def ceilings(self) -> list[Ceiling]:
+        """Every ceiling over the session, its own first."""
+        return [Ceiling.of(state) for state in (await self._statement()).ceilings]
+
+    async def messages(self) -> list[Message]:
+        """The whole conversation, with what it was forked from and what compaction has replaced."""
+        await self._statement()  # What this orchestrator has posted is durable after this.
+        return await self._seat.engine.adapters.record.read(partial(load_messages, row=self._seat.row))
+
+    async def children(self) -> list[SessionInfo]:
+        return await list_sessions(self._seat.engine, self.id, None)
+
+    async def context(self) -> ContextReport:
+        return await report_context(self._seat.engine, self.agent, (await self._seat.current_journal()).transcript)
+
+    async def compact(self, *, on_event: OnEvent | None = None) -> Result[None]:
+        """Replace the older messages with a lossy summary, which is metered like any request."""
+        return await Run(self._seat, self, on_event).perform(compact_now, records_outcome=False)
+
+    def _prepare(
+        self,
+        text: str | None,
+        deps: object,
+        output: type[Any] | Schema | None,
+        images: Sequence[ImageArg],
+        trust: Tier,
+        once: bool,
+    ) -> Callable[[OnEvent | None], Awaitable[Result[Any]]]:
+        typed = _output_of(self.agent, output)
+        if text is None and images:
+            raise UsageError("Images go with a prompt. Give one.")
+        prompt = None if text is None else make_prompt(text, images, typed, trust)
+        body = partial(run_agent, prompt=prompt, once=once, deps=deps, output=typed)
+        return lambda on_event: Run(self._seat, self, on_event).perform(body)
+
+    async def _child(
+        self, agent: Agent[Any, Any] | None, max_usd: Dollars | None, key: str | None, *, forked: bool
+    ) -> "Session[Any, Any]":
+        agent, max_microusd = agent or self.agent, optional_usd(max_usd)
+        base = await self._seat.current_journal() if forked else None
+        seat, report = await self._seat.child(agent, self.id, base, max_microusd, key)
+        return Session(seat, agent, report.statement, report.created, max_microusd)
+
+    async def _statement(self) -> Statement:
+        return await self._seat.engine.statement(self._seat.row.tree, self.id)
+
+
+def _output_of(agent: Agent[Any, Any], output: type[Any] | Schema | None) -> Any:
+    kind = agent.output if output is None else output
+    return None if kind is None else output_type(kind)

@@ -1,0 +1,62 @@
+"""Why a run stopped, in words that name the cause and the next step."""
+
+from actors.budget.judge import Refused
+from orchestrator.result import Stopped
+
+ALLOWANCE_PREFIX = "allowance:"
+
+
+def cancelled(session_id: str, reason: str) -> Stopped:
+    cause = "The orchestrator is shutting down" if reason == "shutting_down" else "The run was cancelled"
+    return Stopped("cancelled", reason, f"{cause}. To go on, run: orchestrator resume {session_id}")
+
+
+def unverified(session_id: str, damage: str) -> Stopped:
+    return Stopped(
+        "cost_unknown",
+        "unverified_record",
+        f"The record of session {session_id} can't be verified: {damage}. "
+        "Check that the HMAC key is the one that wrote it, or restore the record from a copy.",
+    )
+
+
+def limit_reached(session_id: str, limit: str, value: float) -> Stopped:
+    message = f"The run reached {limit} ({value:,}). To go on, run: orchestrator resume {session_id}"
+    return Stopped("budget_exhausted", limit, message)
+
+
+def out_of_money(session_id: str, ceiling: str | None) -> Stopped:
+    if ceiling and ceiling.startswith(ALLOWANCE_PREFIX):
+        advice = "Raise the allowance, or wait for its next period."
+    else:
+        advice = f"To go on under a new ceiling, run: orchestrator run --from {session_id} --max-usd USD"
+    message = f"Too little is left under the ceiling of {ceiling} for a whole reply. {advice}"
+    return Stopped("budget_exhausted", "max_usd", message, ceiling)
+
+
+def refused(session_id: str, refusal: Refused) -> Stopped:
+    """For a request that a ceiling turned away, or that closed one."""
+    ceiling, cause = refusal.stopped_by, f"{refusal.detail} " if refusal.detail else ""
+    match refusal.reason:
+        case "max_usd":
+            return out_of_money(session_id, ceiling)
+        case "shutting_down":
+            return cancelled(session_id, "shutting_down")
+        case "unverified_record":
+            return unverified(session_id, refusal.detail)
+        case "billing_evidence_missing":
+            what = "A request ended without usage"
+            advice = f"To reopen it, run: orchestrator reconcile {session_id}"
+        case "unpriced_usage":
+            what = "A request had usage that its card doesn't price"
+            advice = f"Sign a card that does; then, to reopen it, run: orchestrator reconcile {session_id}"
+        case "bound_exceeded":
+            what = "A provider billed more than a request's worst case"
+            advice = (
+                f"Check that it honours the output cap, then run: orchestrator run --from {session_id} --max-usd USD"
+            )
+        case _:
+            what = "A request was sent with no rate card"
+            advice = f"Sign one, then run: orchestrator run --from {session_id} --max-usd USD"
+    message = f"{cause}{what}, so the ceiling of {ceiling} is closed. {advice}"
+    return Stopped("cost_unknown", refusal.reason, message, ceiling)

@@ -1,0 +1,94 @@
+"""A tool with which the model hands work to sub-agents."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+from actors.context.estimate import clip
+from actors.errors import UsageError
+from actors.messages import lowest
+from actors.money import Dollars, parse_usd
+from orchestrator.agent import Agent, Model, check_count
+from orchestrator.fan_out import FanOut, Task
+from orchestrator.opening import optional_usd
+from orchestrator.prompts import make_prompt
+from orchestrator.result import Result
+from orchestrator.tools.calls import ApprovalsPending
+from orchestrator.tools.function import tool
+from orchestrator.tools.tool import Tool, ToolContext, ToolError, ToolOutput
+
+if TYPE_CHECKING:
+    from orchestrator.seat import Seat
+
+_GROUP_PREFIX = "delegate:"
+
+
+@dataclass(frozen=True)
+class SubTask:
+    prompt: str
+    fork: bool = False
+    max_usd: float | None = None
+
+
+def delegate(
+    *, model: str | Model | None = None, max_usd_each: Dollars | None = None, max_depth: int = 2, max_width: int = 8
+) -> Tool[Any]:
+    """Sub-agents are the calling agent again, with its permissions and no more. `model` may be a cheaper one."""
+    check_count("max_depth", max_depth)
+    check_count("max_width", max_width)
+    each_microusd = optional_usd(max_usd_each, "max_usd_each")
+    sub_agents: WeakKeyDictionary[Agent[Any, Any], Agent[Any, Any]] = WeakKeyDictionary()
+
+    def sub_agent(agent: Agent[Any, Any]) -> Agent[Any, Any]:
+        if model is None:
+            return agent
+        if agent not in sub_agents:
+            to = agent.related(model)
+            recipe = agent.recipe and replace(agent.recipe, model=to.name, base_url=to.base_url)
+            sub_agents[agent] = replace(agent, model=to.name, base_url=to.base_url, settings=to.settings, recipe=recipe)
+        return sub_agents[agent]
+
+    def as_task(task: SubTask, ctx: ToolContext[Any]) -> Task:
+        try:
+            asked = None if task.max_usd is None else parse_usd(round(task.max_usd, 6))
+            prompt = make_prompt(task.prompt, (), None, lowest(ctx.tier, "workspace"))
+        except UsageError as error:
+            raise ToolError(str(error)) from None
+        return Task(prompt, task.fork, min((usd for usd in (asked, each_microusd) if usd is not None), default=None))
+
+    # Idempotent because the children are keyed by the call: running it again finds them, and repeats no work.
+    @tool(name="delegate", idempotent=True)
+    async def hand_over(ctx: ToolContext[Any], tasks: list[SubTask]) -> ToolOutput:
+        """Hand tasks to sub-agents, which have your tools and run in parallel, and get their answers.
+
+        With fork true a sub-agent sees this conversation; otherwise it sees only its prompt. What they spend comes
+        out of your budget; max_usd limits one of them.
+        """
+        seat: Seat = ctx.session._seat
+        if sum(account.startswith(_GROUP_PREFIX) for account in seat.lineage) >= max_depth:
+            raise ToolError("Sub-agents can't be nested any deeper. Do this task yourself.")
+        journal = await seat.journal()
+        earlier = list(takewhile(lambda call: call.id != ctx.call_id, journal.transcript.calls))
+        width = len(tasks)
+        for call in earlier:
+            with suppress(ToolError):
+                width += len(hand_over.parse(call.arguments)["tasks"]) if call.name == "delegate" else 0
+        if not tasks or width > max_width:
+            raise ToolError(f"Give between 1 and {max_width} tasks in one turn. This call was not run.")
+        fan_out = FanOut(seat, type(ctx.session), sub_agent(ctx.session.agent), ctx.deps, None, None)
+        key = f"{journal.reply_position}/{len(earlier)}"
+        results = await fan_out.run([as_task(task, ctx) for task in tasks], _GROUP_PREFIX, key, None, None)
+        if waiting := [approval for result in results for approval in result.approvals]:
+            raise ApprovalsPending(waiting)
+        share = ctx.max_result_bytes // (2 * len(results))
+        text = "\n\n".join(clip(_describe(number, result), share) for number, result in enumerate(results, 1))
+        return ToolOutput(text, lowest(*(result.tier for result in results)))
+
+    return hand_over
+
+
+def _describe(number: int, result: Result[Any]) -> str:
+    ending = "" if result.outcome == "completed" else f" ({result.reason}); any text is partial"
+    return f"Task {number}: {result.outcome}{ending}\n{result.text}"
