@@ -133,6 +133,13 @@ def test_a_running_total_that_more_output_follows_is_not_final():
 def test_gemini_counts_are_final_only_once_the_body_ends():
     ending, _ = decode("gemini", *stream("gemini", "Hi"), interruption=Failure("stream_cut", ""))
     assert (type(ending), ending.reply.text) == (Lost, "Hi")
+    assert "broke off" in ending.failure.message
+
+
+def test_anthropic_blocks_that_share_an_index_stay_apart():
+    blocks = [*anthropic_call(0, "a", '{"x":1}'), *anthropic_call(0, "b", '{"x":2}')]
+    calls = decode("anthropic", sse(anthropic_start(), *blocks, *anthropic_end("tool_use")))[0].reply.calls
+    assert [call.arguments for call in calls] == ['{"x":1}', '{"x":2}']
 
 
 def test_usage_only_under_x_groq_is_read():

@@ -22,7 +22,8 @@ _STREAMED_FIELDS = {"thinking_delta": "thinking", "signature_delta": "signature"
 class AnthropicDecoder(Decoder):
     def __init__(self, origin: str, max_output_tokens: int) -> None:
         super().__init__(origin, max_output_tokens)
-        self._blocks: dict[int, Json] = {}
+        self._blocks: list[Json] = []
+        self._positions: dict[int, int] = {}  # Of the latest block with each index, in case a server reuses one.
         self._pieces: dict[tuple[int, str], list[str]] = {}
         self._counts: Json = {}
         self._counts_are_final = False
@@ -63,23 +64,22 @@ class AnthropicDecoder(Decoder):
             self._start_block(index, block)
 
     def _start_block(self, index: int, block: Json) -> None:
-        if index in self._blocks:
-            raise ValueError
-        self._blocks[index] = block
+        self._positions[index] = len(self._blocks)
+        self._blocks.append(block)
         if block["type"] == "text":
             self._say(block.get("text") or "")
         elif block["type"] in ("server_tool_use", "mcp_tool_use"):
             self._modifiers.add(f"server_tool={'mcp' if block['type'] == 'mcp_tool_use' else block.get('name')}")
 
     def _delta(self, index: int, delta: Json) -> None:
-        kind = delta["type"]
+        kind, position = delta["type"], self._positions[index]
         if kind == "text_delta":
             self._say(delta["text"])
-            self._pieces.setdefault((index, "text"), []).append(delta["text"])
+            self._pieces.setdefault((position, "text"), []).append(delta["text"])
         elif field := _STREAMED_FIELDS.get(kind):
-            self._pieces.setdefault((index, field), []).append(delta[field])
+            self._pieces.setdefault((position, field), []).append(delta[field])
         elif kind == "citations_delta":
-            block = self._blocks[index]
+            block = self._blocks[position]
             block["citations"] = block.get("citations") or []
             block["citations"].append(delta["citation"])
 
@@ -89,11 +89,11 @@ class AnthropicDecoder(Decoder):
             self._fail({"message": f"it stopped with {reason}"})
 
     def _content(self) -> tuple[Iterable[RawCall], object]:
-        for (index, field), pieces in self._pieces.items():
-            block = self._blocks.setdefault(index, {"type": "text"})
+        for (position, field), pieces in self._pieces.items():
+            block = self._blocks[position]
             block[field] = (block.get(field) or "") + "".join(pieces)
         calls, echoed = [], []
-        for block in self._blocks.values():
+        for block in self._blocks:
             arguments = block.pop("partial_json", "")
             if block["type"] == "tool_use":
                 calls.append((block.get("id"), block.get("name"), arguments or block.get("input")))

@@ -34,10 +34,8 @@ class _Call:
             return False
         if name != self.name or (call_id and self.id and call_id != self.id):
             return True
-        return arguments.startswith("{") and self._is_complete()
-
-    def _is_complete(self) -> bool:
-        return bool(self.arguments) and self.arguments[-1].endswith("}") and is_object("".join(self.arguments))
+        # Servers that give no id either send each call whole.
+        return arguments.startswith("{") and len(self.arguments) == 1 and is_object(self.arguments[0])
 
 
 class ChatDecoder(Decoder):

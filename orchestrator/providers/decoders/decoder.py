@@ -24,6 +24,7 @@ _NO_USAGE = Failure(
     "usage_missing",
     "The provider gave no final token counts for its reply, so the cost is unknown. Use a server that reports usage.",
 )
+_USAGE_CUT = Failure("usage_missing", "The stream broke off before its final token counts, so the cost is unknown.")
 
 RawCall = tuple[Any, Any, Any]  # id, name and arguments, as they came
 
@@ -167,7 +168,9 @@ class Decoder(ABC):
             return Lost(interruption or _CUT, None, request_id)
         reply = self._reply("error" if self._failure or self._stop is None else self._stop)
         if usage is None or not usage.is_evidence:
-            return Lost(self._failure or _NO_USAGE, None if self._failure else reply, request_id)
+            if self._failure:
+                return Lost(self._failure, None, request_id)
+            return Lost(_USAGE_CUT if interruption and not self._ended else _NO_USAGE, reply, request_id)
         modifiers = tuple(sorted(map(_name, self._modifiers)))
         return Metered(usage, reply, _name(self._model), modifiers, self._failure, request_id)
 
