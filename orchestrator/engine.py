@@ -61,6 +61,7 @@ class Engine:
         self.toolbox = Toolbox(adapters.home, adapters.record.location, tasks)
         self.runs = Runs(max_runs)
         self.draining = anyio.Event()
+        self.interrupted = False
         self._tasks = tasks
         self._metering = metering_actor(adapters.pricing, adapters.trust)
         self._supervisor = Supervisor(adapters.record, adapters.trust, self._metering, now_ms, max_in_flight)
@@ -121,6 +122,13 @@ class Engine:
         """Never the same twice, so that children list in the order in which they were made."""
         self._last_created_us = max(self._last_created_us + 1, time.time_ns() // 1_000)
         return self._last_created_us
+
+    def interrupt(self) -> None:
+        """For Ctrl-C: tools stop now, and a run that awaits a reply keeps it and goes no further."""
+        self.interrupted = True
+        self.draining.set()
+        self.post(Drain(Answer()))
+        self.runs.cancel_between_requests("shutting_down")
 
     async def drain(self, seconds: float) -> None:
         """Admit nothing more, give runs and requests `seconds` to end, then cancel the runs that remain."""

@@ -58,6 +58,8 @@ class Recipe:
             raise UsageError("Name a model with --model, such as anthropic:claude-sonnet-4-5, or use --agent.")
         agent = _import_agent(self.agent, self.import_folder) if self.agent else Agent(self.model or "")
         changes: dict[str, Any] = {name: value for name in _PLAIN if (value := getattr(self, name)) not in (None, ())}
+        if self.model and not same_provider(self.model, agent.model):
+            changes["base_url"] = self.base_url  # One provider's key must not go to another's endpoint.
         if self.output_schema is not None:
             changes["output"] = self.output_schema
         if self.compaction_model:
@@ -98,6 +100,10 @@ _PLAIN = (
     "fallback",
 )
 _decode: Decoder[Recipe] = Decoder(Recipe, "the recorded settings")
+
+
+def same_provider(model: str, other: str) -> bool:
+    return model.partition(":")[0].strip().lower() == other.partition(":")[0].strip().lower()
 
 
 def recipe_of(agent: Agent[Any, Any]) -> Recipe:

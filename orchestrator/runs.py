@@ -17,6 +17,7 @@ class Activity:
     rank: int = 0
     scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
     cancelled_because: str | None = None
+    in_request: bool = False
 
     def cancel(self, reason: str) -> None:
         self.cancelled_because = self.cancelled_because or reason
@@ -63,6 +64,11 @@ class Runs:
     def cancel_under(self, session_id: str | None, reason: str) -> None:
         for activity in self._activities:
             if session_id is None or session_id in activity.lineage:
+                activity.cancel(reason)
+
+    def cancel_between_requests(self, reason: str) -> None:
+        for activity in self._activities:
+            if not activity.in_request:
                 activity.cancel(reason)
 
     async def wait_until_none(self) -> None:

@@ -1,0 +1,188 @@
+"""The arguments that commands share: an agent's settings, a ceiling and a prompt."""
+
+import argparse
+import os
+import select
+import sys
+from dataclasses import replace
+from typing import Any
+
+from actors.errors import UsageError
+from actors.messages import TIERS, clean_text
+from actors.money import parse_usd
+from orchestrator.cli.output import note
+from orchestrator.output import read_schema
+from orchestrator.prompts import MAX_PROMPT_CHARACTERS, check_prompt
+from orchestrator.recipe import Recipe, same_provider
+
+_SETTINGS = ("temperature", "top_p", "stop", "reasoning_effort", "thinking_tokens", "timeout_seconds")
+_AS_GIVEN = (
+    "model",
+    "base_url",
+    "instructions",
+    "compaction_model",
+    "max_turns",
+    "max_output_tokens",
+    "max_tokens",
+    "max_seconds",
+    "context_window",
+    "workspace_trust",
+    "delegate",
+    "memory",
+)
+
+
+def add_agent_arguments(parser: argparse.ArgumentParser) -> None:
+    """Every default is None, so that `recipe_from` can tell what was given."""
+    add = parser.add_argument_group("agent").add_argument
+    add("--model", type=_name, help="PROVIDER:NAME, such as anthropic:claude-sonnet-4-5")
+    add("--agent", type=_name, metavar="MODULE:NAME", help="an Agent in your code; other flags override its settings")
+    add("--base-url", type=_name, metavar="URL", help="the provider's endpoint, as its own SDK takes it")
+    add("--instructions", type=clean_text, metavar="TEXT", help="the system prompt")
+    add("--output-schema", metavar="FILE", help="a JSON Schema that the answer must fit")
+    add("--mcp-config", metavar="FILE", help="an mcpServers file, whose servers give tools")
+    add("--fallback", type=_name, action="append", metavar="MODEL", help="used once retries are spent (repeatable)")
+    add("--compaction-model", type=_name, metavar="MODEL", help="writes the summaries of long histories")
+
+    add = parser.add_argument_group("workspace").add_argument
+    add("-C", dest="folder", metavar="DIR", help="a folder that the agent may read, list and search")
+    add("--allow", action="append", metavar="TOOLS", help="also any of write,edit,shell; or none")
+    add("--workspace-trust", type=str.lower, choices=TIERS, help="the tier of the folder's text (default: workspace)")
+    add("--delegate", action=argparse.BooleanOptionalAction, help="sub-agents (default: on in a workspace)")
+    add("--memory", action=argparse.BooleanOptionalAction, help="saved notes (default: on in a workspace)")
+
+    add = parser.add_argument_group("limits on each run").add_argument
+    add("--max-turns", type=int, metavar="N", help="replies (default: 200)")
+    add("--max-output-tokens", type=int, metavar="N", help="the cap on one reply (default: 8192)")
+    add("--max-tokens", type=int, metavar="N", help="input and output, over all replies")
+    add("--max-seconds", type=float, metavar="N", help="wall-clock time")
+    add("--timeout-seconds", type=float, metavar="N", help="for one request (default: 600)")
+    add("--context-window", type=int, metavar="N", help="tokens; lowers the card's window, or stands in for it")
+
+    add = parser.add_argument_group("sampling and reasoning (default: the provider's)").add_argument
+    add("--temperature", type=float, metavar="N")
+    add("--top-p", type=float, metavar="N")
+    add("--stop", type=clean_text, action="append", metavar="TEXT", help="end the reply here (repeatable)")
+    add("--reasoning-effort", type=_name, metavar="WORD", help="such as low, medium or high")
+    add("--thinking-tokens", type=int, metavar="N", help="a budget for reasoning; 0 turns it off")
+
+
+def add_ceiling_argument(
+    parser: argparse.ArgumentParser,
+    flag: str = "--max-usd",
+    help: str = "a ceiling on what the session and its descendants spend",
+) -> None:
+    """The value is checked, and stays the text that `max_usd=` takes."""
+
+    def dollars(text: str) -> str:
+        try:
+            parse_usd(text, "it")
+        except UsageError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+        return text
+
+    parser.add_argument(flag, type=dollars, metavar="USD", help=help)
+
+
+def add_prompt_argument(parser: argparse.ArgumentParser, help: str = "with none, or -, it is read from stdin") -> None:
+    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help=help)
+    parser.add_argument("--stdin", action="store_true", help="add what is piped in to the end of PROMPT")
+
+
+def recipe_from(arguments: argparse.Namespace, recorded: Recipe | None = None) -> Recipe:
+    """The recorded settings under those that were given. Another `--agent` starts afresh."""
+    recipe = recorded or Recipe()
+    if arguments.agent and arguments.agent != recipe.agent:
+        recipe = Recipe()
+    changes: dict[str, Any] = {}
+    if arguments.agent:
+        changes.update(agent=arguments.agent, import_folder=_absolute("."))
+    if arguments.model and recipe.model and not same_provider(arguments.model, recipe.model):
+        # One provider's key must not go to another's endpoint.
+        changes.update(base_url=None)
+    wants_workspace = arguments.allow or arguments.workspace_trust
+    if arguments.folder is not None or (wants_workspace and not recipe.folder):
+        changes.update(folder=_absolute("." if arguments.folder is None else arguments.folder))
+        if not recipe.folder:
+            changes.update(delegate=True, memory=True)
+    if arguments.allow:
+        words = ",".join(map(clean_text, arguments.allow)).lower().replace(",", " ").split()
+        changes.update(allow=() if words == ["none"] else tuple(dict.fromkeys(words)))
+    if arguments.fallback:
+        changes.update(fallback=tuple(arguments.fallback))
+    if arguments.mcp_config is not None:
+        changes.update(mcp_config=_absolute(arguments.mcp_config))
+    if arguments.output_schema is not None:
+        changes.update(output_schema=read_schema(arguments.output_schema))
+    changes.update(_given(arguments, _AS_GIVEN), settings=recipe.settings | _given(arguments, _SETTINGS))
+    return replace(recipe, **changes)
+
+
+def read_prompt(arguments: argparse.Namespace) -> str:
+    """`arguments.prompt`, or stdin if that is None or `-`.
+
+    Beside a prompt, stdin is read only on request: it may be a pipe that never closes, or a shell loop's own input.
+    """
+    prompt: str | None = arguments.prompt
+    if prompt is None and sys.stdin and sys.stdin.isatty():
+        raise UsageError('Give a prompt, as in "Say hello", or pipe one in.')
+    if prompt is None or prompt == "-":
+        prompt = read_stdin()
+    elif getattr(arguments, "stdin", False):
+        prompt = f"{prompt}\n\n{read_stdin()}"
+    elif hasattr(arguments, "stdin") and _is_piped():
+        note("stdin is not read beside a prompt. To add it to the prompt, pass --stdin.")
+    if not prompt.strip():
+        raise UsageError("The prompt is empty. Write one.")
+    check_prompt(prompt)
+    return clean_text(prompt)
+
+
+def read_stdin() -> str:
+    try:
+        data = sys.stdin.buffer.read(MAX_PROMPT_CHARACTERS + 1) if sys.stdin else b""
+    except OSError as error:
+        raise UsageError(f"Can't read stdin: {error.strerror}. Give the prompt as an argument.") from None
+    if len(data) > MAX_PROMPT_CHARACTERS:
+        raise UsageError(f"stdin has more than {MAX_PROMPT_CHARACTERS:,} bytes. Let the agent read it, with -C DIR.")
+    if b"\0" in data:
+        raise UsageError("stdin is not UTF-8 text. Save it as UTF-8; for a picture, use --image.")
+    text = data.decode("utf-8-sig", "replace").replace("\r\n", "\n").strip("\n")
+    if not text.strip():
+        raise UsageError("Nothing came on stdin. Pipe the prompt in, or give it as an argument.")
+    return text
+
+
+def _is_piped() -> bool:
+    """Whether stdin has bytes waiting. None is taken."""
+    try:
+        if sys.stdin.isatty():
+            return False
+        poll = select.poll()
+        poll.register(sys.stdin, select.POLLIN)
+        is_device = os.fstat(sys.stdin.fileno()).st_rdev != 0
+        return not is_device and any(events & select.POLLIN for _, events in poll.poll(0))
+    except (AttributeError, OSError):
+        return False
+
+
+def _given(arguments: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
+
+
+def _name(text: str) -> str:
+    if not text.strip() or not text.strip().isprintable():
+        raise argparse.ArgumentTypeError("it must be printable UTF-8 text, and not empty")
+    return text.strip()
+
+
+def _absolute(path: str) -> str:
+    if not path:
+        raise UsageError("A path is empty. Name a file or a folder.")
+    try:
+        absolute = os.path.realpath(os.path.expanduser(path))
+    except OSError:
+        raise UsageError("The current folder no longer exists. Change to another.") from None
+    if clean_text(absolute) != absolute:
+        raise UsageError(f"The path {absolute} is not UTF-8, so it can't be recorded. Rename it.")
+    return absolute

@@ -1,0 +1,139 @@
+"""Running a command inside an orchestrator: signals, the wait for usage, and the result that it ends with."""
+
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import replace
+from decimal import Decimal
+from typing import Any
+
+import anyio
+
+from orchestrator.cli.output import note, say, say_json
+from orchestrator.orchestrator import Orchestrator
+from orchestrator.result import Outcome, Result
+from orchestrator.serialise import to_json
+
+EXIT_CODES: dict[Outcome, int] = {
+    "completed": 0,
+    "failed": 1,
+    "budget_exhausted": 3,
+    "cost_unknown": 4,
+    "awaiting_approval": 5,
+    "cancelled": 130,
+}
+DRAIN_SECONDS = 30
+_LAST_WORD_SECONDS = 1
+
+
+def run_with_orchestrator(command: Callable[[Orchestrator], Awaitable[int]], **options: Any) -> int:
+    """The command's exit code. `options` go to `Orchestrator`.
+
+    Ctrl-C and SIGTERM end its runs as `cancelled` and wait for the usage of what is in flight; a second signal ends
+    that wait. A command that still hasn't returned is then cancelled, and this raises `KeyboardInterrupt`.
+    """
+    outcome = anyio.run(_run, command, {"drain_seconds": DRAIN_SECONDS} | options)
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome
+
+
+async def _run(command: Callable[[Orchestrator], Awaitable[int]], options: dict[str, Any]) -> int | BaseException:
+    outcome: int | BaseException = KeyboardInterrupt()
+    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+        async with Orchestrator(**options) as orch, anyio.create_task_group() as tasks:
+            working = anyio.CancelScope()
+            tasks.start_soon(_obey, signals, orch, options["drain_seconds"], working)
+            with working:
+                try:
+                    outcome = await command(orch)
+                except Exception as error:  # Raised as it is, not wrapped in a group.
+                    outcome = error
+            await orch.drain()
+            tasks.cancel_scope.cancel()
+    return outcome
+
+
+async def _obey(signals: AsyncIterator[int], orch: Orchestrator, seconds: float, working: anyio.CancelScope) -> None:
+    async def say_waiting() -> None:
+        await anyio.sleep(0.1)
+        note(f"Stopping. Waiting up to {seconds:g} s for the usage of requests in flight; Ctrl-C again stops waiting.")
+
+    async def stop(wait_seconds: float) -> None:
+        async with anyio.create_task_group() as slow:
+            if wait_seconds:
+                slow.start_soon(say_waiting)
+            await orch._engine.drain(wait_seconds)
+            slow.cancel_scope.cancel()
+        working.deadline = anyio.current_time() + _LAST_WORD_SECONDS
+
+    await anext(signals)
+    orch._engine.interrupt()
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(stop, seconds)
+        await anext(signals)
+        await stop(0)
+
+
+async def settled(orch: Orchestrator, results: Sequence[Result[Any]]) -> list[Result[Any]]:
+    """The results, with their cost once every request has ended. The orchestrator runs nothing after this."""
+    if all(result.cost_status == "known" for result in results):
+        return list(results)
+    engine = orch._engine
+    with anyio.CancelScope(shield=True):
+        if not engine.draining.is_set() and any(result.cost_reason == "usage_pending" for result in results):
+            note("Waiting for the usage of requests in flight.")
+        await orch.drain()
+        tree = (await orch._find(results[0].session_id)).tree
+        statements = await engine.statements([(tree, result.session_id) for result in results])
+    return [
+        replace(
+            result,
+            usage=statement.usage,
+            cost_usd=statement.cost.usd,
+            cost_status=statement.cost.status,
+            cost_reason=statement.cost.reason,
+            known_usd=statement.cost.known_usd,
+            upper_bound_usd=statement.cost.upper_bound_usd,
+        )
+        for result, statement in zip(results, statements, strict=True)
+    ]
+
+
+def exit_code(result: Result[Any]) -> int:
+    return EXIT_CODES[result.outcome]
+
+
+def print_result(result: Result[Any], output_format: str, *, streamed: bool = False) -> None:
+    """`streamed` says that the answer is on the screen already."""
+    if output_format == "json":
+        say_json(result)
+    elif output_format == "stream-json":
+        say_json({"session_id": result.session_id, "result": result, "type": "finished"})
+    else:
+        if not streamed and (answer := answer_of(result)):
+            say(answer, end="" if answer.endswith("\n") else "\n")
+        if result.outcome != "completed":
+            note(f"{ending_of(result)}: {result.message}")
+        note(cost_line(result))
+
+
+def answer_of(result: Result[Any]) -> str:
+    return result.text if result.output is None else to_json(result.output).decode()
+
+
+def ending_of(result: Result[Any]) -> str:
+    return result.outcome if result.reason in (None, result.outcome) else f"{result.outcome} ({result.reason})"
+
+
+def cost_line(result: Result[Any]) -> str:
+    usage = result.usage
+    tokens = f"{usage.total_tokens - usage.output_tokens:,} tokens in, {usage.output_tokens:,} out"
+    ceiling = "" if result.max_usd is None else f" · ceiling ${result.max_usd}"
+    return f"cost {cost_of(result)}{ceiling} · {tokens} · session {result.session_id}"
+
+
+def cost_of(result: Result[Any]) -> str:
+    if result.cost_usd is not None:
+        return f"${result.cost_usd}"
+    bounds: list[tuple[str, Decimal | None]] = [("at least", result.known_usd), ("at most", result.upper_bound_usd)]
+    return f"unknown ({result.cost_reason})" + "".join(f", {word} ${usd}" for word, usd in bounds if usd)
