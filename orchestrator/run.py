@@ -115,7 +115,7 @@ class Run:
         return keep
 
     def write(self, work: Callable[[Sql], object]) -> None:
-        self.engine.post(Write(work))
+        self.engine.post(Write(work, self.tree))
 
     async def consult(self, work: Callable[[Sql], object] | None = None) -> Report:
         return await self.engine.consult(self.tree, self.id, None, work)

@@ -129,9 +129,10 @@ class Consult:
 
 @dataclass(frozen=True, slots=True)
 class Write:
-    """Unlike a `Consult`, this outlives a failed commit, so `work` must be safe to repeat."""
+    """Unlike a `Consult`, this outlives a failed commit, so `work` must be safe to repeat. `tree` is locked for it."""
 
     work: Work
+    tree: str = ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -43,6 +43,7 @@ class Clerk:
         self._line = line
         self._trust = trust
         self._now_ms = now_ms
+        self._owner = ""
         self._books: dict[str, Book] = {}
         self._running: dict[str, set[str]] = {}
         self._idle: OrderedDict[str, None] = OrderedDict()
@@ -63,7 +64,10 @@ class Clerk:
         self._books.clear()
 
     def work(self, cycle: Cycle, tx: Transaction) -> None:
-        last_seqs = tx.lock_trees(sorted(cycle.trees))
+        if tx.owner != self._owner:  # After a lost lock, the record may be another server's copy.
+            self._owner = tx.owner
+            self.forget()
+        last_seqs = tx.lock_trees(sorted(cycle.trees | {ask.tree for ask in cycle.asks}))
         desk = _Desk(cycle, tx, self._line, self._trust, self._now_ms())
         for tree in sorted(cycle.trees):
             book = self._books.pop(tree) if tree in self._books else Book(tree, self._trust)

@@ -89,7 +89,7 @@ def set_title(sql: Sql, session_id: str, title: str) -> None:
 
 
 def save_recipe(sql: Sql, seal: str, body: bytes) -> None:
-    sql.defer("INSERT INTO recipes VALUES (?, ?) ON CONFLICT DO NOTHING", (seal, body))
+    sql.defer_common("INSERT INTO recipes VALUES (?, ?) ON CONFLICT DO NOTHING", (seal, body))
 
 
 def set_agent(sql: Sql, session_id: str, agent: str, recipe: str) -> None:

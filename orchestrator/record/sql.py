@@ -34,7 +34,15 @@ class Sql:
         self.owner = connection.owner
         self._connection = connection
         self._deferred: dict[str, list[Row]] = {}
+        self._common: set[tuple[str, tuple[Any, ...]]] = set()
         self._alive = {self.owner: True}
+
+    def perform(self, work: Callable[["Sql"], T]) -> T:
+        result = work(self)
+        self.flush()
+        for statement, parameters in sorted(self._common):
+            self._connection.execute(statement, parameters)
+        return result
 
     def query(self, statement: str, parameters: Row = ()) -> Sequence[Row]:
         self.flush()
@@ -47,6 +55,10 @@ class Sql:
     def defer(self, statement: str, parameters: Row) -> None:
         """Only for a write whose order among other deferred statements doesn't matter."""
         self._deferred.setdefault(statement, []).append(parameters)
+
+    def defer_common(self, statement: str, parameters: Row) -> None:
+        """For a row that several trees may write at once. These go last and in order, so no two writers deadlock."""
+        self._common.add((statement, tuple(parameters)))
 
     def flush(self) -> None:
         deferred, self._deferred = self._deferred, {}
@@ -104,9 +116,16 @@ class Database(Protocol):
         """Make or check the tables, and take the lock that shows this orchestrator to be alive."""
 
     async def transact(self, work: Callable[[Sql], T]) -> T:
-        """Run `work` once, in a thread, and commit durably. If it raises, nothing is written."""
+        """Run `work` once, in a thread, and commit durably. If it raises, nothing is written.
+
+        Work that begins with `lock_trees` may run beside other such work, so it writes only those trees' rows.
+        Any other work has the record to itself.
+        """
 
     async def read(self, work: Callable[[Sql], T]) -> T:
         """Run `work` on one snapshot, in a thread, without holding up writers."""
+
+    async def purge(self) -> bool:
+        """Clear deleted rows out of the database's own files. False if copies may remain there."""
 
     async def aclose(self) -> None: ...

@@ -84,6 +84,9 @@ class SqliteRecord:
     async def read(self, work: Callable[[Sql], T]) -> T:
         return await anyio.to_thread.run_sync(self._read, work, limiter=self._reading)
 
+    async def purge(self) -> bool:
+        return await anyio.to_thread.run_sync(self._purge, limiter=self._writing)
+
     async def aclose(self) -> None:
         await anyio.to_thread.run_sync(self._close, limiter=self._writing)
 
@@ -118,10 +121,13 @@ class SqliteRecord:
     def _transact(self, work: Callable[[Sql], T]) -> T:
         with self._writer.transaction("IMMEDIATE"):
             self._writer.owner = self._owners.current()
-            sql = Sql(self._writer)
-            result = work(sql)
-            sql.flush()
-            return result
+            return Sql(self._writer).perform(work)
+
+    def _purge(self) -> bool:
+        """`secure_delete` has zeroed the rows, but the log has the pages as they were."""
+        with self._writer.lock, _explained(self._path):
+            busy, _, _ = self._writer.query("PRAGMA wal_checkpoint(TRUNCATE)", ())[0]
+            return not busy
 
     def _read(self, work: Callable[[Sql], T]) -> T:
         with self._reader.transaction("DEFERRED"):

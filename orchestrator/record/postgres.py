@@ -1,0 +1,220 @@
+"""The record in a PostgreSQL schema, which many machines may share.
+
+Writers can't deadlock, because each takes its locks in one order:
+
+1. The record's lock. A transaction that begins by locking trees shares it, and then writes only those trees' rows.
+   Any other has it alone, as on SQLite, so it may read and then write whatever it likes.
+2. Its trees, sorted. These are row locks, since the server's table of advisory locks holds only a few thousand.
+3. Rows that trees have in common, sorted (`Sql.defer_common`).
+
+The owner's lock belongs to the writing connection, so an owner that has lost it can commit nothing.
+"""
+
+import itertools
+import re
+import secrets
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import anyio
+import psycopg
+
+from actors.errors import RecordError
+from orchestrator.record import schema
+from orchestrator.record.postgres_link import SCHEMA, Link
+from orchestrator.record.sql import Row, Sql
+
+T = TypeVar("T")
+
+# A lock with two keys can't collide with an owner's, which has one.
+_RECORD_LOCK = f"{int.from_bytes(b'orch')}, 0"
+_TREE_LOCKS = "CREATE TABLE tree_locks (tree TEXT PRIMARY KEY)"
+# On a conflict the row is locked even though the update's condition fails.
+_LOCK_TREES = (
+    "INSERT INTO tree_locks SELECT unnest(CAST($1 AS TEXT[])) ORDER BY 1 "
+    "ON CONFLICT (tree) DO UPDATE SET tree = excluded.tree WHERE false"
+)
+_LAST_SEQS = (
+    "SELECT name, coalesce((SELECT seq FROM ledger WHERE tree = name ORDER BY seq DESC LIMIT 1), 0) "
+    "FROM unnest(CAST($1 AS TEXT[])) AS name"
+)
+_IS_ALIVE = "SELECT CASE WHEN pg_try_advisory_lock_shared($1) THEN NOT pg_advisory_unlock_shared($1) ELSE true END"
+
+
+class _Transaction:
+    def __init__(self, db: psycopg.Connection[Any], owner: str, *, needs_lock: bool) -> None:
+        self.owner = owner
+        self._cursor = db.cursor()
+        self._needs_lock = needs_lock
+
+    def is_alive(self, owner: str) -> bool:
+        if not re.fullmatch("[0-9a-f]{15}", owner):
+            return False
+        return bool(self._cursor.execute(_IS_ALIVE, (int(owner, 16),)).fetchall()[0][0])
+
+    def lock_trees(self, trees: Sequence[str]) -> Mapping[str, int]:
+        self._lock_record("pg_advisory_xact_lock_shared")
+        self._cursor.execute(_LOCK_TREES, (list(trees),))
+        # A statement of its own, so that it sees what was committed while the first one waited.
+        return dict(self._cursor.execute(_LAST_SEQS, (list(trees),)).fetchall())
+
+    def query(self, statement: str, parameters: Row) -> Sequence[Row]:
+        self._lock_record()
+        return self._cursor.execute(_numbered(statement), parameters).fetchall()
+
+    def execute(self, statement: str, parameters: Row) -> int:
+        self._lock_record()
+        return self._cursor.execute(_numbered(statement), parameters).rowcount
+
+    def execute_many(self, statement: str, rows: Sequence[Row]) -> None:
+        self._lock_record()
+        self._cursor.executemany(_numbered(statement), rows)
+
+    def _lock_record(self, function: str = "pg_advisory_xact_lock") -> None:
+        if self._needs_lock:
+            self._needs_lock = False
+            self._cursor.execute(f"SELECT {function}({_RECORD_LOCK})")
+
+
+class _Channel:
+    """One connection at a time, made when it is needed."""
+
+    def __init__(self, link: Link, begin: str, set_up: Callable[[psycopg.Connection[Any]], None] | None = None) -> None:
+        self.limiter = anyio.CapacityLimiter(1)
+        self._link = link
+        self._begin = begin
+        self._set_up = set_up
+        self._db: psycopg.Connection[Any] | None = None
+        self._closed = False
+        # asyncio's own cancellation can let go of the limiter while a thread still works.
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def transaction(self) -> Iterator[psycopg.Connection[Any]]:
+        with self._lock, self._link.explained():
+            db = self._begun()
+            try:
+                yield db
+                if db.execute("COMMIT").statusmessage != "COMMIT":
+                    raise RecordError(f"The record at {self._link.location} refused a statement. Nothing was written.")
+            except BaseException:
+                try:
+                    db.rollback()
+                except psycopg.Error:
+                    db.close()
+                raise
+
+    def open(self) -> None:
+        with self._lock, self._link.explained():
+            self._closed = False
+            self._connect()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            if self._db:
+                with suppress(psycopg.Error):  # The server would free it only a moment after the close.
+                    self._db.execute("SELECT pg_advisory_unlock_all()")
+                self._db.close()
+
+    def _begun(self) -> psycopg.Connection[Any]:
+        """A connection that died while idle is replaced here, where no work has run on it yet."""
+        if self._closed:
+            raise RecordError(f"The record at {self._link.location} has been closed.")
+        if self._db:
+            try:
+                self._db.execute(self._begin)
+                return self._db
+            except psycopg.Error:
+                self._db.close()
+        db = self._connect()
+        db.execute(self._begin)
+        return db
+
+    def _connect(self) -> psycopg.Connection[Any]:
+        db = self._link.connect()
+        try:
+            if self._set_up:
+                self._set_up(db)
+        except BaseException:
+            db.close()
+            raise
+        self._db = db
+        return db
+
+
+class PostgresRecord:
+    def __init__(self, url: str) -> None:
+        self._link = Link(url)
+        self._owner = ""
+        self._writer = _Channel(self._link, "BEGIN ISOLATION LEVEL READ COMMITTED", self._become_owner)
+        self._reader = _Channel(self._link, "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+
+    @property
+    def location(self) -> str:
+        return self._link.location
+
+    async def open(self) -> None:
+        for channel in (self._writer, self._reader):
+            await anyio.to_thread.run_sync(channel.open, limiter=channel.limiter)
+
+    async def transact(self, work: Callable[[Sql], T]) -> T:
+        return await anyio.to_thread.run_sync(self._transact, work, limiter=self._writer.limiter)
+
+    async def read(self, work: Callable[[Sql], T]) -> T:
+        return await anyio.to_thread.run_sync(self._read, work, limiter=self._reader.limiter)
+
+    async def purge(self) -> bool:
+        """PostgreSQL keeps deleted rows until it vacuums, and its log for as long as its operator chooses."""
+        return False
+
+    async def aclose(self) -> None:
+        for channel in (self._reader, self._writer):
+            await anyio.to_thread.run_sync(channel.close, limiter=channel.limiter)
+
+    def _transact(self, work: Callable[[Sql], T]) -> T:
+        with self._writer.transaction() as db:
+            return Sql(_Transaction(db, self._owner, needs_lock=True)).perform(work)
+
+    def _read(self, work: Callable[[Sql], T]) -> T:
+        with self._reader.transaction() as db:
+            return work(Sql(_Transaction(db, self._owner, needs_lock=False)))
+
+    def _become_owner(self, db: psycopg.Connection[Any]) -> None:
+        if not _tables(db):
+            self._create(db)
+        if "record_format" not in _tables(db):
+            raise RecordError(
+                f"The schema {SCHEMA} at {self.location} holds other tables. Point ORCHESTRATOR_RECORD at another "
+                "database."
+            )
+        schema.check_version(db.execute("SELECT max(version) FROM record_format").fetchall()[0][0], self.location)
+        key = 1 << 59 | secrets.randbits(59)
+        db.execute("SELECT pg_advisory_lock($1)", (key,))
+        self._owner = f"{key:x}"
+
+    def _create(self, db: psycopg.Connection[Any]) -> None:
+        if (encoding := db.info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):
+            raise RecordError(f"The database at {self.location} is in {encoding}. Create one with ENCODING 'UTF8'.")
+        db.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+        db.execute(f"SELECT pg_advisory_xact_lock({_RECORD_LOCK})")
+        if not _tables(db):
+            # IF NOT EXISTS would ask for a right that the owner of a ready-made schema may lack.
+            if not db.execute("SELECT 1 FROM pg_namespace WHERE nspname = $1", (SCHEMA,)).fetchall():
+                db.execute(f"CREATE SCHEMA {SCHEMA}")
+            db.execute(";".join([*schema.statements("BYTEA"), _TREE_LOCKS]))
+        db.execute("COMMIT")
+
+
+def _tables(db: psycopg.Connection[Any]) -> set[str]:
+    return {name for (name,) in db.execute("SELECT tablename FROM pg_tables WHERE schemaname = $1", (SCHEMA,))}
+
+
+@lru_cache(maxsize=512)
+def _numbered(statement: str) -> str:
+    """PostgreSQL writes its parameters as $1, $2 and so on."""
+    numbers = itertools.count(1)
+    return re.sub(r"'[^']*'|\?", lambda found: f"${next(numbers)}" if found[0] == "?" else found[0], statement)
