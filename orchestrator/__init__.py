@@ -37,10 +37,12 @@ from orchestrator.orchestrator import Orchestrator
 from orchestrator.result import Ceiling, Result
 from orchestrator.session import Session
 from orchestrator.settings import ModelSettings
+from orchestrator.sources.memory import Memory
 from orchestrator.tools.delegate import delegate
 from orchestrator.tools.function import tool
+from orchestrator.tools.mcp import McpServer, load_mcp_servers
 from orchestrator.tools.tool import ToolContext, ToolError, ToolOutput
-from orchestrator.workspace import Workspace
+from orchestrator.workspace import Workspace, WorkspaceLimits
 
 __all__ = [
     "Agent",
@@ -57,6 +59,8 @@ __all__ = [
     "Event",
     "Finished",
     "KnownCost",
+    "McpServer",
+    "Memory",
     "Message",
     "Model",
     "ModelSettings",
@@ -95,6 +99,8 @@ __all__ = [
     "UsageError",
     "Waiting",
     "Workspace",
+    "WorkspaceLimits",
     "delegate",
+    "load_mcp_servers",
     "tool",
 ]

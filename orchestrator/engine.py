@@ -69,7 +69,7 @@ class Engine:
         self._recipes: WeakKeyDictionary[Agent[Any, Any], tuple[str, bytes]] = WeakKeyDictionary()
         self._last_created_us = 0
         self._drain_deadline = math.inf
-        self.ranks = itertools.count()
+        self.ranks = itertools.count(1)
         for actor in (self.context.run, self._metering.run, self._supervise):
             tasks.start_soon(_shielded, actor)
 
@@ -131,7 +131,7 @@ class Engine:
         self.runs.cancel_between_requests("shutting_down")
 
     async def drain(self, seconds: float) -> None:
-        """Admit nothing more, give runs and requests `seconds` to end, then cancel the runs that remain."""
+        """Admit nothing more, give runs and requests `seconds` to end, then cancel the runs and cut the requests."""
         self.draining.set()
         self._drain_deadline = min(self._drain_deadline, anyio.current_time() + seconds)
         if self.is_open:
@@ -142,6 +142,9 @@ class Engine:
                 await self.runs.wait_until_none()
         self.runs.cancel_under(None, "shutting_down")
         with anyio.move_on_after(_WIND_DOWN_SECONDS):
+            if self.is_open:
+                self.post(Drain(booked := Answer[None](), cut=True))
+                await booked.receive()
             await self.runs.wait_until_none()
 
     def stop(self) -> None:

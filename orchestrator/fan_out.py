@@ -92,11 +92,12 @@ class FanOut:
     ) -> None:
         try:
             for index, task in queue:
+                rank = next(self._seat.engine.ranks)  # Taken now, so that earlier prompts count as older runs.
                 seat, report = await self._seat.child(
                     self._agent, group, base if task.forked else None, task.max_microusd, str(index) if keyed else None
                 )
                 child = self._handle(seat, self._agent, report.statement, report.created, task.max_microusd)
-                run = Run(seat, child, self._on_event, None if self._warm.is_set() else self._warm.set)
+                run = Run(seat, child, self._on_event, None if self._warm.is_set() else self._warm.set, rank)
                 if reason := self._activity.cancelled_because:
                     run.cancel(reason)
                 del report

@@ -30,7 +30,7 @@ class Run:
     """`text` and `output` are what the result will say, however the run ends."""
 
     __slots__ = (
-        "_activity", "_on_event", "_seat", "agent", "engine", "id", "journal", "kit", "nested", "on_answering",
+        "_on_event", "_seat", "activity", "agent", "engine", "id", "journal", "kit", "nested", "on_answering",
         "output", "owner", "session", "streamed", "text", "tree",
     )  # fmt: skip
     kit: Kit
@@ -41,6 +41,7 @@ class Run:
         session: "Session[Any, Any]",
         on_event: OnEvent | None,
         on_answering: Callable[[], None] | None = None,
+        rank: int | None = None,
     ) -> None:
         self.engine = engine = seat.engine
         self.id = seat.row.id
@@ -58,11 +59,11 @@ class Run:
         # Work that a running session hands down is as old as that session's run.
         above = next(filter(None, map(engine.runs.running, seat.lineage[1:])), None)
         self.nested = above is not None
-        self._activity = Activity(seat.lineage, above.rank if above else next(engine.ranks))
+        self.activity = Activity(seat.lineage, above.rank if above else rank or next(engine.ranks))
 
     @property
     def rank(self) -> int:
-        return self._activity.rank
+        return self.activity.rank
 
     @property
     def transcript(self) -> Transcript:
@@ -78,10 +79,10 @@ class Run:
 
     async def perform(self, body: Callable[["Run"], Awaitable[None]], *, records_outcome: bool = True) -> Result[Any]:
         runs = self.engine.runs
-        runs.claim(self.id, self._activity)
+        runs.claim(self.id, self.activity)
         stopped: Stopped | None = None
         recorded: tuple[str | None, str | None] = ("cancelled", "cancelled")
-        with runs.tracking(self._activity):
+        with runs.tracking(self.activity):
             try:
                 stopped = await self._attempt(body)
                 recorded = (stopped.outcome, stopped.reason) if stopped else ("completed", None)
@@ -96,7 +97,7 @@ class Run:
         return result
 
     def cancel(self, reason: str) -> None:
-        self._activity.cancel(reason)
+        self.activity.cancel(reason)
 
     def add(self, item: Item) -> None:
         """Append to the transcript. It is durable before the run's next request, without a commit of its own."""
@@ -129,7 +130,7 @@ class Run:
 
     async def _attempt(self, body: Callable[["Run"], Awaitable[None]]) -> Stopped | None:
         try:
-            with self._activity.scope:
+            with self.activity.scope:
                 self.journal = await self._seat.journal()
                 self.owner, stored = (await self.consult(partial(self._claim, self.journal.length))).worked
                 self.journal.absorb_stored(stored)
@@ -140,7 +141,7 @@ class Run:
             return stopped.with_traceback(None)
         except UnverifiedRecord as error:
             return unverified(self.id, str(error))
-        return cancelled(self.id, self._activity.cancelled_because or "cancelled")
+        return cancelled(self.id, self.activity.cancelled_because or "cancelled")
 
     def _claim(self, known_length: int, sql: Sql) -> tuple[str, list[tuple[int, bytes]]]:
         sessions.claim(sql, self.id)

@@ -169,7 +169,7 @@ class Line:
             ask.max_output_tokens,
             now_ms,
             has_older_waiter,
-            self.places.kept_microusd if ask.starts_run else lambda ceiling: 0,
+            self.places.kept_microusd if ask.starts_run or waiter.announced else lambda ceiling: 0,
         )
 
     def _leave(self, line: _TreeLine, ceiling: str, candidates: list[tuple[_Waiter, str]]) -> None:

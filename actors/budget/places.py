@@ -1,7 +1,8 @@
 """Room kept for runs that are between two requests.
 
 A hold ends before a tool call. If new runs took the room each time, a tight ceiling would be spent on starting work
-that can't finish. A place is no hold: it is not recorded, lasts a moment, and delays only a run's first request.
+that can't finish. A place is no hold: it is not recorded, lasts a moment, and delays only a run's first request, or
+one that has had to wait.
 """
 
 from collections import Counter, OrderedDict
