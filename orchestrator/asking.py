@@ -54,6 +54,11 @@ def window_of(agent: Agent[Any, Any], terms: Terms | None) -> int:
     return min(filter(None, windows), default=ASSUMED_WINDOW_TOKENS)
 
 
+def output_cap_of(agent: Agent[Any, Any], terms: Terms | None) -> int:
+    cap = agent.max_output_tokens or min(DEFAULT_OUTPUT_TOKENS, max(MIN_OUTPUT_TOKENS, window_of(agent, terms) // 4))
+    return min(cap, terms.output_limit_tokens) if terms else cap
+
+
 def find_target(adapters: Adapters, agent: Agent[Any, Any], model: Model) -> Target:
     provider = adapters.providers.connect(model.name, model.base_url, model.settings)
     terms, why_no_card = None, ""
@@ -61,9 +66,7 @@ def find_target(adapters: Adapters, agent: Agent[Any, Any], model: Model) -> Tar
         terms = adapters.pricing.terms(provider.route, now_ms())
     except NoVerifiedCard as error:
         why_no_card = str(error)
-    window = window_of(agent, terms)
-    cap = agent.max_output_tokens or min(DEFAULT_OUTPUT_TOKENS, max(MIN_OUTPUT_TOKENS, window // 4))
-    return Target(model, provider, terms, why_no_card, window, min(cap, terms.output_limit_tokens) if terms else cap)
+    return Target(model, provider, terms, why_no_card, window_of(agent, terms), output_cap_of(agent, terms))
 
 
 @dataclass(frozen=True, slots=True)
@@ -201,9 +204,11 @@ class Asker:
             answer=Answer(),
         )
         run.engine.post(admit)
+        run.activity.in_request = True
         try:
             return await admit.answer.receive()
         finally:
+            run.activity.in_request = False
             watcher.fall_silent()
             if admit.answer.abandoned and run.engine.is_open:
                 run.engine.post(Abandon(run.tree, admit.request_id))

@@ -42,6 +42,7 @@ class Loop:
         """Returns when the agent has answered. Every other ending raises `Stopped`."""
         run, agent = self._run, self._run.agent
         with anyio.move_on_after(agent.max_seconds):
+            self._stop_if_interrupted()
             await self._begin(prompt)
             turns = failed_turns = 0
             while not self._has_answer():
@@ -50,6 +51,7 @@ class Loop:
                 if agent.max_tokens and self._asker.tokens >= agent.max_tokens:
                     raise stops.limit_reached(run.id, "max_tokens", agent.max_tokens)
                 answered = await self._ask()
+                self._stop_if_interrupted()
                 turns += 1
                 if answered.reply.calls:
                     await self._calls.run(self._asker.target().window_tokens, fresh=True)
@@ -60,6 +62,11 @@ class Loop:
                     raise Stopped("failed", "repeated_tool_errors", message)
             return
         raise stops.limit_reached(run.id, "max_seconds", agent.max_seconds or 0)
+
+    def _stop_if_interrupted(self) -> None:
+        """A reply that lands after Ctrl-C is kept for the next run, but its tools don't start."""
+        if self._run.engine.interrupted:
+            raise stops.cancelled(self._run.id, "shutting_down")
 
     async def _begin(self, prompt: Prompt | None) -> None:
         run = self._run
@@ -94,12 +101,12 @@ class Loop:
                     Question(self._preamble, history, lambda reply: reply, False, compactor.threshold_tokens())
                 )
             except ContextOverflow:
-                if overflowed or not await compactor.compact(self._preamble, overflowed=True):
+                if overflowed or not await compactor.compact(self._preamble, "overflow"):
                     raise
                 overflowed = True
                 continue
             if isinstance(answered, UnderPressure):
-                await compactor.compact(self._preamble)
+                await compactor.compact(self._preamble, "pressure")
                 continue
             run.journal.absorb(position, answered.reply)
             run.text += answered.reply.text

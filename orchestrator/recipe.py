@@ -16,6 +16,7 @@ from actors.errors import OrchestratorError, UnverifiedRecord, UsageError
 from actors.messages import Tier, clean_text
 from actors.ports import Trust
 from orchestrator.agent import Agent
+from orchestrator.tools.tool import Tool
 from orchestrator.workspace import Workspace
 
 
@@ -70,22 +71,24 @@ class Recipe:
             agent,
             **changes,
             settings=replace(agent.settings, **self.settings),
-            tools=(*agent.tools, *self._tools()),
-            sources=(*agent.sources, *self._sources()),
+            tools=(*agent.tools, *self._tools(agent)),
+            sources=(*agent.sources, *self._sources(agent)),
             recipe=self,
         )
 
-    def _tools(self) -> list[Any]:
+    def _tools(self, agent: Agent[Any, Any]) -> list[Any]:
         from orchestrator.tools.delegate import delegate
         from orchestrator.tools.mcp import load_mcp_servers
 
         servers = load_mcp_servers(self.mcp_config) if self.mcp_config else ()
-        return [*servers, delegate()] if self.delegate else [*servers]
+        has_own = any(isinstance(tool, Tool) and tool.spec.name == "delegate" for tool in agent.tools)
+        return [*servers, delegate()] if self.delegate and not has_own else [*servers]
 
-    def _sources(self) -> list[Any]:
+    def _sources(self, agent: Agent[Any, Any]) -> list[Any]:
         from orchestrator.sources.memory import Memory
 
-        return [Memory(scope=self.folder or "default")] if self.memory else []
+        has_own = any(isinstance(source, Memory) for source in agent.sources)
+        return [Memory(scope=self.folder or "default")] if self.memory and not has_own else []
 
 
 _PLAIN = (
@@ -139,7 +142,7 @@ def _import_agent(reference: str, folder: str | None) -> Agent[Any, Any]:
         agent = getattr(importlib.import_module(module_name), name)
     except OrchestratorError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UsageError(f"Can't load {reference}: {type(error).__name__}: {error}. Check MODULE:NAME.") from error
     if not isinstance(agent, Agent):
         raise UsageError(f"{reference} is a {type(agent).__name__}. --agent must name an Agent.")

@@ -143,9 +143,10 @@ class RunEnded:
 
 @dataclass(frozen=True, slots=True)
 class Drain:
-    """Admit nothing more, and answer once nothing is in flight."""
+    """Admit nothing more, and answer once nothing is in flight. With `cut`, what is in flight is stopped, and lost."""
 
     answer: Answer[None]
+    cut: bool = False
 
 
 @dataclass(frozen=True, slots=True)

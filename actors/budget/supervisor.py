@@ -91,12 +91,14 @@ class Supervisor:
                 self._line.remove(ask.tree, ask.request_id)
                 self._stirred_trees.add(ask.tree)
                 flight = self._flights.get(ask.request_id)
-                # Under a ceiling, a request that has left is read to its end, so that its usage is known.
-                if flight and not (flight.sent and flight.ceilings):
+                # Under a ceiling or in a drain, a request that has left is read to its end, for its usage.
+                if flight and not (flight.sent and (flight.ceilings or self._draining)):
                     flight.stop()
             case Drain():
                 self._drains.append(ask.answer)
                 self._admit_no_more()
+                for flight in self._flights.values() if ask.cut else ():
+                    flight.stop()
             case Stop():
                 self._stopping = True
                 self._admit_no_more()

@@ -138,6 +138,15 @@ def read_prompt(arguments: argparse.Namespace) -> str:
     return clean_text(prompt)
 
 
+def read_optional_prompt(arguments: argparse.Namespace) -> str | None:
+    """For a command that, with no prompt, continues a session."""
+    if arguments.prompt is not None or arguments.stdin:
+        return read_prompt(arguments)
+    if _is_piped():
+        note("stdin is not read here unless PROMPT is -.")
+    return None
+
+
 def read_stdin() -> str:
     try:
         data = sys.stdin.buffer.read(MAX_PROMPT_CHARACTERS + 1) if sys.stdin else b""

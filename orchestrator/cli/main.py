@@ -2,41 +2,97 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any, NoReturn
 
-from actors.errors import OrchestratorError, UsageError
-from orchestrator.cli.output import note
+from actors.errors import OrchestratorError
+from orchestrator.cli.failures import report, say_failure
+from orchestrator.cli.output import note, plain_warnings, reserved_stdout, say
 
 # A command's module is imported only when it runs. Its `configure_<command>(parser)` adds the arguments and sets
 # `handler`, a function from the parsed arguments to an exit code.
 COMMANDS = {
+    "demo": ("demo", "see a ceiling hold, with no key and no network"),
+    "run": ("run", "run an agent on a prompt, in a new session"),
+    "resume": ("run", "go on with a recorded session"),
+    "fork": ("fork", "run one fork of a session for each prompt, in parallel"),
+    "sessions": ("sessions", "list recorded sessions and their cost"),
+    "replay": ("sessions", "verify a session's ledger and work its cost out again"),
     "rates": ("rates", "sign, list, revoke and export rate cards"),
     "memory": ("memory", "list and delete the notes that agents have saved"),
 }
+_RUN_NO_USER_CODE = ("rates", "memory")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """With no `argv`, this is the process's whole job, and it takes over the standard streams."""
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(
-        prog="orchestrator", description="Run LLM agents, many at once, under a dollar ceiling that holds."
-    )
+    output_format = _format_asked_for(words)
+    if argv is None:
+        _prepare_streams()
+    with ExitStack() as stack:
+        try:
+            arguments = _parse(words, output_format)
+            is_data = output_format != "text" and words[0] not in _RUN_NO_USER_CODE
+            if is_data or getattr(arguments, "reserves_stdout", False):
+                stack.enter_context(reserved_stdout(for_good=argv is None))
+            stack.enter_context(plain_warnings())
+            code: int = arguments.handler(arguments)
+            sys.stdout.flush()
+        except (OrchestratorError, KeyboardInterrupt) as error:
+            return report(error, output_format)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 1
+    return code
+
+
+def _parse(words: list[str], output_format: str) -> argparse.Namespace:
+    class Parser(argparse.ArgumentParser):
+        def error(self, message: str) -> NoReturn:
+            note(f"error: {message.removesuffix('.')}. See: {self.prog} --help")
+            say_failure(output_format, "failed", "bad_usage", message)
+            self.exit(2)
+
+    parser = Parser(prog="orchestrator", description="Run LLM agents, many at once, under a dollar ceiling that holds.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, (module, summary) in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if words[:1] == [name]:
             getattr(importlib.import_module(f"orchestrator.cli.{module}"), f"configure_{name}")(command)
-    arguments = parser.parse_args(words or ["--help"])
-    try:
-        code: int = arguments.handler(arguments)
-        sys.stdout.flush()
-    except OrchestratorError as error:
-        note(f"error: {error}")
-        return 2 if isinstance(error, UsageError) else 1
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
-    return code
+            arguments, left_over = command.parse_known_args(words[1:])
+            if not left_over:
+                return arguments
+            # In `resume ID --max-usd 1 PROMPT`, argparse has closed the positionals before it reaches the last.
+            return (command.parse_args if command._subparsers else command.parse_intermixed_args)(words[1:])
+    return parser.parse_args(words or ["--help"])
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version
+
+        say(f"orchestrator {version('actor-orchestrator')}")
+        parser.exit()
+
+
+def _format_asked_for(words: list[str]) -> str:
+    """Read apart from the other arguments, so that an error in those can be JSON too."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--output-format", nargs="?", type=str.lower)
+    return parser.parse_known_args(words)[0].output_format or "text"
+
+
+def _prepare_streams() -> None:
+    """A closed stream becomes /dev/null, or the next file to be opened, such as the record, would take its place."""
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        if (stream := getattr(sys, name)) is None:
+            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+            setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r", encoding="utf-8"))
+        elif descriptor and isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")

@@ -1,32 +1,120 @@
 """Writing to stdout and stderr: data on the first, everything else on the second."""
 
 import argparse
+import logging
+import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TextIO
 
+from actors.errors import OrchestratorError
+from actors.messages import clean_text
 from orchestrator.serialise import to_json
 
 # Control characters but tab and newline, and the marks that reorder text.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
+_reserved: TextIO | None = None
+
+
+class OutputFailed(OrchestratorError):
+    """stdout is full, closed, or has no reader."""
+
 
 def add_output_format(parser: argparse.ArgumentParser, *more: str) -> None:
-    parser.add_argument("--output-format", choices=["text", "json", *more], default="text", type=str.lower)
+    formats = ["text", "json", *more]
+    parser.add_argument("--output-format", choices=formats, default="text", type=str.lower, help="default: text")
 
 
 def printable(text: str) -> str:
     """Text that can't move a cursor, retitle a window or write to a clipboard."""
-    return _CONTROL.sub("\ufffd", text.replace("\r\n", "\n"))
+    return _CONTROL.sub("\ufffd", clean_text(text).replace("\r\n", "\n"))
+
+
+def one_line(text: str, width: int) -> str:
+    line = " ".join(printable(text[: width * 8]).split())
+    return line if len(line) <= width else line[: width - 1] + "…"
+
+
+def data_stream() -> TextIO:
+    """The real stdout, even while it is reserved."""
+    return _reserved or sys.stdout
 
 
 def say(text: str, end: str = "\n") -> None:
-    print(printable(text), end=end, flush=True)
-
-
-def note(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+    with _writing() as stream:
+        stream.write(printable(text) + end)
 
 
 def say_json(value: object) -> None:
-    sys.stdout.buffer.write(to_json(value) + b"\n")
-    sys.stdout.buffer.flush()
+    with _writing() as stream:
+        stream.buffer.write(to_json(value) + b"\n")
+
+
+def note(text: str) -> None:
+    with suppress(OSError):  # A run that is being paid for outlives its progress lines.
+        sys.stderr.write(printable(text) + "\n")
+        sys.stderr.flush()
+
+
+@contextmanager
+def _writing() -> Iterator[TextIO]:
+    stream = data_stream()
+    try:
+        yield stream
+        stream.flush()
+    except OSError as error:
+        # What is still buffered would fail again as Python exits.
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+        raise OutputFailed(f"Can't write to stdout: {error.strerror}. Send it somewhere else.") from error
+
+
+@contextmanager
+def reserved_stdout(*, for_good: bool) -> Iterator[None]:
+    """Only `say` and `say_json` reach stdout. What other code prints goes to stderr.
+
+    `for_good` moves the descriptor too, which covers child processes, C libraries and exit handlers.
+    """
+    global _reserved
+    original = _reserved = sys.stdout
+    if for_good:
+        _reserved = os.fdopen(os.dup(1), "w", encoding=original.encoding, errors="replace")
+        os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    try:
+        yield
+    finally:
+        if for_good:
+            _reserved.close()
+        sys.stdout, _reserved = original, None
+
+
+class _Warnings(logging.Handler):
+    """The library's warnings, each once, as a line for people."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._last = ""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        event, _, fields = message.removeprefix("event=").partition(" ")
+        # Commands say `session.notice` themselves.
+        if event != "ceiling_kept" and message != self._last:
+            note(f"warning: {event.replace('_', ' ')}: {fields}".removesuffix(": "))
+        self._last = message
+
+
+@contextmanager
+def plain_warnings() -> Iterator[None]:
+    logger, handler = logging.getLogger("orchestrator"), _Warnings()
+    propagates, logger.propagate = logger.propagate, False
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = propagates

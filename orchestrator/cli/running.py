@@ -1,17 +1,23 @@
 """Running a command inside an orchestrator: signals, the wait for usage, and the result that it ends with."""
 
+import re
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import replace
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 import anyio
 
+from actors.cost import Cost
+from actors.errors import UsageError
 from orchestrator.cli.output import note, say, say_json
 from orchestrator.orchestrator import Orchestrator
-from orchestrator.result import Outcome, Result
+from orchestrator.record import sessions
+from orchestrator.result import Ceiling, Outcome, Result
 from orchestrator.serialise import to_json
+from orchestrator.session import Session
 
 EXIT_CODES: dict[Outcome, int] = {
     "completed": 0,
@@ -74,6 +80,16 @@ async def _obey(signals: AsyncIterator[int], orch: Orchestrator, seconds: float,
         await stop(0)
 
 
+async def find_id(orch: Orchestrator, given: str) -> str:
+    """The id of the one session that `given` is, or begins. The `s_` may be left out."""
+    if not (digits := re.fullmatch(r"(?:s_)?([0-9a-f]{1,64})", given.strip().lower())):
+        return (await orch._find(given)).id
+    found = await orch._engine.adapters.record.read(partial(sessions.ids_beginning, digits=digits[1], limit=3))
+    if len(found) > 1 and found[0] != f"s_{digits[1]}":
+        raise UsageError(f"{given} begins several sessions' ids, such as {' and '.join(found[:2])}. Give more of it.")
+    return (await orch._find(found[0] if found else given)).id
+
+
 async def settled(orch: Orchestrator, results: Sequence[Result[Any]]) -> list[Result[Any]]:
     """The results, with their cost once every request has ended. The orchestrator runs nothing after this."""
     if all(result.cost_status == "known" for result in results):
@@ -86,17 +102,27 @@ async def settled(orch: Orchestrator, results: Sequence[Result[Any]]) -> list[Re
         tree = (await orch._find(results[0].session_id)).tree
         statements = await engine.statements([(tree, result.session_id) for result in results])
     return [
-        replace(
-            result,
-            usage=statement.usage,
-            cost_usd=statement.cost.usd,
-            cost_status=statement.cost.status,
-            cost_reason=statement.cost.reason,
-            known_usd=statement.cost.known_usd,
-            upper_bound_usd=statement.cost.upper_bound_usd,
-        )
+        replace(result, usage=statement.usage, **cost_fields(statement.cost))
         for result, statement in zip(results, statements, strict=True)
     ]
+
+
+async def shared_ceiling(session: Session[Any, Any], child_id: str) -> Ceiling | None:
+    """Of the ceilings that a child shares with its siblings, a closed one, or else the one with least left."""
+    statement = await session._seat.engine.statement(session._seat.row.tree, child_id)
+    shared = [Ceiling.of(state) for state in statement.ceilings if state.account != child_id]
+    return min(shared, key=lambda ceiling: (not ceiling.closed, ceiling.left_usd), default=None)
+
+
+def cost_fields(cost: Cost) -> dict[str, Any]:
+    """A cost under the names that a result gives it."""
+    return {
+        "cost_usd": cost.usd,
+        "cost_status": cost.status,
+        "cost_reason": cost.reason,
+        "known_usd": cost.known_usd,
+        "upper_bound_usd": cost.upper_bound_usd,
+    }
 
 
 def exit_code(result: Result[Any]) -> int:

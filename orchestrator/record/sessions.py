@@ -47,6 +47,12 @@ def find(sql: Sql, session_id: str) -> SessionRow:
     return SessionRow(*rows[0])
 
 
+def ids_beginning(sql: Sql, digits: str, limit: int) -> list[str]:
+    """`digits` are the hexadecimal ones after `s_`."""
+    rows = sql.query("SELECT id FROM sessions WHERE id LIKE ? ORDER BY id LIMIT ?", (f"s_{digits}%", limit))
+    return [session_id for (session_id,) in rows]
+
+
 def listed(sql: Sql, parent: str | None, limit: int | None = None) -> list[Listed]:
     """A session's children, oldest first, or with no parent the newest sessions that have none."""
     select = f"SELECT {_COLUMNS}, title, owner, outcome, reason, erased FROM sessions WHERE parent"

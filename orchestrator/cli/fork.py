@@ -1,0 +1,129 @@
+"""`orchestrator fork`: one child of a session for each prompt, in parallel."""
+
+import argparse
+import sys
+from collections import defaultdict
+from collections.abc import Awaitable, Sequence
+from decimal import Decimal
+from typing import Any
+
+from actors.errors import UsageError
+from actors.messages import clean_text
+from orchestrator.agent import check_count
+from orchestrator.cli.arguments import add_agent_arguments, add_ceiling_argument, read_stdin, recipe_from
+from orchestrator.cli.output import add_output_format, note, one_line, say, say_json
+from orchestrator.cli.progress import with_progress
+from orchestrator.cli.run import ID_HELP, check_ready, concerning
+from orchestrator.cli.running import (
+    answer_of,
+    cost_of,
+    ending_of,
+    exit_code,
+    find_id,
+    run_with_orchestrator,
+    settled,
+    shared_ceiling,
+)
+from orchestrator.cli.watching import watched
+from orchestrator.events import OnEvent
+from orchestrator.orchestrator import Orchestrator
+from orchestrator.result import Ceiling, Result
+from orchestrator.seat import Seat
+from orchestrator.session import Session
+
+MAX_PROMPTS = 100_000
+
+
+def configure_fork(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("id", metavar="ID", help=ID_HELP)
+    parser.add_argument("prompts", nargs="*", default=[], metavar="PROMPT", help="with none, or -, the lines of stdin")
+    add_ceiling_argument(parser, help="a ceiling on these forks together, inside the session's own")
+    add_ceiling_argument(parser, "--max-usd-each", "a ceiling on each fork")
+    parser.add_argument("--concurrency", type=int, metavar="N", help="default: as many as the ceiling has room for")
+    parser.add_argument("--fresh", action="store_true", help="share the session's ceiling but not its history")
+    add_output_format(parser, "stream-json")
+    add_agent_arguments(parser)
+    parser.set_defaults(handler=_fork, reserves_stdout=True)
+
+
+def _fork(arguments: argparse.Namespace) -> int:
+    check_count("--concurrency", arguments.concurrency)
+    prompts = _read_prompts(arguments.prompts)
+
+    async def fork(orch: Orchestrator) -> int:
+        session_id = await find_id(orch, arguments.id)
+        with concerning(session_id):
+            return await _fan_out(orch, await _parent(orch, session_id, arguments), prompts, arguments)
+
+    return run_with_orchestrator(fork)
+
+
+def _read_prompts(given: list[str]) -> list[str]:
+    if not given and sys.stdin and sys.stdin.isatty():
+        raise UsageError("Give one prompt for each fork, or pipe them in, one a line.")
+    if given in ([], ["-"]):
+        given = [line for line in read_stdin().split("\n") if line.strip()]
+    if len(given) > MAX_PROMPTS:
+        raise UsageError(f"fork takes at most {MAX_PROMPTS:,} prompts. Split the list.")
+    for number, prompt in enumerate(given, 1):
+        if prompt.strip() in ("", "-"):
+            raise UsageError(f"Prompt {number} is empty. Write it; to read stdin, give - alone.")
+    return [clean_text(prompt) for prompt in given]
+
+
+async def _parent(orch: Orchestrator, session_id: str, arguments: argparse.Namespace) -> Session[Any, Any]:
+    """A handle with the forks' agent. `orch.resume` would record that agent as the parent's own."""
+    agent = recipe_from(arguments, await orch.recipe(session_id)).build()
+    await check_ready(orch, agent)
+    row = await orch._find(session_id)
+    report = await orch._engine.consult(row.tree, row.id)
+    return Session(Seat(orch._engine, row, report.lineage), agent, report.statement, False, None)
+
+
+async def _fan_out(
+    orch: Orchestrator, session: Session[Any, Any], prompts: list[str], arguments: argparse.Namespace
+) -> int:
+    def fan_out(on_event: OnEvent | None) -> Awaitable[list[Result[Any]]]:
+        return session.fan_out(
+            prompts,
+            max_usd=arguments.max_usd,
+            max_usd_each=arguments.max_usd_each,
+            concurrency=arguments.concurrency,
+            fresh=arguments.fresh,
+            on_event=on_event,
+        )
+
+    if arguments.output_format == "stream-json":
+        results = await settled(orch, await watched(fan_out, say_json))
+        say_json({"results": results, "type": "results"})
+    else:
+        results = await settled(orch, await with_progress(session, len(prompts), fan_out))
+        if arguments.output_format == "json":
+            say_json({"results": results})
+        else:
+            ceiling = await shared_ceiling(session, results[0].session_id)
+            _print_answers(prompts, results)
+            _print_summary(session.id, results, ceiling)
+    return 130 if orch._engine.interrupted else next(filter(None, map(exit_code, results)), 0)
+
+
+def _print_answers(prompts: Sequence[str], results: Sequence[Result[Any]]) -> None:
+    for number, (prompt, result) in enumerate(zip(prompts, results, strict=True), 1):
+        say(f"── {number}. {one_line(prompt, 72)}")
+        say(f"   {ending_of(result)} · {cost_of(result)} · {result.session_id}")
+        say(f"{answer}\n" if (answer := answer_of(result).strip("\n")) else "")
+
+
+def _print_summary(session_id: str, results: Sequence[Result[Any]], ceiling: Ceiling | None) -> None:
+    stopped: dict[str, list[Result[Any]]] = defaultdict(list)
+    for result in results:
+        if result.outcome != "completed":
+            stopped[ending_of(result)].append(result)
+    for ending, alike in stopped.items():
+        note(f"{len(alike):,} {ending}{'. The first' if len(alike) > 1 else ''}: {alike[0].message}")
+    known = f"${sum((result.known_usd for result in results), Decimal(0))}"
+    cost = known if all(result.cost_status == "known" for result in results) else f"unknown, at least {known}"
+    parts = [f"{len(results) - sum(map(len, stopped.values())):,} of {len(results):,} completed", f"cost {cost}"]
+    if ceiling:
+        parts.append(f"ceiling ${ceiling.max_usd}, {'closed' if ceiling.closed else f'${ceiling.left_usd} left'}")
+    note(" · ".join([*parts, f"session {session_id}"]))

@@ -1,0 +1,130 @@
+"""`orchestrator run` and `orchestrator resume`: one run of one session."""
+
+import argparse
+import base64
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from actors.errors import OrchestratorError, UsageError
+from orchestrator.agent import Agent
+from orchestrator.cli.arguments import (
+    add_agent_arguments,
+    add_ceiling_argument,
+    add_prompt_argument,
+    read_optional_prompt,
+    read_prompt,
+    recipe_from,
+)
+from orchestrator.cli.output import add_output_format, note, say_json
+from orchestrator.cli.running import exit_code, find_id, print_result, run_with_orchestrator, settled
+from orchestrator.cli.watching import Narrator, watched
+from orchestrator.events import Event, Finished
+from orchestrator.orchestrator import Orchestrator
+from orchestrator.prompts import make_prompt
+from orchestrator.session import Session
+
+ID_HELP = "a session's id, or a unique beginning of it"
+
+
+def configure_run(parser: argparse.ArgumentParser) -> None:
+    add_prompt_argument(parser)
+    add_ceiling_argument(parser)
+    parser.add_argument("--from", dest="history", metavar="ID", help="begin with that session's history and settings")
+    _add_common(parser)
+    parser.set_defaults(handler=_run)
+
+
+def configure_resume(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("id", metavar="ID", help=ID_HELP)
+    add_prompt_argument(parser, "with none, a cut turn goes on, or the last answer is given again; - reads stdin")
+    add_ceiling_argument(parser, help="tighten the recorded ceiling; it can't be raised")
+    _add_common(parser)
+    parser.set_defaults(handler=_resume)
+
+
+def _add_common(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--image", action="append", default=[], metavar="FILE", help="goes with PROMPT (repeatable)")
+    add_output_format(parser, "stream-json")
+    add_agent_arguments(parser)
+    parser.set_defaults(reserves_stdout=True)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    # Before stdin is read, so that a wrong flag doesn't wait for it.
+    fresh = recipe_from(arguments).build() if arguments.history is None else None
+    prompt = read_prompt(arguments) if fresh else read_optional_prompt(arguments)
+    images = _read_images(prompt, arguments.image)
+
+    async def run(orch: Orchestrator) -> int:
+        history = None if fresh else await find_id(orch, arguments.history)
+        agent = fresh or recipe_from(arguments, await orch.recipe(history or "")).build()
+        await check_ready(orch, agent)
+        session = await orch.start(agent, max_usd=arguments.max_usd, history=history)
+        return await _perform(orch, session, prompt, images, arguments.output_format)
+
+    return run_with_orchestrator(run)
+
+
+def _resume(arguments: argparse.Namespace) -> int:
+    prompt = read_optional_prompt(arguments)
+    images = _read_images(prompt, arguments.image)
+
+    async def resume(orch: Orchestrator) -> int:
+        session_id = await find_id(orch, arguments.id)
+        with concerning(session_id):
+            agent = recipe_from(arguments, await orch.recipe(session_id)).build()
+        await check_ready(orch, agent)
+        session = await orch.resume(session_id, agent, max_usd=arguments.max_usd)
+        if session.notice:
+            note(session.notice)
+        return await _perform(orch, session, prompt, images, arguments.output_format)
+
+    return run_with_orchestrator(resume)
+
+
+async def check_ready(orch: Orchestrator, agent: Agent[Any, Any]) -> None:
+    """Find a wrong model, a missing key or a broken tool before a session is made or its settings are replaced."""
+    engine, summariser = orch._engine, agent.compaction.model
+    for model in (*agent.models, *([agent.related(summariser)] if summariser else [])):
+        engine.adapters.providers.connect(model.name, model.base_url, model.settings)
+    await engine.toolbox.kit(agent)
+
+
+@contextmanager
+def concerning(session_id: str) -> Iterator[None]:
+    """An error that ends the command then names the session that has the work so far."""
+    try:
+        yield
+    except OrchestratorError as error:
+        vars(error)["session_id"] = session_id
+        raise
+
+
+def _read_images(prompt: str | None, paths: list[str]) -> list[bytes]:
+    if prompt is None and paths:
+        raise UsageError("--image goes with a prompt. Give one.")
+    images = make_prompt(prompt, paths, None, "operator").images if prompt else ()
+    return [base64.b64decode(image.base64) for image in images]
+
+
+async def _perform(
+    orch: Orchestrator, session: Session[Any, Any], prompt: str | None, images: list[bytes], output_format: str
+) -> int:
+    narrator = Narrator(typed=session.agent.output is not None)
+    run = partial(session.run, prompt, images=images)
+    with concerning(session.id):
+        if output_format == "json":
+            result = await run()
+        else:
+            result = await watched(lambda take: run(on_event=take), narrator if output_format == "text" else _stream)
+        narrator.end_text()
+        [result] = await settled(orch, [result])
+        print_result(result, output_format, streamed=narrator.streamed)
+    return exit_code(result)
+
+
+def _stream(event: Event) -> None:
+    if not isinstance(event, Finished):  # That one waits for the last request's usage.
+        say_json(event)

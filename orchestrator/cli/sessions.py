@@ -1,0 +1,82 @@
+"""`orchestrator sessions` and `orchestrator replay`: what the record holds, and what it cost."""
+
+import argparse
+
+from orchestrator.agent import check_count
+from orchestrator.cli.output import add_output_format, note, one_line, say, say_json
+from orchestrator.cli.run import ID_HELP
+from orchestrator.cli.running import EXIT_CODES, cost_fields, find_id, run_with_orchestrator
+from orchestrator.listing import SessionInfo
+from orchestrator.orchestrator import Orchestrator
+
+
+def configure_sessions(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--parent", metavar="ID", help="list this session's children, oldest first")
+    parser.add_argument("--limit", type=int, metavar="N", help="default: 50 as text, and all as JSON")
+    add_output_format(parser)
+    parser.set_defaults(handler=_sessions)
+
+
+def configure_replay(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("id", metavar="ID", help=ID_HELP)
+    parser.add_argument("--no-trust", action="store_true", help="check no seal, as a reader with no key would")
+    add_output_format(parser)
+    parser.set_defaults(handler=_replay)
+
+
+def _sessions(arguments: argparse.Namespace) -> int:
+    check_count("--limit", arguments.limit)
+    as_json = arguments.output_format == "json"
+    limit = arguments.limit or (None if as_json else 50)
+
+    async def sessions(orch: Orchestrator) -> int:
+        parent = None if arguments.parent is None else await find_id(orch, arguments.parent)
+        found = await orch.sessions(parent=parent, limit=limit and limit + 1)
+        listed = found[:limit]
+        if as_json:
+            say_json({"sessions": [_as_json(session) for session in listed]})
+        elif listed:
+            _print_table(listed)
+        else:
+            say(f"Session {parent} has no children." if parent else "No sessions. Start one with: orchestrator run")
+        if len(found) > len(listed):
+            note(f"There are more than these {len(listed):,}. Raise --limit to see them.")
+        return 0
+
+    return run_with_orchestrator(sessions)
+
+
+def _as_json(session: SessionInfo) -> dict[str, object]:
+    names = ("parent_id", "key", "created_at", "agent", "title", "state", "reason")
+    return {"session_id": session.id} | {name: getattr(session, name) for name in names} | cost_fields(session.cost)
+
+
+def _print_table(sessions: list[SessionInfo]) -> None:
+    rows = [("SESSION", "STARTED (UTC)", "STATE", "COST", "AGENT", "PROMPT")]
+    for each in sessions:
+        cost = "unknown" if each.cost.usd is None else f"${each.cost.usd}"
+        started = f"{each.created_at:%Y-%m-%d %H:%M}"
+        rows.append((each.id, started, each.state, cost, one_line(each.agent, 32), one_line(each.title, 40)))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    say("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+
+
+def _replay(arguments: argparse.Namespace) -> int:
+    async def replay(orch: Orchestrator) -> int:
+        replayed = await orch.replay(await find_id(orch, arguments.id), trust=not arguments.no_trust)
+        usage, problem = replayed.usage, replayed.problem
+        if arguments.output_format == "json":
+            facts = {"session_id": replayed.session_id, "entries": replayed.entries, "verified": problem is None}
+            say_json(facts | {"problem": problem, "usage": usage} | cost_fields(replayed.cost))
+        else:
+            say(f"session  {replayed.session_id}")
+            say(f"ledger   {replayed.entries:,} entries, {f'not verified: {problem}' if problem else 'all verified'}")
+            if not problem:
+                cache = f"{usage.cache_read_tokens:,} cache read, {usage.cache_write_tokens:,} cache write"
+                say(f"tokens   {usage.input_tokens:,} input, {cache}, {usage.output_tokens:,} output")
+            say(f"cost     {'unknown (unverified_record)' if problem else replayed.cost}")
+            if problem and not arguments.no_trust:
+                note("Check that the HMAC key is the one that wrote the record, or restore the record from a copy.")
+        return 0 if replayed.cost.status == "known" else EXIT_CODES["cost_unknown"]
+
+    return run_with_orchestrator(replay)

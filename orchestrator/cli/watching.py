@@ -1,0 +1,112 @@
+"""Showing a run's events as they come, without ever making the run wait for a slow reader."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+import anyio
+
+from actors.runtime import Doorbell
+from orchestrator.cli.output import data_stream, note, one_line, say
+from orchestrator.events import (
+    CapLowered,
+    Compacted,
+    Event,
+    OnEvent,
+    Retrying,
+    TextDelta,
+    ToolCalled,
+    ToolReturned,
+    Waiting,
+)
+
+T = TypeVar("T")
+
+
+async def watched(work: Callable[[OnEvent], Awaitable[T]], show: OnEvent) -> T:
+    """`show` runs in a thread. If it fails, as when the reader has gone, the work is cancelled and spends no more."""
+    unshown: list[Event] = []
+    doorbell, done, failures = Doorbell(), anyio.Event(), list[Exception]()
+
+    def take(event: Event) -> None:
+        unshown.append(event)
+        doorbell.ring()
+
+    def show_all(events: Sequence[Event]) -> None:
+        for event in events:
+            show(event)
+
+    async def keep_showing() -> None:
+        try:
+            with anyio.CancelScope(shield=True):
+                while unshown or not done.is_set():
+                    if not unshown:
+                        await doorbell.wait()
+                    batch, unshown[:] = unshown.copy(), []
+                    await anyio.to_thread.run_sync(show_all, batch)
+        except Exception as error:
+            failures.append(error)
+            tasks.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(keep_showing)
+        try:
+            outcome = await work(take)
+        except Exception as error:  # Raised as it is, not wrapped in a group.
+            failures.append(error)
+        finally:
+            done.set()
+            doorbell.ring()
+    if failures:
+        raise failures[0]
+    return outcome
+
+
+class Narrator:
+    """One run in text mode.
+
+    A terminal gets text as it comes. A pipe can't take back what a retry voids, so it gets only the final answer.
+    """
+
+    def __init__(self, *, typed: bool) -> None:
+        self._live = data_stream().isatty() and not typed
+        self._pieces: list[str] = []
+        self.streamed = False
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, TextDelta):
+            self._pieces.append(event.text)
+            if self._live:
+                say(event.text.removesuffix("\r"), end="")
+                self.streamed = True
+        elif line := describe(event):
+            text = self.end_text()
+            if text and self._live and isinstance(event, Retrying):
+                line += "; the text above is void"
+            if text.strip() and not self._live and isinstance(event, ToolCalled):
+                note(text.strip())
+            note(line)
+
+    def end_text(self) -> str:
+        """The text since the last line of narration."""
+        text, self._pieces = "".join(self._pieces), []
+        if self._live and text and not text.endswith("\n"):
+            say("")
+        return text
+
+
+def describe(event: Event) -> str | None:
+    match event:
+        case ToolCalled():
+            return f"→ {one_line(event.name, 64)} {one_line(event.arguments, 100)}"
+        case ToolReturned(is_error=True):
+            return f"✗ {one_line(event.name, 64)}: {one_line(event.text, 100)}"
+        case Waiting():
+            return "… waiting for room under the ceiling"
+        case CapLowered():
+            return f"… output cap lowered to {event.max_output_tokens:,} tokens, to fit the ceiling"
+        case Retrying():
+            return f"… {event.reason}: attempt {event.attempt} with {event.model} in {event.delay_seconds:.1f} s"
+        case Compacted():
+            sizes = f"{event.estimated_tokens_before:,} to {event.estimated_tokens_after:,}"
+            return f"… history compacted, with loss, from an estimated {sizes} tokens"
+    return None
