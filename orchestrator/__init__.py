@@ -9,6 +9,7 @@ from actors.usage import Usage
 from orchestrator.agent import Agent, Compaction, Model, Retry
 from orchestrator.allowance import Allowance
 from orchestrator.approvals import Approval
+from orchestrator.erasing import Erased
 from orchestrator.errors import (
     AwaitingApproval,
     BudgetExhausted,
@@ -34,6 +35,7 @@ from orchestrator.events import (
     Waiting,
 )
 from orchestrator.orchestrator import Orchestrator
+from orchestrator.reconciling import LostRequest
 from orchestrator.result import Ceiling, Result
 from orchestrator.session import Session
 from orchestrator.settings import ModelSettings
@@ -56,9 +58,11 @@ __all__ = [
     "Compaction",
     "Cost",
     "CostUnknown",
+    "Erased",
     "Event",
     "Finished",
     "KnownCost",
+    "LostRequest",
     "McpServer",
     "Memory",
     "Message",

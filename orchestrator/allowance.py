@@ -8,6 +8,9 @@ from actors.errors import UnverifiedRecord
 from orchestrator.engine import Engine
 from orchestrator.result import Ceiling
 
+# An allowance's id is twice in one index row, and PostgreSQL's hold 2,704 bytes.
+MAX_KEY_BYTES = 1_024
+
 
 @dataclass(frozen=True, slots=True)
 class Allowance:

@@ -24,9 +24,9 @@ class Approval:
 
 def ask(sql: Sql, approval: Approval) -> None:
     sql.defer(
-        "INSERT INTO approvals (id, session, tool, arguments, asked_at_ms) VALUES (?, ?, ?, ?, ?) "
-        "ON CONFLICT DO NOTHING",
-        (approval.id, approval.session_id, approval.tool, approval.arguments.encode(), approval.asked_at_ms),
+        "INSERT INTO approvals (id, session, tool, arguments, asked_at_ms) "
+        "SELECT ?, id, ?, ?, ? FROM sessions WHERE id = ? AND erased = 0 ON CONFLICT DO NOTHING",
+        (approval.id, approval.tool, approval.arguments.encode(), approval.asked_at_ms, approval.session_id),
     )
 
 

@@ -14,13 +14,17 @@ from orchestrator.record.sql import Sql
 
 @dataclass(slots=True)
 class Journal:
-    """`length` counts the session's own items. `shared` is the history that it was forked with."""
+    """`length` counts the session's own items. `shared` is the history that it was forked with.
+
+    Once the record's count of `erasures` is another, part of this history is gone, and it must be loaded again.
+    """
 
     transcript: Transcript = field(default_factory=Transcript)
     shared: History | None = None
     length: int = 0
     prompted: bool = False
     reply_position: int = -1
+    erasures: int = 0
 
     def absorb(self, position: int, item: Item) -> None:
         """An item may arrive twice, from the run that wrote it and from the record."""
@@ -43,20 +47,22 @@ class Journal:
         return replace(self, transcript=replace(self.transcript, call_states=dict(self.transcript.call_states)))
 
     def fork(self) -> "Journal":
-        return Journal(self.snapshot().transcript, self.transcript.history)
+        return Journal(self.snapshot().transcript, self.transcript.history, erasures=self.erasures)
 
 
 def load_journal(sql: Sql, row: SessionRow) -> Journal:
     transcript = Transcript()
     for body in sessions.inherited_items(sql, row):
         transcript.apply(decode_item(body))
-    journal = Journal(transcript, transcript.history)
+    journal = Journal(transcript, transcript.history, erasures=sessions.erasures(sql, row.id))
     journal.absorb_stored(sessions.items(sql, row.id, 0))
     return journal
 
 
 def load_messages(sql: Sql, row: SessionRow) -> list[Message]:
     """Every message, those that compaction replaced included."""
+    if sessions.is_erased(sql, row.id):
+        return []
     transcript = Transcript()
     for body in (*sessions.inherited_items(sql, row), *(body for _, body in sessions.items(sql, row.id, 0))):
         if not isinstance(item := decode_item(body), Compacted):

@@ -1,9 +1,10 @@
 """The orchestrator: it owns the actors and the record, and is where sessions start."""
 
 import resource
-from contextlib import AsyncExitStack
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
 from functools import partial
-from typing import Any, Self, overload
+from typing import TYPE_CHECKING, Any, Self, overload
 
 import anyio
 
@@ -15,12 +16,14 @@ from actors.errors import ShuttingDown, UnverifiedRecord, UsageError
 from actors.messages import clean_text
 from actors.money import Dollars, parse_usd
 from actors.ports import Pricing, Trust
-from orchestrator import approvals, log
+from actors.usage import Usage
+from orchestrator import approvals, erasing, log, reconciling
 from orchestrator.agent import Agent, check_count
-from orchestrator.allowance import Allowance
+from orchestrator.allowance import MAX_KEY_BYTES, Allowance
 from orchestrator.approvals import Approval
 from orchestrator.context_report import ContextReport, report_context
 from orchestrator.engine import Adapters, Engine, ProviderPool
+from orchestrator.errors import NotFound
 from orchestrator.home import PathArg, find_home
 from orchestrator.journal import Journal
 from orchestrator.listing import SessionInfo, list_sessions
@@ -39,6 +42,9 @@ from orchestrator.seat import Seat
 from orchestrator.session import Session
 from orchestrator.stops import ALLOWANCE_PREFIX
 from orchestrator.tools.tool import Deps
+
+if TYPE_CHECKING:
+    from orchestrator.jobs.jobs import Jobs
 
 
 class Orchestrator:
@@ -125,7 +131,9 @@ class Orchestrator:
                 raise UsageError(
                     f"Session {old.id} had a ceiling, so going on from it needs a new one: give --max-usd."
                 )
-            base = await Seat(self._engine, old, ()).journal()
+            base = Journal()
+            with suppress(NotFound):  # An erased history is refused below, unless the key finds a session.
+                base = await Seat(self._engine, old, ()).journal()
             place, journal = Place(above, above, None, old.id, base.length), base.fork()
         row, report = await open_session(self._engine, agent, place, max_microusd, key)
         seat = Seat(self._engine, row, report.lineage, journal if report.created else None)
@@ -168,6 +176,8 @@ class Orchestrator:
     async def allowance(self, key: str, *, max_usd: Dollars, period: Period | None = "month") -> Allowance:
         """Get or create a ceiling for `start(allowance=)`. A new `max_usd` is recorded, and applies at once."""
         check_key(key)
+        if len(key.encode()) > MAX_KEY_BYTES:
+            raise UsageError(f"An allowance's key can be at most {MAX_KEY_BYTES:,} bytes of UTF-8. Use a shorter one.")
         if period not in ("month", "day", None):
             raise UsageError(f'period must be "month", "day" or None. Got {period!r}.')
         account = ALLOWANCE_PREFIX + key
@@ -183,6 +193,36 @@ class Orchestrator:
         """Verify the session's whole tree and work its cost out again. Without trust the cost is unverified."""
         row = await self._find(session_id)
         return await replay(self._engine, row.tree, row.id, self._engine.adapters.trust if trust else None)
+
+    async def lost(self, session_id: str) -> list[reconciling.LostRequest]:
+        """The lost and unpriced requests of the session's whole tree, written off or not. Takes `allowance.id` too."""
+        tree, _ = await self._find_account(session_id)
+        return await reconciling.lost_requests(self._engine, tree)
+
+    async def reconcile(
+        self,
+        session_id: str,
+        *,
+        request: str | Sequence[str] | None = None,
+        write_off: bool = False,
+        usage: Usage | None = None,
+        not_billed: bool = False,
+    ) -> list[reconciling.LostRequest]:
+        """Sign, with the operator's key, one verdict on lost requests, and give those that it changed.
+
+        With no `request`, a write-off takes all of the tree's that have a bound, and the others need there to be one.
+        """
+        attested = reconciling.attested_usage(write_off, usage, not_billed)
+        tree, _ = await self._find_account(session_id)
+        chosen = reconciling.choose(await reconciling.lost_requests(self._engine, tree), request, attested)
+        return await reconciling.reconcile(self._engine, tree, chosen, attested)
+
+    async def erase(self, session_id: str, *, purge: bool = True) -> erasing.Erased:
+        """Remove the text of a session and its descendants, or with `allowance.id` of all under it. Accounts stay.
+
+        To `purge`, a SQLite file is rewritten while writers wait. To erase many, purge only with the last.
+        """
+        return await erasing.erase(self._engine, *await self._find_account(session_id), purge)
 
     async def context(self, agent: Agent[Any, Any]) -> ContextReport:
         """The context that a new session of this agent would begin with."""
@@ -207,10 +247,28 @@ class Orchestrator:
         return await self._engine.adapters.record.transact(decide)
 
     @property
+    def jobs(self) -> "Jobs":
+        """Work that waits in the record until a worker runs it."""
+        from orchestrator.jobs.jobs import Jobs
+
+        return Jobs(self)
+
+    @property
     def _engine(self) -> Engine:
         if self._running is None:
             raise ShuttingDown("The orchestrator is not open. Use it inside `async with Orchestrator() as orch:`.")
         return self._running
+
+    async def _find_account(self, name: str) -> tuple[str, str]:
+        """The tree and the account of a session or an allowance."""
+        if not (isinstance(name, str) and name.lstrip().lower().startswith(ALLOWANCE_PREFIX)):
+            row = await self._find(name)
+            return row.tree, row.id
+        key = name.lstrip()[len(ALLOWANCE_PREFIX) :]
+        tree = ALLOWANCE_PREFIX + key
+        if not await self._engine.adapters.record.read(partial(sessions.has_ledger, tree=tree)):
+            raise NotFound(f"No allowance has the key {key[:80]!r}. Check its spelling; letter case counts.")
+        return tree, tree
 
     async def _find(self, session_id: str) -> SessionRow:
         if not isinstance(session_id, str):

@@ -132,8 +132,8 @@ class Run:
         try:
             with self.activity.scope:
                 self.journal = await self._seat.journal()
-                self.owner, stored = (await self.consult(partial(self._claim, self.journal.length))).worked
-                self.journal.absorb_stored(stored)
+                self.owner, erasures, stored = (await self.consult(partial(self._claim, self.journal.length))).worked
+                self.journal = await self._seat.caught_up(self.journal, erasures, stored)
                 self.kit = await self.engine.toolbox.kit(self.agent)
                 await body(self)
                 return None
@@ -143,9 +143,8 @@ class Run:
             return unverified(self.id, str(error))
         return cancelled(self.id, self.activity.cancelled_because or "cancelled")
 
-    def _claim(self, known_length: int, sql: Sql) -> tuple[str, list[tuple[int, bytes]]]:
-        sessions.claim(sql, self.id)
-        return sql.owner, sessions.items(sql, self.id, known_length)
+    def _claim(self, known_length: int, sql: Sql) -> tuple[str, int, list[tuple[int, bytes]]]:
+        return sql.owner, sessions.claim(sql, self.id), sessions.items(sql, self.id, known_length)
 
     def _store(self, position: int, body: bytes, sql: Sql) -> None:
         sessions.append_item(sql, self.id, self.owner, position, body)

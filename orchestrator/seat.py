@@ -8,7 +8,6 @@ from actors.budget.asks import Report
 from actors.errors import UnverifiedRecord
 from orchestrator.agent import Agent
 from orchestrator.engine import Engine
-from orchestrator.errors import NotFound
 from orchestrator.journal import Journal, load_journal
 from orchestrator.opening import Place, open_session
 from orchestrator.record import sessions
@@ -38,7 +37,13 @@ class Seat:
         """With what other handles and processes have added."""
         journal = await self.journal()
         report = await self.engine.consult(self.row.tree, self.row.id, None, partial(self._newer, journal.length))
-        journal.absorb_stored(report.worked)
+        return await self.caught_up(journal, *report.worked)
+
+    async def caught_up(self, journal: Journal, erasures: int, newer: list[tuple[int, bytes]]) -> Journal:
+        if erasures != journal.erasures:
+            self.loaded = None
+            return await self.journal()
+        journal.absorb_stored(newer)
         return journal
 
     async def child(
@@ -51,7 +56,5 @@ class Seat:
         child, report = await open_session(self.engine, agent, place, max_microusd, key)
         return Seat(self.engine, child, report.lineage, journal if report.created else None), report
 
-    def _newer(self, known_length: int, sql: Sql) -> list[tuple[int, bytes]]:
-        if sessions.is_erased(sql, self.row.id):
-            raise NotFound(f"Session {self.row.id} has been erased. Start a new one.")
-        return sessions.items(sql, self.row.id, known_length)
+    def _newer(self, known_length: int, sql: Sql) -> tuple[int, list[tuple[int, bytes]]]:
+        return sessions.erasures(sql, self.row.id), sessions.items(sql, self.row.id, known_length)

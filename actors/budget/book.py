@@ -104,6 +104,8 @@ class Book:
         # A checkpoint lists every hold, so with many holds it comes less often.
         if self.chain.seq - self._checkpoint_seq < max(CHECKPOINT_EVERY_ENTRIES, 8 * len(ledger.holds)):
             return
+        if self.tree in ledger.parts:
+            ledger.changed.add(self.tree)
         parts = {key: self._seal(key, ledger.parts[key]) for key in ledger.changed}
         parts[_HEAD] = self._seal(_HEAD, _Head(self.chain.last_seal, ledger.revision, tuple(ledger.holds.values())))
         self._tx.save_checkpoint(self.tree, parts)
@@ -114,7 +116,12 @@ class Book:
             self._sweep_at_parts = 256 + 2 * len(ledger.parts)
 
     def _recall(self, key: str) -> Part | None:
-        stored = self._tx.checkpoint_part(self.tree, key) if self._checkpoint_seq else None
+        if not self._checkpoint_seq:
+            return None
+        stored = self._tx.checkpoint_part(self.tree, key)
+        # The root is in every checkpoint, so its ceiling can't be reset by removing or restoring its part alone.
+        if key == self.tree and (stored is None or stored.seq != self._checkpoint_seq):
+            raise UnverifiedRecord("the checkpoint's part for the tree's root is missing, or of another age")
         if stored is None:
             return None
         if stored.seq > self._checkpoint_seq:

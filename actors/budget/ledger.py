@@ -53,6 +53,8 @@ class Ledger:
             case Booked():
                 self._book(entry)
             case Opened():
+                if entry.account in self.parts:
+                    raise UnverifiedRecord(f"the account of {entry.account} is opened twice")
                 if entry.parent is not None:
                     self.account(entry.parent)
                 self._put(entry.account, Account(entry.account, entry.parent, entry.max_microusd, entry.period))

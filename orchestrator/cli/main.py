@@ -22,6 +22,8 @@ COMMANDS = {
     "fork": ("fork", "run one fork of a session for each prompt, in parallel"),
     "sessions": ("sessions", "list recorded sessions and their cost"),
     "replay": ("sessions", "verify a session's ledger and work its cost out again"),
+    "reconcile": ("reconcile", "list a tree's lost requests, and sign a write-off or their usage"),
+    "erase": ("erase", "remove a session's transcript for good, and keep its accounts"),
     "rates": ("rates", "sign, list, revoke and export rate cards"),
     "memory": ("memory", "list and delete the notes that agents have saved"),
 }

@@ -21,9 +21,11 @@ CREATE TABLE checkpoints (
 CREATE TABLE sessions (
     id TEXT PRIMARY KEY, tree TEXT NOT NULL, parent TEXT, key TEXT, created_at_us BIGINT NOT NULL,
     base TEXT, base_length INTEGER NOT NULL, agent TEXT NOT NULL, recipe TEXT NOT NULL,
-    title {bytes}, owner TEXT, outcome TEXT, reason TEXT, erased INTEGER NOT NULL DEFAULT 0
+    title {bytes}, owner TEXT, outcome TEXT, reason TEXT, erased INTEGER NOT NULL DEFAULT 0,
+    erasures INTEGER NOT NULL DEFAULT 0
 );
 CREATE INDEX sessions_by_parent ON sessions (parent, created_at_us);
+CREATE INDEX sessions_by_base ON sessions (base) WHERE base IS NOT NULL;
 
 CREATE TABLE recipes (seal TEXT PRIMARY KEY, body {bytes} NOT NULL);
 
@@ -37,6 +39,30 @@ CREATE TABLE approvals (
     asked_at_ms BIGINT NOT NULL, decision TEXT, note {bytes}
 );
 CREATE INDEX approvals_pending ON approvals (asked_at_ms) WHERE decision IS NULL;
+
+CREATE TABLE jobs (
+    id TEXT PRIMARY KEY, session TEXT NOT NULL, tree TEXT NOT NULL, key TEXT, owner TEXT, agent TEXT NOT NULL,
+    created_at_ms BIGINT NOT NULL, concurrency INTEGER NOT NULL, seal TEXT NOT NULL, spec {bytes} NOT NULL,
+    is_open INTEGER NOT NULL, cancelled INTEGER NOT NULL, dry_at_microusd BIGINT, trouble {bytes}
+);
+CREATE INDEX jobs_open ON jobs (created_at_ms) WHERE is_open = 1;
+CREATE INDEX jobs_by_owner ON jobs (owner, created_at_ms);
+CREATE INDEX jobs_by_session ON jobs (session);
+
+CREATE TABLE job_items (
+    job TEXT NOT NULL, position INTEGER NOT NULL, key TEXT NOT NULL, state TEXT NOT NULL DEFAULT 'queued',
+    session TEXT NOT NULL, generation INTEGER NOT NULL DEFAULT 0, base TEXT, worker TEXT, claim TEXT,
+    crashes INTEGER NOT NULL DEFAULT 0, is_suspect INTEGER NOT NULL DEFAULT 0, setbacks INTEGER NOT NULL DEFAULT 0,
+    digest TEXT NOT NULL, prompt {bytes}, result {bytes},
+    PRIMARY KEY (job, position), UNIQUE (job, key)
+);
+CREATE INDEX job_items_by_state ON job_items (state, job, is_suspect, setbacks, position);
+CREATE INDEX job_items_by_session ON job_items (session);
+
+CREATE TABLE job_waits (
+    job TEXT NOT NULL, position INTEGER NOT NULL, approval TEXT NOT NULL,
+    PRIMARY KEY (job, position, approval)
+);
 """
 
 

@@ -1,13 +1,13 @@
 """Sessions and their transcripts, as rows. None of this is sealed but the recipe: money is in the ledger."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 from actors.errors import UnverifiedRecord
 from orchestrator.errors import NotFound, SessionBusy
 from orchestrator.record.sql import Row, Sql, as_bytes
 
 _COLUMNS = "id, tree, parent, key, created_at_us, base, base_length, agent, recipe"
-_INSERT = f"INSERT INTO sessions ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
+_INSERT = f"INSERT INTO sessions ({_COLUMNS}, erasures) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,9 +34,12 @@ class Listed:
 
 
 def create(sql: Sql, row: SessionRow) -> None:
+    source = row.base or row.parent
+    inherited = erasures(sql, source) if source else 0
+    values = [*(getattr(row, name) for name in row.__slots__), inherited if row.base else 0]
     if row.key is None:
-        sql.defer(_INSERT, [getattr(row, name) for name in row.__slots__])
-    elif not sql.execute(f"{_INSERT} ON CONFLICT DO NOTHING", astuple(row)):
+        sql.defer(_INSERT, values)
+    elif not sql.execute(f"{_INSERT} ON CONFLICT DO NOTHING", values):
         raise UnverifiedRecord(f"session {row.id} is in the record, but its account is missing from the ledger")
 
 
@@ -51,6 +54,10 @@ def ids_beginning(sql: Sql, digits: str, limit: int) -> list[str]:
     """`digits` are the hexadecimal ones after `s_`."""
     rows = sql.query("SELECT id FROM sessions WHERE id LIKE ? ORDER BY id LIMIT ?", (f"s_{digits}%", limit))
     return [session_id for (session_id,) in rows]
+
+
+def has_ledger(sql: Sql, tree: str) -> bool:
+    return tree.isprintable() and bool(sql.entries(tree, 0, 1))
 
 
 def listed(sql: Sql, parent: str | None, limit: int | None = None) -> list[Listed]:
@@ -71,14 +78,25 @@ def _listed(sql: Sql, row: Row) -> Listed:
     return Listed(SessionRow(*row[:9]), as_bytes(title or b"").decode(errors="replace"), state, reason)
 
 
-def claim(sql: Sql, session_id: str) -> None:
-    """Mark the session as running. A claim of our own is stale: this process knows what it runs."""
-    rows = sql.query("SELECT owner, erased FROM sessions WHERE id = ?", (session_id,))
-    if not rows or rows[0][1]:
-        raise NotFound(f"Session {session_id} has been erased. Start a new one.")
-    if (owner := rows[0][0]) not in (None, sql.owner) and sql.is_alive(owner):
+def claim(sql: Sql, session_id: str) -> int:
+    """Mark the session as running, and give its `erasures`. A claim of our own is stale: we know what we run."""
+    owner, count = _unerased(sql, session_id)
+    if owner not in (None, sql.owner) and sql.is_alive(owner):
         raise SessionBusy(f"Session {session_id} is running in another process. Wait for it, or fork it.")
     sql.execute("UPDATE sessions SET owner = ? WHERE id = ?", (sql.owner, session_id))
+    return int(count)
+
+
+def erasures(sql: Sql, session_id: str) -> int:
+    """How often history that the session inherits has been erased. Raises `NotFound` if it is erased itself."""
+    return int(_unerased(sql, session_id)[1])
+
+
+def _unerased(sql: Sql, session_id: str) -> Row:
+    rows = sql.query("SELECT owner, erasures FROM sessions WHERE id = ? AND erased = 0", (session_id,))
+    if not rows:
+        raise NotFound(f"Session {session_id} has been erased. Start a new one.")
+    return rows[0]
 
 
 def release(sql: Sql, session_id: str, owner: str | None, outcome: str | None, reason: str | None) -> None:

@@ -112,6 +112,10 @@ class Database(Protocol):
     def location(self) -> str:
         """For messages; never a password."""
 
+    @property
+    def secrets(self) -> Sequence[str]:
+        """Text that must be taken out of tool results."""
+
     async def open(self) -> None:
         """Make or check the tables, and take the lock that shows this orchestrator to be alive."""
 

@@ -4,7 +4,7 @@ import os
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -63,6 +63,7 @@ class _Connection:
 class SqliteRecord:
     _writer: _Connection
     _reader: _Connection
+    secrets: Sequence[str] = ()
 
     def __init__(self, path: Path) -> None:
         self._path = path.resolve()
@@ -124,10 +125,12 @@ class SqliteRecord:
             return Sql(self._writer).perform(work)
 
     def _purge(self) -> bool:
-        """`secure_delete` has zeroed the rows, but the log has the pages as they were."""
-        with self._writer.lock, _explained(self._path):
+        """`secure_delete` misses the copies that a row left when it moved between pages, and those in the log."""
+        with self._writer.lock, suppress(sqlite3.OperationalError):
+            self._writer.db.execute("VACUUM")
             busy, _, _ = self._writer.query("PRAGMA wal_checkpoint(TRUNCATE)", ())[0]
             return not busy
+        return False
 
     def _read(self, work: Callable[[Sql], T]) -> T:
         with self._reader.transaction("DEFERRED"):

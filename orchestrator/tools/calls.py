@@ -142,6 +142,7 @@ class Calls:
         if self._secrets is None:
             values = (os.environ.get(name, "").strip() for name in (*key_variables(), "ORCHESTRATOR_HMAC_KEY"))
             self._secrets = [value for value in values if len(value) >= 8]
+            self._secrets += self._run.engine.adapters.record.secrets
         for secret in self._secrets:
             text = text.replace(secret, "[key removed]")
         return text

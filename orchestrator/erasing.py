@@ -1,0 +1,63 @@
+"""Removing what was said in sessions, while their accounts stay."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from orchestrator.engine import Engine
+from orchestrator.errors import SessionBusy
+from orchestrator.record.sql import Sql
+from orchestrator.stops import ALLOWANCE_PREFIX
+
+
+@dataclass(frozen=True, slots=True)
+class Erased:
+    """`continued_in` are sessions that went on from the erased ones. They keep only their own messages.
+
+    `purged` is False if the database's own files may still hold copies, as PostgreSQL's do until it vacuums.
+    """
+
+    session_ids: tuple[str, ...]
+    continued_in: tuple[str, ...]
+    purged: bool
+
+
+async def erase(engine: Engine, tree: str, account: str, purge: bool) -> Erased:
+    await engine.statement(tree, account)  # Runs that have ended here have let go of their sessions after this.
+    family, heirs = await engine.adapters.record.transact(partial(_erase, account=account))
+    return Erased(family, heirs, purge and await engine.adapters.record.purge())
+
+
+def _erase(sql: Sql, account: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    seed = "tree" if account.startswith(ALLOWANCE_PREFIX) else "id"
+    rows = sql.query(
+        f"WITH RECURSIVE family (member) AS (SELECT id FROM sessions WHERE {seed} = ? "
+        "UNION SELECT id FROM sessions, family WHERE parent = member), "
+        "readers (member) AS (SELECT member FROM family UNION SELECT id FROM sessions, readers WHERE base = member) "
+        "SELECT id, owner, id IN (SELECT member FROM family) FROM sessions WHERE id IN (SELECT member FROM readers) "
+        "ORDER BY created_at_us",
+        (account,),
+    )
+    for session_id, owner, _ in rows:
+        if owner and sql.is_alive(owner):
+            raise SessionBusy(
+                f"Session {session_id} is running with text that would be erased, so nothing was. "
+                "Wait for it or cancel it, then erase again."
+            )
+        # A handle that loaded its history before this finds the count changed, and loads it again.
+        sql.defer("UPDATE sessions SET erasures = erasures + 1 WHERE id = ?", (session_id,))
+    family = tuple(session_id for session_id, _, in_family in rows if in_family)
+    _remove_text(sql, family)
+    return family, tuple(session_id for session_id, _, in_family in rows if not in_family)
+
+
+def _remove_text(sql: Sql, session_ids: Sequence[str]) -> None:
+    """Every table that holds a session's text has a statement here."""
+    for statement in (
+        # With no owner, a run that has lost its lock and still goes on can store nothing.
+        "UPDATE sessions SET erased = 1, title = NULL, owner = NULL WHERE id = ?",
+        "DELETE FROM transcripts WHERE session = ?",
+        "DELETE FROM approvals WHERE session = ?",
+    ):
+        for session_id in session_ids:
+            sql.defer(statement, (session_id,))
