@@ -1,0 +1,115 @@
+"""Running one claimed item, and judging what its result means for the item and for the job."""
+
+import base64
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import orjson
+
+from actors.codec import Decoder
+from orchestrator.agent import Agent
+from orchestrator.engine import Engine
+from orchestrator.events import Event, Retrying
+from orchestrator.jobs.agents import PATIENT
+from orchestrator.jobs.intake import session_key
+from orchestrator.jobs.queue import MAX_CRASHES, Claim, Ending
+from orchestrator.jobs.spec import Spec
+from orchestrator.jobs.standing import room_microusd
+from orchestrator.opening import Place, open_session
+from orchestrator.record import sessions
+from orchestrator.record.sessions import SessionRow
+from orchestrator.record.sql import Sql
+from orchestrator.result import Result, Stopped, make_result
+from orchestrator.seat import Seat
+from orchestrator.session import Session
+
+MAX_SETBACKS = 3
+# These say nothing about the item: every other one would fail in the same way.
+_FAULTS_OF_THE_WORKER = ("authentication", "connection_failed")
+
+decode_result: Decoder[Result[Any]] = Decoder(Result[Any], "an item's result")
+
+
+class Trouble(Exception):
+    """This worker can't run the job as things stand. The item is not at fault."""
+
+
+@dataclass(frozen=True, slots=True)
+class Assignment:
+    """What a worker needs to run any item of one job. `seat` is that of the job's session."""
+
+    spec: Spec
+    agent: Agent[Any, Any]
+    seat: Seat
+
+
+async def run_item(
+    engine: Engine, work: Assignment, claim: Claim, deps: object, on_retry: Callable[[Retrying], None]
+) -> Ending:
+    begun = await engine.adapters.record.read(partial(_begun, claim=claim)) if claim.base else None
+    session = await _open(engine, work, claim, Seat(engine, begun, ()) if begun else None)
+    if claim.crashes >= MAX_CRASHES:
+        message = f"{claim.crashes} workers died while they ran this item. Fix the cause, then submit it again."
+        return await _failed(session, "worker_crashed", message)
+    retries = 0
+
+    def hear(event: Event) -> None:
+        nonlocal retries
+        if isinstance(event, Retrying):
+            retries += 1
+            on_retry(event)
+
+    # An item that an earlier job began has its prompt in the history that it goes on from.
+    prompt = None if begun else claim.prompt
+    images = [] if begun else [base64.b64decode(image.base64) for image in work.spec.images]
+    result = await session.run(prompt, deps=deps, images=images, trust=work.spec.trust, once=True, on_event=hear)
+    if result.outcome == "failed" and result.reason in _FAULTS_OF_THE_WORKER:
+        raise Trouble(result.message)
+    if result.outcome == "failed" and retries and work.agent.retry is PATIENT and claim.setbacks < MAX_SETBACKS:
+        return Ending(setback=True)
+    if result.outcome == "cost_unknown":
+        return await _under_unknown_cost(session, result)
+    if result.reason == "max_usd" and result.stopped_by != session.id:
+        return Ending(dry_at_microusd=room_microusd(await engine.statement(work.seat.row.tree, work.seat.row.id)))
+    if result.reason == "shutting_down":
+        return Ending()
+    try:
+        return Ending(result.outcome, _stored(result), tuple(approval.id for approval in result.approvals))
+    except TypeError as error:
+        return await _failed(session, "invalid_output", f"The output can't be stored as JSON: {error}.")
+
+
+def _begun(sql: Sql, claim: Claim) -> SessionRow | None:
+    return sessions.find(sql, claim.base) if claim.base and not sessions.is_erased(sql, claim.base) else None
+
+
+async def _open(engine: Engine, work: Assignment, claim: Claim, begun: Seat | None) -> Session[Any, Any]:
+    job, each = work.seat.row, work.spec.each_microusd
+    base = begun or (work.seat if work.spec.forked else None)
+    place = Place(job.tree, job.id, job.id)
+    if base:
+        place = replace(place, base=base.row.id, base_length=(await base.journal()).length)
+    row, report = await open_session(engine, work.agent, place, each, session_key(claim.position, claim.generation))
+    return Session(Seat(engine, row, report.lineage), work.agent, report.statement, report.created, each)
+
+
+async def _under_unknown_cost(session: Session[Any, Any], result: Result[Any]) -> Ending:
+    closed = [ceiling.id for ceiling in await session.ceilings() if ceiling.closed]
+    if closed == [session.id]:
+        return Ending("cost_unknown", _stored(result))
+    if closed or result.reason == "billing_evidence_missing":
+        return Ending()
+    raise Trouble(result.message)
+
+
+async def _failed(session: Session[Any, Any], reason: str, message: str) -> Ending:
+    stopped = Stopped("failed", reason, message)
+    return Ending("failed", _stored(make_result(session.id, "", None, stopped, await session._statement(), "operator")))
+
+
+def _stored(result: Result[Any]) -> bytes:
+    from pydantic_core import to_jsonable_python
+
+    return orjson.dumps(result, default=to_jsonable_python)

@@ -1,0 +1,73 @@
+"""What callers see of a job: its state, its items' results, and what a submission changed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any, Literal
+
+from actors.cost import UnknownReason
+from actors.usage import Usage
+from orchestrator.result import Outcome, Result
+
+JobState = Literal["queued", "running"] | Outcome
+ItemState = JobState | Literal["moved", "erased"]
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """A job at one moment. `counts` has its items by state. `message` says what holds it up, and what to do.
+
+    A job that is `cost_unknown`, `awaiting_approval` or out of money goes on by itself once the cause is gone.
+    """
+
+    job_id: str
+    session_id: str
+    key: str | None
+    owner: str | None
+    agent: str
+    created_at_ms: int
+    state: JobState
+    reason: str | None
+    message: str | None
+    total: int
+    finished: int
+    counts: Mapping[ItemState, int]
+    usage: Usage
+    max_usd: Decimal | None
+    stopped_by: str | None
+    cost_usd: Decimal | None
+    cost_status: Literal["known", "unknown"]
+    cost_reason: UnknownReason | None
+    known_usd: Decimal
+    upper_bound_usd: Decimal | None
+
+    @property
+    def at_rest(self) -> bool:
+        """It has ended, or waits for a person."""
+        return self.state not in ("queued", "running")
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """`result` is None until a run has ended it or stopped to wait. Its `output` is plain JSON data."""
+
+    position: int
+    key: str
+    state: ItemState
+    result: Result[Any] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Submission:
+    """Each submitted item is in one count. `changed` were begun with another prompt, and are left as they are."""
+
+    job_id: str
+    session_id: str
+    created: bool
+    added: int
+    pending: int
+    skipped: int
+    retried: int
+    replaced: int
+    changed: int
+    notices: tuple[str, ...]

@@ -1,0 +1,203 @@
+"""`orch.jobs`: submitting jobs, following them, and working on them."""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from actors.errors import RecordError, UsageError
+from actors.messages import TIERS, Tier
+from actors.money import Dollars
+from orchestrator.agent import Agent, check_count
+from orchestrator.allowance import Allowance
+from orchestrator.jobs import intake, rows, submitting
+from orchestrator.jobs.intake import Items
+from orchestrator.jobs.item import decode_result
+from orchestrator.jobs.job import Item, Job, Submission
+from orchestrator.jobs.rows import JobRow
+from orchestrator.jobs.runner import POLL_SECONDS, DepsFor, Runner
+from orchestrator.jobs.spec import Spec
+from orchestrator.jobs.standing import describe
+from orchestrator.jobs.worker import Worker
+from orchestrator.opening import check_agent, check_key, new_id, optional_usd
+from orchestrator.prompts import ImageArg, check_prompt, make_prompt
+from orchestrator.recipe import Recipe, recipe_of
+from orchestrator.record.sql import as_bytes
+
+if TYPE_CHECKING:
+    from orchestrator.orchestrator import Orchestrator
+
+JOB_CONCURRENCY = 32
+WORKER_CONCURRENCY = 256
+MAX_CONCURRENCY = 100_000
+_PAGE_ITEMS = 200
+
+
+class Jobs:
+    """Wherever an `owner` is given, anyone else's job raises `NotFound`."""
+
+    def __init__(self, orch: "Orchestrator") -> None:
+        self._orch = orch
+
+    async def submit(
+        self,
+        agent: Agent[Any, Any] | Recipe,
+        prompt: str | None = None,
+        *,
+        items: Items | None = None,
+        key: str | None = None,
+        agent_name: str | None = None,
+        max_usd: Dollars | None = None,
+        max_usd_each: Dollars | None = None,
+        concurrency: int | None = None,
+        allowance: Allowance | None = None,
+        owner: str | None = None,
+        history: str | None = None,
+        images: Sequence[ImageArg] = (),
+        trust: Tier = "operator",
+        rerun_changed: bool = False,
+    ) -> Submission:
+        """Queue one `prompt`, or `items`: prompts, (key, prompt) pairs, or a mapping from keys to prompts.
+
+        With a `key` it is get-or-create, for each `owner` apart. Only a worker that was given an agent called
+        `agent_name` runs the job; that is `agent.name` by default, for an agent that can't be recorded.
+        Each item begins with the conversation of session `history`, and is sent the `images`.
+        """
+        orch, adapters = self._orch, self._orch._engine.adapters
+        agent = agent.build() if isinstance(agent, Recipe) else agent
+        agent_name, each_microusd = _name_for_workers(agent, agent_name), optional_usd(max_usd_each, "max_usd_each")
+        items = _one_or_many(prompt, items)
+        _check_options(concurrency, owner, trust)
+        attached = make_prompt("unused", images, None, trust).images
+        job_id = new_id("j_", owner, key)
+        old = await adapters.record.read(partial(rows.look_up, job_id=job_id))
+        if old:
+            session_id = new_id("s_", getattr(allowance, "id", None), job_id)
+            await adapters.record.read(partial(intake.check_same_session, job=old, session_id=session_id))
+        has_ceiling = any(limit is not None for limit in (optional_usd(max_usd), each_microusd, allowance))
+        submitting.check_cards(adapters, agent, has_ceiling=has_ceiling)
+        with intake.new_spool() as spool:
+            await anyio.to_thread.run_sync(intake.set_aside, items, spool)
+            session = await orch.start(agent, max_usd=max_usd, key=job_id, allowance=allowance, history=history)
+            spec = Spec(
+                session_id=session.id,
+                owner=owner,
+                agent_name=agent_name,
+                recipe=recipe_of(agent),
+                each_microusd=each_microusd,
+                trust=trust,
+                forked=session._seat.row.base is not None,
+                images=attached,
+            )
+            concurrency = concurrency or (old.concurrency if old else JOB_CONCURRENCY)
+            job, body = submitting.job_row(job_id, session, key, concurrency, spec, adapters)
+            merge = partial(intake.merge, job=job, spec=body, spool=spool, rerun_changed=rerun_changed)
+            return submitting.submission(job, session, await adapters.record.transact(merge))
+
+    async def carry_on(self, job_id: str, *, max_usd: Dollars, owner: str | None = None) -> Submission:
+        """Move what a job has not finished to a new job, under a new ceiling. Repeating it finds that same job."""
+        if max_usd is None:
+            raise UsageError("Going on from a job needs a new ceiling: give max_usd.")
+        return await submitting.carry_on(self._orch, await self._find(job_id, owner), max_usd)
+
+    async def get(self, job_id: str, *, owner: str | None = None) -> Job:
+        return (await describe(self._orch._engine, [(await self._find(job_id, owner)).id]))[0]
+
+    async def results(self, job_id: str, *, owner: str | None = None, after: int = 0) -> AsyncIterator[Item]:
+        """Every item whose position is above `after`, in the order of submission. Positions begin at 1."""
+        job = await self._find(job_id, owner)
+        read = self._orch._engine.adapters.record.read
+        while page := await read(partial(rows.page, job_id=job.id, after=min(after, 2**31 - 1), limit=_PAGE_ITEMS)):
+            for position, key, state, result in page:
+                yield Item(position, key, state, decode_result(as_bytes(result)) if result else None)
+            after = page[-1][0]
+
+    async def watch(self, job_id: str, *, owner: str | None = None) -> AsyncIterator[Job]:
+        """The job now and after each change, until it is `at_rest`. It waits out a restart of the database."""
+        job = await self.get(job_id, owner=owner)
+        yield job
+        while not job.at_rest:
+            await anyio.sleep(POLL_SECONDS)
+            try:
+                latest = await self.get(job_id)
+            except RecordError:
+                continue
+            if latest != job:
+                yield (job := latest)
+
+    async def wait(self, job_id: str, *, owner: str | None = None) -> Job:
+        """The job, once it has ended or waits for a person."""
+        async for job in self.watch(job_id, owner=owner):
+            last = job
+        return last
+
+    async def cancel(self, job_id: str, *, owner: str | None = None) -> Job:
+        """Nothing more starts, and every worker stops its runs of the job. Finished items keep their results."""
+        job = await self._find(job_id, owner)
+        await self._orch._engine.adapters.record.transact(partial(rows.cancel, job_id=job.id))
+        return await self.get(job.id)
+
+    async def work(
+        self,
+        *,
+        agents: Mapping[str, Agent[Any, Any]] | None = None,
+        deps: object = None,
+        deps_for: DepsFor | None = None,
+        concurrency: int = WORKER_CONCURRENCY,
+        until_idle: bool = False,
+    ) -> dict[str, str]:
+        """Run items, `concurrency` at once, until `orch.drain()` or, with `until_idle`, until none can go on.
+
+        `await deps_for(owner)` gives each item its deps, in place of `deps`. Gives the jobs that this worker could
+        not run, each with the reason.
+        """
+        check_count("concurrency", concurrency)
+        runner = Runner(self._orch._engine, agents or {}, deps, deps_for)
+        await Worker(runner, concurrency).run(until_idle=until_idle)
+        return runner.troubles
+
+    async def list(self, *, owner: str | None = None, limit: int | None = 100) -> list[Job]:
+        """The newest first."""
+        check_count("limit", limit)
+        _check_options(None, owner, "operator")
+        engine = self._orch._engine
+        found = await engine.adapters.record.read(partial(rows.newest, owner=owner, limit=limit))
+        return await describe(engine, [job.id for job in found])
+
+    async def _find(self, job_id: str, owner: str | None) -> JobRow:
+        if not isinstance(job_id, str):
+            raise UsageError(f"Expected a job's id, such as submission.job_id. Got a {type(job_id).__name__}.")
+        find = partial(rows.find, job_id=job_id.strip().lower(), owner=owner)
+        return await self._orch._engine.adapters.record.read(find)
+
+
+def _name_for_workers(agent: Agent[Any, Any], name: str | None) -> str | None:
+    check_agent(agent)
+    if name is None and recipe_of(agent).needs_python and (name := agent.name) is None:
+        raise UsageError(
+            "This agent has parts that can't be recorded, so workers must know it by name. "
+            "Give it a name=, and pass it to them: `orch.jobs.work(agents={name: agent})`."
+        )
+    if name is not None:
+        check_key(name)
+    return name
+
+
+def _one_or_many(prompt: str | None, items: Items | None) -> Items:
+    if items is not None and prompt is None:
+        return items
+    if items is not None or prompt is None:
+        raise UsageError("Give either one prompt, or items.")
+    check_prompt(prompt)
+    return {"1": prompt}
+
+
+def _check_options(concurrency: int | None, owner: str | None, trust: Tier) -> None:
+    check_count("concurrency", concurrency)
+    if concurrency and concurrency > MAX_CONCURRENCY:
+        raise UsageError(f"concurrency can be at most {MAX_CONCURRENCY:,}. Give a lower one.")
+    if owner is not None:
+        check_key(owner)
+    if trust not in TIERS:
+        raise UsageError(f"trust must be one of {', '.join(TIERS)}. Got {trust!r}.")

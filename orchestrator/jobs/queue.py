@@ -1,0 +1,155 @@
+"""Claiming items and giving them back. A claim lasts while its worker's lock on the record does: there is no timer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from orchestrator.jobs import rows
+from orchestrator.jobs.job import ItemState
+from orchestrator.jobs.rows import JobRow
+from orchestrator.record.sql import Sql, as_bytes
+
+# A worker runs one suspect at a time, so an item that kills workers takes no other item past this count.
+SUSPECT_AFTER_CRASHES = 2
+MAX_CRASHES = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """`crashes` counts the workers that died with the item, and `setbacks` the runs that gave it back.
+
+    `base` is the session in which an earlier job began the item.
+    """
+
+    job_id: str
+    token: str
+    position: int
+    generation: int
+    base: str | None
+    crashes: int
+    setbacks: int
+    prompt: str
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.crashes >= SUSPECT_AFTER_CRASHES
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    """What becomes of a claimed item, and what its run found out about the whole job."""
+
+    state: ItemState = "queued"
+    result: bytes | None = None
+    approvals: tuple[str, ...] = ()
+    setback: bool = False
+    dry_at_microusd: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class OpenJob:
+    job: JobRow
+    running: int
+    has_free_items: bool
+    has_parked_items: bool
+
+
+def open_jobs(sql: Sql, only: str | None = None) -> list[OpenJob]:
+    """The jobs with unfinished items, oldest first."""
+    has = "EXISTS (SELECT 1 FROM job_items WHERE state = '{}' AND job = jobs.id)".format
+    where, values = ("", ()) if only is None else ("AND id = ?", (only,))
+    found = sql.query(
+        f"SELECT {rows.COLUMNS}, {has('running')}, {has('queued')}, {has('cost_unknown')}, "
+        f"EXISTS (SELECT 1 FROM {rows.DECIDED_WAITS} AND job = jobs.id) "
+        f"FROM jobs WHERE is_open = 1 {where} ORDER BY created_at_ms",
+        values,
+    )
+    jobs = []
+    for *columns, claimed, queued, parked, decided in found:
+        job = JobRow(*columns)
+        workers = rows.workers(sql, job.id) if claimed else []
+        alive = [count for worker, count in workers if sql.is_alive(worker)]
+        jobs.append(OpenJob(job, sum(alive), bool(queued or decided or len(alive) < len(workers)), bool(parked)))
+    return jobs
+
+
+def claim(sql: Sql, job_id: str, token: str, most: int, *, may_take_suspect: bool) -> list[Claim]:
+    """Safe to repeat with one `token`, for a commit whose outcome is unknown."""
+    rows.lock(sql, job_id)
+    running = _free_items(sql, job_id)
+    taken = "FROM job_items WHERE state = 'running' AND job = ? AND claim = ?"
+    if not sql.query(f"SELECT 1 {taken} LIMIT 1", (job_id, token)):
+        job = rows.find(sql, job_id)
+        room = max(0, min(most, job.concurrency - running))
+        queued = "SELECT position FROM job_items WHERE state = 'queued' AND job = ? AND is_suspect = ?"
+        queued += " ORDER BY setbacks, position LIMIT ?"
+        chosen = [*sql.query(queued, (job_id, 1, min(room, int(may_take_suspect))))]
+        chosen += sql.query(queued, (job_id, 0, room - len(chosen)))
+        for (position,) in chosen:
+            sql.defer(
+                "UPDATE job_items SET state = 'running', worker = ?, claim = ?, result = NULL "
+                "WHERE job = ? AND position = ? AND state = 'queued'",
+                (sql.owner, token, job_id, position),
+            )
+    columns = "position, generation, base, crashes, setbacks, prompt"
+    found = sql.query(f"SELECT {columns} {taken} ORDER BY position", (job_id, token))
+    return [Claim(job_id, token, *(*row[:5], as_bytes(row[5]).decode(errors="replace"))) for row in found]
+
+
+def _free_items(sql: Sql, job_id: str) -> int:
+    """Queue what dead workers held and what a decision has woken. Gives the number still running."""
+    running = 0
+    for worker, count in rows.workers(sql, job_id):
+        if sql.is_alive(worker):
+            running += count
+        else:
+            sql.execute(
+                "UPDATE job_items SET state = 'queued', claim = NULL, crashes = crashes + 1, "
+                f"is_suspect = CASE WHEN crashes + 1 >= {SUSPECT_AFTER_CRASHES} THEN 1 ELSE 0 END "
+                "WHERE state = 'running' AND job = ? AND worker = ?",
+                (job_id, worker),
+            )
+    for (position,) in sql.query(f"SELECT DISTINCT position FROM {rows.DECIDED_WAITS} AND job = ?", (job_id,)):
+        sql.defer("UPDATE job_items SET state = 'queued' WHERE job = ? AND position = ?", (job_id, position))
+        sql.defer("DELETE FROM job_waits WHERE job = ? AND position = ?", (job_id, position))
+    return running
+
+
+def standing_claims(sql: Sql) -> set[tuple[str, int]]:
+    """The token and position of every claim that has not been cancelled, replaced or taken over."""
+    return {(row[0], row[1]) for row in sql.query("SELECT claim, position FROM job_items WHERE state = 'running'")}
+
+
+def end(sql: Sql, claim: Claim, ending: Ending) -> None:
+    """Does nothing if the claim has gone, so it is safe to repeat."""
+    job_id, position = claim.job_id, claim.position
+    rows.lock(sql, job_id)
+    if not sql.execute(
+        "UPDATE job_items SET state = ?, result = ?, setbacks = setbacks + ?, claim = NULL "
+        "WHERE job = ? AND position = ? AND claim = ?",
+        (ending.state, ending.result, int(ending.setback), job_id, position, claim.token),
+    ):
+        return
+    for approval_id in ending.approvals:
+        sql.defer("INSERT INTO job_waits VALUES (?, ?, ?) ON CONFLICT DO NOTHING", (job_id, position, approval_id))
+    if ending.dry_at_microusd is not None:
+        sql.execute("UPDATE jobs SET dry_at_microusd = ? WHERE id = ?", (ending.dry_at_microusd, job_id))
+    if ending.state != "queued":
+        note_trouble(sql, job_id, None)
+        rows.update_openness(sql, job_id)
+
+
+def note_trouble(sql: Sql, job_id: str, message: str | None) -> None:
+    encoded = None if message is None else message.encode(errors="replace")
+    sql.execute("UPDATE jobs SET trouble = ? WHERE id = ? AND is_open = 1", (encoded, job_id))
+
+
+def refill(sql: Sql, job_id: str, dry_at_microusd: int) -> None:
+    """There is more money than when the job ran dry."""
+    statement = "UPDATE jobs SET dry_at_microusd = NULL WHERE id = ? AND dry_at_microusd = ?"
+    sql.execute(statement, (job_id, dry_at_microusd))
+
+
+def unpark(sql: Sql, job_id: str, session_ids: Sequence[str]) -> None:
+    rows.lock(sql, job_id)
+    for session_id in session_ids:
+        sql.defer("UPDATE job_items SET state = 'queued' WHERE session = ? AND state = 'cost_unknown'", (session_id,))

@@ -1,0 +1,144 @@
+"""Jobs and their items as rows: finding, counting, cancelling and erasing them.
+
+Whatever changes a job's items takes `lock` first, so concurrent writers to one job go one at a time.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from typing import get_args
+
+from orchestrator import approvals
+from orchestrator.errors import NotFound
+from orchestrator.jobs.job import ItemState
+from orchestrator.record.sql import Row, Sql
+
+UNFINISHED: tuple[ItemState, ...] = ("queued", "running", "awaiting_approval", "cost_unknown")
+IS_UNFINISHED = f"state IN {UNFINISHED}"
+# Naming every state lets the count use the index that begins with it.
+_IN_ANY_STATE = f"state IN {tuple(state for group in get_args(ItemState) for state in get_args(group))}"
+DECIDED_WAITS = "job_waits JOIN approvals ON approvals.id = approval WHERE decision IS NOT NULL"
+
+
+@dataclass(frozen=True, slots=True)
+class JobRow:
+    """`dry_at_microusd` is what was left when money ran out. `trouble` is why a worker last could not go on."""
+
+    id: str
+    session: str
+    tree: str
+    key: str | None
+    owner: str | None
+    agent: str
+    created_at_ms: int
+    concurrency: int
+    seal: str
+    cancelled: int = 0
+    dry_at_microusd: int | None = None
+    trouble: bytes | None = None
+
+
+COLUMNS = ", ".join(field.name for field in fields(JobRow))
+
+
+def look_up(sql: Sql, job_id: str) -> JobRow | None:
+    rows = sql.query(f"SELECT {COLUMNS} FROM jobs WHERE id = ?", (job_id,)) if job_id.isprintable() else ()
+    return JobRow(*rows[0]) if rows else None
+
+
+def find(sql: Sql, job_id: str, owner: str | None = None) -> JobRow:
+    """With an `owner`, anyone else's job is as if it did not exist."""
+    job = look_up(sql, job_id)
+    if job is None or owner not in (None, job.owner):
+        raise NotFound(f"No job {job_id[:80]!r} is in the record. List them with: orchestrator jobs list")
+    return job
+
+
+def lock(sql: Sql, job_id: str) -> None:
+    sql.execute("UPDATE jobs SET is_open = is_open WHERE id = ?", (job_id,))
+
+
+def newest(sql: Sql, owner: str | None, limit: int | None) -> list[JobRow]:
+    where, values = ("", ()) if owner is None else ("WHERE owner = ?", (owner,))
+    statement = f"SELECT {COLUMNS} FROM jobs {where} ORDER BY created_at_ms DESC, id LIMIT ?"
+    return [JobRow(*row) for row in sql.query(statement, (*values, limit or 2**31))]
+
+
+def spec_body(sql: Sql, job_id: str) -> Row:
+    for row in sql.query("SELECT seal, body FROM job_specs WHERE job = ?", (job_id,)):
+        return row
+    raise NotFound(f"Job {job_id} has been erased. Submit the items under another name.")
+
+
+def counts(sql: Sql, job_id: str) -> dict[ItemState, int]:
+    """A dead worker's item, and one whose approval is decided, count as queued: a worker can take them now."""
+    statement = f"SELECT state, count(*) FROM job_items WHERE {_IN_ANY_STATE} AND job = ? GROUP BY state"
+    found: dict[ItemState, int] = {"queued": 0, **{row[0]: row[1] for row in sql.query(statement, (job_id,))}}
+    free: dict[ItemState, int] = {}
+    if "running" in found:
+        free["running"] = sum(count for worker, count in workers(sql, job_id) if not sql.is_alive(worker))
+    if "awaiting_approval" in found:
+        statement = f"SELECT count(DISTINCT position) FROM {DECIDED_WAITS} AND job = ?"
+        free["awaiting_approval"] = sql.query(statement, (job_id,))[0][0]
+    for state, count in free.items():
+        found[state] -= count
+        found["queued"] += count
+    return {state: count for state, count in found.items() if count}
+
+
+def workers(sql: Sql, job_id: str) -> list[tuple[str, int]]:
+    statement = "SELECT worker, count(*) FROM job_items WHERE state = 'running' AND job = ? GROUP BY worker"
+    return [(worker, count) for worker, count in sql.query(statement, (job_id,))]
+
+
+def parked_sessions(sql: Sql, job_id: str) -> list[str]:
+    """Of the items whose own ceiling is closed."""
+    statement = "SELECT session FROM job_items WHERE state = 'cost_unknown' AND job = ?"
+    return [session for (session,) in sql.query(statement, (job_id,))]
+
+
+def page(sql: Sql, job_id: str, after: int, limit: int) -> list[Row]:
+    statement = "SELECT position, key, state, result FROM job_items WHERE job = ? AND position > ? ORDER BY position"
+    return list(sql.query(f"{statement} LIMIT ?", (job_id, after, limit)))
+
+
+def update_openness(sql: Sql, job_id: str) -> None:
+    """Workers look only at open jobs, so finished ones cost them nothing."""
+    unfinished = sql.query(f"SELECT 1 FROM job_items WHERE {IS_UNFINISHED} AND job = ? LIMIT 1", (job_id,))
+    sql.execute("UPDATE jobs SET is_open = ? WHERE id = ?", (len(unfinished), job_id))
+
+
+def withdraw_approvals(sql: Sql, job_id: str, position: int | None = None) -> None:
+    """No one should be asked about a call that will never run."""
+    where, values = ("job = ?", (job_id,)) if position is None else ("job = ? AND position = ?", (job_id, position))
+    for (approval_id,) in sql.query(f"SELECT approval FROM job_waits WHERE {where}", values):
+        approvals.close(sql, approval_id, "withdrawn")
+    sql.execute(f"DELETE FROM job_waits WHERE {where}", values)
+
+
+def cancel(sql: Sql, job_id: str) -> None:
+    """A worker stops a run when it sees that its claim has gone."""
+    lock(sql, job_id)
+    withdraw_approvals(sql, job_id)
+    ended = f"UPDATE job_items SET state = 'cancelled', claim = NULL, result = NULL WHERE {IS_UNFINISHED} AND job = ?"
+    if sql.execute(ended, (job_id,)):
+        sql.execute("UPDATE jobs SET cancelled = 1, is_open = 0, trouble = NULL WHERE id = ?", (job_id,))
+
+
+def erase(sql: Sql, session_ids: Iterable[str]) -> None:
+    """Remove the prompts and results of the jobs and items that these sessions are."""
+    blank = "UPDATE job_items SET state = 'erased', claim = NULL, prompt = NULL, digest = '', result = NULL"
+    touched = set()
+    for session_id in session_ids:
+        for (job_id,) in sql.query("SELECT id FROM jobs WHERE session = ?", (session_id,)):
+            cancel(sql, job_id)
+            sql.execute(f"{blank}, key = CAST(position AS TEXT) || ' ' || session WHERE job = ?", (job_id,))
+            sql.execute("UPDATE jobs SET key = NULL, trouble = NULL WHERE id = ?", (job_id,))
+            sql.execute("DELETE FROM job_specs WHERE job = ?", (job_id,))
+        statement = "SELECT job, position FROM job_items WHERE session = ? AND state <> 'erased'"
+        for job_id, position in sql.query(statement, (session_id,)):
+            lock(sql, job_id)
+            withdraw_approvals(sql, job_id, position)
+            sql.execute(f"{blank} WHERE job = ? AND position = ?", (job_id, position))
+            touched.add(job_id)
+    for job_id in touched:
+        update_openness(sql, job_id)

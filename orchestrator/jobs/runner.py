@@ -1,0 +1,225 @@
+"""What every kind of worker does: decide whether a job can go on, claim its items, run them, and give them back."""
+
+import secrets
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import anyio
+
+from actors.errors import OrchestratorError, RecordError, ShuttingDown
+from orchestrator import log
+from orchestrator.agent import Agent
+from orchestrator.engine import Engine
+from orchestrator.errors import Overloaded, SessionBusy
+from orchestrator.events import Retrying
+from orchestrator.jobs import queue, rows
+from orchestrator.jobs.agents import Agents, check_can_send
+from orchestrator.jobs.item import Assignment, Trouble, run_item
+from orchestrator.jobs.queue import Claim, Ending, OpenJob
+from orchestrator.jobs.rows import JobRow
+from orchestrator.jobs.spec import unseal_spec
+from orchestrator.jobs.standing import reopened_sessions, stoppage
+from orchestrator.record import sessions
+from orchestrator.record.sql import Sql, as_bytes
+from orchestrator.seat import Seat
+
+T = TypeVar("T")
+DepsFor = Callable[[str | None], Awaitable[object]]
+
+POLL_SECONDS = 0.2
+RECHECK_SECONDS = 1.0
+FIRST_REST_SECONDS = 5.0
+LONGEST_REST_SECONDS = 300.0
+_GIVE_BACK_SECONDS = 10
+_OUTAGE_AFTER_ATTEMPTS = 4
+
+
+@dataclass(slots=True)
+class _Acquaintance:
+    """What this worker knows of one version of a job's settings."""
+
+    seal: str
+    assignment: Assignment | None = None
+    trouble: str | None = None
+    rest_seconds: float = FIRST_REST_SECONDS
+    rests_until: float = 0
+    stopped_because: str | None = None
+    parked_checked_at: float = -RECHECK_SECONDS
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Turn:
+    """One claimed item in this worker's hands. Cancelling `scope` gives the item back."""
+
+    claim: Claim
+    assignment: Assignment
+    scope: anyio.CancelScope
+
+
+class Runner:
+    def __init__(
+        self, engine: Engine, agents: Mapping[str, Agent[Any, Any]], deps: object, deps_for: DepsFor | None
+    ) -> None:
+        self.engine = engine
+        self.turns: set[Turn] = set()
+        self._record = engine.adapters.record
+        self._agents = Agents(agents)
+        self._deps = deps
+        self._deps_for = deps_for
+        self._jobs: dict[str, _Acquaintance] = {}
+        self._claiming = anyio.Lock()
+
+    @property
+    def troubles(self) -> dict[str, str]:
+        return {job_id: known.trouble for job_id, known in self._jobs.items() if known.trouble}
+
+    async def survey(self) -> list[OpenJob]:
+        """The open jobs. Runs whose claim has gone, as after a cancel in another process, are stopped."""
+        turns = list(self.turns)
+
+        def read(sql: Sql) -> tuple[list[OpenJob], set[tuple[str, int]]]:
+            return queue.open_jobs(sql), queue.standing_claims(sql) if turns else set()
+
+        jobs, standing = await self._record.read(read)
+        for turn in turns:
+            if (turn.claim.token, turn.claim.position) not in standing:
+                turn.scope.cancel()
+        self._jobs = {each.job.id: self._jobs[each.job.id] for each in jobs if each.job.id in self._jobs}
+        return jobs
+
+    async def can_start(self, found: OpenJob) -> bool:
+        """Whether this worker could run one more of the job's items now."""
+        job, known, now = found.job, self._know(found.job), anyio.current_time()
+        if now < known.rests_until or found.running >= job.concurrency or self.engine.draining.is_set():
+            return False
+        reopened = []
+        if found.has_parked_items and now >= known.parked_checked_at + RECHECK_SECONDS:
+            known.parked_checked_at = now
+            if reopened := await reopened_sessions(self.engine, job):
+                await self._record.transact(partial(queue.unpark, job_id=job.id, session_ids=reopened))
+        if not (found.has_free_items or reopened):
+            return False
+        statement = await self.engine.statement(job.tree, job.session)
+        if stopped := stoppage(job, statement):
+            if known.stopped_because != stopped.message:
+                log.warn("job_stopped", job=job.id, message=stopped.message)
+            known.stopped_because, known.rests_until = stopped.message, now + RECHECK_SECONDS
+            return False
+        known.stopped_because = None
+        if job.dry_at_microusd is not None:
+            await self._record.transact(partial(queue.refill, job_id=job.id, dry_at_microusd=job.dry_at_microusd))
+        try:
+            known.assignment = work = known.assignment or await self._assign(job)
+            check_can_send(self.engine.adapters, work.agent, work.spec, statement)
+        except (RecordError, ShuttingDown):
+            raise
+        except Exception as error:
+            await self._rest(job.id, error)
+            return False
+        return True
+
+    async def claim(self, job: JobRow, most: int) -> list[Turn]:
+        """For a job that `can_start`. The caller must `perform` each turn."""
+        known = self._know(job)
+        if known.assignment is None:
+            return []
+        async with self._claiming:
+            if known.trouble:  # One item finds out whether it has passed.
+                most = min(most, int(not any(turn.claim.job_id == job.id for turn in self.turns)))
+            take = partial(
+                queue.claim,
+                job_id=job.id,
+                token=secrets.token_hex(8),
+                most=most,
+                may_take_suspect=not any(turn.claim.is_suspect for turn in self.turns),
+            )
+            claims = await self._persistently(lambda sql: take(sql) if _has_seal(sql, job) else []) if most else []
+            turns = [Turn(claim, known.assignment, anyio.CancelScope()) for claim in claims or ()]
+            self.turns.update(turns)
+        return turns
+
+    async def perform(self, turn: Turn) -> Ending:
+        """However this ends, the item is finished or free for another worker."""
+        ending = Ending()
+        try:
+            with turn.scope:
+                ending = await self._attempt(turn)
+            await self._persistently(partial(queue.end, claim=turn.claim, ending=ending))
+        except BaseException:
+            with anyio.move_on_after(_GIVE_BACK_SECONDS, shield=True):
+                await self._persistently(partial(queue.end, claim=turn.claim, ending=ending))
+            raise
+        finally:
+            self.turns.discard(turn)
+        return ending
+
+    async def _attempt(self, turn: Turn) -> Ending:
+        job_id, work = turn.claim.job_id, turn.assignment
+        try:
+            deps = await self._deps_for(work.spec.owner) if self._deps_for else self._deps
+            ending = await run_item(self.engine, work, turn.claim, deps, partial(self._note_outage, job_id))
+        except (RecordError, SessionBusy, Overloaded, ShuttingDown):
+            await self.pause(RECHECK_SECONDS)
+            return Ending()
+        except Exception as error:
+            await self._rest(job_id, error)
+            return Ending(setback=True)
+        if ending.state != "queued" and (known := self._jobs.get(job_id)):
+            known.trouble, known.rest_seconds = None, FIRST_REST_SECONDS
+        return ending
+
+    async def pause(self, seconds: float) -> None:
+        with anyio.move_on_after(seconds):
+            await self.engine.draining.wait()
+
+    def _know(self, job: JobRow) -> _Acquaintance:
+        if job.id not in self._jobs or self._jobs[job.id].seal != job.seal:
+            self._jobs[job.id] = _Acquaintance(job.seal)
+        return self._jobs[job.id]
+
+    async def _assign(self, job: JobRow) -> Assignment:
+        seal, body = await self._record.read(partial(rows.spec_body, job_id=job.id))
+        spec = unseal_spec(job.id, seal, as_bytes(body), self.engine.adapters.trust)
+        row = await self._record.read(partial(sessions.find, session_id=spec.session_id))
+        return Assignment(spec, self._agents.of(spec), Seat(self.engine, row, (row.id,)))
+
+    async def _rest(self, job_id: str, error: Exception) -> None:
+        """Leave the job to other workers for a while, and say why where `jobs show` will find it."""
+        known, now = self._jobs.get(job_id), anyio.current_time()
+        if known is None or now < known.rests_until:
+            return
+        cause = error if isinstance(error, OrchestratorError | Trouble) else f"{type(error).__name__}: {error}"
+        message = f"A worker can't run this job. {cause}"
+        if message != known.trouble:
+            log.warn("job_blocked", job=job_id, message=message)
+        known.trouble, known.rests_until = message, now + known.rest_seconds
+        known.rest_seconds = min(2 * known.rest_seconds, LONGEST_REST_SECONDS)
+        await self._note(job_id, message)
+
+    def _note_outage(self, job_id: str, retrying: Retrying) -> None:
+        if retrying.attempt >= _OUTAGE_AFTER_ATTEMPTS:
+            message = f"Waiting for {retrying.model} to recover ({retrying.reason})."
+            self.engine.tasks().start_soon(self._note, job_id, message)
+
+    async def _note(self, job_id: str, message: str) -> None:
+        with suppress(RecordError):
+            await self._record.transact(partial(queue.note_trouble, job_id=job_id, message=message))
+
+    async def _persistently(self, work: Callable[[Sql], T]) -> T | None:
+        """Gives up only on the way out, when letting go of the record frees every claim."""
+        while True:
+            try:
+                return await self._record.transact(work)
+            except RecordError:
+                if self.engine.draining.is_set():
+                    return None
+            await self.pause(RECHECK_SECONDS)
+
+
+def _has_seal(sql: Sql, job: JobRow) -> bool:
+    """An item must not start under settings that a resubmission has just replaced."""
+    rows.lock(sql, job.id)
+    return rows.find(sql, job.id).seal == job.seal

@@ -1,0 +1,45 @@
+"""How a job's items are to be run. It names code, endpoints and a ceiling, so it is stored sealed."""
+
+from dataclasses import dataclass
+
+import orjson
+
+from actors.codec import Decoder
+from actors.errors import UnverifiedRecord
+from actors.messages import Image, Tier
+from actors.ports import Trust
+from orchestrator.recipe import Recipe
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Spec:
+    """A worker runs its own agent called `agent_name` or, with no name, builds `recipe`.
+
+    `forked` items begin with the history of the job's session. `images` go with every prompt.
+    """
+
+    session_id: str
+    owner: str | None
+    agent_name: str | None
+    recipe: Recipe
+    each_microusd: int | None
+    trust: Tier
+    forked: bool
+    images: tuple[Image, ...]
+
+
+_decode: Decoder[Spec] = Decoder(Spec, "the job's settings")
+
+
+def seal_spec(job_id: str, spec: Spec, trust: Trust) -> tuple[str, bytes]:
+    body = orjson.dumps(spec)
+    return trust.seal(b"job" + job_id.encode() + body), body
+
+
+def unseal_spec(job_id: str, seal: str, body: bytes, trust: Trust) -> Spec:
+    if not trust.verify(b"job" + job_id.encode() + body, seal):
+        raise UnverifiedRecord(
+            f"The settings of job {job_id} don't match their seal. "
+            "Check that the HMAC key is the one that submitted it, or submit it again."
+        )
+    return _decode(body)

@@ -1,0 +1,124 @@
+"""Where a job stands, worked out from its items and its ceilings. None of it is stored, so none of it goes stale."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from actors.budget.accounts import UNVERIFIED, Statement
+from actors.budget.judge import Refused
+from actors.money import to_usd
+from orchestrator import stops
+from orchestrator.engine import Engine
+from orchestrator.jobs import rows
+from orchestrator.jobs.job import ItemState, Job, JobState
+from orchestrator.jobs.rows import JobRow
+from orchestrator.record.sql import Sql, as_bytes
+from orchestrator.result import Stopped
+
+
+def room_microusd(statement: Statement) -> int | None:
+    """What is left under the tightest ceiling, leaving aside holds, which come and go."""
+    return min((ceiling.max_microusd - ceiling.charged_microusd for ceiling in statement.ceilings), default=None)
+
+
+def is_closed(statement: Statement) -> bool:
+    return statement is UNVERIFIED or any(ceiling.closed for ceiling in statement.ceilings)
+
+
+def stoppage(job: JobRow, statement: Statement) -> Stopped | None:
+    """Why no item of the job may start now."""
+    if statement is UNVERIFIED:
+        return stops.unverified(job.session, "its ledger doesn't match its seals")
+    for ceiling in reversed(statement.ceilings):
+        if ceiling.closed == "bound_exceeded":
+            message = f"A provider billed more than a request's worst case, which closes a ceiling. {_go_on(job)}"
+            return Stopped("cost_unknown", ceiling.closed, message, ceiling.account)
+        if ceiling.closed:
+            return stops.refused(job.session, Refused(ceiling.closed, ceiling.account))
+    room = room_microusd(statement)
+    if room is None or room > max(0, job.dry_at_microusd or 0):
+        return None
+    tightest = min(statement.ceilings, key=lambda ceiling: ceiling.max_microusd - ceiling.charged_microusd).account
+    if tightest != job.session:
+        return stops.out_of_money(job.session, tightest)
+    return Stopped("budget_exhausted", "max_usd", f"The job's ceiling is used up. {_go_on(job)}", tightest)
+
+
+def _go_on(job: JobRow) -> str:
+    return f"To run what is left under a new ceiling: orchestrator jobs submit --from {job.id} --max-usd USD"
+
+
+async def reopened_sessions(engine: Engine, job: JobRow) -> list[str]:
+    """Of the items that were parked under a closed ceiling of their own, and can now go on."""
+    parked = await engine.adapters.record.read(partial(rows.parked_sessions, job_id=job.id))
+    statements = await engine.statements([(job.tree, session) for session in parked])
+    return [session for session, statement in zip(parked, statements, strict=True) if not is_closed(statement)]
+
+
+async def describe(engine: Engine, job_ids: Sequence[str]) -> list[Job]:
+    def read(sql: Sql) -> list[tuple[JobRow, dict[ItemState, int]]]:
+        return [(rows.find(sql, job_id), rows.counts(sql, job_id)) for job_id in job_ids]
+
+    found = await engine.adapters.record.read(read)
+    statements = await engine.statements([(job.tree, job.session) for job, _ in found])
+    for job, counts in found:
+        if "cost_unknown" in counts and (reopened := len(await reopened_sessions(engine, job))):
+            counts["cost_unknown"] = max(0, counts["cost_unknown"] - reopened)
+            counts["queued"] = counts.get("queued", 0) + reopened
+    return [_job(job, counts, statement) for (job, counts), statement in zip(found, statements, strict=True)]
+
+
+def _job(job: JobRow, counts: Mapping[ItemState, int], statement: Statement) -> Job:
+    counts = {state: count for state, count in counts.items() if count}
+    stopped, cost = _at_rest(job, counts, statement), statement.cost
+    state: JobState = stopped.outcome if stopped else "running" if "running" in counts else "queued"
+    trouble = as_bytes(job.trouble).decode(errors="replace") if job.trouble else None
+    return Job(
+        job_id=job.id,
+        session_id=job.session,
+        key=job.key,
+        owner=job.owner,
+        agent=job.agent,
+        created_at_ms=job.created_at_ms,
+        state=state,
+        reason=stopped.reason if stopped else None,
+        message=stopped.message if stopped else trouble,
+        total=sum(counts.values()),
+        finished=sum(count for state, count in counts.items() if state not in rows.UNFINISHED),
+        counts=counts,
+        usage=statement.usage,
+        max_usd=to_usd(statement.ceilings[0].max_microusd) if statement.ceilings else None,
+        stopped_by=stopped.stopped_by if stopped else None,
+        cost_usd=cost.usd,
+        cost_status=cost.status,
+        cost_reason=cost.reason,
+        known_usd=cost.known_usd,
+        upper_bound_usd=cost.upper_bound_usd,
+    )
+
+
+def _at_rest(job: JobRow, counts: Mapping[ItemState, int], statement: Statement) -> Stopped | None:
+    if "running" in counts:
+        return None
+    if "queued" in counts:
+        return stoppage(job, statement)
+    if "cost_unknown" in counts:
+        message = f"{_items(counts['cost_unknown'])} stopped under a closed ceiling. Run: orchestrator reconcile "
+        return Stopped("cost_unknown", statement.cost.reason, message + job.session)
+    if "awaiting_approval" in counts:
+        message = f"{_items(counts['awaiting_approval'])} stopped for approval. See: orchestrator approvals list"
+        return Stopped("awaiting_approval", None, message)
+    see = f"See why: orchestrator jobs results {job.id}"
+    if job.cancelled or "cancelled" in counts:
+        return Stopped("cancelled", "cancelled", "The job was cancelled. To go on, submit it again.")
+    if "moved" in counts:
+        return Stopped("cancelled", "moved", f"{_items(counts['moved'])} moved to another job, under a new ceiling.")
+    if "failed" in counts:
+        return Stopped("failed", "items_failed", f"{_items(counts['failed'])} failed. {see}")
+    if "budget_exhausted" in counts:
+        message = f"{_items(counts['budget_exhausted'])} reached a limit of their own. {see}"
+        return Stopped("budget_exhausted", "item_limit", message)
+    return Stopped("completed", None, None)
+
+
+def _items(count: int) -> str:
+    return f"{count:,} {'item' if count == 1 else 'items'}"

@@ -1,0 +1,80 @@
+"""Making a job, or finding the one that a key names, and saying what the submission changed."""
+
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from actors.errors import UsageError
+from actors.money import Dollars
+from orchestrator.agent import Agent
+from orchestrator.engine import Adapters, now_ms
+from orchestrator.jobs import intake, rows
+from orchestrator.jobs.intake import Merged
+from orchestrator.jobs.job import Submission
+from orchestrator.jobs.rows import JobRow
+from orchestrator.jobs.spec import Spec, seal_spec, unseal_spec
+from orchestrator.opening import label, new_id
+from orchestrator.record.sql import as_bytes
+from orchestrator.session import Session
+
+if TYPE_CHECKING:
+    from orchestrator.orchestrator import Orchestrator
+
+
+def check_cards(adapters: Adapters, agent: Agent[Any, Any], *, has_ceiling: bool) -> None:
+    """Needs no provider's key: that belongs with the workers."""
+    for model in agent.models:
+        route = adapters.providers.route(model.name, model.base_url, model.settings)
+        if has_ceiling:
+            adapters.pricing.terms(route, now_ms())
+
+
+def job_row(
+    job_id: str, session: Session[Any, Any], key: str | None, concurrency: int, spec: Spec, adapters: Adapters
+) -> tuple[JobRow, bytes]:
+    seal, body = seal_spec(job_id, spec, adapters.trust)
+    agent, tree = label(session.agent), session._seat.row.tree
+    return JobRow(
+        job_id, session.id, tree, key, spec.owner, spec.agent_name or agent, now_ms(), concurrency, seal
+    ), body
+
+
+async def carry_on(orch: "Orchestrator", old: JobRow, max_usd: Dollars) -> Submission:
+    adapters = orch._engine.adapters
+    seal, body = await adapters.record.read(partial(rows.spec_body, job_id=old.id))
+    spec = unseal_spec(old.id, seal, as_bytes(body), adapters.trust)
+    if old.tree != old.session:
+        raise UsageError(f"Job {old.id} is under an allowance. Raise that, or submit what is left as a new job.")
+    if "running" in await adapters.record.read(partial(rows.counts, job_id=old.id)):
+        raise UsageError(f"Job {old.id} is still running. Wait until it stops, or cancel it.")
+    job_id = new_id("j_", old.id, "carried on")
+    stand_in = Agent[Any, Any](spec.recipe.model or old.agent, name=old.agent, recipe=spec.recipe)
+    session = await orch.start(stand_in, max_usd=max_usd, key=job_id, history=old.session if spec.forked else None)
+    job, body = job_row(job_id, session, None, old.concurrency, replace(spec, session_id=session.id), adapters)
+    return submission(job, session, await adapters.record.transact(lambda sql: intake.move(sql, old, job, body)))
+
+
+def submission(job: JobRow, session: Session[Any, Any], merged: Merged) -> Submission:
+    notices = []
+    if session.notice:
+        notices.append(
+            f"The recorded ceiling of ${session.max_usd} stays. Once it is used up, to go on under a new one: "
+            f"orchestrator jobs submit --from {job.id} --max-usd USD"
+        )
+    if merged.was_cancelled:
+        notices.append("The job had been cancelled, and now goes on.")
+    if merged.settings_changed:
+        notices.append(
+            "The settings have changed, for the items still to run. For a separate job, give another --name."
+        )
+    if changed := merged.counts["changed"]:
+        keys = ", ".join(merged.changed_keys) + (", ..." if changed > len(merged.changed_keys) else "")
+        notices.append(
+            f"{changed:,} had begun with another prompt, and are left as they are ({keys}). "
+            "To start them over, submit with --rerun-changed; for a separate job, give another --name."
+        )
+    fates = (merged.counts[fate] for fate in ("added", "pending", "skipped", "retried", "replaced", "changed"))
+    added, pending, skipped, retried, replaced, changed = fates
+    return Submission(
+        job.id, job.session, merged.created, added, pending, skipped, retried, replaced, changed, tuple(notices)
+    )
