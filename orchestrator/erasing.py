@@ -6,6 +6,7 @@ from functools import partial
 
 from orchestrator.engine import Engine
 from orchestrator.errors import SessionBusy
+from orchestrator.jobs import rows as job_rows
 from orchestrator.record.sql import Sql
 from orchestrator.stops import ALLOWANCE_PREFIX
 
@@ -53,6 +54,7 @@ def _erase(sql: Sql, account: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
 
 def _remove_text(sql: Sql, session_ids: Sequence[str]) -> None:
     """Every table that holds a session's text has a statement here."""
+    job_rows.erase(sql, session_ids)
     for statement in (
         # With no owner, a run that has lost its lock and still goes on can store nothing.
         "UPDATE sessions SET erased = 1, title = NULL, owner = NULL WHERE id = ?",
