@@ -24,6 +24,8 @@ COMMANDS = {
     "replay": ("sessions", "verify a session's ledger and work its cost out again"),
     "reconcile": ("reconcile", "list a tree's lost requests, and sign a write-off or their usage"),
     "erase": ("erase", "remove a session's transcript for good, and keep its accounts"),
+    "jobs": ("jobs", "submit, list, show, watch and cancel jobs, and print their results"),
+    "worker": ("worker", "run the jobs that wait in the record"),
     "rates": ("rates", "sign, list, revoke and export rate cards"),
     "memory": ("memory", "list and delete the notes that agents have saved"),
 }

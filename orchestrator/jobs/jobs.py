@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 from functools import partial
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -26,6 +27,7 @@ from orchestrator.recipe import Recipe, recipe_of
 from orchestrator.record.sql import as_bytes
 
 if TYPE_CHECKING:
+    from orchestrator.jobs.temporal_worker import TemporalWorker
     from orchestrator.orchestrator import Orchestrator
 
 JOB_CONCURRENCY = 32
@@ -146,15 +148,22 @@ class Jobs:
         deps_for: DepsFor | None = None,
         concurrency: int = WORKER_CONCURRENCY,
         until_idle: bool = False,
+        temporal: str | None = None,
+        task_queue: str | None = None,
     ) -> dict[str, str]:
         """Run items, `concurrency` at once, until `orch.drain()` or, with `until_idle`, until none can go on.
 
-        `await deps_for(owner)` gives each item its deps, in place of `deps`. Gives the jobs that this worker could
-        not run, each with the reason.
+        `await deps_for(owner)` gives each item its deps, in place of `deps`. `temporal` is a server's HOST:PORT.
+        Gives the jobs that this worker could not run, each with the reason.
         """
         check_count("concurrency", concurrency)
         runner = Runner(self._orch._engine, agents or {}, deps, deps_for)
-        await Worker(runner, concurrency).run(until_idle=until_idle)
+        if temporal is None and task_queue is not None:
+            raise UsageError("A task queue is Temporal's. Give its address too, with --temporal HOST:PORT.")
+        worker = (
+            Worker(runner, concurrency) if temporal is None else _on_temporal(runner, concurrency, temporal, task_queue)
+        )
+        await worker.run(until_idle=until_idle)
         return runner.troubles
 
     async def list(self, *, owner: str | None = None, limit: int | None = 100) -> list[Job]:
@@ -170,6 +179,22 @@ class Jobs:
             raise UsageError(f"Expected a job's id, such as submission.job_id. Got a {type(job_id).__name__}.")
         find = partial(rows.find, job_id=job_id.strip().lower(), owner=owner)
         return await self._orch._engine.adapters.record.read(find)
+
+
+def _on_temporal(runner: Runner, concurrency: int, address: str, task_queue: str | None) -> "TemporalWorker":
+    import asyncio
+
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        raise UsageError(
+            "Temporal's client needs asyncio. Run this worker under it, or use: orchestrator worker"
+        ) from None
+    if find_spec("temporalio") is None:
+        raise UsageError('Temporal needs its extra. In a clone of the project, run: pip install ".[temporal]"')
+    from orchestrator.jobs.temporal_worker import TemporalWorker
+
+    return TemporalWorker(runner, concurrency, address, task_queue)
 
 
 def _name_for_workers(agent: Agent[Any, Any], name: str | None) -> str | None:

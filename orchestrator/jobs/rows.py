@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import get_args
 
+from actors.errors import UsageError
 from orchestrator import approvals
 from orchestrator.errors import NotFound
 from orchestrator.jobs.job import ItemState
@@ -51,6 +52,15 @@ def find(sql: Sql, job_id: str, owner: str | None = None) -> JobRow:
     if job is None or owner not in (None, job.owner):
         raise NotFound(f"No job {job_id[:80]!r} is in the record. List them with: orchestrator jobs list")
     return job
+
+
+def id_beginning(sql: Sql, start: str) -> str:
+    """The id of the one job that `start` is, or begins. With none, `start` itself."""
+    statement = "SELECT id FROM jobs WHERE id >= ? AND id < ? ORDER BY id LIMIT 2"
+    found: list[str] = [job_id for (job_id,) in sql.query(statement, (start, f"{start}g"))]
+    if len(found) > 1 and found[0] != start:
+        raise UsageError(f"{start} begins several jobs' ids, such as {' and '.join(found)}. Give more of it.")
+    return found[0] if found else start
 
 
 def lock(sql: Sql, job_id: str) -> None:

@@ -1,0 +1,162 @@
+"""`orchestrator jobs`: list, show, watch and cancel jobs, and print their results."""
+
+import argparse
+import re
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import fields
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+from orchestrator.cli.jobs_submit import configure_submit
+from orchestrator.cli.output import add_output_format, note, one_line, printable, say, say_json
+from orchestrator.cli.running import EXIT_CODES, answer_of, run_with_orchestrator
+from orchestrator.jobs import rows
+from orchestrator.jobs.job import Job
+from orchestrator.orchestrator import Orchestrator
+from orchestrator.result import Result
+
+_Action = Callable[[argparse.Namespace, Orchestrator], Awaitable[int]]
+_NO_RESULT = dict.fromkeys(field.name for field in fields(Result))
+
+
+def configure_jobs(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(metavar="ACTION", required=True)
+    configure_submit(actions.add_parser("submit", help="queue a prompt or a batch", allow_abbrev=False))
+
+    def add(name: str, action: _Action, summary: str, *more_formats: str) -> argparse.ArgumentParser:
+        command = actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(handler=lambda arguments: run_with_orchestrator(partial(action, arguments)))
+        add_output_format(command, *more_formats)
+        if name != "list":
+            command.add_argument("id", metavar="ID", help="a job's id, or a unique beginning of it")
+        return command
+
+    listing = add("list", _list, "list jobs, newest first")
+    listing.add_argument("--limit", type=int, default=100, metavar="N", help="default: %(default)s")
+    listing.add_argument("--owner", help="only the jobs that a program submitted for this owner")
+    add("show", _show, "show a job's state and cost")
+    add("watch", _watch, "follow a job until it ends or needs you; the exit code says which", "stream-json")
+    add("results", _results, "print one line of JSON for each item, in order")
+    add("cancel", _cancel, "stop a job in every worker")
+
+
+async def _list(arguments: argparse.Namespace, orch: Orchestrator) -> int:
+    jobs = await orch.jobs.list(owner=arguments.owner, limit=arguments.limit)
+    if arguments.output_format == "json":
+        say_json({"jobs": jobs})
+        return 0
+    for job in jobs:
+        created = datetime.fromtimestamp(job.created_at_ms / 1000, UTC)
+        progress = f"{job.finished:,}/{job.total:,}"
+        name = one_line(job.key or job.agent, 200)
+        say(f"{job.job_id}  {created:%Y-%m-%d %H:%M} UTC  {job.state:17}  {progress:>13}  {_cost(job)}  {name}")
+    if not jobs:
+        say("No jobs.")
+    return 0
+
+
+async def _show(arguments: argparse.Namespace, orch: Orchestrator) -> int:
+    await _print(orch, await orch.jobs.get(await _find_id(orch, arguments.id)), arguments.output_format)
+    return 0
+
+
+async def _cancel(arguments: argparse.Namespace, orch: Orchestrator) -> int:
+    await _print(orch, await orch.jobs.cancel(await _find_id(orch, arguments.id)), arguments.output_format)
+    return 0
+
+
+async def _results(arguments: argparse.Namespace, orch: Orchestrator) -> int:
+    async for item in orch.jobs.results(await _find_id(orch, arguments.id)):
+        result = _as_dict(item.result) if item.result else _NO_RESULT
+        say_json({"position": item.position, "key": item.key, "state": item.state, **result})
+    return 0
+
+
+async def _watch(arguments: argparse.Namespace, orch: Orchestrator) -> int:
+    changes = orch.jobs.watch(await _find_id(orch, arguments.id))
+    if arguments.output_format == "stream-json":
+        async for job in changes:
+            say_json(job)
+    else:
+        job = await (_with_bar if sys.stderr.isatty() else _with_lines)(changes)
+        await _print(orch, job, arguments.output_format)
+    return next(code for outcome, code in EXIT_CODES.items() if outcome == job.state)
+
+
+async def _with_lines(changes: AsyncIterator[Job]) -> Job:
+    """For a log: a line for each twentieth of the job, and for each thing that holds it up."""
+    said: object = None
+    async for job in changes:
+        if not job.at_rest and said != (now := (20 * job.finished // max(1, job.total), job.message)):
+            note(f"{job.finished:,}/{job.total:,} · {_cost(job)} · {_doing(job)}")
+            said = now
+    return job
+
+
+async def _with_bar(changes: AsyncIterator[Job]) -> Job:
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+    from rich.table import Column
+
+    words = TextColumn("{task.description}", markup=False, table_column=Column(ratio=1))
+    columns = (BarColumn(24), MofNCompleteColumn(), TimeRemainingColumn(), words)
+    with Progress(*columns, console=Console(stderr=True), transient=True, expand=True) as bar:
+        task = None
+        async for job in changes:
+            text = printable(f"{_cost(job)} · {_doing(job)}")
+            # Made with its count, so that earlier progress doesn't pass for speed.
+            task = bar.add_task(text, completed=job.finished) if task is None else task
+            bar.update(task, description=text, completed=job.finished, total=job.total)
+    return job
+
+
+async def _print(orch: Orchestrator, job: Job, output_format: str) -> None:
+    """A job of one item comes with that item's result."""
+    results = [item.result async for item in orch.jobs.results(job.job_id)] if job.total == 1 else [None]
+    if output_format == "json":
+        say_json({**_as_dict(job), "result": results[0]})
+        return
+    facts = {
+        "job": job.job_id,
+        "name": job.key,
+        "agent": job.agent,
+        "session": job.session_id,
+        "state": job.state if job.reason in (None, job.state) else f"{job.state} ({job.reason})",
+        "items": ", ".join(f"{count:,} {state}" for state, count in job.counts.items()),
+        "cost": _cost(job),
+    }
+    say("\n".join(f"{name:8} {fact}" for name, fact in facts.items() if fact))
+    if message := (results[0] and results[0].message) or job.message:
+        say(f"\n{message}")
+    if results[0] and (answer := answer_of(results[0])):
+        say(f"\n{answer}")
+
+
+async def _find_id(orch: Orchestrator, given: str) -> str:
+    digits = re.fullmatch(r"(?:j_)?([0-9a-f]{1,32})", given.strip().lower())
+    if digits is None:
+        return given
+    return await orch._engine.adapters.record.read(partial(rows.id_beginning, start=f"j_{digits[1]}"))
+
+
+def _doing(job: Job) -> str:
+    if job.message or job.state == "queued":
+        return job.message or "waiting for a worker (orchestrator worker)"
+    return ", ".join(f"{n:,} {state}" for state, n in job.counts.items() if state not in ("queued", "completed"))
+
+
+def _cost(job: Job) -> str:
+    if job.cost_usd is not None:
+        cost = f"${job.cost_usd}"
+    elif job.cost_reason == "usage_pending":
+        cost = f"${job.known_usd} so far"
+    else:
+        bounds = (("at least", job.known_usd), ("at most", job.upper_bound_usd))
+        cost = f"unknown ({job.cost_reason})" + "".join(f", {word} ${usd}" for word, usd in bounds if usd)
+    return cost if job.max_usd is None else f"{cost}, ceiling ${job.max_usd}"
+
+
+def _as_dict(value: Job | Result[Any]) -> dict[str, Any]:
+    return {field.name: getattr(value, field.name) for field in fields(value)}

@@ -1,0 +1,145 @@
+"""`orchestrator jobs submit`: queues one prompt, the lines of a file, or what an earlier job left."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from itertools import chain, islice
+from typing import cast
+
+from actors.errors import UsageError
+from actors.messages import TIERS, clean_text
+from orchestrator.cli.arguments import (
+    add_agent_arguments,
+    add_ceiling_argument,
+    add_prompt_argument,
+    read_prompt,
+    recipe_from,
+)
+from orchestrator.cli.output import add_output_format, note, say, say_json
+from orchestrator.cli.running import find_id, run_with_orchestrator
+from orchestrator.jobs import intake, rows
+from orchestrator.jobs.job import Submission
+from orchestrator.jobs.jobs import JOB_CONCURRENCY
+from orchestrator.jobs.lines import read_lines
+from orchestrator.opening import new_id
+from orchestrator.orchestrator import Orchestrator
+from orchestrator.recipe import Recipe
+
+_ITEMS_COMPARED = 20
+_FATES = {
+    "added": "added",
+    "pending": "still to run",
+    "skipped": "finished and skipped",
+    "retried": "to be tried again",
+    "replaced": "given their new prompt",
+    "changed": "changed but left",
+}
+
+
+def configure_submit(parser: argparse.ArgumentParser) -> None:
+    add_prompt_argument(parser, "with --each, it goes before each line, or has {field} filled in from it")
+    add_ceiling_argument(parser, help="one ceiling on all that the job spends")
+    add = parser.add_argument
+    add("--name", type=clean_text, help="submitting it again finds the same job (default: the path of --each)")
+    add("--from", dest="history", metavar="ID", help="a session to begin each item from, or a job to take over from")
+    add("--image", action="append", default=[], metavar="FILE", help="goes with every prompt (repeatable)")
+    add("--trust", type=str.lower, choices=TIERS, default="operator", help="the prompts' tier (default: operator)")
+    add("--each", metavar="FILE.jsonl", help="one item for each line; - reads stdin")
+    add("--key", type=clean_text, metavar="FIELD", help="the field that tells lines apart (default: the whole line)")
+    add("--concurrency", type=int, metavar="N", help=f"items at once, over all workers (default: {JOB_CONCURRENCY})")
+    add_ceiling_argument(parser, "--max-usd-each", "a ceiling on each item")
+    add("--rerun-changed", action="store_true", help="start an item over if its prompt has changed since it began")
+    add_output_format(parser, "stream-json")
+    add_agent_arguments(parser)
+    parser.set_defaults(handler=_submit, reserves_stdout=True)
+
+
+def _submit(arguments: argparse.Namespace) -> int:
+    if (arguments.history or "").strip().lower().startswith("j_"):
+        return _carry_on(arguments)
+    if arguments.key is not None and arguments.each is None:
+        raise UsageError("--key names a field of the lines of --each. To name the job, use --name.")
+    if arguments.each == "-" and (arguments.name is None or arguments.prompt == "-" or arguments.stdin):
+        raise UsageError("With --each -, give the job a --name to find it by, and give any PROMPT as an argument.")
+    fresh = recipe_from(arguments).build() if arguments.history is None else None
+    prompt = read_prompt(arguments) if arguments.each is None or arguments.prompt is not None else None
+
+    async def submit(orch: Orchestrator) -> int:
+        history = None if fresh else await find_id(orch, arguments.history)
+        with ExitStack() as stack:
+            name, items = arguments.name, None
+            if arguments.each is not None:
+                items = read_lines(_open(arguments.each, stack), arguments.each, prompt, arguments.key)
+                if name is None:
+                    name = clean_text(os.path.abspath(os.path.expanduser(arguments.each)))
+                    items = await _unless_submitted_elsewhere(orch, name, items)
+            submission = await orch.jobs.submit(
+                fresh or recipe_from(arguments, await orch.recipe(history or "")),
+                None if items else prompt,
+                items=items,
+                key=name,
+                max_usd=arguments.max_usd,
+                max_usd_each=arguments.max_usd_each,
+                concurrency=arguments.concurrency,
+                history=history,
+                images=arguments.image,
+                trust=arguments.trust,
+                rerun_changed=arguments.rerun_changed,
+            )
+        return _report(submission, arguments.output_format)
+
+    return run_with_orchestrator(submit)
+
+
+def _carry_on(arguments: argparse.Namespace) -> int:
+    others = (arguments.prompt, arguments.each, arguments.name, arguments.max_usd_each, arguments.concurrency)
+    if arguments.max_usd is None or any(others) or arguments.image or recipe_from(arguments) != Recipe():
+        raise UsageError("--from JOB keeps that job's items and settings. Give a new --max-usd, and nothing else.")
+
+    async def carry_on(orch: Orchestrator) -> int:
+        return _report(await orch.jobs.carry_on(arguments.history, max_usd=arguments.max_usd), arguments.output_format)
+
+    return run_with_orchestrator(carry_on)
+
+
+def _open(path: str, stack: ExitStack) -> io.BufferedReader:
+    if path == "-":
+        return cast(io.BufferedReader, sys.stdin.buffer)
+    try:
+        return stack.enter_context(open(os.path.expanduser(path), "rb"))
+    except OSError as error:
+        raise UsageError(f"Can't read {path}: {error.strerror}. Check --each.") from None
+
+
+async def _unless_submitted_elsewhere(
+    orch: Orchestrator, name: str, items: Iterator[tuple[str, str]]
+) -> Iterator[tuple[str, str]]:
+    """A file that was moved or renamed must not quietly get a second ceiling, and be paid for again."""
+    record = orch._engine.adapters.record
+    if await record.read(partial(rows.look_up, job_id=new_id("j_", None, name))):
+        return items
+    first = list(islice(items, _ITEMS_COMPARED))
+    if other := await record.read(partial(intake.job_with_any, items=first)):
+        raise UsageError(
+            f"Job {other.id} has some of these items already. To add to it, under its ceiling, give "
+            f"--name {other.key!r}. For a separate job, give another --name."
+        )
+    return chain(first, items)
+
+
+def _report(submission: Submission, output_format: str) -> int:
+    if output_format != "text":
+        say_json(submission)
+        return 0
+    fates = ", ".join(f"{count:,} {words}" for fate, words in _FATES.items() if (count := getattr(submission, fate)))
+    note(f"{'New job' if submission.created else 'Found the job'}: {fates or 'nothing added'}.")
+    for notice in submission.notices:
+        note(notice)
+    if submission.created:
+        note(f"Run it with: orchestrator worker. Follow it with: orchestrator jobs watch {submission.job_id}")
+    say(submission.job_id)
+    return 0

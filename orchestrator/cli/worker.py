@@ -1,0 +1,92 @@
+"""`orchestrator worker`: runs jobs until it is told to stop."""
+
+import argparse
+import os
+import signal
+from collections.abc import AsyncIterator
+from typing import Any
+
+import anyio
+
+from actors.errors import UsageError
+from orchestrator.agent import Agent
+from orchestrator.cli.output import note
+from orchestrator.cli.running import DRAIN_SECONDS
+from orchestrator.jobs.jobs import WORKER_CONCURRENCY
+from orchestrator.orchestrator import Orchestrator
+from orchestrator.recipe import Recipe
+
+
+def configure_worker(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--exit-when-idle", action="store_true", help="exit once no job is running and none can go on")
+    add("--concurrency", type=int, default=WORKER_CONCURRENCY, metavar="N", help="items at once (default: %(default)s)")
+    add(
+        "--drain-seconds",
+        type=float,
+        default=DRAIN_SECONDS,
+        metavar="N",
+        help="how long SIGTERM waits for what is in flight (default: %(default)s)",
+    )
+    add(
+        "--agent",
+        action="append",
+        default=[],
+        metavar="[NAME=]MODULE:NAME",
+        help="also run the jobs that a program submitted for an agent of this name (repeatable)",
+    )
+    add("--temporal", metavar="ADDRESS", help="take work through the Temporal server at HOST:PORT")
+    add("--task-queue", metavar="NAME", help="Temporal's task queue (default: one for each HMAC key)")
+    parser.set_defaults(handler=_work)
+
+
+def _work(arguments: argparse.Namespace) -> int:
+    outcome = anyio.run(_run, arguments, dict(map(_named_agent, arguments.agent)))
+    if isinstance(outcome, Exception):
+        raise outcome
+    if not arguments.exit_when_idle:
+        return 0
+    for job_id, trouble in outcome.items():
+        note(f"error: {job_id}: {trouble}")
+    return 1 if outcome else 0
+
+
+async def _run(arguments: argparse.Namespace, agents: dict[str, Agent[Any, Any]]) -> dict[str, str] | Exception:
+    outcome: dict[str, str] | Exception
+    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+        async with Orchestrator(drain_seconds=arguments.drain_seconds) as orch, anyio.create_task_group() as tasks:
+            tasks.start_soon(_drain_on_signal, signals, orch, arguments.drain_seconds)
+            note(f"Working on the jobs in {orch._engine.adapters.record.location}.")
+            try:
+                outcome = await orch.jobs.work(
+                    agents=agents,
+                    concurrency=arguments.concurrency,
+                    until_idle=arguments.exit_when_idle,
+                    temporal=arguments.temporal,
+                    task_queue=arguments.task_queue,
+                )
+                outcome = {} if orch._engine.draining.is_set() else outcome
+            except Exception as error:  # Raised as it is, not wrapped in a group.
+                outcome = error
+            await orch.drain()
+            tasks.cancel_scope.cancel()
+    return outcome
+
+
+async def _drain_on_signal(signals: AsyncIterator[int], orch: Orchestrator, seconds: float) -> None:
+    """Unlike an interactive command, this lets tools finish too: one that is cut short is not run again."""
+    await anext(signals)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(orch.drain)
+        await orch._engine.draining.wait()
+        note(f"Stopping. Waiting up to {seconds:g} s for what is in flight; a second signal stops waiting.")
+        await anext(signals)
+        await orch._engine.drain(0)
+
+
+def _named_agent(given: str) -> tuple[str, Agent[Any, Any]]:
+    name, equals, reference = given.rpartition("=")
+    if equals and not name:
+        raise UsageError(f"--agent takes NAME=MODULE:NAME or MODULE:NAME. Got {given!r}.")
+    agent = Recipe(agent=reference, import_folder=os.getcwd()).build()
+    return name or agent.name or reference.rpartition(":")[2], agent
