@@ -14,5 +14,6 @@ async def brief(kit: Kit, transcript: Transcript, prompt: Prompt | None, window_
     signature = sha256(ascii((kit.sources, window_tokens)).encode()).hexdigest()[:32] if kit.sources else ""
     if signature == transcript.briefing.signature:
         return None
-    topic = prompt or transcript.last_prompt
+    # By the first prompt, which forks share: each one's own would rank notes and outlines into a prefix of its own.
+    topic = transcript.first_prompt or prompt
     return Briefing(signature, await gather(kit.sources, topic.text if topic else "", window_tokens))

@@ -1,29 +1,44 @@
 """Compaction as a run does it: a metered request for a summary, which then stands in for the older messages."""
 
 from functools import partial
+from typing import Literal
 
 from actors.context.assembly import Preamble
 from actors.context.compaction import SUMMARISER, Cut, find_cut, pages, stand_in, summary_prompt
-from actors.context.estimate import calibrate, guess_text
+from actors.context.estimate import calibrate, guess_text, scale_percent
 from actors.context.history import History
 from actors.context.transcript import Compacted
 from actors.messages import Reply
-from orchestrator import events
+from orchestrator import events, stops
 from orchestrator.asking import Answered, Asker, ContextOverflow, Question
 from orchestrator.result import Stopped
 from orchestrator.run import Run
 
+NOTHING_TO_COMPACT = "There is nothing to compact yet."
+MAX_SUMMARY_WORDS = 800
 _SUMMARISER = Preamble(SUMMARISER)
+_MAX_PAGE_HALVINGS = 2
+
+Cause = Literal["pressure", "overflow", "demand"]
+
+
+def input_room(window_tokens: int, max_output_tokens: int) -> int:
+    """The window, less what is set aside for the reply."""
+    return window_tokens - min(max_output_tokens, window_tokens // 4)
 
 
 async def compact_now(run: Run) -> None:
-    asker = Asker(run, run.agent.models)
-    if find_cut(run.transcript, asker.target().window_tokens) is None:
-        run.text = "There is nothing to compact yet."
-    elif await Compactor(run, asker).compact(run.kit.preamble(run.transcript.briefing)):
+    compactor = Compactor(run, Asker(run, run.agent.models))
+    preamble = run.kit.preamble(run.transcript.briefing)
+    if compactor.find_cut(preamble, "demand") is None:
+        run.text = NOTHING_TO_COMPACT
+    elif await compactor.compact(preamble, "demand"):
         run.text = run.transcript.compacted.text if run.transcript.compacted else ""
     else:
-        message = "The summary came back empty, cut short or too long, so the history stays as it was."
+        message = (
+            "The summary came back empty, cut short or too long, so the history stays as it was. "
+            "Try again, with a higher max_output_tokens or another compaction model."
+        )
         raise Stopped("failed", "compaction_failed", message)
 
 
@@ -35,58 +50,79 @@ class Compactor:
 
     def threshold_tokens(self) -> int | None:
         pressure = self._run.agent.compaction.pressure
-        if pressure is None:
-            return None
-        target = self._asker.target()
-        room = target.window_tokens - min(target.max_output_tokens, target.window_tokens // 4)
-        return max(int(room * pressure), self._not_below_tokens)
+        return None if pressure is None else max(self._pressure_tokens(), self._not_below_tokens)
 
-    async def compact(self, preamble: Preamble, *, overflowed: bool = False) -> bool:
+    def find_cut(self, preamble: Preamble, cause: Cause) -> Cut | None:
+        transcript, room = self._run.transcript, self._room_tokens()
+        if cause == "overflow":
+            room = min(room, self._estimate(preamble))  # The real window is smaller than was thought.
+        room = room * 100 // max(100, scale_percent(transcript.last_metered))
+        cut = find_cut(transcript, max(room - preamble.guess, room // 2 if cause == "overflow" else room // 8))
+        # When the weight is in the preamble or the newest prompt, a summary would cost money and free nothing.
+        return None if cut and cause == "pressure" and cut.old_tokens < self._pressure_tokens() // 8 else cut
+
+    async def compact(self, preamble: Preamble, cause: Cause) -> bool:
         """False if there was nothing to summarise, or no whole summary came: the old history then stays in use."""
-        run = self._run
         before = self._estimate(preamble)
-        window_tokens = self._asker.target().window_tokens
-        if overflowed:
-            window_tokens = min(window_tokens, before)  # The real window is smaller than was thought.
-        cut = find_cut(run.transcript, window_tokens)
-        done = cut is not None and await self._summarise(cut, window_tokens, overflowed)
+        cut = self.find_cut(preamble, cause)
+        done = cut is not None and await self._summarise(cut, cause, before)
         after = self._estimate(preamble)
         # Whatever happened, the history must grow before pressure tries again, or compaction could loop.
-        self._not_below_tokens = after + window_tokens // 16
+        self._not_below_tokens = after + self._pressure_tokens() // 10
         if done:
-            run.emit(events.Compacted(run.id, before, after))
+            self._run.emit(events.Compacted(self._run.id, before, after))
         return done
 
-    async def _summarise(self, cut: Cut, window_tokens: int, overflowed: bool) -> bool:
+    async def _summarise(self, cut: Cut, cause: Cause, estimate_tokens: int) -> bool:
         run, model = self._run, self._run.agent.compaction.model
         asker = self._asker if model is None else Asker(run, [run.agent.related(model)])
-        its_window = asker.target().window_tokens if model or not overflowed else window_tokens
-        max_words = max(40, min(800, min(window_tokens, its_window) // 24))
-        # Guesses are scaled by the provider's last count, so that a page really fits.
-        scale = max(1_000, calibrate(1_000_000, run.transcript.last_metered).tokens // 1_000)
-        remaining = pages(cut.old, max(64, its_window * 600 // scale))
-        summary, position = "", run.journal.length
-        while remaining:
-            history = History(None, summary_prompt(remaining.pop(0), summary, max_words))
-            as_item = (lambda reply: None) if remaining else partial(self._stand_in, cut, window_tokens)
+        target = asker.target()
+        window = target.window_tokens
+        if cause == "overflow" and model is None:
+            window = min(window, max(estimate_tokens, 4_000))
+        # A third of the cap in words leaves room for names, numbers and a model that runs over.
+        max_words = max(20, min(MAX_SUMMARY_WORDS, cut.room_tokens // 16, window // 24, target.max_output_tokens // 3))
+        page_room = input_room(window, target.max_output_tokens) * 85 // 100 - 2 * max_words
+        page_tokens = page_room * 100 // max(100, scale_percent(run.transcript.last_metered))
+        for halvings in range(_MAX_PAGE_HALVINGS + 1):
             try:
-                answered = await asker.ask(Question(_SUMMARISER, history, as_item, aside=True))
+                return await self._read(asker, pages(cut.old, max(64, page_tokens >> halvings)), max_words, cut, cause)
             except ContextOverflow:
-                return False
+                continue
+        return False
+
+    async def _read(self, asker: Asker, unread: list[str], max_words: int, cut: Cut, cause: Cause) -> bool:
+        """Each page is summarised together with the summary of those before it."""
+        run = self._run
+        summary, position = "", run.journal.length
+        while unread:
+            history = History(None, summary_prompt(unread.pop(0), summary, max_words))
+            as_item = (lambda reply: None) if unread else partial(self._stand_in, cut, cause)
+            answered = await asker.ask(Question(_SUMMARISER, history, as_item, aside=True))
             assert isinstance(answered, Answered)
             if item := as_item(answered.reply):
                 run.journal.absorb(position, item)
             if answered.closed:
                 raise answered.closed
+            if answered.lowered_by and answered.reply.stop == "length":
+                raise stops.out_of_money(run.id, answered.lowered_by)
             if not (summary := _whole_text(answered.reply)):
                 return False
         return run.journal.length > position
 
-    def _stand_in(self, cut: Cut, window_tokens: int, reply: Reply) -> Compacted | None:
+    def _stand_in(self, cut: Cut, cause: Cause, reply: Reply) -> Compacted | None:
         summary = _whole_text(reply)
-        if not summary or guess_text(summary) > window_tokens // 3 + 100:
+        if not summary or guess_text(summary) > cut.room_tokens // 2 + 100:
             return None
-        return stand_in(self._run.transcript, cut, summary, window_tokens)
+        # Images may be what the provider refused.
+        return stand_in(self._run.transcript, cut, summary, with_images=cause != "overflow")
+
+    def _room_tokens(self) -> int:
+        target = self._asker.target()
+        return input_room(target.window_tokens, target.max_output_tokens)
+
+    def _pressure_tokens(self) -> int:
+        return int(self._room_tokens() * (self._run.agent.compaction.pressure or 1))
 
     def _estimate(self, preamble: Preamble) -> int:
         transcript = self._run.transcript

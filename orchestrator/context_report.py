@@ -5,14 +5,17 @@ from typing import Any, Literal
 
 import orjson
 
+from actors.context.briefing import Briefing
 from actors.context.estimate import calibrate, guess_message, guess_text
 from actors.context.history import messages_of
 from actors.context.transcript import Transcript
 from actors.errors import NoVerifiedCard
 from actors.messages import Message, Prompt, Tier, ToolResults, lowest
+from actors.metering.projection import Terms
 from orchestrator.agent import Agent
-from orchestrator.asking import window_of
+from orchestrator.asking import output_cap_of, window_of
 from orchestrator.briefing import brief
+from orchestrator.compacting import input_room
 from orchestrator.engine import Engine, now_ms
 
 
@@ -33,6 +36,7 @@ class SourceReport:
 class ContextReport:
     """`calibrated` says that the estimate was scaled by the provider's last count.
 
+    `compacts_above_tokens` is None if pressure never compacts.
     The cache counts are those of the last authoritative usage, and None while there has been none.
     """
 
@@ -42,6 +46,7 @@ class ContextReport:
     calibrated: bool
     window_tokens: int
     window_from: Literal["card", "agent", "assumed"]
+    compacts_above_tokens: int | None
     tier: Tier
     cache_status: Literal["known", "unknown"]
     cache_read_tokens: int | None
@@ -49,12 +54,8 @@ class ContextReport:
 
 
 async def report_context(engine: Engine, agent: Agent[Any, Any], transcript: Transcript) -> ContextReport:
-    """What the next request would hold. Nothing is sent or recorded, and no key is needed."""
-    try:
-        route = engine.adapters.providers.route(agent.model, agent.base_url, agent.settings)
-        terms = engine.adapters.pricing.terms(route, now_ms())
-    except NoVerifiedCard:
-        terms = None
+    """What the next request would hold. Nothing is sent or recorded, and no key is needed; nor is a model's name."""
+    terms = _terms(engine, agent)
     window = window_of(agent, terms)
     kit = await engine.toolbox.kit(agent)
     briefing = await brief(kit, transcript, None, window) or transcript.briefing
@@ -73,14 +74,14 @@ async def report_context(engine: Engine, agent: Agent[Any, Any], transcript: Tra
         sources.append(source("tools", kit.tier, len(tools), size, preamble.tools_guess, origins=tuple(kit.tools)))
     for section in briefing.sections:
         passages = section.passages
-        text = "".join(f"## {passage.origin}\n{passage.text}" for passage in passages)
+        alone = Briefing(sections=(section,))
         sources.append(
             source(
                 section.source,
-                lowest(*(passage.tier for passage in passages)),
+                alone.tier,
                 len(passages),
                 sum(len(passage.text.encode()) for passage in passages),
-                guess_text(text),
+                guess_text(alone.system_text() + alone.untrusted_text()),
                 origins=tuple(passage.origin for passage in passages),
                 left_out=section.left_out,
             )
@@ -93,6 +94,7 @@ async def report_context(engine: Engine, agent: Agent[Any, Any], transcript: Tra
     sources.append(source("transcript", lowest(*map(_tier, messages)), len(messages), size, guessed))
 
     usage = transcript.last_metered.usage if transcript.last_metered else None
+    room, pressure = input_room(window, output_cap_of(agent, terms)), agent.compaction.pressure
     return ContextReport(
         model=agent.model,
         sources=tuple(sources),
@@ -100,11 +102,22 @@ async def report_context(engine: Engine, agent: Agent[Any, Any], transcript: Tra
         calibrated=estimate.calibrated,
         window_tokens=window,
         window_from="agent" if window == agent.context_window else "card" if terms else "assumed",
+        compacts_above_tokens=int(room * pressure) if pressure else None,
         tier=lowest(transcript.tier, briefing.tier, kit.tier),
         cache_status="known" if usage else "unknown",
         cache_read_tokens=usage.cache_read_tokens if usage else None,
         cache_write_tokens=usage.cache_write_tokens if usage else None,
     )
+
+
+def _terms(engine: Engine, agent: Agent[Any, Any]) -> Terms | None:
+    if not agent.model:
+        return None
+    try:
+        route = engine.adapters.providers.route(agent.model, agent.base_url, agent.settings)
+        return engine.adapters.pricing.terms(route, now_ms())
+    except NoVerifiedCard:
+        return None
 
 
 def _size(message: Message) -> int:

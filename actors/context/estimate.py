@@ -8,8 +8,18 @@ from actors.messages import Message, Prompt, Reply
 IMAGE_GUESS_TOKENS = 1_600
 _MESSAGE_GUESS_TOKENS = 5
 _CALL_GUESS_TOKENS = 10
-_WORDS = (string.ascii_letters + " ").encode()
-_NOT_ASCII = bytes(range(128, 256))
+# Each byte becomes its kind: a small letter, a capital, a digit, a space, a part of a wider character, or a mark.
+_KINDS = bytes(
+    ord(
+        "a" if character in string.ascii_lowercase
+        else "A" if character in string.ascii_uppercase
+        else "0" if character in string.digits
+        else " " if character == " "
+        else "." if character.isascii()
+        else "u"
+    )
+    for character in map(chr, range(256))
+)  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,11 +31,11 @@ class Estimate:
 
 
 def guess_text(text: str) -> int:
-    """Words pack several bytes to a token; digits, punctuation and line breaks hardly pack at all."""
-    data = text.encode()
-    rest = data.translate(None, _WORDS)
-    marks = len(rest.translate(None, _NOT_ASCII))
-    return ((len(data) - len(rest)) * 20 + marks * 75 + (len(rest) - marks) * 40 + 99) // 100
+    """Words pack five bytes to a token. Digits, marks and line breaks hardly pack, and nor do keys and base64."""
+    count = (kinds := text.encode().translate(_KINDS)).count
+    marks, wide = count(b".") + count(b"0"), count(b"u")
+    seams = count(b"aA") + 2 * (count(b"0A") + count(b"A0"))
+    return ((len(kinds) - marks - wide) * 20 + marks * 75 + wide * 40 + seams * 100 + 99) // 100
 
 
 def guess_message(message: Message) -> int:
@@ -44,8 +54,17 @@ def calibrate(guess: int, last_metered: Reply | None) -> Estimate:
     counted, guessed = last_metered.usage.all_input_tokens, last_metered.request_guess
     if guess < guessed:
         return Estimate(guess * counted // guessed, calibrated=True)
-    # A short request is mostly the provider's own preamble, so its ratio says little about more text.
-    return Estimate(counted + (guess - guessed) * (counted + 1_000) // (guessed + 1_000), calibrated=True)
+    return Estimate(counted + (guess - guessed) * scale_percent(last_metered) // 100, calibrated=True)
+
+
+def scale_percent(last_metered: Reply | None) -> int:
+    """How many tokens this provider counts in more text, for each hundred that are guessed."""
+    if last_metered is None or last_metered.usage is None or not last_metered.request_guess:
+        return 100
+    # A short request is mostly the provider's own preamble, and images have sizes of their own. Neither says much
+    # about text, so the ratio is damped, and kept within what tokenizers differ by.
+    ratio = 100 * (last_metered.usage.all_input_tokens + 1_000) // (last_metered.request_guess + 1_000)
+    return max(60, min(200, ratio))
 
 
 def clip(text: str, max_tokens: int) -> str:
@@ -54,7 +73,7 @@ def clip(text: str, max_tokens: int) -> str:
         return text
     clipped, kept = text, len(text)
     while kept and (guess := guess_text(clipped)) > max_tokens:
-        kept = kept * max_tokens * 9 // (guess * 10)
+        kept = kept * max(0, max_tokens) * 19 // (guess * 20)
         notice = f"\n[... {len(text) - kept:,} characters left out to fit the context window ...]\n"
         clipped = text[: kept - kept // 4] + notice + text[len(text) - kept // 4 :]
     return clipped

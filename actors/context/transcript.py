@@ -12,11 +12,12 @@ from actors.messages import Prompt, Reply, Tier, ToolCall, ToolResult, ToolResul
 
 @dataclass(frozen=True, slots=True)
 class Compacted:
-    """`text` stands in for all but the last `kept` messages."""
+    """`text` stands in for all but the last `kept` messages. The last prompt's images go with it if `keeps_images`."""
 
     text: str
     kept: int
     tier: Tier
+    keeps_images: bool = False
     kind: Literal["compacted"] = "compacted"
 
 
@@ -81,7 +82,8 @@ class Transcript:
                 self.tier = lowest(self.tier, item.tier)
             case Compacted():
                 kept = [node.message for node in islice(newest_first(self.history), max(0, item.kept))]
-                self.history = extend(None, [Prompt(item.text, tier=item.tier, automatic=True), *reversed(kept)])
+                images = self.last_prompt.images if self.last_prompt and item.keeps_images else ()
+                self.history = extend(None, [Prompt(item.text, images, item.tier, automatic=True), *reversed(kept)])
                 self.compacted = item
                 self.tier = lowest(self.tier, item.tier)
 

@@ -62,7 +62,8 @@ async def offline(
 
 def sign_simulated_card(home: Path, route: Route, provider: SimulatedProvider, **options: Any) -> None:
     """Sign what the provider charges for this route's model. `options` are those of `sign_card`."""
-    prices = provider.prices if isinstance(provider.prices, Prices) else provider.prices.get(route.model)
+    given = provider.prices
+    prices = given if isinstance(given, Prices) else given.get(route.name) or given.get(route.model)
     if prices is None:
         raise NoVerifiedCard(f"The simulated provider has no prices for {route.model}. Add it to `prices`.")
     tiers = [Tier(above, **_rates(tier)) for above, tier in sorted(prices.above.items())]

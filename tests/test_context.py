@@ -1,0 +1,114 @@
+"""The context report, the estimate behind it, and images."""
+
+import base64
+from decimal import Decimal
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from actors.context.estimate import clip, guess_text
+from orchestrator import Agent, Compaction, UsageError, Workspace
+from orchestrator.testing import Say, offline
+
+pytestmark = pytest.mark.anyio
+MODEL = "anthropic:claude-sonnet-4-5"
+MODELS = [MODEL, "openai:gpt-5", "openai-chat:gpt-5", "gemini:gemini-2.5-flash"]
+PNG = b"\x89PNG\r\n\x1a\n" + bytes(2_000_000)
+LONG = "Words and more words. " * 400
+
+
+def by_name(report):
+    return {source.name: source for source in report.sources}
+
+
+async def test_a_new_session_has_an_uncalibrated_estimate_and_an_unknown_cache(tmp_path):
+    (tmp_path / "AGENTS.md").write_text(LONG * 10)
+    agent = Agent(MODEL, instructions="Help.", workspace=Workspace(tmp_path, trust="untrusted"))
+    async with offline([], window_tokens=16_000) as orch:
+        report = await (await orch.start(agent)).context()
+
+    assert (report.calibrated, report.cache_status, report.cache_read_tokens) == (False, "unknown", None)
+    assert (report.window_tokens, report.window_from, report.compacts_above_tokens) == (16_000, "card", 9_600)
+    sources = by_name(report)
+    assert (sources["agent"].tier, sources["instructions"].tier, report.tier) == ("operator", "untrusted", "untrusted")
+    assert sources["instructions"].origins == ("AGENTS.md",)
+    assert "AGENTS.md" in sources["instructions"].left_out[0]
+    assert sum(source.estimated_tokens for source in report.sources) == pytest.approx(report.estimated_tokens, abs=10)
+
+
+async def test_the_estimate_and_the_cache_follow_the_last_usage_after_a_restart_too(tmp_path):
+    last = Say("Yes.", input_tokens=100, cache_read_tokens=2_000, cache_write_tokens=900)
+    async with offline(["No.", last], home=tmp_path) as orch:
+        session = await orch.start(Agent(MODEL))
+        await session.run(LONG)
+        await session.run("Sure?")
+    async with offline([], home=tmp_path) as orch:
+        report = await (await orch.resume(session.id)).context()
+
+    assert (report.cache_status, report.cache_read_tokens, report.cache_write_tokens) == ("known", 2_000, 900)
+    assert report.calibrated
+    assert 3_000 < report.estimated_tokens < 3_020
+    assert by_name(report)["transcript"].entries == 4
+
+
+async def test_compaction_shows_as_a_lossy_source():
+    async with offline([LONG, LONG, "Fine.", "A summary."]) as orch:
+        session = await orch.start(Agent(MODEL, context_window=50_000, compaction=Compaction(pressure=None)))
+        for _ in range(3):
+            await session.run("Go on.")
+        before = await session.context()
+        await session.compact()
+        after = await session.context()
+
+    assert (after.window_from, after.compacts_above_tokens) == ("agent", None)
+    assert "lossy" in by_name(after)["compaction"].left_out[0]
+    assert after.estimated_tokens < before.estimated_tokens / 10
+
+
+async def test_a_dear_image_does_not_inflate_the_estimate_of_later_text():
+    async with offline([Say(LONG, input_tokens=25_000)]) as orch:
+        session = await orch.start(Agent(MODEL))
+        await session.run("What is this?", images=[PNG])
+        report = await session.context()
+
+    assert report.estimated_tokens < orch.provider.requests[0].usage.all_input_tokens + 2.1 * guess_text(LONG)
+
+
+@pytest.mark.parametrize("model", MODELS)
+async def test_images_are_bounded_by_count_and_not_by_bytes_under_a_ceiling(model, tmp_path):
+    (tmp_path / "a.png").write_bytes(PNG)
+    async with offline("A square.") as orch:
+        # Reckoned as text, the images would hold about $16.
+        session = await orch.start(Agent(model, max_output_tokens=500), max_usd="0.05")
+        await session.run("What are these?", images=[tmp_path / "a.png", PNG])
+        result = await (await orch.resume(session.id)).run("And again?")
+
+    assert (result.outcome, result.cost_usd) == ("completed", orch.provider.invoice_usd)
+    assert [request.messages[0].images for request in orch.provider.requests] == [2, 2]
+    assert orch.provider.requests[-1].body.count(base64.b64encode(PNG)) == 2
+
+
+@pytest.mark.parametrize("model", MODELS)
+async def test_images_whose_bound_passes_the_ceiling_are_not_sent(model):
+    async with offline([]) as orch:
+        result = await (await orch.start(Agent(model), max_usd="0.05")).run("These?", images=[PNG[:100]] * 20)
+
+    assert (result.reason, result.cost_usd, orch.provider.requests) == ("max_usd", Decimal(0), [])
+
+
+async def test_a_file_that_is_no_image_is_refused_by_name(tmp_path):
+    (tmp_path / "a.png").write_text("<svg/>")
+    async with offline([]) as orch:
+        session = await orch.start(Agent(MODEL))
+        with pytest.raises(UsageError, match=r"a\.png is not a PNG"):
+            await session.run("What is this?", images=[tmp_path / "a.png"])
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(st.lists(st.tuples(st.text(max_size=6), st.integers(0, 400)), max_size=4), st.integers(32, 500))
+def test_clipped_text_fits_and_text_that_fits_is_untouched(runs, max_tokens):
+    text = "".join(piece * count for piece, count in runs)
+    clipped = clip(text, max_tokens)
+    assert guess_text(clipped) <= max_tokens
+    assert (clipped == text) == (guess_text(text) <= max_tokens)
