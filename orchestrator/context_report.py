@@ -53,20 +53,29 @@ class ContextReport:
     cache_write_tokens: int | None
 
 
-async def report_context(engine: Engine, agent: Agent[Any, Any], transcript: Transcript) -> ContextReport:
-    """What the next request would hold. Nothing is sent or recorded, and no key is needed; nor is a model's name."""
+async def report_context(
+    engine: Engine, agent: Agent[Any, Any], transcript: Transcript, *, is_stand_in: bool = False
+) -> ContextReport:
+    """What the next request would hold. Nothing is sent or recorded, and no key is needed; nor is a model's name.
+
+    An agent that `is_stand_in` has only the model of the real one, which the record could not hold.
+    """
     terms = _terms(engine, agent)
     window = window_of(agent, terms)
     kit = await engine.toolbox.kit(agent)
-    briefing = await brief(kit, transcript, None, window) or transcript.briefing
+    briefing = (None if is_stand_in else await brief(kit, transcript, None, window)) or transcript.briefing
     preamble = kit.preamble(briefing)
-    guess = preamble.guess + (transcript.history.guess if transcript.history else 0)
+    unrecorded = _unrecorded_guess(transcript, preamble.guess) if is_stand_in else 0
+    guess = unrecorded + preamble.guess + (transcript.history.guess if transcript.history else 0)
     estimate = calibrate(guess, transcript.last_metered)
 
     def source(name: str, tier: Tier, entries: int, size: int, guessed: int, **more: Any) -> SourceReport:
         return SourceReport(name, tier, entries, size, guessed * estimate.tokens // max(1, guess), **more)
 
     sources = []
+    if is_stand_in:
+        why = "Built in Python, so its instructions and tools are not recorded. To list them, pass --agent."
+        sources.append(source("agent", "operator", 0, 0, unrecorded, left_out=(why,)))
     if text := kit.instructions:
         sources.append(source("agent", "operator", 1, len(text.encode()), guess_text(text)))
     if tools := preamble.tools:
@@ -118,6 +127,16 @@ def _terms(engine: Engine, agent: Agent[Any, Any]) -> Terms | None:
         return engine.adapters.pricing.terms(route, now_ms())
     except NoVerifiedCard:
         return None
+
+
+def _unrecorded_guess(transcript: Transcript, briefing_guess: int) -> int:
+    """What the last request held beside its messages and briefing; zero if those have since been compacted."""
+    messages, reply = messages_of(transcript.history), transcript.last_metered
+    first_new = transcript.compacted.kept + 1 if transcript.compacted else 0
+    for index in range(first_new, len(messages)):
+        if reply and messages[index] is reply:
+            return max(0, reply.request_guess - briefing_guess - sum(map(guess_message, messages[:index])))
+    return 0
 
 
 def _size(message: Message) -> int:

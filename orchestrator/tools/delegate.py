@@ -22,7 +22,7 @@ from orchestrator.tools.tool import Tool, ToolContext, ToolError, ToolOutput
 if TYPE_CHECKING:
     from orchestrator.seat import Seat
 
-_GROUP_PREFIX = "delegate:"
+GROUP_PREFIX = "delegate:"
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def delegate(
         out of your budget; max_usd limits one of them.
         """
         seat: Seat = ctx.session._seat
-        if sum(account.startswith(_GROUP_PREFIX) for account in seat.lineage) >= max_depth:
+        if sum(account.startswith(GROUP_PREFIX) for account in seat.lineage) >= max_depth:
             raise ToolError("Sub-agents can't be nested any deeper. Do this task yourself.")
         journal = await seat.journal()
         earlier = list(takewhile(lambda call: call.id != ctx.call_id, journal.transcript.calls))
@@ -79,7 +79,7 @@ def delegate(
             raise ToolError(f"Give between 1 and {max_width} tasks in one turn. This call was not run.")
         fan_out = FanOut(seat, type(ctx.session), sub_agent(ctx.session.agent), ctx.deps, None, None)
         key = f"{journal.reply_position}/{len(earlier)}"
-        results = await fan_out.run([as_task(task, ctx) for task in tasks], _GROUP_PREFIX, key, None, None)
+        results = await fan_out.run([as_task(task, ctx) for task in tasks], GROUP_PREFIX, key, None, None)
         if waiting := [approval for result in results for approval in result.approvals]:
             raise ApprovalsPending(waiting)
         share = ctx.max_result_bytes // (2 * len(results))

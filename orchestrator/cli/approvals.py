@@ -1,0 +1,108 @@
+"""`orchestrator approvals`: list the tool calls that wait for a person, and decide them."""
+
+import argparse
+import json
+import re
+from datetime import UTC, datetime
+
+from actors.messages import clean_text
+from orchestrator.approvals import Approval
+from orchestrator.cli.output import add_output_format, say, say_json
+from orchestrator.cli.running import find_id, run_with_orchestrator
+from orchestrator.orchestrator import Orchestrator
+from orchestrator.tools.delegate import GROUP_PREFIX
+
+# Python calls these printable, but they show as nothing: fillers, joiners and variation selectors.
+_INVISIBLE = re.compile(
+    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
+)
+
+
+def configure_approvals(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(metavar="ACTION", required=True)
+    listing = actions.add_parser("list", help="list the calls that wait, oldest first", allow_abbrev=False)
+    listing.add_argument("id", nargs="?", metavar="SESSION", help="only those of this session and its descendants")
+    listing.set_defaults(handler=_list)
+    approving = actions.add_parser("approve", help="let calls run when their session resumes", allow_abbrev=False)
+    approving.set_defaults(handler=_decide, approve=True, note="")
+    denying = actions.add_parser("deny", help="refuse calls", allow_abbrev=False)
+    denying.add_argument("--note", type=clean_text, default="", metavar="TEXT", help="what the model is told")
+    denying.set_defaults(handler=_decide, approve=False)
+    for action in (approving, denying):
+        action.add_argument("ids", nargs="+", metavar="ID", help="an approval's id, as listed")
+    for action in (listing, approving, denying):
+        add_output_format(action)
+
+
+def describe_call(approval: Approval) -> str:
+    """All of every argument, with each character visible. No value can pass for another line of the output."""
+    try:
+        arguments = json.loads(approval.arguments)
+    except (ValueError, RecursionError):
+        arguments = None
+    if not isinstance(arguments, dict):
+        return f"{_visible(approval.tool)} {_visible(approval.arguments)}"
+    lines = [_visible(approval.tool)]
+    for name, value in arguments.items():
+        if isinstance(value, str) and "\n" in value:
+            rows = value.split("\n")
+            lines.append(f"  {_visible(name)} ({len(rows):,} lines):")
+            lines += [f"  │ {_visible(row)}" for row in rows]
+        else:
+            shown = f'"{value}"' if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            lines.append(f"  {_visible(name)}: {_visible(shown)}")
+    return "\n".join(lines)
+
+
+def _visible(text: str) -> str:
+    return "".join(
+        character
+        if character == "\t" or (character.isprintable() and not _INVISIBLE.match(character))
+        else f"<U+{ord(character):04X}>"
+        for character in text
+    )
+
+
+def _list(arguments: argparse.Namespace) -> int:
+    async def show(orch: Orchestrator) -> int:
+        waiting = await orch.approvals(None if arguments.id is None else await find_id(orch, arguments.id))
+        if arguments.output_format == "json":
+            say_json({"approvals": waiting})
+        else:
+            say("\n\n".join(map(_entry, waiting)) or "No call waits for approval.")
+        return 0
+
+    return run_with_orchestrator(show)
+
+
+def _entry(approval: Approval) -> str:
+    asked = datetime.fromtimestamp(approval.asked_at_ms / 1000, UTC)
+    return f"{approval.id}  session {approval.session_id}  {asked:%Y-%m-%d %H:%M} UTC\n{describe_call(approval)}"
+
+
+def _decide(arguments: argparse.Namespace) -> int:
+    decision = "approved" if arguments.approve else "denied"
+
+    async def decide(orch: Orchestrator) -> int:
+        decided, to_resume = [], {}
+        for given in arguments.ids:
+            approval = await orch.decide(given.strip().lower(), approve=arguments.approve, note=arguments.note)
+            decided.append(approval)
+            to_resume[await _waiting_session(orch, approval)] = None
+            if arguments.output_format == "text":
+                say(f"{decision.capitalize()} {approval.id}: {describe_call(approval)}")
+        if arguments.output_format == "json":
+            say_json({"decision": decision, "approvals": decided, "resume": list(to_resume)})
+        else:
+            say("\n".join(f"To go on, run: orchestrator resume {session_id}" for session_id in to_resume))
+        return 0
+
+    return run_with_orchestrator(decide)
+
+
+async def _waiting_session(orch: Orchestrator, approval: Approval) -> str:
+    """A sub-agent goes on when the session that delegated to it does."""
+    row = await orch._find(approval.session_id)
+    while row.parent and (await orch._engine.consult(row.tree, row.id)).lineage[1].startswith(GROUP_PREFIX):
+        row = await orch._find(row.parent)
+    return row.id

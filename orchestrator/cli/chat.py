@@ -1,0 +1,214 @@
+"""`orchestrator chat`: a conversation in the terminal, its commands, and what its signals mean."""
+
+import argparse
+import base64
+import re
+import signal
+from collections.abc import AsyncIterator
+from typing import Any
+
+import anyio
+
+from actors.errors import OrchestratorError, UsageError
+from actors.messages import Prompt, Reply
+from orchestrator.agent import Agent
+from orchestrator.cli.arguments import add_agent_arguments, add_ceiling_argument, recipe_from
+from orchestrator.cli.chat_input import Editor, Lines, open_lines
+from orchestrator.cli.chat_screen import Screen, open_screen
+from orchestrator.cli.chat_turns import Turns
+from orchestrator.cli.context_view import describe_context
+from orchestrator.cli.output import one_line
+from orchestrator.cli.run import ID_HELP, check_ready, concerning
+from orchestrator.cli.running import DRAIN_SECONDS, find_id, run_with_orchestrator
+from orchestrator.home import find_home
+from orchestrator.orchestrator import Orchestrator
+from orchestrator.prompts import make_prompt
+from orchestrator.session import Session
+
+COMMANDS = {
+    "/context": "what fills the window, and the cache's state",
+    "/compact": "replace older messages with a lossy summary",
+    "/cost": "what is spent, held and left",
+    "/fork [PROMPT]": "go on in a fork, under the same ceiling",
+    "/back": "return to the session that was forked",
+    "/continue": "take up a turn that was cut, cancelled or left waiting",
+    "/image FILE": "send an image with the next prompt",
+    "/help": "this list",
+    "/exit": "leave; the session can be resumed",
+}
+_KEYS = "Alt-Enter adds a line. Tab completes. Ctrl-R searches. Ctrl-C cancels. Ctrl-D leaves."
+_COMMAND = re.compile(r"(/[a-z]+)(?:\s+(.*))?", re.IGNORECASE | re.DOTALL)
+
+
+def configure_chat(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("id", nargs="?", metavar="ID", help=f"resume this session: {ID_HELP}")
+    parser.add_argument("--from", dest="history", metavar="ID", help="begin with that session's history and settings")
+    add_ceiling_argument(parser)
+    add_agent_arguments(parser)
+    parser.set_defaults(handler=_chat, reserves_stdout=True)
+
+
+def _chat(arguments: argparse.Namespace) -> int:
+    if arguments.id is not None and arguments.history is not None:
+        raise UsageError("Give an ID to resume that session, or --from ID to start a new one from it, but not both.")
+
+    async def chat(orch: Orchestrator) -> int:
+        session = await _open_session(orch, arguments)
+        with open_lines(find_home(), COMMANDS) as lines, concerning(session.id):
+            return await Chat(orch, session, lines, open_screen()).hold()
+
+    return run_with_orchestrator(chat)
+
+
+async def _open_session(orch: Orchestrator, arguments: argparse.Namespace) -> Session[Any, Any]:
+    given = arguments.history if arguments.id is None else arguments.id
+    earlier = None if given is None else await find_id(orch, given)
+    agent: Agent[Any, Any] = recipe_from(arguments, await orch.recipe(earlier) if earlier else None).build()
+    await check_ready(orch, agent)
+    if earlier and arguments.id is not None:
+        return await orch.resume(earlier, agent, max_usd=arguments.max_usd)
+    return await orch.start(agent, max_usd=arguments.max_usd, history=earlier)
+
+
+class Chat:
+    """At a terminal, no error and no Ctrl-C ends it. Fed from a pipe, it ends at either, as other commands do."""
+
+    def __init__(self, orch: Orchestrator, session: Session[Any, Any], lines: Lines, screen: Screen) -> None:
+        self._orch = orch
+        self._lines = lines
+        self._screen = screen
+        self._turns = Turns(orch, session, lines, screen)
+        self._parents: list[Session[Any, Any]] = []
+        self._images: list[bytes] = []
+        self._is_interactive = isinstance(lines, Editor)
+        self._is_leaving = False
+
+    async def hold(self) -> int:
+        """The exit code."""
+        failure: Exception | None = None
+        taken = (signal.SIGHUP, signal.SIGINT) if self._is_interactive else (signal.SIGHUP,)
+        with anyio.open_signal_receiver(*taken) as signals:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._obey, signals)
+                try:
+                    await self._greet()
+                    await self._converse()
+                    await self._leave()
+                except Exception as error:  # Raised as it is, not wrapped in a group.
+                    failure = error
+                tasks.cancel_scope.cancel()
+        if failure:
+            raise failure
+        return 0 if self._is_interactive else self._turns.exit_code
+
+    async def _obey(self, signals: AsyncIterator[int]) -> None:
+        async for number in signals:
+            if number == signal.SIGHUP:
+                # The terminal has closed. Dying now would lose the usage of a request, and close its ceiling.
+                signal.signal(signal.SIGHUP, signal.SIG_IGN)
+                signal.raise_signal(signal.SIGTERM)
+            elif self._is_leaving:
+                await self._orch._engine.drain(0)
+            else:
+                await self._turns.session.cancel()
+
+    async def _greet(self) -> None:
+        session, tell = self._turns.session, self._screen.tell
+        ceilings = await session.ceilings()
+        ceiling = f"ceiling ${ceilings[0].max_usd}" if ceilings else "no ceiling"
+        tell(f"{session.agent.model} · {ceiling} · session {session.id}")
+        if session.notice:
+            tell(session.notice)
+        if self._is_interactive:
+            tell("/help lists the commands. Ctrl-D leaves.")
+            await self._recall()
+        if await self._orch.approvals(session.id):
+            tell("A call waits for approval. /continue shows it.", "yellow")
+        await self._turns.warn_of_ceilings()
+
+    async def _recall(self) -> None:
+        messages = await self._turns.session.messages()
+        if asked := [message.text for message in messages if isinstance(message, Prompt) and not message.automatic]:
+            self._screen.tell(f"{len(messages):,} messages so far. The last prompt: {one_line(asked[-1], 200)}")
+            if isinstance(messages[-1], Reply):
+                self._screen.answer(messages[-1].text)
+
+    async def _converse(self) -> None:
+        while not (self._is_leaving or self._orch._engine.draining.is_set()):
+            line, self._turns.unread = self._turns.unread or await self._lines.read(), None
+            if line is None:
+                return
+            try:
+                await self._follow(line.strip())
+            except OrchestratorError as error:
+                if not self._is_interactive:
+                    raise
+                self._screen.tell(f"error: {error}", "red")
+
+    async def _follow(self, line: str) -> None:
+        if not (command := _COMMAND.fullmatch(line)):
+            return await self._send(line)
+        turns, screen = self._turns, self._screen
+        match command[1].lower(), command[2]:
+            case "/context", None:
+                screen.show(describe_context(await turns.session.context()))
+            case "/compact", None:
+                await turns.compact()
+            case "/cost", None:
+                screen.show(await _describe_cost(turns.session))
+            case "/fork", prompt:
+                child = await turns.session.fork()
+                self._parents.append(turns.session)
+                turns.session = child
+                screen.tell(f"Now in fork {child.id}. /back returns to {self._parents[-1].id}.")
+                await self._send(prompt or "")
+            case "/back", None:
+                if not self._parents:
+                    raise UsageError("This chat has not forked, so there is nothing to go back to.")
+                turns.session = self._parents.pop()
+                screen.tell(f"Back in session {turns.session.id}.")
+            case "/continue", None:
+                await turns.run(None, [])
+            case "/image", str(path):
+                (image,) = make_prompt(line, [path.strip("'\"")], None, "operator").images
+                self._images.append(base64.b64decode(image.base64))
+                screen.tell("The image goes with the next prompt.")
+            case "/help", None:
+                screen.show("\n".join([*(f"{usage:<16}{summary}" for usage, summary in COMMANDS.items()), _KEYS]))
+            case "/exit" | "/quit", None:
+                self._is_leaving = True
+            case name, _:
+                usage = next((usage for usage in COMMANDS if usage.split()[0] == name), None)
+                if usage:
+                    raise UsageError(f"Write it as: {usage}")
+                raise UsageError(f"There is no command {name}. /help lists them; to send this as a prompt, quote it.")
+
+    async def _send(self, prompt: str) -> None:
+        if prompt:
+            images, self._images = self._images, []
+            await self._turns.run(prompt, images)
+
+    async def _leave(self) -> None:
+        self._is_leaving = True
+        session = self._turns.session
+        root = self._parents[0] if self._parents else session
+        if (await root.cost()).reason == "usage_pending":
+            self._screen.tell(f"Waiting up to {DRAIN_SECONDS} s for the usage of a cancelled request; Ctrl-C gives up.")
+        await self._orch.drain()
+        self._screen.tell(f"cost {await root.cost()} · to go on, run: orchestrator chat {session.id}")
+
+
+async def _describe_cost(session: Session[Any, Any]) -> str:
+    statement = await session._statement()
+    usage = statement.usage
+    lines = [
+        f"Cost     {statement.cost}, for {session.id} and its descendants",
+        f"Tokens   {usage.input_tokens:,} input, {usage.cache_read_tokens:,} cache read, "
+        f"{usage.cache_write_tokens:,} cache write, {usage.output_tokens:,} output",
+    ]
+    ceilings = [
+        f"Ceiling  ${each.max_usd}: ${each.spent_usd} spent, ${each.held_usd} held, "
+        + (f"closed ({each.closed})" if each.closed else f"${each.left_usd} left")
+        for each in await session.ceilings()
+    ]
+    return "\n".join(lines + (ceilings or ["Ceiling  none"]))

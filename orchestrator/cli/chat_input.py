@@ -1,0 +1,152 @@
+"""Where a chat's lines come from: a line editor with a private history, or a pipe."""
+
+import os
+import sys
+import termios
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Protocol
+
+import anyio
+from prompt_toolkit import PromptSession
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion
+from prompt_toolkit.document import Document
+from prompt_toolkit.history import FileHistory, History, InMemoryHistory
+from prompt_toolkit.input.typeahead import clear_typeahead
+from prompt_toolkit.key_binding import KeyBindings
+from prompt_toolkit.output import create_output
+
+from actors.errors import UsageError
+from actors.messages import clean_text
+from orchestrator.cli.output import note
+from orchestrator.prompts import MAX_PROMPT_CHARACTERS
+
+HISTORY_FILE = "chat_history"
+_LOCAL_MODES = 3  # Its place in what termios.tcgetattr gives.
+
+
+class Lines(Protocol):
+    async def read(self) -> str | None:
+        """A prompt or a command. None at the end of the input."""
+
+    async def reply(self, question: str) -> str | None:
+        """The answer to a question that has just been put. None if there is none."""
+
+
+@contextmanager
+def open_lines(home: Path, commands: Mapping[str, str]) -> Iterator[Lines]:
+    if not sys.stdin.isatty():
+        yield PipedLines()
+        return
+    # Keys pressed during a turn wait, unechoed, for the next prompt; an echo would break into the reply.
+    modes = termios.tcgetattr(sys.stdin)
+    quiet = list(modes)
+    quiet[_LOCAL_MODES] &= ~termios.ECHO
+    termios.tcsetattr(sys.stdin, termios.TCSANOW, quiet)
+    try:
+        yield Editor(_open_history(home / HISTORY_FILE), commands)
+    finally:
+        with suppress(termios.error):  # The terminal may have closed.
+            termios.tcsetattr(sys.stdin, termios.TCSANOW, modes)
+
+
+class PipedLines:
+    def __init__(self) -> None:
+        # Not sys.stdin: Python aborts at exit if an abandoned thread is still reading from that.
+        self._stream = os.fdopen(sys.stdin.fileno(), encoding="utf-8-sig", errors="replace", closefd=False)
+
+    async def read(self) -> str | None:
+        line = await anyio.to_thread.run_sync(self._stream.readline, MAX_PROMPT_CHARACTERS + 1, abandon_on_cancel=True)
+        if "\0" in line:
+            raise UsageError("stdin is not UTF-8 text. Save it as UTF-8.")
+        if len(line) > MAX_PROMPT_CHARACTERS:
+            raise UsageError(f"A line has more than {MAX_PROMPT_CHARACTERS:,} characters. Give it as a file to read.")
+        return line or None
+
+    async def reply(self, question: str) -> str | None:
+        note(question)
+        return await self.read()
+
+
+class _Interrupted(Exception):
+    """Ctrl-C in the editor."""
+
+
+class Editor:
+    def __init__(self, history: History, commands: Mapping[str, str]) -> None:
+        keys = KeyBindings()
+        keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+        output = create_output(sys.stderr)
+        self._prompts = PromptSession[str](
+            [("bold", "> ")],
+            history=history,
+            completer=_Commands(commands),
+            complete_while_typing=False,
+            key_bindings=keys,
+            prompt_continuation="  ",
+            reserve_space_for_menu=4,
+            enable_suspend=True,
+            output=output,
+            interrupt_exception=_Interrupted,
+        )
+        self._replies = PromptSession[str](output=output, interrupt_exception=_Interrupted)
+
+    async def read(self) -> str | None:
+        while True:
+            try:
+                return await _edit(self._prompts)
+            except _Interrupted:
+                if not self._prompts.default_buffer.text:
+                    note("To leave, press Ctrl-D or type /exit.")
+            except EOFError:
+                return None
+
+    async def reply(self, question: str) -> str | None:
+        # What was typed before the question was shown is no answer to it.
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)
+        clear_typeahead(self._replies.input)
+        self._replies.message = [("bold", f"{question} ")]
+        try:
+            return await _edit(self._replies)
+        except (_Interrupted, EOFError):
+            return None
+
+
+async def _edit(session: PromptSession[str]) -> str:
+    return clean_text(await session.prompt_async(handle_sigint=False, set_exception_handler=False))
+
+
+class _Commands(Completer):
+    def __init__(self, commands: Mapping[str, str]) -> None:
+        self._commands = commands
+
+    def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterable[Completion]:
+        typed = document.text_before_cursor.lower()
+        for usage, summary in self._commands.items():
+            if typed and (name := usage.split()[0]).startswith(typed):
+                yield Completion(name, -len(typed), display_meta=summary)
+
+
+class _PrivateHistory(FileHistory):
+    def create(self) -> None:
+        with open(self.filename, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            os.fchmod(file.fileno(), 0o600)
+
+    def store_string(self, string: str) -> None:
+        """As in a shell, a line that begins with a space is not kept."""
+        if not string.startswith(" "):
+            with suppress(OSError):  # A full disk must not cost the line that was just typed.
+                self.create()
+                super().store_string(clean_text(string))
+
+
+def _open_history(path: Path) -> History:
+    history = _PrivateHistory(path)
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        history.create()
+    except OSError as error:
+        note(f"Can't write {path}: {error.strerror}. What you type will not be remembered.")
+        return InMemoryHistory()
+    return history

@@ -1,0 +1,119 @@
+"""A chat's turns: running one, cancelling it, asking for its approvals, and warning as a ceiling nears."""
+
+import re
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any
+
+import anyio
+
+from actors.errors import OrchestratorError
+from orchestrator.approvals import Approval
+from orchestrator.cli.approvals import describe_call
+from orchestrator.cli.chat_input import Editor, Lines
+from orchestrator.cli.chat_screen import ANSWERING, COMPACTING, Screen
+from orchestrator.cli.running import cost_of, ending_of, exit_code
+from orchestrator.cli.watching import watched
+from orchestrator.compacting import NOTHING_TO_COMPACT
+from orchestrator.events import OnEvent
+from orchestrator.orchestrator import Orchestrator
+from orchestrator.result import Result
+from orchestrator.session import Session
+
+WARN_AT = Decimal("0.8")
+_CEILING_POLL_SECONDS = 1
+_QUESTION = "Run it? [y]es, or [n]o and a note for the model:"
+_NO = re.compile(r"no?(?:[\s,.:;!]+(?P<note>.*))?", re.IGNORECASE | re.DOTALL)
+
+
+class Turns:
+    """`exit_code` is that of the first turn that did not complete. `unread` is a line that answered no question."""
+
+    def __init__(self, orch: Orchestrator, session: Session[Any, Any], lines: Lines, screen: Screen) -> None:
+        self.session = session
+        self.exit_code = 0
+        self.unread: str | None = None
+        self._orch = orch
+        self._lines = lines
+        self._screen = screen
+        self._warned: set[str] = set()
+
+    async def run(self, prompt: str | None, images: list[bytes]) -> None:
+        result = await self._watch(ANSWERING, lambda take: self.session.run(prompt, images=images, on_event=take))
+        while result.approvals and await self._decide_all(result.approvals):
+            result = await self._watch(ANSWERING, lambda take: self.session.run(on_event=take))
+        self._conclude(result)
+
+    async def compact(self) -> None:
+        result = await self._watch(COMPACTING, lambda take: self.session.compact(on_event=take))
+        if result.text == NOTHING_TO_COMPACT:
+            self._screen.tell(result.text)
+        else:
+            self._conclude(result)
+
+    async def warn_of_ceilings(self) -> None:
+        """Once for each ceiling."""
+        for ceiling in await self.session.ceilings():
+            if ceiling.id not in self._warned and 0 < ceiling.max_usd * WARN_AT <= ceiling.spent_usd:
+                self._warned.add(ceiling.id)
+                share = int(100 * ceiling.spent_usd / ceiling.max_usd)
+                spent = f"{share}% of the ${ceiling.max_usd} ceiling is spent"
+                self._screen.tell(f"warning: {spent}; ${ceiling.left_usd} is left.", "yellow")
+
+    async def _watch(self, activity: str, work: Callable[[OnEvent], Awaitable[Result[Any]]]) -> Result[Any]:
+        outcome: Result[Any] | Exception
+        with self._screen.turn(activity) as show:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._keep_warning)
+                try:
+                    outcome = await watched(work, show)
+                except Exception as error:  # Raised as it is, not wrapped in a group.
+                    outcome = error
+                tasks.cancel_scope.cancel()
+        if isinstance(outcome, Exception):
+            raise outcome
+        await self.warn_of_ceilings()
+        return outcome
+
+    async def _keep_warning(self) -> None:
+        """Polled, since sub-agents spend with no event here."""
+        with suppress(OrchestratorError):  # The run meets the same fault, and reports it.
+            while True:
+                await anyio.sleep(_CEILING_POLL_SECONDS)
+                await self.warn_of_ceilings()
+
+    async def _decide_all(self, approvals: tuple[Approval, ...]) -> bool:
+        """False if one is left waiting."""
+        for approval in approvals:
+            who = "Approval needed" if approval.session_id == self.session.id else "A sub-agent needs approval"
+            self._screen.tell(f"{who}: {describe_call(approval)}", "yellow")
+            if not await self._decide(approval):
+                return False
+        return True
+
+    async def _decide(self, approval: Approval) -> bool:
+        while (line := await self._lines.reply(_QUESTION)) is not None:
+            answer = line.strip()
+            if answer.lower() in ("y", "yes"):
+                await self._orch.decide(approval, approve=True)
+                return True
+            if refusal := _NO.fullmatch(answer):
+                await self._orch.decide(approval, approve=False, note=refusal["note"] or "")
+                return True
+            if answer and not isinstance(self._lines, Editor):
+                self.unread = line
+                break
+        return False
+
+    def _conclude(self, result: Result[Any]) -> None:
+        self.exit_code = self.exit_code or exit_code(result)
+        if result.outcome == "cancelled":
+            self._screen.tell("Cancelled. The session is kept, and /continue takes the turn up again.", "yellow")
+        elif result.outcome == "awaiting_approval":
+            self._screen.tell("The call still waits. /continue asks again; a new prompt drops it.", "yellow")
+        elif result.message:
+            message = result.message.replace(f"run: orchestrator resume {result.session_id}", "type /continue")
+            self._screen.tell(f"{ending_of(result)}: {message}", "red")
+        ceiling = "" if result.max_usd is None else f" · ceiling ${result.max_usd}"
+        self._screen.tell(f"cost {cost_of(result)}{ceiling}")

@@ -1,0 +1,81 @@
+"""`orchestrator context` and `orchestrator compact`: see what fills the window, and free some of it."""
+
+import argparse
+from dataclasses import replace
+from typing import Any
+
+from orchestrator.agent import Agent
+from orchestrator.cli.arguments import add_agent_arguments, add_ceiling_argument, recipe_from
+from orchestrator.cli.context_view import describe_context
+from orchestrator.cli.output import add_output_format, say, say_json
+from orchestrator.cli.run import ID_HELP, check_ready, concerning
+from orchestrator.cli.running import exit_code, find_id, print_result, run_with_orchestrator, settled
+from orchestrator.cli.watching import Narrator, watched
+from orchestrator.context_report import ContextReport, report_context
+from orchestrator.orchestrator import Orchestrator
+from orchestrator.recipe import Recipe
+from orchestrator.seat import Seat
+
+
+def configure_context(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("id", nargs="?", metavar="ID", help=f"{ID_HELP}; with none, a new session in -C DIR or here")
+    add_output_format(parser)
+    add_agent_arguments(parser)
+    parser.set_defaults(handler=_context, reserves_stdout=True)
+
+
+def configure_compact(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("id", metavar="ID", help=ID_HELP)
+    add_ceiling_argument(parser, help="tighten the recorded ceiling; it can't be raised")
+    add_output_format(parser)
+    add_agent_arguments(parser)
+    parser.set_defaults(handler=_compact, reserves_stdout=True)
+
+
+def _context(arguments: argparse.Namespace) -> int:
+    async def show(orch: Orchestrator) -> int:
+        report = await (orch.context(_new_agent(arguments)) if arguments.id is None else _of_session(orch, arguments))
+        if arguments.output_format == "json":
+            say_json(report)
+        else:
+            say(describe_context(report))
+        return 0
+
+    return run_with_orchestrator(show)
+
+
+def _new_agent(arguments: argparse.Namespace) -> Agent[Any, Any]:
+    if arguments.folder is None and not arguments.agent:
+        arguments.folder = "."
+    recipe = recipe_from(arguments)
+    if recipe.model or recipe.agent:
+        return recipe.build()
+    # A recipe insists on a model, and a folder's sources need none.
+    return replace(replace(recipe, model="none").build(), model="")
+
+
+async def _of_session(orch: Orchestrator, arguments: argparse.Namespace) -> ContextReport:
+    """Flags show what a change would give. Unlike resuming, this records none of them."""
+    row = await orch._find(await find_id(orch, arguments.id))
+    recipe = recipe_from(arguments, await orch.recipe(row.id))
+    agent = (Recipe(model=recipe.model) if recipe.needs_python else recipe).build()
+    journal = await Seat(orch._engine, row, ()).current_journal()
+    return await report_context(orch._engine, agent, journal.transcript, is_stand_in=recipe.needs_python)
+
+
+def _compact(arguments: argparse.Namespace) -> int:
+    async def compact(orch: Orchestrator) -> int:
+        session_id = await find_id(orch, arguments.id)
+        with concerning(session_id):
+            agent = recipe_from(arguments, await orch.recipe(session_id)).build()
+            await check_ready(orch, agent)
+            session = await orch.resume(session_id, agent, max_usd=arguments.max_usd)
+            if arguments.output_format == "json":
+                result = await session.compact()
+            else:
+                result = await watched(lambda take: session.compact(on_event=take), Narrator(typed=False))
+            [result] = await settled(orch, [result])
+        print_result(result, arguments.output_format)
+        return exit_code(result)
+
+    return run_with_orchestrator(compact)

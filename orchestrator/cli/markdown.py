@@ -1,0 +1,69 @@
+"""A model's Markdown as styled lines, block by block as it streams. Nothing in the text can steer the terminal."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from markdown_it import MarkdownIt
+from rich.console import Console, ConsoleOptions
+from rich.markdown import CodeBlock, Heading, Markdown
+from rich.syntax import Syntax
+from rich.text import Text
+
+from orchestrator.cli.output import printable
+
+# HTML, images and link definitions stay as they were written, since rich would show nothing of them.
+_PARSER = (
+    MarkdownIt("commonmark", {"html": False, "maxNesting": 100})
+    .enable(["strikethrough", "table"])
+    .disable(["image", "reference"])
+)
+
+
+class _Code(CodeBlock):
+    """Unindented, so that it can be copied."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Any]:
+        yield Syntax(str(self.text).rstrip(), self.lexer_name, theme=self.theme, word_wrap=True)
+
+
+class _Heading(Heading):
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Any]:
+        self.text.justify = "left"
+        yield self.text
+
+
+class _Reply(Markdown):
+    elements: ClassVar[dict[str, Any]] = Markdown.elements | {
+        "fence": _Code,
+        "code_block": _Code,
+        "heading_open": _Heading,
+    }
+
+    def __init__(self, text: str) -> None:
+        # Without hyperlinks, a link's address is shown beside its text, and can't hide behind it.
+        super().__init__("", code_theme="ansi_dark", hyperlinks=False)
+        self.parsed = _PARSER.parse(text)
+        for token in self.parsed:
+            for child in token.children or ():
+                child.content = printable(child.content)  # An entity such as &#13; has become a character by now.
+                if child.type == "softbreak":
+                    child.type = "hardbreak"
+
+
+def render(console: Console, text: str) -> list[Text]:
+    lines = []
+    for segments in console.render_lines(_Reply(printable(text)), pad=False):
+        line = Text.assemble(*((printable(segment.text), segment.style or "") for segment in segments))
+        line.rstrip()
+        lines.append(line)
+    while lines and not lines[-1]:
+        lines.pop()
+    return lines[next((index for index, line in enumerate(lines) if line), 0) :]
+
+
+def split_finished(text: str) -> tuple[str, str]:
+    """The blocks that no more text can change, and the rest."""
+    lines = text.split("\n")
+    starts = [token.map[0] for token in _PARSER.parse("\n".join(lines[:-1])) if token.level == 0 and token.map]
+    cut = starts[-1] if len(starts) > 1 else 0
+    return "\n".join(lines[:cut]), "\n".join(lines[cut:])
