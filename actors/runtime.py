@@ -19,7 +19,7 @@ def shutting_down() -> ShuttingDown:
 class Answer(Generic[T]):
     """A one-slot channel. Sending never blocks, and only the first value or error counts."""
 
-    __slots__ = ("_error", "_sent", "_value", "abandoned")
+    __slots__ = ("__weakref__", "_error", "_sent", "_value", "abandoned")
     _value: T
 
     def __init__(self) -> None:
@@ -118,8 +118,13 @@ class Responder(Generic[M, T]):
             answer.fail(shutting_down())
 
     def _answer_all(self) -> None:
-        for question, answer in self._mailbox.take_all():
+        questions = self._mailbox.take_all()
+        for question, answer in questions:
             try:
                 answer.send(self._respond(question))
             except Exception as error:
                 answer.fail(error)
+            except BaseException:
+                for _, unanswered in questions:
+                    unanswered.fail(shutting_down())
+                raise

@@ -33,7 +33,7 @@ class Cycle:
     unsent: list[Flight]
 
     answers: list[tuple[Answer[Any], object]] = field(default_factory=list)
-    admitted: list[tuple[Admit, Fits, tuple[str, ...]]] = field(default_factory=list)
+    admitted: list[tuple[Admit, Fits, tuple[str, ...], tuple[str, ...]]] = field(default_factory=list)
     waiting: list[tuple[Admit, str]] = field(default_factory=list)
     withdrawn: list[Flight] = field(default_factory=list)
 
@@ -115,7 +115,7 @@ class _Desk:
                 ask.work(self._tx)
             else:
                 cycle.answers.append((ask.answer, self._consult(ask)))
-        cycle.withdrawn = [each for each in cycle.unsent if each.admit.tree in cycle.trees and self._is_shut_out(each)]
+        cycle.withdrawn = [each for each in cycle.unsent if self._is_shut_out(each)]
         for tree, damage in self._damaged.items():
             refused = Refused("unverified_record", tree, damage)
             cycle.answers.extend((ask.answer, refused) for ask in self._line.remove_all(tree))
@@ -158,6 +158,10 @@ class _Desk:
                 book.write(WentMissing(self._at_ms, hold.request, "process_died"))
 
     def _is_shut_out(self, flight: Flight) -> bool:
+        if flight.admit.owner != self._tx.owner:
+            return True
+        if flight.admit.tree not in self._cycle.trees:
+            return False
         try:
             ledger = self._book(flight.admit.tree).ledger
             hold = ledger.holds.get(flight.admit.request_id)
@@ -189,7 +193,9 @@ class _Desk:
             self._cycle.answers.append((admit.answer, lost_lock))
             return
         book, terms = self.books[admit.tree], admit.terms
-        self._cycle.admitted.append((admit, fits, tuple(each.id for each in book.ledger.ceilings(admit.account))))
+        path = book.ledger.path(admit.account)
+        ceilings = tuple(each.id for each in path if each.max_microusd is not None)
+        self._cycle.admitted.append((admit, fits, tuple(each.id for each in path), ceilings))
         book.write(
             Held(
                 self._at_ms,

@@ -1,5 +1,6 @@
 """How many requests each route can take now: connection slots, Retry-After, and rests after repeated losses."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -27,6 +28,7 @@ class Lane:
     rest_reason: Literal["rate_limited", "repeated_losses"] = "rate_limited"
     losses_in_a_row: int = 0
     next_rest_ms: int = FIRST_REST_MS
+    least_patience_ms: float = math.inf  # Among the requests that queue for it.
     stalled_trees: set[str] = field(default_factory=set)
 
     def room(self, now_ms: int) -> int:

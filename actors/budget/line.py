@@ -6,6 +6,7 @@ queue is judged, so a release costs the same however many wait.
 
 import heapq
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -85,7 +86,10 @@ class Line:
         self.places.expire(now_ms)
         due = {tree for tree, line in self._trees.items() if line.queues} if polling else set()
         for lane, queue in list(self._lane_queues.items()):
-            if room := lane.room(now_ms):
+            room = lane.room(now_ms)
+            if lane.rests_until_ms - now_ms > lane.least_patience_ms:
+                room, lane.least_patience_ms = len(queue), math.inf  # Those that won't wait so long are refused.
+            if room:
                 due |= lane.stalled_trees
                 lane.stalled_trees.clear()
                 while room and _head(queue):
@@ -122,6 +126,8 @@ class Line:
                 continue
             ask = waiter.ask
             line = self._trees[ask.tree]
+            if waits_at and _head(line.queues.get(waits_at, [])) is not waiter:
+                continue  # An older run has come in front of it.
             try:
                 verdict = self._judge(waiter, line, ledgers[ask.tree], now_ms)
             except UnverifiedRecord as error:
@@ -138,6 +144,7 @@ class Line:
                 else:
                     self._leave(line, waits_at, candidates)
                     heapq.heappush(self._lane_queues.setdefault(waiter.lane, []), waiter)
+                    waiter.lane.least_patience_ms = min(waiter.lane.least_patience_ms, ask.patience_ms)
                     continue
             if isinstance(verdict, MustWait):
                 if verdict.ceiling != waits_at:

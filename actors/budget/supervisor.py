@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import anyio
 from anyio.abc import TaskGroup
@@ -55,14 +56,14 @@ class Supervisor:
         self._draining = False
         self._stopping = False
         self._next_poll = 0.0
-        self._cycle = Cycle(set(), [], [], [])
+        # Every answer that a caller may still wait for, wherever its ask has got to when something fails.
+        self._owed: WeakSet[Answer[Any]] = WeakSet()
 
     async def run(self) -> None:
         try:
             async with anyio.create_task_group() as dispatchers:
                 while True:
-                    for ask in self.mailbox.take_all():
-                        self._take(ask)
+                    self._take_asks(self.mailbox.take_all())
                     await self._take_endings()
                     await self._commit(dispatchers)
                     if not self._flights and (self.unwritten or not self._settlements):
@@ -73,6 +74,11 @@ class Supervisor:
                     await self.mailbox.doorbell.wait(self._seconds_until_due())
         finally:
             self._close()
+
+    def _take_asks(self, asks: list[Ask]) -> None:
+        self._owed.update(ask.answer for ask in asks if isinstance(ask, Admit | Consult | Drain))
+        for ask in asks:
+            self._take(ask)
 
     def _take(self, ask: Ask) -> None:
         match ask:
@@ -144,7 +150,7 @@ class Supervisor:
         self._stirred_trees.clear()
         if not trees and not self._asks:
             return
-        cycle = self._cycle = Cycle(trees, self._settlements, self._asks, self._unsent.copy())
+        cycle = Cycle(trees, self._settlements, self._asks, self._unsent.copy())
         self._settlements, self._asks = [], []
         try:
             await self._record.transact(partial(self._clerk.work, cycle))
@@ -155,16 +161,15 @@ class Supervisor:
             await self._take_endings()
             self._start_dispatch(cycle, dispatchers)
             self._answer(cycle)
-        self._cycle = Cycle(set(), [], [], [])
 
     def _closing_ceilings(self) -> set[str]:
-        """The ceilings that endings not yet booked will close, counting those that came in just now."""
+        """The accounts whose ceilings, old or new, will close when the endings so far are booked."""
         for flight, ending in self._endings.take_all():
             if isinstance(ending, Metered):
                 self._endings.post((flight, ending))
             else:
                 self._settle(Settlement(flight, ending))
-        return {ceiling for each in self._settlements if each.may_close for ceiling in each.flight.ceilings}
+        return {account for each in self._settlements if each.may_close for account in each.flight.lineage}
 
     def _withdraw_under_closing_ceilings(self) -> set[str]:
         closing = self._closing_ceilings()
@@ -179,8 +184,8 @@ class Supervisor:
             if not flight.sent:
                 flight.stop()
         closing = self._withdraw_under_closing_ceilings()
-        for admit, fits, ceilings in cycle.admitted:
-            flight = Flight(admit, fits, ceilings)
+        for admit, fits, lineage, ceilings in cycle.admitted:
+            flight = Flight(admit, fits, lineage, ceilings)
             if admit.answer.abandoned or not closing.isdisjoint(ceilings):
                 self._settle(Settlement(flight, NeverSent(CANCELLED)))
                 continue
@@ -201,7 +206,6 @@ class Supervisor:
 
     def _recover(self, cycle: Cycle, error: RecordError) -> None:
         """Everyone who waits gets the error. Evidence is kept, and is written before anything else is admitted."""
-        self.unwritten = error
         self._clerk.forget()
         for flight in self._unsent:
             if not flight.sent:
@@ -209,22 +213,17 @@ class Supervisor:
         self._settlements[:0] = cycle.settlements
         self._asks[:0] = [ask for ask in cycle.asks if isinstance(ask, Write)]
         # The commit may have happened though it was reported failed, so these holds may exist.
-        for admit, fits, ceilings in cycle.admitted:
-            self._settle(Settlement(Flight(admit, fits, ceilings), NeverSent(CANCELLED)))
-        self._fail_everyone(cycle, lambda: RecordError(*error.args))
-
-    def _fail_everyone(self, cycle: Cycle, error: Callable[[], Exception]) -> None:
-        admits = [*self._line.remove_all(), *(admit for admit, _, _ in cycle.admitted)]
-        admits += [settlement.flight.admit for settlement in (*cycle.settlements, *self._settlements)]
-        answers: list[Answer[Any]] = [admit.answer for admit in admits]
-        answers += [ask.answer for ask in (*cycle.asks, *self._asks) if isinstance(ask, Consult)]
-        answers += [answer for answer, _ in cycle.answers]
-        for answer in answers:
-            answer.fail(error())
+        for admitted in cycle.admitted:
+            self._settle(Settlement(Flight(*admitted), NeverSent(CANCELLED)))
+        self.unwritten = error if self._settlements or self._asks else None
+        self._line.remove_all()
+        spared = {*self._drains, *(flight.admit.answer for flight in self._flights.values())}
+        for answer in self._owed - spared:
+            answer.fail(RecordError(*error.args))
 
     def _seconds_until_due(self) -> float:
         if self.unwritten:
-            return RETRY_COMMIT_SECONDS if self._settlements or self._asks else math.inf
+            return RETRY_COMMIT_SECONDS
         if self._settlements or self._line.has_room_to_fill(self._now_ms()):
             return 0
         return POLL_SECONDS if self._line else math.inf
@@ -232,10 +231,9 @@ class Supervisor:
     def _close(self) -> None:
         """Leave no one waiting, even after a crash. Holds left open are lost once the owner's lock goes."""
         self._endings.close()
-        for ask in self.mailbox.close():
-            self._take(ask)
-        self._fail_everyone(self._cycle, shutting_down)
-        for flight in self._flights.values():
-            flight.admit.answer.fail(shutting_down())
+        self._draining = True
+        self._take_asks(self.mailbox.close())
         for drain in self._drains:
             drain.send(None)
+        for answer in self._owed:
+            answer.fail(shutting_down())

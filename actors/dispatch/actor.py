@@ -6,7 +6,7 @@ import anyio
 
 from actors.budget.asks import Admit
 from actors.budget.judge import Fits
-from actors.dispatch.endings import Ending, Failure, Lost, Metered, NeverSent
+from actors.dispatch.endings import Ending, Failure, Lost, Metered, NeverSent, Rejected
 from actors.ports import Request
 from actors.runtime import Mailbox
 
@@ -19,13 +19,17 @@ class _Withdrawn(Exception):
 
 
 class Flight:
-    """The dispatch actor of one admitted request. It is also the provider's `Progress`."""
+    """The dispatch actor of one admitted request. It is also the provider's `Progress`.
 
-    __slots__ = ("_provider_request_id", "_scope", "admit", "ceilings", "fits", "sent")
+    `lineage` is its account and those above it. `ceilings` are the ones that had a ceiling when it was admitted.
+    """
 
-    def __init__(self, admit: Admit, fits: Fits, ceilings: tuple[str, ...]) -> None:
+    __slots__ = ("_provider_request_id", "_scope", "admit", "ceilings", "fits", "lineage", "sent")
+
+    def __init__(self, admit: Admit, fits: Fits, lineage: tuple[str, ...], ceilings: tuple[str, ...]) -> None:
         self.admit = admit
         self.fits = fits
+        self.lineage = lineage
         self.ceilings = ceilings
         self.sent = False
         self._provider_request_id = ""
@@ -47,22 +51,23 @@ class Flight:
         self.admit.watcher.text(delta)
 
     async def run(self, endings: "Mailbox[tuple[Flight, Ending]]") -> None:
-        ending: Ending = Lost(CANCELLED)
+        ending: Ending | None = None
         admit = self.admit
         try:
             with self._scope:
                 request = Request(
                     admit.request_id, admit.request.head, admit.request.messages(), self.fits.max_output_tokens
                 )
-                ending = await admit.provider.send(request, self)
+                ending = self._checked(await admit.provider.send(request, self))
         except _Withdrawn:
             pass
         except Exception as error:
             # The error's own text could hold a header, and so a key.
-            ending = Lost(Failure("crashed", f"The provider's adapter crashed with {type(error).__name__}."))
+            crash = Failure("crashed", f"The provider's adapter crashed with {type(error).__name__}.")
+            ending = self._checked(Lost(crash))
         finally:
             if endings.is_open:
-                endings.post((self, self._checked(ending)))
+                endings.post((self, ending or self._checked(Lost(CANCELLED))))
 
     def _checked(self, ending: Ending) -> Ending:
         """Believe an ending only as far as what was seen here supports it."""
@@ -80,4 +85,6 @@ class Flight:
                 return NeverSent(ending.failure)
             case Lost(provider_request_id=""):
                 return replace(ending, provider_request_id=self._provider_request_id)
-        return ending
+            case NeverSent() | Rejected() | Lost():
+                return ending
+        raise TypeError("not an ending")
