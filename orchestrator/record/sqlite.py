@@ -100,6 +100,7 @@ class SqliteRecord:
             self._writer, self._reader = self._connect(), self._connect()
             with self._owners.opening():
                 self._prepare(self._writer)
+            self._writer.owner = self._owners.current()
             self._reader.db.execute("PRAGMA query_only = ON")
 
     def _connect(self) -> _Connection:

@@ -1,4 +1,7 @@
-"""Fixtures that give a test an empty record of each kind, and a way to reach behind its back."""
+"""Fixtures that give a test an empty record of each kind, and a way to reach behind its back.
+
+A module takes them with `pytest_plugins = ["tests.record.records"]`.
+"""
 
 import secrets
 import sqlite3
@@ -38,19 +41,10 @@ class Stored:
                 path.unlink()
 
 
-_clusters = []
-
-
 @pytest.fixture(scope="session")
 def cluster():
-    """Each module that imports this fixture has its own copy, so they share the first one's server."""
-    if _clusters:
-        yield _clusters[0]
-        return
     with postgres_server() as server:
-        _clusters.append(server)
         yield server
-        _clusters.clear()
 
 
 @pytest.fixture
