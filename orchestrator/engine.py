@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakKeyDictionary
 
 import anyio
@@ -28,6 +28,9 @@ from orchestrator.runs import Runs
 from orchestrator.settings import ModelSettings
 from orchestrator.tools.toolbox import Toolbox
 
+if TYPE_CHECKING:
+    from orchestrator.telemetry import Tracer
+
 _WIND_DOWN_SECONDS = 10
 
 
@@ -48,6 +51,7 @@ class Adapters:
     trust: Trust
     pricing: Pricing
     providers: ProviderPool
+    tracer: "Tracer | None" = None
 
 
 def now_ms() -> int:
@@ -57,11 +61,13 @@ def now_ms() -> int:
 class Engine:
     def __init__(self, adapters: Adapters, tasks: TaskGroup, max_in_flight: int, max_runs: int) -> None:
         self.adapters = adapters
+        self.tracer = adapters.tracer
         self.context = context_actor()
         self.toolbox = Toolbox(adapters.home, adapters.record.location, tasks)
         self.runs = Runs(max_runs)
         self.draining = anyio.Event()
         self.interrupted = False
+        self.secrets: list[str] = []  # Kept out of tool results, beside the keys in the environment.
         self._tasks = tasks
         self._metering = metering_actor(adapters.pricing, adapters.trust)
         self._supervisor = Supervisor(adapters.record, adapters.trust, self._metering, now_ms, max_in_flight)

@@ -55,11 +55,15 @@ def _erase(sql: Sql, account: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
 def _remove_text(sql: Sql, session_ids: Sequence[str]) -> None:
     """Every table that holds a session's text has a statement here."""
     job_rows.erase(sql, session_ids)
+    for session_id in session_ids:
+        sql.defer("DELETE FROM run_events WHERE run IN (SELECT id FROM runs WHERE session = ?)", (session_id,))
+    sql.flush()
     for statement in (
         # With no owner, a run that has lost its lock and still goes on can store nothing.
         "UPDATE sessions SET erased = 1, title = NULL, owner = NULL WHERE id = ?",
         "DELETE FROM transcripts WHERE session = ?",
         "DELETE FROM approvals WHERE session = ?",
+        "DELETE FROM runs WHERE session = ?",
     ):
         for session_id in session_ids:
             sql.defer(statement, (session_id,))

@@ -30,6 +30,8 @@ COMMANDS = {
     "erase": ("erase", "remove a session's transcript for good, and keep its accounts"),
     "jobs": ("jobs", "submit, list, show, watch and cancel jobs, and print their results"),
     "worker": ("worker", "run the jobs that wait in the record"),
+    "serve": ("serve", "offer agents over HTTP, and run jobs"),
+    "report": ("report", "show cost by agent and model, as text or as a page"),
     "rates": ("rates", "sign, list, revoke and export rate cards"),
     "memory": ("memory", "list and delete the notes that agents have saved"),
 }
@@ -56,6 +58,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 1
+        except Exception as error:
+            say_failure(output_format, "failed", "internal_error", f"{type(error).__name__}. See stderr.")
+            raise
     return code
 
 

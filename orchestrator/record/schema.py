@@ -65,6 +65,26 @@ CREATE TABLE job_waits (
     job TEXT NOT NULL, position INTEGER NOT NULL, approval TEXT NOT NULL,
     PRIMARY KEY (job, position, approval)
 );
+
+CREATE TABLE served (
+    id TEXT PRIMARY KEY, caller TEXT NOT NULL, kind TEXT NOT NULL, agent TEXT NOT NULL, key TEXT UNIQUE,
+    created_at_us BIGINT NOT NULL
+);
+CREATE INDEX served_by_caller ON served (caller, kind, created_at_us);
+
+CREATE TABLE runs (
+    id TEXT PRIMARY KEY, session TEXT NOT NULL, caller TEXT NOT NULL, created_at_us BIGINT NOT NULL,
+    owner TEXT NOT NULL, cancelling INTEGER NOT NULL DEFAULT 0, events BIGINT NOT NULL DEFAULT 0, ending {bytes}
+);
+CREATE INDEX runs_by_session ON runs (session, created_at_us);
+CREATE INDEX runs_cancelling ON runs (id) WHERE cancelling = 1;
+
+CREATE TABLE run_events (
+    run TEXT NOT NULL, last_number BIGINT NOT NULL, end_byte BIGINT NOT NULL, saved_at_ms BIGINT NOT NULL,
+    body {bytes} NOT NULL,
+    PRIMARY KEY (run, last_number)
+);
+CREATE INDEX run_events_by_age ON run_events (saved_at_ms);
 """
 
 

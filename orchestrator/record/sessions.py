@@ -70,6 +70,17 @@ def listed(sql: Sql, parent: str | None, limit: int | None = None) -> list[Liste
     return [_listed(sql, row) for row in rows]
 
 
+def in_tree(sql: Sql, tree: str) -> list[Listed]:
+    rows = sql.query(f"SELECT {_COLUMNS}, title, owner, outcome, reason, erased FROM sessions WHERE tree = ?", (tree,))
+    return [_listed(sql, row) for row in rows]
+
+
+def described(sql: Sql, session_id: str) -> Listed:
+    """A session that is known to exist."""
+    statement = f"SELECT {_COLUMNS}, title, owner, outcome, reason, erased FROM sessions WHERE id = ?"
+    return _listed(sql, sql.query(statement, (session_id,))[0])
+
+
 def _listed(sql: Sql, row: Row) -> Listed:
     title, owner, outcome, reason, erased = row[9:]
     if owner:

@@ -90,11 +90,12 @@ class Calls:
             tool = run.kit.tools.get(call.name)
             context = ToolContext(self._deps, run.session, call.id, tier, 2 * max_tokens)
             try:
-                output = await self._call(call, tool, context, fresh)
+                work, tracer = self._call(call, tool, context, fresh), run.engine.tracer
+                output = await (tracer.tool(run, call, tool, work) if tracer else work)
             except ApprovalsPending as pending:
                 self._waiting += pending.waiting
                 continue
-            except (RecordError, ShuttingDown) as error:
+            except (RecordError, ShuttingDown, Stopped) as error:
                 self._error = error
                 continue
             except ToolError as error:
@@ -140,7 +141,8 @@ class Calls:
 
     def _without_keys(self, text: str) -> str:
         if self._secrets is None:
-            values = (os.environ.get(name, "").strip() for name in (*key_variables(), "ORCHESTRATOR_HMAC_KEY"))
+            names = (*key_variables(), "ORCHESTRATOR_HMAC_KEY", "ORCHESTRATOR_SERVER_TOKEN")
+            values = (*(os.environ.get(name, "").strip() for name in names), *self._run.engine.secrets)
             self._secrets = [value for value in values if len(value) >= 8]
             self._secrets += self._run.engine.adapters.record.secrets
         for secret in self._secrets:

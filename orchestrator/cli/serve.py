@@ -1,0 +1,138 @@
+"""`orchestrator serve`: agents over HTTP, behind a bearer token, and a worker for jobs."""
+
+import argparse
+import ipaddress
+import os
+import socket
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from actors.errors import UsageError
+from orchestrator.agent import Agent
+from orchestrator.cli.arguments import add_agent_arguments, add_ceiling_argument, recipe_from
+from orchestrator.cli.output import add_output_format, note, say, say_json
+from orchestrator.cli.running import run_with_orchestrator
+from orchestrator.jobs.submitting import check_cards
+from orchestrator.orchestrator import Orchestrator
+
+if TYPE_CHECKING:
+    from orchestrator.server import Service
+
+_LAST_WORDS_SECONDS = 2
+
+
+def configure_serve(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", metavar="ADDRESS", help="default: 127.0.0.1")
+    add("--port", type=int, default=8420, metavar="N", help="default: 8420; 0 picks a free one")
+    add("--offer", action="append", default=[], metavar="NAME=MODULE:NAME", help="a named agent (repeatable)")
+    add_ceiling_argument(parser, help="the highest ceiling of one session or job (default: 1.00)")
+    add_ceiling_argument(parser, "--allowance", "what clients may spend in each period, in all (default: 20.00)")
+    add("--period", type=str.lower, choices=["month", "day"], default="month", help="in UTC (default: month)")
+    add("--no-jobs", action="store_true", help="take jobs, but leave running them to other workers")
+    add_output_format(parser)
+    add_agent_arguments(parser)
+    parser.set_defaults(handler=_serve, max_usd="1.00", allowance="20.00")
+
+
+def _serve(arguments: argparse.Namespace) -> int:
+    from orchestrator.home import find_home
+    from orchestrator.server import Caller, Offer, Service, bearer_tokens
+    from orchestrator.server.tokens import TOKEN_VARIABLE, operator_token
+
+    token, token_place = operator_token(find_home())
+    os.environ.pop(TOKEN_VARIABLE, None)  # Before any agent's code is imported: no tool or child process inherits it.
+    agents = _agents(arguments)
+
+    async def command(orch: Orchestrator) -> int:
+        orch._engine.secrets.append(token)
+        for agent in agents.values():
+            check_cards(orch._engine.adapters, agent, has_ceiling=True)
+        service = Service(
+            {name: Offer(agent, max_usd=arguments.max_usd, trust="operator") for name, agent in agents.items()},
+            authenticate=bearer_tokens({token: Caller("operator", may_approve=True)}),
+            orchestrator=orch,
+            allowance=arguments.allowance,
+            period=arguments.period,
+            run_jobs=not arguments.no_jobs,
+        )
+        with _listen(arguments.host, arguments.port) as listener:
+            async with service.lifespan():
+                _announce(listener, token_place, arguments)
+                await _serve_until_drained(service, listener)
+        return 0
+
+    try:
+        return run_with_orchestrator(command)
+    except KeyboardInterrupt:  # A signal is how a server ends.
+        return 0
+
+
+def _agents(arguments: argparse.Namespace) -> dict[str, Agent[Any, Any]]:
+    agents = {}
+    if arguments.model or arguments.agent or not arguments.offer:
+        agent = recipe_from(arguments).build()
+        agents[agent.name or "default"] = agent
+    for offer in arguments.offer:
+        name, _, reference = (part.strip() for part in offer.partition("="))
+        if not (name and reference):
+            raise UsageError(f"--offer takes NAME=MODULE:NAME, such as support=app.agents:support. Got {offer!r}.")
+        if name in agents:
+            raise UsageError(f"Two agents are named {name}. Give each a name of its own.")
+        agents[name] = recipe_from(argparse.Namespace(**vars(arguments) | {"agent": reference})).build()
+    return agents
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    if not host.strip() or not 0 <= port < 2**16:
+        raise UsageError("Give --host an address, such as 127.0.0.1, and --port a number from 0 to 65535.")
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host.strip("[] "), port), family=family, backlog=2048)
+    except (OSError, TypeError, UnicodeError) as error:
+        raise UsageError(f"Can't listen on {host} port {port}: {error}. Choose another --host or --port.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it, so no event waits.
+    return listener
+
+
+def _announce(listener: socket.socket, token_place: str, arguments: argparse.Namespace) -> None:
+    address, port = listener.getsockname()[:2]
+    url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+    if not ipaddress.ip_address(address).is_loopback:
+        note("warning: this is plain HTTP, open to other machines. Put TLS in front, or the token can be overheard.")
+    note(f"The bearer token is in {token_place}. Clients may spend ${arguments.allowance} a {arguments.period}.")
+    if arguments.output_format == "json":
+        say_json({"url": url, "token_place": token_place})
+    else:
+        say(f"Serving on {url}")
+
+
+async def _serve_until_drained(service: "Service", listener: socket.socket) -> None:
+    import uvicorn
+
+    class Server(uvicorn.Server):
+        def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+            return nullcontext()  # The command has them.
+
+    config = uvicorn.Config(service, lifespan="off", ws="none", log_config=None, access_log=False, server_header=False)
+    server = Server(config)
+
+    async def serve() -> None:
+        with anyio.CancelScope(shield=True):
+            await server.serve([listener])
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(serve)
+        try:
+            await service.orchestrator._engine.draining.wait()
+            server.should_exit = True
+            await service.orchestrator._engine.runs.wait_until_none()
+            with anyio.move_on_after(_LAST_WORDS_SECONDS):
+                while server.server_state.connections:  # Each gets its run's last event, and then closes.
+                    await anyio.sleep(0.02)
+        finally:
+            server.should_exit = True
+            for connection in list(server.server_state.connections):
+                connection.transport.abort()

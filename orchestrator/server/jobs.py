@@ -1,0 +1,90 @@
+"""The endpoints for jobs. A function's docstring is its OpenAPI description."""
+
+from functools import partial
+
+from starlette.responses import Response
+
+from actors.errors import UsageError
+from orchestrator.agent import Agent
+from orchestrator.jobs import rows
+from orchestrator.jobs.item import decode_result
+from orchestrator.jobs.job import Item
+from orchestrator.jobs.rows import JobRow
+from orchestrator.jobs.standing import describe
+from orchestrator.opening import new_id
+from orchestrator.record.sql import Sql, as_bytes
+from orchestrator.server import ownership
+from orchestrator.server.bodies import ItemPage, NewJob, Page
+from orchestrator.server.refusals import RETRY_SOON, Refusal, key_in_use
+from orchestrator.server.views import Items, Jobs, JobView, shown_result
+from orchestrator.server.visit import Visit, ceiling, json_response
+
+
+async def submit_job(visit: Visit, body: NewJob) -> Response:
+    """Queue prompts, each for a session of its own, under one ceiling. A key that you have used gives that job."""
+    caller, terms = visit.caller, visit.terms
+    name, offer = visit.offer(body.agent)
+    max_usd = ceiling(offer, body.max_usd)
+    each = None if body.max_usd_each is None else ceiling(offer, body.max_usd_each)
+    if not isinstance(offer.agent, Agent):
+        raise Refusal(409, "no_jobs", "This agent takes no jobs. Use a session.")
+    if caller.deps is not None and terms.jobs_lack_deps:
+        raise UsageError("A job outlives its request, and so its caller's deps. Give the service `job_deps=`.")
+    key = ownership.private_key(caller.id, "job", body.key)
+    if key and (old := await visit.read(partial(rows.look_up, job_id=new_id("j_", caller.id, key)))):
+        if old.agent != name:
+            raise key_in_use(old.agent)
+        return await _shown(visit, old.id, 200)
+    if await visit.read(partial(ownership.open_jobs, caller=caller.id)) >= terms.limits.jobs_per_caller:
+        message = f"You have {terms.limits.jobs_per_caller:,} unfinished jobs. Wait for one, or cancel one."
+        raise Refusal(429, "too_many_jobs", message, RETRY_SOON)
+    submission = await visit.orchestrator.jobs.submit(
+        offer.agent,
+        items={str(position): prompt for position, prompt in enumerate(body.prompts, 1)},
+        key=key,
+        agent_name=name,
+        max_usd=max_usd,
+        max_usd_each=each,
+        allowance=await visit.allowance(),
+        owner=caller.id,
+        trust=offer.trust,
+    )
+    return await _shown(visit, submission.job_id, 201 if submission.created else 200)
+
+
+async def list_jobs(visit: Visit, page: Page) -> Response:
+    """Your jobs, newest first."""
+    ids = await visit.read(partial(ownership.newest_jobs, caller=visit.caller.id, after=page.after, limit=page.limit))
+    return json_response(Jobs([JobView.of(job) for job in await describe(visit.engine, ids)]))
+
+
+async def get_job(visit: Visit) -> Response:
+    """Where a job stands, and what it has cost."""
+    return await _shown(visit, (await _find(visit)).id, 200)
+
+
+async def list_job_items(visit: Visit, page: ItemPage) -> Response:
+    """A job's items with their results, in the order of its prompts. Positions begin at 1."""
+    job = await _find(visit)
+
+    def read(sql: Sql) -> list[Item]:
+        return [
+            Item(position, key, state, shown_result(decode_result(as_bytes(result))) if result else None)
+            for position, key, state, result in rows.page(sql, job.id, page.after, page.limit)
+        ]
+
+    return json_response(Items(await visit.read(read)))
+
+
+async def cancel_job(visit: Visit) -> Response:
+    """Start no more items, and stop those that run. Finished items keep their results."""
+    return json_response(JobView.of(await visit.orchestrator.jobs.cancel((await _find(visit)).id)))
+
+
+async def _find(visit: Visit) -> JobRow:
+    return await visit.read(partial(ownership.find_job, caller=visit.caller.id, job_id=visit.id))
+
+
+async def _shown(visit: Visit, job_id: str, status: int) -> Response:
+    job = await visit.orchestrator.jobs.get(job_id)
+    return json_response(JobView.of(job), status, visit.location(f"/jobs/{job_id}"))

@@ -1,0 +1,68 @@
+"""The one table of endpoints, from which both the routes and the OpenAPI description are made."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.responses import Response
+
+from orchestrator.approvals import Approval
+from orchestrator.server import account, bodies, jobs, runs, sessions, views
+from orchestrator.server.bodies import Body, Count, ItemPage, Page, Query
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    """`handle` takes the visit and then what it `takes`. `gives` has each success's type; None is no JSON body.
+
+    One that `streams` may answer 200 with events. One that `starts_work` is refused while the server drains.
+    """
+
+    method: str
+    path: str
+    handle: Callable[..., Awaitable[Response]]
+    gives: Mapping[int, Any]
+    takes: type[Body] | type[Query] | None = None
+    refuses: tuple[int, ...] = (404,)
+    streams: bool = False
+    starts_work: bool = False
+
+
+_SESSION = {200: views.SessionView, 201: views.SessionView}
+_JOB = {200: views.JobView, 201: views.JobView}
+_CREATING = (403, 404, 409)
+
+OPERATIONS = (
+    Operation("GET", "/agents", account.list_agents, {200: views.Agents}, refuses=()),
+    Operation("GET", "/cost", account.get_cost, {200: views.Spending}, refuses=()),
+    Operation("POST", "/sessions", sessions.create_session, _SESSION, bodies.NewSession, _CREATING, starts_work=True),
+    Operation("GET", "/sessions", sessions.list_sessions, {200: views.Sessions}, Page),
+    Operation("GET", "/sessions/{id}", sessions.get_session, {200: views.SessionView}),
+    Operation("DELETE", "/sessions/{id}", sessions.erase_session, {204: None}, refuses=(404, 409)),
+    Operation("GET", "/sessions/{id}/messages", sessions.list_messages, {200: views.Messages}),
+    Operation("GET", "/sessions/{id}/children", sessions.list_children, {200: views.Sessions}, Page),
+    Operation(
+        "POST", "/sessions/{id}/forks", sessions.fork_session, _SESSION, bodies.NewFork, _CREATING, starts_work=True
+    ),
+    Operation(
+        "POST",
+        "/sessions/{id}/runs",
+        runs.start_run,
+        {200: views.RunView, 202: views.RunView, 204: None},
+        bodies.NewRun,
+        (404, 409),
+        streams=True,
+        starts_work=True,
+    ),
+    Operation("GET", "/sessions/{id}/runs", runs.list_runs, {200: views.Runs}, Page),
+    Operation("GET", "/runs/{id}", runs.get_run, {200: views.RunView}),
+    Operation("GET", "/runs/{id}/events", runs.follow_run, {200: None, 204: None}, refuses=(404, 422), streams=True),
+    Operation("POST", "/runs/{id}/cancel", runs.cancel_run, {202: views.RunView}),
+    Operation("POST", "/jobs", jobs.submit_job, _JOB, bodies.NewJob, _CREATING, starts_work=True),
+    Operation("GET", "/jobs", jobs.list_jobs, {200: views.Jobs}, Page),
+    Operation("GET", "/jobs/{id}", jobs.get_job, {200: views.JobView}),
+    Operation("GET", "/jobs/{id}/items", jobs.list_job_items, {200: views.Items}, ItemPage),
+    Operation("POST", "/jobs/{id}/cancel", jobs.cancel_job, {200: views.JobView}),
+    Operation("GET", "/approvals", account.list_approvals, {200: views.Approvals}, Count, refuses=()),
+    Operation("POST", "/approvals/{id}", account.decide_approval, {200: Approval}, bodies.Decision, _CREATING),
+)

@@ -1,0 +1,89 @@
+"""What the operator decides and no client can change: the agents on offer, who is calling, and the limits."""
+
+import math
+from collections.abc import Awaitable, Callable
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from starlette.requests import Request
+
+from actors.errors import UsageError
+from actors.messages import TIERS, Tier
+from actors.money import Dollars, parse_usd
+from orchestrator.agent import Agent, check_count
+from orchestrator.allowance import Allowance
+
+MAX_CALLER_CHARACTERS = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """`allowance` is an amount for each of the service's periods, or an `Allowance`; None takes the service's default.
+
+    `deps` goes to the tools. Only a caller who `may_approve` decides the calls that wait in its sessions.
+    """
+
+    id: str
+    _: KW_ONLY
+    allowance: Allowance | Dollars | None = None
+    deps: object = field(default=None, repr=False)
+    may_approve: bool = False
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.id, str) and 0 < len(self.id) <= MAX_CALLER_CHARACTERS and self.id.isprintable()):
+            raise UsageError(f"A caller's id must be a string of 1 to {MAX_CALLER_CHARACTERS} printable characters.")
+        if not isinstance(self.may_approve, bool):
+            raise UsageError(f"may_approve must be True or False. Got {self.may_approve!r}.")
+        if self.allowance is not None and not isinstance(self.allowance, Allowance):
+            parse_usd(self.allowance, "allowance")
+
+
+Authenticate = Callable[[Request], Caller | Awaitable[Caller | None] | None]
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    """An agent that clients may pick, and the highest ceiling of one of its sessions.
+
+    `agent` may be a function of the caller, to give each its own memory or workspace. `trust` is the tier of prompts.
+    """
+
+    agent: Agent[Any, Any] | Callable[[Caller], Agent[Any, Any]]
+    _: KW_ONLY
+    max_usd: Dollars = "1.00"
+    description: str = ""
+    trust: Tier = "untrusted"
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.agent, Agent) or callable(self.agent)):
+            raise UsageError(f"An offer takes an Agent, or a function that gives one. Got {type(self.agent).__name__}.")
+        if self.trust not in TIERS:
+            raise UsageError(f"trust must be one of {', '.join(TIERS)}. Got {self.trust!r}.")
+        parse_usd(self.max_usd)
+
+    @property
+    def max_microusd(self) -> int:
+        return parse_usd(self.max_usd)
+
+    def agent_for(self, caller: Caller) -> Agent[Any, Any]:
+        return self.agent if isinstance(self.agent, Agent) else self.agent(caller)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Limits:
+    """Runs and requests are counted in each process. A run keeps its newest `event_bytes`, for `event_seconds`."""
+
+    body_bytes: int = 1024 * 1024
+    runs_per_caller: int = 1_000
+    requests_per_caller: int = 2_000
+    jobs_per_caller: int = 1_000
+    event_bytes: int = 2 * 1024 * 1024
+    event_seconds: float = 600
+    stall_seconds: float = 60
+
+    def __post_init__(self) -> None:
+        for name in ("body_bytes", "runs_per_caller", "requests_per_caller", "jobs_per_caller", "event_bytes"):
+            check_count(name, getattr(self, name) or 0)
+        for name in ("event_seconds", "stall_seconds"):
+            if not isinstance(seconds := getattr(self, name), int | float) or not 0 < seconds < math.inf:
+                raise UsageError(f"{name} must be a number of seconds above zero. Got {seconds!r}.")

@@ -1,0 +1,128 @@
+"""Runs and their recent events in the record, through which any worker can show, follow or cancel any run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from orchestrator.record.sql import Row, Sql, as_bytes
+from orchestrator.serialise import to_json
+from orchestrator.server.refusals import Problem, not_found
+from orchestrator.server.views import Aborted
+
+INTERRUPTED = Problem("interrupted", "The run's process stopped. To go on, run the session again with no prompt.")
+
+_SELECT = "SELECT id, session, created_at_us, owner, events, ending FROM runs"
+_CHUNKS_PER_READ = 64
+
+
+@dataclass(frozen=True, slots=True)
+class RunRow:
+    """`ending` is the JSON of the last event. `events` counts those before it, once the run has ended."""
+
+    id: str
+    session_id: str
+    created_at_us: int
+    events: int = 0
+    ending: bytes | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Events that were saved together, as lines of JSON. `end_byte` counts all of the run's so far."""
+
+    run_id: str
+    last_number: int
+    end_byte: int
+    events: Sequence[bytes]
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """Numbered events. `ended` is given only once there are no more to read."""
+
+    events: Sequence[tuple[int, bytes]]
+    ended: RunRow | None = None
+
+
+def create(sql: Sql, row: RunRow, caller: str) -> bool:
+    return bool(
+        sql.execute(
+            "INSERT INTO runs (id, session, caller, created_at_us, owner) VALUES (?, ?, ?, ?, ?) "
+            "ON CONFLICT DO NOTHING",
+            (row.id, row.session_id, caller, row.created_at_us, sql.owner),
+        )
+    )
+
+
+def forget(sql: Sql, run_id: str) -> None:
+    sql.execute("DELETE FROM runs WHERE id = ?", (run_id,))
+
+
+def exists(sql: Sql, run_id: str) -> bool:
+    return bool(sql.query("SELECT 1 FROM runs WHERE id = ?", (run_id,)))
+
+
+def find(sql: Sql, run_id: str, caller: str) -> RunRow:
+    rows = run_id.isprintable() and sql.query(f"{_SELECT} WHERE id = ? AND caller = ?", (run_id, caller))
+    if not rows:
+        raise not_found("run")
+    return _row(sql, rows[0])
+
+
+def newest(sql: Sql, session_id: str, caller: str, after: str, limit: int) -> list[RunRow]:
+    start = find(sql, after, caller).created_at_us if after else 2**62
+    rows = sql.query(
+        f"{_SELECT} WHERE session = ? AND (created_at_us, id) < (?, ?) ORDER BY created_at_us DESC, id DESC LIMIT ?",
+        (session_id, start, after, limit),
+    )
+    return [_row(sql, row) for row in rows]
+
+
+def ask_to_cancel(sql: Sql, run_id: str) -> None:
+    sql.execute("UPDATE runs SET cancelling = 1 WHERE id = ? AND ending IS NULL", (run_id,))
+
+
+def cancelling(sql: Sql) -> list[str]:
+    return [run_id for (run_id,) in sql.query("SELECT id FROM runs WHERE cancelling = 1")]
+
+
+def save(sql: Sql, chunks: Sequence[Chunk], ended: Sequence[RunRow], now_ms: int, max_bytes: int) -> None:
+    """Safe to repeat. Nothing is written for a run whose session has been erased, since its row is gone."""
+    for chunk in chunks:
+        sql.defer(
+            "INSERT INTO run_events SELECT id, ?, ?, ?, ? FROM runs WHERE id = ? ON CONFLICT DO NOTHING",
+            (chunk.last_number, chunk.end_byte, now_ms, b"\n".join(chunk.events), chunk.run_id),
+        )
+        if (excess := chunk.end_byte - max_bytes) > 0:
+            sql.defer("DELETE FROM run_events WHERE run = ? AND end_byte <= ?", (chunk.run_id, excess))
+    for row in ended:
+        sql.defer(
+            "UPDATE runs SET events = ?, ending = ?, cancelling = 0 WHERE id = ?", (row.events, row.ending, row.id)
+        )
+
+
+def expire(sql: Sql, before_ms: int) -> None:
+    sql.execute("DELETE FROM run_events WHERE saved_at_ms < ?", (before_ms,))
+
+
+def progress(sql: Sql, run: RunRow, after: int) -> Progress:
+    rows = sql.query(f"{_SELECT} WHERE id = ?", (run.id,))
+    if not rows:
+        gone = Aborted(run.session_id, not_found("run").problem)
+        return Progress((), RunRow(run.id, run.session_id, run.created_at_us, 0, to_json(gone)))
+    chunks = sql.query(
+        "SELECT last_number, body FROM run_events WHERE run = ? AND last_number > ? ORDER BY last_number LIMIT ?",
+        (run.id, after, _CHUNKS_PER_READ),
+    )
+    events: list[tuple[int, bytes]] = []
+    for last_number, body in chunks:
+        lines = as_bytes(body).split(b"\n")
+        events += enumerate(lines, last_number - len(lines) + 1)
+    row = _row(sql, rows[0])
+    return Progress(events, row if row.ending and len(chunks) < _CHUNKS_PER_READ else None)
+
+
+def _row(sql: Sql, row: Row) -> RunRow:
+    run_id, session_id, created_at_us, owner, events, ending = row
+    if ending is None and not sql.is_alive(owner):
+        ending = to_json(Aborted(session_id, INTERRUPTED))
+    return RunRow(run_id, session_id, created_at_us, events, ending and as_bytes(ending))

@@ -1,0 +1,101 @@
+"""The endpoints for runs. A function's docstring is its OpenAPI description."""
+
+import json
+from decimal import Decimal
+from functools import partial
+from typing import Any
+
+from starlette.responses import Response
+
+from orchestrator.events import OnEvent
+from orchestrator.opening import new_id
+from orchestrator.result import Result
+from orchestrator.server import ownership, run_rows
+from orchestrator.server.bodies import NewRun, Page
+from orchestrator.server.following import EventsResponse, last_event_id, wait_for_ending
+from orchestrator.server.refusals import Refusal
+from orchestrator.server.run_rows import RunRow
+from orchestrator.server.views import Runs, RunView, moment
+from orchestrator.server.visit import Visit, json_response
+
+
+async def start_run(visit: Visit, body: NewRun) -> Response:
+    """Run the session's agent. The run goes on if the connection drops, unless `cancel_on_disconnect` is set."""
+    if body.key is None:  # A run that a key finds needs no room.
+        visit.engine.runs.check_room()
+    after = last_event_id(visit.request.headers.get("last-event-id", ""))
+    session, offer = await visit.resume(await visit.owned())
+    await visit.allowance()
+    if body.prompt is None and (await session._seat.journal()).transcript.history is None:
+        raise Refusal(409, "nothing_to_continue", "The session has nothing to continue. Give a prompt.")
+
+    async def perform(on_event: OnEvent) -> Result[Any]:
+        return await session.run(body.prompt, deps=visit.caller.deps, trust=offer.trust, on_event=on_event)
+
+    run_id = new_id("run_", session.id, ownership.private_key(visit.caller.id, "run", body.key))
+    run = RunRow(run_id, session.id, visit.engine.creation_time_us())
+    if body.key is not None and await visit.read(partial(run_rows.exists, run_id=run_id)):
+        run = await _find(visit, run_id)
+    elif await visit.relay.start(run, session._seat.row.tree, visit.caller.id, perform):
+        after = 0
+    else:
+        run = await _find(visit, run_id)
+
+    location = visit.location(f"/runs/{run.id}")
+    if body.mode == "background":
+        return json_response(_view(run), 202, location)
+    if body.mode == "stream":
+        response = _events(visit, run, after, cancel_if_left=body.cancel_on_disconnect)
+        response.headers.update(location)
+        return response
+    ended = run if run.ending else None
+    try:
+        ended = ended or await wait_for_ending(visit.relay, run, visit.request.receive)
+    finally:
+        if body.cancel_on_disconnect and not ended:
+            await visit.relay.abandon(run.id)
+    return json_response(_view(ended or run), 200, location)
+
+
+async def list_runs(visit: Visit, page: Page) -> Response:
+    """A session's runs, newest first."""
+    await visit.owned()
+    rows = await visit.read(lambda sql: run_rows.newest(sql, visit.id, visit.caller.id, page.after, page.limit))
+    return json_response(Runs([_view(row) for row in rows]))
+
+
+async def get_run(visit: Visit) -> Response:
+    """A run, with its result once it has ended."""
+    return json_response(_view(await _find(visit, visit.id)))
+
+
+async def follow_run(visit: Visit) -> Response:
+    """A run's events, from the first or after `Last-Event-ID`. The last has the id `end`; after that comes a 204."""
+    run = await _find(visit, visit.id)
+    return _events(visit, run, last_event_id(visit.request.headers.get("last-event-id", "")), cancel_if_left=False)
+
+
+async def cancel_run(visit: Visit) -> Response:
+    """Ask for a run to stop. A request already sent to the model is still paid for. An ended run stays as it is."""
+    run = await _find(visit, visit.id)
+    if run.ending is None:
+        await visit.relay.cancel(run.id)
+    return json_response(_view(run), 202)
+
+
+async def _find(visit: Visit, run_id: str) -> RunRow:
+    return await visit.read(partial(run_rows.find, run_id=run_id, caller=visit.caller.id))
+
+
+def _events(visit: Visit, run: RunRow, after: int | None, *, cancel_if_left: bool) -> Response:
+    if after is None:
+        return Response(status_code=204)  # What stops a browser's EventSource from asking again.
+    return EventsResponse(visit.relay, run, after, visit.terms.limits.stall_seconds, cancel_if_left=cancel_if_left)
+
+
+def _view(run: RunRow) -> RunView:
+    created_at = moment(run.created_at_us // 1000)
+    if run.ending is None:
+        return RunView(run.id, run.session_id, created_at, "running", None, None)
+    ending = json.loads(run.ending, parse_float=Decimal)  # orjson would make floats of the dollars.
+    return RunView(run.id, run.session_id, created_at, ending["type"], ending.get("result"), ending.get("error"))

@@ -1,0 +1,215 @@
+"""The ASGI app: its lifetime, and the checks that every request passes."""
+
+import inspect
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
+from functools import partial
+from typing import Any
+
+import anyio
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route, Router
+from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.websockets import WebSocketClose
+
+from actors.budget.entries import Period
+from actors.errors import UsageError
+from actors.money import Dollars, parse_usd
+from orchestrator import log
+from orchestrator.agent import Agent
+from orchestrator.jobs.runner import DepsFor
+from orchestrator.opening import check_key
+from orchestrator.orchestrator import Orchestrator
+from orchestrator.server.bodies import Body, read_body, read_query
+from orchestrator.server.openapi import describe
+from orchestrator.server.operations import OPERATIONS, Operation
+from orchestrator.server.policy import Authenticate, Caller, Limits, Offer
+from orchestrator.server.refusals import RETRY_SOON, Failure, Refusal, refusal_for, shutting_down
+from orchestrator.server.relay import Relay
+from orchestrator.server.views import Health
+from orchestrator.server.visit import Terms, Visit, json_response, root_path
+
+DEFAULT_ALLOWANCE = "20.00"
+
+_NO_LIFESPAN = (
+    "The service has not been started, as a mounted app gets no lifespan of its own. "
+    "Give the host `lifespan=service.lifespan`, or put `async with service.lifespan():` in the host's."
+)
+
+
+class Service:
+    """An ASGI app. When it is mounted, give the host `lifespan=service.lifespan`.
+
+    `authenticate` takes the request and gives the `Caller`, or None. A caller with no allowance of its own may spend
+    `allowance` in each `period`. `orchestrator` is opened and closed with the service, unless it is open already.
+    With `run_jobs` the service is a worker too, and `await job_deps(caller_id)` gives a job's tools their deps.
+    """
+
+    def __init__(
+        self,
+        agents: Mapping[str, Agent[Any, Any] | Offer],
+        *,
+        authenticate: Authenticate,
+        orchestrator: Orchestrator | None = None,
+        allowance: Dollars = DEFAULT_ALLOWANCE,
+        period: Period | None = "month",
+        limits: Limits | None = None,
+        run_jobs: bool = True,
+        job_deps: DepsFor | None = None,
+    ) -> None:
+        if not (isinstance(agents, Mapping) and agents):
+            raise UsageError("Name the agents that clients may pick, as in Service({'support': agent}, ...).")
+        for name in agents:
+            check_key(name)
+        if not callable(authenticate):
+            raise UsageError("authenticate must be a function from the request to a Caller, such as bearer_tokens().")
+        if period not in ("month", "day", None):
+            raise UsageError(f'period must be "month", "day" or None. Got {period!r}.')
+        parse_usd(allowance, "allowance")
+        offers = {name: each if isinstance(each, Offer) else Offer(each) for name, each in agents.items()}
+        self.orchestrator = orchestrator or Orchestrator()
+        self._terms = Terms(offers, allowance, period, limits or Limits(), run_jobs and job_deps is None)
+        self._run_jobs = run_jobs
+        self._job_deps = job_deps
+        self._authenticate = authenticate
+        self._relay: Relay | None = None
+        self._has_started = False
+        self._requests: Counter[str] = Counter()
+        endpoints: dict[str, dict[str, ASGIApp]] = {
+            "/health": {"GET": _public(self._health)},
+            "/openapi.json": {"GET": _public(lambda request: describe(root_path(request)))},
+        }
+        for operation in OPERATIONS:
+            endpoints.setdefault(operation.path, {})[operation.method] = partial(self._answer, operation)
+        routes = [Route(path, _ByMethod(methods)) for path, methods in endpoints.items()]
+        self._router = Router(routes, redirect_slashes=False, default=_no_such_path, lifespan=self.lifespan)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._router(scope, receive, send)
+
+    @asynccontextmanager
+    async def lifespan(self, host: object = None) -> AsyncIterator[None]:
+        """Leaving drains the orchestrator: what is in flight is booked, and what is cut short can be continued."""
+        if self._relay:
+            raise UsageError("This service has been started already. Enter its lifespan once.")
+        async with AsyncExitStack() as stack:
+            if self.orchestrator._running is None:
+                await stack.enter_async_context(self.orchestrator)
+            self._relay = relay = Relay(self.orchestrator._engine, self._terms.limits)
+            self._has_started = True
+            worker_ended = anyio.Event()
+            self.orchestrator._engine.tasks().start_soon(self._work, worker_ended)
+            try:
+                yield
+            finally:
+                with anyio.CancelScope(shield=True):
+                    try:
+                        await self.orchestrator.drain()
+                    finally:
+                        await relay.aclose()
+                        await worker_ended.wait()
+                        self._relay = None
+
+    async def _work(self, ended: anyio.Event) -> None:
+        agents = {name: offer.agent for name, offer in self._terms.offers.items() if isinstance(offer.agent, Agent)}
+        try:
+            with anyio.CancelScope(shield=True):  # Draining ends it.
+                if self._run_jobs:
+                    await self.orchestrator.jobs.work(agents=agents, deps_for=self._job_deps)
+        finally:
+            ended.set()
+
+    def _started(self, *, for_new_work: bool) -> Relay:
+        if not self._has_started:
+            log.warn("service_not_started", fix=_NO_LIFESPAN)
+            raise Refusal(503, "not_started", _NO_LIFESPAN, RETRY_SOON)
+        if self._relay is None or (for_new_work and self.orchestrator._engine.draining.is_set()):
+            raise shutting_down()
+        return self._relay
+
+    def _health(self, request: Request) -> Health:
+        self._started(for_new_work=True)
+        return Health()
+
+    async def _answer(self, operation: Operation, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        with ExitStack() as stack:
+            try:
+                relay = self._started(for_new_work=operation.starts_work)
+                caller = await self._identify(request)
+                stack.enter_context(self._counted(caller))
+                response = await self._handle(operation, Visit(request, caller, self._terms, self.orchestrator, relay))
+            except ClientDisconnect:
+                return
+            except Exception as error:
+                response = _refused(error)
+            await response(scope, receive, send)
+
+    async def _handle(self, operation: Operation, visit: Visit) -> Response:
+        if operation.takes is None:
+            return await operation.handle(visit)
+        if issubclass(operation.takes, Body):
+            return await operation.handle(visit, await read_body(visit.request, operation.takes, self._terms.limits))
+        return await operation.handle(visit, read_query(visit.request, operation.takes))
+
+    async def _identify(self, request: Request) -> Caller:
+        caller: object
+        if inspect.iscoroutinefunction(self._authenticate):
+            caller = self._authenticate(request)
+        else:
+            caller = await anyio.to_thread.run_sync(self._authenticate, request)
+        if inspect.isawaitable(caller):
+            caller = await caller
+        if caller is None:
+            raise Refusal(401, "unauthenticated", "Send valid credentials.", {"WWW-Authenticate": "Bearer"})
+        if not isinstance(caller, Caller):
+            raise UsageError(f"authenticate must give a Caller or None. It gave a {type(caller).__name__}.")
+        return caller
+
+    @contextmanager
+    def _counted(self, caller: Caller) -> Iterator[None]:
+        if self._requests[caller.id] >= (most := self._terms.limits.requests_per_caller):
+            raise Refusal(429, "too_many_requests", f"You have {most:,} requests open. Close some.", RETRY_SOON)
+        self._requests[caller.id] += 1
+        try:
+            yield
+        finally:
+            self._requests[caller.id] -= 1
+            if not self._requests[caller.id]:
+                del self._requests[caller.id]
+
+
+class _ByMethod:
+    """One path's endpoints together, so that a 405 is JSON and lists them all."""
+
+    def __init__(self, apps: Mapping[str, ASGIApp]) -> None:
+        self._apps = apps
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if (app := self._apps.get(scope["method"])) is None:
+            allowed = ", ".join(self._apps)
+            app = _refused(Refusal(405, "method_not_allowed", f"This path takes {allowed}.", {"Allow": allowed}))
+        await app(scope, receive, send)
+
+
+def _public(view: Callable[[Request], object]) -> ASGIApp:
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            response = json_response(view(Request(scope)))
+        except Refusal as refusal:
+            response = _refused(refusal)
+        await response(scope, receive, send)
+
+    return answer
+
+
+async def _no_such_path(scope: Scope, receive: Receive, send: Send) -> None:
+    missing = _refused(Refusal(404, "not_found", "There is no such path. openapi.json lists them."))
+    await (missing if scope["type"] == "http" else WebSocketClose())(scope, receive, send)
+
+
+def _refused(error: Exception) -> Response:
+    refusal = refusal_for(error)
+    return json_response(Failure(refusal.problem), refusal.status, refusal.headers)

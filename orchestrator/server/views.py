@@ -1,0 +1,238 @@
+"""What clients are shown. The OpenAPI description is made from these same types."""
+
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Any, Literal, Self
+
+from actors.budget.entries import Period
+from actors.cost import Cost, UnknownReason
+from actors.messages import Message, Prompt, Reply, ToolCall
+from actors.usage import Usage
+from orchestrator.approvals import Approval
+from orchestrator.events import Event, Finished, ToolReturned
+from orchestrator.jobs.job import Item, Job, JobState
+from orchestrator.result import Ceiling, Outcome, Result
+from orchestrator.server.refusals import Problem
+from orchestrator.stops import ALLOWANCE_PREFIX
+
+# A failed tool's text may be an exception's, with a path or a query in it.
+_TOOL_FAILED = "The tool failed."
+
+
+def moment(milliseconds: int) -> datetime:
+    return datetime.fromtimestamp(milliseconds // 1000, UTC)
+
+
+@dataclass(frozen=True, slots=True)
+class Health:
+    status: Literal["ok"] = "ok"
+
+
+@dataclass(frozen=True, slots=True)
+class AgentView:
+    name: str
+    description: str
+    max_usd: Decimal
+
+
+@dataclass(frozen=True, slots=True)
+class Agents:
+    agents: list[AgentView]
+
+
+@dataclass(frozen=True, slots=True)
+class CostView:
+    """`cost_usd` is null when the cost is unknown."""
+
+    cost_usd: Decimal | None
+    cost_status: Literal["known", "unknown"]
+    cost_reason: UnknownReason | None
+    known_usd: Decimal
+    upper_bound_usd: Decimal | None
+
+    @classmethod
+    def of(cls, cost: Cost) -> Self:
+        return cls(cost.usd, cost.status, cost.reason, cost.known_usd, cost.upper_bound_usd)
+
+
+@dataclass(frozen=True, slots=True)
+class Spending:
+    """The caller's allowance in its current period."""
+
+    period: Period | None
+    cost: CostView
+    allowance: Ceiling
+
+
+@dataclass(frozen=True, slots=True)
+class SessionView:
+    """`state` is new, running, interrupted, erased, or the last run's outcome. A sub-agent's `agent` is null."""
+
+    id: str
+    parent_id: str | None
+    agent: str | None
+    created_at: datetime
+    title: str
+    state: str
+    reason: str | None
+    cost: CostView
+    usage: Usage
+    ceilings: list[Ceiling]
+
+
+@dataclass(frozen=True, slots=True)
+class Sessions:
+    sessions: list[SessionView]
+
+
+@dataclass(frozen=True, slots=True)
+class MessageView:
+    """`automatic` marks a user's turn that the server wrote. A tool's message answers the call `call_id`."""
+
+    role: Literal["user", "assistant", "tool"]
+    text: str
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str | None = None
+    is_error: bool = False
+    automatic: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Messages:
+    messages: list[MessageView]
+
+
+@dataclass(frozen=True, slots=True)
+class RunView:
+    """A `finished` run has a `result`, whatever its outcome. An `aborted` one has an `error`."""
+
+    id: str
+    session_id: str
+    created_at: datetime
+    state: Literal["running", "finished", "aborted"]
+    result: Result[Any] | None
+    error: Problem | None
+
+
+@dataclass(frozen=True, slots=True)
+class Runs:
+    runs: list[RunView]
+
+
+@dataclass(frozen=True, slots=True)
+class JobView:
+    """`counts` has the items by state. Each item is a child of the session `session_id`."""
+
+    id: str
+    session_id: str
+    agent: str
+    created_at: datetime
+    state: JobState
+    reason: str | None
+    stopped_by: str | None
+    total: int
+    finished: int
+    counts: dict[str, int]
+    usage: Usage
+    max_usd: Decimal | None
+    cost: CostView
+
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        cost = CostView(job.cost_usd, job.cost_status, job.cost_reason, job.known_usd, job.upper_bound_usd)
+        counts = {str(state): count for state, count in job.counts.items()}
+        standing = (job.state, job.reason, job.stopped_by, job.total, job.finished, counts)
+        return cls(
+            job.job_id, job.session_id, job.agent, moment(job.created_at_ms), *standing, job.usage, job.max_usd, cost
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Jobs:
+    jobs: list[JobView]
+
+
+@dataclass(frozen=True, slots=True)
+class Items:
+    items: list[Item]
+
+
+@dataclass(frozen=True, slots=True)
+class Approvals:
+    approvals: list[Approval]
+
+
+@dataclass(frozen=True, slots=True)
+class Accepted:
+    """The first event of a run."""
+
+    session_id: str
+    run_id: str
+    type: Literal["accepted"] = "accepted"
+
+
+@dataclass(frozen=True, slots=True)
+class Gap:
+    """These events are no longer kept. The result and the session's messages have the whole text."""
+
+    session_id: str
+    first_missing: int
+    last_missing: int
+    type: Literal["gap"] = "gap"
+
+
+@dataclass(frozen=True, slots=True)
+class Aborted:
+    """The last event of a run that has no result."""
+
+    session_id: str
+    error: Problem
+    type: Literal["aborted"] = "aborted"
+
+
+StreamEvent = Accepted | Event | Gap | Aborted
+
+
+def shown_messages(message: Message) -> list[MessageView]:
+    if isinstance(message, Prompt):
+        return [MessageView("user", message.text, automatic=message.automatic)]
+    if isinstance(message, Reply):
+        return [MessageView("assistant", message.text, message.calls)]
+    return [
+        MessageView("tool", _TOOL_FAILED if each.is_error else each.text, call_id=each.call_id, is_error=each.is_error)
+        for each in message.results
+    ]
+
+
+def shown_event(event: Event) -> Event:
+    if isinstance(event, ToolReturned) and event.is_error:
+        return replace(event, text=_TOOL_FAILED)
+    if isinstance(event, Finished):
+        return replace(event, result=shown_result(event.result))
+    return event
+
+
+def shown_result(result: Result[Any]) -> Result[Any]:
+    return replace(result, message=_advice(result.outcome, result.reason, result.stopped_by))
+
+
+def _advice(outcome: Outcome, reason: str | None, stopped_by: str | None) -> str | None:
+    """In place of a result's own message, which speaks to the operator, of commands, endpoints and files."""
+    match outcome:
+        case "completed":
+            return None
+        case "budget_exhausted" if stopped_by and stopped_by.startswith(ALLOWANCE_PREFIX):
+            return "Your allowance is used up."
+        case "budget_exhausted" if reason == "max_usd":
+            return "This session has reached its ceiling. Start a new one."
+        case "budget_exhausted":
+            return f"The run reached {reason}. To go on, run the session again with no prompt."
+        case "cost_unknown":
+            return "The cost can't be established, so nothing more is sent. Tell the server's operator."
+        case "awaiting_approval":
+            return f"{reason} needs approval. Once that is decided, run the session again with no prompt."
+        case "cancelled":
+            return "The run was cancelled. To go on, run the session again with no prompt."
+        case "failed":
+            return f"The run failed ({reason}). The operator's log has the details."
