@@ -2,6 +2,7 @@
 
 import random
 import secrets
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -87,6 +88,16 @@ class Answered:
     reply: Reply
     lowered_by: str | None
     closed: Stopped | None
+
+
+@dataclass(frozen=True, slots=True)
+class Sent:
+    """How a request was admitted, for its span."""
+
+    at_ns: int
+    waited_seconds: float
+    max_output_tokens: int
+    bound_microusd: int | None
 
 
 class Asker:
@@ -205,13 +216,17 @@ class Asker:
         )
         run.engine.post(admit)
         run.activity.in_request = True
+        verdict: Ended | Refused | None = None
         try:
-            return await admit.answer.receive()
+            verdict = await admit.answer.receive()
+            return verdict
         finally:
             run.activity.in_request = False
             watcher.fall_silent()
             if admit.answer.abandoned and run.engine.is_open:
                 run.engine.post(Abandon(run.tree, admit.request_id))
+            if (tracer := run.engine.tracer) and watcher.sent and not isinstance(verdict, Refused):
+                tracer.chat(admit, target.model.settings, watcher.sent, verdict)
 
     def _refused(self, refusal: Refused, target: Target) -> Failure:
         """A refusal that may pass is a failure like any other. The rest end the run."""
@@ -234,11 +249,13 @@ class Asker:
 class _Watcher:
     """A request that is read on after its caller has gone must not speak into the caller's next run."""
 
-    __slots__ = ("_run", "_speaks")
+    __slots__ = ("_asked_at", "_run", "_speaks", "sent")
 
     def __init__(self, run: Run, *, speaks: bool) -> None:
         self._run: Run | None = run
         self._speaks = speaks
+        self._asked_at = time.monotonic()
+        self.sent: Sent | None = None
 
     def fall_silent(self) -> None:
         self._run = None
@@ -250,6 +267,10 @@ class _Watcher:
     def lowered(self, ceiling: str, max_output_tokens: int) -> None:
         if run := self._run:
             run.emit(CapLowered(run.id, ceiling, max_output_tokens))
+
+    def admitted(self, max_output_tokens: int, bound_microusd: int | None) -> None:
+        if (run := self._run) and run.engine.tracer:
+            self.sent = Sent(time.time_ns(), time.monotonic() - self._asked_at, max_output_tokens, bound_microusd)
 
     def answering(self) -> None:
         if (run := self._run) and run.on_answering and self._speaks:

@@ -44,7 +44,11 @@ from orchestrator.stops import ALLOWANCE_PREFIX
 from orchestrator.tools.tool import Deps
 
 if TYPE_CHECKING:
+    from opentelemetry.trace import TracerProvider
+
     from orchestrator.jobs.jobs import Jobs
+    from orchestrator.report.figures import Report
+    from orchestrator.telemetry import Tracer
 
 
 class Orchestrator:
@@ -65,6 +69,7 @@ class Orchestrator:
         drain_seconds: float = 30,
         max_in_flight: int | None = None,
         max_runs: int = 20_000,
+        tracer_provider: "TracerProvider | None" = None,
     ) -> None:
         check_count("max_in_flight", max_in_flight)
         check_count("max_runs", max_runs)
@@ -75,6 +80,7 @@ class Orchestrator:
         self._drain_seconds = drain_seconds
         self._max_in_flight = max_in_flight or _default_max_in_flight()
         self._max_runs = max_runs
+        self._tracer = None if tracer_provider is None else _make_tracer(tracer_provider)
         self._running: Engine | None = None
         self._stack = AsyncExitStack()
 
@@ -84,7 +90,8 @@ class Orchestrator:
         record, pricing, trust, providers = self._given
         trust = trust or load_trust(self._home)
         pricing = pricing or load_pricing(self._home, trust)
-        adapters = Adapters(self._home, find_record(record, self._home), trust, pricing, providers or Providers())
+        record = find_record(record, self._home)
+        adapters = Adapters(self._home, record, trust, pricing, providers or Providers(), self._tracer)
         async with AsyncExitStack() as stack:
             stack.push_async_callback(_close, adapters)
             await adapters.record.open()
@@ -194,6 +201,12 @@ class Orchestrator:
         row = await self._find(session_id)
         return await replay(self._engine, row.tree, row.id, self._engine.adapters.trust if trust else None)
 
+    async def report(self, session_id: str) -> "Report":
+        """Cost by agent and model, and what caching saved, from a verified replay. Takes `allowance.id` too."""
+        from orchestrator.report.gather import gather
+
+        return await gather(self._engine, *await self._find_account(session_id))
+
     async def lost(self, session_id: str) -> list[reconciling.LostRequest]:
         """The lost and unpriced requests of the session's whole tree, written off or not. Takes `allowance.id` too."""
         tree, _ = await self._find_account(session_id)
@@ -280,6 +293,14 @@ def _said(session: Session[Deps, Output], asked_microusd: int | None) -> Session
     if session.notice and asked_microusd is not None:
         log.warn("ceiling_kept", session=session.id, notice=session.notice)
     return session
+
+
+def _make_tracer(provider: "TracerProvider") -> "Tracer":
+    try:
+        from orchestrator.telemetry import Tracer
+    except ImportError:
+        raise UsageError('Tracing needs the telemetry extra. In a clone, run: pip install ".[telemetry]"') from None
+    return Tracer(provider)
 
 
 def _default_max_in_flight() -> int:

@@ -78,6 +78,10 @@ class Run:
         return self._on_event is not None
 
     async def perform(self, body: Callable[["Run"], Awaitable[None]], *, records_outcome: bool = True) -> Result[Any]:
+        work, tracer = self._perform(body, records_outcome), self.engine.tracer
+        return await (tracer.agent(self, self._seat.row.parent, work) if tracer else work)
+
+    async def _perform(self, body: Callable[["Run"], Awaitable[None]], records_outcome: bool) -> Result[Any]:
         runs = self.engine.runs
         runs.claim(self.id, self.activity)
         stopped: Stopped | None = None

@@ -201,7 +201,8 @@ class Session(Generic[Deps, Output]):
         typed = _output_of(agent, output)
         tasks = [Task(make_prompt(prompt, (), typed, trust), not fresh, each) for prompt in prompts]
         fan_out = FanOut(self._seat, Session, agent, deps, typed, on_event)
-        return await fan_out.run(tasks, "fan_out:", key, optional_usd(max_usd), concurrency)
+        work, tracer = fan_out.run(tasks, "fan_out:", key, optional_usd(max_usd), concurrency), self._seat.engine.tracer
+        return await (tracer.fan_out(self.id, len(tasks), work) if tracer else work)
 
     async def cancel(self) -> None:
         """End this orchestrator's runs of the session and its descendants. Each returns as `cancelled`."""

@@ -12,6 +12,6 @@ def anyio_backend(request):
 def isolated_environment(monkeypatch, tmp_path):
     """No test sees the developer's home folder, keys, endpoints or proxies."""
     for name in list(os.environ):
-        if name.startswith("ORCHESTRATOR_") or name.upper().endswith(("_API_KEY", "_BASE_URL", "_PROXY")):
+        if name.startswith(("ORCHESTRATOR_", "OTEL_")) or name.upper().endswith(("_API_KEY", "_BASE_URL", "_PROXY")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("ORCHESTRATOR_HOME", str(tmp_path / "home"))

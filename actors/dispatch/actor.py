@@ -21,7 +21,7 @@ class _Withdrawn(Exception):
 class Flight:
     """The dispatch actor of one admitted request. It is also the provider's `Progress`.
 
-    `lineage` is its account and those above it. `ceilings` are the ones that had a ceiling when it was admitted.
+    `lineage` is its account and those above it. `ceilings` are those of them that are known to have a ceiling.
     """
 
     __slots__ = ("_provider_request_id", "_scope", "admit", "ceilings", "fits", "lineage", "sent")
@@ -55,6 +55,7 @@ class Flight:
         admit = self.admit
         try:
             with self._scope:
+                admit.watcher.admitted(self.fits.max_output_tokens, self.fits.bound_microusd)
                 request = Request(
                     admit.request_id, admit.request.head, admit.request.messages(), self.fits.max_output_tokens
                 )

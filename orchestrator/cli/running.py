@@ -2,6 +2,7 @@
 
 import re
 import signal
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import replace
 from decimal import Decimal
@@ -13,6 +14,7 @@ import anyio
 from actors.cost import Cost
 from actors.errors import UsageError
 from orchestrator.cli.output import note, say, say_json
+from orchestrator.cli.tracing import tracing_from_environment
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.record import sessions
 from orchestrator.result import Ceiling, Outcome, Result
@@ -37,7 +39,8 @@ def run_with_orchestrator(command: Callable[[Orchestrator], Awaitable[int]], **o
     Ctrl-C and SIGTERM end its runs as `cancelled` and wait for the usage of what is in flight; a second signal ends
     that wait. A command that still hasn't returned is then cancelled, and this raises `KeyboardInterrupt`.
     """
-    outcome = anyio.run(_run, command, {"drain_seconds": DRAIN_SECONDS} | options)
+    with tracing_from_environment() as tracing:
+        outcome = anyio.run(_run, command, {"drain_seconds": DRAIN_SECONDS, "tracer_provider": tracing} | options)
     if isinstance(outcome, BaseException):
         raise outcome
     return outcome
@@ -74,6 +77,8 @@ async def _obey(signals: AsyncIterator[int], orch: Orchestrator, seconds: float,
 
     await anext(signals)
     orch._engine.interrupt()
+    if sys.stderr.isatty():
+        note("")  # Ends the line that has the terminal's ^C.
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(stop, seconds)
         await anext(signals)

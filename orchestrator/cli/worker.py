@@ -12,6 +12,7 @@ from actors.errors import UsageError
 from orchestrator.agent import Agent
 from orchestrator.cli.output import note
 from orchestrator.cli.running import DRAIN_SECONDS
+from orchestrator.cli.tracing import tracing_from_environment
 from orchestrator.jobs.jobs import WORKER_CONCURRENCY
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.recipe import Recipe
@@ -41,7 +42,9 @@ def configure_worker(parser: argparse.ArgumentParser) -> None:
 
 
 def _work(arguments: argparse.Namespace) -> int:
-    outcome = anyio.run(_run, arguments, dict(map(_named_agent, arguments.agent)))
+    with tracing_from_environment() as tracing:
+        orch = Orchestrator(drain_seconds=arguments.drain_seconds, tracer_provider=tracing)
+        outcome = anyio.run(_run, orch, arguments, dict(map(_named_agent, arguments.agent)))
     if isinstance(outcome, Exception):
         raise outcome
     if not arguments.exit_when_idle:
@@ -51,10 +54,12 @@ def _work(arguments: argparse.Namespace) -> int:
     return 1 if outcome else 0
 
 
-async def _run(arguments: argparse.Namespace, agents: dict[str, Agent[Any, Any]]) -> dict[str, str] | Exception:
+async def _run(
+    orch: Orchestrator, arguments: argparse.Namespace, agents: dict[str, Agent[Any, Any]]
+) -> dict[str, str] | Exception:
     outcome: dict[str, str] | Exception
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-        async with Orchestrator(drain_seconds=arguments.drain_seconds) as orch, anyio.create_task_group() as tasks:
+        async with orch, anyio.create_task_group() as tasks:
             tasks.start_soon(_drain_on_signal, signals, orch, arguments.drain_seconds)
             note(f"Working on the jobs in {orch._engine.adapters.record.location}.")
             try:

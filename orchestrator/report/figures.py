@@ -1,0 +1,161 @@
+"""What a report holds. Every amount is one that the ledger stored."""
+
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Literal, get_args
+
+from actors.budget.accounts import ClosedReason
+from actors.cost import Cost, KnownCost, UnknownCost, UnknownReason
+from actors.money import to_usd
+from actors.usage import NO_USAGE, Usage
+from orchestrator.result import Ceiling
+
+_STRONGEST_FIRST = get_args(UnknownReason)
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """Some requests together. `usage` covers those that reported any, and the saving those that were priced."""
+
+    cost: Cost
+    usage: Usage = NO_USAGE
+    requests: int = 0
+    priced_requests: int = 0
+    unknown_requests: int = 0
+    cache_saved_microusd: int = 0
+
+    @property
+    def cache_saved_usd(self) -> Decimal | None:
+        """Negative if cache writes cost more than reads saved. None if the cost is unknown and nothing was priced."""
+        return to_usd(self.cache_saved_microusd) if self.priced_requests or self.cost.status == "known" else None
+
+    def __add__(self, other: "Share") -> "Share":
+        return Share(
+            _sum(self.cost, other.cost),
+            self.usage + other.usage,
+            self.requests + other.requests,
+            self.priced_requests + other.priced_requests,
+            self.unknown_requests + other.unknown_requests,
+            self.cache_saved_microusd + other.cache_saved_microusd,
+        )
+
+
+NOTHING = Share(KnownCost(0))
+
+
+@dataclass(slots=True)
+class RequestLine:
+    """From its admission to its first ending. `why` says what became of one that was not simply booked."""
+
+    id: str
+    account: str
+    model: str
+    started_at_ms: int
+    bound_microusd: int | None
+    share: Share
+    ended_at_ms: int | None = None
+    state: Literal["in_flight", "booked", "released", "lost", "unpriced"] = "in_flight"
+    why: str = ""
+    written_off: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class AccountLine:
+    """A session, a group of them or an allowance. `total` is `own` and all below. Only a session has an `agent`."""
+
+    id: str
+    parent: str | None
+    agent: str | None
+    state: str | None
+    opened_at_ms: int
+    max_usd: Decimal | None
+    own: Share
+    total: Share
+
+    @property
+    def kind(self) -> str:
+        return self.id.partition(":")[0] if ":" in self.id else "session"
+
+
+@dataclass(frozen=True, slots=True)
+class Level:
+    """What stood against the ceiling from `at_ms` on. Losses count at their holds; `lost` is those not written off."""
+
+    at_ms: int
+    max_microusd: int | None
+    spent_microusd: int
+    written_off_microusd: int
+    lost_microusd: int
+    held_microusd: int
+    closed: ClosedReason | None
+
+    @property
+    def top_microusd(self) -> int:
+        return self.spent_microusd + self.written_off_microusd + self.lost_microusd + self.held_microusd
+
+
+@dataclass(frozen=True, slots=True)
+class CeilingEvent:
+    """`microusd` is the new ceiling, or the bound that was written off."""
+
+    at_ms: int
+    kind: Literal["set", "tightened", "raised", "closed", "reopened", "written_off"]
+    microusd: int | None = None
+    reason: ClosedReason | None = None
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Report:
+    """With a `problem` the record is unverified, and the report holds no figure.
+
+    `ceiling` is the account's own or the nearest above. `levels` and `events` follow all that is charged to it.
+    An allowance's report covers all its periods. `accounts` has parents before their children.
+    """
+
+    id: str
+    problem: str | None
+    total: Share
+    entries: int = 0
+    until_ms: int = 0
+    ceiling: Ceiling | None = None
+    by_agent: tuple[tuple[str, Share], ...] = ()
+    by_model: tuple[tuple[str, Share], ...] = ()
+    by_period: tuple[tuple[str, Share], ...] = ()
+    accounts: tuple[AccountLine, ...] = ()
+    requests: tuple[RequestLine, ...] = ()
+    levels: tuple[Level, ...] = ()
+    events: tuple[CeilingEvent, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"<Report {self.id}>"
+
+    @property
+    def cost(self) -> Cost:
+        return self.total.cost
+
+    @property
+    def unknown_requests(self) -> list[RequestLine]:
+        return [request for request in self.requests if request.share.unknown_requests]
+
+    def html(self) -> str:
+        """One page that loads nothing, runs no script and holds no message."""
+        from orchestrator.report.page import render
+
+        return render(self)
+
+
+def known_microusd(cost: Cost) -> int:
+    return cost.microusd if isinstance(cost, KnownCost) else cost.known_microusd
+
+
+def bound_microusd(cost: Cost) -> int | None:
+    return cost.microusd if isinstance(cost, KnownCost) else cost.upper_bound_microusd
+
+
+def _sum(first: Cost, second: Cost) -> Cost:
+    if isinstance(first, KnownCost) and isinstance(second, KnownCost):
+        return KnownCost(first.microusd + second.microusd)
+    reason = min((cost.reason for cost in (first, second) if cost.reason), key=_STRONGEST_FIRST.index)
+    one, other = bound_microusd(first), bound_microusd(second)
+    bound = None if one is None or other is None else one + other
+    return UnknownCost(reason, known_microusd(first) + known_microusd(second), bound)

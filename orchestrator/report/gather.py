@@ -1,0 +1,148 @@
+"""Reading a report off a replay, entry by entry."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+
+import anyio.to_thread
+
+from actors.budget.accounts import UNVERIFIED
+from actors.budget.entries import Booked, CeilingSet, Entry, Held, Opened, Released, Unpriced, WentMissing, WrittenOff
+from actors.budget.ledger import Ledger
+from actors.cost import KnownCost, UnknownCost
+from actors.money import to_usd
+from orchestrator.engine import Engine, now_ms
+from orchestrator.record import sessions
+from orchestrator.record.sessions import Listed
+from orchestrator.replay import replay
+from orchestrator.report.figures import NOTHING, AccountLine, Report, RequestLine, Share, known_microusd
+from orchestrator.report.gauge import Gauge
+from orchestrator.result import Ceiling
+
+_NO_CARD = UnknownCost("no_verified_rate_card")
+
+
+async def gather(engine: Engine, tree: str, account: str) -> Report:
+    ceilings = (await engine.statement(tree, account)).ceilings
+    reader = _Reader(account, Gauge(ceilings[0].account if ceilings else account))
+    replayed = await replay(engine, tree, account, engine.adapters.trust, reader.visit)
+    if replayed.problem:
+        return Report(account, replayed.problem, Share(UNVERIFIED.cost))
+    listed = await engine.adapters.record.read(partial(sessions.in_tree, tree=tree))
+    return await anyio.to_thread.run_sync(reader.report, listed, replayed.entries, now_ms())
+
+
+class _Reader:
+    """Keeps what happened at and below one account."""
+
+    _ledger: Ledger
+
+    def __init__(self, account: str, gauge: Gauge) -> None:
+        self._account = account
+        self._gauge = gauge
+        self._opened: dict[str, Opened] = {}
+        self._requests: dict[str, RequestLine] = {}
+        self._at_ms = self._until_ms = 0
+
+    def visit(self, entry: Entry, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._at_ms = max(self._at_ms, entry.at_ms)  # The processes that share a tree have clocks of their own.
+        if self._take(entry):
+            self._until_ms = self._at_ms
+        if self._opened:
+            self._gauge.read(ledger, self._at_ms)
+
+    def report(self, listed: list[Listed], entries: int, at_ms: int) -> Report:
+        requests = tuple(self._requests.values())
+        accounts = self._accounts({each.row.id: each for each in listed})
+        top = self._ledger.account(self._account)
+        periods = [(top.period_name(each.started_at_ms), each.share) for each in requests] if top.period else []
+        ceilings = self._ledger.statement(self._account, at_ms).ceilings
+        until_ms = max(self._until_ms, at_ms if top.totals.holds else 0)
+        return Report(
+            id=self._account,
+            problem=None,
+            total=accounts[0].total,
+            entries=entries,
+            until_ms=until_ms,
+            ceiling=Ceiling.of(ceilings[0]) if ceilings else None,
+            by_agent=_dearest_first((each.agent or each.id, each.own) for each in accounts if each.own.requests),
+            by_model=_dearest_first((each.model, each.share) for each in requests),
+            by_period=tuple(sorted(_grouped(periods).items())),
+            accounts=accounts,
+            requests=requests,
+            levels=tuple(level for level in self._gauge.levels if level.at_ms <= until_ms),
+            events=tuple(event for event in self._gauge.events if event.at_ms <= until_ms),
+        )
+
+    def _take(self, entry: Entry) -> bool:
+        """Whether the entry is this report's concern."""
+        if isinstance(entry, Opened):
+            if ours := entry.account == self._account or entry.parent in self._opened:
+                self._opened[entry.account] = replace(entry, at_ms=self._at_ms)
+            return ours
+        if isinstance(entry, CeilingSet):
+            return entry.account in self._opened or entry.account == self._gauge.account
+        if isinstance(entry, Held):
+            if ours := entry.account in self._opened:
+                cost = UnknownCost("usage_pending", 0, entry.bound_microusd) if entry.card_digest else _NO_CARD
+                share = Share(cost, requests=1, unknown_requests=1)
+                self._requests[entry.request] = RequestLine(
+                    entry.request, entry.account, entry.model, self._at_ms, entry.bound_microusd, share
+                )
+            return ours
+        if request := self._requests.get(entry.request):
+            self._end(request, entry)
+        return request is not None
+
+    def _end(self, request: RequestLine, entry: Booked | Unpriced | Released | WentMissing | WrittenOff) -> None:
+        has_card = request.share.cost is not _NO_CARD
+        match entry:
+            case Booked(projection=priced):
+                # As in the ledger, the provider's own count stands when the operator attests a price for it.
+                usage = request.share.usage if request.state == "unpriced" else priced.usage
+                request.share = Share(
+                    KnownCost(priced.microusd), usage, 1, 1, 0, priced.uncached_microusd - priced.microusd
+                )
+                request.state, request.why = "booked", "attested" if entry.attestation else ""
+            case Released():
+                request.share = Share(KnownCost(0), requests=1)
+                request.state, request.why = "released", f"http_{entry.status}" if entry.status else "not billed"
+            case WentMissing():
+                cost = UnknownCost("billing_evidence_missing", 0, request.bound_microusd) if has_card else _NO_CARD
+                request.share = Share(cost, requests=1, unknown_requests=1)
+                request.state, request.why = "lost", entry.why
+            case Unpriced():
+                cost = UnknownCost("unpriced_usage") if has_card else _NO_CARD
+                request.share = Share(cost, entry.usage, requests=1, unknown_requests=1)
+                request.state, request.why = "unpriced", entry.why
+        loss = self._ledger.loss(request.id)
+        request.written_off = loss is not None and loss.state == "written_off"
+        request.ended_at_ms = request.ended_at_ms or self._at_ms
+
+    def _accounts(self, listed: dict[str, Listed]) -> tuple[AccountLine, ...]:
+        own = _grouped((each.account, each.share) for each in self._requests.values())
+        totals = dict(own)
+        lines = []
+        for opened in reversed(self._opened.values()):
+            name, session = opened.account, listed.get(opened.account)
+            total = totals.get(name, NOTHING)
+            parent = opened.parent if opened.parent in self._opened else None
+            if parent:
+                totals[parent] = totals.get(parent, NOTHING) + total
+            ceiling = self._ledger.account(name).max_microusd
+            max_usd = None if ceiling is None else to_usd(ceiling)
+            agent, state = (session.row.agent, session.state) if session else (None, None)
+            lines.append(AccountLine(name, parent, agent, state, opened.at_ms, max_usd, own.get(name, NOTHING), total))
+        return tuple(reversed(lines))
+
+
+def _grouped(shares: Iterable[tuple[str, Share]]) -> dict[str, Share]:
+    groups: dict[str, Share] = {}
+    for name, share in shares:
+        groups[name] = groups[name] + share if name in groups else share
+    return groups
+
+
+def _dearest_first(shares: Iterable[tuple[str, Share]]) -> tuple[tuple[str, Share], ...]:
+    return tuple(sorted(_grouped(shares).items(), key=lambda group: (-known_microusd(group[1].cost), group[0])))

@@ -1,0 +1,100 @@
+"""How a report says amounts, times and events, on the page and in a terminal alike."""
+
+from datetime import UTC, datetime
+from decimal import Decimal
+
+from actors.cost import Cost
+from actors.money import to_usd
+from orchestrator.report.figures import CeilingEvent, Report, RequestLine, Share
+
+REASONS = {
+    "billing_evidence_missing": "a request ended with no usage",
+    "unpriced_usage": "a card had no rate for some usage",
+    "no_verified_rate_card": "a request was sent with no rate card",
+    "usage_pending": "a request is still in flight",
+    "bound_exceeded": "a request cost more than its hold",
+}
+UNVERIFIED_ADVICE = "Check that the HMAC key is the one that wrote the record, or restore the record from a copy."
+COLUMNS = ("Requests", "Input", "Cache read", "Cache write", "Output", "Caching saved", "Cost")
+
+
+def dollars(usd: Decimal, *, aligned: bool = False) -> str:
+    """Never rounded. `aligned` gives all six places, for a column."""
+    return f"{'-' if usd < 0 else ''}${usd.copy_abs():{',.6f' if aligned else ',f'}}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def bounds(cost: Cost) -> str:
+    """What can be said of an unknown cost."""
+    upper = "no upper bound" if cost.upper_bound_usd is None else f"at most {dollars(cost.upper_bound_usd)}"
+    return f"at least {dollars(cost.known_usd)}, {upper}" if cost.known_usd else upper
+
+
+def amount(cost: Cost) -> str:
+    return f"unknown: {bounds(cost)}" if cost.usd is None else dollars(cost.usd, aligned=True)
+
+
+def cells(share: Share) -> list[str]:
+    """A share under all of `COLUMNS` but the cost."""
+    usage, saved = share.usage, share.cache_saved_usd
+    tokens = (usage.input_tokens, usage.cache_read_tokens, usage.cache_write_tokens, usage.output_tokens)
+    uncounted = share.unknown_requests and not usage.total_tokens
+    return [
+        f"{share.requests:,}",
+        *("unknown" if uncounted else f"{number:,}" for number in tokens),
+        "unknown" if saved is None else dollars(saved, aligned=True),
+    ]
+
+
+def saving(share: Share) -> tuple[str, str]:
+    """What caching saved, and a remark on it."""
+    if (saved := share.cache_saved_usd) is None:
+        return "unknown", "no request was priced"
+    remark = "writes cost more than reads saved" if saved < 0 else "no tokens were cached"
+    if saved >= 0 and (read := share.usage.cache_read_tokens) + share.usage.cache_write_tokens:
+        remark = f"{100 * read // share.usage.all_input_tokens}% of input came from the cache"
+    return dollars(saved), remark + ("; priced requests only" if share.unknown_requests else "")
+
+
+def ceiling_remark(report: Report) -> str:
+    if (ceiling := report.ceiling) is None:
+        return "nothing limits the spend"
+    state = f"closed: {REASONS[ceiling.closed]}" if ceiling.closed else f"{dollars(ceiling.left_usd)} left"
+    if ceiling.id != report.id:
+        return f"{state}; it belongs to {ceiling.id}"
+    return f"{state}, in the current period" if report.by_period else state
+
+
+def fate(request: RequestLine) -> str:
+    why = f" ({request.why})" if request.why else ""
+    return request.state.replace("_", " ") + why + (", written off" if request.written_off else "")
+
+
+def happening(event: CeilingEvent) -> str:
+    usd = dollars(to_usd(event.microusd or 0))
+    match event.kind:
+        case "closed":
+            return f"Closed: {REASONS[event.reason or '']}"
+        case "reopened":
+            return "Reopened"
+        case "written_off":
+            return f"Wrote off {usd}"
+    return f"{event.kind.capitalize()} to {usd}"
+
+
+def moment(at_ms: int, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:
+    return datetime.fromtimestamp(at_ms // 1000, UTC).strftime(pattern)
+
+
+def duration(ms: float) -> str:
+    for unit, unit_ms, from_ms in (
+        ("d", 86_400_000, 172_800_000),
+        ("h", 3_600_000, 7_200_000),
+        ("min", 60_000, 120_000),
+    ):
+        if ms >= from_ms:
+            return f"{ms / unit_ms:.1f} {unit}"
+    return f"{ms / 1000:.1f} s" if ms >= 1000 else f"{ms:.0f} ms"
