@@ -6,10 +6,12 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
+from actors.budget.judge import Refused
 from actors.context.estimate import clip
 from actors.errors import UsageError
 from actors.messages import lowest
 from actors.money import Dollars, parse_usd
+from orchestrator import stops
 from orchestrator.agent import Agent, Model, check_count
 from orchestrator.fan_out import FanOut, Task
 from orchestrator.opening import optional_usd
@@ -80,6 +82,7 @@ def delegate(
         fan_out = FanOut(seat, type(ctx.session), sub_agent(ctx.session.agent), ctx.deps, None, None)
         key = f"{journal.reply_position}/{len(earlier)}"
         results = await fan_out.run([as_task(task, ctx) for task in tasks], GROUP_PREFIX, key, None, None)
+        _stop_with_interrupted(results, seat)
         if waiting := [approval for result in results for approval in result.approvals]:
             raise ApprovalsPending(waiting)
         share = ctx.max_result_bytes // (2 * len(results))
@@ -87,6 +90,15 @@ def delegate(
         return ToolOutput(text, lowest(*(result.tier for result in results)))
 
     return hand_over
+
+
+def _stop_with_interrupted(results: list[Result[Any]], seat: "Seat") -> None:
+    """What stops the parent too leaves the call open, so that its sub-agents go on when the parent does."""
+    for result in results:
+        if result.reason == "shutting_down":
+            raise stops.cancelled(seat.row.id, "shutting_down")
+        if result.reason == "billing_evidence_missing" and result.stopped_by in seat.lineage:
+            raise stops.refused(seat.row.id, Refused("billing_evidence_missing", result.stopped_by))
 
 
 def _describe(number: int, result: Result[Any]) -> str:
