@@ -112,7 +112,7 @@ def _read_images(prompt: str | None, paths: list[str]) -> list[bytes]:
 async def _perform(
     orch: Orchestrator, session: Session[Any, Any], prompt: str | None, images: list[bytes], output_format: str
 ) -> int:
-    narrator = Narrator(typed=session.agent.output is not None)
+    narrator = Narrator(typed=session.agent.output is not None, interrupted=lambda: orch._engine.interrupted)
     run = partial(session.run, prompt, images=images)
     with concerning(session.id):
         if output_format == "json":

@@ -67,13 +67,16 @@ class Narrator:
     A terminal gets text as it comes. A pipe can't take back what a retry voids, so it gets only the final answer.
     """
 
-    def __init__(self, *, typed: bool) -> None:
+    def __init__(self, *, typed: bool, interrupted: Callable[[], bool]) -> None:
+        self._interrupted = interrupted
         self._live = data_stream().isatty() and not typed
         self._pieces: list[str] = []
         self.streamed = False
 
     def __call__(self, event: Event) -> None:
-        if isinstance(event, TextDelta):
+        if self._interrupted():
+            self._pieces.clear()
+        elif isinstance(event, TextDelta):
             self._pieces.append(event.text)
             if self._live:
                 say(event.text.removesuffix("\r"), end="")

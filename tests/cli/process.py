@@ -1,0 +1,78 @@
+"""The real command, as a process of its own."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from decimal import Decimal
+
+COMMAND = [sys.executable, "-m", "orchestrator"]
+PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
+
+
+def command(*words, code=0, **options):
+    """Every command must end with its exit code and no traceback."""
+    options = PIPES | ({} if "input" in options else {"stdin": subprocess.DEVNULL}) | options
+    done = subprocess.run([*COMMAND, *words], timeout=240, **options)
+    assert done.returncode == code, done
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def parsed(text):
+    return json.loads(text, parse_float=Decimal)
+
+
+def data(*words, **options):
+    return parsed(command(*words, "--output-format", "json", **options).stdout)
+
+
+@contextmanager
+def started(*words, **options):
+    with subprocess.Popen([*COMMAND, *words], **PIPES | {"stdin": subprocess.DEVNULL} | options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def read_until(stream, text):
+    lines = []
+    while not lines or text not in lines[-1]:
+        lines.append(stream.readline())
+        assert lines[-1], f"{text!r} never came in {lines}"
+    return lines
+
+
+class Screen:
+    """What a command has written to its terminal."""
+
+    def __init__(self, descriptor):
+        self._descriptor = descriptor
+        self._bytes = b""
+
+    def until(self, text):
+        while text.encode() not in self._bytes:
+            self._bytes += (piece := os.read(self._descriptor, 65536))
+            assert piece
+        return self._bytes.decode(errors="replace")
+
+    def all(self):
+        with suppress(OSError):  # Linux ends a terminal with EIO.
+            while piece := os.read(self._descriptor, 65536):
+                self._bytes += piece
+        return self._bytes.decode()
+
+
+@contextmanager
+def on_terminal(*words):
+    ours, theirs = pty.openpty()
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "100", "LINES": "30"}
+    try:
+        with started(*words, stdin=theirs, stdout=theirs, stderr=theirs, env=environment) as process:
+            os.close(theirs)
+            yield process, Screen(ours)
+    finally:
+        os.close(ours)
