@@ -47,7 +47,7 @@ def _read_number(number: object, name: str) -> Decimal:
     # Fifteen digits are what a float really carries, so 0.1 + 0.2 reads as 0.3.
     dollars = Decimal(f"{number:.15g}" if isinstance(number, float) else number)
     if not dollars.is_finite() or dollars < 0:
-        raise UsageError(f"{name} must be an amount of dollars, zero or more, such as 1.50. Got {number}.")
+        raise UsageError(f"{name} must be an amount of dollars, zero or more, such as 1.50. Got {dollars:.15g}.")
     return dollars
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from actors.budget.asks import Admit, Consult, Ended, Open, Report, Write
 from actors.budget.book import Book
 from actors.budget.changes import entry_for
-from actors.budget.entries import Held, Opened, WentMissing
+from actors.budget.entries import CeilingSet, Held, Opened, WentMissing
 from actors.budget.judge import Fits, MustWait, Refused, refusal
 from actors.budget.line import Line
 from actors.budget.settlement import Settlement
@@ -36,6 +36,7 @@ class Cycle:
     admitted: list[tuple[Admit, Fits, tuple[str, ...], tuple[str, ...]]] = field(default_factory=list)
     waiting: list[tuple[Admit, str]] = field(default_factory=list)
     withdrawn: list[Flight] = field(default_factory=list)
+    ceilings_set: set[str] = field(default_factory=set)
 
 
 class Clerk:
@@ -179,6 +180,8 @@ class _Desk:
             worked = ask.work(self._tx) if ask.work and (created or not isinstance(ask.change, Open)) else None
             if entry:
                 book.write(entry)
+            if isinstance(entry, CeilingSet):
+                self._cycle.ceilings_set.add(entry.account)
             lineage = tuple(account.id for account in book.ledger.path(ask.account))
             return Report(book.ledger.statement(ask.account, self._at_ms), lineage, created, worked)
         except RecordError:

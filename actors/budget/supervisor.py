@@ -180,6 +180,8 @@ class Supervisor:
         return closing
 
     def _start_dispatch(self, cycle: Cycle, dispatchers: TaskGroup) -> None:
+        for flight in self._flights.values() if cycle.ceilings_set else ():
+            flight.ceilings += tuple(cycle.ceilings_set.intersection(flight.lineage).difference(flight.ceilings))
         for flight in cycle.withdrawn:
             if not flight.sent:
                 flight.stop()
