@@ -1,0 +1,179 @@
+"""One seed from start to finish: processes that come and go, an operator who interferes, and the closing audit."""
+
+import traceback
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from hashlib import sha256
+from random import Random
+from unittest.mock import patch
+
+import trio
+import trio.testing
+
+from actors.budget.asks import Reconcile, SetAllowance, Tighten
+from actors.errors import RecordError, ShuttingDown, UsageError
+from actors.metering.projection import Sample
+from actors.metering.reconciliation import Reconciliation
+from simulation.audit import ENDS, EVIDENCE, Audit
+from simulation.cards import Keys, project
+from simulation.invoice import NO_BOUND, Bill
+from simulation.process import Process
+from simulation.record import Disk
+from simulation.runs import Forest, Run
+from simulation.world import World
+
+REQUESTS_PER_SEED = 400
+_WORK_SECONDS = 20
+# Far longer than any stall, and far shorter than the longest Retry-After, which no caller agrees to wait for.
+_HANG_SECONDS = 60
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """`digest` covers every ledger entry, with its time and its place."""
+
+    seed: int
+    violation: str | None
+    digest: str
+    faults: Counter[str]
+    states: Counter[str]
+
+
+def simulate(seed: int) -> Outcome:
+    episode = _Episode(World(seed))
+    world = episode.world
+    try:
+        with _seeded_scheduler(seed):
+            trio.run(episode.play, clock=trio.testing.MockClock(autojump_threshold=0))
+    except Exception:
+        world.violation = world.violation or f"no actor fails by itself:\n{traceback.format_exc()}"
+    if not world.states["sent"]:
+        world.violation = world.violation or "work gets done: no request was sent, so the checks prove nothing"
+    seals = "".join(entries[-1].seal for entries in episode.disk.ledgers.values() if entries)
+    return Outcome(seed, world.violation, sha256(seals.encode()).hexdigest()[:16], +world.faults, +world.states)
+
+
+def simulate_many(first_seed: int, requests: int) -> Iterator[Outcome]:
+    """One seed after another, until that many requests have reached the provider or a check has failed."""
+    seed = first_seed
+    while requests > 0:
+        yield (outcome := simulate(seed))
+        if outcome.violation:
+            return
+        seed, requests = seed + 1, requests - outcome.states["sent"]
+
+
+@contextmanager
+def _seeded_scheduler(seed: int) -> Iterator[None]:
+    """Trio shuffles the tasks that are ready. These two names are how its Hypothesis plugin makes that repeatable."""
+    with patch("trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING", True), patch("trio._core._run._r", Random(seed)):
+        yield
+
+
+class _Episode:
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self.disk = Disk()
+        self._writing = trio.Lock()
+        self._audit = Audit(world, self.disk)
+        self._forest = Forest(world)
+        self._processes: list[Process] = []
+        self._callers_each = world.random.choice((4, 12, 24, 40))
+
+    async def play(self) -> None:
+        world = self.world
+        with world.scope:
+            with trio.move_on_after(_HANG_SECONDS) as patience:
+                async with trio.open_nursery() as tasks:
+                    for _ in range(world.random.choice((1, 2, 2, 3))):
+                        tasks.start_soon(self._keep_a_process_running)
+                    tasks.start_soon(self._interfere, tasks)
+                await self._new_process().live(self._close_the_books)
+            if patience.cancelled_caught:
+                world.fail(ENDS, "a caller or an actor still waits")
+
+    @property
+    def _wants_more(self) -> bool:
+        return self.world.states["sent"] < REQUESTS_PER_SEED and trio.current_time() < _WORK_SECONDS
+
+    def _new_process(self) -> Process:
+        return Process(self._forest.name("process"), self.world, self.disk, self._writing, self._audit)
+
+    async def _keep_a_process_running(self) -> None:
+        while self._wants_more:
+            self._processes.append(process := self._new_process())
+            await process.live(self._call)
+            self._processes.remove(process)
+
+    async def _call(self, process: Process) -> None:
+        async def one_run_after_another() -> None:
+            while self._wants_more and process.takes_runs:
+                await Run(process, self._forest).perform()
+                await self.world.pause(1, 2, 4)
+
+        async with trio.open_nursery() as callers:
+            for _ in range(self._callers_each):
+                callers.start_soon(one_run_after_another)
+        with suppress(ShuttingDown):
+            await process.drain(_HANG_SECONDS)
+
+    async def _interfere(self, tasks: trio.Nursery) -> None:
+        while self._wants_more:
+            await self.world.pause(7, 10, 13)
+            if processes := [process for process in self._processes if process.takes_runs]:
+                tasks.start_soon(self._act_as_operator, self.world.random.choice(processes))
+                tasks.start_soon(self._harm, self.world.random.choice(processes))
+
+    async def _harm(self, process: Process) -> None:
+        world = self.world
+        for actor in ("context", "metering", "supervisor"):
+            if world.draws(f"{actor} crash"):
+                process.doom(actor)
+        if world.injects("process death"):
+            process.die()
+        elif world.injects("lost lock"):
+            process.record.drop_lock()
+        elif process.mailbox.is_open and world.injects("drain"):
+            await process.drain(world.random.choice((0, 0.03, 5)))
+
+    async def _act_as_operator(self, process: Process) -> None:
+        world, tree = self.world, self._forest.pick()
+        with suppress(RecordError, ShuttingDown):
+            if tree.parents and world.injects("tightening"):
+                account = world.random.choice(tree.parents)[0]
+                invoice = self._audit.nodes[account].pools_above(world.now_ms())[0].invoice
+                ceiling = world.random.choice((0, invoice // 2, invoice + 50_000, invoice + 200_000, invoice + 500_000))
+                await process.consult(tree.id, account, Tighten(ceiling))
+            if isinstance(tree.genesis, SetAllowance) and world.injects("allowance change"):
+                ceiling = world.random.randrange(2 * tree.genesis.max_microusd)
+                await process.consult(tree.id, tree.id, replace(tree.genesis, max_microusd=ceiling))
+            while self._audit.losses and world.draws("reconciliation"):
+                await self._reconcile(process, self._audit.losses.pop())
+
+    async def _reconcile(self, process: Process, bill: Bill) -> None:
+        """The operator reads the true usage off the invoice, or writes the request off."""
+        world, keys, tree = self.world, Keys(), bill.pools[0].node.tree
+        attests = bill.usage.is_evidence and (bill.bound == NO_BOUND or world.random.random() < 0.5)
+        word = Reconciliation(tree, bill.id, bill.usage if attests else None)
+        word = replace(word, signature=keys.sign_as_operator(word.statement()))
+        projection = project(Sample(bill.id, bill.model.name, world.now_ms(), bill.usage), keys) if attests else None
+        try:
+            await process.consult(tree, bill.account, Reconcile(word, projection))
+            world.faults["reconciliation"] += 1
+        except UsageError:
+            world.states["reconciliation refused"] += 1
+
+    async def _close_the_books(self, process: Process) -> None:
+        """A last process, alone with the record, reports on every tree as a user would see it."""
+        process.record.reliable = True
+        for node in [node for node in self._audit.nodes.values() if node.parent is None]:
+            before_ms = self.world.now_ms()
+            cost = (await process.consult(node.tree, node.id)).statement.cost
+            if (pool := node.pools_above(before_ms)[0]) is node.pools_above(self.world.now_ms())[0]:
+                self._audit.check_cost(pool, cost)
+            self._audit.check_reopened(node.tree)
+        for bill in self._audit.bills.values():
+            if bill.state == "held":
+                self.world.fail(EVIDENCE, f"{bill.id} is still held, and its owner is gone")

@@ -1,0 +1,109 @@
+"""The Record port in memory, shared by several processes, with commits that take time and can fail either way."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+import trio
+
+from actors.errors import RecordError
+from actors.ports import Sealed
+from simulation.world import World
+
+T = TypeVar("T")
+
+
+class Disk:
+    """What is durable, and which owners hold their lock."""
+
+    def __init__(self) -> None:
+        self.ledgers: dict[str, list[Sealed]] = defaultdict(list)
+        self.checkpoints: dict[tuple[str, str], Sealed] = {}
+        self.replies: set[str] = set()
+        self.notes: set[str] = set()
+        self.owners: set[str] = set()
+
+
+class Change:
+    """The Transaction port. Nothing reaches the disk before `land`."""
+
+    def __init__(self, disk: Disk, owner: str) -> None:
+        self.owner = owner
+        self.trees: Sequence[str] = ()
+        self.appended: dict[str, list[Sealed]] = {}
+        self.checkpoints: dict[tuple[str, str], Sealed] = {}
+        self.replies: list[str] = []
+        self.notes: list[str] = []
+        self.parts_read = 0
+        self._disk = disk
+
+    def is_alive(self, owner: str) -> bool:
+        return owner in self._disk.owners
+
+    def lock_trees(self, trees: Sequence[str]) -> Mapping[str, int]:
+        self.trees = trees
+        return {tree: len(self._disk.ledgers[tree]) for tree in trees}
+
+    def entries(self, tree: str, after_seq: int, limit: int) -> Sequence[Sealed]:
+        return self._disk.ledgers[tree][after_seq : after_seq + limit]
+
+    def append_entries(self, tree: str, entries: Iterable[Sealed]) -> None:
+        appended = self.appended.setdefault(tree, [])
+        for entry in entries:
+            if entry.seq <= len(self._disk.ledgers[tree]) + len(appended):
+                raise RecordError(f"Entry {entry.seq} of {tree} is taken.")
+            appended.append(entry)
+
+    def checkpoint_part(self, tree: str, key: str) -> Sealed | None:
+        part = self._disk.checkpoints.get((tree, key))
+        self.parts_read += bool(part and key)
+        return part
+
+    def save_checkpoint(self, tree: str, parts: Mapping[str, Sealed]) -> None:
+        self.checkpoints.update({(tree, key): part for key, part in parts.items()})
+
+    def land(self) -> None:
+        for tree, entries in self.appended.items():
+            self._disk.ledgers[tree].extend(entries)
+        self._disk.checkpoints.update(self.checkpoints)
+        self._disk.replies.update(self.replies)
+        self._disk.notes.update(self.notes)
+
+
+class Connection:
+    """One process's Record port. `landed` hears of each durable change, with the time at which it was asked for."""
+
+    def __init__(
+        self, world: World, disk: Disk, writing: trio.Lock, name: str, landed: Callable[[Change, float], None]
+    ) -> None:
+        self.owner = name
+        self.reliable = False
+        self._world = world
+        self._disk = disk
+        self._writing = writing
+        self._landed = landed
+        self._ticks = world.random.choice(((0, 1), (1,), (1, 2), (1, 1, 2, 8)))
+        disk.owners.add(name)
+
+    def drop_lock(self) -> None:
+        self._disk.owners.discard(self.owner)
+
+    async def transact(self, work: Callable[[Change], T]) -> T:
+        world, asked_at = self._world, trio.current_time()
+        async with self._writing:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            if self.owner not in self._disk.owners:
+                self.owner += "+"
+                self._disk.owners.add(self.owner)
+            change = Change(self._disk, self.owner)
+            result = work(change)
+            if change.appended or change.notes:
+                await world.pause(*self._ticks)
+                await trio.lowlevel.checkpoint_if_cancelled()
+            if not self.reliable and world.injects("failed commit"):
+                raise RecordError("The disk is full.")
+            change.land()
+            self._landed(change, asked_at)
+        if not self.reliable and world.injects("commit lands but reports failure"):
+            raise RecordError("The connection broke.")
+        return result

@@ -1,0 +1,84 @@
+"""The order of waiting, with no event loop."""
+
+from types import SimpleNamespace
+
+from actors.budget.asks import Admit
+from actors.budget.entries import Booked, Held, Opened
+from actors.budget.judge import Fits, MustWait, Refused
+from actors.budget.ledger import Ledger
+from actors.budget.line import Line
+from actors.dispatch.endings import Failure, Rejected
+from tests.actors.test_ledger import PROVIDER, TERMS, priced
+
+
+class Desk:
+    """Every request has a worst case of 1,000."""
+
+    def __init__(self, *accounts, slots=100):
+        self.ledger, self.line = Ledger(), Line(slots)
+        self.lane = self.line.lanes.of(PROVIDER.route)
+        for account, parent, limit in accounts:
+            self.ledger.apply(Opened(0, account, parent, limit))
+
+    def ask(self, request, account="root", rank=0, patience_ms=0):
+        answer = SimpleNamespace()
+        self.line.add(
+            Admit(
+                request,
+                "root",
+                account,
+                "a",
+                rank,
+                True,
+                PROVIDER,
+                TERMS,
+                None,
+                100,
+                600,
+                patience_ms,
+                None,
+                None,
+                answer,
+            )
+        )
+
+    def book(self, request, microusd):
+        self.ledger.apply(Booked(0, request, priced(microusd)))
+        self.lane.give_back()
+
+    def decide(self, now_ms=0):
+        verdicts = {}
+        self.line.due_trees(now_ms, polling=True)
+        for ask, verdict in self.line.decide({"root": self.ledger}, now_ms):
+            verdicts[ask.request_id] = verdict
+            if isinstance(verdict, Fits):
+                self.ledger.apply(Held(0, ask.request_id, ask.account, "a", "", "card", verdict.bound_microusd))
+        return verdicts
+
+
+def test_an_older_run_that_joins_a_queue_keeps_its_turn_when_the_one_behind_it_moves():
+    desk = Desk(("root", None, 4_000), ("child", "root", 2_000))
+    for request, account in [("first", "child"), ("second", "root"), ("third", "root"), ("fourth", "root")]:
+        desk.ask(request, account)
+    desk.ask("young", "child", rank=2)
+    assert desk.decide()["young"] == MustWait("root")
+
+    desk.line.places.keep("elsewhere", ("child",), 1_000, now_ms=0)  # The young one no longer fits its own ceiling.
+    desk.ask("old", rank=1)
+    assert desk.decide() == {"old": MustWait("root")}
+    desk.book("second", 0)
+    assert desk.decide() == {"old": Fits(600, 1_000)}
+
+
+def test_a_request_that_queues_for_a_slot_does_not_sit_out_a_pause_longer_than_its_patience():
+    desk = Desk(("root", None, None), slots=1)
+    desk.ask("first")
+    desk.ask("hurried", patience_ms=1_000)
+    desk.ask("patient", patience_ms=100_000)
+    assert list(desk.decide()) == ["first"]
+
+    desk.book("first", 0)
+    desk.lane.learn(Rejected(429, Failure("rate_limited", "", True, retry_after_seconds=60)), False, now_ms=0)
+    assert desk.decide() == {"hurried": Refused("rate_limited", detail="60")}
+    assert desk.decide(now_ms=59_999) == {}
+    assert desk.decide(now_ms=60_000) == {"patient": Fits(600, 1_000)}
