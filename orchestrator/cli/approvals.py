@@ -84,7 +84,7 @@ def _decide(arguments: argparse.Namespace) -> int:
     decision = "approved" if arguments.approve else "denied"
 
     async def decide(orch: Orchestrator) -> int:
-        decided, to_resume = [], {}
+        decided, to_resume = [], dict[str, None]()
         for given in arguments.ids:
             approval = await orch.decide(given.strip().lower(), approve=arguments.approve, note=arguments.note)
             decided.append(approval)

@@ -19,7 +19,7 @@ from orchestrator.cli.chat_turns import Turns
 from orchestrator.cli.context_view import describe_context
 from orchestrator.cli.output import one_line
 from orchestrator.cli.run import ID_HELP, check_ready, concerning
-from orchestrator.cli.running import DRAIN_SECONDS, find_id, run_with_orchestrator
+from orchestrator.cli.running import DRAIN_SECONDS, EXIT_CODES, find_id, run_with_orchestrator
 from orchestrator.home import find_home
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.prompts import make_prompt
@@ -86,6 +86,7 @@ class Chat:
     async def hold(self) -> int:
         """The exit code."""
         failure: Exception | None = None
+        was_stopped = False
         taken = (signal.SIGHUP, signal.SIGINT) if self._is_interactive else (signal.SIGHUP,)
         with anyio.open_signal_receiver(*taken) as signals:
             async with anyio.create_task_group() as tasks:
@@ -93,12 +94,15 @@ class Chat:
                 try:
                     await self._greet()
                     await self._converse()
+                    was_stopped = self._orch._engine.draining.is_set()
                     await self._leave()
                 except Exception as error:  # Raised as it is, not wrapped in a group.
                     failure = error
                 tasks.cancel_scope.cancel()
         if failure:
             raise failure
+        if was_stopped:
+            return EXIT_CODES["cancelled"]
         return 0 if self._is_interactive else self._turns.exit_code
 
     async def _obey(self, signals: AsyncIterator[int]) -> None:
@@ -147,7 +151,8 @@ class Chat:
 
     async def _follow(self, line: str) -> None:
         if not (command := _COMMAND.fullmatch(line)):
-            return await self._send(line)
+            await self._send(line)
+            return
         turns, screen = self._turns, self._screen
         match command[1].lower(), command[2]:
             case "/context", None:

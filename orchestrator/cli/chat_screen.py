@@ -44,7 +44,7 @@ class PipeScreen:
 
     @contextmanager
     def turn(self, activity: str) -> Iterator[OnEvent]:
-        narrator = Narrator(typed=True)
+        narrator = Narrator(typed=True, interrupted=lambda: False)
 
         def take(event: Event) -> None:
             narrator(event)

@@ -43,14 +43,14 @@ class Turns:
         result = await self._watch(ANSWERING, lambda take: self.session.run(prompt, images=images, on_event=take))
         while result.approvals and await self._decide_all(result.approvals):
             result = await self._watch(ANSWERING, lambda take: self.session.run(on_event=take))
-        self._conclude(result)
+        await self._conclude(result)
 
     async def compact(self) -> None:
         result = await self._watch(COMPACTING, lambda take: self.session.compact(on_event=take))
         if result.text == NOTHING_TO_COMPACT:
             self._screen.tell(result.text)
         else:
-            self._conclude(result)
+            await self._conclude(result)
 
     async def warn_of_ceilings(self) -> None:
         """Once for each ceiling."""
@@ -106,8 +106,10 @@ class Turns:
                 break
         return False
 
-    def _conclude(self, result: Result[Any]) -> None:
+    async def _conclude(self, result: Result[Any]) -> None:
         self.exit_code = self.exit_code or exit_code(result)
+        if self._orch._engine.draining.is_set():
+            return  # The chat is ending, and says its own last word.
         if result.outcome == "cancelled":
             self._screen.tell("Cancelled. The session is kept, and /continue takes the turn up again.", "yellow")
         elif result.outcome == "awaiting_approval":
@@ -115,5 +117,7 @@ class Turns:
         elif result.message:
             message = result.message.replace(f"run: orchestrator resume {result.session_id}", "type /continue")
             self._screen.tell(f"{ending_of(result)}: {message}", "red")
-        ceiling = "" if result.max_usd is None else f" · ceiling ${result.max_usd}"
-        self._screen.tell(f"cost {cost_of(result)}{ceiling}")
+        line = f"cost {cost_of(result)}"
+        if ceiling := min(await self.session.ceilings(), key=lambda each: each.left_usd, default=None):
+            line += " · ceiling closed" if ceiling.closed else f" · ${ceiling.left_usd} left of ${ceiling.max_usd}"
+        self._screen.tell(line)

@@ -73,7 +73,8 @@ def _compact(arguments: argparse.Namespace) -> int:
             if arguments.output_format == "json":
                 result = await session.compact()
             else:
-                result = await watched(lambda take: session.compact(on_event=take), Narrator(typed=False))
+                narrator = Narrator(typed=False, interrupted=orch._engine.draining.is_set)
+                result = await watched(lambda take: session.compact(on_event=take), narrator)
             [result] = await settled(orch, [result])
         print_result(result, arguments.output_format)
         return exit_code(result)

@@ -5,8 +5,9 @@ from typing import Any, ClassVar
 
 from markdown_it import MarkdownIt
 from rich.console import Console, ConsoleOptions
-from rich.markdown import CodeBlock, Heading, Markdown
+from rich.markdown import CodeBlock, Heading, Markdown, TableElement
 from rich.syntax import Syntax
+from rich.table import Table
 from rich.text import Text
 
 from orchestrator.cli.output import printable
@@ -32,11 +33,22 @@ class _Heading(Heading):
         yield self.text
 
 
+class _Table(TableElement):
+    """A word too long for its column is folded, not cut."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Any]:
+        for table in super().__rich_console__(console, options):
+            for column in table.columns if isinstance(table, Table) else ():
+                column.overflow = "fold"
+            yield table
+
+
 class _Reply(Markdown):
     elements: ClassVar[dict[str, Any]] = Markdown.elements | {
         "fence": _Code,
         "code_block": _Code,
         "heading_open": _Heading,
+        "table_open": _Table,
     }
 
     def __init__(self, text: str) -> None:
