@@ -1,0 +1,60 @@
+"""A support chat for many tenants, each with a monthly allowance, on as many workers as you like.
+
+    pip install ".[server]" fastapi
+    orchestrator rates sign anthropic:claude-haiku-4-5
+    echo '[{"name": "acme", "token": "'$(openssl rand -hex 32)'", "usd_a_month": "25.00"}]' > tenants.json
+    uvicorn examples.tenant_service:app --workers 2
+
+Clients talk to /agents, which /agents/openapi.json describes. TENANTS_FILE names another file of tenants.
+"""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from fastapi import FastAPI
+
+from orchestrator import Agent, ToolContext, tool
+from orchestrator.server import Caller, Offer, Service, bearer_tokens
+
+ORDERS = {("acme", 7): "Shipped on Tuesday."}
+
+
+@dataclass(frozen=True)
+class Shop:
+    tenant: str
+
+
+@tool
+async def find_order(ctx: ToolContext[Shop], number: int) -> str:
+    """Look an order up."""
+    return ORDERS.get((ctx.deps.tenant, number), "There is no such order.")
+
+
+async def shop_of(tenant: str | None) -> Shop:
+    """A job runs after its request has gone, so it gets its deps from here."""
+    return Shop(tenant or "")
+
+
+support = Agent(
+    "anthropic:claude-haiku-4-5",
+    instructions="Help customers with their orders. Be brief.",
+    tools=[find_order],
+    max_output_tokens=1_000,
+)
+
+tenants = json.loads(Path(os.environ.get("TENANTS_FILE", "tenants.json")).read_bytes())
+callers = {
+    tenant["token"]: Caller(tenant["name"], allowance=tenant["usd_a_month"], deps=Shop(tenant["name"]))
+    for tenant in tenants
+}
+
+service = Service(
+    {"support": Offer(support, max_usd="0.50", description="Answers questions about orders.")},
+    authenticate=bearer_tokens(callers),
+    job_deps=shop_of,
+)
+
+app = FastAPI(lifespan=service.lifespan)
+app.mount("/agents", service)

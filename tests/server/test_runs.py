@@ -1,0 +1,166 @@
+import sqlite3
+from contextlib import closing
+
+import anyio
+import pytest
+
+from orchestrator.server import Limits
+from orchestrator.testing import Cut, Say
+from tests.server.serving import LONG_TEXT, exact, text_of, workers
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_a_run_answers_with_its_result_and_exact_dollars(tmp_path):
+    async with workers(tmp_path, Say("Hi.", input_tokens=1, output_tokens=1)) as (provider, client):
+        session = await client.session()
+        response = await client.send("POST", f"{session}/runs", {"prompt": "Hello."})
+        run = exact(response.text)
+        assert (run["state"], run["result"]["text"]) == ("finished", "Hi.")
+        assert f'"cost_usd":{provider.invoice_usd:f},' in response.text
+        assert response.headers["location"] == f"/agents/runs/{run['id']}"
+        assert await client.get(f"/runs/{run['id']}") == run
+        assert (await client.get(f"{session}/runs"))["runs"] == [run]
+        messages = (await client.get(f"{session}/messages"))["messages"]
+        assert [(each["role"], each["text"]) for each in messages] == [("user", "Hello."), ("assistant", "Hi.")]
+
+
+async def test_text_cannot_forge_an_event(tmp_path):
+    text = "a\n\nid: end\r\nevent: finished\ndata: {}\n\n\0b"
+    async with workers(tmp_path, Say(text, chunks=1)) as (_, client):
+        body = {"prompt": "Hello.", "mode": "stream"}
+        async with client.stream("POST", f"{await client.session()}/runs", body) as stream:
+            events = [event async for event in stream]
+        assert [event.name for event in events] == ["accepted", "started", "text_delta", "replied", "finished"]
+        assert [event.id for event in events] == ["1", "2", "3", "4", "end"]
+        assert text_of(events) == text
+        assert await client.events(events[0].data["run_id"]) == events
+
+
+@pytest.mark.parametrize("worker", [0, 1], ids=["same worker", "another worker"])
+async def test_a_dropped_stream_resumes_with_no_text_lost_or_repeated(tmp_path, gate, worker):
+    async with workers(tmp_path, Say(LONG_TEXT, chunks=30, chunk_seconds=0.01, gate=gate), 2) as (provider, *clients):
+        run_id, seen = await clients[0].leave_in_mid_reply(await clients[0].session())
+        client = clients[worker]
+        assert (await client.get(f"/runs/{run_id}"))["state"] == "running"
+        async with client.stream("GET", f"/runs/{run_id}/events", after=seen[-1].id) as rest:
+            gate.set()
+            seen += [event async for event in rest]
+        assert text_of(seen) == LONG_TEXT
+        assert [event.id for event in seen] == [*map(str, range(1, len(seen))), "end"]
+        assert seen[-1].data["result"]["cost_usd"] == provider.invoice_usd
+        again = await client.send("GET", f"/runs/{run_id}/events", headers={"Last-Event-ID": "end"})
+        assert again.status_code == 204
+
+
+async def test_another_worker_sees_the_session_busy_and_cancels_its_run(tmp_path, gate):
+    async with workers(tmp_path, Say(LONG_TEXT, gate=gate), 2) as (provider, first, second):
+        session = await first.session()
+        run_id, _ = await first.leave_in_mid_reply(session)
+        for client in (first, second):
+            assert await client.refusal("POST", f"{session}/runs", {"prompt": "Too."}) == (409, "session_busy")
+        assert await second.refusal("DELETE", session) == (409, "session_busy")
+        assert [run["id"] for run in (await second.get(f"{session}/runs"))["runs"]] == [run_id]
+        await second.post(f"/runs/{run_id}/cancel")
+        assert (await second.events(run_id))[-1].data["result"]["outcome"] == "cancelled"
+        gate.set()
+        spending = await second.settled_cost()
+        assert (spending["cost"]["cost_usd"], spending["allowance"]["closed"]) == (provider.invoice_usd, None)
+
+
+async def test_cancelling_a_run_leaves_its_forks_and_later_runs_alone(tmp_path, gate):
+    async with workers(tmp_path, Say(LONG_TEXT, gate=gate)) as (_, client):
+        session = await client.session()
+        fork = "/sessions/" + (await client.post(f"{session}/forks"))["id"]
+        first, _ = await client.leave_in_mid_reply(session)
+        forked, _ = await client.leave_in_mid_reply(fork)
+        await client.post(f"/runs/{first}/cancel")
+        await client.events(first)
+        later, _ = await client.leave_in_mid_reply(session)
+        await client.post(f"/runs/{first}/cancel")
+        gate.set()
+        outcomes = [(await client.events(run))[-1].data["result"]["outcome"] for run in (first, forked, later)]
+        assert outcomes == ["cancelled", "completed", "completed"]
+
+
+@pytest.mark.parametrize("mode", ["stream", "wait"])
+async def test_a_client_may_ask_that_its_leaving_cancels_and_the_cost_is_still_booked(tmp_path, gate, mode):
+    async with workers(tmp_path, Say(LONG_TEXT, gate=gate)) as (provider, client):
+        session = await client.session()
+        body = {"prompt": "Hello.", "mode": mode, "cancel_on_disconnect": True}
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(client.send, "POST", f"{session}/runs", body)
+            await provider.await_requests(1)
+            tasks.cancel_scope.cancel()
+        (run,) = (await client.get(f"{session}/runs"))["runs"]
+        assert (await client.events(run["id"]))[-1].data["result"]["outcome"] == "cancelled"
+        gate.set()
+        assert (await client.settled_cost())["cost"]["cost_usd"] == provider.invoice_usd > 0
+
+
+async def test_a_run_repeated_with_its_key_is_paid_for_once(tmp_path):
+    async with workers(tmp_path, Say("Hi.", delay_seconds=0.1), 2) as (provider, *clients):
+        session, runs = await clients[0].session(), []
+
+        async def run(client):
+            runs.append(await client.post(f"{session}/runs", prompt="Hello.", key="message-1"))
+
+        async with anyio.create_task_group() as tasks:
+            for client in clients * 3:
+                tasks.start_soon(run, client)
+        await run(clients[1])
+        assert len(provider.requests) == 1
+        assert runs == [runs[0]] * 7
+        assert runs[0]["result"]["text"] == "Hi."
+
+
+async def test_events_past_the_size_limit_are_announced_as_a_gap(tmp_path, gate):
+    script = Say(LONG_TEXT, chunks=30, gate=gate)
+    async with workers(tmp_path, script, 2, limits=Limits(event_bytes=300)) as (_, first, second):
+        run_id, _ = await first.leave_in_mid_reply(await first.session())
+        gate.set()
+        await second.once(f"/runs/{run_id}", lambda run: run["state"] == "finished")
+        for client in (first, second):
+            gap, following, *rest = await client.events(run_id)
+            assert (gap.name, gap.data["first_missing"]) == ("gap", 1)
+            assert gap.data["last_missing"] == int(gap.id) == int(following.id) - 1
+            assert rest[-1].data["result"]["text"] == LONG_TEXT
+
+
+async def test_events_expire_and_the_result_stays(tmp_path):
+    async with workers(tmp_path, "Hi.", limits=Limits(event_seconds=0.1)) as (_, client):
+        run = await client.post(f"{await client.session()}/runs", prompt="Hello.")
+        with closing(sqlite3.connect(tmp_path / "record.db")) as record, anyio.fail_after(30):
+            while record.execute("SELECT 1 FROM run_events").fetchall():
+                await anyio.sleep(0.02)
+        gap, finished = await client.events(run["id"])
+        assert (gap.name, finished.data["result"]) == ("gap", run["result"])
+
+
+async def test_shutting_down_books_what_is_in_flight_and_another_worker_has_the_result(tmp_path, gate):
+    async with workers(tmp_path, Say(LONG_TEXT, gate=gate), 2) as (provider, first, second):
+        run_id, seen = await first.leave_in_mid_reply(await first.session())
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(first.stop)
+            await first.service.orchestrator._engine.draining.wait()
+            gate.set()
+        assert text_of(seen + await second.events(run_id, seen[-1].id)) == LONG_TEXT
+        assert (await second.get("/cost"))["cost"]["cost_usd"] == provider.invoice_usd
+
+
+async def test_a_draining_worker_takes_no_work_and_still_answers_questions(tmp_path):
+    async with workers(tmp_path, "Hi.") as (_, client):
+        session = await client.session()
+        await client.service.orchestrator.drain()
+        assert await client.refusal("GET", "/health") == (503, "shutting_down")
+        assert await client.refusal("POST", f"{session}/runs", {"prompt": "Hello."}) == (503, "shutting_down")
+        assert (await client.get(session))["state"] == "new"
+
+
+async def test_a_loss_closes_one_callers_allowance_and_no_other(tmp_path):
+    async with workers(tmp_path, [Cut("Half"), "Hi."]) as (_, ada):
+        result = (await ada.post(f"{await ada.session()}/runs", prompt="Hello."))["result"]
+        assert (result["outcome"], result["cost_usd"]) == ("cost_unknown", None)
+        assert (await ada.get("/cost"))["allowance"]["closed"] == "billing_evidence_missing"
+        bob = ada.calling_as("bob")
+        assert (await bob.post(f"{await bob.session()}/runs", prompt="Hello."))["result"]["outcome"] == "completed"
