@@ -1,40 +1,32 @@
-"""Connections: proxies, certificates, and which idle ones are kept.
-
-Each slot is a transport of one connection, because httpx2's own pool scans all its connections on every request.
-"""
+"""Connections: proxies, certificates, and which idle ones are kept."""
 
 import ssl
 import sys
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from time import monotonic
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import anyio
-import httpx2
 
 from actors.errors import UsageError
+from orchestrator.providers.direct import DirectSlot
 from orchestrator.providers.routes import is_loopback
+from orchestrator.providers.slot import Slot
 
 # Under the 5 s after which many servers hang up: a close that crosses a request can't be told from a lost request.
 IDLE_SECONDS = 4.0
-
-_ONE_CONNECTION = httpx2.Limits(max_connections=1, keepalive_expiry=None)
-
-Slot = httpx2.AsyncHTTPTransport
 
 
 @dataclass(slots=True, eq=False)
 class Destination:
     """How to reach one endpoint, and its idle slots, oldest first, each with the time of its last use."""
 
-    tls: ssl.SSLContext
-    proxy: httpx2.Proxy | None
+    new_slot: Callable[[], Slot]
     idle: deque[tuple[float, Slot]] = field(default_factory=deque)
-
-    def new_slot(self) -> Slot:
-        return Slot(verify=self.tls, limits=_ONE_CONNECTION, proxy=self.proxy)
 
 
 class Connections:
@@ -48,14 +40,7 @@ class Connections:
 
     def destination(self, endpoint: str, keep_alive: bool | None) -> Destination:
         if (endpoint, keep_alive) not in self._destinations:
-            # Plain HTTP never uses its context, and loading the certificates takes 25 ms.
-            tls = self._trusting() if endpoint.startswith("https:") else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-            try:
-                destination = Destination(tls, self._proxy(endpoint))
-                destination.new_slot()
-            except ImportError:
-                raise UsageError("A SOCKS proxy is set, which needs a package. Run: pip install socksio") from None
-            self._destinations[endpoint, keep_alive] = destination
+            self._destinations[endpoint, keep_alive] = Destination(self._slots(endpoint))
         return self._destinations[endpoint, keep_alive]
 
     async def take(self, destination: Destination) -> Slot:
@@ -90,28 +75,27 @@ class Connections:
 
     def _trusting(self) -> ssl.SSLContext:
         if self._tls is None:
+            import httpx2  # Slow to import, and a local server needs none of it.
+
             try:
                 self._tls = httpx2.create_ssl_context()
             except OSError as error:
                 raise UsageError(
                     f"The trusted certificates can't be loaded ({error}). Check SSL_CERT_FILE and SSL_CERT_DIR."
                 ) from None
+            self._tls.set_alpn_protocols(["http/1.1"])
         return self._tls
 
-    def _proxy(self, endpoint: str) -> httpx2.Proxy | None:
+    def _slots(self, endpoint: str) -> Callable[[], Slot]:
         parts, proxies = urlsplit(endpoint), getproxies()
-        url = (proxies.get(parts.scheme) or proxies.get("all") or "").strip()
+        proxy = (proxies.get(parts.scheme) or proxies.get("all") or "").strip()
         # A proxy's loopback is not ours.
-        if not url or is_loopback(endpoint) or proxy_bypass(parts.netloc):
-            return None
-        tls = self._trusting() if url.lower().startswith("https:") else None
-        try:
-            return httpx2.Proxy(url if "://" in url else f"http://{url}", ssl_context=tls)
-        except (ValueError, httpx2.InvalidURL):
-            raise UsageError(
-                f"The proxy in {parts.scheme.upper()}_PROXY or ALL_PROXY is not a valid URL. "
-                "Write it like http://proxy.example.com:3128."
-            ) from None
+        if proxy and not is_loopback(endpoint) and not proxy_bypass(parts.netloc):
+            from orchestrator.providers.proxied import proxied_slots
+
+            return proxied_slots(proxy, f"{parts.scheme.upper()}_PROXY", self._trusting())
+        tls = self._trusting() if parts.scheme == "https" else None
+        return partial(DirectSlot, parts.hostname or "", parts.port or (443 if tls else 80), tls)
 
 
 def _descriptor_limit() -> int:

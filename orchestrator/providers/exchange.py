@@ -3,17 +3,15 @@
 import errno
 import os
 import ssl
-from collections.abc import AsyncIterable, Iterator
-from typing import Any, cast
+from collections.abc import Iterator
 
 import anyio
-import httpx2
 
 from actors.dispatch.endings import Ending, Failure, NeverSent
 from actors.ports import Progress, Route
-from orchestrator.providers.connections import Slot
 from orchestrator.providers.decoders.decoder import Decoder
 from orchestrator.providers.failures import refusal, scrub
+from orchestrator.providers.slot import Post, ProxyRefused, Slot
 
 CONNECT_SECONDS = 30.0
 # Reading a body to its end keeps the connection, but a server that goes quiet after its last event isn't waited for.
@@ -25,11 +23,11 @@ _NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 
 
 class Exchange:
-    """One cancel scope serves as the connect timeout, the request's deadline and the wait after the last event."""
+    """A slot's `Listener`. One cancel scope is the connect timeout, the deadline and the wait after the last event."""
 
     def __init__(self, route: Route, key: str, decoder: Decoder, progress: Progress, timeout_seconds: float) -> None:
         self.read_to_end = False
-        self.server = ""
+        self.headers: dict[str, str] = {}
         self._route = route
         self._key = key
         self._decoder = decoder
@@ -38,83 +36,66 @@ class Exchange:
         now = anyio.current_time()
         self._deadline = now + timeout_seconds
         self._scope = anyio.CancelScope(deadline=min(self._deadline, now + CONNECT_SECONDS))
-        self._sent = False
+        self._sent = self._answering = self._lingering = False
+        self._status = 0
         self._reporting = False  # What `progress` raises is the caller's own, and no fault of the wire.
         self._request_id = ""
         self._error_body = bytearray()
 
-    async def run(self, slot: Slot, url: httpx2.URL, headers: list[tuple[bytes, bytes]], body: bytes) -> Ending:
-        request = httpx2.Request(
-            "POST",
-            url,
-            headers=[*headers, (b"content-length", b"%d" % len(body))],
-            stream=httpx2.ByteStream(body),
-            extensions={"trace": self._trace},
-        )
-        response = error = None
+    async def run(self, slot: Slot, post: Post, body: bytes) -> Ending:
+        error = None
         try:
             with self._scope:
-                response = await slot.handle_async_request(request)
-                try:
-                    await self._read(response)
-                finally:
-                    await response.aclose()
+                await slot.post(post, body, self)
+                self.read_to_end = True
         except Exception as raised:
             if self._reporting:
                 raise
             error = raised
         if not self._sent:
             return NeverSent(self._unreachable(error))
-        if response is not None and not response.is_success:
-            status, said = response.status_code, bytes(self._error_body)
-            return refusal(self._route.protocol, status, response.headers, said, self._request_id)
+        if self._status >= 300:
+            return refusal(self._route.protocol, self._status, self.headers, bytes(self._error_body), self._request_id)
         text, ending = self._decoder.finish(None if self.read_to_end else self._interruption(error), self._request_id)
         if text:
             self._progress.text(text)
         return ending
 
-    async def _trace(self, step: str, details: dict[str, Any]) -> None:
-        if step == "http11.send_request_headers.started" and details["request"].method != b"CONNECT":
-            await anyio.lowlevel.checkpoint_if_cancelled()
-            self._reporting = True
-            self._progress.sending()
-            self._reporting = False
-            self._sent = True
-            self._scope.deadline = self._deadline
+    async def sending(self) -> None:
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        self._reporting = True
+        self._progress.sending()
+        self._reporting = False
+        self._sent = True
+        self._scope.deadline = self._deadline
 
-    async def _read(self, response: httpx2.Response) -> None:
-        headers = response.headers
-        self.server = headers.get("server", "")
+    def responding(self, status: int, headers: dict[str, str]) -> None:
+        self._status, self.headers = status, headers
         self._request_id = scrub(headers.get("request-id") or headers.get("x-request-id") or "", self._key)
-        chunks = cast(AsyncIterable[bytes], response.stream)
-        # Both readers stop by cancelling, which unwinds httpx2's nested generators. A `break` would strand them.
-        await (self._read_reply(chunks) if response.is_success else self._read_error(chunks))
-        self.read_to_end = True
+        if status >= 300:
+            self._scope.deadline = min(self._deadline, anyio.current_time() + MAX_ERROR_SECONDS)
 
-    async def _read_reply(self, chunks: AsyncIterable[bytes]) -> None:
-        decoder, progress = self._decoder, self._progress
-        answering = lingering = False
-        async for chunk in chunks:
-            self._reporting = True
-            if not answering:
-                answering = True
-                progress.answering(self._request_id)
-            if text := decoder.feed(chunk):
-                progress.text(text)
-            self._reporting = False
-            if decoder.concluded:
-                if decoder.malformed:
-                    self._scope.cancel()
-                elif not lingering:
-                    lingering = True
-                    self._scope.deadline = min(self._deadline, anyio.current_time() + LINGER_SECONDS)
-
-    async def _read_error(self, chunks: AsyncIterable[bytes]) -> None:
-        self._scope.deadline = min(self._deadline, anyio.current_time() + MAX_ERROR_SECONDS)
-        async for chunk in chunks:
+    def received(self, chunk: bytes) -> None:
+        """It stops the reading by cancelling, which also unwinds httpx2's nested generators."""
+        if self._status >= 300:
             self._error_body += chunk
             if len(self._error_body) > MAX_ERROR_BYTES:
                 self._scope.cancel()
+            return
+        decoder = self._decoder
+        self._reporting = True
+        if not self._answering:
+            self._answering = True
+            self._progress.answering(self._request_id)
+        if text := decoder.feed(chunk):
+            self._progress.text(text)
+        self._reporting = False
+        if decoder.concluded:
+            if decoder.malformed:
+                self._scope.cancel()
+            elif not self._lingering:
+                self._lingering = True
+                self._scope.deadline = min(self._deadline, anyio.current_time() + LINGER_SECONDS)
 
     def _interruption(self, error: Exception | None) -> Failure:
         endpoint = self._route.endpoint
@@ -137,7 +118,7 @@ class Exchange:
         if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes):
             advice = "If its certificate is from a private authority, point SSL_CERT_FILE at that authority's."
             return Failure("connection_failed", f"{lead} ({_reason(error)}). {advice}")
-        if isinstance(error, httpx2.ProxyError):
+        if isinstance(error, ProxyRefused):
             message = f"{lead}: the proxy answered {error}. Check HTTPS_PROXY and NO_PROXY."
             return Failure("connection_failed", message, transient=not str(error).startswith("4"))
         return Failure("connection_failed", f"{lead} ({_reason(error)}). {advice}", transient=True)

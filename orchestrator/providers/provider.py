@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from urllib.parse import urlsplit
 
-import httpx2
-
 from actors.dispatch.endings import Ending, Metered, NeverSent, Rejected
 from actors.messages import Message, ToolSpec
 from actors.ports import Progress, Request, Route
@@ -16,6 +14,7 @@ from orchestrator.providers.exchange import Exchange
 from orchestrator.providers.failures import scrub
 from orchestrator.providers.presets import PRESETS
 from orchestrator.providers.protocols import DECODERS, ENCODERS
+from orchestrator.providers.slot import Post
 from orchestrator.settings import ModelSettings
 
 _RUNS_OWN_TOOLS = re.compile(r":online\b|-search-(preview|api)|deep-research|^(groq/)?compound|^(perplexity/)?sonar")
@@ -34,9 +33,7 @@ class HttpProvider:
         )
         self._connections = connections
         self._destination = connections.destination(route.endpoint, self._keep_alive)
-        self._url = httpx2.URL(route.endpoint + PRESETS[route.provider].prefix + self._encoder.path)
         headers = {
-            "host": self._url.netloc.decode(),
             "user-agent": "actor-orchestrator",
             "content-type": "application/json",
             "accept": "text/event-stream, application/json",
@@ -44,7 +41,7 @@ class HttpProvider:
             **({"connection": "close"} if self._keep_alive is False else {}),
             **self._encoder.headers(key),
         }
-        self._headers = [(name.encode(), value.encode()) for name, value in headers.items()]
+        self._post = Post.to(route.endpoint + PRESETS[route.provider].prefix + self._encoder.path, headers)
 
     def encode_head(self, system: str, tools: Sequence[ToolSpec], *, cache: bool) -> bytes:
         return self._encoder.head(system, tools, cache)
@@ -59,7 +56,7 @@ class HttpProvider:
         exchange = Exchange(self.route, self._key, decoder, progress, self._timeout_seconds)
         slot = await self._connections.take(self._destination)
         try:
-            ending = await exchange.run(slot, self._url, self._headers, body)
+            ending = await exchange.run(slot, self._post, body)
         finally:
             await self._connections.release(self._destination, slot, reusable=self._is_reusable(exchange))
         if isinstance(ending, NeverSent) and ending.failure.kind == "no_file_descriptors":
@@ -70,7 +67,8 @@ class HttpProvider:
 
     def _is_reusable(self, exchange: Exchange) -> bool:
         # llama.cpp offers keep-alive, then closes after a stream. A request that crossed that close would be lost.
-        keep = not exchange.server.startswith("llama.cpp") if self._keep_alive is None else self._keep_alive
+        is_llama_cpp = exchange.headers.get("server", "").startswith("llama.cpp")
+        keep = not is_llama_cpp if self._keep_alive is None else self._keep_alive
         return keep and exchange.read_to_end
 
     def _learn(self, ending: Rejected, used: Encoder) -> Rejected:

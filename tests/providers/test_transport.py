@@ -296,3 +296,88 @@ async def test_no_proxy_is_honoured_and_a_bad_proxy_is_named(providers, monkeypa
     with pytest.raises(UsageError, match="HTTP_PROXY") as caught:
         providers.connect("ollama:m", "http://outside.test", ModelSettings())
     assert "password" not in str(caught.value)
+
+
+BODY = TEXT + END
+SIZED = b"HTTP/1.1 200 X\r\ncontent-length: %d\r\n\r\n" % len(BODY)
+
+
+@pytest.fixture(params=["plain", "tls", "tunnel"])
+def url(request, server, monkeypatch, tmp_path):
+    """The server, reached in each of the three ways."""
+    if request.param == "tunnel":
+        request.getfixturevalue("proxy")
+        return "https://provider.test"
+    if request.param == "plain":
+        return server.url
+    server.tls, trusted = certificate(tmp_path, "localhost")
+    monkeypatch.setenv("SSL_CERT_FILE", trusted)
+    return f"https://localhost:{server.port}"
+
+
+@pytest.mark.parametrize(
+    ("script", "connections"),
+    [
+        pytest.param([SIZED, BODY], 1, id="sized"),
+        pytest.param([bytes([byte]) for byte in b"".join(WHOLE)], 1, id="a byte at a time"),
+        pytest.param([b"HTTP/1.1 103 X\r\nserver: llama.cpp\r\n\r\n", *WHOLE], 1, id="provisional first"),
+        pytest.param([head(), b"%x;a=b\r\n%b\r\n0\r\nx: y\r\n\r\n" % (len(BODY), BODY)], 1, id="extension, trailer"),
+        pytest.param([SIZED.replace(b"\r", b""), BODY], 1, id="bare line feeds"),
+        pytest.param(response(BODY, content_length=3), 1, id="chunked outranks a length"),
+        pytest.param([b"HTTP/1.0 200 X\r\n\r\n", BODY, HANG_UP], 2, id="ended by closing"),
+        pytest.param(response(BODY, connection="close"), 2, id="about to close"),
+    ],
+)
+async def test_each_framing_is_read_and_only_a_clean_connection_is_reused(server, url, ask, script, connections):
+    server.scripts = [script]
+    assert [(await ask(url=url)).reply.text for _ in range(2)] == ["Hello", "Hello"]
+    assert server.connections == connections
+
+
+@pytest.mark.parametrize("extra", [b"junk", head(), b"".join(error(408, "Idle"))])
+async def test_bytes_after_a_response_never_answer_the_next_request(server, ask, extra):
+    server.scripts = [[b"".join(WHOLE) + extra]]
+    assert [type(await ask()) for _ in range(2)] == [Metered, Metered]
+    assert server.connections == 2
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        [HANG_UP],
+        [SIZED, TEXT, HANG_UP],
+        [head(), chunk(TEXT), HANG_UP],
+        [head(), chunk(TEXT) + b"zz\r\n", STALL],
+        [b"HTTP/1.1 101 X\r\nconnection: upgrade\r\nupgrade: h2c\r\n\r\n", HANG_UP],
+        [b"HTTP/1.1 200 X\r\nx: ", b"y" * 2**19, STALL],
+    ],
+)
+async def test_a_broken_response_is_lost_however_the_server_is_reached(server, url, ask, script):
+    server.scripts = [script, WHOLE]
+    assert isinstance(await ask(url=url), Lost)
+    assert isinstance(await ask(url=url), Metered)
+    assert sum(line.startswith("POST") for line, _, _ in server.requests) == 2
+
+
+async def test_a_stale_connection_is_replaced_however_the_server_is_reached(server, url, ask):
+    server.scripts = [[*WHOLE, HANG_UP]]
+    await ask(url=url)
+    assert await disconnected(server)
+    assert isinstance(await ask(url=url), Metered)
+
+
+async def test_a_withdrawn_request_writes_nothing_however_the_server_is_reached(server, url, ask):
+    await ask(url=url)
+    watcher = Watcher()
+    watcher.sending = lambda: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        await ask(url=url, watcher=watcher)
+    assert await disconnected(server)
+    assert sum(line.startswith("POST") for line, _, _ in server.requests) == 1
+
+
+async def test_a_certificate_for_another_host_was_never_sent(server, ask, monkeypatch, tmp_path):
+    server.tls, trusted = certificate(tmp_path, "other.test")
+    monkeypatch.setenv("SSL_CERT_FILE", trusted)
+    ending = await ask(url=f"https://localhost:{server.port}")
+    assert (type(ending), ending.failure.transient, server.requests) == (NeverSent, False, [])

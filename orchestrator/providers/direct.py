@@ -1,0 +1,142 @@
+"""HTTP/1.1 straight to the server: anyio's sockets and TLS, and llhttp's parser.
+
+A general client's work on each chunk was over half of a turn's CPU. Proxies stay with httpx2.
+"""
+
+import select
+import socket
+import ssl
+from contextlib import suppress
+
+import anyio
+import httptools
+from anyio.abc import ByteStream, SocketAttribute
+from anyio.streams.tls import TLSStream
+
+from orchestrator.providers.slot import Listener, Post
+
+# Headers, trailers and chunk sizes: all that comes between two pieces of a body.
+MAX_FRAMING_BYTES = 128 * 1024
+
+
+class BadResponse(Exception):
+    """What came is not one whole HTTP response."""
+
+
+class DirectSlot:
+    __slots__ = ("_host", "_port", "_socket", "_stream", "_tls")
+    _socket: socket.socket
+
+    def __init__(self, host: str, port: int, tls: ssl.SSLContext | None) -> None:
+        self._host = host
+        self._port = port
+        self._tls = tls
+        self._stream: ByteStream | None = None
+
+    async def post(self, post: Post, body: bytes, listener: Listener) -> None:
+        if self._stream and _has_hung_up(self._socket.fileno()):
+            await self.aclose()
+        response = _Response(listener)
+        try:
+            stream = self._stream or await self._connect()
+            await listener.sending()
+            # A server may refuse a request before it has read it all, and its answer is still worth reading.
+            with suppress(anyio.BrokenResourceError, ssl.SSLError):
+                await stream.send(b"%bcontent-length: %d\r\n\r\n%b" % (post.head, len(body), body))
+            try:
+                while not response.is_whole:
+                    response.feed(await stream.receive())
+            except anyio.EndOfStream:
+                response.hang_up()
+        finally:
+            response.close()
+            if not response.keeps_connection:
+                await self.aclose()
+
+    async def aclose(self) -> None:
+        stream, self._stream = self._stream, None
+        if stream:
+            with anyio.CancelScope(shield=True):
+                await stream.aclose()
+
+    async def _connect(self) -> ByteStream:
+        self._stream = await anyio.connect_tcp(self._host, self._port)
+        self._socket = self._stream.extra(SocketAttribute.raw_socket)
+        if self._tls:
+            # Few servers end TLS with its closing handshake. A cut shows in HTTP's framing, or the protocol's own.
+            self._stream = await TLSStream.wrap(
+                self._stream, hostname=self._host.removesuffix("."), ssl_context=self._tls, standard_compatible=False
+            )
+        return self._stream
+
+
+def _has_hung_up(descriptor: int) -> bool:
+    """An idle connection has something to read only if the server has closed it, or is about to."""
+    if descriptor < 0:
+        return True
+    poller = select.poll()
+    poller.register(descriptor, select.POLLIN)
+    return bool(poller.poll(0))
+
+
+class _Response:
+    """The parser calls the `on_` methods. The listener is called outside them, so its errors pass unchanged."""
+
+    def __init__(self, listener: Listener) -> None:
+        self.is_whole = self.keeps_connection = False
+        self._listener = listener
+        self._status = 0
+        self._announced = False
+        self._headers: dict[str, str] = {}
+        self._pieces: list[bytes] = []
+        self._framing_bytes = 0
+        self.on_body = self._pieces.append
+        self._parser = httptools.HttpResponseParser(self)
+        # Slips of small servers that other clients forgive. They endanger only a proxy, which would pass them on.
+        self._parser.set_dangerous_leniencies(
+            lenient_chunked_length=True, lenient_optional_cr_before_lf=True, lenient_spaces_after_chunk_size=True
+        )
+
+    def feed(self, data: bytes) -> None:
+        fault = None
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            fault, self.keeps_connection = f"the response is not valid HTTP: {error}", False
+        if self._status and not self._announced:
+            self._announced = True
+            self._listener.responding(self._status, self._headers)
+        if self._pieces:
+            chunk, self._framing_bytes = b"".join(self._pieces), 0
+            self._pieces.clear()
+            self._listener.received(chunk)
+        else:
+            self._framing_bytes += len(data)
+            if self._framing_bytes > MAX_FRAMING_BYTES:
+                fault = f"the response's headers passed {MAX_FRAMING_BYTES // 1024} KiB"
+        if fault and not self.is_whole:
+            raise BadResponse(fault)
+
+    def hang_up(self) -> None:
+        """Only a body of no stated length ends this way."""
+        if not self._status or "content-length" in self._headers or "transfer-encoding" in self._headers:
+            raise BadResponse("the server hung up")
+
+    def close(self) -> None:
+        del self._parser  # It refers back to this object, and a cycle would keep the reply until the collector ran.
+
+    def on_message_begin(self) -> None:
+        if self.is_whole:
+            raise BadResponse("a second response came unasked")
+        self._headers = {}
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers[name.decode("latin-1").lower()] = value.decode("latin-1").strip()
+
+    def on_headers_complete(self) -> None:
+        if (status := self._parser.get_status_code()) >= 200:  # A lower one is provisional, and another follows.
+            self._status = status
+
+    def on_message_complete(self) -> None:
+        if self._status:
+            self.is_whole, self.keeps_connection = True, self._parser.should_keep_alive()

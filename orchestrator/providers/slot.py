@@ -1,0 +1,47 @@
+"""What an exchange needs from a connection, whether it is direct or through a proxy."""
+
+from dataclasses import dataclass
+from typing import Protocol, Self
+from urllib.parse import urlsplit
+
+
+@dataclass(frozen=True, slots=True)
+class Post:
+    """A request but for its body. `head` is its first line and `headers` as they are written to the server itself."""
+
+    url: str
+    headers: tuple[tuple[str, str], ...]
+    head: bytes
+
+    @classmethod
+    def to(cls, url: str, headers: dict[str, str]) -> Self:
+        """The URL is already quoted, and the only header from outside is the key, which has been checked."""
+        parts = urlsplit(url)
+        fields = (("host", parts.netloc), *headers.items())
+        target = f"{parts.path}?{parts.query}" if parts.query else parts.path
+        lines = [f"POST {target} HTTP/1.1", *(f"{name}: {value}" for name, value in fields), ""]
+        return cls(url, fields, "\r\n".join(lines).encode("ascii"))
+
+
+class ProxyRefused(Exception):
+    """The proxy opened no tunnel. The message is its answer."""
+
+
+class Listener(Protocol):
+    async def sending(self) -> None:
+        """Comes after the connection, the tunnel and TLS, just before the first byte. If it raises, none is written."""
+
+    def responding(self, status: int, headers: dict[str, str]) -> None:
+        """The names are in lower case."""
+
+    def received(self, chunk: bytes) -> None:
+        """A piece of the body."""
+
+
+class Slot(Protocol):
+    """At most one connection, made when it is first needed and again if the server has closed it meanwhile."""
+
+    async def post(self, post: Post, body: bytes, listener: Listener) -> None:
+        """Returns only if the response came whole. Nothing is ever sent twice."""
+
+    async def aclose(self) -> None: ...

@@ -1,0 +1,52 @@
+import json
+import os
+import subprocess
+import sys
+from decimal import Decimal
+
+import pytest
+
+from orchestrator.providers.routes import resolve_route
+from orchestrator.testing import Call, Say, SimulatedProvider
+from orchestrator.testing.offline import sign_simulated_card
+
+MODEL, AGENTS, DESCRIPTORS = "anthropic:claude-sonnet-4-5", 100, 48
+PROGRAM = f"""
+import json, resource, sys
+import anyio
+from orchestrator import Agent, Orchestrator, Retry
+
+async def look(number: int) -> str:
+    "Look a number up."
+    return "found"
+
+async def main():
+    agent = Agent({MODEL!r}, base_url=sys.argv[2], tools=[look], retry=Retry(attempts=1))
+    async with Orchestrator(max_in_flight=10_000) as orch:
+        session = await orch.start(agent, max_usd="1000")
+        results = await session.fan_out(["Go."] * {AGENTS})
+        cost = await session.cost()
+    print(json.dumps([sorted({{(each.outcome, each.text) for each in results}}), cost.status, str(cost.usd)]))
+
+resource.setrlimit(resource.RLIMIT_NOFILE, ({DESCRIPTORS}, {DESCRIPTORS}))
+anyio.run(main, backend=sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_running_out_of_descriptors_makes_requests_wait_and_loses_none(tmp_path, anyio_backend, host):
+    def script(request):
+        if b"found" in request.body:
+            return "Done."
+        return Say(calls=[Call("look", number=1)], delay_seconds=0.05)
+
+    with SimulatedProvider(script) as provider:
+        url = provider.base_url(MODEL).replace("127.0.0.1", host)
+        sign_simulated_card(tmp_path / "home", resolve_route(MODEL, url), provider)
+        command = [sys.executable, "-c", PROGRAM, anyio_backend, url]
+        ran = subprocess.run(command, env=os.environ | provider.environment(), capture_output=True, text=True)
+    assert (ran.returncode, ran.stderr) == (0, "")
+    outcomes, status, usd = json.loads(ran.stdout)
+    assert (outcomes, status) == ([["completed", "Done."]], "known")
+    assert (Decimal(usd), len(provider.requests)) == (provider.invoice_usd, 2 * AGENTS)
+    assert 1 < provider.peak_in_flight < DESCRIPTORS
