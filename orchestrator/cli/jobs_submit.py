@@ -10,7 +10,7 @@ from functools import partial
 from itertools import chain, islice
 from typing import cast
 
-from actors.errors import UsageError
+from actors.errors import NoVerifiedCard, UsageError
 from actors.messages import TIERS, clean_text
 from orchestrator.cli.arguments import (
     add_agent_arguments,
@@ -19,8 +19,9 @@ from orchestrator.cli.arguments import (
     read_prompt,
     recipe_from,
 )
+from orchestrator.cli.failures import say_failure
 from orchestrator.cli.output import add_output_format, note, say, say_json
-from orchestrator.cli.running import find_id, run_with_orchestrator
+from orchestrator.cli.running import EXIT_CODES, find_id, run_with_orchestrator
 from orchestrator.jobs import intake, rows
 from orchestrator.jobs.job import Submission
 from orchestrator.jobs.jobs import JOB_CONCURRENCY
@@ -92,7 +93,12 @@ def _submit(arguments: argparse.Namespace) -> int:
             )
         return _report(submission, arguments.output_format)
 
-    return run_with_orchestrator(submit)
+    try:
+        return run_with_orchestrator(submit)
+    except NoVerifiedCard as error:
+        note(f"error: {error}")
+        say_failure(arguments.output_format, "cost_unknown", "no_verified_rate_card", str(error))
+        return EXIT_CODES["cost_unknown"]
 
 
 def _carry_on(arguments: argparse.Namespace) -> int:

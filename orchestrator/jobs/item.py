@@ -11,8 +11,8 @@ import orjson
 from actors.codec import Decoder
 from orchestrator.agent import Agent
 from orchestrator.engine import Engine
-from orchestrator.events import Event, Retrying
-from orchestrator.jobs.agents import PATIENT
+from orchestrator.events import Event, Replied, Retrying
+from orchestrator.jobs import agents
 from orchestrator.jobs.intake import session_key
 from orchestrator.jobs.queue import MAX_CRASHES, Claim, Ending
 from orchestrator.jobs.spec import Spec
@@ -53,13 +53,15 @@ async def run_item(
     if claim.crashes >= MAX_CRASHES:
         message = f"{claim.crashes} workers died while they ran this item. Fix the cause, then submit it again."
         return await _failed(session, "worker_crashed", message)
-    retries = 0
+    in_outage = False
 
     def hear(event: Event) -> None:
-        nonlocal retries
+        nonlocal in_outage
         if isinstance(event, Retrying):
-            retries += 1
+            in_outage = True
             on_retry(event)
+        elif isinstance(event, Replied):
+            in_outage = False
 
     # An item that an earlier job began has its prompt in the history that it goes on from.
     prompt = None if begun else claim.prompt
@@ -67,7 +69,12 @@ async def run_item(
     result = await session.run(prompt, deps=deps, images=images, trust=work.spec.trust, once=True, on_event=hear)
     if result.outcome == "failed" and result.reason in _FAULTS_OF_THE_WORKER:
         raise Trouble(result.message)
-    if result.outcome == "failed" and retries and work.agent.retry is PATIENT and claim.setbacks < MAX_SETBACKS:
+    if (
+        result.outcome == "failed"
+        and in_outage
+        and work.agent.retry is agents.PATIENT
+        and claim.setbacks < MAX_SETBACKS
+    ):
         return Ending(setback=True)
     if result.outcome == "cost_unknown":
         return await _under_unknown_cost(session, result)
@@ -75,6 +82,11 @@ async def run_item(
         return Ending(dry_at_microusd=room_microusd(await engine.statement(work.seat.row.tree, work.seat.row.id)))
     if result.reason == "shutting_down":
         return Ending()
+    if result.approvals:  # A run's own message says to resume it, which a worker does.
+        waiting = result.approvals[0]
+        result = replace(
+            result, message=f"{waiting.tool} needs approval. Run: orchestrator approvals approve {waiting.id}"
+        )
     try:
         return Ending(result.outcome, _stored(result), tuple(approval.id for approval in result.approvals))
     except TypeError as error:

@@ -1,13 +1,14 @@
 """`orch.jobs`: submitting jobs, following them, and working on them."""
 
 from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from actors.errors import RecordError, UsageError
+from actors.errors import RecordError, UnverifiedRecord, UsageError
 from actors.messages import TIERS, Tier
 from actors.money import Dollars
 from orchestrator.agent import Agent, check_count
@@ -18,7 +19,7 @@ from orchestrator.jobs.item import decode_result
 from orchestrator.jobs.job import Item, Job, Submission
 from orchestrator.jobs.rows import JobRow
 from orchestrator.jobs.runner import POLL_SECONDS, DepsFor, Runner
-from orchestrator.jobs.spec import Spec
+from orchestrator.jobs.spec import Spec, read_spec
 from orchestrator.jobs.standing import describe
 from orchestrator.jobs.worker import Worker
 from orchestrator.opening import check_agent, check_key, new_id, optional_usd
@@ -77,6 +78,9 @@ class Jobs:
         if old:
             session_id = new_id("s_", getattr(allowance, "id", None), job_id)
             await adapters.record.read(partial(intake.check_same_session, job=old, session_id=session_id))
+            if each_microusd is None:
+                with suppress(UnverifiedRecord):  # Damaged settings are replaced whole.
+                    each_microusd = (await read_spec(adapters, job_id)).each_microusd
         has_ceiling = any(limit is not None for limit in (optional_usd(max_usd), each_microusd, allowance))
         submitting.check_cards(adapters, agent, has_ceiling=has_ceiling)
         with intake.new_spool() as spool:

@@ -92,7 +92,10 @@ def claim(sql: Sql, job_id: str, token: str, most: int, *, may_take_suspect: boo
             )
     columns = "position, generation, base, crashes, setbacks, prompt"
     found = sql.query(f"SELECT {columns} {taken} ORDER BY position", (job_id, token))
-    return [Claim(job_id, token, *(*row[:5], as_bytes(row[5]).decode(errors="replace"))) for row in found]
+    return [
+        Claim(job_id, token, position, generation, base, crashes, setbacks, as_bytes(prompt).decode(errors="replace"))
+        for position, generation, base, crashes, setbacks, prompt in found
+    ]
 
 
 def _free_items(sql: Sql, job_id: str) -> int:

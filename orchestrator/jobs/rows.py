@@ -11,7 +11,7 @@ from actors.errors import UsageError
 from orchestrator import approvals
 from orchestrator.errors import NotFound
 from orchestrator.jobs.job import ItemState
-from orchestrator.record.sql import Row, Sql
+from orchestrator.record.sql import Row, Sql, as_bytes
 
 UNFINISHED: tuple[ItemState, ...] = ("queued", "running", "awaiting_approval", "cost_unknown")
 IS_UNFINISHED = f"state IN {UNFINISHED}"
@@ -73,9 +73,9 @@ def newest(sql: Sql, owner: str | None, limit: int | None) -> list[JobRow]:
     return [JobRow(*row) for row in sql.query(statement, (*values, limit or 2**31))]
 
 
-def spec_body(sql: Sql, job_id: str) -> Row:
-    for row in sql.query("SELECT seal, body FROM job_specs WHERE job = ?", (job_id,)):
-        return row
+def spec_body(sql: Sql, job_id: str) -> tuple[str, bytes]:
+    for seal, body in sql.query("SELECT seal, body FROM job_specs WHERE job = ?", (job_id,)):
+        return seal, as_bytes(body)
     raise NotFound(f"Job {job_id} has been erased. Submit the items under another name.")
 
 

@@ -20,10 +20,10 @@ from orchestrator.jobs.agents import Agents, check_can_send
 from orchestrator.jobs.item import Assignment, Trouble, run_item
 from orchestrator.jobs.queue import Claim, Ending, OpenJob
 from orchestrator.jobs.rows import JobRow
-from orchestrator.jobs.spec import unseal_spec
+from orchestrator.jobs.spec import read_spec
 from orchestrator.jobs.standing import reopened_sessions, stoppage
 from orchestrator.record import sessions
-from orchestrator.record.sql import Sql, as_bytes
+from orchestrator.record.sql import Sql
 from orchestrator.seat import Seat
 
 T = TypeVar("T")
@@ -33,6 +33,7 @@ POLL_SECONDS = 0.2
 RECHECK_SECONDS = 1.0
 FIRST_REST_SECONDS = 5.0
 LONGEST_REST_SECONDS = 300.0
+_RECHECKS_PER_SECOND = 20
 _GIVE_BACK_SECONDS = 10
 _OUTAGE_AFTER_ATTEMPTS = 4
 
@@ -70,6 +71,7 @@ class Runner:
         self._deps = deps
         self._deps_for = deps_for
         self._jobs: dict[str, _Acquaintance] = {}
+        self._stopped_jobs = 0
         self._claiming = anyio.Lock()
 
     @property
@@ -88,6 +90,7 @@ class Runner:
             if (turn.claim.token, turn.claim.position) not in standing:
                 turn.scope.cancel()
         self._jobs = {each.job.id: self._jobs[each.job.id] for each in jobs if each.job.id in self._jobs}
+        self._stopped_jobs = sum(known.stopped_because is not None for known in self._jobs.values())
         return jobs
 
     async def can_start(self, found: OpenJob) -> bool:
@@ -106,7 +109,9 @@ class Runner:
         if stopped := stoppage(job, statement):
             if known.stopped_because != stopped.message:
                 log.warn("job_stopped", job=job.id, message=stopped.message)
-            known.stopped_because, known.rests_until = stopped.message, now + RECHECK_SECONDS
+            # However many jobs have stopped, looking at them leaves most of the time to those that run.
+            known.rests_until = now + max(RECHECK_SECONDS, self._stopped_jobs / _RECHECKS_PER_SECOND)
+            known.stopped_because = stopped.message
             return False
         known.stopped_because = None
         if job.dry_at_microusd is not None:
@@ -181,8 +186,7 @@ class Runner:
         return self._jobs[job.id]
 
     async def _assign(self, job: JobRow) -> Assignment:
-        seal, body = await self._record.read(partial(rows.spec_body, job_id=job.id))
-        spec = unseal_spec(job.id, seal, as_bytes(body), self.engine.adapters.trust)
+        spec = await read_spec(self.engine.adapters, job.id)
         row = await self._record.read(partial(sessions.find, session_id=spec.session_id))
         return Assignment(spec, self._agents.of(spec), Seat(self.engine, row, (row.id,)))
 

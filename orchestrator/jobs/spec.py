@@ -1,6 +1,7 @@
 """How a job's items are to be run. It names code, endpoints and a ceiling, so it is stored sealed."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import orjson
 
@@ -8,6 +9,8 @@ from actors.codec import Decoder
 from actors.errors import UnverifiedRecord
 from actors.messages import Image, Tier
 from actors.ports import Trust
+from orchestrator.engine import Adapters
+from orchestrator.jobs import rows
 from orchestrator.recipe import Recipe
 
 
@@ -36,8 +39,9 @@ def seal_spec(job_id: str, spec: Spec, trust: Trust) -> tuple[str, bytes]:
     return trust.seal(b"job" + job_id.encode() + body), body
 
 
-def unseal_spec(job_id: str, seal: str, body: bytes, trust: Trust) -> Spec:
-    if not trust.verify(b"job" + job_id.encode() + body, seal):
+async def read_spec(adapters: Adapters, job_id: str) -> Spec:
+    seal, body = await adapters.record.read(partial(rows.spec_body, job_id=job_id))
+    if not adapters.trust.verify(b"job" + job_id.encode() + body, seal):
         raise UnverifiedRecord(
             f"The settings of job {job_id} don't match their seal. "
             "Check that the HMAC key is the one that submitted it, or submit it again."

@@ -12,9 +12,8 @@ from orchestrator.jobs import intake, rows
 from orchestrator.jobs.intake import Merged
 from orchestrator.jobs.job import Submission
 from orchestrator.jobs.rows import JobRow
-from orchestrator.jobs.spec import Spec, seal_spec, unseal_spec
+from orchestrator.jobs.spec import Spec, read_spec, seal_spec
 from orchestrator.opening import label, new_id
-from orchestrator.record.sql import as_bytes
 from orchestrator.session import Session
 
 if TYPE_CHECKING:
@@ -41,8 +40,7 @@ def job_row(
 
 async def carry_on(orch: "Orchestrator", old: JobRow, max_usd: Dollars) -> Submission:
     adapters = orch._engine.adapters
-    seal, body = await adapters.record.read(partial(rows.spec_body, job_id=old.id))
-    spec = unseal_spec(old.id, seal, as_bytes(body), adapters.trust)
+    spec = await read_spec(adapters, old.id)
     if old.tree != old.session:
         raise UsageError(f"Job {old.id} is under an allowance. Raise that, or submit what is left as a new job.")
     if "running" in await adapters.record.read(partial(rows.counts, job_id=old.id)):

@@ -10,6 +10,7 @@ from hashlib import sha256
 import anyio
 from anyio.abc import TaskGroup
 from temporalio import activity
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.envconfig import ClientConfig
@@ -113,8 +114,12 @@ class TemporalWorker:
         try:
             options = ClientConfig.load_client_connect_config()
             options["target_host"] = self._address
-            return await Client.connect(**options)
-        except (RuntimeError, ValueError) as error:
+            client = await Client.connect(**options)
+            await client.workflow_service.describe_namespace(
+                DescribeNamespaceRequest(namespace=client.namespace), timeout=_CALL_TIMEOUT
+            )
+            return client
+        except (RuntimeError, ValueError, RPCError) as error:
             raise TemporalUnreachable(
                 f"Can't connect to Temporal at {self._address}: {str(error)[:300]}. Check the address (HOST:PORT) and "
                 "the TEMPORAL_* variables. To start a server here: temporal server start-dev"

@@ -100,7 +100,7 @@ class Calls:
                 continue
             except ToolError as error:
                 output = ToolOutput(str(error), is_error=True)
-            except Exception as error:
+            except (Exception, SystemExit) as error:  # As when a tool calls a library's command line.
                 output = ToolOutput(f"{type(error).__name__}: {error}", is_error=True)
             text = clip(self._without_keys(clean_text(output.text)), max_tokens)
             result_tier = lowest(tool.trust if tool else "operator", output.tier or "operator")
