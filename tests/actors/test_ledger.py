@@ -312,6 +312,36 @@ def test_the_ledger_and_admission_agree_with_the_model(monkeypatch):
     run_state_machine_as_test(Books, settings=quick)
 
 
+# Paths that a quick random run seldom takes. The model judges each step, as above.
+ORDINARY, UNBOUNDED = (0, 0, "ordinary", 100, 600), (0, 0, "unbounded", 100, 600)
+
+
+def books_with(limit, asks):
+    books = Books()
+    books.begin(limit, None, [])
+    books.ask(asks, True)
+    return books
+
+
+def test_a_ceiling_set_over_a_request_with_no_bound_waits_for_its_end():
+    books = books_with(None, [UNBOUNDED])
+    books.set_limit(0, 5_000, True)
+    books.ask([ORDINARY], True)
+    assert len(books.process.waiters) == 1
+    books.meter(0, 100, True)
+    assert not books.process.waiters
+
+
+def test_a_late_cut_does_not_undo_a_write_off():
+    books = books_with(2_000, [ORDINARY])
+    books.lose_lock()
+    books.reconcile(0, None, False)
+    books.meanwhile("other process")
+    books.fail(0, "cut", True)
+    books.ask([ORDINARY], True)
+    assert len(books.process.flights) == 1
+
+
 HOLD = Held(0, "r", "root", "a", "model", "card", 10)
 
 

@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from actors.budget.asks import Admit
-from actors.budget.entries import Booked, Held, Opened
+from actors.budget.entries import Booked, Held, Opened, WentMissing
 from actors.budget.judge import Fits, MustWait, Refused
 from actors.budget.ledger import Ledger
 from actors.budget.line import Line
@@ -82,3 +82,12 @@ def test_a_request_that_queues_for_a_slot_does_not_sit_out_a_pause_longer_than_i
     assert desk.decide() == {"hurried": Refused("rate_limited", detail="60")}
     assert desk.decide(now_ms=59_999) == {}
     assert desk.decide(now_ms=60_000) == {"patient": Fits(600, 1_000)}
+
+
+def test_a_loss_refuses_those_who_queue_for_a_slot_without_waiting_for_one():
+    desk = Desk(("root", None, 9_000), slots=1)
+    desk.ask("first")
+    desk.ask("second")
+    assert list(desk.decide()) == ["first"]
+    desk.ledger.apply(WentMissing(0, "first", "process_died"))
+    assert desk.decide() == {"second": Refused("billing_evidence_missing", "root")}
