@@ -206,7 +206,7 @@ def test_a_tampered_or_expired_card_refuses_before_any_request(simulate):
         find_home(), resolve_route("openai:gpt-5"), provider, valid_from=datetime(2020, 1, 1, tzinfo=UTC)
     )
     expired = data("run", "Hi", "--model", "openai:gpt-5", "--max-usd", "1", code=4)["message"]
-    assert "signature" in tampered and "expired" in expired
+    assert "was tampered with" in tampered and "expired on" in expired
     assert "orchestrator rates sign" in tampered and "orchestrator rates sign" in expired
     assert not provider.requests
 
