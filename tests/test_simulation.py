@@ -8,10 +8,12 @@ from pathlib import Path
 import pytest
 
 from actors.budget.ledger import Ledger
+from actors.metering.projection import Terms
 from simulation.__main__ import main
+from simulation.audit import CEILING
 from simulation.episode import simulate, simulate_many
 from simulation.planted import PLANTS
-from simulation.world import FAULTS
+from simulation.world import FAULTS, World
 
 STATES = (
     "waited at the root",
@@ -62,3 +64,12 @@ def test_a_failure_names_a_seed_that_replays_it_exactly(monkeypatch, capsys):
 @pytest.mark.parametrize("plant", PLANTS, ids=lambda plant: plant.name)
 def test_a_planted_fault_is_caught_by_the_check_that_is_meant_for_it(plant):
     assert plant.hunt(0)
+
+
+def test_the_invoice_alone_shows_a_passed_ceiling(monkeypatch):
+    """Other checks see an unsound worst case sooner, so they are switched off here."""
+    fail = World.fail
+    monkeypatch.setattr(World, "fail", lambda world, check, detail: check == CEILING and fail(world, check, detail))
+    monkeypatch.setattr(Terms, "worst_case_microusd", lambda terms, input_tokens, output_tokens: 1)
+    *_, last = simulate_many(0, 4_000)
+    assert "the invoice under" in last.violation
