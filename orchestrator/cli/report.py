@@ -57,7 +57,7 @@ def _as_text(report: Report) -> Iterator[str]:
         return
     cost, ceiling = report.cost, report.ceiling
     said = f"unknown ({cost.reason}): {wording.bounds(cost)}" if cost.usd is None else wording.dollars(cost.usd)
-    yield f"ledger         {report.entries:,} entries, all verified"
+    yield f"ledger         verified to entry {report.entries:,}"
     yield f"cost           {said}{', over all periods' if report.by_period else ''}"
     if ceiling:
         yield f"ceiling        {wording.dollars(ceiling.max_usd)} ({wording.ceiling_remark(report)})"
@@ -67,7 +67,7 @@ def _as_text(report: Report) -> Iterator[str]:
             yield ""
             yield from _table(what, shares)
     if unknown := report.unknown_requests:
-        yield f"\n{wording.count(len(unknown), 'request')} of unknown cost:"
+        yield f"\n{wording.PARTIAL}\n{wording.count(len(unknown), 'request')} of unknown cost:"
         for each in unknown[:_MAX_LINES]:
             yield f"{each.id}  {each.model}  {one_line(wording.fate(each), 200)}; {wording.bounds(each.share.cost)}"
         if len(unknown) > _MAX_LINES:

@@ -20,6 +20,7 @@ class Axis:
         self.end_ms = max(report.until_ms, self.start_ms + 1)
         self.cuts = sorted(self._long_pauses(report))
         kept_ms = max(1, self.end_ms - self.start_ms - sum(end - start for start, end in self.cuts))
+        self._pattern = "%b %d %H:%M" if kept_ms > _DATES_ABOVE_MS else "%b %d %H:%M:%S"
         per_ms = (_END - _CUT_SHARE * len(self.cuts)) / kept_ms
         self._times, self._places = [self.start_ms], [0.0]
         for start, end in self.cuts:
@@ -38,7 +39,7 @@ class Axis:
 
     def _label(self, at_ms: float) -> str:
         if self.end_ms - self.start_ms > _DATES_ABOVE_MS:
-            return moment(int(at_ms), "%b %d %H:%M")
+            return moment(int(at_ms), self._pattern)
         return duration(at_ms - self.start_ms) if at_ms > self.start_ms else "0"
 
     def _long_pauses(self, report: Report) -> list[tuple[int, int]]:

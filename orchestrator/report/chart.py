@@ -11,6 +11,7 @@ from orchestrator.report.wording import dollars, duration, happening, moment
 
 _COLUMNS = 800
 _HEIGHT = 1_000
+_MAX_RULED_EVENTS = 12
 _MAX_HEADROOM = 8  # A ceiling further above the peak would flatten the chart, so it is left out.
 _LAYERS: tuple[tuple[str, str, Callable[[Level], int]], ...] = (
     ("spent", "Spent", lambda level: level.spent_microusd),
@@ -121,6 +122,9 @@ def _marks(report: Report, axis: Axis) -> Iterator[Markup]:
         events = list(group)
         said = [f"{moment(event.at_ms)} {happening(event)}" for event in events[:5]]
         said += [f"and {len(events) - 5:,} more"] * (len(events) > 5)
-        x = percent(axis.place(events[0].at_ms))
-        line, dot = tag("line", x1=x, x2=x, y1=5, y2="100%"), tag("circle", cx=x, cy=5, r=4.5)
-        yield tag(f"g.mark.on-{events[0].kind}", tag("title", "\n".join(said)), line, dot)
+        chief = min(events, key=lambda event: (event.kind in ("written_off", "reopened"), event.kind != "closed"))
+        x = percent(axis.place(chief.at_ms))
+        crowded = chief.kind == "written_off" and len(report.events) > _MAX_RULED_EVENTS
+        line = None if crowded else tag("line", x1=x, x2=x, y1=5, y2="100%")
+        dot = tag("circle", cx=x, cy=5, r=3 if crowded else 4.5)
+        yield tag(f"g.mark.on-{chief.kind}", tag("title", "\n".join(said)), line, dot)

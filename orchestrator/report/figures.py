@@ -135,7 +135,9 @@ class Report:
 
     @property
     def unknown_requests(self) -> list[RequestLine]:
-        return [request for request in self.requests if request.share.unknown_requests]
+        """Those that are written off come last."""
+        unknown = (request for request in self.requests if request.share.unknown_requests)
+        return sorted(unknown, key=lambda request: request.written_off)
 
     def html(self) -> str:
         """One page that loads nothing, runs no script and holds no message."""

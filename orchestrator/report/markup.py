@@ -29,7 +29,7 @@ def percent(part: float) -> str:
 
 def cost_cell(cost: Cost) -> list[Content]:
     if cost.usd is None:
-        return [tag("span.unknown", "unknown"), tag("small", bounds(cost))]
+        return [tag("span.unknown", "unknown"), (tag("small", bound) for bound in bounds(cost).split(", "))]
     return [dollars(cost.usd, aligned=True)]
 
 

@@ -7,13 +7,14 @@ from importlib.resources import files
 
 from orchestrator.report import wording
 from orchestrator.report.axis import Axis
-from orchestrator.report.chart import chart, ticks
+from orchestrator.report.chart import chart
 from orchestrator.report.figures import NOTHING, Report, Share
 from orchestrator.report.markup import Content, Markup, cost_cell, percent, tag
 from orchestrator.report.timeline import model_classes, timeline
 from orchestrator.report.wording import count, dollars, moment
 
 MAX_TABLE_ROWS = 40
+MAX_LISTED = 10
 
 
 def render(report: Report) -> str:
@@ -45,8 +46,8 @@ def _unverified(report: Report) -> Iterator[Content]:
 
 def _verified(report: Report) -> Iterator[Content]:
     axis = Axis(report)
-    facts = f" · {moment(axis.start_ms)} UTC · {wording.duration(axis.end_ms - axis.start_ms)}"
-    yield _header(report, facts, tag("span.badge", f"✓ Ledger verified, {report.entries:,} entries"))
+    facts = tag("span", f"{moment(axis.start_ms)} UTC · {wording.duration(axis.end_ms - axis.start_ms)}")
+    yield _header(report, facts, tag("span.badge", f"✓ Ledger verified to entry {report.entries:,}"))
     yield tag("section.tiles", _tiles(report))
     yield tag(
         "section.card",
@@ -54,7 +55,6 @@ def _verified(report: Report) -> Iterator[Content]:
         chart(report, axis),
         tag("h2", "Agents and their requests", tag("small", "each cost includes all below it")),
         timeline(report, axis),
-        tag("div.under", ticks(axis)),
     )
     yield _shares("Period", report.by_period[::-1], {})
     yield _shares("Agent", report.by_agent, {})
@@ -67,20 +67,21 @@ def _verified(report: Report) -> Iterator[Content]:
                 tag("td.words", wording.fate(each), data_label="Ending"),
                 tag("td", cost_cell(each.share.cost), data_label="Cost"),
             ]
-            for each in unknown[:MAX_TABLE_ROWS]
+            for each in unknown[:MAX_LISTED]
         ]
         heads = [tag("th", "Request"), tag("th.words", "Model"), tag("th.words", "Ending"), tag("th", "Cost")]
         yield tag("section.card", tag("h2", "Requests of unknown cost"), _table(heads, rows), _left_out(unknown))
     if events := report.events:
         lines = (
             tag(f"li.on-{event.kind}", tag("i"), tag("time", moment(event.at_ms)), wording.happening(event))
-            for event in events[:MAX_TABLE_ROWS]
+            for event in events[-MAX_LISTED:]
         )
-        yield tag("section.card", tag("h2", "Changes to the ceiling"), tag("ol.events", lines), _left_out(events))
+        yield tag(
+            "section.card", tag("h2", "Latest changes to the ceiling"), tag("ol.events", lines), _left_out(events)
+        )
     yield tag(
         "footer",
-        "Amounts are the signed projections that the ledger stored, not an invoice. "
-        "Tokens and savings leave out requests that reported no usage. Times are UTC.",
+        f"Amounts are the signed projections that the ledger stored, not an invoice. {wording.PARTIAL} Times are UTC.",
     )
 
 
@@ -132,5 +133,5 @@ def _table(heads: list[Markup], rows: Iterable[list[Markup]]) -> Markup:
 
 
 def _left_out(items: Sequence[object]) -> Markup | None:
-    more = len(items) - MAX_TABLE_ROWS
+    more = len(items) - MAX_LISTED
     return tag("p.note", f"The JSON report has {more:,} more.") if more > 0 else None

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from itertools import accumulate, groupby
 
 from orchestrator.report.axis import Axis
+from orchestrator.report.chart import ticks
 from orchestrator.report.figures import NOTHING, AccountLine, Report, RequestLine, known_microusd
 from orchestrator.report.markup import Content, Markup, cost_cell, legend, percent, tag
 from orchestrator.report.wording import amount, count, dollars, duration, fate
 
 ALL_ROWS_UP_TO = 80
-ROWS_OF_A_LARGE_TREE = 30
+ROWS_OF_A_LARGE_TREE = 16
 _MAX_BARS_IN_A_ROW = 120
 _COLUMNS = 300
 _MAX_INDENT = 6
@@ -46,10 +47,11 @@ def timeline(report: Report, axis: Axis) -> list[Content]:
     key += [(f"model{_MODEL_COLOURS}", "Other models"), *_STATES.items()]
     key = [entry for entry in key if entry[0] in drawn]
     rows = _rows(report)
-    note = "Rows show the unknown and the dearest. The JSON report lists every session."
+    note = "Only the dearest sessions, and some of unknown cost, have rows. The JSON report lists every session."
     return [
         legend([*key, ("idle", "Waiting, in a tool or idle")]),
         tag("ol.tree", (_draw(row, axis, colours) for row in rows)),
+        tag("div.under", ticks(axis)),
         tag("p.note", note) if any(row.folded for row in rows) else None,
     ]
 
@@ -77,14 +79,17 @@ def _rows(report: Report) -> list[_Row]:
 
 
 def _worth_a_row(report: Report, children: dict[str | None, list[AccountLine]]) -> set[str]:
-    room = ALL_ROWS_UP_TO if len(report.accounts) <= ALL_ROWS_UP_TO else ROWS_OF_A_LARGE_TREE
-    shown: set[str] = set()
-    candidates = [(False, 0, 0, report.id)]
-    while candidates and len(shown) < room:
-        shown.add(name := heapq.heappop(candidates)[-1])
-        for child in children[name]:
-            cost = child.total.cost
-            heapq.heappush(candidates, (cost.status == "known", -known_microusd(cost), child.opened_at_ms, child.id))
+    """In a large tree, up to half of the rows go to unknown costs, and the rest to the dearest."""
+    if len(report.accounts) <= ALL_ROWS_UP_TO:
+        return {account.id for account in report.accounts}
+    shown = {report.id}
+    for room, only_unknown in ((ROWS_OF_A_LARGE_TREE // 2, True), (ROWS_OF_A_LARGE_TREE, False)):
+        candidates = [(0, report.id)]
+        while candidates and len(shown) < room:
+            shown.add(name := heapq.heappop(candidates)[1])
+            for child in children[name]:
+                if child.total.unknown_requests or not only_unknown:
+                    heapq.heappush(candidates, (-known_microusd(child.total.cost), child.id))
     return shown
 
 
@@ -95,7 +100,7 @@ def _draw(row: _Row, axis: Axis, colours: dict[str, str]) -> Markup:
     else:
         name = _name(first)
     return tag(
-        f"li.depth{min(row.depth, _MAX_INDENT)}",
+        f"li.depth{min(row.depth, _MAX_INDENT)}{'.dense' * (len(row.requests) > _MAX_BARS_IN_A_ROW)}",
         tag("div.name", name, title="" if row.folded else f"{first.agent or first.kind} {first.id}"),
         tag("svg.strip", _strip(row, axis, colours), role="img", aria_label=count(len(row.requests), "request")),
         tag("div.cost", cost_cell(total.cost)),
@@ -123,7 +128,8 @@ def _strip(row: _Row, axis: Axis, colours: dict[str, str]) -> Iterator[Content]:
     if len(spans) > _MAX_BARS_IN_A_ROW:
         yield tag("svg", _density(spans, kinds), viewBox=f"0 0 {_COLUMNS} 20", preserveAspectRatio="none")
         return
-    for request, (start, end), kind in zip(row.requests, spans, kinds, strict=True):
+    bars = zip(row.requests, spans, kinds, strict=True)
+    for request, (start, end), kind in sorted(bars, key=lambda bar: bar[0].share.unknown_requests):
         took = duration((request.ended_at_ms or axis.end_ms) - request.started_at_ms)
         title = tag("title", f"{request.model}, {took}\n{fate(request)}\n{amount(request.share.cost)}")
         yield tag(
@@ -132,7 +138,7 @@ def _strip(row: _Row, axis: Axis, colours: dict[str, str]) -> Iterator[Content]:
 
 
 def _density(spans: list[tuple[float, float]], kinds: list[str]) -> Iterator[Markup]:
-    """Height shows how many requests ran at once. Those with no price are drawn last and full, so one is seen."""
+    """Height shows how many requests ran in each column. Those with no price are drawn in front, so a single one is seen."""
     changes: dict[str, list[int]] = defaultdict(lambda: [0] * (_COLUMNS + 1))
     for (start, end), kind in zip(spans, kinds, strict=True):
         changes[kind][int(start * _COLUMNS)] += 1
@@ -149,7 +155,7 @@ def _density(spans: list[tuple[float, float]], kinds: list[str]) -> Iterator[Mar
         yield _columns(kind, [height and max(4, round(20 * height / most)) for height in layer])
     for kind in _STATES:
         if kind in counts and kind not in stacked:
-            yield _columns(kind, [20 * bool(number) for number in counts[kind]])
+            yield _columns(kind, [6 * bool(number) for number in counts[kind]])
 
 
 def _columns(kind: str, heights: list[int]) -> Markup:

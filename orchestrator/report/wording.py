@@ -15,6 +15,7 @@ REASONS = {
     "bound_exceeded": "a request cost more than its hold",
 }
 UNVERIFIED_ADVICE = "Check that the HMAC key is the one that wrote the record, or restore the record from a copy."
+PARTIAL = "Tokens leave out requests that reported no usage, and savings those that have no price."
 COLUMNS = ("Requests", "Input", "Cache read", "Cache write", "Output", "Caching saved", "Cost")
 
 

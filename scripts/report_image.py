@@ -1,0 +1,80 @@
+"""Make docs/images/report.png from a real run: agents with tools share a ceiling, on the simulated provider.
+
+Run from the repository's root: python -m scripts.report_image
+"""
+
+import random
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import anyio
+from playwright.sync_api import sync_playwright
+
+from orchestrator import Agent, Waiting, tool
+from orchestrator.testing import Call, Prices, Say, offline
+from tests.parts import chromium_path
+
+IMAGE = Path(__file__).parent.parent / "docs" / "images" / "report.png"
+WIDTH = 1180
+MAX_USD = "0.21"
+FILES = ["cart", "checkout", "coupons", "invoice", "ledger", "orders", "refunds", "search", "stock", "tax"]
+PRICES = {
+    "claude-sonnet-4-5": Prices(input="3", output="15", cache_read="0.30", cache_write="3.75"),
+    "claude-haiku-4-5": Prices(input="1", output="5", cache_read="0.10", cache_write="1.25"),
+}
+GUIDE = "Check rounding, currency and error handling in every function that touches money. " * 200
+
+
+@tool
+async def read_file(name: str) -> str:
+    """Read a source file."""
+    await anyio.sleep(0.08)
+    return f"# {name}\n" + "total += price * quantity\n" * 120
+
+
+def script(request):
+    chance = random.Random(f"{request.prompt} {request.turn}")
+    seconds = chance.uniform(0.25, 0.6)
+    if request.model == "claude-sonnet-4-5":
+        return Say("Review each module." if request.turn == 0 else "Ten faults.", output_tokens=700, delay_seconds=0.5)
+    if request.turn < 2:
+        call = Call("read_file", name=request.prompt.split()[-1])
+        return Say(calls=[call], output_tokens=chance.randint(200, 600), delay_seconds=seconds)
+    return Say(
+        "One fault, in how the total is rounded.", output_tokens=chance.randint(900, 1800), delay_seconds=seconds
+    )
+
+
+async def run() -> str:
+    lead = Agent("anthropic:claude-sonnet-4-5", name="lead", instructions="Lead a review.", max_output_tokens=1_024)
+    reviewer = Agent(
+        "anthropic:claude-haiku-4-5", name="reviewer", instructions=GUIDE, tools=[read_file], max_output_tokens=4_096
+    )
+    events = []
+    async with offline(script, prices=PRICES) as orch:
+        session = await orch.start(lead, max_usd=MAX_USD)
+        await session.run("Plan the review.")
+        prompts = [f"Review {name}.py" for name in FILES]
+        await session.fan_out(prompts, agent=reviewer, fresh=True, on_event=events.append)
+        await session.run("Sum up.")
+        report = await orch.report(session.id)
+        assert report.cost.usd == orch.provider.invoice_usd
+        assert any(isinstance(event, Waiting) for event in events)
+        return report.html()
+
+
+def main() -> None:
+    with TemporaryDirectory() as folder:
+        file = Path(folder, "report.html")
+        file.write_text(anyio.run(run), encoding="utf-8")
+        with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium_path()) as browser:
+            page = browser.new_page(viewport={"width": WIDTH, "height": 1200}, device_scale_factor=1.25)
+            page.goto(file.as_uri())
+            card = page.locator("section.card").first.bounding_box()
+            page.screenshot(
+                path=IMAGE, clip={"x": 0, "y": 0, "width": WIDTH, "height": card["y"] + card["height"] + 13}
+            )
+
+
+if __name__ == "__main__":
+    main()
