@@ -3,7 +3,7 @@
     pip install ".[server]" fastapi
     orchestrator rates sign anthropic:claude-haiku-4-5
     echo '[{"name": "acme", "token": "'$(openssl rand -hex 32)'", "usd_a_month": "25.00"}]' > tenants.json
-    uvicorn examples.tenant_service:app --workers 2
+    uvicorn examples.tenant_service:app --workers 2 --timeout-graceful-shutdown 5
 
 Clients talk to /agents, which /agents/openapi.json describes. TENANTS_FILE names another file of tenants.
 """

@@ -72,7 +72,7 @@ def _serve(arguments: argparse.Namespace) -> int:
 
 def _agents(arguments: argparse.Namespace) -> dict[str, Agent[Any, Any]]:
     agents = {}
-    if arguments.model or arguments.agent or not arguments.offer:
+    if arguments.agent or not arguments.offer:
         agent = recipe_from(arguments).build()
         agents[agent.name or "default"] = agent
     for offer in arguments.offer:

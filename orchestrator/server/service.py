@@ -74,6 +74,7 @@ class Service:
         self._run_jobs = run_jobs
         self._job_deps = job_deps
         self._authenticate = authenticate
+        self._threads = anyio.CapacityLimiter(40)  # Its own, so that slow tools keep no one from signing in.
         self._relay: Relay | None = None
         self._has_started = False
         self._requests: Counter[str] = Counter()
@@ -159,7 +160,7 @@ class Service:
         if inspect.iscoroutinefunction(self._authenticate):
             caller = self._authenticate(request)
         else:
-            caller = await anyio.to_thread.run_sync(self._authenticate, request)
+            caller = await anyio.to_thread.run_sync(self._authenticate, request, limiter=self._threads)
         if inspect.isawaitable(caller):
             caller = await caller
         if caller is None:

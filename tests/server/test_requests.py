@@ -17,7 +17,7 @@ JSON = {"Content-Type": "application/json"}
 
 
 async def test_bad_requests_are_refused_in_json_before_anything_is_sent(tmp_path):
-    async with workers(tmp_path, "Hi.", limits=Limits(body_bytes=10_000, stall_seconds=0.2)) as (provider, client):
+    async with workers(tmp_path, "Hi.", limits=Limits(body_bytes=10_000)) as (provider, client):
         runs = f"{await client.session()}/runs"
         for field in ("base_url", "workspace", "model", "allowance", "trust"):
             response = await client.send("POST", "/sessions", {field: "x"})

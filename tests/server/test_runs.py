@@ -2,11 +2,12 @@ import sqlite3
 from contextlib import closing
 
 import anyio
+import httpx2
 import pytest
 
 from orchestrator.server import Limits
 from orchestrator.testing import Cut, Say
-from tests.server.serving import LONG_TEXT, exact, text_of, workers
+from tests.server.serving import LONG_TEXT, events_of, exact, text_of, workers
 
 pytestmark = pytest.mark.anyio
 
@@ -164,3 +165,28 @@ async def test_a_loss_closes_one_callers_allowance_and_no_other(tmp_path):
         assert (await ada.get("/cost"))["allowance"]["closed"] == "billing_evidence_missing"
         bob = ada.calling_as("bob")
         assert (await bob.post(f"{await bob.session()}/runs", prompt="Hello."))["result"]["outcome"] == "completed"
+
+
+@pytest.mark.parametrize("reads_on", [True, False], ids=["slow reader", "stalled reader"])
+async def test_a_run_never_waits_for_its_reader(tmp_path, gate, reads_on):
+    limits = Limits(stall_seconds=60 if reads_on else 1)
+    async with workers(tmp_path, Say(LONG_TEXT, chunks=30, gate=gate), limits=limits) as (_, client):
+        run_id, _ = await client.leave_in_mid_reply(await client.session())
+        stuck, unstuck, bodies = anyio.Event(), anyio.Event(), []
+
+        async def send(message):
+            if message.get("body"):
+                stuck.set()
+                await unstuck.wait()
+                bodies.append(message["body"])
+
+        scope = {"type": "http", "method": "GET", "path": f"/runs/{run_id}/events", "headers": [(b"x-caller", b"ada")]}
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(client.service, scope, anyio.sleep_forever, send)
+            await stuck.wait()
+            gate.set()
+            await client.once(f"/runs/{run_id}", lambda run: run["state"] == "finished")
+            if reads_on:
+                unstuck.set()
+        read = [event async for event in events_of(httpx2.Response(200, content=b"".join(bodies)))]
+        assert text_of(read) == (LONG_TEXT if reads_on else "")

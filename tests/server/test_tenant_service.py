@@ -24,6 +24,7 @@ pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyn
 TENANTS = [f"tenant{number}" for number in range(20)]
 CLIENTS_EACH = 25
 ALLOWANCE = Decimal("0.60")  # Room for all of a tenant's first replies at once, and not for all of its second ones.
+UVICORN_TIMEOUTS = ["--timeout-keep-alive=120", "--timeout-worker-healthcheck=120", "--timeout-graceful-shutdown=1"]
 
 
 @pytest.fixture
@@ -36,7 +37,7 @@ def example(tmp_path, environment_for):
         port = parts.free_port()
         url = f"http://127.0.0.1:{port}/agents"
         options = {
-            "uvicorn": ["--port", port, "--workers", workers, "--no-access-log", "--timeout-keep-alive", 120],
+            "uvicorn": ["--port", port, "--workers", workers, "--no-access-log", *UVICORN_TIMEOUTS],
             "hypercorn": ["--bind", f"127.0.0.1:{port}", "--worker-class", "trio"],
         }
 
@@ -58,7 +59,10 @@ def example(tmp_path, environment_for):
 async def test_two_workers_stream_to_500_clients_and_each_tenant_pays_its_invoice(
     tmp_path, example, gate, anyio_backend
 ):
-    reply = Say(LONG_TEXT, output_tokens=900, chunks=20, chunk_seconds=0.02, gate=gate)
+    def reply(request):
+        tokens = 880 + 3 * TENANTS.index(request.prompt)  # No two invoices are alike.
+        return Say(LONG_TEXT, output_tokens=tokens, chunks=20, chunk_seconds=0.02, gate=gate)
+
     in_mid_reply, left, endings = [], [], Counter()
 
     async def chat(client, tenant, leaves):
@@ -129,4 +133,22 @@ async def test_the_example_runs_under_hypercorn_on_trio(example, anyio_backend):
             job = "/jobs/" + (await client.post("/jobs", prompts=["Where is order 7?"]))["id"]
             await client.once(job, lambda job: job["state"] == "completed")
             assert (await client.get(f"{job}/items"))["items"][0]["result"]["text"] == "Shipped on Tuesday."
+            assert (await client.get("/cost"))["cost"]["cost_usd"] == provider.invoice_usd
+
+
+async def test_a_restart_in_mid_reply_loses_neither_text_nor_cost(example, gate, anyio_backend):
+    with SimulatedProvider(Say(LONG_TEXT, gate=gate)) as provider, example(provider, "uvicorn", 1) as server:
+        async with httpx2.AsyncClient(timeout=60) as http:
+            client, seen = Client(http, server.url, {"Authorization": "Bearer " + "acme" * 4}), []
+            body = {"prompt": "Hello.", "mode": "stream"}
+            with pytest.raises(httpx2.RemoteProtocolError):
+                async with client.stream("POST", f"{await client.session()}/runs", body) as events:
+                    async for event in events:
+                        seen.append(event)
+                        if event.name == "text_delta":
+                            server.process.terminate()
+            gate.set()
+            server.process.wait(60)
+            server.start()
+            assert text_of(seen + await client.events(seen[0].data["run_id"], seen[-1].id)) == LONG_TEXT
             assert (await client.get("/cost"))["cost"]["cost_usd"] == provider.invoice_usd
