@@ -1,5 +1,6 @@
 """Compaction as a run does it: a metered request for a summary, which then stands in for the older messages."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
@@ -75,7 +76,7 @@ class Compactor:
 
     async def _summarise(self, cut: Cut, cause: Cause, estimate_tokens: int) -> bool:
         run, model = self._run, self._run.agent.compaction.model
-        asker = self._asker if model is None else Asker(run, [run.agent.related(model)])
+        asker = self._summariser()
         target = asker.target()
         window = target.window_tokens
         if cause == "overflow" and model is None:
@@ -90,6 +91,15 @@ class Compactor:
             except ContextOverflow:
                 continue
         return False
+
+    def _summariser(self) -> Asker:
+        run, agent = self._run, self._run.agent
+        if agent.compaction.model is not None:
+            return Asker(run, [agent.related(agent.compaction.model)])
+        model = self._asker.target().model
+        if model.settings.stop:  # A summary that met a stop sequence would pass for a whole one.
+            return Asker(run, [replace(model, settings=replace(model.settings, stop=()))])
+        return self._asker
 
     async def _read(self, asker: Asker, unread: list[str], max_words: int, cut: Cut, cause: Cause) -> bool:
         """Each page is summarised together with the summary of those before it."""

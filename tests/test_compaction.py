@@ -7,7 +7,7 @@ from decimal import Decimal
 import pytest
 
 from actors.context.compaction import NOTICE, SUMMARISER
-from orchestrator import Agent, Compacted, Compaction, Prompt, Reply, ToolResults, Workspace, tool
+from orchestrator import Agent, Compacted, Compaction, ModelSettings, Prompt, Reply, ToolResults, Workspace, tool
 from orchestrator.testing import Call, Prices, Reject, Say, offline
 
 pytestmark = pytest.mark.anyio
@@ -136,6 +136,13 @@ async def test_a_summary_that_is_empty_or_cut_leaves_the_old_history_in_use(summ
     sent = text_of(orch.provider.requests[-1])
     assert all(f"question-{turn}" in sent for turn in range(3))
     assert NOTICE not in sent
+
+
+async def test_the_agents_stop_sequences_cannot_cut_a_summary():
+    async with offline(working()) as orch:
+        await (await talk(orch, Agent(MODEL, settings=ModelSettings(stop=("END",))), turns=1)).compact()
+
+    assert [request.json.get("stop_sequences") for request in orch.provider.requests] == [["END"], None]
 
 
 async def test_summaries_that_keep_failing_end_the_run_at_the_window():

@@ -15,7 +15,6 @@ from prompt_toolkit.document import Document
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.input.typeahead import clear_typeahead
 from prompt_toolkit.key_binding import KeyBindings
-from prompt_toolkit.output import create_output
 
 from actors.errors import UsageError
 from actors.messages import clean_text
@@ -77,7 +76,6 @@ class Editor:
     def __init__(self, history: History, commands: Mapping[str, str]) -> None:
         keys = KeyBindings()
         keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
-        output = create_output(sys.stderr)
         self._prompts = PromptSession[str](
             [("bold", "> ")],
             history=history,
@@ -87,10 +85,9 @@ class Editor:
             prompt_continuation="  ",
             reserve_space_for_menu=4,
             enable_suspend=True,
-            output=output,
             interrupt_exception=_Interrupted,
         )
-        self._replies = PromptSession[str](output=output, interrupt_exception=_Interrupted)
+        self._replies = PromptSession[str](interrupt_exception=_Interrupted)
 
     async def read(self) -> str | None:
         while True:

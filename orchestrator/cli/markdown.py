@@ -12,9 +12,11 @@ from rich.text import Text
 
 from orchestrator.cli.output import printable
 
+_MAX_NESTING = 50
+_CELLS_PER_LEVEL = 4
 # HTML, images and link definitions stay as they were written, since rich would show nothing of them.
 _PARSER = (
-    MarkdownIt("commonmark", {"html": False, "maxNesting": 100})
+    MarkdownIt("commonmark", {"html": False, "maxNesting": _MAX_NESTING})
     .enable(["strikethrough", "table"])
     .disable(["image", "reference"])
 )
@@ -61,10 +63,16 @@ class _Reply(Markdown):
                 if child.type == "softbreak":
                     child.type = "hardbreak"
 
+    def fits(self, width: int) -> bool:
+        """Where nesting or columns use up the width, rich would show none of the text."""
+        columns = sum(token.type == "th_open" for token in self.parsed)
+        depth = max((token.level for token in self.parsed), default=0)
+        return _CELLS_PER_LEVEL * max(columns, depth) < min(width, _CELLS_PER_LEVEL * (_MAX_NESTING - 2))
+
 
 def render(console: Console, text: str) -> list[Text]:
-    lines = []
-    for segments in console.render_lines(_Reply(printable(text)), pad=False):
+    lines, reply = [], _Reply(text := printable(text))
+    for segments in console.render_lines(reply if reply.fits(console.width) else Text(text), pad=False):
         line = Text.assemble(*((printable(segment.text), segment.style or "") for segment in segments))
         line.rstrip()
         lines.append(line)

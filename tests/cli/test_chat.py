@@ -98,6 +98,11 @@ def test_nothing_that_the_model_wrote_is_dropped(text):
     assert shown == re.sub(r"[\s|-]", "", text)
 
 
+@pytest.mark.parametrize("text", [">" * 12 + "Q", "- " * 200 + "Q", "|a" * 30 + "\n" + "|-" * 30 + "\n" + "|Q" * 30])
+def test_what_is_too_deep_or_wide_to_lay_out_is_shown_as_written(text):
+    assert "".join(drawn(text)).count("Q") == text.count("Q")
+
+
 def test_a_block_is_finished_only_when_the_next_has_begun():
     assert split_finished("a\n\n```\nb\n\nc\n") == ("a\n", "```\nb\n\nc\n")
     assert split_finished("1. a\n\n2") == ("", "1. a\n\n2")
