@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
+from tempfile import SpooledTemporaryFile
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -14,12 +15,12 @@ from actors.money import Dollars
 from orchestrator.agent import Agent, check_count
 from orchestrator.allowance import Allowance
 from orchestrator.jobs import intake, rows, submitting
-from orchestrator.jobs.intake import Items
 from orchestrator.jobs.item import decode_result
 from orchestrator.jobs.job import Item, Job, Submission
 from orchestrator.jobs.rows import JobRow
 from orchestrator.jobs.runner import POLL_SECONDS, DepsFor, Runner
 from orchestrator.jobs.spec import Spec, read_spec
+from orchestrator.jobs.spool import Items, Spool
 from orchestrator.jobs.standing import describe
 from orchestrator.jobs.worker import Worker
 from orchestrator.opening import check_agent, check_key, new_id, optional_usd
@@ -83,8 +84,8 @@ class Jobs:
                     each_microusd = (await read_spec(adapters, job_id)).each_microusd
         has_ceiling = any(limit is not None for limit in (optional_usd(max_usd), each_microusd, allowance))
         submitting.check_cards(adapters, agent, has_ceiling=has_ceiling)
-        with intake.new_spool() as spool:
-            await anyio.to_thread.run_sync(intake.set_aside, items, spool)
+        with SpooledTemporaryFile(2**20) as file:
+            await anyio.to_thread.run_sync((spool := Spool(file)).fill, items)
             session = await orch.start(agent, max_usd=max_usd, key=job_id, allowance=allowance, history=history)
             spec = Spec(
                 session_id=session.id,
@@ -114,7 +115,8 @@ class Jobs:
         """Every item whose position is above `after`, in the order of submission. Positions begin at 1."""
         job = await self._find(job_id, owner)
         read = self._orch._engine.adapters.record.read
-        while page := await read(partial(rows.page, job_id=job.id, after=min(after, 2**31 - 1), limit=_PAGE_ITEMS)):
+        next_page = partial(rows.page, job_id=job.id, limit=_PAGE_ITEMS, columns="key, state, result")
+        while page := await read(partial(next_page, after=max(0, min(after, 2**30)))):
             for position, key, state, result in page:
                 yield Item(position, key, state, decode_result(as_bytes(result)) if result else None)
             after = page[-1][0]

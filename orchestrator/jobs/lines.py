@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from actors.errors import UsageError
-from orchestrator.jobs.intake import digest_key
+from orchestrator.jobs.spool import digest_key
 from orchestrator.opening import check_key
 from orchestrator.prompts import MAX_PROMPT_CHARACTERS, check_prompt
 

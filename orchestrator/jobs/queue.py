@@ -91,10 +91,10 @@ def claim(sql: Sql, job_id: str, token: str, most: int, *, may_take_suspect: boo
                 (sql.owner, token, job_id, position),
             )
     columns = "position, generation, base, crashes, setbacks, prompt"
-    found = sql.query(f"SELECT {columns} {taken} ORDER BY position", (job_id, token))
+    found = sql.query(f"SELECT {columns} {taken}", (job_id, token))  # With ORDER BY, SQLite reads the whole job.
     return [
         Claim(job_id, token, position, generation, base, crashes, setbacks, as_bytes(prompt).decode(errors="replace"))
-        for position, generation, base, crashes, setbacks, prompt in found
+        for position, generation, base, crashes, setbacks, prompt in sorted(map(tuple, found))
     ]
 
 

@@ -106,15 +106,18 @@ def parked_sessions(sql: Sql, job_id: str) -> list[str]:
     return [session for (session,) in sql.query(statement, (job_id,))]
 
 
-def page(sql: Sql, job_id: str, after: int, limit: int) -> list[Row]:
-    statement = "SELECT position, key, state, result FROM job_items WHERE job = ? AND position > ? ORDER BY position"
-    return list(sql.query(f"{statement} LIMIT ?", (job_id, after, limit)))
+def page(sql: Sql, job_id: str, after: int, limit: int, columns: str) -> list[Row]:
+    """Each row begins with its position. Positions have no gaps."""
+    statement = f"SELECT position, {columns} FROM job_items WHERE job = ? AND position > ? AND position <= ?"
+    return list(sql.query(f"{statement} ORDER BY position", (job_id, after, after + limit)))
 
 
 def update_openness(sql: Sql, job_id: str) -> None:
     """Workers look only at open jobs, so finished ones cost them nothing."""
-    unfinished = sql.query(f"SELECT 1 FROM job_items WHERE {IS_UNFINISHED} AND job = ? LIMIT 1", (job_id,))
-    sql.execute("UPDATE jobs SET is_open = ? WHERE id = ?", (len(unfinished), job_id))
+    # The order is the index's, which keeps PostgreSQL from scanning past every finished item for a queued one.
+    statement = "SELECT 1 FROM job_items WHERE state = ? AND job = ? ORDER BY is_suspect, setbacks, position LIMIT 1"
+    is_open = int(any(sql.query(statement, (state, job_id)) for state in UNFINISHED))
+    sql.execute("UPDATE jobs SET is_open = ? WHERE id = ? AND is_open <> ?", (is_open, job_id, is_open))
 
 
 def withdraw_approvals(sql: Sql, job_id: str, position: int | None = None) -> None:
@@ -141,7 +144,7 @@ def erase(sql: Sql, session_ids: Iterable[str]) -> None:
     for session_id in session_ids:
         for (job_id,) in sql.query("SELECT id FROM jobs WHERE session = ?", (session_id,)):
             cancel(sql, job_id)
-            sql.execute(f"{blank}, key = CAST(position AS TEXT) || ' ' || session WHERE job = ?", (job_id,))
+            sql.execute(f"{blank}, key = CAST(position AS TEXT) WHERE job = ?", (job_id,))
             sql.execute("UPDATE jobs SET key = NULL, trouble = NULL WHERE id = ?", (job_id,))
             sql.execute("DELETE FROM job_specs WHERE job = ?", (job_id,))
         statement = "SELECT job, position FROM job_items WHERE session = ? AND state <> 'erased'"

@@ -56,9 +56,10 @@ CREATE TABLE job_items (
     session TEXT NOT NULL, generation INTEGER NOT NULL DEFAULT 0, base TEXT, worker TEXT, claim TEXT,
     crashes INTEGER NOT NULL DEFAULT 0, is_suspect INTEGER NOT NULL DEFAULT 0, setbacks INTEGER NOT NULL DEFAULT 0,
     digest TEXT NOT NULL, prompt {bytes}, result {bytes},
-    PRIMARY KEY (job, position), UNIQUE (job, key)
+    PRIMARY KEY (job, position)
 );
 CREATE INDEX job_items_by_state ON job_items (state, job, is_suspect, setbacks, position);
+CREATE INDEX job_items_by_digest ON job_items (digest);
 CREATE INDEX job_items_by_session ON job_items (session);
 
 CREATE TABLE job_waits (

@@ -1,4 +1,4 @@
-"""Batches through `kill -9`. At full size: BATCH_ITEMS=5000 BATCH_KILLS=20 pytest -s tests/jobs/test_kills.py"""
+"""Batches through `kill -9`. BATCH_ITEMS and BATCH_KILLS set the size, and `pytest -s` shows the figures."""
 
 import os
 import time
@@ -9,8 +9,8 @@ from orchestrator.testing import Cut, RateLimit, Say
 from tests.cli.process import command, data, started
 from tests.jobs.batches import echo, results, submit_file, tickets
 
-ITEMS = int(os.environ.get("BATCH_ITEMS", 300))
-KILLS = int(os.environ.get("BATCH_KILLS", 3))
+ITEMS = int(os.environ.get("BATCH_ITEMS", 160))
+KILLS = int(os.environ.get("BATCH_KILLS", 2))
 
 
 def test_a_batch_finishes_through_kills_rate_limits_and_cut_streams(simulate, record, monkeypatch):

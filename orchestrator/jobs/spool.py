@@ -1,0 +1,56 @@
+"""Submitted items, checked and set aside on disk, so that a bad one is found before anything is written."""
+
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from hashlib import sha256
+from typing import IO
+
+from actors.errors import UsageError
+from actors.messages import clean_text
+from orchestrator.opening import check_key
+from orchestrator.prompts import check_prompt
+
+MAX_ITEMS = 1_000_000
+
+Items = Mapping[str, str] | Iterable[str | tuple[str, str]]
+
+
+def digest_key(prompt: str, seen: Counter[str]) -> str:
+    """An item with no key is known by its prompt, so that reordering or inserting items repeats none."""
+    digest = sha256(prompt.encode(errors="replace")).hexdigest()[:24]
+    seen[digest] += 1
+    return digest if seen[digest] == 1 else f"{digest}-{seen[digest]}"
+
+
+class Spool:
+    """`numbers` has each key, in order, with its item's number. Only the keys are in memory."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.numbers: dict[str, int] = {}
+        self._file = file
+        self._ends = array("Q", [0])
+
+    def fill(self, items: Items) -> None:
+        if isinstance(items, str | bytes) or not isinstance(items, Iterable):
+            raise UsageError("items takes a list of prompts, or a mapping from keys to prompts.")
+        unkeyed: Counter[str] = Counter()
+        for number, item in enumerate(items.items() if isinstance(items, Mapping) else items, 1):
+            if number > MAX_ITEMS:
+                raise UsageError(f"One submission takes at most {MAX_ITEMS:,} items. Split it.")
+            try:
+                key, prompt = item if isinstance(item, tuple) and len(item) == 2 else (None, item)
+                check_prompt(prompt)
+                key = digest_key(str(prompt), unkeyed) if key is None else key
+                check_key(key)
+                if self.numbers.setdefault(key, number) != number:
+                    raise UsageError(f"Its key {key!r} is also that of item {self.numbers[key]:,}. Give each its own.")
+            except UsageError as error:
+                raise UsageError(f"Item {number:,}: {error}") from None
+            self._ends.append(self._ends[-1] + self._file.write(clean_text(str(prompt)).encode()))
+        if not self.numbers:
+            raise UsageError("There are no items. Give at least one.")
+
+    def prompt(self, number: int) -> bytes:
+        self._file.seek(start := self._ends[number - 1])
+        return self._file.read(self._ends[number] - start)
