@@ -110,9 +110,6 @@ class Run:
     def admitted(self, max_output_tokens: int, bound_microusd: int | None) -> None:
         pass
 
-    def admitted(self, max_output_tokens: int, bound_microusd: int | None) -> None:
-        pass
-
     def answering(self) -> None:
         pass
 
