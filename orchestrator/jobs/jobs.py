@@ -1,6 +1,6 @@
 """`orch.jobs`: submitting jobs, following them, and working on them."""
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
@@ -111,7 +111,7 @@ class Jobs:
     async def get(self, job_id: str, *, owner: str | None = None) -> Job:
         return (await describe(self._orch._engine, [(await self._find(job_id, owner)).id]))[0]
 
-    async def results(self, job_id: str, *, owner: str | None = None, after: int = 0) -> AsyncIterator[Item]:
+    async def results(self, job_id: str, *, owner: str | None = None, after: int = 0) -> AsyncGenerator[Item, None]:
         """Every item whose position is above `after`, in the order of submission. Positions begin at 1."""
         job = await self._find(job_id, owner)
         read = self._orch._engine.adapters.record.read

@@ -1,5 +1,7 @@
 """The endpoints for jobs. A function's docstring is its OpenAPI description."""
 
+from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 
 from starlette.responses import Response
@@ -7,12 +9,10 @@ from starlette.responses import Response
 from actors.errors import UsageError
 from orchestrator.agent import Agent
 from orchestrator.jobs import rows
-from orchestrator.jobs.item import decode_result
 from orchestrator.jobs.job import Item
 from orchestrator.jobs.rows import JobRow
 from orchestrator.jobs.standing import describe
 from orchestrator.opening import new_id
-from orchestrator.record.sql import Sql, as_bytes
 from orchestrator.server import ownership
 from orchestrator.server.bodies import ItemPage, NewJob, Page
 from orchestrator.server.refusals import RETRY_SOON, Refusal, key_in_use
@@ -65,15 +65,13 @@ async def get_job(visit: Visit) -> Response:
 
 async def list_job_items(visit: Visit, page: ItemPage) -> Response:
     """A job's items with their results, in the order of its prompts. Positions begin at 1."""
-    job = await _find(visit)
-
-    def read(sql: Sql) -> list[Item]:
-        return [
-            Item(position, key, state, shown_result(decode_result(as_bytes(result))) if result else None)
-            for position, key, state, result in rows.page(sql, job.id, page.after, page.limit)
-        ]
-
-    return json_response(Items(await visit.read(read)))
+    items: list[Item] = []
+    async with aclosing(visit.orchestrator.jobs.results((await _find(visit)).id, after=page.after)) as results:
+        async for item in results:
+            items.append(replace(item, result=item.result and shown_result(item.result)))
+            if len(items) == page.limit:
+                break
+    return json_response(Items(items))
 
 
 async def cancel_job(visit: Visit) -> Response:

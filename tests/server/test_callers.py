@@ -175,6 +175,7 @@ async def test_a_job_runs_in_the_service_and_an_approval_wakes_it(tmp_path, reco
         done = await client.once(job, lambda job: job["state"] == "completed")
         items = (await client.get(f"{job}/items?after=1"))["items"]
         assert [item["result"]["text"] for item in items] == ["Refunded 7 for Ada.", "Hi."]
+        assert (await client.get(f"{job}/items?after=1&limit=1"))["items"] == items[:1]
         assert done["cost"]["cost_usd"] == (await client.get("/cost"))["cost"]["cost_usd"] == provider.invoice_usd
         path = f"/sessions/{approval['session_id']}/runs"
         assert await client.refusal("POST", path, {"prompt": "Hello."}) == (409, "not_runnable")
