@@ -31,7 +31,15 @@ from orchestrator.record.sql import Row, Sql
 T = TypeVar("T")
 
 # A lock with two keys can't collide with an owner's, which has one.
-_RECORD_LOCK = f"{int.from_bytes(b'orch')}, 0"
+_LOCK_CLASS = int.from_bytes(b"orch")
+_RECORD_LOCK = f"{_LOCK_CLASS}, 0"
+# The server's own idle timer doesn't run inside a batch, so a writer that froze there is ended by one that waited.
+_END_FROZEN_WRITERS = (
+    "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() "
+    "AND usename = current_user AND wait_event = 'ClientRead' "
+    "AND query_start < now() - CAST(current_setting('lock_timeout') AS INTERVAL) / 2 "
+    f"AND pid IN (SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND classid = {_LOCK_CLASS} AND objsubid = 2)"
+)
 _TREE_LOCKS = "CREATE TABLE tree_locks (tree TEXT PRIMARY KEY)"
 # On a conflict the row is locked even though the update's condition fails.
 _LOCK_TREES = (
@@ -72,7 +80,10 @@ class _Transaction:
 
     def execute_many(self, statement: str, rows: Sequence[Row]) -> None:
         self._lock_record()
-        self._cursor.executemany(_numbered(statement), rows)
+        if len(rows) == 1:
+            self._cursor.execute(_numbered(statement), rows[0])
+        else:
+            self._cursor.executemany(_numbered(statement), rows)
 
     def _lock_record(self, function: str = "pg_advisory_xact_lock") -> None:
         if self._needs_lock:
@@ -101,9 +112,11 @@ class _Channel:
                 yield db
                 if db.execute("COMMIT").statusmessage != "COMMIT":
                     raise RecordError(f"The record at {self._link.location} refused a statement. Nothing was written.")
-            except BaseException:
+            except BaseException as error:
                 try:
                     db.rollback()
+                    if isinstance(error, psycopg.errors.LockNotAvailable):
+                        db.execute(_END_FROZEN_WRITERS)
                 except psycopg.Error:
                     db.close()
                 raise

@@ -3,6 +3,7 @@
 import sys
 import threading
 import traceback
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -10,6 +11,7 @@ import pytest
 
 from actors.ports import Sealed
 from orchestrator import Agent, Orchestrator, RecordError, UsageError
+from orchestrator.record import sessions
 from orchestrator.record.location import find_record
 from orchestrator.testing import Call, Say, offline
 from tests.parts import free_port
@@ -65,16 +67,41 @@ async def test_commits_are_synchronous_and_silence_is_bounded_whatever_the_serve
     assert settings == ["on", "15", "30000", "30s"]
 
 
-async def test_writers_of_different_trees_do_not_wait_for_each_other(database, postgres, tmp_path):
+async def test_different_trees_are_written_at_once_even_with_the_same_new_recipes(database, postgres, tmp_path):
     other = find_record(postgres.location, tmp_path)
     await other.open()
+    both_under_way = threading.Barrier(2, timeout=30)
 
-    def while_locked(sql):
-        sql.lock_trees(["a"])
-        return anyio.from_thread.run(other.transact, lambda sql: sql.lock_trees(["b"]))
+    def write(tree, seals, sql):
+        sql.lock_trees([tree])
+        for seal in seals:
+            sessions.save_recipe(sql, seal, b"")
+            sql.flush()
+            both_under_way.wait()
 
-    assert await database.transact(while_locked) == {"b": 0}
+    async with anyio.create_task_group() as writers:
+        writers.start_soon(database.transact, partial(write, "a", ["x", "y"]))
+        writers.start_soon(other.transact, partial(write, "b", ["y", "x"]))
     await other.aclose()
+    assert postgres.sql("SELECT seal FROM recipes ORDER BY seal") == [("x",), ("y",)]
+
+
+async def test_a_frozen_writer_holds_up_its_tree_only_until_the_server_ends_it(database, postgres, tmp_path):
+    other = find_record(postgres.location, tmp_path)
+    await other.open()
+    await database.transact(lambda sql: sql.execute("SET idle_in_transaction_session_timeout = '1s'"))
+    seen = []
+
+    def freeze(sql):
+        sql.lock_trees(["a"])
+        sql.append_entries("a", [Sealed(1, b"", "")])
+        sql.flush()
+        seen.append(anyio.from_thread.run(other.transact, lambda sql: sql.lock_trees(["a"])))
+
+    with pytest.raises(RecordError):
+        await database.transact(freeze)
+    await other.aclose()
+    assert seen == [{"a": 0}]
 
 
 async def test_an_owner_that_loses_its_connection_commits_nothing_and_comes_back_under_a_new_name(database, postgres):
@@ -99,6 +126,29 @@ async def test_a_failed_statement_that_work_swallows_is_not_reported_as_committe
 
     with pytest.raises(RecordError, match="Nothing was written"):
         await database.transact(swallow)
+
+
+async def test_a_writer_frozen_in_a_batch_is_ended_by_one_that_has_waited_for_it(database, postgres, tmp_path):
+    other = find_record(postgres.location, tmp_path)
+    await other.open()
+    await other.transact(lambda sql: sql.execute("SET lock_timeout = '1s'"))
+    seen = []
+
+    async def wait_twice():
+        with pytest.raises(RecordError, match="kept it locked"):
+            await other.transact(lambda sql: sql.lock_trees(["a"]))
+        seen.append(await other.transact(lambda sql: sql.lock_trees(["a"])))
+
+    def freeze(sql):
+        sql.lock_trees(["a"])
+        sql.append_entries("a", [Sealed(1, b"", ""), Sealed(2, b"", "")])
+        sql.flush()
+        anyio.from_thread.run(wait_twice)
+
+    with pytest.raises(RecordError):
+        await database.transact(freeze)
+    await other.aclose()
+    assert seen == [{"a": 0}]
 
 
 async def test_a_crash_of_the_server_loses_nothing_and_the_same_orchestrator_goes_on(cluster, postgres):
