@@ -1,8 +1,10 @@
-"""Checked decoding of what the record stores."""
+"""Encoding, and checked decoding, of what the record stores."""
 
 from functools import cached_property
 from types import UnionType
 from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
+
+import orjson
 
 from actors.errors import UnverifiedRecord
 
@@ -10,6 +12,11 @@ if TYPE_CHECKING:
     from pydantic import TypeAdapter
 
 T = TypeVar("T")
+
+
+def encode(value: object) -> bytes:
+    """For JSON that waits for a commit. It is copied, as orjson's own result keeps a buffer of 4 KiB or more."""
+    return bytes(memoryview(orjson.dumps(value)))
 
 
 class Decoder(Generic[T]):

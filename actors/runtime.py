@@ -58,8 +58,11 @@ class Doorbell:
         self._rung.set()
 
     async def wait(self, seconds: float = math.inf) -> None:
-        with anyio.move_on_after(seconds):
+        if seconds == math.inf:  # A stream's reader comes here for every chunk, and a cancel scope isn't free.
             await self._rung.wait()
+        else:
+            with anyio.move_on_after(seconds):
+                await self._rung.wait()
         self._rung = anyio.Event()
 
 

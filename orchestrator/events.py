@@ -202,5 +202,7 @@ class EventStream(Generic[Output]):
 
     def _merge_text(self) -> None:
         if deltas := self._unread_text:
-            self._unread.append(TextDelta(deltas[0].session_id, "".join(delta.text for delta in deltas)))
+            first = deltas[0]
+            merged = first if len(deltas) == 1 else TextDelta(first.session_id, "".join(each.text for each in deltas))
+            self._unread.append(merged)
             self._unread_text = []

@@ -4,9 +4,8 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import orjson
-
 from actors.budget.asks import Report, RunEnded, Write
+from actors.codec import encode
 from actors.context.transcript import Item, Transcript
 from actors.errors import UnverifiedRecord
 from actors.messages import Reply, Tier, lowest
@@ -106,7 +105,7 @@ class Run:
     def add(self, item: Item) -> None:
         """Append to the transcript. It is durable before the run's next request, without a commit of its own."""
         position = self.journal.length
-        self.write(partial(self._store, position, orjson.dumps(item)))
+        self.write(partial(self._store, position, encode(item)))
         self.journal.absorb(position, item)
 
     def keeper(self, as_item: Callable[[Reply], Item | None]) -> Callable[[Sql, Reply], None]:
@@ -115,7 +114,7 @@ class Run:
 
         def keep(sql: Sql, reply: Reply) -> None:
             if item := as_item(reply):
-                self._store(position, orjson.dumps(item), sql)
+                self._store(position, encode(item), sql)
 
         return keep
 

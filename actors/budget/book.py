@@ -11,7 +11,7 @@ import orjson
 
 from actors.budget.entries import Entry, Held, decode_entry
 from actors.budget.ledger import Ledger, Part
-from actors.codec import Decoder
+from actors.codec import Decoder, encode
 from actors.errors import UnverifiedRecord
 from actors.ports import Sealed, Transaction, Trust
 
@@ -50,7 +50,7 @@ class Chain:
             yield decode_entry(stored.body)
 
     def extend(self, entry: Entry, trust: Trust) -> Sealed:
-        body = orjson.dumps(entry)
+        body = encode(entry)
         self.last_seal = trust.seal(self._next_content(body))
         self.seq += 1
         return Sealed(self.seq, body, self.last_seal)
@@ -129,7 +129,7 @@ class Book:
         return _decode_part(self._verified(key, stored))
 
     def _seal(self, key: str, part: Part | _Head) -> Sealed:
-        body = orjson.dumps(part)
+        body = encode(part)
         return Sealed(self.chain.seq, body, self._trust.seal(self._part_content(key, self.chain.seq, body)))
 
     def _verified(self, key: str, stored: Sealed) -> bytes:

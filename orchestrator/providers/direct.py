@@ -6,6 +6,7 @@ A general client's work on each chunk was over half of a turn's CPU. Proxies sta
 import select
 import socket
 import ssl
+from collections.abc import Callable
 from contextlib import suppress
 
 import anyio
@@ -33,7 +34,7 @@ class DirectSlot:
         self._tls = tls
         self._stream: ByteStream | None = None
 
-    async def post(self, post: Post, body: bytes, listener: Listener) -> None:
+    async def post(self, post: Post, body: Callable[[], bytes], listener: Listener) -> None:
         if self._stream and _has_hung_up(self._socket.fileno()):
             await self.aclose()
         response = _Response(listener)
@@ -42,7 +43,7 @@ class DirectSlot:
             await listener.sending()
             # A server may refuse a request before it has read it all, and its answer is still worth reading.
             with suppress(anyio.BrokenResourceError, ssl.SSLError):
-                await stream.send(b"%bcontent-length: %d\r\n\r\n%b" % (post.head, len(body), body))
+                await stream.send(_framed(post.head, body()))
             try:
                 while not response.is_whole:
                     response.feed(await stream.receive())
@@ -68,6 +69,10 @@ class DirectSlot:
                 self._stream, hostname=self._host.removesuffix("."), ssl_context=self._tls, standard_compatible=False
             )
         return self._stream
+
+
+def _framed(head: bytes, body: bytes) -> bytes:
+    return b"%bcontent-length: %d\r\n\r\n%b" % (head, len(body), body)
 
 
 def _has_hung_up(descriptor: int) -> bool:

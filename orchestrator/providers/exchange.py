@@ -3,7 +3,7 @@
 import errno
 import os
 import ssl
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import anyio
 
@@ -42,7 +42,7 @@ class Exchange:
         self._request_id = ""
         self._error_body = bytearray()
 
-    async def run(self, slot: Slot, post: Post, body: bytes) -> Ending:
+    async def run(self, slot: Slot, post: Post, body: Callable[[], bytes]) -> Ending:
         error = None
         try:
             with self._scope:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from urllib.parse import urlsplit
 
 from actors.dispatch.endings import Ending, Metered, NeverSent, Rejected
@@ -51,7 +52,7 @@ class HttpProvider:
 
     async def send(self, request: Request, progress: Progress) -> Ending:
         encoder = self._encoder
-        body = encoder.body(request.head, request.messages, request.max_output_tokens)
+        body = partial(encoder.body, request.head, request.messages, request.max_output_tokens)
         decoder = DECODERS[self.route.protocol](encoder.origin, request.max_output_tokens)
         exchange = Exchange(self.route, self._key, decoder, progress, self._timeout_seconds)
         slot = await self._connections.take(self._destination)

@@ -36,14 +36,15 @@ class ProxiedSlot:
     def __init__(self, proxy: httpx2.Proxy, tls: ssl.SSLContext) -> None:
         self._transport = httpx2.AsyncHTTPTransport(verify=tls, limits=_ONE_CONNECTION, proxy=proxy)
 
-    async def post(self, post: Post, body: bytes, listener: Listener) -> None:
+    async def post(self, post: Post, body: Callable[[], bytes], listener: Listener) -> None:
         async def trace(step: str, details: dict[str, Any]) -> None:
             if step == "http11.send_request_headers.started" and details["request"].method != b"CONNECT":
                 await listener.sending()
 
-        headers = [*post.headers, ("content-length", str(len(body)))]
+        content = body()
+        headers = [*post.headers, ("content-length", str(len(content)))]
         request = httpx2.Request(
-            "POST", post.url, headers=headers, stream=httpx2.ByteStream(body), extensions={"trace": trace}
+            "POST", post.url, headers=headers, stream=httpx2.ByteStream(content), extensions={"trace": trace}
         )
         try:
             response = await self._transport.handle_async_request(request)

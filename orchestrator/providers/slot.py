@@ -1,5 +1,6 @@
 """What an exchange needs from a connection, whether it is direct or through a proxy."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, Self
 from urllib.parse import urlsplit
@@ -41,7 +42,10 @@ class Listener(Protocol):
 class Slot(Protocol):
     """At most one connection, made when it is first needed and again if the server has closed it meanwhile."""
 
-    async def post(self, post: Post, body: bytes, listener: Listener) -> None:
-        """Returns only if the response came whole. Nothing is ever sent twice."""
+    async def post(self, post: Post, body: Callable[[], bytes], listener: Listener) -> None:
+        """Returns only if the response came whole. Nothing is ever sent twice.
+
+        `body` makes the bytes when they are needed, so a request in flight need keep no copy of its conversation.
+        """
 
     async def aclose(self) -> None: ...
