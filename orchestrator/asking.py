@@ -136,7 +136,7 @@ class Asker:
             spent = attempts == retry.attempts or anyio.current_time() + delay > give_up_at
             if not failure.transient or spent or losses >= MAX_LOSSES_FOR_ONE_REPLY:
                 if not failure.transient or len(self._models) == 1:
-                    raise Stopped("failed", failure.kind, failure.message)
+                    raise stops.failed(run.id, failure)
                 del self._models[0]
                 attempts, losses, give_up_at, delay = 0, 0, None, 0
             run.streamed.clear()

@@ -1,6 +1,7 @@
 """Why a run stopped, in words that name the cause and the next step."""
 
 from actors.budget.judge import Refused
+from actors.dispatch.endings import Failure
 from orchestrator.result import Stopped
 
 ALLOWANCE_PREFIX = "allowance:"
@@ -18,6 +19,11 @@ def unverified(session_id: str, damage: str) -> Stopped:
         f"The record of session {session_id} can't be verified: {damage}. "
         "Check that the HMAC key is the one that wrote it, or restore the record from a copy.",
     )
+
+
+def failed(session_id: str, failure: Failure) -> Stopped:
+    advice = f" To try again, run: orchestrator resume {session_id}" if failure.transient else ""
+    return Stopped("failed", failure.kind, failure.message + advice)
 
 
 def limit_reached(session_id: str, limit: str, value: float) -> Stopped:

@@ -100,9 +100,9 @@ class Exchange:
     def _interruption(self, error: Exception | None) -> Failure:
         endpoint = self._route.endpoint
         if error is None:
-            message = f"{endpoint} didn't finish in {self._timeout_seconds:g} s. Try again, or raise timeout_seconds."
+            message = f"{endpoint} didn't finish in {self._timeout_seconds:g} s; timeout_seconds sets that limit."
             return Failure("timeout", message, transient=True)
-        message = f"The connection to {endpoint} broke before the reply was complete ({_reason(error)}). Try again."
+        message = f"The connection to {endpoint} broke before the reply was complete ({_reason(error)})."
         return Failure("stream_cut", message, transient=True)
 
     def _unreachable(self, error: Exception | None) -> Failure:

@@ -118,7 +118,7 @@ def _classify(error: Json, status: int, lead: str, next_step: str = "") -> Failu
     elif status in (401, 403) or _BAD_KEY.search(evidence):
         kind = "authentication"
     transient = kind != "context_overflow" and (status in (408, 409, 429) or status >= 500)
-    next_step = next_step or _NEXT_STEP.get(kind, "Try again later." if transient else "Check the model and settings.")
+    next_step = next_step or _NEXT_STEP.get(kind, "It may pass." if transient else "Check the model and settings.")
     cause = f"{lead}: {said.rstrip('.')}" if said else lead
     return Failure(kind, f"{cause}. {next_step}", transient, _retry_delay(error.get("details")))
 

@@ -26,6 +26,7 @@ from orchestrator.server.bodies import Body, read_body, read_query
 from orchestrator.server.openapi import describe
 from orchestrator.server.operations import OPERATIONS, Operation
 from orchestrator.server.policy import Authenticate, Caller, Limits, Offer
+from orchestrator.server.purger import Purger
 from orchestrator.server.refusals import RETRY_SOON, Failure, Refusal, refusal_for, shutting_down
 from orchestrator.server.relay import Relay
 from orchestrator.server.views import Health
@@ -99,6 +100,8 @@ class Service:
             if self.orchestrator._running is None:
                 await stack.enter_async_context(self.orchestrator)
             self._relay = relay = Relay(self.orchestrator._engine, self._terms.limits)
+            self._purger = Purger(self.orchestrator._engine.adapters.record)
+            self.orchestrator._engine.tasks().start_soon(self._purger.run)
             self._has_started = True
             worker_ended = anyio.Event()
             self.orchestrator._engine.tasks().start_soon(self._work, worker_ended)
@@ -111,6 +114,7 @@ class Service:
                     finally:
                         await relay.aclose()
                         await worker_ended.wait()
+                        await self._purger.aclose()
                         self._relay = None
 
     async def _work(self, ended: anyio.Event) -> None:
@@ -141,7 +145,8 @@ class Service:
                 relay = self._started(for_new_work=operation.starts_work)
                 caller = await self._identify(request)
                 stack.enter_context(self._counted(caller))
-                response = await self._handle(operation, Visit(request, caller, self._terms, self.orchestrator, relay))
+                visit = Visit(request, caller, self._terms, self.orchestrator, relay, self._purger)
+                response = await self._handle(operation, visit)
             except ClientDisconnect:
                 return
             except Exception as error:

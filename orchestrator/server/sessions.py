@@ -68,8 +68,8 @@ async def list_messages(visit: Visit) -> Response:
 async def erase_session(visit: Visit) -> Response:
     """Remove the transcripts, runs and events of a session and its descendants. What they cost stays."""
     await visit.owned()
-    # Purging rewrites the whole file while every writer waits, which is not for a client to ask.
     await visit.orchestrator.erase(visit.id, purge=False)
+    visit.purger.ask()
     return Response(status_code=204)
 
 

@@ -20,6 +20,7 @@ from orchestrator.serialise import to_json
 from orchestrator.server import ownership
 from orchestrator.server.ownership import Owned
 from orchestrator.server.policy import Caller, Limits, Offer
+from orchestrator.server.purger import Purger
 from orchestrator.server.refusals import Refusal
 from orchestrator.server.relay import Relay
 from orchestrator.session import Session
@@ -50,6 +51,7 @@ class Visit:
     terms: Terms
     orchestrator: Orchestrator
     relay: Relay
+    purger: Purger
 
     @property
     def engine(self) -> Engine:

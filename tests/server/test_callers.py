@@ -3,6 +3,7 @@ from contextlib import closing
 from decimal import Decimal
 from functools import cache
 
+import anyio
 import pytest
 from starlette.exceptions import HTTPException
 
@@ -226,6 +227,9 @@ async def test_erasing_leaves_no_text_in_any_table_and_keeps_the_cost(tmp_path):
         assert stored()
         assert (await client.send("DELETE", session)).status_code == 204
         assert not stored()
+        with anyio.fail_after(30):
+            while any(b"swordfish" in path.read_bytes() for path in tmp_path.glob("record.db*") if path.is_file()):
+                await client.get("/health")
         erased = await client.get(session)
         assert (erased["state"], erased["cost"]["cost_usd"]) == ("erased", provider.invoice_usd)
         assert await client.refusal("POST", f"{session}/runs", {"prompt": "Hello."}) == (404, "not_found")

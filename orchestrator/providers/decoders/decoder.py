@@ -19,7 +19,7 @@ RESPONSE_BYTES_PER_TOKEN = 2048
 
 # What reading JSON of the wrong shape raises.
 _WRONG_SHAPE = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
-_CUT = Failure("stream_cut", "The reply ended before it was complete. Try again.", transient=True)
+_CUT = Failure("stream_cut", "The reply ended before it was complete.", transient=True)
 _NO_USAGE = Failure(
     "usage_missing",
     "The provider gave no final token counts for its reply, so the cost is unknown. Use a server that reports usage.",
