@@ -17,6 +17,7 @@ from benchmarks.work import INPUT_USD, OUTPUT_USD, WORD, WORDS
 _HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 _MODEL = re.compile(rb'"model": *"([^"]+)"')
+_CAP = re.compile(rb'"max(?:_completion)?_tokens": *(\d+)')
 
 
 @dataclass
@@ -63,13 +64,13 @@ def _event(model: bytes, **fields) -> bytes:
 
 
 @cache
-def _content(model: bytes, turn: int, is_last: bool) -> list[bytes]:
+def _content(model: bytes, turn: int, stop: str | None) -> list[bytes]:
     def delta(finish_reason=None, **delta):
         return _event(model, choices=[{"index": 0, "delta": delta, "finish_reason": finish_reason}])
 
     text = [_HEAD + delta(role="assistant", content=WORD), *[delta(content=WORD)] * (WORDS - 1)]
-    if is_last:
-        return [*text, delta(content=""), delta("stop")]
+    if stop:
+        return [*text, delta(content=""), delta(stop)]
     function = {"name": "find_order", "arguments": json.dumps({"number": turn})}
     call = {"index": 0, "id": f"call_{turn}", "type": "function", "function": function}
     return [*text, delta(tool_calls=[call]), delta("tool_calls")]
@@ -84,13 +85,15 @@ class _Server:
     def take(self, transport, body):
         script, invoice = self.script, self.invoice
         model, turn, tokens = _MODEL.search(body)[1], body.count(b'"tool_call_id"') + 1, len(body) // 4
+        output_tokens = min([script.output_tokens, *map(int, _CAP.findall(body))])
+        stop = "length" if output_tokens < script.output_tokens else "stop" if turn >= script.turns else None
         self._open += 1
         invoice.requests += 1
-        invoice.microusd += tokens * INPUT_USD + script.output_tokens * OUTPUT_USD
+        invoice.microusd += tokens * INPUT_USD + output_tokens * OUTPUT_USD
         invoice.most_at_once = max(invoice.most_at_once, self._open)
-        usage = {"prompt_tokens": tokens, "completion_tokens": script.output_tokens}
+        usage = {"prompt_tokens": tokens, "completion_tokens": output_tokens}
         end = _event(model, choices=[], usage={**usage, "total_tokens": sum(usage.values())})
-        content = _content(model, turn, turn >= script.turns)
+        content = _content(model, turn, stop)
         is_cut = script.cut_every and invoice.requests % script.cut_every == 0
         chunks = content[:WORDS] if is_cut else [*content, end + _chunk(b"[DONE]") + b"0\r\n\r\n"]
         self._gathered.append((transport, chunks, is_cut))

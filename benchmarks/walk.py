@@ -1,4 +1,4 @@
-"""Time the walk, a search and a sandboxed command in a tree of 100,000 files with 200 ignore patterns."""
+"""Time the walk, a search, a sandboxed command and outlines, in 100,000 files with 200 ignore patterns."""
 
 import json
 import tempfile
@@ -7,6 +7,9 @@ from pathlib import Path
 
 import anyio
 
+from actors.ports import SourceQuery
+from orchestrator.sources.outlines import Outlines, discover
+from orchestrator.sources.repository import Repository
 from orchestrator.tools.tool import ToolContext
 from orchestrator.tools.walk import walk
 from orchestrator.workspace import Workspace
@@ -17,7 +20,7 @@ def build(root):
         folder = root / f"package{number // 50}" / f"module{number}"
         folder.mkdir(parents=True)
         for name in range(50):
-            (folder / f"file{name}.py").write_text("x = 1\n")
+            (folder / f"file{name}.py").write_text(f"def handle_{number}_{name}(order): ...\n")
     (root / ".gitignore").write_text("".join(f"*.ext{number}\nbuild{number}/\n" for number in range(100)))
 
 
@@ -43,6 +46,17 @@ def main():
         report("walk", lambda: f"{sum(1 for _ in walk(root, max_files=200_000)):,} files")
         report("search", lambda: call("search", pattern="absent"))
         report("shell", lambda: call("shell", command="true"))
+
+        outlines = Outlines(root, home=Path(scratch, "home"))
+        repository = Repository.around(root, outlines.home)
+        query = SourceQuery("Fix handle_7_3 in module7/file3.py.", outlines.max_bytes, outlines.max_entries)
+
+        def discovered():
+            paths, stopped = discover(repository, outlines.max_files)
+            return "; ".join([f"{len(paths):,} source files", *stopped])
+
+        report("outline discovery", discovered)
+        report("outlines", lambda: f"{len(anyio.run(outlines.load, query).passages)} files ranked and outlined")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,36 @@
+"""Who is measured, under the names that tables and charts show."""
+
+BACKENDS = ("asyncio", "trio")
+OURS = tuple(f"orchestrator, {backend}" for backend in BACKENDS)
+RAW = "raw socket"
+SDK_LOOPS = ("SDK loop, aiohttp", "SDK loop, default client")
+FRAMEWORKS = ("openai-agents", "LangGraph", "pydantic-ai")
+
+CONTENDERS = {
+    RAW: {"contender": "raw_socket"},
+    **{name: {"contender": "ours", "backend": backend} for name, backend in zip(OURS, BACKENDS, strict=True)},
+    **{
+        name: {"contender": module, "peer": True}
+        for name, module in zip(
+            (*SDK_LOOPS, *FRAMEWORKS), ("sdk_aiohttp", "sdk", "openai_agents", "langgraph", "pydantic_ai"), strict=True
+        )
+    },
+}
+
+# Each statement, and whether it runs among the peers.
+IMPORTS = {
+    "orchestrator": ("from orchestrator import *", False),
+    "openai SDK": ("from openai import AsyncOpenAI", True),
+    "openai-agents": ("from agents import Agent, Runner", True),
+    "LangGraph": ("from langchain.agents import create_agent; from langchain_openai import ChatOpenAI", True),
+    "pydantic-ai": ("from pydantic_ai import Agent; from pydantic_ai.models.openai import OpenAIChatModel", True),
+}
+
+LIMITERS = {
+    "orchestrator": "ours:ceiling",
+    "pydantic-ai cost_limit, shared": "pydantic_ai:shared_cost_limit",
+    "pydantic-ai cost_limit, divided": "pydantic_ai:divided_cost_limit",
+    "pydantic-ai-harness SpendLimits": "pydantic_ai:spend_limits",
+    "agentbudget": "sdk:agent_budget",
+    "no limit": "sdk:no_limit",
+}
