@@ -17,6 +17,8 @@ from orchestrator.recipe import Recipe, recipe_of
 
 # No one is there to run a job again, so an agent that has the default `retry` gets this one.
 PATIENT = Retry(attempts=None, max_seconds=24 * 3600)
+# With a fallback, it gets this one: it should try that soon, and the job then waits between rounds.
+FALLING_BACK = Retry()
 _MAX_BUILT = 256
 
 
@@ -48,7 +50,9 @@ def check_can_send(adapters: Adapters, agent: Agent[Any, Any], spec: Spec, state
 
 
 def _patient(agent: Agent[Any, Any]) -> Agent[Any, Any]:
-    return replace(agent, retry=PATIENT, recipe=recipe_of(agent)) if agent.retry == Retry() else agent
+    if agent.retry != Retry():
+        return agent
+    return replace(agent, retry=FALLING_BACK if agent.fallback else PATIENT, recipe=recipe_of(agent))
 
 
 def _build(recipe: Recipe) -> Agent[Any, Any]:

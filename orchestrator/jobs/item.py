@@ -69,13 +69,12 @@ async def run_item(
     result = await session.run(prompt, deps=deps, images=images, trust=work.spec.trust, once=True, on_event=hear)
     if result.outcome == "failed" and result.reason in _FAULTS_OF_THE_WORKER:
         raise Trouble(result.message)
-    if (
-        result.outcome == "failed"
-        and in_outage
-        and work.agent.retry is agents.PATIENT
-        and claim.setbacks < MAX_SETBACKS
-    ):
-        return Ending(setback=True)
+    retry = work.agent.retry
+    if result.outcome == "failed" and in_outage and (retry is agents.PATIENT or retry is agents.FALLING_BACK):
+        if retry is agents.FALLING_BACK and result.cost_reason != "billing_evidence_missing":
+            raise Trouble(f"Its model and every fallback failed. {result.message}")
+        if claim.setbacks < MAX_SETBACKS:
+            return Ending(setback=True)
     if result.outcome == "cost_unknown":
         return await _under_unknown_cost(session, result)
     if result.reason == "max_usd" and result.stopped_by != session.id:

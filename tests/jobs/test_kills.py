@@ -15,12 +15,15 @@ KILLS = int(os.environ.get("BATCH_KILLS", 2))
 
 def test_a_batch_finishes_through_kills_rate_limits_and_cut_streams(simulate, record, monkeypatch):
     burst = range(ITEMS // 3, ITEMS // 3 + ITEMS // 20)
-    steps = []
+    steps, burst_times = [], []
 
     def script(request):
         step = Say(echo(request), output_tokens=200, delay_seconds=0.05)
         if len(steps) in burst:
-            step = RateLimit(0.2) if len(steps) % 4 else Cut("par", output_tokens=200)
+            # It also ends with time: after repeated losses workers send too little to use a count up.
+            burst_times.append(time.monotonic())
+            if burst_times[-1] < burst_times[0] + 5:
+                step = RateLimit(0.2) if len(steps) % 4 else Cut("par", output_tokens=200)
         steps.append(type(step).__name__)
         return step
 

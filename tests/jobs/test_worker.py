@@ -5,9 +5,10 @@ from dataclasses import replace
 import anyio
 import pytest
 
-from orchestrator import delegate, tool
+from orchestrator import Retry, delegate, tool
 from orchestrator.jobs import agents
 from orchestrator.testing import Call, Cut, Reject, Say, offline
+from tests.cli.simulated import HAIKU
 from tests.jobs.batches import AGENT, ONE_TRY, echo, finish, items_of, tickets, working
 
 pytestmark = pytest.mark.anyio
@@ -71,6 +72,16 @@ async def test_an_outage_is_waited_out_and_shown(quick_retries):
         outage.clear()
         done = await orch.jobs.wait(job.job_id)
         assert (done.state, done.message) == ("completed", None)
+
+
+async def test_a_fallback_is_tried_soon_and_an_outage_of_both_fails_no_item(monkeypatch):
+    monkeypatch.setattr(agents, "FALLING_BACK", Retry(attempts=2, first_delay_seconds=1e-3))
+    agent = replace(AGENT, fallback=HAIKU, name="spare")
+    async with offline([Reject(503)] * 6 + ["from the fallback"]) as orch:
+        job = await orch.jobs.submit(agent, "hi", max_usd=1)
+        assert "every fallback" in (await orch.jobs.work(agents={"spare": agent}, until_idle=True))[job.job_id]
+        assert (await finish(orch, job, agents={"spare": agent})).state == "completed"
+        assert orch.provider.requests[-1].model in HAIKU
 
 
 async def test_an_agents_own_retry_is_kept():
