@@ -35,6 +35,10 @@ class Keyring:
     def public_keys(self) -> tuple[str, ...]:
         return self._public_keys.latest()
 
+    @property
+    def secrets(self) -> list[str]:
+        return [key.decode() for key in self._hmac_keys.recent()]
+
     def seal(self, content: bytes) -> str:
         return hmac.digest(self._hmac_keys.recent()[0], content, "sha256").hex()
 
@@ -95,7 +99,7 @@ def _keeping_last(read: Callable[[], tuple[bytes, ...]]) -> Callable[[], tuple[b
 
 
 def _split(text: str) -> tuple[str, ...]:
-    return tuple(text.replace(",", " ").split())
+    return tuple(text.replace(",", " ").replace("\ufeff", " ").split())
 
 
 def _read_hmac_keys(home: Path) -> tuple[bytes, ...]:

@@ -12,6 +12,7 @@ from actors.ports import Progress, Route
 from orchestrator.providers.decoders.decoder import Decoder
 from orchestrator.providers.failures import refusal, scrub
 from orchestrator.providers.slot import Post, ProxyRefused, Slot
+from orchestrator.redaction import MIN_REAL_KEY_CHARACTERS, StreamWithout
 
 CONNECT_SECONDS = 30.0
 # Reading a body to its end keeps the connection, but a server that goes quiet after its last event isn't waited for.
@@ -30,6 +31,7 @@ class Exchange:
         self.headers: dict[str, str] = {}
         self._route = route
         self._key = key
+        self._keyless = StreamWithout(key) if len(key) >= MIN_REAL_KEY_CHARACTERS else None
         self._decoder = decoder
         self._progress = progress
         self._timeout_seconds = timeout_seconds
@@ -57,6 +59,8 @@ class Exchange:
         if self._status >= 300:
             return refusal(self._route.protocol, self._status, self.headers, bytes(self._error_body), self._request_id)
         text, ending = self._decoder.finish(None if self.read_to_end else self._interruption(error), self._request_id)
+        if self._keyless:
+            text = self._keyless.feed(text) + (self._keyless.held if ending.reply else "")
         if text:
             self._progress.text(text)
         return ending
@@ -87,7 +91,9 @@ class Exchange:
         if not self._answering:
             self._answering = True
             self._progress.answering(self._request_id)
-        if text := decoder.feed(chunk):
+        if (text := decoder.feed(chunk)) and self._keyless:
+            text = self._keyless.feed(text)
+        if text:
             self._progress.text(text)
         self._reporting = False
         if decoder.concluded:

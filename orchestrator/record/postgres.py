@@ -24,9 +24,9 @@ import psycopg
 
 from actors.errors import RecordError
 from orchestrator.record import schema
-from orchestrator.record.passwords import password_spellings
 from orchestrator.record.postgres_link import SCHEMA, Link
 from orchestrator.record.sql import Row, Sql
+from orchestrator.redaction import url_secrets
 
 T = TypeVar("T")
 
@@ -162,7 +162,7 @@ class _Channel:
 
 class PostgresRecord:
     def __init__(self, url: str) -> None:
-        self.secrets = password_spellings(url)
+        self.secrets = url_secrets(url)
         self._link = Link(url)
         self._owner = ""
         self._writer = _Channel(self._link, "BEGIN ISOLATION LEVEL READ COMMITTED", self._become_owner)

@@ -37,7 +37,7 @@ def bearer_tokens(callers: Mapping[str, Caller]) -> Authenticate:
 
 def operator_token(home: Path) -> tuple[str, str]:
     """The token and where it is kept. With none in the environment, one is made on first use."""
-    if token := os.environ.get(TOKEN_VARIABLE, "").strip():
+    if token := os.environ.get(TOKEN_VARIABLE, "").lstrip("\ufeff").strip():
         return _check(token, TOKEN_VARIABLE), TOKEN_VARIABLE
     path = home / TOKEN_FILE
     if not path.exists():

@@ -1,6 +1,5 @@
 """Running the tool calls of one reply: in parallel, at most once, and only with the approvals that they need."""
 
-import os
 import secrets
 from collections.abc import Iterator
 from functools import partial
@@ -16,9 +15,11 @@ from orchestrator import approvals
 from orchestrator.approvals import Approval
 from orchestrator.engine import now_ms
 from orchestrator.events import ToolCalled, ToolReturned
-from orchestrator.providers.routes import key_variables
+from orchestrator.pricing.keys import Keyring
+from orchestrator.redaction import Secrets, environment_secrets, without_own_keys
 from orchestrator.result import Stopped
 from orchestrator.run import Run
+from orchestrator.tools.mcp import McpServer
 from orchestrator.tools.tool import Tool, ToolContext, ToolError, ToolOutput
 
 MAX_PARALLEL_CALLS = 32
@@ -42,7 +43,7 @@ class Calls:
         self._deps = deps
         self._waiting: list[Approval] = []
         self._error: Exception | None = None
-        self._secrets: list[str] | None = None
+        self._secrets: Secrets | None = None
 
     def close_inherited(self) -> None:
         """A fork made in the middle of a turn never runs its parent's calls."""
@@ -141,10 +142,9 @@ class Calls:
 
     def _without_keys(self, text: str) -> str:
         if self._secrets is None:
-            names = (*key_variables(), "ORCHESTRATOR_HMAC_KEY", "ORCHESTRATOR_SERVER_TOKEN")
-            values = (*(os.environ.get(name, "").strip() for name in names), *self._run.engine.secrets)
-            self._secrets = [value for value in values if len(value) >= 8]
-            self._secrets += self._run.engine.adapters.record.secrets
-        for secret in self._secrets:
-            text = text.replace(secret, "[key removed]")
-        return text
+            engine = self._run.engine
+            trust, servers = engine.adapters.trust, [it for it in self._run.agent.tools if isinstance(it, McpServer)]
+            values = [*environment_secrets(), *engine.secrets, *engine.adapters.record.secrets]
+            values += trust.secrets if isinstance(trust, Keyring) else ()
+            self._secrets = Secrets([*values, *(value for server in servers for value in server.secrets())])
+        return self._secrets.remove(without_own_keys(text))

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from actors.errors import OrchestratorError, UsageError
 from actors.messages import Tier
 from orchestrator.home import PathArg
+from orchestrator.redaction import SECRET_NAME, url_secrets
 from orchestrator.tools.function import check_tier, in_thread
 from orchestrator.tools.json_file import read_json
 from orchestrator.tools.tool import Tool
@@ -78,6 +79,17 @@ class McpServer:
     def __repr__(self) -> str:
         # Arguments and URLs carry keys as often as env and headers do.
         return f"McpServer(name={self.name!r}, trust={self.trust!r})"
+
+    def secrets(self, *, strict: bool = False) -> list[str]:
+        """A result loses passwords in URLs, and settings named like keys. An error or a log, being `strict`, all."""
+        settings = [*self.env.items(), *self.headers.items()]
+        secrets = {value for name, value in settings if strict or SECRET_NAME.search(name)}
+        secrets |= {value.rpartition(" ")[2] for value in secrets if value in self.headers.values()}
+        secrets |= {found for value in (self.url or "", *self.args, *self.env.values()) for found in url_secrets(value)}
+        if strict:
+            url = urlsplit(self.url or "")
+            secrets |= {self.url or "", url.password or "", url.query, url.path, *self.args}
+        return [each for each in secrets if len(each) >= 6]
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Sequence[Tool[Any]]]:

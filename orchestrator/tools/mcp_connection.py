@@ -3,12 +3,10 @@
 import contextlib
 import logging
 import os
-import re
 import tempfile
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import IO, Any, TextIO, cast
-from urllib.parse import urlsplit
 
 import anyio
 import httpx2
@@ -17,13 +15,14 @@ from anyio.streams.memory import MemoryObjectReceiveStream
 from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
+from orchestrator.redaction import Secrets, keep_from_logs
 from orchestrator.tools.mcp import McpServer, McpUnavailable
 from orchestrator.tools.tool import ToolError
 
 _MAX_TOOLS = 1000
 _MAX_LOG_BYTES = 1024 * 1024
-_SECRET_NAME = re.compile("key|token|secret|pass|auth|credential|cookie", re.IGNORECASE)
 
 # With no handler, Python prints the library's tracebacks, and a server's raw text in them, on the terminal.
 logging.getLogger("mcp").addHandler(logging.NullHandler())
@@ -44,6 +43,9 @@ class Connection:
     def __init__(self, server: McpServer, tasks: TaskGroup, log: IO[bytes]) -> None:
         self.tools: list[types.Tool] = []
         self._server = server
+        self._keys = Secrets(server.secrets(), "[hidden]")
+        self._settings = Secrets(server.secrets(strict=True), "[hidden]")
+        keep_from_logs(self._settings)
         self._log = log
         self._link: _Link | None = None
         self._requests, requests = anyio.create_memory_object_stream[_Link](1)
@@ -88,9 +90,7 @@ class Connection:
 
     def redact(self, text: str) -> str:
         """Servers echo their keys, in errors above all."""
-        for secret in _secrets_of(self._server, strict=False):
-            text = text.replace(secret, "[hidden]")
-        return text
+        return self._keys.remove(text)
 
     def close(self) -> None:
         self._requests.close()
@@ -149,6 +149,7 @@ class Connection:
             timeout=httpx2.Timeout(None, connect=server.connect_seconds),
             event_hooks={"response": [note_status]},
         ) as http:
+            keep_from_logs(self._settings)  # Making a client imports the library's other loggers.
             yield streamable_http_client(server.url or "", http_client=http)
 
     def _explain(self, error: BaseException, link: _Link) -> str:
@@ -167,9 +168,7 @@ class Connection:
         return f" Its last output: {lines}" if lines else ""
 
     def _printable(self, text: str) -> str:
-        for secret in _secrets_of(self._server, strict=True):
-            text = text.replace(secret, "[hidden]")
-        return "".join(each if each.isprintable() else " " for each in text)
+        return "".join(each if each.isprintable() else " " for each in self._settings.remove(text))
 
 
 @contextlib.asynccontextmanager
@@ -202,18 +201,9 @@ async def _list_tools(client: Client) -> list[types.Tool]:
         tools |= {each.name: each for each in page.tools}
         if len(tools) > _MAX_TOOLS:
             break
-        if not (cursor := page.next_cursor):
+        cursor = page.next_cursor
+        # Since the 2026 protocol, an empty cursor leads on like any other. Older servers end the list with it.
+        if cursor is None or (not cursor and client.protocol_version not in MODERN_PROTOCOL_VERSIONS):
             # A fixed order keeps the request's prefix, and so the cache, the same from run to run.
             return [tools[name] for name in sorted(tools)]
     raise McpUnavailable(f"its list of tools passes the limit of {_MAX_TOOLS:,} tools or pages")
-
-
-def _secrets_of(server: McpServer, *, strict: bool) -> list[str]:
-    """Longest first. An error loses every setting; a result, only those whose names say that they are keys."""
-    settings = [*server.env.items(), *server.headers.items()]
-    secrets = {value for name, value in settings if strict or _SECRET_NAME.search(name)}
-    secrets |= {value.rpartition(" ")[2] for value in secrets if value in server.headers.values()}
-    if strict:
-        url = urlsplit(server.url or "")
-        secrets |= {server.url or "", url.password or "", url.query, url.path, *server.args}
-    return sorted((each for each in secrets if len(each) >= 6), key=len, reverse=True)

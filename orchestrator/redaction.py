@@ -1,0 +1,119 @@
+"""Which values are secrets, and taking them out of text: whole, as it streams, and in other libraries' logs."""
+
+import base64
+import json
+import logging
+import os
+import re
+from collections.abc import Iterable, Iterator
+from urllib.parse import unquote
+from weakref import WeakSet
+
+from orchestrator.providers.routes import key_variables
+
+REMOVED = "[key removed]"
+
+# A shorter key is a stand-in, such as "not-needed", which a reply may well say.
+MIN_REAL_KEY_CHARACTERS = 20
+
+_MIN_KEY_CHARACTERS = 8
+_OWN_KEY = re.compile(r"(?:hmac1|signing1)-[0-9a-f]{64}")
+_IN_URL = re.compile(r"://[^:/@]*:([^/]+)@|[?&]password=([^&]+)")
+_PROXY_LOGIN = re.compile(r"(?:\w+://)?([^:/@]*:[^/]+)@")
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")
+_TELEMETRY_VARIABLES = ("OTEL_EXPORTER_OTLP_HEADERS", "OTEL_EXPORTER_OTLP_TRACES_HEADERS")
+_LIBRARIES = ("mcp", "client", "httpx2", "httpcore2")  # "client" is the MCP library's too.
+
+SECRET_NAME = re.compile("key|token|secret|pass|auth|credential|cookie", re.IGNORECASE)
+
+
+class Secrets:
+    """Values to remove, as they are written and as JSON escapes them."""
+
+    def __init__(self, values: Iterable[str], mark: str = REMOVED) -> None:
+        spellings = {spelling for value in set(values) if value for spelling in (value, json.dumps(value)[1:-1])}
+        self._longest_first = sorted(spellings, key=len, reverse=True)
+        self._mark = mark
+
+    def remove(self, text: str) -> str:
+        for secret in self._longest_first:
+            text = text.replace(secret, self._mark)
+        return text
+
+
+class StreamWithout:
+    """Text in pieces, less one key. An ending that may begin the key is `held` until the next piece settles it."""
+
+    __slots__ = ("_key", "held")
+
+    def __init__(self, key: str) -> None:
+        self._key = key
+        self.held = ""
+
+    def feed(self, piece: str) -> str:
+        key = self._key
+        *before, text = (self.held + piece).split(key)
+        start = text.find(key[0], max(0, len(text) - len(key)))
+        while start >= 0 and not key.startswith(text[start:]):
+            start = text.find(key[0], start + 1)
+        text, self.held = (text, "") if start < 0 else (text[:start], text[start:])
+        return REMOVED.join((*before, text))
+
+
+def without_own_keys(text: str) -> str:
+    """Keys made here are known by their form, so the signing key is removed without ever being read."""
+    return _OWN_KEY.sub(REMOVED, text) if "1-" in text else text
+
+
+def environment_secrets() -> Iterator[str]:
+    for name in (*key_variables(), "ORCHESTRATOR_HMAC_KEY", "ORCHESTRATOR_SERVER_TOKEN"):
+        value = os.environ.get(name, "").lstrip("\ufeff").strip()
+        yield from (key for key in (value, *re.split(r"[,\s]+", value)) if len(key) >= _MIN_KEY_CHARACTERS)
+    for name in _TELEMETRY_VARIABLES:
+        for header, _, value in (pair.partition("=") for pair in os.environ.get(name, "").split(",")):
+            if SECRET_NAME.search(header) and len(value) >= _MIN_KEY_CHARACTERS:
+                yield value.strip()
+    yield from password_spellings(os.environ.get("PGPASSWORD", ""))
+    yield from proxy_secrets()
+
+
+def proxy_secrets() -> Iterator[str]:
+    """Each proxy's password, and the header that carries it."""
+    for name in _PROXY_VARIABLES:
+        if login := _PROXY_LOGIN.match(os.environ.get(name, "").strip()):
+            yield from password_spellings(login[1].partition(":")[2])
+            yield base64.b64encode(unquote(login[1]).encode(errors="replace")).decode()
+
+
+def url_secrets(url: str) -> list[str]:
+    return [spelling for found in _IN_URL.finditer(url) for spelling in password_spellings(found[1] or found[2])]
+
+
+def password_spellings(written: str) -> Iterator[str]:
+    """One that could be an ordinary word counts only beside its label."""
+    for password in filter(None, dict.fromkeys((written, unquote(written)))):
+        if len(password) >= (16 if password.isalpha() else 8):
+            yield password
+        else:
+            yield from (f":{password}@", f"password={password}", f"PGPASSWORD={password}")
+
+
+_kept_from_logs: WeakSet[Secrets] = WeakSet()
+
+
+def keep_from_logs(secrets: Secrets) -> None:
+    """For as long as `secrets` lives. The HTTP and MCP libraries log URLs, headers and a server's own words."""
+    _kept_from_logs.add(secrets)
+    for name in list(logging.root.manager.loggerDict):
+        if name.partition(".")[0] in _LIBRARIES:
+            logging.getLogger(name).addFilter(_redact)
+
+
+def _redact(record: logging.LogRecord) -> bool:
+    written = text = logging.Formatter().format(record)
+    for secrets in list(_kept_from_logs):
+        text = secrets.remove(text)
+    if text != written:
+        record.msg = record.message = text
+        record.args, record.exc_info, record.exc_text, record.stack_info = (), None, None, None
+    return True
