@@ -34,8 +34,9 @@ def _simulate(first_seed: int, requests: int) -> int:
             return 1
         faults.update(outcome.faults)
         states.update(outcome.states)
-        if (outcome.seed - first_seed) % 100 == 99:
-            print(f"{states['sent']:,} sent, up to seed {outcome.seed}", file=sys.stderr)
+        if (outcome.seed - first_seed) % 50 == 49:
+            so_far = f"{states['sent']:,} sent of {states['asked']:,} asked for, {faults.total():,} faults"
+            print(f"Up to seed {outcome.seed}: {so_far}", file=sys.stderr)
     for title, counts in (("Faults", faults), ("States", states)):
         print(title, *(f"{count:>12,}  {name}" for name, count in sorted(counts.items())), "", sep="\n")
     print(

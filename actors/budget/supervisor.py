@@ -76,7 +76,8 @@ class Supervisor:
             self._close()
 
     def _take_asks(self, asks: list[Ask]) -> None:
-        self._owed.update(ask.answer for ask in asks if isinstance(ask, Admit | Consult | Drain))
+        self._owed.update(ask.answer for ask in asks if isinstance(ask, Admit | Consult))
+        self._drains.extend(ask.answer for ask in asks if isinstance(ask, Drain))
         for ask in asks:
             self._take(ask)
 
@@ -101,7 +102,6 @@ class Supervisor:
                 if flight and not (flight.sent and (flight.ceilings or self._draining)):
                     flight.stop()
             case Drain():
-                self._drains.append(ask.answer)
                 self._admit_no_more()
                 for flight in self._flights.values() if ask.cut else ():
                     flight.stop()
@@ -219,7 +219,7 @@ class Supervisor:
             self._settle(Settlement(Flight(*admitted), NeverSent(CANCELLED)))
         self.unwritten = error if self._settlements or self._asks else None
         self._line.remove_all()
-        spared = {*self._drains, *(flight.admit.answer for flight in self._flights.values())}
+        spared = {flight.admit.answer for flight in self._flights.values()}
         for answer in self._owed - spared:
             answer.fail(RecordError(*error.args))
 

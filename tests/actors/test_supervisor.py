@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import anyio
 import pytest
 
-from actors.budget.asks import Abandon, Admit, Consult, Open, Stop, Tighten
+from actors.budget.asks import Abandon, Admit, Consult, Drain, Open, Stop, Tighten
 from actors.budget.supervisor import Supervisor
 from actors.dispatch.endings import Lost, Metered, NeverSent
 from actors.errors import RecordError, ShuttingDown
@@ -177,6 +177,8 @@ async def test_a_crash_in_the_middle_of_the_supervisors_mail_leaves_no_caller_wa
 
     async with staged(5_000) as stage:
         calls = [stage.ask(Call("before")), stage.ask(Fatal("fatal")), stage.ask(Call("after"))]
+        stage.post(Drain(drained := Answer()))
+        assert await drained.receive() is None
         for call in calls:
             with pytest.raises(ShuttingDown):
                 await call.answer.receive()
