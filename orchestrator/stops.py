@@ -28,6 +28,8 @@ def failed(session_id: str, failure: Failure) -> Stopped:
 
 def limit_reached(session_id: str, limit: str, value: float) -> Stopped:
     message = f"The run reached {limit} ({value:,}). To go on, run: orchestrator resume {session_id}"
+    if limit == "max_output_tokens":  # A model that spent the cap on thinking would only do so again.
+        message += f" --max-output-tokens {int(value) * 2}"
     return Stopped("budget_exhausted", limit, message)
 
 

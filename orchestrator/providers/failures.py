@@ -69,6 +69,8 @@ def failure_in_reply(error: object) -> Failure:
     codes = [fields.get(name) for name in ("status_code", "code", "type")]
     statuses = (code if isinstance(code, int) else _STATUS_OF_NAME.get(str(code), 0) for code in codes)
     status = next((status for status in statuses if 400 <= status < 600), 400)
+    if fields.get("code") == "tool_use_failed":  # Groq's model wrote a bad call, which it may not do again.
+        status = 500
     return _classify(fields, status, "The provider failed in mid-reply")
 
 

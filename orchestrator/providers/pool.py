@@ -26,7 +26,7 @@ class Providers:
         self._connections: Connections | None = None
 
     def route(self, model: str, base_url: str | None, settings: ModelSettings) -> Route:
-        return resolve_route(model, base_url, settings)
+        return resolve_route(model, base_url, settings, self._environ)
 
     def connect(self, model: str, base_url: str | None, settings: ModelSettings) -> Provider:
         """Opens nothing. The environment is read the first time that these arguments are seen."""

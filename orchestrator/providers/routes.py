@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import re
+from collections.abc import Mapping
 from urllib.parse import quote, urlsplit
 
 from actors.errors import UsageError
@@ -17,17 +18,23 @@ _HOST = re.compile(r"[a-z0-9_.-]+|\[[0-9a-f:.]+\]")
 _MAX_MODEL_CHARACTERS = 512
 
 
-def resolve_route(model: str, base_url: str | None = None, settings: ModelSettings = _DEFAULT_SETTINGS) -> Route:
+def resolve_route(
+    model: str,
+    base_url: str | None = None,
+    settings: ModelSettings = _DEFAULT_SETTINGS,
+    environ: Mapping[str, str] = os.environ,
+) -> Route:
     """Needs no key. The base URL is the argument, else the provider's usual variable, else its default."""
     provider, name = _split_model(model)
     preset = PRESETS[provider]
-    given = [("The base URL", base_url), *((variable, os.environ.get(variable)) for variable in preset.url_variables)]
+    given = [("The base URL", base_url), *((variable, environ.get(variable)) for variable in preset.url_variables)]
     source, url = next(((source, url.strip()) for source, url in given if url and url.strip()), ("", ""))
     if provider == "ollama" and url and "://" not in url:
         url = _ollama_url(url)
     # These servers' own clients add the prefix, while OpenAI-style clients are given it: both spellings are in use.
     endpoint = _normalise(url, source).removesuffix(preset.prefix) if url else preset.default_url
-    tier = settings.service_tier
+    # "fast" is another name for "priority", and replies carry the latter.
+    tier = "priority" if settings.service_tier == "fast" else settings.service_tier
     options = () if tier is None or tier in STANDARD_TIERS else (f"service_tier={tier}",)
     return Route(provider, preset.protocol, endpoint, name, options)
 

@@ -130,6 +130,8 @@ class ChatDecoder(Decoder):
                 thoughts = part["thinking"]
                 pieces = [thoughts] if isinstance(thoughts, str) else [piece.get("text", "") for piece in thoughts]
                 self._reasoning.setdefault("thinking", []).extend(pieces)
+                if part.get("signature"):
+                    self._reasoning["thinking_signature"] = [part["signature"]]
 
     def _call_fragment(self, fragment: Json) -> None:
         function = fragment.get("function") or {}
@@ -175,7 +177,9 @@ class ChatDecoder(Decoder):
         if not (self._counts_are_final and has_counts(counts, "prompt_tokens", "completion_tokens")):
             return None
         inputs, outputs = counts.get("prompt_tokens_details"), counts.get("completion_tokens_details")
-        self._note_tier(self._tier or counts.get("service_tier"))
+        # OpenRouter names its own reserved capacity "provisioned", and charges the standard price for it.
+        if not (self._tier == "provisioned" and "cost" in counts):
+            self._note_tier(self._tier or counts.get("service_tier"))
         if count(inputs, "audio_tokens") or count(outputs, "audio_tokens") or counts.get("prompt_audio_seconds"):
             self._modifiers.add("audio_tokens")
         if count(outputs, "image_tokens"):

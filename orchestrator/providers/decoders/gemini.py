@@ -54,7 +54,7 @@ class GeminiDecoder(Decoder):
         # A whole call to a tool that doesn't exist is a turn like any other: the model can be told of its mistake.
         if reason == "STOP" or (reason == "UNEXPECTED_TOOL_CALL" and any("functionCall" in p for p in self._parts)):
             self._stop = "end"
-        elif reason == "MAX_TOKENS":
+        elif reason in ("MAX_TOKENS", "CONTINUATION"):
             self._stop = "length"
         elif reason and reason.removeprefix("IMAGE_") in _REFUSALS:
             self._stop = "refusal"

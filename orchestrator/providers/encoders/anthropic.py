@@ -1,5 +1,6 @@
 """Writes Anthropic Messages."""
 
+import copy
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -26,11 +27,14 @@ MIN_THINKING_TOKENS = 1024
 _ID = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 _BREAKPOINT = {"type": "ephemeral"}
 _TOOL_CHOICES = {"auto": "auto", "required": "any", "none": "none"}
+_BINDING_BETA = "thinking-binding-controls-2026-08-01"
+_STALE_THINKING = re.compile("bound to a different conversation|prefix_mismatch_behavior")
 
 
 class AnthropicEncoder(Encoder):
     path = "/v1/messages"
     _messages_field = "messages"
+    _drops_stale_thinking = False
 
     def __init__(self, route: Route, settings: ModelSettings) -> None:
         super().__init__(route, settings)
@@ -38,7 +42,16 @@ class AnthropicEncoder(Encoder):
             self._refuse(f"thinking_tokens under {MIN_THINKING_TOKENS}", "Raise it, or use 0 for no thinking.")
 
     def headers(self, key: str) -> dict[str, str]:
-        return {"anthropic-version": API_VERSION, **({"x-api-key": key} if key else {})}
+        beta = _BINDING_BETA if self._drops_stale_thinking else None
+        return present(**{"anthropic-version": API_VERSION, "anthropic-beta": beta, "x-api-key": key})
+
+    def corrected(self, complaint: str) -> Encoder | None:
+        # Newer models bind thinking to all that came before it, which compaction or a fork's own tools will change.
+        if self._drops_stale_thinking or not _STALE_THINKING.search(complaint):
+            return super().corrected(complaint)
+        corrected = copy.copy(self)
+        corrected._drops_stale_thinking = True
+        return corrected
 
     def _head(self, system: str, tools: Sequence[ToolSpec], cache: bool) -> Json:
         settings = self._settings
@@ -93,13 +106,19 @@ class AnthropicEncoder(Encoder):
                 return
 
     def _tail(self, max_output_tokens: int) -> Json:
+        thinking = self._thinking(max_output_tokens)
+        if self._drops_stale_thinking and thinking.get("type") != "disabled":
+            thinking = {"type": "adaptive", **thinking, "block_binding": {"prefix_mismatch_behavior": "drop_block"}}
+        return present(thinking=thinking, max_tokens=max_output_tokens)
+
+    def _thinking(self, max_output_tokens: int) -> Json:
         wanted = 0 if self._settings.reasoning_effort == "none" else self._settings.thinking_tokens
         if wanted is None:
-            return {"max_tokens": max_output_tokens}
+            return {}
         if wanted == 0 or max_output_tokens <= MIN_THINKING_TOKENS:
-            return {"thinking": {"type": "disabled"}, "max_tokens": max_output_tokens}
+            return {"type": "disabled"}
         budget = max(MIN_THINKING_TOKENS, thinking_budget(wanted, max_output_tokens))
-        return {"thinking": {"type": "enabled", "budget_tokens": budget}, "max_tokens": max_output_tokens}
+        return {"type": "enabled", "budget_tokens": budget}
 
 
 def _text(text: str) -> list[Json]:

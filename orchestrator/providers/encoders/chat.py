@@ -1,5 +1,6 @@
 """Writes Chat Completions, in the dialect of the server at the other end."""
 
+import copy
 import re
 from collections.abc import Sequence
 from itertools import pairwise
@@ -43,6 +44,7 @@ _REFUSED_FIELD = re.compile(
 )
 _IDS = {"openai": (re.compile(r".{1,40}"), 24), "mistral": (re.compile(r"[a-zA-Z0-9]{9}"), 9)}
 _ANY_ID = (re.compile(r".+"), 24)
+_STANDARD_TIER = {"groq": "on_demand", "mistral": "standard_only"}
 _BRIDGE = b'{"role":"assistant","content":"OK"}'
 
 
@@ -50,23 +52,24 @@ class ChatEncoder(Encoder):
     path = "/chat/completions"
     _messages_field = "messages"
 
-    def __init__(self, route: Route, settings: ModelSettings, cap_fields: tuple[str, ...] = ()) -> None:
+    def __init__(self, route: Route, settings: ModelSettings) -> None:
         super().__init__(route, settings)
         host = f".{urlsplit(route.endpoint).hostname}"
         dialects = (dialect for domain, dialect in _DIALECT_OF_DOMAIN.items() if host.endswith(f".{domain}"))
         self._dialect = next(dialects, route.provider)
-        self._cap_fields = cap_fields or _CAP_FIELDS.get(self._dialect, (_OLD_CAP, _NEW_CAP))
+        self._cap_fields: tuple[str, ...] = _CAP_FIELDS.get(self._dialect, (_OLD_CAP, _NEW_CAP))
         if settings.thinking_tokens is not None and self._dialect != "openrouter":
             self._refuse("thinking_tokens", "Use reasoning_effort.")
         if settings.thinking_tokens is not None and settings.reasoning_effort is not None:
             self._refuse("both thinking_tokens and reasoning_effort", "Leave one out.")
 
     def corrected(self, complaint: str) -> Encoder | None:
-        if len(self._cap_fields) == 1 or not _REFUSED_FIELD.search(complaint):
-            return None
-        if _OLD_CAP in complaint and _NEW_CAP in complaint:  # It knows the newer field, which covers reasoning too.
-            return ChatEncoder(self.route, self._settings, (_NEW_CAP,))
-        return ChatEncoder(self.route, self._settings, (_OLD_CAP,)) if _NEW_CAP in complaint else None
+        if len(self._cap_fields) == 1 or _NEW_CAP not in complaint or not _REFUSED_FIELD.search(complaint):
+            return super().corrected(complaint)
+        corrected = copy.copy(self)
+        # A server that names both knows the newer field, which covers reasoning too.
+        corrected._cap_fields = (_NEW_CAP if _OLD_CAP in complaint else _OLD_CAP,)
+        return corrected
 
     def body(self, head: bytes, messages: Sequence[bytes], max_output_tokens: int) -> bytes:
         if self._dialect == "mistral":  # It refuses a user's turn straight after a tool's.
@@ -106,9 +109,9 @@ class ChatEncoder(Encoder):
         )
 
     def _service_tier(self) -> str | None:
-        if self._settings.service_tier is None and self.route.provider != "openai-chat":
+        if self._settings.service_tier is None and self.route.provider not in ("openai-chat", "mistral"):
             return None
-        return self._tier("on_demand" if self._dialect == "groq" else "default")
+        return self._tier(_STANDARD_TIER.get(self._dialect, "default"))
 
     def _prompt(self, prompt: Prompt) -> list[Json]:
         if not prompt.images:
@@ -122,8 +125,9 @@ class ChatEncoder(Encoder):
         if not (reply.calls or reply.text.strip()):
             return []
         message: Json = {"role": "assistant", "content": reply.text if reply.text.strip() else None, **(native or {})}
-        if thinking := message.pop("thinking", None):
-            thought = {"type": "thinking", "thinking": [{"type": "text", "text": thinking}]}
+        thinking, signature = message.pop("thinking", ""), message.pop("thinking_signature", None)
+        if thinking or signature:
+            thought = present(type="thinking", thinking=[{"type": "text", "text": thinking}], signature=signature)
             message["content"] = [thought, *([{"type": "text", "text": reply.text}] if reply.text else [])]
         extras = message.pop("call_extras", ())
         if reply.calls:

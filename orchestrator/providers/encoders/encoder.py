@@ -1,9 +1,11 @@
 """What all encoders share: the body's three parts, whose reasoning may be echoed, and calls made fit to resend."""
 
+import copy
 import hashlib
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import orjson
@@ -11,6 +13,8 @@ import orjson
 from actors.errors import UsageError
 from actors.messages import Image, Message, Prompt, Reply, ToolCall, ToolResult, ToolResults, ToolSpec
 from actors.ports import Route
+from orchestrator.providers.encoders import repeated_ids
+from orchestrator.providers.encoders.schemas import acceptable
 from orchestrator.providers.presets import STANDARD_TIERS
 from orchestrator.providers.routes import is_first_party
 from orchestrator.providers.wire_json import Json, dump, is_object
@@ -24,6 +28,7 @@ class Encoder(ABC):
 
     path: str
     _messages_field: str
+    _renames_repeated_ids = False
 
     def __init__(self, route: Route, settings: ModelSettings) -> None:
         self.route = route
@@ -35,8 +40,9 @@ class Encoder(ABC):
 
     def head(self, system: str, tools: Sequence[ToolSpec], cache: bool) -> bytes:
         try:
+            tools = [replace(tool, parameters=acceptable(tool.parameters)) for tool in tools]
             fields = dump(self._head(system if system.strip() else "", tools, cache and self._settings.cache))
-        except TypeError as error:
+        except (TypeError, RecursionError) as error:
             raise UsageError(f"A tool's schema is not plain JSON ({error}). Change its parameters.") from None
         return b'%b%b"%b":[' % (fields[:-1], b"" if fields == b"{}" else b",", self._messages_field.encode())
 
@@ -53,11 +59,17 @@ class Encoder(ABC):
         return dump(values)[1:-1]
 
     def body(self, head: bytes, messages: Sequence[bytes], max_output_tokens: int) -> bytes:
+        if self._renames_repeated_ids:
+            messages = list(repeated_ids.with_distinct_ids(messages))
         return b"".join((head, b",".join(messages), b"],", dump(self._tail(max_output_tokens))[1:]))
 
     def corrected(self, complaint: str) -> "Encoder | None":
         """An encoder whose requests avoid what the server has just refused, if there is one."""
-        return None
+        if self._renames_repeated_ids or not repeated_ids.COMPLAINT.search(complaint):
+            return None
+        corrected = copy.copy(self)
+        corrected._renames_repeated_ids = True
+        return corrected
 
     @abstractmethod
     def _head(self, system: str, tools: Sequence[ToolSpec], cache: bool) -> Json: ...
