@@ -54,7 +54,13 @@ def draft_cards(route: Route, given: Given, at_ms: int) -> Draft:
             f"The context window of {route.name} is not known. Add --context-window TOKENS: the most tokens that one "
             "request may hold. For a local server, that is the context size of one slot."
         )
-    listed_aliases = [name for name in exact.model_ids if not same_model(name, route.model)] if exact else []
+    if route.provider == "openrouter" and route.model.startswith("~") and prices_of and not given.get("aliases"):
+        raise UsageError(
+            f"{route.name} stands for whichever model is newest, and a reply under that model's name would be "
+            "unpriced. Use that model's own name, or add it with --alias NAME."
+        )
+    output_limit = min(window, (exact and exact.output_limit) or window)
+    listed_aliases = [name for name in _served_names(route, exact) if not same_model(name, route.model)]
     cards = tuple(
         Card(
             route=route,
@@ -63,7 +69,7 @@ def draft_cards(route: Route, given: Given, at_ms: int) -> Draft:
             valid_until_ms=period.until_ms,
             rates=period.rates,
             context_window=window,
-            output_limit=given.get("output_limit", window),
+            output_limit=given.get("output_limit", output_limit),
             image_tokens=given.get("image_tokens", image_token_bound(given.get("prices_of", route.model))),
             aliases=tuple(dict.fromkeys((*given.get("aliases", ()), *listed_aliases))),
             covers=given.get("covers", ()),
@@ -74,6 +80,13 @@ def draft_cards(route: Route, given: Given, at_ms: int) -> Draft:
         for period in periods
     )
     return Draft(cards, tuple(notes))
+
+
+def _served_names(route: Route, listing: Listing | None) -> tuple[str, ...]:
+    if listing is None:
+        return ()
+    # OpenRouter answers under a model's permanent name, which can be quite unlike the one that was asked for.
+    return (*listing.model_ids, *(listing.spellings if route.provider == "openrouter" else ()))
 
 
 def _own_rates(route: Route, listing: Listing | None) -> str:
@@ -130,6 +143,8 @@ def _listing_notes(route: Route, listing: Listing, periods: list[Period]) -> lis
     notes = [f"Matched {listing.name} in the genai-prices list."]
     if not is_first_party(route):
         notes.append(f"These are the provider's list prices. Check that {route.endpoint} charges the same.")
+    if route.provider == "openrouter":
+        notes.append("OpenRouter charges the price of the host that it picks, which may be above the listed one.")
     if len(periods) > 1:
         notes.append("The listed price changes on a set date, so each period has its own card.")
     if any(period.varies for period in periods):

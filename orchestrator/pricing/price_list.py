@@ -14,10 +14,21 @@ from orchestrator.pricing.card import RATE_CLASSES, Rates
 from orchestrator.pricing.model_names import same_model
 
 _PROVIDER_IDS = {"openai-chat": "openai", "gemini": "google"}
-# Windows that the list leaves out, from the vendor's model pages.
-_WINDOWS = dict.fromkeys(("gemini-2.5-pro", "gemini-3-pro-preview", "gemini-3.1-pro-preview"), 1_048_576)
+# Windows that the list leaves out. Where its entry spans several releases, this is the smallest of theirs.
+_WINDOWS = {
+    **dict.fromkeys(("gemini-2.5-pro", "gemini-3-pro-preview", "gemini-3.1-pro-preview"), 1_048_576),
+    **dict.fromkeys(("llama-3.1-8b-instant", "llama-3.3-70b-versatile"), 131_072),
+    "meta-llama/llama-4-scout-17b-16e-instruct": 131_072,
+    **dict.fromkeys(("mistral-medium-latest", "mistral-small-latest"), 256_000),
+    **dict.fromkeys(("mistral-large", "ministral-8b-latest"), 128_000),
+}
+# The list has no output limits. These are below the default cap, which their providers would refuse.
+_OUTPUT_LIMITS = dict.fromkeys(("gpt-4-turbo", "gpt-4o-2024-05-13", "claude-3-haiku", "claude-3-opus-latest"), 4_096)
 # Replies to these names carry the name of the model behind them.
-_SERVED_AS = dict.fromkeys(("deepseek-chat", "deepseek-reasoner"), "deepseek-v4-flash")
+_SERVED_AS = {
+    **dict.fromkeys(("deepseek-chat", "deepseek-reasoner"), ("deepseek-v4-flash", "deepseek-flash")),
+    **dict.fromkeys(("deepseek-v4-flash", "deepseek-v4-pro"), ("deepseek-flash",)),
+}
 # Tokens that usage counts as plain input or output, but that may have a price of their own.
 _SUBCLASSES = {
     "input_image_mtok": "input_mtok",
@@ -50,6 +61,15 @@ class Listing:
     @property
     def model_ids(self) -> tuple[str, ...]:
         return tuple(model.id for model in self.models)
+
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        """The other names that the list gives these same prices."""
+        return tuple(name for name in _spelt_out(self.models[0].match) if ":" not in name)
+
+    @property
+    def output_limit(self) -> int | None:
+        return _OUTPUT_LIMITS.get(self.models[0].id)
 
     def periods(self, options: tuple[str, ...], from_ms: int, until_ms: int) -> list[Period]:
         """The span, cut wherever the listed price changes. Raises `UsageError` unless a card can hold the prices."""
@@ -95,7 +115,8 @@ class Listing:
         if dearer or prices.get("requests_kcount"):
             what = dearer[0].removesuffix("_mtok").replace("_", " ") + " tokens" if dearer else "each request"
             raise UsageError(f"{self.name} charges extra for {what}, which a card can't tell apart.")
-        return prices
+        # Providers cache unasked. Where the list has no discount for that, it charges a read as plain input.
+        return {"cache_read_mtok": prices["input_mtok"], **prices}
 
 
 def find_listing(route: Route) -> Listing | None:
@@ -108,10 +129,10 @@ def find_listing(route: Route) -> Listing | None:
         return None
     # The library matches by prefix and by pattern. Exact is a name that it spells out, or a dated release of one.
     is_exact = any(same_model(asked, name) for name in (model.id, *_spelt_out(model.match)))
-    behind = provider.find_model(_SERVED_AS[model.id]) if model.id in _SERVED_AS else None
+    behind = filter(None, map(provider.find_model, _SERVED_AS.get(model.id, ())))
     window = model.context_window or _WINDOWS.get(model.id)
     name = f"{route.provider}:{model.id if model.is_match(model.id) else route.model}"
-    return Listing(name, is_exact, window, (model, behind) if behind else (model,))
+    return Listing(name, is_exact, window, (model, *behind))
 
 
 def _spelt_out(clause: Any) -> Iterator[str]:

@@ -123,3 +123,49 @@ def test_deepseek_card_prices_the_model_that_answers_in_its_name():
     card = draft("deepseek:deepseek-reasoner")[0]
     sample = Sample("request", card.digest, 0, Usage(1_000, output_tokens=1_000), served_model="deepseek-v4-flash")
     assert card.price(sample) >= draft("deepseek:deepseek-v4-flash")[0].price(sample)
+
+
+@pytest.mark.parametrize("model", ["deepseek-chat", "deepseek-v4-flash", "deepseek-v4-pro"])
+def test_retired_deepseek_names_price_a_reply_from_their_successor(model):
+    card = draft(f"deepseek:{model}")[0]
+    sample = Sample("request", card.digest, 0, Usage(1_000, output_tokens=1_000), served_model="deepseek-flash")
+    assert card.price(sample) >= draft("deepseek:deepseek-flash")[0].price(sample)
+
+
+@pytest.mark.parametrize("model", ["openai:gpt-5-pro", "openai:gpt-5.4-pro", "groq:qwen/qwen3-32b"])
+def test_cache_read_with_no_listed_discount_is_priced_as_the_list_does(model):
+    card = draft(model)[0]
+    listed_usage = ListedUsage(input_tokens=3_000, cache_read_tokens=2_000)
+    listed = calc_price(listed_usage, card.route.model, provider_id=card.route.provider, genai_request_timestamp=NOW)
+    assert card.price(Sample("request", card.digest, 0, Usage(1_000, 2_000)))[0] == listed.total_price * 1_000_000
+
+
+@pytest.mark.parametrize(
+    "model", ["groq:llama-3.3-70b-versatile", *(f"mistral:mistral-{size}-latest" for size in ("small", "large"))]
+)
+def test_common_models_need_no_window_from_the_operator(model):
+    assert draft(model)[0].context_window >= 128_000
+
+
+def test_output_limit_below_the_default_cap_is_drafted():
+    assert draft("openai:gpt-4-turbo")[0].output_limit == 4_096
+
+
+def test_name_that_stands_for_the_newest_model_needs_an_alias():
+    with pytest.raises(UsageError, match="--alias NAME"):
+        draft("openrouter:~anthropic/claude-sonnet-latest")
+    assert draft("openrouter:~anthropic/claude-sonnet-latest", aliases=("m",))[0].aliases == ("m",)
+
+
+@pytest.mark.parametrize(
+    ("model", "served"),
+    [
+        ("deepseek/deepseek-v4-flash-0731", "deepseek/deepseek-v4-flash-20260731"),
+        ("meta-llama/llama-4-maverick", "meta-llama/llama-4-maverick-17b-128e-instruct"),
+        ("qwen/qwen3-coder", "qwen/qwen3-coder-480b-a35b-07-25"),
+    ],
+)
+def test_openrouter_card_prices_a_reply_under_the_permanent_name(model, served):
+    card = draft(f"openrouter:{model}", context_window=100_000)[0]
+    sample = Sample("request", card.digest, 0, Usage(1_000_000), served_model=served)
+    assert card.price(sample)[0] == card.rates[0].input
