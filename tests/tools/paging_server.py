@@ -14,8 +14,7 @@ for line in sys.stdin:
     elif request["method"] == "tools/list":
         page = int(parameters.get("cursor") or 0)
         reply = {"result": {"tools": [{"name": names[page] if names else "again", "inputSchema": {"type": "object"}}]}}
-        if page + 1 != len(names):
-            reply["result"]["nextCursor"] = str(page + 1)
+        reply["result"]["nextCursor"] = "" if page + 1 == len(names) else str(page + 1)
     elif request["method"] == "tools/call":
         reply = {"result": {"content": [{"type": "text", "text": parameters["name"]}]}}
     else:

@@ -110,6 +110,32 @@ async def test_options_set_trust_approval_prefix_and_time_limit(url):
             pass
 
 
+EMPTY_CURSOR = """
+import anyio
+from mcp import types
+from mcp.server import Server
+from mcp.server.stdio import stdio_server
+
+async def list_tools(ctx, params):
+    is_first = params is None or params.cursor is None
+    tool = types.Tool(name="first" if is_first else "second", input_schema={"type": "object"})
+    return types.ListToolsResult(tools=[tool], next_cursor="" if is_first else None)
+
+async def main():
+    server = Server("pages", on_list_tools=list_tools)
+    async with stdio_server() as streams:
+        await server.run(*streams, server.create_initialization_options())
+
+anyio.run(main)
+"""
+
+
+@pytest.mark.anyio
+async def test_an_empty_cursor_leads_to_another_page_in_the_current_protocol():
+    async with McpServer(sys.executable, ["-c", EMPTY_CURSOR]).connect() as tools:
+        assert list(by_name(tools)) == ["first", "second"]
+
+
 @pytest.mark.anyio
 async def test_every_page_is_listed_under_distinct_names_that_providers_accept():
     names = ["files.read", "files/read", "files_read", "9lives", "x" * 80, "x" * 81, "données"]
