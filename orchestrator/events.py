@@ -138,30 +138,28 @@ class EventStream(Generic[Output]):
         self._unread: deque[Event] = deque()
         self._unread_text: list[TextDelta] = []
         self._doorbell = Doorbell()
-        self._scope = anyio.CancelScope()
-        self._entered = False
-        self._done = anyio.Event()
+        self._task: anyio.TaskHandle[None] | None = None
+        self._ended = False
         self._outcome: Result[Output] | Exception | None = None
 
     async def __aenter__(self) -> Self:
-        if self._entered:
+        if self._task:
             raise UsageError("A stream runs once. Call `session.stream()` again.")
-        self._tasks().start_soon(self._produce)
-        self._entered = True
+        self._task = self._tasks().start_soon(self._produce)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._scope.cancel()
+        self._producer().cancel()
         with anyio.move_on_after(_LEAVE_SECONDS, shield=True):
-            await self._done.wait()
+            await self._producer().wait()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Event:
-        self._check_entered()
+        self._producer()
         while not (self._unread or self._unread_text):
-            if self._done.is_set():
+            if self._ended:
                 if isinstance(self._outcome, Exception):
                     raise self._outcome
                 raise StopAsyncIteration
@@ -172,24 +170,23 @@ class EventStream(Generic[Output]):
 
     async def result(self) -> Result[Output]:
         """Wait for the run to end."""
-        self._check_entered()
-        await self._done.wait()
+        await self._producer().wait()
         if isinstance(self._outcome, Result):
             return self._outcome
         raise self._outcome or UsageError("The stream was left before its run ended, so it has no result.")
 
-    def _check_entered(self) -> None:
-        if not self._entered:
+    def _producer(self) -> "anyio.TaskHandle[None]":
+        if not self._task:
             raise UsageError("Open the stream first: `async with session.stream(...) as events:`.")
+        return self._task
 
     async def _produce(self) -> None:
         try:
-            with self._scope:
-                self._outcome = await self._run(self._push)
+            self._outcome = await self._run(self._push)
         except Exception as error:
             self._outcome = error
         finally:
-            self._done.set()
+            self._ended = True
             self._doorbell.ring()
 
     def _push(self, event: Event) -> None:

@@ -1,5 +1,6 @@
 """The agent loop: assemble, ask, run tools, repeat."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -41,7 +42,7 @@ class Loop:
     async def go(self, prompt: Prompt | None) -> None:
         """Returns when the agent has answered. Every other ending raises `Stopped`."""
         run, agent = self._run, self._run.agent
-        with anyio.move_on_after(agent.max_seconds):
+        with anyio.move_on_after(agent.max_seconds) if agent.max_seconds else nullcontext():
             self._stop_if_interrupted()
             await self._begin(prompt)
             turns = failed_turns = 0

@@ -103,7 +103,8 @@ class HttpProvider:
                 modifiers = tuple(map(self._secrets.remove, ending.modifiers))
                 ending = replace(ending, served_model=model, modifiers=modifiers)
         if self._real_key and not isinstance(ending, Rejected) and ending.reply:
-            ending = replace(ending, reply=_without(self._real_key, ending.reply))
+            reply = _without(self._real_key, ending.reply)
+            ending = ending if reply is ending.reply else replace(ending, reply=reply)
         return ending
 
 

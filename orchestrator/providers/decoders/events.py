@@ -31,14 +31,15 @@ class EventSplitter:
         if self.is_plain:
             self._hold(chunk)
             return []
-        # The usual chunk is exactly one event of one line.
+        # The usual chunk is whole events of one line each.
         if (
             chunk.startswith(b"data: ")
-            and chunk.find(b"\n") == len(chunk) - 2
-            and chunk[-1] == 10
+            and chunk.endswith(b"\n\n")
             and not (self._partial or self._data or self._is_error or self._after_cr or 13 in chunk)
         ):
-            return [chunk[6:-2]]
+            events = chunk[6:-2].split(b"\n\ndata: ")
+            if chunk.count(b"\n") == 2 * len(events):
+                return events
         return self._read(self._whole_lines(chunk)) if chunk else []
 
     def close(self) -> list[bytes]:
