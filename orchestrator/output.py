@@ -122,10 +122,16 @@ def _is_type(kind: object) -> bool:
 def _from_schema(schema_text: str) -> OutputType[Any]:
     import jsonschema
     import referencing
+    from pydantic_core import from_json
 
     from orchestrator.tools.schema import list_problems
 
-    schema = json.loads(schema_text)
+    try:
+        orjson.dumps(schema := from_json(schema_text))
+    except (TypeError, ValueError):
+        raise UsageError(
+            "The output schema can't be recorded. Keep it to 200 levels, integers of 64 bits and whole characters."
+        ) from None
     try:
         dialect: Any = jsonschema.Draft202012Validator
         if isinstance(schema.get("$schema"), str):
@@ -142,7 +148,10 @@ def _from_schema(schema_text: str) -> OutputType[Any]:
     validator = dialect(schema, registry=referencing.Registry())
 
     def validate(text: str) -> Any:
-        value = json.loads(text)
+        try:
+            value = from_json(text)  # It stops at 200 levels, so the value can be written in a result.
+        except ValueError:
+            raise RecursionError from None
         problems = [(list(error.absolute_path), error.message) for error in validator.iter_errors(value)]
         if problems:
             raise _misfit(list_problems(problems))
@@ -170,7 +179,8 @@ def _check_references(schema: dict[str, Any], dialect: str) -> None:
         for keyword in ("$ref", "$dynamicRef"):
             if isinstance(resource.contents, dict) and isinstance(target := resource.contents.get(keyword), str):
                 try:
-                    resolver.lookup(target)
+                    if not isinstance(resolver.lookup(target).contents, dict | bool):
+                        raise UsageError(f"The output schema refers to {target!r}, which is not a schema.")
                 except Unresolvable:
                     raise UsageError(
                         f"The output schema refers to {target!r}, which is not inside it. "

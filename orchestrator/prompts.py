@@ -2,7 +2,7 @@
 
 import base64
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from orchestrator.output import OutputType
 MAX_PROMPT_CHARACTERS = 16_000_000
 MAX_IMAGE_BYTES = 20 * 1024 * 1024
 MAX_IMAGES = 100
+MAX_ALL_IMAGES_BYTES = 100 * 1024 * 1024
 
 ImageArg = PathArg | bytes
 
@@ -30,7 +31,7 @@ def make_prompt(text: str, images: Sequence[ImageArg], output: OutputType[Any] |
     if len(images) > MAX_IMAGES:
         raise UsageError(f"A prompt takes at most {MAX_IMAGES} images. Send the rest in another turn.")
     text = f"{text}\n\n{output.instruction}" if output else text
-    return Prompt(clean_text(text), tuple(map(_read_image, images)), tier)
+    return Prompt(clean_text(text), tuple(_read_images(images)), tier)
 
 
 def check_prompt(text: object) -> None:
@@ -40,6 +41,17 @@ def check_prompt(text: object) -> None:
         raise UsageError("The prompt is empty. Write one, or leave it out to continue the session.")
     if len(text) > MAX_PROMPT_CHARACTERS:
         raise UsageError(f"A prompt can have at most {MAX_PROMPT_CHARACTERS:,} characters. Give it as a file to read.")
+
+
+def _read_images(images: Sequence[ImageArg]) -> Iterator[Image]:
+    total_bytes = 0
+    for image in map(_read_image, images):
+        total_bytes += len(image.base64.rstrip("=")) * 3 // 4
+        if total_bytes > MAX_ALL_IMAGES_BYTES:
+            raise UsageError(
+                f"A prompt's images take at most {MAX_ALL_IMAGES_BYTES // 2**20} MiB in all. Scale them down."
+            )
+        yield image
 
 
 def _read_image(image: ImageArg) -> Image:

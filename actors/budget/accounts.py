@@ -6,6 +6,7 @@ from typing import Literal
 
 from actors.budget.entries import Held, Period
 from actors.cost import Cost, KnownCost, UnknownCost, UnknownReason
+from actors.errors import UnverifiedRecord
 from actors.usage import NO_USAGE, Usage
 
 ClosedReason = UnknownReason | Literal["bound_exceeded"]
@@ -77,7 +78,10 @@ class Account:
     kind: Literal["account"] = "account"
 
     def period_name(self, at_ms: int) -> str:
-        return time.strftime("%Y-%m" if self.period == "month" else "%Y-%m-%d", time.gmtime(at_ms // 1000))
+        try:
+            return time.strftime("%Y-%m" if self.period == "month" else "%Y-%m-%d", time.gmtime(at_ms // 1000))
+        except (OverflowError, OSError):
+            raise UnverifiedRecord("a ledger entry's time is no date") from None
 
     def under_ceiling(self, at_ms: int) -> Totals:
         """The totals that the ceiling is held against at that time."""

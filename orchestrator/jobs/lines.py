@@ -53,7 +53,8 @@ def read_lines(
     except OSError as error:
         raise UsageError(f"Can't read {name}: {error.strerror}.") from None
     finally:
-        lines.detach()
+        if not file.closed:  # A caller that gives up early closes the file first.
+            lines.detach()
     if not numbers:
         raise UsageError(f"{name} has no items. Write one JSON object on each line.")
 

@@ -16,6 +16,7 @@ from orchestrator.pricing.card import RATE_CLASSES, Rates
 from orchestrator.pricing.files import read_text
 
 _MAX_FILE_BYTES = 1_000_000
+_MAX_DOTS = 2_000
 _WHOLE = re.compile(r"\d{1,12}(?:\.0)?|\d{1,3}(?:[,_\s]\d{3}){1,3}")
 _UNAMBIGUOUS_DATES = ("%Y %m %d", "%d %B %Y", "%d %b %Y", "%B %d %Y", "%b %d %Y")
 
@@ -107,6 +108,9 @@ def read_card_file(path: Path) -> dict[str, Any]:
         raise UsageError(f"There is no file {path}. Check the path after --from.")
     text = "\n".join(text.replace("\xa0", " ").splitlines())
     is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
+    # tomllib takes quadratic time over one long dotted key.
+    if not is_json and text.count(".") > _MAX_DOTS:
+        raise UsageError(f"{path} has more than {_MAX_DOTS:,} dots. Check that it is the right file.")
     try:
         if is_json:
             table = json.loads(text, parse_float=Decimal, object_pairs_hook=lambda pairs: _by_key(pairs, str(path)))

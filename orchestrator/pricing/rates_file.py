@@ -66,6 +66,7 @@ class RatesSource:
         try:
             document = orjson.loads(text)
             if (version := document["version"]) == _VERSION:
+                orjson.dumps(document)  # It reads deeper nesting than it could write back.
                 return [_decode(stored) for stored in document["cards"]]
             if version < _VERSION:
                 raise ValueError(version)

@@ -8,6 +8,8 @@ from actors.messages import clean_text
 
 Json = dict[str, Any]
 
+_MAX_DEPTH = 200
+
 
 def dump(value: object) -> bytes:
     try:
@@ -28,9 +30,22 @@ def load(data: bytes | bytearray) -> Any:
 
 def is_object(text: str) -> bool:
     try:
-        return isinstance(orjson.loads(text), dict)
+        return isinstance(orjson.loads(text), dict) and is_shallow(text)
     except orjson.JSONDecodeError:
         return False
+
+
+def is_shallow(text: str) -> bool:
+    """Whether valid JSON can go inside a request: orjson reads 1,024 levels, but writes only 254."""
+    if text.count("[") + text.count("{") <= _MAX_DEPTH:
+        return True
+    from pydantic_core import from_json  # It stops at that depth.
+
+    try:
+        from_json(text)
+    except ValueError:
+        return False
+    return True
 
 
 def present(**fields: object) -> Json:

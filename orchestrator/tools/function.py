@@ -28,7 +28,7 @@ class ToolDecorator(Protocol):
     @overload
     def __call__(self, function: Callable[Concatenate[ToolContext[Deps], ...], object], /) -> Tool[Deps]: ...
     @overload
-    def __call__(self, function: Callable[..., object], /) -> Tool[Any]: ...
+    def __call__(self, function: Callable[..., object], /) -> Tool[object]: ...
 
 
 @overload
@@ -50,7 +50,7 @@ def tool(
     idempotent: bool = False,
     trust: Tier = "workspace",
     name: str | None = None,
-) -> Tool[Any]: ...
+) -> Tool[object]: ...
 @overload
 def tool(
     *, approval: Approval = False, idempotent: bool = False, trust: Tier = "workspace", name: str | None = None
@@ -168,7 +168,7 @@ async def _run(
         return value
     if value is None:
         return ToolOutput("Done.")
-    return ToolOutput(clean_text(value) if isinstance(value, str) else _as_json(value))
+    return ToolOutput(clean_text(value) if isinstance(value, str) else to_json(value).decode())
 
 
 async def in_thread(call: Callable[[], Any]) -> Any:
@@ -178,15 +178,3 @@ async def in_thread(call: Callable[[], Any]) -> Any:
     except LookupError:
         _threads.set(limiter := anyio.CapacityLimiter(_MAX_THREADS))
     return await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
-
-
-def _as_json(value: object) -> str:
-    try:
-        return to_json(value).decode()
-    except TypeError:
-        # orjson refuses keys that aren't strings, integers past 64 bits and lone surrogates.
-        import json
-
-        from pydantic_core import to_jsonable_python
-
-        return clean_text(json.dumps(to_jsonable_python(value), ensure_ascii=False, separators=(",", ":")))

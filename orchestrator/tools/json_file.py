@@ -36,5 +36,9 @@ def read_json(path: PathArg, what: str) -> Any:
         ) from None
     except UnicodeDecodeError:
         raise UsageError(f"The {what} {path} is not UTF-8 text. Save it as UTF-8.") from None
+    except UsageError:
+        raise
+    except ValueError:
+        raise UsageError(f"The {what} {path} holds a number that is too long.") from None
     except RecursionError:
         raise UsageError(f"The {what} {path} is nested too deeply.") from None

@@ -64,6 +64,8 @@ class AnthropicDecoder(Decoder):
             self._start_block(index, block)
 
     def _start_block(self, index: int, block: Json) -> None:
+        if not isinstance(block["type"], str):
+            raise TypeError
         self._positions[index] = len(self._blocks)
         self._blocks.append(block)
         if block["type"] == "text":

@@ -11,11 +11,12 @@ from actors.usage import Usage
 from orchestrator.providers.decoders.events import EventSplitter, Oversize
 from orchestrator.providers.failures import failure_in_reply
 from orchestrator.providers.presets import STANDARD_TIERS
-from orchestrator.providers.wire_json import Json, dump, load
+from orchestrator.providers.wire_json import Json, dump, is_shallow, load
 
 # A streamed token comes in up to some 500 bytes of framing, so no honest reply nears this sum.
 BASE_RESPONSE_BYTES = 16 * 2**20
 RESPONSE_BYTES_PER_TOKEN = 2048
+MAX_CALLS = 1_000
 
 # What reading JSON of the wrong shape raises.
 _WRONG_SHAPE = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
@@ -25,6 +26,9 @@ _NO_USAGE = Failure(
     "The provider gave no final token counts for its reply, so the cost is unknown. Use a server that reports usage.",
 )
 _USAGE_CUT = Failure("usage_missing", "The stream broke off before its final token counts, so the cost is unknown.")
+_TOO_MANY_CALLS = Failure(
+    "provider_error", f"The reply had more than {MAX_CALLS:,} tool calls, so none was run. Ask for fewer at a time."
+)
 
 RawCall = tuple[Any, Any, Any]  # id, name and arguments, as they came
 
@@ -167,6 +171,8 @@ class Decoder(ABC):
         if self._stop is None and self._failure is None:
             return Lost(interruption or _CUT, None, request_id)
         reply = self._reply("error" if self._failure or self._stop is None else self._stop)
+        if len(reply.calls) > MAX_CALLS:
+            self._failure, reply = _TOO_MANY_CALLS, self._reply("error")
         if usage is None or not usage.is_evidence:
             if self._failure:
                 return Lost(self._failure, None, request_id)
@@ -181,7 +187,8 @@ class Decoder(ABC):
             return Reply(text, (), stop, "", self._origin)
         raw_calls, native = self._content()
         calls = _calls(raw_calls) if stop == "end" else ()
-        return Reply(text, calls, stop, dump(native).decode() if native else "", self._origin)
+        echoed = dump(native).decode() if native else ""
+        return Reply(text, calls, stop, echoed if is_shallow(echoed) else "", self._origin)
 
 
 def count(counts: Json | None, name: str) -> int:

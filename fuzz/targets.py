@@ -1,0 +1,18 @@
+"""Every target by name."""
+
+from fuzz import cards, record, streams, typed
+
+TARGETS = {
+    "splitter": (streams.check_splitter, streams.seeds),
+    "decoders": (streams.check_decoders, streams.seeds),
+    "rates": (cards.check_rates, cards.rates_seeds),
+    "card-file": (cards.check_card_file, cards.card_file_seeds),
+    "dollars": (cards.check_dollars, cards.dollar_seeds),
+    "entries": (record.check_entries, record.entry_seeds),
+    "checkpoints": (record.check_checkpoint, record.checkpoint_seeds),
+    "transcript": (record.check_transcript, record.transcript_seeds),
+    "front-matter": (typed.check_front_matter, typed.front_matter_seeds),
+    "imports": (typed.check_imports, typed.import_seeds),
+    "output": (typed.check_output, typed.output_seeds),
+    "lines": (typed.check_lines, typed.line_seeds),
+}
