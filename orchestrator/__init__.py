@@ -9,7 +9,6 @@ from actors.usage import Usage
 from orchestrator.agent import Agent, Compaction, Model, Retry
 from orchestrator.allowance import Allowance
 from orchestrator.approvals import Approval
-from orchestrator.erasing import Erased
 from orchestrator.errors import (
     AwaitingApproval,
     BudgetExhausted,
@@ -35,7 +34,6 @@ from orchestrator.events import (
     Waiting,
 )
 from orchestrator.orchestrator import Orchestrator
-from orchestrator.reconciling import LostRequest
 from orchestrator.result import Ceiling, Result
 from orchestrator.session import Session
 from orchestrator.settings import ModelSettings
@@ -44,6 +42,8 @@ from orchestrator.tools.delegate import delegate
 from orchestrator.tools.function import tool
 from orchestrator.tools.mcp import McpServer, load_mcp_servers
 from orchestrator.tools.tool import ToolContext, ToolError, ToolOutput
+from orchestrator.upkeep.erasing import Erased
+from orchestrator.upkeep.reconciling import LostRequest
 from orchestrator.workspace import Workspace, WorkspaceLimits
 
 __all__ = [

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from actors.budget.entries import Period
 from actors.cost import Cost
 from actors.errors import UnverifiedRecord
-from orchestrator.engine import Engine
 from orchestrator.result import Ceiling
+from orchestrator.running.engine import Engine
 
 # An allowance's id is twice in one index row, and PostgreSQL's hold 2,704 bytes.
 MAX_KEY_BYTES = 1_024

@@ -13,10 +13,10 @@ from actors.errors import NoVerifiedCard
 from actors.messages import Message, Prompt, Tier, ToolResults, lowest
 from actors.metering.projection import Terms
 from orchestrator.agent import Agent
-from orchestrator.asking import output_cap_of, window_of
-from orchestrator.briefing import brief
-from orchestrator.compacting import input_room
-from orchestrator.engine import Engine, now_ms
+from orchestrator.running.asking import output_cap_of, window_of
+from orchestrator.running.briefing import brief
+from orchestrator.running.compacting import input_room
+from orchestrator.running.engine import Engine, now_ms
 
 
 @dataclass(frozen=True, slots=True)

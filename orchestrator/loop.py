@@ -10,15 +10,15 @@ from actors.context.actor import UnderPressure
 from actors.context.history import History, newest_first
 from actors.errors import UsageError
 from actors.messages import Prompt, Reply, ToolResults
-from orchestrator import stops
-from orchestrator.asking import Answered, Asker, ContextOverflow, Question
-from orchestrator.briefing import brief
-from orchestrator.compacting import Compactor
 from orchestrator.events import Started
 from orchestrator.output import InvalidOutput, OutputType
 from orchestrator.record import sessions
 from orchestrator.result import Stopped
-from orchestrator.run import Run
+from orchestrator.running import stops
+from orchestrator.running.asking import Answered, Asker, ContextOverflow, Question
+from orchestrator.running.briefing import brief
+from orchestrator.running.compacting import Compactor
+from orchestrator.running.run import Run
 from orchestrator.tools.calls import Calls
 
 MAX_FAILED_TURNS = 6

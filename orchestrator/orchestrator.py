@@ -17,17 +17,13 @@ from actors.messages import clean_text
 from actors.money import Dollars, parse_usd
 from actors.ports import Pricing, Trust
 from actors.usage import Usage
-from orchestrator import approvals, erasing, log, reconciling
+from orchestrator import approvals, log
 from orchestrator.agent import Agent, check_count
 from orchestrator.allowance import MAX_KEY_BYTES, Allowance
 from orchestrator.approvals import Approval
 from orchestrator.context_report import ContextReport, report_context
-from orchestrator.engine import Adapters, Engine, ProviderPool
 from orchestrator.errors import NotFound
 from orchestrator.home import PathArg, find_home
-from orchestrator.journal import Journal
-from orchestrator.listing import SessionInfo, list_sessions
-from orchestrator.opening import Place, check_agent, check_key, open_session, optional_usd, record_agent
 from orchestrator.pricing.cards import load_pricing
 from orchestrator.pricing.keys import load_trust
 from orchestrator.providers.pool import Providers
@@ -36,12 +32,17 @@ from orchestrator.record import sessions
 from orchestrator.record.location import find_record
 from orchestrator.record.sessions import SessionRow
 from orchestrator.record.sql import Database
-from orchestrator.replay import Replay, replay
 from orchestrator.result import Output
-from orchestrator.seat import Seat
+from orchestrator.running.engine import Adapters, Engine, ProviderPool
+from orchestrator.running.journal import Journal
+from orchestrator.running.opening import Place, check_agent, check_key, open_session, optional_usd, record_agent
+from orchestrator.running.seat import Seat
+from orchestrator.running.stops import ALLOWANCE_PREFIX
 from orchestrator.session import Session
-from orchestrator.stops import ALLOWANCE_PREFIX
 from orchestrator.tools.tool import Deps
+from orchestrator.upkeep import erasing, reconciling
+from orchestrator.upkeep.listing import SessionInfo, list_sessions
+from orchestrator.upkeep.replay import Replay, replay
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider

@@ -11,20 +11,20 @@ from actors.errors import UsageError
 from actors.messages import Message, Tier
 from actors.money import Dollars, format_usd, to_usd
 from orchestrator.agent import Agent
-from orchestrator.compacting import compact_now
 from orchestrator.context_report import ContextReport, report_context
 from orchestrator.events import EventStream, OnEvent
-from orchestrator.fan_out import FanOut, Task
-from orchestrator.journal import load_messages
-from orchestrator.listing import SessionInfo, list_sessions
 from orchestrator.loop import run_agent
-from orchestrator.opening import optional_usd
 from orchestrator.output import output_type
 from orchestrator.prompts import ImageArg, make_prompt
 from orchestrator.result import Ceiling, Output, Result
-from orchestrator.run import Run
-from orchestrator.seat import Seat
+from orchestrator.running.compacting import compact_now
+from orchestrator.running.fan_out import FanOut, Task
+from orchestrator.running.journal import load_messages
+from orchestrator.running.opening import optional_usd
+from orchestrator.running.run import Run
+from orchestrator.running.seat import Seat
 from orchestrator.tools.tool import Deps
+from orchestrator.upkeep.listing import SessionInfo, list_sessions
 
 T = TypeVar("T")
 D = TypeVar("D")

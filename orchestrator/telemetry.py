@@ -21,10 +21,10 @@ from actors.errors import UsageError
 from actors.messages import ToolCall
 from actors.money import parse_usd
 from orchestrator import log
-from orchestrator.asking import Sent
-from orchestrator.opening import label
 from orchestrator.result import Result
-from orchestrator.run import Run
+from orchestrator.running.asking import Sent
+from orchestrator.running.opening import label
+from orchestrator.running.run import Run
 from orchestrator.settings import ModelSettings
 from orchestrator.tools.calls import ApprovalsPending
 from orchestrator.tools.tool import Tool, ToolOutput

@@ -15,10 +15,10 @@ from orchestrator.cli.chat_input import Editor, Lines
 from orchestrator.cli.chat_screen import ANSWERING, COMPACTING, Screen
 from orchestrator.cli.running import cost_of, ending_of, exit_code
 from orchestrator.cli.watching import watched
-from orchestrator.compacting import NOTHING_TO_COMPACT
 from orchestrator.events import OnEvent
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.result import Result
+from orchestrator.running.compacting import NOTHING_TO_COMPACT
 from orchestrator.session import Session
 
 WARN_AT = Decimal("0.8")

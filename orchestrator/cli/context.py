@@ -14,7 +14,7 @@ from orchestrator.cli.watching import Narrator, watched
 from orchestrator.context_report import ContextReport, report_context
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.recipe import Recipe
-from orchestrator.seat import Seat
+from orchestrator.running.seat import Seat
 
 
 def configure_context(parser: argparse.ArgumentParser) -> None:

@@ -28,7 +28,7 @@ from orchestrator.cli.watching import watched
 from orchestrator.events import OnEvent
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.result import Ceiling, Result
-from orchestrator.seat import Seat
+from orchestrator.running.seat import Seat
 from orchestrator.session import Session
 
 MAX_PROMPTS = 100_000

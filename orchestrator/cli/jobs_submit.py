@@ -26,9 +26,9 @@ from orchestrator.jobs import intake, rows
 from orchestrator.jobs.job import Submission
 from orchestrator.jobs.jobs import JOB_CONCURRENCY
 from orchestrator.jobs.lines import read_lines
-from orchestrator.opening import new_id
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.recipe import Recipe
+from orchestrator.running.opening import new_id
 
 _ITEMS_COMPARED = 20
 _FATES = {

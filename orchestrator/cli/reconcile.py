@@ -9,13 +9,13 @@ from actors.budget.accounts import Statement
 from actors.errors import UsageError
 from actors.money import format_usd, to_usd
 from actors.usage import NO_USAGE, Usage
-from orchestrator import reconciling
 from orchestrator.cli.confirming import confirmed
 from orchestrator.cli.output import add_output_format, note, say, say_json
 from orchestrator.cli.running import run_with_orchestrator
 from orchestrator.orchestrator import Orchestrator
-from orchestrator.reconciling import LostRequest
 from orchestrator.result import Ceiling
+from orchestrator.upkeep import reconciling
+from orchestrator.upkeep.reconciling import LostRequest
 
 _COUNTS = {
     "input_tokens": "uncached",

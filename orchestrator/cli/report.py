@@ -12,7 +12,7 @@ from orchestrator.cli.running import EXIT_CODES, cost_fields, find_id, run_with_
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.report import wording
 from orchestrator.report.figures import NOTHING, Report, Share
-from orchestrator.stops import ALLOWANCE_PREFIX
+from orchestrator.running.stops import ALLOWANCE_PREFIX
 
 _MAX_LINES = 20
 

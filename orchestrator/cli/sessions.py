@@ -6,8 +6,8 @@ from orchestrator.agent import check_count
 from orchestrator.cli.output import add_output_format, note, one_line, say, say_json
 from orchestrator.cli.run import ID_HELP
 from orchestrator.cli.running import EXIT_CODES, cost_fields, find_id, run_with_orchestrator
-from orchestrator.listing import SessionInfo
 from orchestrator.orchestrator import Orchestrator
+from orchestrator.upkeep.listing import SessionInfo
 
 
 def configure_sessions(parser: argparse.ArgumentParser) -> None:

@@ -11,9 +11,9 @@ from orchestrator.errors import NotFound
 from orchestrator.jobs import rows
 from orchestrator.jobs.rows import JobRow
 from orchestrator.jobs.spool import Spool
-from orchestrator.opening import new_id
 from orchestrator.record import sessions
 from orchestrator.record.sql import Row, Sql
+from orchestrator.running.opening import new_id
 
 _PAGE_ITEMS = 2_000
 _BATCH_BYTES = 2**20

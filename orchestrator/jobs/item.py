@@ -10,19 +10,19 @@ import orjson
 
 from actors.codec import Decoder
 from orchestrator.agent import Agent
-from orchestrator.engine import Engine
 from orchestrator.events import Event, Replied, Retrying
 from orchestrator.jobs import agents
 from orchestrator.jobs.intake import session_key
 from orchestrator.jobs.queue import MAX_CRASHES, Claim, Ending
 from orchestrator.jobs.spec import Spec
 from orchestrator.jobs.standing import room_microusd
-from orchestrator.opening import Place, open_session
 from orchestrator.record import sessions
 from orchestrator.record.sessions import SessionRow
 from orchestrator.record.sql import Sql
 from orchestrator.result import Result, Stopped, make_result
-from orchestrator.seat import Seat
+from orchestrator.running.engine import Engine
+from orchestrator.running.opening import Place, open_session
+from orchestrator.running.seat import Seat
 from orchestrator.session import Session
 
 MAX_SETBACKS = 3

@@ -23,10 +23,10 @@ from orchestrator.jobs.spec import Spec, read_spec
 from orchestrator.jobs.spool import Items, Spool
 from orchestrator.jobs.standing import describe
 from orchestrator.jobs.worker import Worker
-from orchestrator.opening import check_agent, check_key, new_id, optional_usd
 from orchestrator.prompts import ImageArg, check_prompt, make_prompt
 from orchestrator.recipe import Recipe, recipe_of
 from orchestrator.record.sql import as_bytes
+from orchestrator.running.opening import check_agent, check_key, new_id, optional_usd
 
 if TYPE_CHECKING:
     from orchestrator.jobs.temporal_worker import TemporalWorker

@@ -10,8 +10,8 @@ from typing import Any
 
 from actors.errors import UsageError
 from orchestrator.jobs.spool import digest_key
-from orchestrator.opening import check_key
 from orchestrator.prompts import MAX_PROMPT_CHARACTERS, check_prompt
+from orchestrator.running.opening import check_key
 
 # {field}, or {{field}} for those very characters. Other braces, as in an example of JSON, are plain text.
 _PLACEHOLDER = re.compile(r"\{(\{[^\W\d][\w.-]*\})\}|\{([^\W\d][\w.-]*)\}")

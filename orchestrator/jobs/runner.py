@@ -12,7 +12,6 @@ import anyio
 from actors.errors import OrchestratorError, RecordError, ShuttingDown
 from orchestrator import log
 from orchestrator.agent import Agent
-from orchestrator.engine import Engine
 from orchestrator.errors import Overloaded, SessionBusy
 from orchestrator.events import Retrying
 from orchestrator.jobs import queue, rows
@@ -24,7 +23,8 @@ from orchestrator.jobs.spec import read_spec
 from orchestrator.jobs.standing import reopened_sessions, stoppage
 from orchestrator.record import sessions
 from orchestrator.record.sql import Sql
-from orchestrator.seat import Seat
+from orchestrator.running.engine import Engine
+from orchestrator.running.seat import Seat
 
 T = TypeVar("T")
 DepsFor = Callable[[str | None], Awaitable[object]]

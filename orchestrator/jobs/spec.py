@@ -9,9 +9,9 @@ from actors.codec import Decoder
 from actors.errors import UnverifiedRecord
 from actors.messages import Image, Tier
 from actors.ports import Trust
-from orchestrator.engine import Adapters
 from orchestrator.jobs import rows
 from orchestrator.recipe import Recipe
+from orchestrator.running.engine import Adapters
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

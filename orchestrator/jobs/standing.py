@@ -6,13 +6,13 @@ from functools import partial
 from actors.budget.accounts import UNVERIFIED, Statement
 from actors.budget.judge import Refused
 from actors.money import to_usd
-from orchestrator import stops
-from orchestrator.engine import Engine
 from orchestrator.jobs import rows
 from orchestrator.jobs.job import ItemState, Job, JobState
 from orchestrator.jobs.rows import JobRow
 from orchestrator.record.sql import Sql, as_bytes
 from orchestrator.result import Stopped
+from orchestrator.running import stops
+from orchestrator.running.engine import Engine
 
 
 def room_microusd(statement: Statement) -> int | None:

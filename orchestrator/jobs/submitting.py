@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 from actors.errors import UsageError
 from actors.money import Dollars
 from orchestrator.agent import Agent
-from orchestrator.engine import Adapters, now_ms
 from orchestrator.jobs import intake, rows
 from orchestrator.jobs.intake import Merged
 from orchestrator.jobs.job import Submission
 from orchestrator.jobs.rows import JobRow
 from orchestrator.jobs.spec import Spec, read_spec, seal_spec
-from orchestrator.opening import label, new_id
+from orchestrator.running.engine import Adapters, now_ms
+from orchestrator.running.opening import label, new_id
 from orchestrator.session import Session
 
 if TYPE_CHECKING:

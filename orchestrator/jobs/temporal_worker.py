@@ -25,7 +25,7 @@ from orchestrator.jobs.intake import session_key
 from orchestrator.jobs.rows import JobRow
 from orchestrator.jobs.runner import POLL_SECONDS, RECHECK_SECONDS, Runner
 from orchestrator.jobs.temporal_workflow import CANCEL_JOB, LANE, RUN_ITEM, Lane
-from orchestrator.opening import new_id
+from orchestrator.running.opening import new_id
 
 HEARTBEAT_SECONDS = 1.0
 OPEN_LANES_EVERY_SECONDS = 2.0

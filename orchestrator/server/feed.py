@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import anyio
 
-from orchestrator.runs import Activity
+from orchestrator.running.runs import Activity
 from orchestrator.serialise import to_json
 from orchestrator.server.run_rows import Chunk, Progress, RunRow
 

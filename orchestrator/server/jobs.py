@@ -12,7 +12,7 @@ from orchestrator.jobs import rows
 from orchestrator.jobs.job import Item
 from orchestrator.jobs.rows import JobRow
 from orchestrator.jobs.standing import describe
-from orchestrator.opening import new_id
+from orchestrator.running.opening import new_id
 from orchestrator.server import ownership
 from orchestrator.server.bodies import ItemPage, NewJob, Page
 from orchestrator.server.refusals import RETRY_SOON, Refusal, key_in_use

@@ -14,10 +14,10 @@ import anyio
 from actors.errors import RecordError
 from actors.runtime import Answer, Doorbell
 from orchestrator import log
-from orchestrator.engine import Engine, now_ms
 from orchestrator.events import Event, Finished, OnEvent, Started
 from orchestrator.record.sql import Sql
 from orchestrator.result import Result
+from orchestrator.running.engine import Engine, now_ms
 from orchestrator.server import run_rows
 from orchestrator.server.feed import Feed
 from orchestrator.server.policy import Limits

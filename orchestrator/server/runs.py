@@ -8,8 +8,8 @@ from typing import Any
 from starlette.responses import Response
 
 from orchestrator.events import OnEvent
-from orchestrator.opening import new_id
 from orchestrator.result import Result
+from orchestrator.running.opening import new_id
 from orchestrator.server import ownership, run_rows
 from orchestrator.server.bodies import NewRun, Page
 from orchestrator.server.following import EventsResponse, last_event_id, wait_for_ending

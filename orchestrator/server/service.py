@@ -20,8 +20,8 @@ from actors.money import Dollars, parse_usd
 from orchestrator import log
 from orchestrator.agent import Agent
 from orchestrator.jobs.runner import DepsFor
-from orchestrator.opening import check_key
 from orchestrator.orchestrator import Orchestrator
+from orchestrator.running.opening import check_key
 from orchestrator.server.bodies import Body, read_body, read_query
 from orchestrator.server.openapi import describe
 from orchestrator.server.operations import OPERATIONS, Operation

@@ -6,9 +6,9 @@ from typing import Any
 
 from starlette.responses import Response
 
-from orchestrator.journal import load_messages
 from orchestrator.record import sessions
 from orchestrator.result import Ceiling
+from orchestrator.running.journal import load_messages
 from orchestrator.server import ownership
 from orchestrator.server.bodies import NewFork, NewSession, Page
 from orchestrator.server.ownership import Kind, Owned

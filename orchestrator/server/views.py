@@ -13,8 +13,8 @@ from orchestrator.approvals import Approval
 from orchestrator.events import Event, Finished, ToolReturned
 from orchestrator.jobs.job import Item, Job, JobState
 from orchestrator.result import Ceiling, Outcome, Result
+from orchestrator.running.stops import ALLOWANCE_PREFIX
 from orchestrator.server.refusals import Problem
-from orchestrator.stops import ALLOWANCE_PREFIX
 
 # A failed tool's text may be an exception's, with a path or a query in it.
 _TOOL_FAILED = "The tool failed."

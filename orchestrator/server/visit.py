@@ -13,9 +13,9 @@ from starlette.responses import Response
 from actors.budget.entries import Period
 from actors.money import MICROUSD_PER_USD, Dollars, format_usd, to_usd
 from orchestrator.allowance import Allowance
-from orchestrator.engine import Engine
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.record.sql import Sql
+from orchestrator.running.engine import Engine
 from orchestrator.serialise import to_json
 from orchestrator.server import ownership
 from orchestrator.server.ownership import Owned

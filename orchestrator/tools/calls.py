@@ -13,12 +13,12 @@ from actors.errors import RecordError, ShuttingDown
 from actors.messages import Tier, ToolCall, ToolResult, clean_text, lowest
 from orchestrator import approvals
 from orchestrator.approvals import Approval
-from orchestrator.engine import now_ms
 from orchestrator.events import ToolCalled, ToolReturned
 from orchestrator.pricing.keys import Keyring
 from orchestrator.redaction import Secrets, environment_secrets, without_own_keys
 from orchestrator.result import Stopped
-from orchestrator.run import Run
+from orchestrator.running.engine import now_ms
+from orchestrator.running.run import Run
 from orchestrator.tools.mcp import McpServer
 from orchestrator.tools.tool import Tool, ToolContext, ToolError, ToolOutput
 

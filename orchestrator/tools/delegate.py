@@ -11,18 +11,18 @@ from actors.context.estimate import clip
 from actors.errors import UsageError
 from actors.messages import lowest
 from actors.money import Dollars, parse_usd
-from orchestrator import stops
 from orchestrator.agent import Agent, Model, check_count
-from orchestrator.fan_out import FanOut, Task
-from orchestrator.opening import optional_usd
 from orchestrator.prompts import make_prompt
 from orchestrator.result import Result
+from orchestrator.running import stops
+from orchestrator.running.fan_out import FanOut, Task
+from orchestrator.running.opening import optional_usd
 from orchestrator.tools.calls import ApprovalsPending
 from orchestrator.tools.function import tool
 from orchestrator.tools.tool import Tool, ToolContext, ToolError, ToolOutput
 
 if TYPE_CHECKING:
-    from orchestrator.seat import Seat
+    from orchestrator.running.seat import Seat
 
 GROUP_PREFIX = "delegate:"
 

@@ -11,14 +11,14 @@ from actors.budget.asks import Open
 from actors.messages import Prompt
 from orchestrator.agent import Agent, check_count
 from orchestrator.events import OnEvent
-from orchestrator.journal import Journal
 from orchestrator.loop import run_agent
-from orchestrator.opening import check_agent, new_id
 from orchestrator.output import OutputType
 from orchestrator.result import Result
-from orchestrator.run import Run
-from orchestrator.runs import Activity
-from orchestrator.seat import Seat
+from orchestrator.running.journal import Journal
+from orchestrator.running.opening import check_agent, new_id
+from orchestrator.running.run import Run
+from orchestrator.running.runs import Activity
+from orchestrator.running.seat import Seat
 
 if TYPE_CHECKING:
     from orchestrator.session import Session

@@ -5,8 +5,8 @@ from datetime import UTC, datetime
 from functools import partial
 
 from actors.cost import Cost
-from orchestrator.engine import Engine
 from orchestrator.record import sessions
+from orchestrator.running.engine import Engine
 
 
 @dataclass(frozen=True, slots=True)

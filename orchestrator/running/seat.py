@@ -7,12 +7,12 @@ from typing import Any
 from actors.budget.asks import Report
 from actors.errors import UnverifiedRecord
 from orchestrator.agent import Agent
-from orchestrator.engine import Engine
-from orchestrator.journal import Journal, load_journal
-from orchestrator.opening import Place, open_session
 from orchestrator.record import sessions
 from orchestrator.record.sessions import SessionRow
 from orchestrator.record.sql import Sql
+from orchestrator.running.engine import Engine
+from orchestrator.running.journal import Journal, load_journal
+from orchestrator.running.opening import Place, open_session
 
 
 @dataclass(slots=True, eq=False)

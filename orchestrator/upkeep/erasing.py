@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from orchestrator.engine import Engine
 from orchestrator.errors import SessionBusy
 from orchestrator.jobs import rows as job_rows
 from orchestrator.record.sql import Sql
-from orchestrator.stops import ALLOWANCE_PREFIX
+from orchestrator.running.engine import Engine
+from orchestrator.running.stops import ALLOWANCE_PREFIX
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,10 +10,11 @@ from actors.context.estimate import calibrate, guess_text, scale_percent
 from actors.context.history import History
 from actors.context.transcript import Compacted
 from actors.messages import Reply
-from orchestrator import events, stops
-from orchestrator.asking import Answered, Asker, ContextOverflow, Question
+from orchestrator import events
 from orchestrator.result import Stopped
-from orchestrator.run import Run
+from orchestrator.running import stops
+from orchestrator.running.asking import Answered, Asker, ContextOverflow, Question
+from orchestrator.running.run import Run
 
 NOTHING_TO_COMPACT = "There is nothing to compact yet."
 MAX_SUMMARY_WORDS = 800

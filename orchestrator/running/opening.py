@@ -12,10 +12,10 @@ from actors.budget.asks import Open, Report
 from actors.errors import UnverifiedRecord, UsageError
 from actors.money import Dollars, parse_usd
 from orchestrator.agent import Agent
-from orchestrator.engine import Engine
 from orchestrator.record import sessions
 from orchestrator.record.sessions import SessionRow
 from orchestrator.record.sql import Sql
+from orchestrator.running.engine import Engine
 
 MAX_KEY_CHARACTERS = 512
 

@@ -24,7 +24,7 @@ from orchestrator import log
 from orchestrator.agent import Agent
 from orchestrator.recipe import recipe_of, seal_recipe
 from orchestrator.record.sql import Database, Sql
-from orchestrator.runs import Runs
+from orchestrator.running.runs import Runs
 from orchestrator.settings import ModelSettings
 from orchestrator.tools.toolbox import Toolbox
 

@@ -19,10 +19,10 @@ from actors.metering.reconciliation import Reconciliation
 from actors.money import to_usd
 from actors.runtime import Answer
 from actors.usage import NO_USAGE, Usage
-from orchestrator.engine import Engine, now_ms
 from orchestrator.errors import NotFound
 from orchestrator.pricing.keys import PUBLIC_VARIABLE, Keyring, sign_reconciliation
-from orchestrator.replay import replay
+from orchestrator.running.engine import Engine, now_ms
+from orchestrator.upkeep.replay import replay
 
 
 @dataclass(frozen=True, slots=True)

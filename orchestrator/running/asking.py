@@ -22,12 +22,12 @@ from actors.metering.projection import Terms
 from actors.money import to_usd
 from actors.ports import Provider
 from actors.runtime import Answer
-from orchestrator import stops
 from orchestrator.agent import DEFAULT_OUTPUT_TOKENS, Agent, Model
-from orchestrator.engine import Adapters, now_ms
 from orchestrator.events import CapLowered, Replied, Retrying, TextDelta, Waiting
 from orchestrator.result import Stopped
-from orchestrator.run import Run
+from orchestrator.running import stops
+from orchestrator.running.engine import Adapters, now_ms
+from orchestrator.running.run import Run
 
 ASSUMED_WINDOW_TOKENS = 128_000
 MAX_LOSSES_FOR_ONE_REPLY = 4

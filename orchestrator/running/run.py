@@ -12,13 +12,13 @@ from actors.messages import Reply, Tier, lowest
 from orchestrator import log
 from orchestrator.agent import Agent
 from orchestrator.events import Event, Finished, OnEvent
-from orchestrator.journal import Journal
 from orchestrator.record import sessions
 from orchestrator.record.sql import Sql
 from orchestrator.result import Result, Stopped, make_result
-from orchestrator.runs import Activity
-from orchestrator.seat import Seat
-from orchestrator.stops import cancelled, unverified
+from orchestrator.running.journal import Journal
+from orchestrator.running.runs import Activity
+from orchestrator.running.seat import Seat
+from orchestrator.running.stops import cancelled, unverified
 from orchestrator.tools.toolbox import Kit
 
 if TYPE_CHECKING:

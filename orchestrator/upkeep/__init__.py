@@ -1,0 +1,1 @@
+"""Work on recorded sessions that sends no request: listing, replaying, reconciling and erasing."""
