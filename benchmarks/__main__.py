@@ -12,18 +12,20 @@ from benchmarks.parts import PARTS
 from benchmarks.tables import readings_table, targets_table
 from benchmarks.targets import targets
 
+TWICE = ("crowd", "memory", "sizes", "safety")
+
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: all)")
-    parser.add_argument("--repeats", type=int, default=3, help="default: 3")
+    parser.add_argument("--repeats", type=int, help="default: 3, or 2 for the slow or steady parts")
     parser.add_argument("--gc", choices=["tuned", "default"], default="tuned", help="the collector, for everyone")
     parser.add_argument("--peers", type=Path, default=PEERS, help="the peers' environment (default: %(default)s)")
     parser.add_argument("--output", type=Path, default=ROOT / "build" / "benchmarks", help="for readings and charts")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part named {min(unknown)}. Choose from: {', '.join(PARTS)}")
-    if options.repeats < 1:
+    if options.repeats is not None and options.repeats < 1:
         parser.error("--repeats must be 1 or more")
 
     launcher, output = Launcher(options.peers.resolve(), options.gc), options.output.resolve()
@@ -33,7 +35,7 @@ def main():
     results = {}
     for part in options.parts or PARTS:
         started, load_before = time.monotonic(), os.getloadavg()[0]
-        results[part] = PARTS[part](launcher, options.repeats)
+        results[part] = PARTS[part](launcher, options.repeats or (2 if part in TWICE else 3))
         (output / f"{part}.json").write_text(json.dumps(results[part], indent=1))
         print(f"{part}: {time.monotonic() - started:.0f} s, load average {load_before:.1f} to {os.getloadavg()[0]:.1f}")
         print(f"\n{readings_table(part, results[part])}\n", flush=True)

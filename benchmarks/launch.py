@@ -17,7 +17,7 @@ PEERS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "orch
 # A worker inherits nothing else, so no real key, proxy or exporter's address reaches it.
 _VARIABLES = {
     "PATH": os.defpath,
-    "OPENAI_API_KEY": "not-a-real-key",
+    "OPENAI_API_KEY": "sk-" + "not-a-real-key-" * 4,  # As long as a real one, which we keep out of replies.
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "LANGSMITH_TRACING": "false",
     "LOGFIRE_SEND_TO_LOGFIRE": "false",
