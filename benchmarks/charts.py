@@ -51,9 +51,9 @@ def safety(figure, safety):
     titles = {"plain": "Nothing goes wrong", "cut": "One stream in three is cut", "unpriced": "A model with no price"}
     panels = figure.subplots(1, 3, sharey=True)
     for axes, (scenario, title) in zip(panels, titles.items(), strict=True):
-        bars(axes, safety, [scenario, "invoice_usd"], title, "\\${:.2f}".format, limit=1)
+        bars(axes, safety, [scenario, "invoice_usd"], title, "\\${:.3f}".format, limit=1)
     for axes in panels:
-        axes.set_xlim(0, 1.05 * max(each["invoice_usd"] for each in safety["no limit"][0].values()) * 1.22)
+        axes.set_xlim(0, 1.35 * max(each["invoice_usd"] for each in safety["no limit"][0].values()))
 
 
 def commits(figure, commits):

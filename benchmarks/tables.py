@@ -67,7 +67,7 @@ def _cell(values):
 
 
 def _number(value):
-    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2 if value >= 1 else 3}f}"
 
 
 def _markdown(headings, body):
