@@ -39,9 +39,15 @@ def test_each_fuzz_target_holds_on_its_seeds_whole_and_cut(name):
             check(seed[:length])
 
 
-def test_a_block_with_no_type_is_not_stored_to_break_every_later_request():
-    block = wire.anthropic_block(0, {"type": None, "text": "a"})
-    ending, _ = wire.decode("anthropic", wire.sse(wire.anthropic_start(), *block, *wire.anthropic_end()))
+@pytest.mark.parametrize(
+    ("protocol", "events"),
+    [
+        ("anthropic", [wire.anthropic_start(), *wire.anthropic_block(0, {"type": None}), *wire.anthropic_end()]),
+        ("openai-responses", [wire.responses_end(output=[{"type": None}])]),
+    ],
+)
+def test_a_block_with_no_type_is_not_stored_to_break_every_later_request(protocol, events):
+    ending, _ = wire.decode(protocol, wire.sse(*events))
     assert (ending.failure.kind, ending.reply) == ("malformed_reply", None)
 
 

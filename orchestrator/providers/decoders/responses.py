@@ -45,6 +45,8 @@ class ResponsesDecoder(Decoder):
         self._response = response
         if len(output := response.get("output") or []) > len(self._items):
             self._items = output
+        if not all(isinstance(item["type"], str) for item in self._items):
+            raise TypeError
         parts = [part for item in self._items if item["type"] == "message" for part in item.get("content") or ()]
         if not any(self._text):
             for part in parts:
