@@ -21,7 +21,7 @@ from actors.budget.ledger import Ledger
 from actors.codec import encode
 from actors.context.briefing import Briefing
 from actors.context.history import newest_first
-from actors.context.transcript import Approved, Compacted, Deferred, Transcript, decode_item
+from actors.context.transcript import Approved, Deferred, Summary, Transcript, decode_item
 from actors.errors import UnverifiedRecord
 from actors.messages import Image, Prompt, Reply, ToolCall, ToolResult
 from actors.metering.projection import Projection
@@ -122,7 +122,7 @@ def transcript_seeds():
     calls = (ToolCall("a", "find", "{}"), ToolCall("b", "find", '{"x": 1}'))
     items = [Briefing(), Prompt("Go.", (Image("image/png", "AAAA"),)), Reply("On it.", calls, usage=_USAGE)]
     items += [Deferred("a", "approval"), Approved("a"), ToolResult("a", "find", "1"), ToolResult("b", "find", "2")]
-    return [b"\n".join(map(encode, [*items, Compacted("Summary.", 2, "workspace", True), Reply("Done.")]))]
+    return [b"\n".join(map(encode, [*items, Summary("Summary.", 2, "workspace", True), Reply("Done.")]))]
 
 
 def check_transcript(data):

@@ -13,10 +13,9 @@ from actors.errors import NoVerifiedCard
 from actors.messages import Message, Prompt, Tier, ToolResults, lowest
 from actors.metering.projection import Terms
 from orchestrator.agent import Agent
-from orchestrator.running.asking import output_cap_of, window_of
 from orchestrator.running.briefing import brief
-from orchestrator.running.compacting import input_room
 from orchestrator.running.engine import Engine, now_ms
+from orchestrator.running.target import input_room, output_cap_of, window_of
 
 
 @dataclass(frozen=True, slots=True)

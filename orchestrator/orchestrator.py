@@ -1,6 +1,5 @@
 """The orchestrator: it owns the actors and the record, and is where sessions start."""
 
-import resource
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import partial
@@ -33,7 +32,8 @@ from orchestrator.record.location import find_record
 from orchestrator.record.sessions import SessionRow
 from orchestrator.record.sql import Database
 from orchestrator.result import Output
-from orchestrator.running.engine import Adapters, Engine, ProviderPool
+from orchestrator.running.adapters import Adapters, ProviderPool, default_max_in_flight, make_tracer
+from orchestrator.running.engine import Engine
 from orchestrator.running.journal import Journal
 from orchestrator.running.opening import Place, check_agent, check_key, open_session, optional_usd, record_agent
 from orchestrator.running.seat import Seat
@@ -49,7 +49,6 @@ if TYPE_CHECKING:
 
     from orchestrator.jobs.jobs import Jobs
     from orchestrator.report.figures import Report
-    from orchestrator.telemetry import Tracer
 
 
 class Orchestrator:
@@ -79,9 +78,9 @@ class Orchestrator:
         self._home = find_home(home)
         self._given = (record, pricing, trust, providers)
         self._drain_seconds = drain_seconds
-        self._max_in_flight = max_in_flight or _default_max_in_flight()
+        self._max_in_flight = max_in_flight or default_max_in_flight()
         self._max_runs = max_runs
-        self._tracer = None if tracer_provider is None else _make_tracer(tracer_provider)
+        self._tracer = None if tracer_provider is None else make_tracer(tracer_provider)
         self._running: Engine | None = None
         self._stack = AsyncExitStack()
 
@@ -94,7 +93,7 @@ class Orchestrator:
         record = find_record(record, self._home)
         adapters = Adapters(self._home, record, trust, pricing, providers or Providers(), self._tracer)
         async with AsyncExitStack() as stack:
-            stack.push_async_callback(_close, adapters)
+            stack.push_async_callback(adapters.aclose)
             await adapters.record.open()
             self._stack = stack.pop_all()
         tasks = await self._stack.enter_async_context(anyio.create_task_group())
@@ -294,25 +293,3 @@ def _said(session: Session[Deps, Output], asked_microusd: int | None) -> Session
     if session.notice and asked_microusd is not None:
         log.warn("ceiling_kept", session=session.id, notice=session.notice)
     return session
-
-
-def _make_tracer(provider: "TracerProvider") -> "Tracer":
-    try:
-        from orchestrator.telemetry import Tracer
-    except ImportError:
-        raise UsageError('Tracing needs the telemetry extra. In a clone, run: pip install ".[telemetry]"') from None
-    return Tracer(provider)
-
-
-def _default_max_in_flight() -> int:
-    """Most of the process's file descriptors, leaving the rest to tools and the application."""
-    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return 10_000 if limit == resource.RLIM_INFINITY else max(1, min(10_000, limit * 3 // 4 - 16))
-
-
-async def _close(adapters: Adapters) -> None:
-    with anyio.CancelScope(shield=True):
-        try:
-            await adapters.providers.aclose()
-        finally:
-            await adapters.record.aclose()

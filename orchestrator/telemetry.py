@@ -22,9 +22,9 @@ from actors.messages import ToolCall
 from actors.money import parse_usd
 from orchestrator import log
 from orchestrator.result import Result
-from orchestrator.running.asking import Sent
 from orchestrator.running.opening import label
 from orchestrator.running.run import Run
+from orchestrator.running.watcher import Sent
 from orchestrator.settings import ModelSettings
 from orchestrator.tools.calls import ApprovalsPending
 from orchestrator.tools.tool import Tool, ToolOutput

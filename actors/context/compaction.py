@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from actors.context.estimate import IMAGE_GUESS_TOKENS, clip, guess_message, guess_text
 from actors.context.history import messages_of
-from actors.context.transcript import Compacted, Transcript
+from actors.context.transcript import Summary, Transcript
 from actors.messages import Message, Prompt, Reply, ToolResults
 
 NOTICE = "[The earlier conversation was compacted to fit the context window. This summary is lossy.]"
@@ -87,7 +87,7 @@ def summary_prompt(page: str, summary_so_far: str, max_words: int) -> Prompt:
     )
 
 
-def stand_in(transcript: Transcript, cut: Cut, summary: str, *, with_images: bool) -> Compacted:
+def stand_in(transcript: Transcript, cut: Cut, summary: str, *, with_images: bool) -> Summary:
     """The task, pinned results and the first request are carried over as they were, with claims in that order."""
     kept = {id(part) for message in cut.kept for part in getattr(message, "results", (message,))}
     whole = cut.room_tokens
@@ -122,7 +122,7 @@ def stand_in(transcript: Transcript, cut: Cut, summary: str, *, with_images: boo
         opening = carry("The user's first request", first.tier == "untrusted", first.text, min(whole // 10, 4_000))
     summary = f"Summary of the work so far{_UNTRUSTED * (transcript.tier == 'untrusted')}:\n{summary}"
     text = "\n\n".join(filter(None, (NOTICE, opening, *reversed(loaded), task, summary)))
-    return Compacted(text, len(cut.kept), transcript.tier, keeps_images)
+    return Summary(text, len(cut.kept), transcript.tier, keeps_images)
 
 
 def _as_text(message: Message) -> str:

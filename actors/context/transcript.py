@@ -11,7 +11,7 @@ from actors.messages import Prompt, Reply, Tier, ToolCall, ToolResult, ToolResul
 
 
 @dataclass(frozen=True, slots=True)
-class Compacted:
+class Summary:
     """`text` stands in for all but the last `kept` messages. The last prompt's images go with it if `keeps_images`."""
 
     text: str
@@ -38,7 +38,7 @@ class Approved:
     kind: Literal["approved"] = "approved"
 
 
-Item = Prompt | Reply | ToolResult | Briefing | Compacted | Deferred | Approved
+Item = Prompt | Reply | ToolResult | Briefing | Summary | Deferred | Approved
 
 decode_item: Decoder[Item] = Decoder(Item, "the transcript")
 
@@ -53,7 +53,7 @@ class Transcript:
     first_prompt: Prompt | None = None
     last_prompt: Prompt | None = None
     last_metered: Reply | None = None
-    compacted: Compacted | None = None
+    compacted: Summary | None = None
     pinned: tuple[ToolResult, ...] = ()
     # The last reply's calls, until all have results, and the newest item about each.
     calls: tuple[ToolCall, ...] = ()
@@ -80,7 +80,7 @@ class Transcript:
             case Briefing():
                 self.briefing = item
                 self.tier = lowest(self.tier, item.tier)
-            case Compacted():
+            case Summary():
                 kept = [node.message for node in islice(newest_first(self.history), max(0, item.kept))]
                 images = self.last_prompt.images if self.last_prompt and item.keeps_images else ()
                 self.history = extend(None, [Prompt(item.text, images, item.tier, automatic=True), *reversed(kept)])

@@ -11,9 +11,9 @@ from actors.errors import UsageError
 from orchestrator.agent import Agent, Retry
 from orchestrator.jobs.spec import Spec
 from orchestrator.recipe import Recipe, recipe_of
-from orchestrator.running.asking import find_target
 from orchestrator.running.engine import Adapters
 from orchestrator.running.opening import check_agent
+from orchestrator.running.target import find_target
 
 # No one is there to run a job again, so an agent that has the default `retry` gets this one.
 PATIENT = Retry(attempts=None, max_seconds=24 * 3600)

@@ -2,10 +2,8 @@
 
 import random
 import secrets
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import anyio
 
@@ -16,58 +14,23 @@ from actors.context.assembly import Preamble
 from actors.context.history import History
 from actors.context.transcript import Item
 from actors.dispatch.endings import Failure, Lost, Metered
-from actors.errors import NoVerifiedCard
 from actors.messages import Reply
-from actors.metering.projection import Terms
 from actors.money import to_usd
-from actors.ports import Provider
 from actors.runtime import Answer
-from orchestrator.agent import DEFAULT_OUTPUT_TOKENS, Agent, Model
-from orchestrator.events import CapLowered, Replied, Retrying, TextDelta, Waiting
+from orchestrator.agent import Model
+from orchestrator.events import Replied, Retrying
 from orchestrator.result import Stopped
 from orchestrator.running import stops
-from orchestrator.running.engine import Adapters, now_ms
 from orchestrator.running.run import Run
+from orchestrator.running.target import Target, find_target
+from orchestrator.running.watcher import RunWatcher
 
-ASSUMED_WINDOW_TOKENS = 128_000
 MAX_LOSSES_FOR_ONE_REPLY = 4
 _DESCRIPTOR_WAIT_SECONDS = 0.2
 
 
 class ContextOverflow(Stopped):
     """The provider says that the request doesn't fit its window."""
-
-
-@dataclass(frozen=True, slots=True)
-class Target:
-    """A model as it stands now: its card's terms, or why it has none, and the sizes that follow."""
-
-    model: Model
-    provider: Provider
-    terms: Terms | None
-    why_no_card: str
-    window_tokens: int
-    max_output_tokens: int
-
-
-def window_of(agent: Agent[Any, Any], terms: Terms | None) -> int:
-    windows = (agent.context_window, terms.window_tokens if terms else None)
-    return min(filter(None, windows), default=ASSUMED_WINDOW_TOKENS)
-
-
-def output_cap_of(agent: Agent[Any, Any], terms: Terms | None) -> int:
-    cap = agent.max_output_tokens or min(DEFAULT_OUTPUT_TOKENS, max(MIN_OUTPUT_TOKENS, window_of(agent, terms) // 4))
-    return min(cap, terms.output_limit_tokens) if terms else cap
-
-
-def find_target(adapters: Adapters, agent: Agent[Any, Any], model: Model) -> Target:
-    provider = adapters.providers.connect(model.name, model.base_url, model.settings)
-    terms, why_no_card = None, ""
-    try:
-        terms = adapters.pricing.terms(provider.route, now_ms())
-    except NoVerifiedCard as error:
-        why_no_card = str(error)
-    return Target(model, provider, terms, why_no_card, window_of(agent, terms), output_cap_of(agent, terms))
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,16 +51,6 @@ class Answered:
     reply: Reply
     lowered_by: str | None
     closed: Stopped | None
-
-
-@dataclass(frozen=True, slots=True)
-class Sent:
-    """How a request was admitted, for its span."""
-
-    at_ns: int
-    waited_seconds: float
-    max_output_tokens: int
-    bound_microusd: int | None
 
 
 class Asker:
@@ -210,7 +163,7 @@ class Asker:
             ),
             max_output_tokens=min(target.max_output_tokens, room) if terms else target.max_output_tokens,
             patience_ms=int(patience_seconds * 1000),
-            watcher=(watcher := _Watcher(run, speaks=not question.aside)),
+            watcher=(watcher := RunWatcher(run, speaks=not question.aside)),
             keep=run.keeper(question.as_item),
             answer=Answer(),
         )
@@ -244,40 +197,3 @@ class Asker:
             target.why_no_card or f"A request to {name} has no worst case ({unbounded}). Remove that, or the ceiling."
         )
         raise Stopped("cost_unknown", refusal.reason, message, refusal.stopped_by)
-
-
-class _Watcher:
-    """A request that is read on after its caller has gone must not speak into the caller's next run."""
-
-    __slots__ = ("_asked_at", "_run", "_speaks", "sent")
-
-    def __init__(self, run: Run, *, speaks: bool) -> None:
-        self._run: Run | None = run
-        self._speaks = speaks
-        self._asked_at = time.monotonic()
-        self.sent: Sent | None = None
-
-    def fall_silent(self) -> None:
-        self._run = None
-
-    def waiting(self, ceiling: str) -> None:
-        if run := self._run:
-            run.emit(Waiting(run.id, ceiling))
-
-    def lowered(self, ceiling: str, max_output_tokens: int) -> None:
-        if run := self._run:
-            run.emit(CapLowered(run.id, ceiling, max_output_tokens))
-
-    def admitted(self, max_output_tokens: int, bound_microusd: int | None) -> None:
-        if (run := self._run) and run.engine.tracer:
-            self.sent = Sent(time.time_ns(), time.monotonic() - self._asked_at, max_output_tokens, bound_microusd)
-
-    def answering(self) -> None:
-        if (run := self._run) and run.on_answering and self._speaks:
-            run.on_answering()
-
-    def text(self, delta: str) -> None:
-        if (run := self._run) and self._speaks:
-            run.streamed.append(delta)
-            if run.is_watched:
-                run.emit(TextDelta(run.id, delta))

@@ -8,13 +8,14 @@ from actors.context.assembly import Preamble
 from actors.context.compaction import SUMMARISER, Cut, find_cut, pages, stand_in, summary_prompt
 from actors.context.estimate import calibrate, guess_text, scale_percent
 from actors.context.history import History
-from actors.context.transcript import Compacted
+from actors.context.transcript import Summary
 from actors.messages import Reply
-from orchestrator import events
+from orchestrator.events import Compacted
 from orchestrator.result import Stopped
 from orchestrator.running import stops
 from orchestrator.running.asking import Answered, Asker, ContextOverflow, Question
 from orchestrator.running.run import Run
+from orchestrator.running.target import input_room
 
 NOTHING_TO_COMPACT = "There is nothing to compact yet."
 MAX_SUMMARY_WORDS = 800
@@ -22,11 +23,6 @@ _SUMMARISER = Preamble(SUMMARISER)
 _MAX_PAGE_HALVINGS = 2
 
 Cause = Literal["pressure", "overflow", "demand"]
-
-
-def input_room(window_tokens: int, max_output_tokens: int) -> int:
-    """The window, less what is set aside for the reply."""
-    return window_tokens - min(max_output_tokens, window_tokens // 4)
 
 
 async def compact_now(run: Run) -> None:
@@ -72,7 +68,7 @@ class Compactor:
         # Whatever happened, the history must grow before pressure tries again, or compaction could loop.
         self._not_below_tokens = after + self._pressure_tokens() // 10
         if done:
-            self._run.emit(events.Compacted(self._run.id, before, after))
+            self._run.emit(Compacted(self._run.id, before, after))
         return done
 
     async def _summarise(self, cut: Cut, cause: Cause, estimate_tokens: int) -> bool:
@@ -121,7 +117,7 @@ class Compactor:
                 return False
         return run.journal.length > position
 
-    def _stand_in(self, cut: Cut, cause: Cause, reply: Reply) -> Compacted | None:
+    def _stand_in(self, cut: Cut, cause: Cause, reply: Reply) -> Summary | None:
         summary = _whole_text(reply)
         if not summary or guess_text(summary) > cut.room_tokens // 2 + 100:
             return None

@@ -4,9 +4,7 @@ import itertools
 import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import anyio
@@ -18,40 +16,16 @@ from actors.budget.supervisor import Supervisor
 from actors.context.actor import context_actor
 from actors.errors import UnverifiedRecord
 from actors.metering.actor import metering_actor
-from actors.ports import Pricing, Provider, Route, Trust
 from actors.runtime import Answer, shutting_down
 from orchestrator import log
 from orchestrator.agent import Agent
 from orchestrator.recipe import recipe_of, seal_recipe
-from orchestrator.record.sql import Database, Sql
+from orchestrator.record.sql import Sql
+from orchestrator.running.adapters import Adapters
 from orchestrator.running.runs import Runs
-from orchestrator.settings import ModelSettings
 from orchestrator.tools.toolbox import Toolbox
 
-if TYPE_CHECKING:
-    from orchestrator.telemetry import Tracer
-
 _WIND_DOWN_SECONDS = 10
-
-
-class ProviderPool(Protocol):
-    def route(self, model: str, base_url: str | None, settings: ModelSettings) -> Route:
-        """Where `connect` would send requests. It needs no key."""
-
-    def connect(self, model: str, base_url: str | None, settings: ModelSettings) -> Provider:
-        """Called on every run, so it gives the same object for the same arguments."""
-
-    async def aclose(self) -> None: ...
-
-
-@dataclass(frozen=True, slots=True)
-class Adapters:
-    home: Path
-    record: Database
-    trust: Trust
-    pricing: Pricing
-    providers: ProviderPool
-    tracer: "Tracer | None" = None
 
 
 def now_ms() -> int:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from actors.context.history import History, messages_of
-from actors.context.transcript import Compacted, Item, Transcript, decode_item
+from actors.context.transcript import Item, Summary, Transcript, decode_item
 from actors.errors import UnverifiedRecord
 from actors.messages import Message, Prompt, Reply
 from orchestrator.record import sessions
@@ -65,6 +65,6 @@ def load_messages(sql: Sql, row: SessionRow) -> list[Message]:
         return []
     transcript = Transcript()
     for body in (*sessions.inherited_items(sql, row), *(body for _, body in sessions.items(sql, row.id, 0))):
-        if not isinstance(item := decode_item(body), Compacted):
+        if not isinstance(item := decode_item(body), Summary):
             transcript.apply(item)
     return messages_of(transcript.history)

@@ -1,0 +1,51 @@
+"""The model that a request goes to, and the sizes that follow from its card and its agent."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from actors.budget.judge import MIN_OUTPUT_TOKENS
+from actors.errors import NoVerifiedCard
+from actors.metering.projection import Terms
+from actors.ports import Provider
+from orchestrator.agent import DEFAULT_OUTPUT_TOKENS, Agent, Model
+from orchestrator.running.adapters import Adapters
+from orchestrator.running.engine import now_ms
+
+ASSUMED_WINDOW_TOKENS = 128_000
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """A model as it stands now: its card's terms, or why it has none, and the sizes that follow."""
+
+    model: Model
+    provider: Provider
+    terms: Terms | None
+    why_no_card: str
+    window_tokens: int
+    max_output_tokens: int
+
+
+def window_of(agent: Agent[Any, Any], terms: Terms | None) -> int:
+    windows = (agent.context_window, terms.window_tokens if terms else None)
+    return min(filter(None, windows), default=ASSUMED_WINDOW_TOKENS)
+
+
+def output_cap_of(agent: Agent[Any, Any], terms: Terms | None) -> int:
+    cap = agent.max_output_tokens or min(DEFAULT_OUTPUT_TOKENS, max(MIN_OUTPUT_TOKENS, window_of(agent, terms) // 4))
+    return min(cap, terms.output_limit_tokens) if terms else cap
+
+
+def find_target(adapters: Adapters, agent: Agent[Any, Any], model: Model) -> Target:
+    provider = adapters.providers.connect(model.name, model.base_url, model.settings)
+    terms, why_no_card = None, ""
+    try:
+        terms = adapters.pricing.terms(provider.route, now_ms())
+    except NoVerifiedCard as error:
+        why_no_card = str(error)
+    return Target(model, provider, terms, why_no_card, window_of(agent, terms), output_cap_of(agent, terms))
+
+
+def input_room(window_tokens: int, max_output_tokens: int) -> int:
+    """The window, less what is set aside for the reply."""
+    return window_tokens - min(max_output_tokens, window_tokens // 4)
