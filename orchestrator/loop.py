@@ -52,10 +52,10 @@ class Loop:
                 if agent.max_tokens and self._asker.tokens >= agent.max_tokens:
                     raise stops.limit_reached(run.id, "max_tokens", agent.max_tokens)
                 answered = await self._ask()
-                self._stop_if_interrupted()
                 turns += 1
                 if answered.reply.calls:
                     await self._calls.run(self._asker.target().window_tokens, fresh=True)
+                self._stop_if_interrupted()
                 self._check(answered)
                 failed_turns = failed_turns + 1 if self._all_calls_failed() else 0
                 if failed_turns == MAX_FAILED_TURNS:
@@ -65,7 +65,7 @@ class Loop:
         raise stops.limit_reached(run.id, "max_seconds", agent.max_seconds or 0)
 
     def _stop_if_interrupted(self) -> None:
-        """A reply that lands after Ctrl-C is kept for the next run, but its tools don't start."""
+        """A reply that lands after Ctrl-C is kept for the next run, and the run goes no further."""
         if self._run.engine.interrupted:
             raise stops.cancelled(self._run.id, "shutting_down")
 
@@ -77,7 +77,7 @@ class Loop:
         run.emit(Started(run.id, prompt.text if prompt else None))
         self._calls.close_inherited()
         if prompt:
-            await self._calls.drop_open()
+            self._calls.drop_open()
         if briefing := await brief(run.kit, run.transcript, prompt, window_tokens):
             run.add(briefing)
         self._preamble = run.kit.preamble(run.transcript.briefing)

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -102,13 +102,14 @@ class Workspace:
         boundary = Boundary(self.folder, _real(home), records, self.hide_secrets, self.limits.max_file_bytes)
         if boundary.is_private(str(self.folder)):
             raise UsageError(f"The workspace {self.folder} is inside the orchestrator's home. Choose another folder.")
-        tools = reading_tools(boundary, self.trust, self.limits.max_files, self.limits.search_seconds)
+        reading = reading_tools(boundary, self.trust, self.limits.max_files, self.limits.search_seconds)
+        changing = []
         if "write" in self.allow:
-            tools.append(write_tool(boundary, self.trust))
+            changing.append(write_tool(boundary, self.trust))
         if "edit" in self.allow:
-            tools.append(edit_tool(boundary, self.trust))
+            changing.append(edit_tool(boundary, self.trust))
         if "shell" in self.allow:
-            tools.append(
+            changing.append(
                 shell_tool(
                     boundary,
                     self.trust,
@@ -118,7 +119,8 @@ class Workspace:
                     env=self.shell_env,
                 )
             )
-        return tuple(tools)
+        # A model that edits a file and runs the tests in one reply means them in that order.
+        return (*reading, *(replace(each, alone=True) for each in changing))
 
     def sources(self, home: Path) -> Sequence[Source]:
         from orchestrator.sources.instructions import Instructions

@@ -31,14 +31,32 @@ class Deferred:
 
 
 @dataclass(frozen=True, slots=True)
+class Postponed:
+    """A call that the next run may start: it never began, or it only waits for its sub-agents' `approval_ids`."""
+
+    call_id: str
+    approval_ids: tuple[str, ...] = ()
+    kind: Literal["postponed"] = "postponed"
+
+
+@dataclass(frozen=True, slots=True)
 class Approved:
-    """A deferred call is about to run."""
+    """A deferred or postponed call is about to run."""
 
     call_id: str
     kind: Literal["approved"] = "approved"
 
 
-Item = Prompt | Reply | ToolResult | Briefing | Summary | Deferred | Approved
+@dataclass(frozen=True, slots=True)
+class Exposed:
+    """The session draws on text that no item holds: a server's tool descriptions, or the session that called it."""
+
+    tier: Tier
+    kind: Literal["exposed"] = "exposed"
+
+
+CallState = ToolResult | Deferred | Postponed | Approved
+Item = Prompt | Reply | Briefing | Summary | Exposed | CallState
 
 decode_item: Decoder[Item] = Decoder(Item, "the transcript")
 
@@ -57,7 +75,7 @@ class Transcript:
     pinned: tuple[ToolResult, ...] = ()
     # The last reply's calls, until all have results, and the newest item about each.
     calls: tuple[ToolCall, ...] = ()
-    call_states: dict[str, ToolResult | Deferred | Approved] = field(default_factory=dict)
+    call_states: dict[str, CallState] = field(default_factory=dict)
 
     @property
     def open_calls(self) -> list[ToolCall]:
@@ -70,7 +88,7 @@ class Transcript:
                 self.calls, self.call_states = item.calls, {}
                 if item.usage:
                     self.last_metered = item
-            case ToolResult() | Deferred() | Approved():
+            case ToolResult() | Deferred() | Postponed() | Approved():
                 self._note_call(item)
             case Prompt():
                 self.history = History(self.history, item)
@@ -80,6 +98,8 @@ class Transcript:
             case Briefing():
                 self.briefing = item
                 self.tier = lowest(self.tier, item.tier)
+            case Exposed():
+                self.tier = lowest(self.tier, item.tier)
             case Summary():
                 kept = [node.message for node in islice(newest_first(self.history), max(0, item.kept))]
                 images = self.last_prompt.images if self.last_prompt and item.keeps_images else ()
@@ -87,7 +107,7 @@ class Transcript:
                 self.compacted = item
                 self.tier = lowest(self.tier, item.tier)
 
-    def _note_call(self, item: ToolResult | Deferred | Approved) -> None:
+    def _note_call(self, item: CallState) -> None:
         if not self.calls:
             return  # The history that held the call has been erased.
         self.call_states[item.call_id] = item

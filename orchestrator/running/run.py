@@ -1,12 +1,14 @@
 """One run's hold on its session: claiming it, writing its transcript, telling its listener, and letting go."""
 
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from actors.budget.asks import Report, RunEnded, Write
 from actors.codec import encode
-from actors.context.transcript import Item, Transcript
+from actors.context.transcript import Exposed, Item, Transcript
 from actors.errors import UnverifiedRecord
 from actors.messages import Reply, Tier, lowest
 from orchestrator import log
@@ -23,6 +25,17 @@ from orchestrator.tools.toolbox import Kit
 
 if TYPE_CHECKING:
     from orchestrator.session import Session
+
+
+@dataclass(slots=True)
+class Caller:
+    """A tool call under way. The runs that it starts take its `tier`, and its result takes the lowest of theirs."""
+
+    tier: Tier
+    heard: Tier = "operator"
+
+
+calling: ContextVar[Caller | None] = ContextVar("calling", default=None)
 
 
 class Run:
@@ -69,10 +82,6 @@ class Run:
         return self.journal.transcript
 
     @property
-    def tier(self) -> Tier:
-        return lowest(self.transcript.tier, self.kit.tier) if hasattr(self, "kit") else self.transcript.tier
-
-    @property
     def is_watched(self) -> bool:
         return self._on_event is not None
 
@@ -95,7 +104,8 @@ class Run:
             finally:
                 self._let_go(*recorded if records_outcome else (None, None))
             statement = await self.engine.statement(self.tree, self.id)
-        result = make_result(self.id, self.text + "".join(self.streamed), self.output, stopped, statement, self.tier)
+        text = self.text + "".join(self.streamed)
+        result = make_result(self.id, text, self.output, stopped, statement, self.transcript.tier)
         self.emit(Finished(self.id, result))
         return result
 
@@ -138,6 +148,7 @@ class Run:
                 self.owner, erasures, stored = (await self.consult(partial(self._claim, self.journal.length))).worked
                 self.journal = await self._seat.caught_up(self.journal, erasures, stored)
                 self.kit = await self.engine.toolbox.kit(self.agent)
+                self._take_tier(lowest(self.kit.tier, caller.tier) if (caller := calling.get()) else self.kit.tier)
                 await body(self)
                 return None
         except Stopped as stopped:
@@ -145,6 +156,10 @@ class Run:
         except UnverifiedRecord as error:
             return unverified(self.id, str(error))
         return cancelled(self.id, self.activity.cancelled_because or "cancelled")
+
+    def _take_tier(self, tier: Tier) -> None:
+        if lowest(tier, self.transcript.tier) != self.transcript.tier:
+            self.add(Exposed(tier))
 
     def _claim(self, known_length: int, sql: Sql) -> tuple[str, int, list[tuple[int, bytes]]]:
         return sql.owner, sessions.claim(sql, self.id), sessions.items(sql, self.id, known_length)
@@ -155,6 +170,8 @@ class Run:
     def _let_go(self, outcome: str | None, reason: str | None) -> None:
         """Only posts, so a cancelled caller waits for nothing. A later claim queues behind these messages."""
         self.engine.runs.release(self.id)
+        if caller := calling.get():
+            caller.heard = lowest(caller.heard, self.transcript.tier)
         if self.engine.is_open:
             self.write(partial(sessions.release, session_id=self.id, owner=self.owner, outcome=outcome, reason=reason))
             self.engine.post(RunEnded(self.tree, self.id))

@@ -68,6 +68,9 @@ class Runs:
 
     def cancel_between_requests(self, reason: str) -> None:
         for activity in self._activities:
+            # A sub-agent runs inside its parent's tool call, whose cancellation would cost it a reply that is paid for.
+            activity.scope.shield = activity.in_request
+        for activity in self._activities:
             if not activity.in_request:
                 activity.cancel(reason)
 

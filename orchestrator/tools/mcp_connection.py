@@ -18,6 +18,7 @@ from mcp.shared.exceptions import ConnectionClosedError
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from orchestrator.redaction import Secrets, keep_from_logs
+from orchestrator.running.ungrouped import first_cause
 from orchestrator.tools.mcp import McpServer, McpUnavailable
 from orchestrator.tools.tool import ToolError
 
@@ -153,8 +154,7 @@ class Connection:
             yield streamable_http_client(server.url or "", http_client=http)
 
     def _explain(self, error: BaseException, link: _Link) -> str:
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
+        error = first_cause(error)
         if isinstance(error, FileNotFoundError) and self._server.command:
             return "its command or cwd was not found. Give the program alone as command, and its arguments as args."
         if link.status:

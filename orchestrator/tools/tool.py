@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, runtime_checkable
 
 from typing_extensions import TypeVar
 
-from actors.errors import OrchestratorError
-from actors.messages import Tier, ToolSpec
+from actors.errors import OrchestratorError, UsageError
+from actors.messages import TIERS, Tier, ToolSpec
 
 if TYPE_CHECKING:
     from orchestrator.session import Session
@@ -45,10 +45,19 @@ class ToolOutput:
     pinned: bool = False
     is_error: bool = False
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.text, str):
+            raise UsageError(f"A ToolOutput's text must be a string. Got a {type(self.text).__name__}.")
+        if self.tier is not None and self.tier not in TIERS:
+            raise UsageError(f"A ToolOutput's tier must be one of {', '.join(TIERS)}. Got {self.tier!r}.")
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Tool(Generic[Deps_contra]):
-    """`parse` checks the model's JSON and gives the arguments of `run` and `needs_approval`, or raises `ToolError`."""
+    """`parse` checks the model's JSON and gives the arguments of `run` and `needs_approval`, or raises `ToolError`.
+
+    A call that goes `alone` starts after its reply's earlier calls have ended, and ends before the later ones start.
+    """
 
     spec: ToolSpec
     parse: Callable[[str], dict[str, Any]]
@@ -56,6 +65,7 @@ class Tool(Generic[Deps_contra]):
     needs_approval: Callable[[ToolContext[Deps_contra], dict[str, Any]], bool]
     idempotent: bool = False
     trust: Tier = "workspace"
+    alone: bool = False
 
 
 @runtime_checkable

@@ -14,7 +14,7 @@ from orchestrator.tools.boundary import Boundary, regular_file, reporting
 from orchestrator.tools.function import tool
 from orchestrator.tools.tool import Tool, ToolContext, ToolError
 
-# Calls run in parallel, and two edits of one file must both land.
+# Sessions run in parallel, and two edits of one file must both land.
 _changing = threading.Lock()
 
 
