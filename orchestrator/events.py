@@ -1,5 +1,6 @@
 """What happens during a run, and the stream that delivers it."""
 
+import inspect
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -124,6 +125,11 @@ Event = (
 OnEvent = Callable[[Event], object]
 
 _LEAVE_SECONDS = 5
+
+
+def check_listener(on_event: OnEvent | None) -> None:
+    if on_event is not None and (not callable(on_event) or inspect.iscoroutinefunction(on_event)):
+        raise UsageError("on_event takes a plain function, which is never awaited. To await, use `session.stream()`.")
 
 
 class EventStream(Generic[Output]):

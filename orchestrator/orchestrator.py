@@ -38,6 +38,7 @@ from orchestrator.running.journal import Journal
 from orchestrator.running.opening import Place, check_agent, check_key, open_session, optional_usd, record_agent
 from orchestrator.running.seat import Seat
 from orchestrator.running.stops import ALLOWANCE_PREFIX
+from orchestrator.running.ungrouped import ungrouped
 from orchestrator.session import Session
 from orchestrator.tools.tool import Deps
 from orchestrator.upkeep import erasing, reconciling
@@ -103,14 +104,15 @@ class Orchestrator:
     async def __aexit__(self, *_: object) -> None:
         """The block's own exception is kept from the task group, so that it comes out unwrapped."""
         engine = self._engine
-        async with self._stack:
-            with anyio.CancelScope(shield=True):
-                try:
-                    await self.drain()
-                finally:
-                    engine.stop()
-                    self._running = None
-                    await engine.stopped()
+        with ungrouped():
+            async with self._stack:
+                with anyio.CancelScope(shield=True):
+                    try:
+                        await self.drain()
+                    finally:
+                        engine.stop()
+                        self._running = None
+                        await engine.stopped()
 
     async def drain(self) -> None:
         """Admit nothing more, and wait up to `drain_seconds`. Runs end as `cancelled`, and can be resumed."""

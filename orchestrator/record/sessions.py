@@ -50,6 +50,10 @@ def find(sql: Sql, session_id: str) -> SessionRow:
     return SessionRow(*rows[0])
 
 
+def exists(sql: Sql, session_id: str) -> bool:
+    return bool(sql.query("SELECT 1 FROM sessions WHERE id = ?", (session_id,)))
+
+
 def ids_beginning(sql: Sql, digits: str, limit: int) -> list[str]:
     """`digits` are the hexadecimal ones after `s_`."""
     rows = sql.query("SELECT id FROM sessions WHERE id LIKE ? ORDER BY id LIMIT ?", (f"s_{digits}%", limit))

@@ -11,11 +11,13 @@ from actors.context.history import History
 from actors.context.transcript import Summary
 from actors.messages import Reply
 from orchestrator.events import Compacted
+from orchestrator.record import sessions
 from orchestrator.result import Stopped
 from orchestrator.running import stops
 from orchestrator.running.asking import Answered, Asker, ContextOverflow, Question
+from orchestrator.running.briefing import brief
 from orchestrator.running.run import Run
-from orchestrator.running.target import input_room
+from orchestrator.running.target import input_room, pressure_tokens
 
 NOTHING_TO_COMPACT = "There is nothing to compact yet."
 MAX_SUMMARY_WORDS = 800
@@ -38,6 +40,17 @@ async def compact_now(run: Run) -> None:
             "Try again, with a higher max_output_tokens or another compaction model."
         )
         raise Stopped("failed", "compaction_failed", message)
+
+
+async def compact_for_forks(run: Run) -> None:
+    """Done once, by a fork that a fan-out's children are then forked from."""
+    if run.journal.summarised:
+        return
+    asker = Asker(run, run.agent.models)
+    run.write(partial(sessions.set_title, session_id=run.id, title="(a summary for its siblings)"))
+    if briefing := await brief(run.kit, run.transcript, None, asker.target().window_tokens):
+        run.add(briefing)
+    await Compactor(run, asker).compact(run.kit.preamble(run.transcript.briefing), "pressure")
 
 
 class Compactor:
@@ -129,7 +142,7 @@ class Compactor:
         return input_room(target.window_tokens, target.max_output_tokens)
 
     def _pressure_tokens(self) -> int:
-        return int(self._room_tokens() * (self._run.agent.compaction.pressure or 1))
+        return pressure_tokens(self._run.agent, self._asker.target())
 
     def _estimate(self, preamble: Preamble) -> int:
         transcript = self._run.transcript

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from actors.budget.accounts import UNVERIFIED, Statement
 from actors.budget.asks import Ask, Consult, Drain, Open, Reconcile, Report, SetAllowance, Stop, Tighten
 from actors.budget.supervisor import Supervisor
 from actors.context.actor import context_actor
+from actors.dispatch.actor import Flight
 from actors.errors import UnverifiedRecord
 from actors.metering.actor import metering_actor
 from actors.runtime import Answer, shutting_down
@@ -50,6 +52,7 @@ class Engine:
         self._last_created_us = 0
         self._drain_deadline = math.inf
         self.ranks = itertools.count(1)
+        _keep_ctrl_c_from_actors()
         for actor in (self.context.run, self._metering.run, self._supervise):
             tasks.start_soon(_shielded, actor)
 
@@ -145,6 +148,13 @@ class Engine:
             self.context.close()
             self._metering.close()
             self._supervisor_ended.set()
+
+
+def _keep_ctrl_c_from_actors() -> None:
+    """trio raises KeyboardInterrupt in whatever code is running. In an actor that would lose requests' usage."""
+    if trio := sys.modules.get("trio"):
+        for entry in (_shielded, Flight.run):
+            trio.lowlevel.enable_ki_protection(entry)
 
 
 async def _shielded(actor: Callable[[], Awaitable[None]]) -> None:

@@ -1,30 +1,43 @@
 """Many children of one session, run at once under a group account."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from hashlib import sha256
+from heapq import nlargest
+from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 import anyio
 
 from actors.budget.asks import Open
+from actors.context.assembly import Preamble
+from actors.context.estimate import calibrate
+from actors.context.history import History
+from actors.context.transcript import Transcript
 from actors.messages import Prompt
 from orchestrator.agent import Agent, check_count
-from orchestrator.events import OnEvent
+from orchestrator.events import Compacted, Event, OnEvent, check_listener
 from orchestrator.loop import run_agent
 from orchestrator.output import OutputType
+from orchestrator.record import sessions
 from orchestrator.result import Result
+from orchestrator.running.compacting import compact_for_forks
 from orchestrator.running.journal import Journal
 from orchestrator.running.opening import check_agent, new_id
 from orchestrator.running.run import Run
 from orchestrator.running.runs import Activity
 from orchestrator.running.seat import Seat
+from orchestrator.running.target import find_target, pressure_tokens
+from orchestrator.running.ungrouped import ungrouped
 
 if TYPE_CHECKING:
     from orchestrator.session import Session
 
 # Providers cache no shorter prefix, so below this nothing is gained by letting one child go first.
 WARM_ABOVE_TOKENS = 1_024
+_SUMMARY_KEY = "summary"
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +45,15 @@ class Task:
     prompt: Prompt
     forked: bool
     max_microusd: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class _Base:
+    """The session whose history the forks begin with. `compacted` is set if this fan-out has had it summarised."""
+
+    id: str
+    journal: Journal
+    compacted: Compacted | None = None
 
 
 class FanOut:
@@ -45,6 +67,7 @@ class FanOut:
         on_event: OnEvent | None,
     ) -> None:
         check_agent(agent)
+        check_listener(on_event)
         self._seat = seat
         self._handle = handle
         self._agent = agent
@@ -53,7 +76,6 @@ class FanOut:
         self._activity = Activity(seat.lineage)
         self._warm = anyio.Event()
         self._results: dict[int, Result[Any]] = {}
-        self._error: Exception | None = None
 
     async def run(
         self, tasks: Sequence[Task], prefix: str, key: str | None, max_microusd: int | None, concurrency: int | None
@@ -66,43 +88,77 @@ class FanOut:
             return []
         group = new_id(prefix, seat.row.id, key)
         with engine.runs.tracking(self._activity):
-            base = (await seat.current_journal()).snapshot()
-            await engine.consult(seat.row.tree, group, Open(seat.row.id, max_microusd))
-            if not await self._is_worth_warming(base, tasks):
+            base = _Base(seat.row.id, (await seat.current_journal()).snapshot())
+            opened = await engine.consult(seat.row.tree, group, Open(seat.row.id, max_microusd))
+            transcript = base.journal.transcript
+            preamble = (await engine.toolbox.kit(self._agent)).preamble(transcript.briefing)
+            if self._would_each_compact(preamble, transcript, tasks) and (
+                opened.created or await self._has_summary(group)
+            ):
+                base = await self._summarised(base, group)
+            history = base.journal.transcript.history if tasks[0].forked else None
+            shared_tokens = preamble.guess + (history.guess if history else 0)
+            if not self._agent.settings.cache or shared_tokens < WARM_ABOVE_TOKENS:
                 self._warm.set()
-            queue = enumerate(tasks)
-            async with anyio.create_task_group() as workers:
-                work = partial(self._work, queue, group, base, key is not None, workers.cancel_scope)
-                workers.start_soon(work)
-                await self._warm.wait()
-                for _ in range(min(len(tasks), concurrency or len(tasks), engine.runs.room) - 1):
+            keys = repeat(None) if key is None else _keys(tasks)
+            work = partial(self._work, enumerate(zip(tasks, keys, strict=False)), group, base)
+            with ungrouped():
+                async with anyio.create_task_group() as workers:
                     workers.start_soon(work)
-        if self._error:
-            raise self._error
+                    await self._warm.wait()
+                    for _ in range(min(len(tasks), concurrency or len(tasks), engine.runs.room) - 1):
+                        workers.start_soon(work)
         return [self._results[index] for index in range(len(tasks))]
 
-    async def _is_worth_warming(self, base: Journal, tasks: Sequence[Task]) -> bool:
-        kit = await self._seat.engine.toolbox.kit(self._agent)
-        history = base.transcript.history if tasks[0].forked else None
-        shared_tokens = kit.preamble(base.transcript.briefing).guess + (history.guess if history else 0)
-        return self._agent.settings.cache and shared_tokens >= WARM_ABOVE_TOKENS
+    def _would_each_compact(self, preamble: Preamble, transcript: Transcript, tasks: Sequence[Task]) -> bool:
+        """Whether two or more forks would begin by summarising the history that they share."""
+        agent, sizes = self._agent, nlargest(2, (len(task.prompt.text) for task in tasks if task.forked))
+        if transcript.history is None or agent.compaction.pressure is None or len(sizes) < 2:
+            return False
+        prompt = next(task.prompt for task in tasks if len(task.prompt.text) == sizes[1])
+        estimate = calibrate(preamble.guess + History(transcript.history, prompt).guess, transcript.last_metered)
+        return estimate.tokens > pressure_tokens(agent, find_target(self._seat.engine.adapters, agent, agent.models[0]))
 
-    async def _work(
-        self, queue: Iterator[tuple[int, Task]], group: str, base: Journal, keyed: bool, all_work: anyio.CancelScope
-    ) -> None:
-        try:
-            for index, task in queue:
-                rank = next(self._seat.engine.ranks)  # Taken now, so that earlier prompts count as older runs.
-                seat, report = await self._seat.child(
-                    self._agent, group, base if task.forked else None, task.max_microusd, str(index) if keyed else None
-                )
-                child = self._handle(seat, self._agent, report.statement, report.created, task.max_microusd)
-                run = Run(seat, child, self._on_event, None if self._warm.is_set() else self._warm.set, rank)
-                if reason := self._activity.cancelled_because:
-                    run.cancel(reason)
-                del report
-                self._results[index] = await run.perform(partial(self._body, prompt=task.prompt))
-                self._warm.set()
-        except Exception as error:  # Raised as it is, not wrapped in a group.
-            self._error = self._error or error
-            all_work.cancel()
+    async def _has_summary(self, group: str) -> bool:
+        """A repeated fan-out buys none that the first did without: its children have their histories already."""
+        session_id = new_id("s_", group, _SUMMARY_KEY)
+        return await self._seat.engine.adapters.record.read(partial(sessions.exists, session_id=session_id))
+
+    async def _summarised(self, base: _Base, group: str) -> _Base:
+        """One more fork pays for the summary, so the parent keeps its whole history, and may be running."""
+        heard: list[Event] = []
+        run = await self._child_run(group, base, None, _SUMMARY_KEY, heard.append)
+        await run.perform(compact_for_forks)
+        if not run.journal.summarised:
+            return base
+        return _Base(run.id, run.journal, next((event for event in heard if isinstance(event, Compacted)), None))
+
+    async def _work(self, queue: Iterator[tuple[int, tuple[Task, str | None]]], group: str, base: _Base) -> None:
+        for index, (task, key) in queue:
+            run = await self._child_run(group, base if task.forked else None, task.max_microusd, key, self._on_event)
+            run.on_answering = None if self._warm.is_set() else self._warm.set
+            if base.compacted and task.forked:
+                run.emit(replace(base.compacted, session_id=run.id))
+            self._results[index] = await run.perform(partial(self._body, prompt=task.prompt))
+            self._warm.set()
+
+    async def _child_run(
+        self, group: str, base: _Base | None, max_microusd: int | None, key: str | None, on_event: OnEvent | None
+    ) -> Run:
+        rank = next(self._seat.engine.ranks)  # Taken now, so that earlier prompts count as older runs.
+        seat, report = await self._seat.child(
+            self._agent, group, base.journal if base else None, max_microusd, key, base.id if base else None
+        )
+        run = Run(seat, self._handle(seat, self._agent, report.statement, report.created, max_microusd), on_event, rank)
+        if reason := self._activity.cancelled_because:
+            run.activity.cancel(reason)
+        return run
+
+
+def _keys(tasks: Sequence[Task]) -> Iterator[str]:
+    """By prompt and not by position, so that a list that has changed gives no prompt the answer to another."""
+    seen = Counter[str]()
+    for task in tasks:
+        digest = sha256(task.prompt.text.encode()).hexdigest()[:32]
+        seen[digest] += 1
+        yield f"{digest}/{seen[digest]}"

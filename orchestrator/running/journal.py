@@ -14,7 +14,7 @@ from orchestrator.record.sql import Sql
 
 @dataclass(slots=True)
 class Journal:
-    """`length` counts the session's own items. `shared` is the history that it was forked with.
+    """`length` and the flags are of the session's own items. `shared` is the history that it was forked with.
 
     Once the record's count of `erasures` is another, part of this history is gone, and it must be loaded again.
     """
@@ -23,6 +23,7 @@ class Journal:
     shared: History | None = None
     length: int = 0
     prompted: bool = False
+    summarised: bool = False
     reply_position: int = -1
     erasures: int = 0
 
@@ -37,6 +38,8 @@ class Journal:
                 self.reply_position = position
             elif isinstance(item, Prompt):
                 self.prompted = True
+            elif isinstance(item, Summary):
+                self.summarised = True
 
     def absorb_stored(self, stored: Iterable[tuple[int, bytes]]) -> None:
         for position, body in stored:

@@ -13,7 +13,7 @@ from actors.errors import UnverifiedRecord
 from actors.messages import Reply, Tier, lowest
 from orchestrator import log
 from orchestrator.agent import Agent
-from orchestrator.events import Event, Finished, OnEvent
+from orchestrator.events import Event, Finished, OnEvent, check_listener
 from orchestrator.record import sessions
 from orchestrator.record.sql import Sql
 from orchestrator.result import Result, Stopped, make_result
@@ -52,16 +52,16 @@ class Run:
         seat: Seat,
         session: "Session[Any, Any]",
         on_event: OnEvent | None,
-        on_answering: Callable[[], None] | None = None,
         rank: int | None = None,
     ) -> None:
+        check_listener(on_event)
         self.engine = engine = seat.engine
         self.id = seat.row.id
         self.tree = seat.row.tree
         self.session = session
         self.agent: Agent[Any, Any] = session.agent
         self.journal = Journal()
-        self.on_answering = on_answering
+        self.on_answering: Callable[[], None] | None = None
         self.owner = ""
         self.text = ""
         self.streamed: list[str] = []
@@ -108,9 +108,6 @@ class Run:
         result = make_result(self.id, text, self.output, stopped, statement, self.transcript.tier)
         self.emit(Finished(self.id, result))
         return result
-
-    def cancel(self, reason: str) -> None:
-        self.activity.cancel(reason)
 
     def add(self, item: Item) -> None:
         """Append to the transcript. It is durable before the run's next request, without a commit of its own."""

@@ -47,12 +47,18 @@ class Seat:
         return journal
 
     async def child(
-        self, agent: Agent[Any, Any], account: str, base: Journal | None, max_microusd: int | None, key: str | None
+        self,
+        agent: Agent[Any, Any],
+        account: str,
+        base: Journal | None,
+        max_microusd: int | None,
+        key: str | None,
+        base_id: str | None = None,
     ) -> tuple["Seat", Report]:
-        """A fork of `base`, or with none a fresh child, charged under `account`."""
+        """A fork of `base`, or with none a fresh child, charged under `account`. `base_id` owns `base`, if we don't."""
         row = self.row
         journal = base.fork() if base else Journal()
-        place = Place(row.tree, account, row.id, row.id if base else None, base.length if base else 0)
+        place = Place(row.tree, account, row.id, (base_id or row.id) if base else None, base.length if base else 0)
         child, report = await open_session(self.engine, agent, place, max_microusd, key)
         return Seat(self.engine, child, report.lineage, journal if report.created else None), report
 

@@ -49,3 +49,8 @@ def find_target(adapters: Adapters, agent: Agent[Any, Any], model: Model) -> Tar
 def input_room(window_tokens: int, max_output_tokens: int) -> int:
     """The window, less what is set aside for the reply."""
     return window_tokens - min(max_output_tokens, window_tokens // 4)
+
+
+def pressure_tokens(agent: Agent[Any, Any], target: Target) -> int:
+    """The estimate above which the agent compacts."""
+    return int(input_room(target.window_tokens, target.max_output_tokens) * (agent.compaction.pressure or 1))

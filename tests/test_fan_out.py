@@ -1,0 +1,96 @@
+"""Fan-outs that are repeated, or that begin from a nearly full session."""
+
+import pytest
+
+from actors.context.compaction import NOTICE, SUMMARISER
+from orchestrator import Agent, Compacted, Finished, UsageError, delegate
+from orchestrator.testing import Call, Say, offline
+
+pytestmark = pytest.mark.anyio
+
+MODEL = "anthropic:claude-sonnet-4-5"
+SMALL = Agent("anthropic:claude-haiku-4-5", context_window=8_000)
+LONG = "the quick brown fox. " * 700
+
+
+def echo(request):
+    return "A summary." if request.system == SUMMARISER else f"Re: {request.prompt[-3:]}"
+
+
+def summaries(orch):
+    return sum(request.system == SUMMARISER for request in orch.provider.requests)
+
+
+async def long_session(orch, agent=None):
+    session = await orch.start(agent or Agent(MODEL), max_usd=5)
+    for _ in range(2):
+        await session.run(LONG)
+    return session
+
+
+async def test_a_repeated_key_never_gives_one_prompt_the_answer_to_another():
+    async with offline(echo) as orch:
+        session = await orch.start(Agent(MODEL), max_usd=1)
+        await session.fan_out(["one", "two", "two"], key="k")
+        results = await session.fan_out(["new", "two", "one", "two"], key="k")
+        assert [result.text for result in results] == ["Re: new", "Re: two", "Re: one", "Re: two"]
+        assert len({result.session_id for result in results}) == len(orch.provider.requests) == 4
+
+
+async def test_forks_of_a_history_that_is_too_long_for_them_share_one_summary():
+    async with offline(echo) as orch:
+        alone = await (await long_session(orch)).fork(agent=SMALL)
+        await alone.run("one")
+        for_one = summaries(orch)
+        session, events = await long_session(orch), []
+        prompts = ["one", "two", "six", "ten"]
+        results = await session.fan_out(prompts, agent=SMALL, key="k", on_event=events.append)
+        assert [result.text for result in results] == [f"Re: {prompt}" for prompt in prompts]
+        assert 0 < summaries(orch) - for_one <= for_one
+        assert all(NOTICE in request.first_prompt for request in orch.provider.requests[-4:])
+        ids = sorted(result.session_id for result in results)
+        for kind in (Compacted, Finished):
+            assert sorted(event.session_id for event in events if isinstance(event, kind)) == ids
+        assert not any(source.name == "compaction" for source in (await session.context()).sources)
+
+        sent = len(orch.provider.requests)
+        assert await session.fan_out(prompts, agent=SMALL, key="k") == results
+        assert len(orch.provider.requests) == sent
+        child = await orch.resume(results[0].session_id, SMALL)
+        assert [message.text for message in await child.messages()][::2] == [LONG, LONG, "one"]
+        assert (await child.run("end")).text == "Re: end" and len(orch.provider.requests) == sent + 1
+        assert (await session.cost()).usd + (await alone.cost()).usd < orch.provider.invoice_usd
+
+
+async def test_a_repeated_fan_out_buys_no_summary_for_children_that_have_finished():
+    async with offline(echo) as orch:
+        session = await orch.start(Agent(MODEL), max_usd=5)
+        for _ in range(3):
+            await session.fan_out(["one", "two"], agent=SMALL, key="k")
+            await session.run(LONG)
+        assert summaries(orch) == 0
+
+
+async def test_forked_sub_agents_share_a_summary_while_their_parents_call_is_open():
+    tasks = [{"prompt": prompt, "fork": True} for prompt in ("one", "two", "six")]
+
+    def script(request):
+        if request.prompt == "Lead" and request.turn == 2:
+            return Say(LONG, calls=[Call("delegate", tasks=tasks)])
+        return echo(request)
+
+    async with offline(script, window_tokens=16_000) as orch:
+        session = await long_session(orch, Agent(MODEL, tools=[delegate()]))
+        assert (await session.run("Lead")).outcome == "completed"
+        assert (await session.messages())[-2].results[0].text.count("completed\nRe: ") == 3
+        assert summaries(orch) == 2  # One for the sub-agents, and then the parent's own.
+
+
+async def test_an_async_listener_is_refused_since_nothing_would_await_it():
+    async def listen(event): ...
+
+    async with offline([]) as orch:
+        session = await orch.start(Agent(MODEL))
+        for work in (session.run("Hi", on_event=listen), session.fan_out(["Hi"], on_event=listen)):
+            with pytest.raises(UsageError, match="stream"):
+                await work
