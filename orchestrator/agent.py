@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic
+from weakref import WeakKeyDictionary
 
 from actors.errors import UsageError
 from actors.ports import Source
@@ -17,6 +18,7 @@ from orchestrator.workspace import Workspace
 
 if TYPE_CHECKING:
     from orchestrator.recipe import Recipe
+    from orchestrator.tools.toolbox import Kit, Toolbox
 
 DEFAULT_OUTPUT_TOKENS = 8_192
 DEFAULT_TURNS = 200
@@ -102,6 +104,11 @@ class Agent(Generic[Deps, Output]):
         """The model, then its fallbacks."""
         fallbacks = [self.fallback] if isinstance(self.fallback, str | Model) else self.fallback
         return (Model(self.model, base_url=self.base_url, settings=self.settings), *map(self.related, fallbacks))
+
+    @cached_property
+    def _kits(self) -> "WeakKeyDictionary[Toolbox, Kit]":
+        """A tool may refer to its agent, so an orchestrator that held the kit would never free either."""
+        return WeakKeyDictionary()
 
     def related(self, model: str | Model) -> Model:
         """A bare name of this agent's provider goes to this agent's endpoint."""

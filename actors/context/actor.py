@@ -1,6 +1,7 @@
 """The context actor. It awaits neither disk nor provider, and owns the encoded form of every live history."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 from actors.context.assembly import Assembled, Assembler, Preamble
 from actors.context.estimate import Estimate, calibrate
@@ -8,6 +9,9 @@ from actors.context.history import History
 from actors.messages import Reply
 from actors.ports import Provider
 from actors.runtime import Responder
+
+# Each combination of a model's settings is a provider, and a server may make one for each request.
+_MAX_PROVIDERS = 1_024
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,16 +42,12 @@ ContextActor = Responder[Assemble, Ready | UnderPressure]
 
 
 def context_actor() -> ContextActor:
-    assemblers: dict[Provider, Assembler] = {}
+    assembler = lru_cache(_MAX_PROVIDERS)(Assembler)
 
     def respond(ask: Assemble) -> Ready | UnderPressure:
         estimate = calibrate(ask.preamble.guess + ask.history.guess, ask.last_metered)
         if ask.compact_above_tokens is not None and estimate.tokens > ask.compact_above_tokens:
             return UnderPressure(estimate)
-        if ask.provider not in assemblers:
-            assemblers[ask.provider] = Assembler(ask.provider)
-        return Ready(
-            assemblers[ask.provider].assemble(ask.preamble, ask.history, ask.shared, cache=ask.cache), estimate
-        )
+        return Ready(assembler(ask.provider).assemble(ask.preamble, ask.history, ask.shared, cache=ask.cache), estimate)
 
     return Responder(respond)

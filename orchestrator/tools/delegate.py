@@ -4,7 +4,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
 
 from actors.budget.judge import Refused
 from actors.context.estimate import clip
@@ -41,16 +40,13 @@ def delegate(
     check_count("max_depth", max_depth)
     check_count("max_width", max_width)
     each_microusd = optional_usd(max_usd_each, "max_usd_each")
-    sub_agents: WeakKeyDictionary[Agent[Any, Any], Agent[Any, Any]] = WeakKeyDictionary()
 
     def sub_agent(agent: Agent[Any, Any]) -> Agent[Any, Any]:
         if model is None:
             return agent
-        if agent not in sub_agents:
-            to = agent.related(model)
-            recipe = agent.recipe and replace(agent.recipe, model=to.name, base_url=to.base_url)
-            sub_agents[agent] = replace(agent, model=to.name, base_url=to.base_url, settings=to.settings, recipe=recipe)
-        return sub_agents[agent]
+        to = agent.related(model)
+        recipe = agent.recipe and replace(agent.recipe, model=to.name, base_url=to.base_url)
+        return replace(agent, model=to.name, base_url=to.base_url, settings=to.settings, recipe=recipe)
 
     def as_task(task: SubTask, ctx: ToolContext[Any]) -> Task:
         try:

@@ -5,8 +5,8 @@ import math
 import os
 import re
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import KW_ONLY, dataclass, field
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -27,7 +27,7 @@ class McpUnavailable(OrchestratorError):
     """An MCP server can't be started or reached."""
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False, repr=False)
 class McpServer:
     """A server to start (`command`) or to reach over streamable HTTP (`url`). Put it among an agent's tools.
 
@@ -91,9 +91,13 @@ class McpServer:
             secrets |= {self.url or "", url.password or "", url.query, url.path, *self.args}
         return [each for each in secrets if len(each) >= 6]
 
-    @asynccontextmanager
-    async def connect(self) -> AsyncIterator[Sequence[Tool[Any]]]:
+    def connect(self) -> AbstractAsyncContextManager[Sequence[Tool[Any]]]:
         """The server's tools, which any task may call until this is left. Raises `McpUnavailable`."""
+        # Through a copy, so that the connection keeps alive no server that the program has dropped.
+        return replace(self)._connect()
+
+    @asynccontextmanager
+    async def _connect(self) -> AsyncIterator[Sequence[Tool[Any]]]:
         if importlib.util.find_spec("mcp") is None:
             raise UsageError('MCP servers need the mcp extra. In a clone of the project, run: pip install ".[mcp]"')
         # The import takes half a second, which other agents shouldn't wait for.

@@ -70,6 +70,6 @@ class Tool(Generic[Deps_contra]):
 
 @runtime_checkable
 class Toolset(Protocol):
-    """Tools that live behind a connection. An orchestrator connects on first use and stays until it closes."""
+    """Tools that live behind a connection. An orchestrator connects on first use."""
 
     def connect(self) -> AbstractAsyncContextManager[Sequence[Tool[Any]]]: ...

@@ -1,10 +1,11 @@
 """Everything that an agent brings to a run, worked out once for each agent: its tools, sources and preamble."""
 
 from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
@@ -14,6 +15,7 @@ from actors.context.briefing import Briefing
 from actors.errors import UsageError
 from actors.messages import Tier, clean_text, lowest
 from actors.ports import Source
+from actors.runtime import shutting_down
 from orchestrator import log
 from orchestrator.agent import Agent
 from orchestrator.sources.memory import Memory
@@ -42,23 +44,32 @@ class Kit:
         return preamble
 
 
+@dataclass(slots=True)
+class _Link:
+    connecting: anyio.Lock = field(default_factory=anyio.Lock)
+    closing: anyio.Event = field(default_factory=anyio.Event)
+    tools: Sequence[Tool[Any]] | None = None
+
+
 class Toolbox:
+    """A toolset stays connected until the orchestrator closes, or until nothing else refers to it."""
+
     def __init__(self, home: Path, record: str, tasks: TaskGroup) -> None:
         self._home = home
         self._record = record
         self._tasks = tasks
-        self._kits: WeakKeyDictionary[Agent[Any, Any], Kit] = WeakKeyDictionary()
-        self._connected: dict[Toolset, Sequence[Tool[Any]]] = {}
-        self._connecting: dict[Toolset, anyio.Lock] = {}
-        self._closing = anyio.Event()
+        self._links: dict[ref[Toolset], _Link] = {}
+        self._closed = False
 
     async def kit(self, agent: Agent[Any, Any]) -> Kit:
-        if agent not in self._kits:
-            self._kits.setdefault(agent, await self._make_kit(agent))
-        return self._kits[agent]
+        if self not in agent._kits:
+            agent._kits.setdefault(self, await self._make_kit(agent))
+        return agent._kits[self]
 
     def close(self) -> None:
-        self._closing.set()
+        self._closed = True
+        for link in self._links.values():
+            link.closing.set()
 
     async def _make_kit(self, agent: Agent[Any, Any]) -> Kit:
         tools: list[Tool[Any]] = []
@@ -88,25 +99,34 @@ class Toolbox:
         return source
 
     async def _connect(self, toolset: Toolset) -> Sequence[Tool[Any]]:
-        async with self._connecting.setdefault(toolset, anyio.Lock()):
-            if toolset not in self._connected:
-                tools = await self._tasks.start(self._keep_connected, toolset)
+        if self._closed:
+            raise shutting_down()
+        for dropped in [each for each in self._links if each() is None]:
+            self._links.pop(dropped).closing.set()
+        link = self._links.setdefault(ref(toolset), _Link())
+        async with link.connecting:
+            if link.tools is None:
+                tools = await self._tasks.start(_keep_connected, toolset.connect(), link.closing)
                 if isinstance(tools, Exception):
                     raise tools
-                self._connected[toolset] = tools
-            return self._connected[toolset]
+                link.tools = tools
+            return link.tools
 
-    async def _keep_connected(
-        self, toolset: Toolset, *, task_status: TaskStatus[Sequence[Tool[Any]] | Exception]
-    ) -> None:
-        started = False
-        try:
-            async with toolset.connect() as tools:
-                started = True
-                task_status.started(tools)
-                await self._closing.wait()
-        except Exception as error:
-            if started:
-                log.warn("toolset_failed", error=type(error).__name__)
-            else:
-                task_status.started(error)
+
+async def _keep_connected(
+    connection: AbstractAsyncContextManager[Sequence[Tool[Any]]],
+    closing: anyio.Event,
+    *,
+    task_status: TaskStatus[Sequence[Tool[Any]] | Exception],
+) -> None:
+    started = False
+    try:
+        async with connection as tools:
+            started = True
+            task_status.started(tools)
+            await closing.wait()
+    except Exception as error:
+        if started:
+            log.warn("toolset_failed", error=type(error).__name__)
+        else:
+            task_status.started(error)
