@@ -7,9 +7,9 @@ from typing import Any
 import anyio
 
 from actors.context.actor import UnderPressure
-from actors.context.history import History, newest_first
+from actors.context.transcript import GO_ON
 from actors.errors import UsageError
-from actors.messages import Prompt, Reply, ToolResults
+from actors.messages import Prompt, ToolResults
 from orchestrator.events import Started
 from orchestrator.output import InvalidOutput, OutputType
 from orchestrator.record import sessions
@@ -23,7 +23,6 @@ from orchestrator.tools.calls import Calls
 
 MAX_FAILED_TURNS = 6
 MAX_OUTPUT_RETRIES = 2
-GO_ON = Prompt("Your reply was cut short. Go on from exactly where it stopped.", automatic=True)
 
 
 async def run_agent(run: Run, prompt: Prompt | None, once: bool, deps: object, output: OutputType[Any] | None) -> None:
@@ -86,7 +85,7 @@ class Loop:
                 run.write(partial(sessions.set_title, session_id=run.id, title=prompt.text[:80]))
             run.add(prompt)
         else:
-            run.text = _answer_text(run.transcript.history)
+            run.text = run.transcript.answer
             await self._calls.run(window_tokens, fresh=False)
 
     async def _ask(self) -> Answered:
@@ -95,8 +94,7 @@ class Loop:
         while True:
             history, position = run.transcript.history, run.journal.length
             assert history is not None
-            if history.message != GO_ON:
-                run.text = ""
+            run.text = run.transcript.answer
             try:
                 answered = await self._asker.ask(
                     Question(self._preamble, history, lambda reply: reply, False, compactor.threshold_tokens())
@@ -110,7 +108,7 @@ class Loop:
                 await compactor.compact(self._preamble, "pressure")
                 continue
             run.journal.absorb(position, answered.reply)
-            run.text += answered.reply.text
+            run.text = run.transcript.answer
             run.streamed.clear()
             return answered
 
@@ -127,8 +125,7 @@ class Loop:
     def _has_answer(self) -> bool:
         """Whether the last message is a finished answer. A reply that is not gets the prompt that it needs."""
         run = self._run
-        last = run.transcript.history and run.transcript.history.message
-        if not isinstance(last, Reply):
+        if (last := run.transcript.reply) is None:
             return False
         if last.stop == "refusal":
             raise Stopped("failed", "refusal", "The model or its provider refused to answer. Change the prompt.")
@@ -148,14 +145,3 @@ class Loop:
     def _all_calls_failed(self) -> bool:
         last = self._run.transcript.history and self._run.transcript.history.message
         return isinstance(last, ToolResults) and all(result.is_error for result in last.results)
-
-
-def _answer_text(history: History | None) -> str:
-    """The last reply, with the cut replies that it continues."""
-    parts = []
-    for node in newest_first(history):
-        if isinstance(node.message, Reply):
-            parts.append(node.message.text)
-        elif node.message != GO_ON:
-            break
-    return "".join(reversed(parts))

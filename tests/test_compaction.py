@@ -331,6 +331,15 @@ async def test_a_cut_reply_is_still_there_to_be_continued():
     assert orch.provider.requests[-1].messages[-2].text.startswith("Once")
 
 
+async def test_the_stored_answer_outlives_its_compaction():
+    async with offline(working(prose(600))) as orch:
+        session = await orch.start(Agent(MODEL), max_usd=1)
+        answer = await session.run(TASK, once=True)
+        assert SUMMARY in (await session.compact()).text
+        assert (await (await orch.resume(session.id)).run(TASK, once=True)).text == answer.text
+        assert len(orch.provider.requests) == 2
+
+
 async def test_with_nothing_to_compact_nothing_is_sent():
     async with offline(working()) as orch:
         session = await orch.start(Agent(MODEL))

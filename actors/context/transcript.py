@@ -9,6 +9,8 @@ from actors.context.briefing import Briefing
 from actors.context.history import History, extend, newest_first
 from actors.messages import Prompt, Reply, Tier, ToolCall, ToolResult, ToolResults, lowest
 
+GO_ON = Prompt("Your reply was cut short. Go on from exactly where it stopped.", automatic=True)
+
 
 @dataclass(frozen=True, slots=True)
 class Summary:
@@ -63,11 +65,17 @@ decode_item: Decoder[Item] = Decoder(Item, "the transcript")
 
 @dataclass(slots=True)
 class Transcript:
-    """`tier` is the lowest of all that the session has seen, compacted away or not."""
+    """`tier` is the lowest of all that the session has seen, compacted away or not.
+
+    `reply` is the last message if that is a reply, and `answer` its text with that of the cut replies that it
+    continues. Both outlive compaction.
+    """
 
     history: History | None = None
     briefing: Briefing = field(default_factory=Briefing)
     tier: Tier = "operator"
+    reply: Reply | None = None
+    answer: str = ""
     first_prompt: Prompt | None = None
     last_prompt: Prompt | None = None
     last_metered: Reply | None = None
@@ -85,6 +93,7 @@ class Transcript:
         match item:
             case Reply():
                 self.history = History(self.history, item)
+                self.reply, self.answer = item, self.answer + item.text
                 self.calls, self.call_states = item.calls, {}
                 if item.usage:
                     self.last_metered = item
@@ -93,6 +102,7 @@ class Transcript:
             case Prompt():
                 self.history = History(self.history, item)
                 self.tier = lowest(self.tier, item.tier)
+                self.reply, self.answer = None, self.answer if item == GO_ON else ""
                 if not item.automatic:
                     self.first_prompt, self.last_prompt = self.first_prompt or item, item
             case Briefing():
@@ -120,4 +130,5 @@ class Transcript:
             results = [state for call in self.calls if isinstance(state := self.call_states.get(call.id), ToolResult)]
             if len(results) == len(self.calls):
                 self.history = History(self.history, ToolResults(tuple(results)))
+                self.reply, self.answer = None, ""
                 self.calls, self.call_states = (), {}

@@ -12,6 +12,7 @@ from orchestrator.sources.room import Room, one_line, size
 
 _BYTES_PER_TOKEN = 3  # Low for prose and about right for code, so the share is seldom passed.
 _WINDOW_SHARES = 4
+_SKILLS_SHARES = 4
 _HEADING_BYTES = 128  # Set aside while a source loads, since its heading isn't known until then.
 _MAX_LEFT_OUT_LINES = 100
 _MAX_LINE_CHARACTERS = 500
@@ -20,22 +21,35 @@ _MAX_LINE_CHARACTERS = 500
 async def gather(sources: Sequence[Source], prompt: str, window_tokens: int) -> tuple[Section, ...]:
     """One section for each source, in the order given. Together they take at most about a quarter of the window.
 
-    Instructions have first claim. The others share the rest evenly, and room that one leaves passes to the next.
+    Instructions have first claim, on all but a little for skills. The others share the rest evenly, and room that one
+    leaves passes to the next.
     """
     room_bytes = window_tokens * _BYTES_PER_TOKEN // _WINDOW_SHARES
     prompt = clean_text(prompt)
     claims = sorted(enumerate(sources), key=lambda claim: (claim[1].name != "instructions", claim[1].max_bytes))
+    # A model can't ask for a skill that it never saw, so long instructions must not crowd the list out.
+    kept_back: dict[int, int] = {}
+    if sum(source.max_bytes for source in sources) > room_bytes:
+        for position, source in claims:
+            if source.name == "skills":
+                kept_back[position] = _size(await _load(source, prompt, room_bytes // _SKILLS_SHARES), _HEADING_BYTES)
+                room_bytes -= kept_back[position]
     sections: dict[int, Section] = {}
     for position, source in claims:
         share = room_bytes if source.name == "instructions" else room_bytes // (len(claims) - len(sections))
-        query = SourceQuery(prompt, max(0, min(source.max_bytes, share - _HEADING_BYTES)), source.max_entries)
-        section = sections[position] = await _load(source, query)
-        if section.passages:
-            room_bytes -= _heading_size(section.heading) + sum(map(size, section.passages))
+        own = kept_back.get(position, 0)
+        section = sections[position] = await _load(source, prompt, share + own)
+        room_bytes += own - _size(section)
     return tuple(sections[position] for position in range(len(sources)))
 
 
-async def _load(source: Source, query: SourceQuery) -> Section:
+def _size(section: Section, least_heading_bytes: int = 0) -> int:
+    heading_bytes = max(least_heading_bytes, _heading_size(section.heading))
+    return heading_bytes + sum(map(size, section.passages)) if section.passages else 0
+
+
+async def _load(source: Source, prompt: str, share_bytes: int) -> Section:
+    query = SourceQuery(prompt, max(0, min(source.max_bytes, share_bytes - _HEADING_BYTES)), source.max_entries)
     try:
         return _enforce(source.name, await source.load(query), query)
     except Exception as error:

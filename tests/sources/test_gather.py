@@ -51,6 +51,16 @@ async def test_instructions_have_first_claim():
     assert wiki.left_out == ("page: no room under the byte ceiling",)
 
 
+@pytest.mark.parametrize("window", [2048, 8192, 16_000])
+async def test_long_instructions_leave_room_for_the_list_of_skills(repo, home, window):
+    skills = {f".agents/skills/{name}/SKILL.md": f"---\ndescription: {'Use it. ' * 40}\n---\nDo." for name in "ab"}
+    write(repo, {"AGENTS.md": "A rule.\n" * 5_000, **skills})
+    sections = await gather([Instructions(repo, home), Skills(repo), big("wiki", max_bytes=1000)], "", window)
+    assert origins(sections[1]) == ["a", "b"]
+    assert size(sections[0].passages[0]) > window * 0.45
+    assert len(Briefing("", sections).system_text().encode()) <= window * 0.75
+
+
 async def test_unused_room_passes_on():
     *_, wiki = await gather([Fixed("instructions", []), Fixed("memory", []), big("wiki")], "", 2048)
     assert size(wiki.passages[0]) > 1400
