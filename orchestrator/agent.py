@@ -110,6 +110,9 @@ class Agent(Generic[Deps, Output]):
         """A tool may refer to its agent, so an orchestrator that held the kit would never free either."""
         return WeakKeyDictionary()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_kits"}
+
     def related(self, model: str | Model) -> Model:
         """A bare name of this agent's provider goes to this agent's endpoint."""
         if isinstance(model, Model):

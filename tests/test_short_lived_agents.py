@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pickle
 import sys
 import weakref
 from pathlib import Path
@@ -41,6 +42,12 @@ async def test_an_agent_whose_tools_refer_to_it_is_freed():
         await (await orch.start(Agent(MODEL))).run("Hi")
         gc.collect()
         assert set(handlers) == {handler}
+
+
+async def test_an_agent_that_has_run_can_still_go_to_another_process():
+    async with offline("Done.") as orch:
+        await (await orch.start(agent := Agent(MODEL, instructions="Help."))).run("Go")
+        assert pickle.loads(pickle.dumps(agent)).instructions == "Help."
 
 
 async def test_an_mcp_server_lasts_as_long_as_anything_refers_to_it():

@@ -1,5 +1,6 @@
 """The context actor. It awaits neither disk nor provider, and owns the encoded form of every live history."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -42,7 +43,7 @@ ContextActor = Responder[Assemble, Ready | UnderPressure]
 
 
 def context_actor() -> ContextActor:
-    assembler = lru_cache(_MAX_PROVIDERS)(Assembler)
+    assembler: Callable[..., Assembler] = lru_cache(_MAX_PROVIDERS)(Assembler)
 
     def respond(ask: Assemble) -> Ready | UnderPressure:
         estimate = calibrate(ask.preamble.guess + ask.history.guess, ask.last_metered)

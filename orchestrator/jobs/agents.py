@@ -11,7 +11,7 @@ from actors.errors import UsageError
 from orchestrator.agent import Agent, Retry
 from orchestrator.jobs.spec import Spec
 from orchestrator.recipe import Recipe, recipe_of
-from orchestrator.running.engine import Adapters
+from orchestrator.running.adapters import Adapters
 from orchestrator.running.opening import check_agent
 from orchestrator.running.target import find_target
 

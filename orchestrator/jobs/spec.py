@@ -11,7 +11,7 @@ from actors.messages import Image, Tier
 from actors.ports import Trust
 from orchestrator.jobs import rows
 from orchestrator.recipe import Recipe
-from orchestrator.running.engine import Adapters
+from orchestrator.running.adapters import Adapters
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

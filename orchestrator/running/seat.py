@@ -55,7 +55,7 @@ class Seat:
         key: str | None,
         base_id: str | None = None,
     ) -> tuple["Seat", Report]:
-        """A fork of `base`, or with none a fresh child, charged under `account`. `base_id` owns `base`, if we don't."""
+        """A fork of `base`, which is ours or `base_id`'s, or with none a fresh child. It is charged under `account`."""
         row = self.row
         journal = base.fork() if base else Journal()
         place = Place(row.tree, account, row.id, (base_id or row.id) if base else None, base.length if base else 0)
