@@ -200,8 +200,8 @@ class Orchestrator:
 
     async def replay(self, session_id: str, *, trust: bool = True) -> Replay:
         """Verify the session's whole tree and work its cost out again. Without trust the cost is unverified."""
-        row = await self._find(session_id)
-        return await replay(self._engine, row.tree, row.id, self._engine.adapters.trust if trust else None)
+        tree, account = await self._find_account(session_id)
+        return await replay(self._engine, tree, account, self._engine.adapters.trust if trust else None)
 
     async def report(self, session_id: str) -> "Report":
         """Cost by agent and model, and what caching saved, from a verified replay. Takes `allowance.id` too."""

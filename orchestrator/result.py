@@ -1,21 +1,21 @@
 """How a run ended, and what the session has cost so far."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
-from typing import Generic, Literal
+from typing import Any, Generic, Literal
 
 from typing_extensions import TypeVar
 
 from actors.budget.accounts import CeilingState, ClosedReason, Statement
-from actors.cost import UnknownReason
+from actors.cost import Cost, UnknownReason
 from actors.messages import Tier
 from actors.money import to_usd
 from actors.usage import Usage
 from orchestrator.approvals import Approval
 from orchestrator.errors import AwaitingApproval, BudgetExhausted, CostUnknown, RunCancelled, RunFailed, RunNotCompleted
 
-Output = TypeVar("Output", default=None)
-Output_co = TypeVar("Output_co", covariant=True, default=None)
+Output = TypeVar("Output", default=Any)
+Output_co = TypeVar("Output_co", covariant=True, default=Any)
 
 Outcome = Literal["completed", "failed", "budget_exhausted", "cost_unknown", "awaiting_approval", "cancelled"]
 
@@ -80,7 +80,6 @@ def make_result(
     session_id: str, text: str, output: Output | None, stopped: Stopped | None, statement: Statement, tier: Tier
 ) -> Result[Output]:
     stopped = stopped or Stopped("completed", None, None)
-    cost = statement.cost
     return Result(
         session_id=session_id,
         text=text,
@@ -91,14 +90,26 @@ def make_result(
         usage=statement.usage,
         max_usd=to_usd(statement.ceilings[0].max_microusd) if statement.ceilings else None,
         stopped_by=stopped.stopped_by,
-        cost_usd=cost.usd,
-        cost_status=cost.status,
-        cost_reason=cost.reason,
-        known_usd=cost.known_usd,
-        upper_bound_usd=cost.upper_bound_usd,
+        **cost_fields(statement.cost),
         tier=tier,
         approvals=stopped.approvals,
     )
+
+
+def result_under(result: Result[Output], statement: Statement) -> Result[Output]:
+    """The result with a later statement's usage and cost."""
+    return replace(result, usage=statement.usage, **cost_fields(statement.cost))
+
+
+def cost_fields(cost: Cost) -> dict[str, Any]:
+    """A cost under the names that a result gives it."""
+    return {
+        "cost_usd": cost.usd,
+        "cost_status": cost.status,
+        "cost_reason": cost.reason,
+        "known_usd": cost.known_usd,
+        "upper_bound_usd": cost.upper_bound_usd,
+    }
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,7 @@ from actors.usage import Usage
 
 FailureKind = Literal[
     "authentication",
+    "no_credit",
     "rate_limited",
     "repeated_losses",
     "context_overflow",

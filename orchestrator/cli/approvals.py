@@ -4,12 +4,18 @@ import argparse
 import json
 import re
 from datetime import UTC, datetime
+from functools import partial
 
+from actors.errors import UsageError
 from actors.messages import clean_text
+from orchestrator import approvals
 from orchestrator.approvals import Approval
+from orchestrator.cli.ids import find_session, job_above
 from orchestrator.cli.output import add_output_format, say, say_json
-from orchestrator.cli.running import find_id, run_with_orchestrator
+from orchestrator.cli.running import run_with_orchestrator
+from orchestrator.errors import NotFound
 from orchestrator.orchestrator import Orchestrator
+from orchestrator.record.sql import Sql
 from orchestrator.tools.delegate import GROUP_PREFIX
 
 # Python calls these printable, but they show as nothing: fillers, joiners and variation selectors.
@@ -21,7 +27,9 @@ _INVISIBLE = re.compile(
 def configure_approvals(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(metavar="ACTION", required=True)
     listing = actions.add_parser("list", help="list the calls that wait, oldest first", allow_abbrev=False)
-    listing.add_argument("id", nargs="?", metavar="SESSION", help="only those of this session and its descendants")
+    listing.add_argument(
+        "id", nargs="?", metavar="ID", help="only those of this job, or this session and its descendants"
+    )
     listing.set_defaults(handler=_list)
     approving = actions.add_parser("approve", help="let calls run when their session resumes", allow_abbrev=False)
     approving.set_defaults(handler=_decide, approve=True, note="")
@@ -65,7 +73,7 @@ def _visible(text: str) -> str:
 
 def _list(arguments: argparse.Namespace) -> int:
     async def show(orch: Orchestrator) -> int:
-        waiting = await orch.approvals(None if arguments.id is None else await find_id(orch, arguments.id))
+        waiting = await orch.approvals(arguments.id and await find_session(orch, arguments.id, or_job=True))
         if arguments.output_format == "json":
             say_json({"approvals": waiting})
         else:
@@ -84,20 +92,38 @@ def _decide(arguments: argparse.Namespace) -> int:
     decision = "approved" if arguments.approve else "denied"
 
     async def decide(orch: Orchestrator) -> int:
-        decided, to_resume = [], dict[str, None]()
-        for given in arguments.ids:
-            approval = await orch.decide(given.strip().lower(), approve=arguments.approve, note=arguments.note)
+        read = orch._engine.adapters.record.read
+        decided, to_resume, jobs = [], dict[str, None](), dict[str, None]()
+        for approval_id in await read(lambda sql: [_decidable(sql, given, decision) for given in arguments.ids]):
+            approval = await orch.decide(approval_id, approve=arguments.approve, note=arguments.note)
             decided.append(approval)
-            to_resume[await _waiting_session(orch, approval)] = None
+            session_id = await _waiting_session(orch, approval)
+            if job := await read(partial(job_above, session_id=session_id)):
+                jobs[job.id] = None
+            else:
+                to_resume[session_id] = None
             if arguments.output_format == "text":
                 say(f"{decision.capitalize()} {approval.id}: {describe_call(approval)}")
         if arguments.output_format == "json":
-            say_json({"decision": decision, "approvals": decided, "resume": list(to_resume)})
+            say_json({"decision": decision, "approvals": decided, "resume": list(to_resume), "jobs": list(jobs)})
         else:
-            say("\n".join(f"To go on, run: orchestrator resume {session_id}" for session_id in to_resume))
+            steps = [f"To go on, run: orchestrator resume {session_id}" for session_id in to_resume]
+            say("\n".join([*steps, *(f"Job {job_id} goes on as soon as a worker is running." for job_id in jobs)]))
         return 0
 
     return run_with_orchestrator(decide)
+
+
+def _decidable(sql: Sql, given: str, decision: str) -> str:
+    """Checked before any is decided, so that a slip in one id changes nothing."""
+    approval_id = clean_text(given).strip().lower()
+    if approval_id.startswith(("s_", "j_")):
+        raise UsageError(f"{approval_id} is not an approval's id. List its calls: orchestrator approvals list {given}")
+    if (found := approvals.look_up(sql, approval_id)) is None:
+        raise NotFound(f"No approval has the whole id {approval_id!r}. List them with: orchestrator approvals list")
+    if found[1] not in (None, decision):
+        raise UsageError(f"Approval {approval_id} was already {found[1]}, and that can't change.")
+    return approval_id
 
 
 async def _waiting_session(orch: Orchestrator, approval: Approval) -> str:

@@ -1,9 +1,9 @@
 """`orchestrator chat`: a conversation in the terminal, its commands, and what its signals mean."""
 
 import argparse
-import base64
 import re
 import signal
+import sys
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -12,17 +12,19 @@ import anyio
 from actors.errors import OrchestratorError, UsageError
 from actors.messages import Prompt, Reply
 from orchestrator.agent import Agent
+from orchestrator.alongside import alongside
 from orchestrator.cli.arguments import add_agent_arguments, add_ceiling_argument, recipe_from
+from orchestrator.cli.chat_history import ChatHistory
 from orchestrator.cli.chat_input import Editor, Lines, open_lines
 from orchestrator.cli.chat_screen import Screen, open_screen
 from orchestrator.cli.chat_turns import Turns
 from orchestrator.cli.context_view import describe_context
+from orchestrator.cli.ids import SESSION_HELP, find_session
 from orchestrator.cli.output import one_line
-from orchestrator.cli.run import ID_HELP, check_ready, concerning
-from orchestrator.cli.running import DRAIN_SECONDS, EXIT_CODES, find_id, run_with_orchestrator
+from orchestrator.cli.run import check_ready, concerning, read_images
+from orchestrator.cli.running import DRAIN_SECONDS, EXIT_CODES, run_with_orchestrator
 from orchestrator.home import find_home
 from orchestrator.orchestrator import Orchestrator
-from orchestrator.prompts import make_prompt
 from orchestrator.session import Session
 
 COMMANDS = {
@@ -41,7 +43,7 @@ _COMMAND = re.compile(r"(/[a-z]+)(?:\s+(.*))?", re.IGNORECASE | re.DOTALL)
 
 
 def configure_chat(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("id", nargs="?", metavar="ID", help=f"resume this session: {ID_HELP}")
+    parser.add_argument("id", nargs="?", metavar="ID", help=f"resume this session: {SESSION_HELP}")
     parser.add_argument("--from", dest="history", metavar="ID", help="begin with that session's history and settings")
     add_ceiling_argument(parser)
     add_agent_arguments(parser)
@@ -54,15 +56,17 @@ def _chat(arguments: argparse.Namespace) -> int:
 
     async def chat(orch: Orchestrator) -> int:
         session = await _open_session(orch, arguments)
-        with open_lines(find_home(), COMMANDS) as lines, concerning(session.id):
-            return await Chat(orch, session, lines, open_screen()).hold()
+        history = ChatHistory(find_home())
+        earlier = await history.prompts(orch._engine.adapters.record) if sys.stdin.isatty() else []
+        with open_lines(earlier, COMMANDS) as lines, concerning(session.id):
+            return await Chat(orch, session, lines, open_screen(), history).hold()
 
     return run_with_orchestrator(chat)
 
 
 async def _open_session(orch: Orchestrator, arguments: argparse.Namespace) -> Session[Any, Any]:
     given = arguments.history if arguments.id is None else arguments.id
-    earlier = None if given is None else await find_id(orch, given)
+    earlier = None if given is None else await find_session(orch, given)
     agent: Agent[Any, Any] = recipe_from(arguments, await orch.recipe(earlier) if earlier else None).build()
     await check_ready(orch, agent)
     if earlier and arguments.id is not None:
@@ -73,7 +77,10 @@ async def _open_session(orch: Orchestrator, arguments: argparse.Namespace) -> Se
 class Chat:
     """At a terminal, no error and no Ctrl-C ends it. Fed from a pipe, it ends at either, as other commands do."""
 
-    def __init__(self, orch: Orchestrator, session: Session[Any, Any], lines: Lines, screen: Screen) -> None:
+    def __init__(
+        self, orch: Orchestrator, session: Session[Any, Any], lines: Lines, screen: Screen, history: ChatHistory
+    ) -> None:
+        self._history = history
         self._orch = orch
         self._lines = lines
         self._screen = screen
@@ -85,22 +92,13 @@ class Chat:
 
     async def hold(self) -> int:
         """The exit code."""
-        failure: Exception | None = None
-        was_stopped = False
         taken = (signal.SIGHUP, signal.SIGINT) if self._is_interactive else (signal.SIGHUP,)
         with anyio.open_signal_receiver(*taken) as signals:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._obey, signals)
-                try:
-                    await self._greet()
-                    await self._converse()
-                    was_stopped = self._orch._engine.draining.is_set()
-                    await self._leave()
-                except Exception as error:  # Raised as it is, not wrapped in a group.
-                    failure = error
-                tasks.cancel_scope.cancel()
-        if failure:
-            raise failure
+            async with alongside(lambda: self._obey(signals)):
+                await self._greet()
+                await self._converse()
+                was_stopped = self._orch._engine.draining.is_set()
+                await self._leave()
         if was_stopped:
             return EXIT_CODES["cancelled"]
         return 0 if self._is_interactive else self._turns.exit_code
@@ -175,8 +173,7 @@ class Chat:
             case "/continue", None:
                 await turns.run(None, [])
             case "/image", str(path):
-                (image,) = make_prompt(line, [path.strip("'\"")], None, "operator").images
-                self._images.append(base64.b64decode(image.base64))
+                self._images += read_images(line, [path.strip("'\"")])
                 screen.tell("The image goes with the next prompt.")
             case "/help", None:
                 screen.show("\n".join([*(f"{usage:<16}{summary}" for usage, summary in COMMANDS.items()), _KEYS]))
@@ -190,6 +187,8 @@ class Chat:
 
     async def _send(self, prompt: str) -> None:
         if prompt:
+            if self._is_interactive:
+                self._history.add(self._turns.session.id)
             images, self._images = self._images, []
             await self._turns.run(prompt, images)
 

@@ -1,18 +1,17 @@
-"""Where a chat's lines come from: a line editor with a private history, or a pipe."""
+"""Where a chat's lines come from: a line editor, or a pipe."""
 
 import os
 import sys
 import termios
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Protocol
 
 import anyio
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
-from prompt_toolkit.history import FileHistory, History, InMemoryHistory
+from prompt_toolkit.history import History, InMemoryHistory
 from prompt_toolkit.input.typeahead import clear_typeahead
 from prompt_toolkit.key_binding import KeyBindings
 
@@ -21,7 +20,6 @@ from actors.messages import clean_text
 from orchestrator.cli.output import note
 from orchestrator.prompts import MAX_PROMPT_CHARACTERS
 
-HISTORY_FILE = "chat_history"
 _LOCAL_MODES = 3  # Its place in what termios.tcgetattr gives.
 
 
@@ -34,7 +32,7 @@ class Lines(Protocol):
 
 
 @contextmanager
-def open_lines(home: Path, commands: Mapping[str, str]) -> Iterator[Lines]:
+def open_lines(earlier: Sequence[str], commands: Mapping[str, str]) -> Iterator[Lines]:
     if not sys.stdin.isatty():
         yield PipedLines()
         return
@@ -44,7 +42,7 @@ def open_lines(home: Path, commands: Mapping[str, str]) -> Iterator[Lines]:
     quiet[_LOCAL_MODES] &= ~termios.ECHO
     termios.tcsetattr(sys.stdin, termios.TCSANOW, quiet)
     try:
-        yield Editor(_open_history(home / HISTORY_FILE), commands)
+        yield Editor(InMemoryHistory(earlier), commands)
     finally:
         with suppress(termios.error):  # The terminal may have closed.
             termios.tcsetattr(sys.stdin, termios.TCSANOW, modes)
@@ -123,27 +121,3 @@ class _Commands(Completer):
         for usage, summary in self._commands.items():
             if typed and (name := usage.split()[0]).startswith(typed):
                 yield Completion(name, -len(typed), display_meta=summary)
-
-
-class _PrivateHistory(FileHistory):
-    def create(self) -> None:
-        with open(self.filename, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            os.fchmod(file.fileno(), 0o600)
-
-    def store_string(self, string: str) -> None:
-        """As in a shell, a line that begins with a space is not kept."""
-        if not string.startswith(" "):
-            with suppress(OSError):  # A full disk must not cost the line that was just typed.
-                self.create()
-                super().store_string(clean_text(string))
-
-
-def _open_history(path: Path) -> History:
-    history = _PrivateHistory(path)
-    try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        history.create()
-    except OSError as error:
-        note(f"Can't write {path}: {error.strerror}. What you type will not be remembered.")
-        return InMemoryHistory()
-    return history

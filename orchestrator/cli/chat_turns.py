@@ -9,6 +9,7 @@ from typing import Any
 import anyio
 
 from actors.errors import OrchestratorError
+from orchestrator.alongside import alongside
 from orchestrator.approvals import Approval
 from orchestrator.cli.approvals import describe_call
 from orchestrator.cli.chat_input import Editor, Lines
@@ -62,19 +63,11 @@ class Turns:
                 self._screen.tell(f"warning: {spent}; ${ceiling.left_usd} is left.", "yellow")
 
     async def _watch(self, activity: str, work: Callable[[OnEvent], Awaitable[Result[Any]]]) -> Result[Any]:
-        outcome: Result[Any] | Exception
         with self._screen.turn(activity) as show:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._keep_warning)
-                try:
-                    outcome = await watched(work, show)
-                except Exception as error:  # Raised as it is, not wrapped in a group.
-                    outcome = error
-                tasks.cancel_scope.cancel()
-        if isinstance(outcome, Exception):
-            raise outcome
+            async with alongside(self._keep_warning):
+                result = await watched(work, show)
         await self.warn_of_ceilings()
-        return outcome
+        return result
 
     async def _keep_warning(self) -> None:
         """Polled, since sub-agents spend with no event here."""

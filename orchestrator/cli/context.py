@@ -7,9 +7,10 @@ from typing import Any
 from orchestrator.agent import Agent
 from orchestrator.cli.arguments import add_agent_arguments, add_ceiling_argument, recipe_from
 from orchestrator.cli.context_view import describe_context
+from orchestrator.cli.ids import SESSION_HELP, find_session
 from orchestrator.cli.output import add_output_format, say, say_json
-from orchestrator.cli.run import ID_HELP, check_ready, concerning
-from orchestrator.cli.running import exit_code, find_id, print_result, run_with_orchestrator, settled
+from orchestrator.cli.run import check_ready, concerning
+from orchestrator.cli.running import exit_code, print_result, run_with_orchestrator, settled
 from orchestrator.cli.watching import Narrator, watched
 from orchestrator.context_report import ContextReport, report_context
 from orchestrator.orchestrator import Orchestrator
@@ -18,14 +19,16 @@ from orchestrator.running.seat import Seat
 
 
 def configure_context(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("id", nargs="?", metavar="ID", help=f"{ID_HELP}; with none, a new session in -C DIR or here")
+    parser.add_argument(
+        "id", nargs="?", metavar="ID", help=f"{SESSION_HELP}; with none, a new session in -C DIR or here"
+    )
     add_output_format(parser)
     add_agent_arguments(parser)
     parser.set_defaults(handler=_context, reserves_stdout=True)
 
 
 def configure_compact(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("id", metavar="ID", help=ID_HELP)
+    parser.add_argument("id", metavar="ID", help=SESSION_HELP)
     add_ceiling_argument(parser, help="tighten the recorded ceiling; it can't be raised")
     add_output_format(parser)
     add_agent_arguments(parser)
@@ -56,7 +59,7 @@ def _new_agent(arguments: argparse.Namespace) -> Agent[Any, Any]:
 
 async def _of_session(orch: Orchestrator, arguments: argparse.Namespace) -> ContextReport:
     """Flags show what a change would give. Unlike resuming, this records none of them."""
-    row = await orch._find(await find_id(orch, arguments.id))
+    row = await orch._find(await find_session(orch, arguments.id))
     recipe = recipe_from(arguments, await orch.recipe(row.id))
     agent = (Recipe(model=recipe.model) if recipe.needs_python else recipe).build()
     journal = await Seat(orch._engine, row, ()).current_journal()
@@ -65,7 +68,7 @@ async def _of_session(orch: Orchestrator, arguments: argparse.Namespace) -> Cont
 
 def _compact(arguments: argparse.Namespace) -> int:
     async def compact(orch: Orchestrator) -> int:
-        session_id = await find_id(orch, arguments.id)
+        session_id = await find_session(orch, arguments.id)
         with concerning(session_id):
             agent = recipe_from(arguments, await orch.recipe(session_id)).build()
             await check_ready(orch, agent)

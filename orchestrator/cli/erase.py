@@ -3,22 +3,23 @@
 import argparse
 from functools import partial
 
-from orchestrator.cli.confirming import confirmed
+from orchestrator.cli.confirming import add_yes, confirmed_async
+from orchestrator.cli.ids import ACCOUNT_HELP, find_account
 from orchestrator.cli.output import add_output_format, note, say, say_json
 from orchestrator.cli.running import run_with_orchestrator
 from orchestrator.orchestrator import Orchestrator
 
 
 def configure_erase(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("id", metavar="ID", help="a session, or allowance:KEY for all of that allowance's")
-    parser.add_argument("--yes", "-y", action="store_true", help="don't ask")
+    parser.add_argument("id", metavar="ID", help=ACCOUNT_HELP)
+    add_yes(parser)
     add_output_format(parser)
     parser.set_defaults(handler=lambda arguments: run_with_orchestrator(partial(_erase, arguments)))
 
 
 async def _erase(arguments: argparse.Namespace, orch: Orchestrator) -> int:
-    _, account = await orch._find_account(arguments.id)
-    if not await confirmed(f"Erase the transcripts of {account} and all below it, for good?", arguments.yes):
+    account = await find_account(orch, arguments.id, whole=arguments.yes)
+    if not await confirmed_async(f"Erase the transcripts of {account} and all below it, for good?", arguments.yes):
         return 1
     erased = await orch.erase(account)
     if arguments.output_format == "json":

@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 
-from actors.errors import OrchestratorError, UnverifiedRecord, UsageError
+from actors.errors import NoVerifiedCard, OrchestratorError, UnverifiedRecord, UsageError
 from actors.messages import clean_text
 from orchestrator.cli.output import OutputFailed, note, say_json
 
@@ -15,6 +15,8 @@ def report(error: OrchestratorError | KeyboardInterrupt, output_format: str) -> 
     match error:
         case KeyboardInterrupt():
             code, outcome, reason, message = 130, "cancelled", "cancelled", "The command was interrupted."
+        case NoVerifiedCard():
+            code, outcome, reason = 4, "cost_unknown", "no_verified_rate_card"
         case UnverifiedRecord():
             code, outcome = 4, "cost_unknown"
             if not message[:1].isupper():  # The record gives only the damage, as a clause.

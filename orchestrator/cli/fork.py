@@ -11,15 +11,15 @@ from actors.errors import UsageError
 from actors.messages import clean_text
 from orchestrator.agent import check_count
 from orchestrator.cli.arguments import add_agent_arguments, add_ceiling_argument, read_stdin, recipe_from
+from orchestrator.cli.ids import SESSION_HELP, find_session
 from orchestrator.cli.output import add_output_format, note, one_line, say, say_json
 from orchestrator.cli.progress import with_progress
-from orchestrator.cli.run import ID_HELP, check_ready, concerning
+from orchestrator.cli.run import check_ready, concerning
 from orchestrator.cli.running import (
     answer_of,
     cost_of,
     ending_of,
     exit_code,
-    find_id,
     run_with_orchestrator,
     settled,
     shared_ceiling,
@@ -35,7 +35,7 @@ MAX_PROMPTS = 100_000
 
 
 def configure_fork(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("id", metavar="ID", help=ID_HELP)
+    parser.add_argument("id", metavar="ID", help=SESSION_HELP)
     parser.add_argument("prompts", nargs="*", default=[], metavar="PROMPT", help="with none, or -, the lines of stdin")
     add_ceiling_argument(parser, help="a ceiling on these forks together, inside the session's own")
     add_ceiling_argument(parser, "--max-usd-each", "a ceiling on each fork")
@@ -51,7 +51,7 @@ def _fork(arguments: argparse.Namespace) -> int:
     prompts = _read_prompts(arguments.prompts)
 
     async def fork(orch: Orchestrator) -> int:
-        session_id = await find_id(orch, arguments.id)
+        session_id = await find_session(orch, arguments.id)
         with concerning(session_id):
             return await _fan_out(orch, await _parent(orch, session_id, arguments), prompts, arguments)
 

@@ -1,7 +1,6 @@
 """`orchestrator jobs`: list, show, watch and cancel jobs, and print their results."""
 
 import argparse
-import re
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import fields
@@ -9,10 +8,10 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
+from orchestrator.cli.ids import find_job
 from orchestrator.cli.jobs_submit import configure_submit
-from orchestrator.cli.output import add_output_format, note, one_line, printable, say, say_json
-from orchestrator.cli.running import EXIT_CODES, answer_of, run_with_orchestrator
-from orchestrator.jobs import rows
+from orchestrator.cli.output import add_output_format, note, one_line, printable, say, say_json, table
+from orchestrator.cli.running import EXIT_CODES, answer_of, cost_of, run_with_orchestrator
 from orchestrator.jobs.job import Job
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.result import Result
@@ -38,7 +37,7 @@ def configure_jobs(parser: argparse.ArgumentParser) -> None:
     listing.add_argument("--owner", help="only the jobs that a program submitted for this owner")
     add("show", _show, "show a job's state and cost")
     add("watch", _watch, "follow a job until it ends or needs you; the exit code says which", "stream-json")
-    add("results", _results, "print one line of JSON for each item, in order")
+    add("results", _results, "print one line of JSON for each item, in order; json gives one object", "stream-json")
     add("cancel", _cancel, "stop a job in every worker")
 
 
@@ -47,35 +46,42 @@ async def _list(arguments: argparse.Namespace, orch: Orchestrator) -> int:
     if arguments.output_format == "json":
         say_json({"jobs": jobs})
         return 0
+    lines = [("JOB", "SUBMITTED (UTC)", "STATE", "FINISHED", "COST", "NAME")]
     for job in jobs:
-        created = datetime.fromtimestamp(job.created_at_ms / 1000, UTC)
+        created = f"{datetime.fromtimestamp(job.created_at_ms / 1000, UTC):%Y-%m-%d %H:%M}"
+        cost = "unknown" if job.cost_usd is None and job.cost_reason != "usage_pending" else _spent(job)
         progress = f"{job.finished:,}/{job.total:,}"
-        name = one_line(job.key or job.agent, 200)
-        say(f"{job.job_id}  {created:%Y-%m-%d %H:%M} UTC  {job.state:17}  {progress:>13}  {_cost(job)}  {name}")
-    if not jobs:
-        say("No jobs.")
+        lines.append((job.job_id, created, job.state, progress, cost, one_line(job.key or job.agent, 200)))
+    say(table(lines) if jobs else "No jobs. Queue one with: orchestrator jobs submit")
     return 0
 
 
 async def _show(arguments: argparse.Namespace, orch: Orchestrator) -> int:
-    await _print(orch, await orch.jobs.get(await _find_id(orch, arguments.id)), arguments.output_format)
+    await _print(orch, await orch.jobs.get(await find_job(orch, arguments.id)), arguments.output_format)
     return 0
 
 
 async def _cancel(arguments: argparse.Namespace, orch: Orchestrator) -> int:
-    await _print(orch, await orch.jobs.cancel(await _find_id(orch, arguments.id)), arguments.output_format)
+    await _print(orch, await orch.jobs.cancel(await find_job(orch, arguments.id)), arguments.output_format)
     return 0
 
 
 async def _results(arguments: argparse.Namespace, orch: Orchestrator) -> int:
-    async for item in orch.jobs.results(await _find_id(orch, arguments.id)):
-        result = _as_dict(item.result) if item.result else _NO_RESULT
-        say_json({"position": item.position, "key": item.key, "state": item.state, **result})
+    lines = (
+        {"position": item.position, "key": item.key, "state": item.state}
+        | (_as_dict(item.result) if item.result else _NO_RESULT)
+        async for item in orch.jobs.results(await find_job(orch, arguments.id))
+    )
+    if arguments.output_format == "json":
+        say_json({"results": [line async for line in lines]})
+    else:
+        async for line in lines:
+            say_json(line)
     return 0
 
 
 async def _watch(arguments: argparse.Namespace, orch: Orchestrator) -> int:
-    changes = orch.jobs.watch(await _find_id(orch, arguments.id))
+    changes = orch.jobs.watch(await find_job(orch, arguments.id))
     if arguments.output_format == "stream-json":
         async for job in changes:
             say_json(job)
@@ -134,28 +140,18 @@ async def _print(orch: Orchestrator, job: Job, output_format: str) -> None:
         say(f"\n{answer}")
 
 
-async def _find_id(orch: Orchestrator, given: str) -> str:
-    digits = re.fullmatch(r"(?:j_)?([0-9a-f]{1,32})", given.strip().lower())
-    if digits is None:
-        return given
-    return await orch._engine.adapters.record.read(partial(rows.id_beginning, start=f"j_{digits[1]}"))
-
-
 def _doing(job: Job) -> str:
     if job.message or job.state == "queued":
         return job.message or "waiting for a worker (orchestrator worker)"
     return ", ".join(f"{n:,} {state}" for state, n in job.counts.items() if state not in ("queued", "completed"))
 
 
+def _spent(job: Job) -> str:
+    return f"${job.known_usd} so far" if job.cost_reason == "usage_pending" else cost_of(job)
+
+
 def _cost(job: Job) -> str:
-    if job.cost_usd is not None:
-        cost = f"${job.cost_usd}"
-    elif job.cost_reason == "usage_pending":
-        cost = f"${job.known_usd} so far"
-    else:
-        bounds = (("at least", job.known_usd), ("at most", job.upper_bound_usd))
-        cost = f"unknown ({job.cost_reason})" + "".join(f", {word} ${usd}" for word, usd in bounds if usd)
-    return cost if job.max_usd is None else f"{cost}, ceiling ${job.max_usd}"
+    return _spent(job) + ("" if job.max_usd is None else f" · ceiling ${job.max_usd}")
 
 
 def _as_dict(value: Job | Result[Any]) -> dict[str, Any]:

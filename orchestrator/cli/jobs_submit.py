@@ -10,7 +10,7 @@ from functools import partial
 from itertools import chain, islice
 from typing import cast
 
-from actors.errors import NoVerifiedCard, UsageError
+from actors.errors import UsageError
 from actors.messages import TIERS, clean_text
 from orchestrator.cli.arguments import (
     add_agent_arguments,
@@ -19,9 +19,9 @@ from orchestrator.cli.arguments import (
     read_prompt,
     recipe_from,
 )
-from orchestrator.cli.failures import say_failure
+from orchestrator.cli.ids import find_job, find_session, is_job_id
 from orchestrator.cli.output import add_output_format, note, say, say_json
-from orchestrator.cli.running import EXIT_CODES, find_id, run_with_orchestrator
+from orchestrator.cli.running import run_with_orchestrator
 from orchestrator.jobs import intake, rows
 from orchestrator.jobs.job import Submission
 from orchestrator.jobs.jobs import JOB_CONCURRENCY
@@ -60,7 +60,7 @@ def configure_submit(parser: argparse.ArgumentParser) -> None:
 
 
 def _submit(arguments: argparse.Namespace) -> int:
-    if (arguments.history or "").strip().lower().startswith("j_"):
+    if is_job_id(arguments.history or ""):
         return _carry_on(arguments)
     if arguments.key is not None and arguments.each is None:
         raise UsageError("--key names a field of the lines of --each. To name the job, use --name.")
@@ -70,16 +70,18 @@ def _submit(arguments: argparse.Namespace) -> int:
     prompt = read_prompt(arguments) if arguments.each is None or arguments.prompt is not None else None
 
     async def submit(orch: Orchestrator) -> int:
-        history = None if fresh else await find_id(orch, arguments.history)
+        history = None if fresh else await find_session(orch, arguments.history)
+        agent = fresh or recipe_from(arguments, await orch.recipe(history or "")).build()
         with ExitStack() as stack:
             name, items = arguments.name, None
             if arguments.each is not None:
-                items = read_lines(_open(arguments.each, stack), arguments.each, prompt, arguments.key)
+                file, is_briefed = _open(arguments.each, stack), bool(agent.instructions or arguments.agent or history)
+                items = read_lines(file, arguments.each, prompt, arguments.key, may_be_whole=is_briefed)
                 if name is None:
                     name = clean_text(os.path.abspath(os.path.expanduser(arguments.each)))
                     items = await _unless_submitted_elsewhere(orch, name, items)
             submission = await orch.jobs.submit(
-                fresh or recipe_from(arguments, await orch.recipe(history or "")),
+                agent,
                 None if items else prompt,
                 items=items,
                 key=name,
@@ -93,12 +95,7 @@ def _submit(arguments: argparse.Namespace) -> int:
             )
         return _report(submission, arguments.output_format)
 
-    try:
-        return run_with_orchestrator(submit)
-    except NoVerifiedCard as error:
-        note(f"error: {error}")
-        say_failure(arguments.output_format, "cost_unknown", "no_verified_rate_card", str(error))
-        return EXIT_CODES["cost_unknown"]
+    return run_with_orchestrator(submit)
 
 
 def _carry_on(arguments: argparse.Namespace) -> int:
@@ -107,7 +104,8 @@ def _carry_on(arguments: argparse.Namespace) -> int:
         raise UsageError("--from JOB keeps that job's items and settings. Give a new --max-usd, and nothing else.")
 
     async def carry_on(orch: Orchestrator) -> int:
-        return _report(await orch.jobs.carry_on(arguments.history, max_usd=arguments.max_usd), arguments.output_format)
+        job_id = await find_job(orch, arguments.history)
+        return _report(await orch.jobs.carry_on(job_id, max_usd=arguments.max_usd), arguments.output_format)
 
     return run_with_orchestrator(carry_on)
 
@@ -145,7 +143,7 @@ def _report(submission: Submission, output_format: str) -> int:
     note(f"{'New job' if submission.created else 'Found the job'}: {fates or 'nothing added'}.")
     for notice in submission.notices:
         note(notice)
-    if submission.created:
+    if submission.added or submission.retried or submission.replaced:
         note(f"Run it with: orchestrator worker. Follow it with: orchestrator jobs watch {submission.job_id}")
     say(submission.job_id)
     return 0

@@ -1,6 +1,7 @@
 """The entry point: picks a command, and turns errors into messages and exit codes."""
 
 import argparse
+import difflib
 import importlib
 import io
 import os
@@ -35,7 +36,6 @@ COMMANDS = {
     "rates": ("rates", "sign, list, revoke and export rate cards"),
     "memory": ("memory", "list and delete the notes that agents have saved"),
 }
-_RUN_NO_USER_CODE = ("rates", "memory")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -47,8 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     with ExitStack() as stack:
         try:
             arguments = _parse(words, output_format)
-            is_data = output_format != "text" and words[0] not in _RUN_NO_USER_CODE
-            if is_data or getattr(arguments, "reserves_stdout", False):
+            if output_format != "text" or getattr(arguments, "reserves_stdout", False):
                 stack.enter_context(reserved_stdout(for_good=argv is None))
             stack.enter_context(plain_warnings())
             code: int = arguments.handler(arguments)
@@ -74,16 +73,41 @@ def _parse(words: list[str], output_format: str) -> argparse.Namespace:
     parser = Parser(prog="orchestrator", description="Run LLM agents, many at once, under a dollar ceiling that holds.")
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, (module, summary) in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if words[:1] == [name]:
-            getattr(importlib.import_module(f"orchestrator.cli.{module}"), f"configure_{name}")(command)
-            arguments, left_over = command.parse_known_args(words[1:])
-            if not left_over:
-                return arguments
-            # In `resume ID --max-usd 1 PROMPT`, argparse has closed the positionals before it reaches the last.
-            return (command.parse_args if command._subparsers else command.parse_intermixed_args)(words[1:])
-    return parser.parse_args(words or ["--help"])
+    for name, (_, summary) in COMMANDS.items():
+        commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    words = _command_first([*words[1:], "--help"] if words[:1] in ([], ["help"]) else words)
+    if words[0].startswith("-"):
+        return parser.parse_args(words)
+    name, *words = words
+    if name not in COMMANDS:
+        alike = difflib.get_close_matches(name.lower(), COMMANDS, 1)
+        parser.error(f"There is no command {name!r}{f'; the nearest is {alike[0]}' if alike else ''}")
+    command = commands.choices[name]
+    getattr(importlib.import_module(f"orchestrator.cli.{COMMANDS[name][0]}"), f"configure_{name}")(command)
+    for actions in command._actions:
+        if isinstance(actions, argparse._SubParsersAction):
+            words = _command_first(words)
+            if not words or (words[0].startswith("-") and words[0] not in ("-h", "--help")):
+                words = ["list", *words]
+            if words[0] not in actions.choices:
+                return command.parse_args(words)
+            command, words = actions.choices[words[0]], words[1:]
+    arguments, left_over = command.parse_known_args(words)
+    if left_over:  # In `resume ID --max-usd 1 PROMPT`, argparse has closed the positionals before it reaches the last.
+        arguments, left_over = command.parse_known_intermixed_args(words)
+    if left_over:
+        is_prompt = hasattr(arguments, "prompt") and not left_over[0].startswith("-")
+        command.error(f"unrecognized arguments: {' '.join(left_over)}{'. Put the prompt in quotes' * is_prompt}")
+    return arguments
+
+
+def _command_first(words: list[str]) -> list[str]:
+    """--output-format may come before the command or the action that it belongs to."""
+    if not (words and words[0].startswith("--output-format")):
+        return words
+    length = 1 if "=" in words[0] else 2
+    flag, rest = words[:length], words[length:]
+    return words if not rest or rest[0].startswith("-") else [rest[0], *flag, *rest[1:]]
 
 
 class _Version(argparse.Action):
@@ -107,5 +131,5 @@ def _prepare_streams() -> None:
         if (stream := getattr(sys, name)) is None:
             os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
             setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r", encoding="utf-8"))
-        elif descriptor and isinstance(stream, io.TextIOWrapper):
+        elif isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")

@@ -4,10 +4,14 @@ import argparse
 import logging
 import os
 import re
+import select
+import signal
+import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import TextIO
+from dataclasses import dataclass
+from typing import AnyStr, TextIO
 
 from actors.errors import OrchestratorError
 from actors.messages import clean_text
@@ -16,7 +20,21 @@ from orchestrator.serialise import to_json
 # Control characters but tab and newline, and the marks that reorder text.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
+# A pipe that has any room takes this many characters without blocking.
+_PIECE = select.PIPE_BUF // 4
+_STALL_MS = 1_000
+
+
+@dataclass(slots=True)
+class Patience:
+    """With a reader that has stopped reading. It `ran_out` if output was dropped."""
+
+    signalled: bool = False
+    ran_out: bool = False
+
+
 _reserved: TextIO | None = None
+_patience: Patience | None = None
 
 
 class OutputFailed(OrchestratorError):
@@ -38,6 +56,11 @@ def one_line(text: str, width: int) -> str:
     return line if len(line) <= width else line[: width - 1] + "…"
 
 
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
 def data_stream() -> TextIO:
     """The real stdout, even while it is reserved."""
     return _reserved or sys.stdout
@@ -45,18 +68,64 @@ def data_stream() -> TextIO:
 
 def say(text: str, end: str = "\n") -> None:
     with _writing() as stream:
-        stream.write(printable(text) + end)
+        _send(stream, stream.write, printable(text) + end)
 
 
 def say_json(value: object) -> None:
     with _writing() as stream:
-        stream.buffer.write(to_json(value) + b"\n")
+        _send(stream, stream.buffer.write, to_json(value) + b"\n")
 
 
 def note(text: str) -> None:
     with suppress(OSError):  # A run that is being paid for outlives its progress lines.
-        sys.stderr.write(printable(text) + "\n")
-        sys.stderr.flush()
+        _send(sys.stderr, sys.stderr.write, printable(text) + "\n")
+
+
+@contextmanager
+def impatient_after(signals: Sequence[int]) -> Iterator[Patience]:
+    """After one of these signals, a reader that has stalled gets no more, so that it can't keep the command alive.
+
+    Enter it inside anyio's receiver, which hears of a signal through the wakeup descriptor and so still gets each.
+    A handler is needed too, since the event loop itself may be what waits for the reader.
+    """
+    global _patience
+    patience = _patience = Patience()
+    for number in signals:
+        signal.signal(number, lambda *_: setattr(patience, "signalled", True))
+        signal.siginterrupt(number, False)
+    try:
+        yield patience
+    finally:
+        _patience = None
+
+
+def _send(stream: TextIO, write: Callable[[AnyStr], object], data: AnyStr) -> None:
+    if _patience is None or not _may_stall(stream):
+        write(data)
+        stream.flush()
+        return
+    room = select.poll()
+    room.register(stream, select.POLLOUT)
+    for start in range(0, len(data), _PIECE):
+        while not room.poll(_STALL_MS):
+            if _patience.signalled:
+                _patience.ran_out = True
+                _discard(stream)
+        write(data[start : start + _PIECE])
+        stream.flush()
+
+
+def _may_stall(stream: TextIO) -> bool:
+    try:
+        mode = os.fstat(stream.fileno()).st_mode
+    except OSError:  # A stream in memory.
+        return False
+    return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
+
+
+def _discard(stream: TextIO) -> None:
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 @contextmanager
@@ -64,11 +133,8 @@ def _writing() -> Iterator[TextIO]:
     stream = data_stream()
     try:
         yield stream
-        stream.flush()
     except OSError as error:
-        # What is still buffered would fail again as Python exits.
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), stream.fileno())
+        _discard(stream)  # What is still buffered would fail again as Python exits.
         raise OutputFailed(f"Can't write to stdout: {error.strerror}. Send it somewhere else.") from error
 
 

@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from actors.errors import OrchestratorError
+from orchestrator.alongside import alongside
 from orchestrator.cli.output import one_line
 from orchestrator.cli.running import shared_ceiling
 from orchestrator.events import Event, Finished, OnEvent, Replied, Retrying, Started, TextDelta, ToolCalled, Waiting
@@ -101,7 +102,6 @@ async def with_progress(session: Session[Any, Any], total: int, fan_out: Callabl
     if not sys.stderr.isatty():
         return await fan_out(None)
     board, console = Board(total), Console(stderr=True, highlight=False)
-    failure: Exception | None = None
 
     async def keep_drawing(live: Live) -> None:
         while True:
@@ -114,13 +114,5 @@ async def with_progress(session: Session[Any, Any], total: int, fan_out: Callabl
             await anyio.sleep(_FRAME_SECONDS)
 
     with Live(console=console, auto_refresh=False, transient=True) as live:
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(keep_drawing, live)
-            try:
-                outcome = await fan_out(board.take)
-            except Exception as error:  # Raised as it is, not wrapped in a group.
-                failure = error
-            tasks.cancel_scope.cancel()
-    if failure:
-        raise failure
-    return outcome
+        async with alongside(lambda: keep_drawing(live)):
+            return await fan_out(board.take)

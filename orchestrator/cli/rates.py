@@ -4,12 +4,14 @@ import argparse
 import os
 import re
 import shlex
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+import orjson
+
 from actors.errors import UsageError
+from orchestrator.cli.confirming import add_yes, confirmed
 from orchestrator.cli.output import add_output_format, note, say, say_json
 from orchestrator.cli.rates_views import card_json, card_text
 from orchestrator.home import find_home
@@ -41,7 +43,7 @@ def configure_rates(parser: argparse.ArgumentParser) -> None:
     what.add_argument("--env", action="store_true", help="print both as shell variables")
     rotate = add("rotate", _rotate, "replace a key; past costs stand")
     rotate.add_argument("key", choices=["hmac", "signing"], type=str.lower)
-    rotate.add_argument("--yes", "-y", action="store_true", help="don't ask")
+    add_yes(rotate)
 
 
 def _configure_sign(parser: argparse.ArgumentParser) -> None:
@@ -50,7 +52,7 @@ def _configure_sign(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--option", action="append", default=[], metavar="service_tier=TIER", help="as in requests")
     parser.add_argument("--from", dest="file", type=Path, metavar="FILE", help="TOML or JSON; flags win over it")
     parser.add_argument("--renew", action="store_true", help="keep the choices of the model's last card")
-    parser.add_argument("--yes", "-y", action="store_true", help="don't ask")
+    add_yes(parser)
     add = parser.add_argument_group("rates, in dollars per million tokens (default: the list's)").add_argument
     for name in RATE_CLASSES:
         add("--" + name.replace("_", "-"), metavar="USD")
@@ -72,22 +74,10 @@ def _sign(arguments: argparse.Namespace) -> int:
     given = (read_card_file(arguments.file) if arguments.file else {}) | read_flags(vars(arguments))
     draft = draft_cards(route, renew(home, route, given) if arguments.renew else given, now_ms())
     note("\n".join([*draft.notes, *(card_text(card, "draft") for card in draft.cards)]))
-    if not _confirmed(arguments, "Sign this?"):
+    if not confirmed("Sign this?", arguments.yes):
         return 1
     _report(arguments, sign_cards(home, draft.cards), "signed")
     return 0
-
-
-def _confirmed(arguments: argparse.Namespace, question: str) -> bool:
-    if arguments.yes:
-        return True
-    if sys.stdin is None or not sys.stdin.isatty():
-        raise UsageError("Nothing was changed, as there is no terminal to ask on. To go ahead, add --yes.")
-    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
-    if sys.stdin.readline().strip().lower() in ("y", "yes"):
-        return True
-    note("Nothing was changed.")
-    return False
 
 
 def _report(arguments: argparse.Namespace, cards: Sequence[Card], verb: str) -> None:
@@ -156,7 +146,7 @@ def _export(arguments: argparse.Namespace) -> int:
             say("\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items()))
         note(f"With no home folder, also set ORCHESTRATOR_RECORD, and the secret {keys.HMAC_VARIABLE}.")
     elif not arguments.public_key:
-        sys.stdout.buffer.write(encode_rates(cards, indent=not as_json) + (b"\n" if as_json else b""))
+        say_json(orjson.Fragment(encode_rates(cards, indent=not as_json).rstrip()))
     elif as_json:
         say_json({"public_key": public_key})
     else:
@@ -172,7 +162,7 @@ def _rotate(arguments: argparse.Namespace) -> int:
             f"{variable} is set, so runs here would not use a new key in the home folder. Unset it to rotate that key."
         )
     question = "Replace the HMAC key?" if is_hmac else "Replace the signing key, and sign every verified card again?"
-    if not _confirmed(arguments, question):
+    if not confirmed(question, arguments.yes):
         return 1
     if is_hmac:
         keys.rotate_hmac_key(home)

@@ -9,11 +9,12 @@ from actors.budget.accounts import Statement
 from actors.errors import UsageError
 from actors.money import format_usd, to_usd
 from actors.usage import NO_USAGE, Usage
-from orchestrator.cli.confirming import confirmed
-from orchestrator.cli.output import add_output_format, note, say, say_json
+from orchestrator.cli.confirming import add_yes, confirmed_async
+from orchestrator.cli.ids import ACCOUNT_HELP, find_account
+from orchestrator.cli.output import add_output_format, note, say, say_json, table
 from orchestrator.cli.running import run_with_orchestrator
 from orchestrator.orchestrator import Orchestrator
-from orchestrator.result import Ceiling
+from orchestrator.result import Ceiling, cost_fields
 from orchestrator.upkeep import reconciling
 from orchestrator.upkeep.reconciling import LostRequest
 
@@ -29,11 +30,11 @@ _COUNTS = {
 
 def configure_reconcile(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("id", metavar="ID", help="any session of the tree, or allowance:KEY")
+    add("id", metavar="ID", help=ACCOUNT_HELP)
     add("--request", action="append", metavar="R", help="only this one, by our id or the provider's (repeatable)")
     add("--write-off", action="store_true", help="count each at its bound; ceilings reopen, the cost stays unknown")
     add("--not-billed", action="store_true", help="attest that the provider billed nothing")
-    add("--yes", "-y", action="store_true", help="don't ask")
+    add_yes(parser)
     add_output_format(parser)
     usage = parser.add_argument_group("attest one request's usage, as the provider's console shows it")
     for name, meaning in _COUNTS.items():
@@ -63,7 +64,7 @@ async def _reconcile(arguments: argparse.Namespace, orch: Orchestrator) -> int:
     signs = bool(arguments.write_off or arguments.not_billed or given)
     if not signs and (arguments.request or arguments.yes):
         raise UsageError("Say what to sign: --write-off, --not-billed, or --input-tokens and --output-tokens.")
-    tree, account = await orch._find_account(arguments.id)
+    tree, account = await orch._find_account(await find_account(orch, arguments.id, whole=arguments.yes))
     lost, done = await orch.lost(account), []
     if signs:
         usage = reconciling.attested_usage(arguments.write_off, given, arguments.not_billed)
@@ -72,7 +73,7 @@ async def _reconcile(arguments: argparse.Namespace, orch: Orchestrator) -> int:
             question = _question(orch, chosen, usage)
             if not arguments.yes:
                 note(_table(chosen))
-            if not await confirmed(question, arguments.yes):
+            if not await confirmed_async(question, arguments.yes):
                 return 1
             done = await reconciling.reconcile(engine, tree, chosen, usage)
             lost = await orch.lost(account)
@@ -97,15 +98,7 @@ def _question(orch: Orchestrator, chosen: Sequence[LostRequest], usage: Usage | 
 
 
 def _standing(statement: Statement) -> dict[str, object]:
-    cost = statement.cost
-    return {
-        "cost_usd": cost.usd,
-        "cost_status": cost.status,
-        "cost_reason": cost.reason,
-        "known_usd": cost.known_usd,
-        "upper_bound_usd": cost.upper_bound_usd,
-        "ceilings": [Ceiling.of(state) for state in statement.ceilings],
-    }
+    return cost_fields(statement.cost) | {"ceilings": [Ceiling.of(state) for state in statement.ceilings]}
 
 
 def _say(account: str, done: Sequence[LostRequest] | None, lost: Sequence[LostRequest], statement: Statement) -> None:
@@ -143,8 +136,7 @@ def _table(requests: Sequence[LostRequest]) -> str:
         )
         for lost in requests
     ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return table(rows)
 
 
 def _counted(requests: Sequence[LostRequest]) -> str:

@@ -7,18 +7,19 @@ from pathlib import Path
 
 from actors.errors import UsageError
 from actors.money import to_usd
+from orchestrator.cli.ids import ACCOUNT_HELP, find_account
 from orchestrator.cli.output import add_output_format, note, one_line, say, say_json
-from orchestrator.cli.running import EXIT_CODES, cost_fields, find_id, run_with_orchestrator
+from orchestrator.cli.running import EXIT_CODES, run_with_orchestrator
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.report import wording
 from orchestrator.report.figures import NOTHING, Report, Share
-from orchestrator.running.stops import ALLOWANCE_PREFIX
+from orchestrator.result import cost_fields
 
 _MAX_LINES = 20
 
 
 def configure_report(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("id", metavar="ID", help="a session's id, or its first digits; or allowance:KEY")
+    parser.add_argument("id", metavar="ID", help=ACCOUNT_HELP)
     parser.add_argument("--html", metavar="FILE", help="also write the report as one self-contained page")
     add_output_format(parser)
     parser.set_defaults(handler=_report)
@@ -26,8 +27,7 @@ def configure_report(parser: argparse.ArgumentParser) -> None:
 
 def _report(arguments: argparse.Namespace) -> int:
     async def report(orch: Orchestrator) -> int:
-        given = arguments.id.strip()
-        found = await orch.report(given if given.lower().startswith(ALLOWANCE_PREFIX) else await find_id(orch, given))
+        found = await orch.report(await find_account(orch, arguments.id))
         if arguments.html is not None:
             _write(arguments.html, found.html())
         if arguments.output_format == "json":

@@ -17,15 +17,14 @@ from orchestrator.cli.arguments import (
     read_prompt,
     recipe_from,
 )
+from orchestrator.cli.ids import SESSION_HELP, find_session
 from orchestrator.cli.output import add_output_format, note, say_json
-from orchestrator.cli.running import exit_code, find_id, print_result, run_with_orchestrator, settled
+from orchestrator.cli.running import exit_code, print_result, run_with_orchestrator, settled
 from orchestrator.cli.watching import Narrator, watched
 from orchestrator.events import Event, Finished
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.prompts import make_prompt
 from orchestrator.session import Session
-
-ID_HELP = "a session's id, or a unique beginning of it"
 
 
 def configure_run(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +36,7 @@ def configure_run(parser: argparse.ArgumentParser) -> None:
 
 
 def configure_resume(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("id", metavar="ID", help=ID_HELP)
+    parser.add_argument("id", metavar="ID", help=SESSION_HELP)
     add_prompt_argument(parser, "with none, a cut turn goes on, or the last answer is given again; - reads stdin")
     add_ceiling_argument(parser, help="tighten the recorded ceiling; it can't be raised")
     _add_common(parser)
@@ -55,10 +54,10 @@ def _run(arguments: argparse.Namespace) -> int:
     # Before stdin is read, so that a wrong flag doesn't wait for it.
     fresh = recipe_from(arguments).build() if arguments.history is None else None
     prompt = read_prompt(arguments) if fresh else read_optional_prompt(arguments)
-    images = _read_images(prompt, arguments.image)
+    images = read_images(prompt, arguments.image)
 
     async def run(orch: Orchestrator) -> int:
-        history = None if fresh else await find_id(orch, arguments.history)
+        history = None if fresh else await find_session(orch, arguments.history)
         agent = fresh or recipe_from(arguments, await orch.recipe(history or "")).build()
         await check_ready(orch, agent)
         session = await orch.start(agent, max_usd=arguments.max_usd, history=history)
@@ -69,10 +68,10 @@ def _run(arguments: argparse.Namespace) -> int:
 
 def _resume(arguments: argparse.Namespace) -> int:
     prompt = read_optional_prompt(arguments)
-    images = _read_images(prompt, arguments.image)
+    images = read_images(prompt, arguments.image)
 
     async def resume(orch: Orchestrator) -> int:
-        session_id = await find_id(orch, arguments.id)
+        session_id = await find_session(orch, arguments.id)
         with concerning(session_id):
             agent = recipe_from(arguments, await orch.recipe(session_id)).build()
         await check_ready(orch, agent)
@@ -102,7 +101,7 @@ def concerning(session_id: str) -> Iterator[None]:
         raise
 
 
-def _read_images(prompt: str | None, paths: list[str]) -> list[bytes]:
+def read_images(prompt: str | None, paths: list[str]) -> list[bytes]:
     if prompt is None and paths:
         raise UsageError("--image goes with a prompt. Give one.")
     images = make_prompt(prompt, paths, None, "operator").images if prompt else ()

@@ -1,25 +1,25 @@
 """Running a command inside an orchestrator: signals, the wait for usage, and the result that it ends with."""
 
-import re
 import signal
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from dataclasses import replace
 from decimal import Decimal
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from actors.cost import Cost
-from actors.errors import UsageError
-from orchestrator.cli.output import note, say, say_json
+from orchestrator.alongside import alongside
+from orchestrator.cli.output import impatient_after, note, say, say_json
 from orchestrator.cli.tracing import tracing_from_environment
+from orchestrator.jobs.job import Job
 from orchestrator.orchestrator import Orchestrator
-from orchestrator.record import sessions
-from orchestrator.result import Ceiling, Outcome, Result
+from orchestrator.result import Ceiling, Outcome, Result, result_under
 from orchestrator.serialise import to_json
 from orchestrator.session import Session
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.trace import TracerProvider
 
 EXIT_CODES: dict[Outcome, int] = {
     "completed": 0,
@@ -31,41 +31,39 @@ EXIT_CODES: dict[Outcome, int] = {
 }
 DRAIN_SECONDS = 30
 _LAST_WORD_SECONDS = 1
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-def run_with_orchestrator(command: Callable[[Orchestrator], Awaitable[int]], **options: Any) -> int:
-    """The command's exit code. `options` go to `Orchestrator`.
+def run_with_orchestrator(command: Callable[[Orchestrator], Awaitable[int]]) -> int:
+    """The command's exit code.
 
     Ctrl-C and SIGTERM end its runs as `cancelled` and wait for the usage of what is in flight; a second signal ends
     that wait. A command that still hasn't returned is then cancelled, and this raises `KeyboardInterrupt`.
     """
     with tracing_from_environment() as tracing:
-        outcome = anyio.run(_run, command, {"drain_seconds": DRAIN_SECONDS, "tracer_provider": tracing} | options)
-    if isinstance(outcome, BaseException):
-        raise outcome
-    return outcome
+        code = anyio.run(_run, command, tracing)
+    if code is None:
+        raise KeyboardInterrupt
+    return code
 
 
-async def _run(command: Callable[[Orchestrator], Awaitable[int]], options: dict[str, Any]) -> int | BaseException:
-    outcome: int | BaseException = KeyboardInterrupt()
-    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-        async with Orchestrator(**options) as orch, anyio.create_task_group() as tasks:
-            working = anyio.CancelScope()
-            tasks.start_soon(_obey, signals, orch, options["drain_seconds"], working)
-            with working:
-                try:
-                    outcome = await command(orch)
-                except Exception as error:  # Raised as it is, not wrapped in a group.
-                    outcome = error
-            await orch.drain()
-            tasks.cancel_scope.cancel()
-    return outcome
+async def _run(command: Callable[[Orchestrator], Awaitable[int]], tracing: "TracerProvider | None") -> int | None:
+    code, working = None, anyio.CancelScope()
+    with anyio.open_signal_receiver(*_SIGNALS) as signals, impatient_after(_SIGNALS) as patience:
+        orch = Orchestrator(drain_seconds=DRAIN_SECONDS, tracer_provider=tracing)
+        async with orch, alongside(partial(_obey, signals, orch, working)):
+            try:
+                with working:
+                    code = await command(orch)
+            finally:
+                await orch.drain()
+    return EXIT_CODES["cancelled"] if patience.ran_out else code
 
 
-async def _obey(signals: AsyncIterator[int], orch: Orchestrator, seconds: float, working: anyio.CancelScope) -> None:
+async def _obey(signals: AsyncIterator[int], orch: Orchestrator, working: anyio.CancelScope) -> None:
     async def say_waiting() -> None:
         await anyio.sleep(0.1)
-        note(f"Stopping. Waiting up to {seconds:g} s for the usage of requests in flight; Ctrl-C again stops waiting.")
+        note(f"Stopping. Waiting up to {DRAIN_SECONDS} s for the usage of requests in flight; Ctrl-C again gives up.")
 
     async def stop(wait_seconds: float) -> None:
         async with anyio.create_task_group() as slow:
@@ -80,19 +78,9 @@ async def _obey(signals: AsyncIterator[int], orch: Orchestrator, seconds: float,
     if sys.stderr.isatty():
         note("")  # Ends the line that has the terminal's ^C.
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(stop, seconds)
+        tasks.start_soon(stop, DRAIN_SECONDS)
         await anext(signals)
         await stop(0)
-
-
-async def find_id(orch: Orchestrator, given: str) -> str:
-    """The id of the one session that `given` is, or begins. The `s_` may be left out."""
-    if not (digits := re.fullmatch(r"(?:s_)?([0-9a-f]{1,64})", given.strip().lower())):
-        return (await orch._find(given)).id
-    found = await orch._engine.adapters.record.read(partial(sessions.ids_beginning, digits=digits[1], limit=3))
-    if len(found) > 1 and found[0] != f"s_{digits[1]}":
-        raise UsageError(f"{given} begins several sessions' ids, such as {' and '.join(found[:2])}. Give more of it.")
-    return (await orch._find(found[0] if found else given)).id
 
 
 async def settled(orch: Orchestrator, results: Sequence[Result[Any]]) -> list[Result[Any]]:
@@ -106,10 +94,7 @@ async def settled(orch: Orchestrator, results: Sequence[Result[Any]]) -> list[Re
         await orch.drain()
         tree = (await orch._find(results[0].session_id)).tree
         statements = await engine.statements([(tree, result.session_id) for result in results])
-    return [
-        replace(result, usage=statement.usage, **cost_fields(statement.cost))
-        for result, statement in zip(results, statements, strict=True)
-    ]
+    return [result_under(result, statement) for result, statement in zip(results, statements, strict=True)]
 
 
 async def shared_ceiling(session: Session[Any, Any], child_id: str) -> Ceiling | None:
@@ -117,17 +102,6 @@ async def shared_ceiling(session: Session[Any, Any], child_id: str) -> Ceiling |
     statement = await session._seat.engine.statement(session._seat.row.tree, child_id)
     shared = [Ceiling.of(state) for state in statement.ceilings if state.account != child_id]
     return min(shared, key=lambda ceiling: (not ceiling.closed, ceiling.left_usd), default=None)
-
-
-def cost_fields(cost: Cost) -> dict[str, Any]:
-    """A cost under the names that a result gives it."""
-    return {
-        "cost_usd": cost.usd,
-        "cost_status": cost.status,
-        "cost_reason": cost.reason,
-        "known_usd": cost.known_usd,
-        "upper_bound_usd": cost.upper_bound_usd,
-    }
 
 
 def exit_code(result: Result[Any]) -> int:
@@ -163,7 +137,7 @@ def cost_line(result: Result[Any]) -> str:
     return f"cost {cost_of(result)}{ceiling} · {tokens} · session {result.session_id}"
 
 
-def cost_of(result: Result[Any]) -> str:
+def cost_of(result: Result[Any] | Job) -> str:
     if result.cost_usd is not None:
         return f"${result.cost_usd}"
     bounds: list[tuple[str, Decimal | None]] = [("at least", result.known_usd), ("at most", result.upper_bound_usd)]

@@ -1,24 +1,31 @@
 """`orchestrator sessions` and `orchestrator replay`: what the record holds, and what it cost."""
 
 import argparse
+from dataclasses import replace
 
 from orchestrator.agent import check_count
-from orchestrator.cli.output import add_output_format, note, one_line, say, say_json
-from orchestrator.cli.run import ID_HELP
-from orchestrator.cli.running import EXIT_CODES, cost_fields, find_id, run_with_orchestrator
+from orchestrator.cli.ids import ACCOUNT_HELP, find_account, find_session
+from orchestrator.cli.output import add_output_format, note, one_line, say, say_json, table
+from orchestrator.cli.running import EXIT_CODES, run_with_orchestrator
+from orchestrator.jobs import rows
+from orchestrator.jobs.standing import describe
 from orchestrator.orchestrator import Orchestrator
+from orchestrator.report.wording import UNVERIFIED_ADVICE
+from orchestrator.result import cost_fields
 from orchestrator.upkeep.listing import SessionInfo
 
 
 def configure_sessions(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--parent", metavar="ID", help="list this session's children, oldest first")
+    parser.add_argument(
+        "--parent", metavar="ID", help="list this session's children, or this job's items, oldest first"
+    )
     parser.add_argument("--limit", type=int, metavar="N", help="default: 50 as text, and all as JSON")
     add_output_format(parser)
     parser.set_defaults(handler=_sessions)
 
 
 def configure_replay(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("id", metavar="ID", help=ID_HELP)
+    parser.add_argument("id", metavar="ID", help=ACCOUNT_HELP)
     parser.add_argument("--no-trust", action="store_true", help="check no seal, as a reader with no key would")
     add_output_format(parser)
     parser.set_defaults(handler=_replay)
@@ -30,11 +37,11 @@ def _sessions(arguments: argparse.Namespace) -> int:
     limit = arguments.limit or (None if as_json else 50)
 
     async def sessions(orch: Orchestrator) -> int:
-        parent = None if arguments.parent is None else await find_id(orch, arguments.parent)
+        parent = None if arguments.parent is None else await find_session(orch, arguments.parent, or_job=True)
         found = await orch.sessions(parent=parent, limit=limit and limit + 1)
-        listed = found[:limit]
+        listed = await _with_jobs(orch, found[:limit])
         if as_json:
-            say_json({"sessions": [_as_json(session) for session in listed]})
+            say_json({"sessions": [_as_json(*each) for each in listed]})
         elif listed:
             _print_table(listed)
         else:
@@ -46,24 +53,36 @@ def _sessions(arguments: argparse.Namespace) -> int:
     return run_with_orchestrator(sessions)
 
 
-def _as_json(session: SessionInfo) -> dict[str, object]:
+async def _with_jobs(orch: Orchestrator, listed: list[SessionInfo]) -> list[tuple[SessionInfo, str | None]]:
+    """Each with its job's id. A job's session never runs, so it is shown in the job's state."""
+    found = await orch._engine.adapters.record.read(lambda sql: [rows.of_session(sql, each.id) for each in listed])
+    jobs = {job.session_id: job for job in await describe(orch._engine, [row.id for row in found if row])}
+    return [
+        (each if each.state == "erased" else replace(each, state=job.state, reason=job.reason), job.job_id)
+        if (job := jobs.get(each.id))
+        else (each, None)
+        for each in listed
+    ]
+
+
+def _as_json(session: SessionInfo, job_id: str | None) -> dict[str, object]:
     names = ("parent_id", "key", "created_at", "agent", "title", "state", "reason")
-    return {"session_id": session.id} | {name: getattr(session, name) for name in names} | cost_fields(session.cost)
+    facts = {name: getattr(session, name) for name in names}
+    return {"session_id": session.id, "job_id": job_id, **facts, **cost_fields(session.cost)}
 
 
-def _print_table(sessions: list[SessionInfo]) -> None:
-    rows = [("SESSION", "STARTED (UTC)", "STATE", "COST", "AGENT", "PROMPT")]
-    for each in sessions:
+def _print_table(sessions: list[tuple[SessionInfo, str | None]]) -> None:
+    lines = [("SESSION", "STARTED (UTC)", "STATE", "COST", "AGENT", "PROMPT")]
+    for each, job_id in sessions:
         cost = "unknown" if each.cost.usd is None else f"${each.cost.usd}"
-        started = f"{each.created_at:%Y-%m-%d %H:%M}"
-        rows.append((each.id, started, each.state, cost, one_line(each.agent, 32), one_line(each.title, 40)))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    say("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+        started, title = f"{each.created_at:%Y-%m-%d %H:%M}", f"(job {job_id})" if job_id else each.title
+        lines.append((each.id, started, each.state, cost, one_line(each.agent, 32), one_line(title, 40)))
+    say(table(lines))
 
 
 def _replay(arguments: argparse.Namespace) -> int:
     async def replay(orch: Orchestrator) -> int:
-        replayed = await orch.replay(await find_id(orch, arguments.id), trust=not arguments.no_trust)
+        replayed = await orch.replay(await find_account(orch, arguments.id), trust=not arguments.no_trust)
         usage, problem = replayed.usage, replayed.problem
         if arguments.output_format == "json":
             facts = {"session_id": replayed.session_id, "entries": replayed.entries, "verified": problem is None}
@@ -76,7 +95,7 @@ def _replay(arguments: argparse.Namespace) -> int:
                 say(f"tokens   {usage.input_tokens:,} input, {cache}, {usage.output_tokens:,} output")
             say(f"cost     {'unknown (unverified_record)' if problem else replayed.cost}")
             if problem and not arguments.no_trust:
-                note("Check that the HMAC key is the one that wrote the record, or restore the record from a copy.")
+                note(UNVERIFIED_ADVICE)
         return 0 if replayed.cost.status == "known" else EXIT_CODES["cost_unknown"]
 
     return run_with_orchestrator(replay)

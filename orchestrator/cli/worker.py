@@ -4,12 +4,14 @@ import argparse
 import os
 import signal
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Any
 
 import anyio
 
 from actors.errors import UsageError
 from orchestrator.agent import Agent
+from orchestrator.alongside import alongside
 from orchestrator.cli.output import note
 from orchestrator.cli.running import DRAIN_SECONDS
 from orchestrator.cli.tracing import tracing_from_environment
@@ -44,38 +46,29 @@ def configure_worker(parser: argparse.ArgumentParser) -> None:
 def _work(arguments: argparse.Namespace) -> int:
     with tracing_from_environment() as tracing:
         orch = Orchestrator(drain_seconds=arguments.drain_seconds, tracer_provider=tracing)
-        outcome = anyio.run(_run, orch, arguments, dict(map(_named_agent, arguments.agent)))
-    if isinstance(outcome, Exception):
-        raise outcome
+        troubles = anyio.run(_run, orch, arguments, dict(map(_named_agent, arguments.agent)))
     if not arguments.exit_when_idle:
         return 0
-    for job_id, trouble in outcome.items():
+    for job_id, trouble in troubles.items():
         note(f"error: {job_id}: {trouble}")
-    return 1 if outcome else 0
+    return 1 if troubles else 0
 
 
-async def _run(
-    orch: Orchestrator, arguments: argparse.Namespace, agents: dict[str, Agent[Any, Any]]
-) -> dict[str, str] | Exception:
-    outcome: dict[str, str] | Exception
+async def _run(orch: Orchestrator, arguments: argparse.Namespace, agents: dict[str, Agent[Any, Any]]) -> dict[str, str]:
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-        async with orch, anyio.create_task_group() as tasks:
-            tasks.start_soon(_drain_on_signal, signals, orch, arguments.drain_seconds)
+        async with orch, alongside(partial(_drain_on_signal, signals, orch, arguments.drain_seconds)):
             note(f"Working on the jobs in {orch._engine.adapters.record.location}.")
             try:
-                outcome = await orch.jobs.work(
+                troubles = await orch.jobs.work(
                     agents=agents,
                     concurrency=arguments.concurrency,
                     until_idle=arguments.exit_when_idle,
                     temporal=arguments.temporal,
                     task_queue=arguments.task_queue,
                 )
-                outcome = {} if orch._engine.draining.is_set() else outcome
-            except Exception as error:  # Raised as it is, not wrapped in a group.
-                outcome = error
-            await orch.drain()
-            tasks.cancel_scope.cancel()
-    return outcome
+                return {} if orch._engine.draining.is_set() else troubles
+            finally:
+                await orch.drain()
 
 
 async def _drain_on_signal(signals: AsyncIterator[int], orch: Orchestrator, seconds: float) -> None:

@@ -26,8 +26,9 @@ from orchestrator.running.seat import Seat
 from orchestrator.session import Session
 
 MAX_SETBACKS = 3
+MAX_REFUSALS_IN_A_ROW = 20
 # These say nothing about the item: every other one would fail in the same way.
-_FAULTS_OF_THE_WORKER = ("authentication", "connection_failed")
+_FAULTS_OF_THE_WORKER = ("authentication", "no_credit", "connection_failed")
 
 decode_result: Decoder[Result[Any]] = Decoder(Result[Any], "an item's result")
 
@@ -36,13 +37,17 @@ class Trouble(Exception):
     """This worker can't run the job as things stand. The item is not at fault."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Assignment:
-    """What a worker needs to run any item of one job. `seat` is that of the job's session."""
+    """What a worker needs to run any item of one job. `seat` is that of the job's session.
+
+    `refusals` counts the items that the provider has refused since it last answered one.
+    """
 
     spec: Spec
     agent: Agent[Any, Any]
     seat: Seat
+    refusals: int = 0
 
 
 async def run_item(
@@ -61,7 +66,7 @@ async def run_item(
             in_outage = True
             on_retry(event)
         elif isinstance(event, Replied):
-            in_outage = False
+            in_outage, work.refusals = False, 0
 
     # An item that an earlier job began has its prompt in the history that it goes on from.
     prompt = None if begun else claim.prompt
@@ -69,6 +74,11 @@ async def run_item(
     result = await session.run(prompt, deps=deps, images=images, trust=work.spec.trust, once=True, on_event=hear)
     if result.outcome == "failed" and result.reason in _FAULTS_OF_THE_WORKER:
         raise Trouble(result.message)
+    if result.outcome == "failed" and result.reason == "provider_error" and not in_outage:
+        work.refusals += 1
+        # An item is spared only once, so that a job of nothing but bad items still ends.
+        if work.refusals > MAX_REFUSALS_IN_A_ROW and not claim.setbacks:
+            raise Trouble(f"The provider refused over {MAX_REFUSALS_IN_A_ROW} items in a row. {result.message}")
     retry = work.agent.retry
     if result.outcome == "failed" and in_outage and (retry is agents.PATIENT or retry is agents.FALLING_BACK):
         if retry is agents.FALLING_BACK and result.cost_reason != "billing_evidence_missing":

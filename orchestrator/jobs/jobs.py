@@ -21,7 +21,7 @@ from orchestrator.jobs.rows import JobRow
 from orchestrator.jobs.runner import POLL_SECONDS, DepsFor, Runner
 from orchestrator.jobs.spec import Spec, read_spec
 from orchestrator.jobs.spool import Items, Spool
-from orchestrator.jobs.standing import describe
+from orchestrator.jobs.standing import describe, with_current_costs
 from orchestrator.jobs.worker import Worker
 from orchestrator.prompts import ImageArg, check_prompt, make_prompt
 from orchestrator.recipe import Recipe, recipe_of
@@ -117,8 +117,12 @@ class Jobs:
         read = self._orch._engine.adapters.record.read
         next_page = partial(rows.page, job_id=job.id, limit=_PAGE_ITEMS, columns="key, state, result")
         while page := await read(partial(next_page, after=max(0, min(after, 2**30)))):
-            for position, key, state, result in page:
-                yield Item(position, key, state, decode_result(as_bytes(result)) if result else None)
+            items = [
+                Item(position, key, state, decode_result(as_bytes(result)) if result else None)
+                for position, key, state, result in page
+            ]
+            for item in await with_current_costs(self._orch._engine, job, items):
+                yield item
             after = page[-1][0]
 
     async def watch(self, job_id: str, *, owner: str | None = None) -> AsyncIterator[Job]:

@@ -27,18 +27,25 @@ class _Number:
 
 
 def read_lines(
-    file: io.BufferedReader, name: str, template: str | None, key_field: str | None
+    file: io.BufferedReader, name: str, template: str | None, key_field: str | None, *, may_be_whole: bool = False
 ) -> Iterator[tuple[str, str]]:
-    """Each line's key and prompt. `name` is what messages call the file."""
+    """Each line's key and prompt. `name` is what messages call the file.
+
+    If lines `may_be_whole`, and the first object has no prompt field, each line is its own prompt.
+    """
     lines = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors="surrogateescape")
     numbers: dict[str, int] = {}
     unkeyed: Counter[str] = Counter()
-    number = 0
+    number, are_whole = 0, None if may_be_whole and template is None else False
     try:
         for number, line in enumerate(iter(lambda: lines.readline(MAX_PROMPT_CHARACTERS + 1), ""), 1):
             if (value := _parse(line)) is None:
                 continue
-            prompt = _prompt(value, template)
+            if are_whole is None and isinstance(value, dict):
+                are_whole = not _has_prompt(value)
+            if are_whole and isinstance(value, dict) and _has_prompt(value):
+                raise UsageError("It has a prompt field, and the lines before it have none. Give one to all or none.")
+            prompt = _text(value) if are_whole else _prompt(value, template)
             check_prompt(prompt)
             key = _key(value, key_field) if key_field else digest_key(_text(value), unkeyed)
             if numbers.setdefault(key, number) != number:
@@ -90,9 +97,14 @@ def _fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
+def _has_prompt(value: dict[str, Any]) -> bool:
+    return any(field.strip().casefold() == "prompt" for field in value)
+
+
 def _prompt(value: dict[str, Any] | str, template: str | None) -> str:
     if template is None:
-        prompt = value if isinstance(value, str) else _field(value, "prompt", "Add it, or give a PROMPT for all lines.")
+        advice = 'Add it, or give one PROMPT for all lines, as in: jobs submit "Answer this ticket." --each FILE.'
+        prompt = value if isinstance(value, str) else _field(value, "prompt", advice)
         if not isinstance(prompt, str) or not prompt.strip():
             raise UsageError("Its prompt is empty, or is not a string. Write one, or remove the line.")
         return prompt

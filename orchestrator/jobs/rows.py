@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import get_args
 
-from actors.errors import UsageError
 from orchestrator import approvals
 from orchestrator.errors import NotFound
 from orchestrator.jobs.job import ItemState
@@ -54,13 +53,16 @@ def find(sql: Sql, job_id: str, owner: str | None = None) -> JobRow:
     return job
 
 
-def id_beginning(sql: Sql, start: str) -> str:
-    """The id of the one job that `start` is, or begins. With none, `start` itself."""
-    statement = "SELECT id FROM jobs WHERE id >= ? AND id < ? ORDER BY id LIMIT 2"
-    found: list[str] = [job_id for (job_id,) in sql.query(statement, (start, f"{start}g"))]
-    if len(found) > 1 and found[0] != start:
-        raise UsageError(f"{start} begins several jobs' ids, such as {' and '.join(found)}. Give more of it.")
-    return found[0] if found else start
+def of_session(sql: Sql, session_id: str) -> JobRow | None:
+    """The job whose items are this session's children."""
+    rows = session_id.isprintable() and sql.query(f"SELECT {COLUMNS} FROM jobs WHERE session = ?", (session_id,))
+    return JobRow(*rows[0]) if rows else None
+
+
+def ids_beginning(sql: Sql, digits: str, limit: int) -> list[str]:
+    """`digits` are the hexadecimal ones after `j_`."""
+    rows = sql.query("SELECT id FROM jobs WHERE id LIKE ? ORDER BY id LIMIT ?", (f"j_{digits}%", limit))
+    return [job_id for (job_id,) in rows]
 
 
 def lock(sql: Sql, job_id: str) -> None:

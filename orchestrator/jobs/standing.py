@@ -1,16 +1,17 @@
 """Where a job stands, worked out from its items and its ceilings. None of it is stored, so none of it goes stale."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 from actors.budget.accounts import UNVERIFIED, Statement
 from actors.budget.judge import Refused
 from actors.money import to_usd
 from orchestrator.jobs import rows
-from orchestrator.jobs.job import ItemState, Job, JobState
+from orchestrator.jobs.job import Item, ItemState, Job, JobState
 from orchestrator.jobs.rows import JobRow
 from orchestrator.record.sql import Sql, as_bytes
-from orchestrator.result import Stopped
+from orchestrator.result import Stopped, cost_fields, result_under
 from orchestrator.running import stops
 from orchestrator.running.engine import Engine
 
@@ -54,6 +55,18 @@ async def reopened_sessions(engine: Engine, job: JobRow) -> list[str]:
     return [session for session, statement in zip(parked, statements, strict=True) if not is_closed(statement)]
 
 
+async def with_current_costs(engine: Engine, job: JobRow, items: Sequence[Item]) -> list[Item]:
+    """A cost that was unknown as its item ended may have been reconciled since."""
+    unknown = [item.result.session_id for item in items if item.result and item.result.cost_status == "unknown"]
+    now = dict(zip(unknown, await engine.statements([(job.tree, session) for session in unknown]), strict=True))
+    return [
+        replace(item, result=result_under(item.result, now[item.result.session_id]))
+        if item.result and item.result.session_id in now
+        else item
+        for item in items
+    ]
+
+
 async def describe(engine: Engine, job_ids: Sequence[str]) -> list[Job]:
     def read(sql: Sql) -> list[tuple[JobRow, dict[ItemState, int]]]:
         return [(rows.find(sql, job_id), rows.counts(sql, job_id)) for job_id in job_ids]
@@ -69,7 +82,7 @@ async def describe(engine: Engine, job_ids: Sequence[str]) -> list[Job]:
 
 def _job(job: JobRow, counts: Mapping[ItemState, int], statement: Statement) -> Job:
     counts = {state: count for state, count in counts.items() if count}
-    stopped, cost = _at_rest(job, counts, statement), statement.cost
+    stopped = _at_rest(job, counts, statement)
     state: JobState = stopped.outcome if stopped else "running" if "running" in counts else "queued"
     trouble = as_bytes(job.trouble).decode(errors="replace") if job.trouble else None
     return Job(
@@ -88,11 +101,7 @@ def _job(job: JobRow, counts: Mapping[ItemState, int], statement: Statement) -> 
         usage=statement.usage,
         max_usd=to_usd(statement.ceilings[0].max_microusd) if statement.ceilings else None,
         stopped_by=stopped.stopped_by if stopped else None,
-        cost_usd=cost.usd,
-        cost_status=cost.status,
-        cost_reason=cost.reason,
-        known_usd=cost.known_usd,
-        upper_bound_usd=cost.upper_bound_usd,
+        **cost_fields(statement.cost),
     )
 
 
@@ -105,7 +114,9 @@ def _at_rest(job: JobRow, counts: Mapping[ItemState, int], statement: Statement)
         message = f"{_items(counts['cost_unknown'])} stopped under a closed ceiling. Run: orchestrator reconcile "
         return Stopped("cost_unknown", statement.cost.reason, message + job.session)
     if "awaiting_approval" in counts:
-        message = f"{_items(counts['awaiting_approval'])} stopped for approval. See: orchestrator approvals list"
+        message = (
+            f"{_items(counts['awaiting_approval'])} stopped for approval. See: orchestrator approvals list {job.id}"
+        )
         return Stopped("awaiting_approval", None, message)
     see = f"See why: orchestrator jobs results {job.id}"
     if job.cancelled or "cancelled" in counts:

@@ -20,11 +20,16 @@ _OVERFLOW = re.compile(
     re.IGNORECASE,
 )
 _BAD_KEY = re.compile(r"API_KEY_INVALID|API key (not valid|expired)")
+_NO_CREDIT = re.compile(
+    r"credit balance is too low|specified (workspace )?API usage limits|billing_(error|hard_limit_reached|not_active)"
+    r"|blocked_api_access"
+)
 _MASKED_KEY = re.compile(r"(?<![\w-])[\w-]+\*{3,}[\w-]*")
 # An error inside a stream has no status of its own, only one of these names.
 _STATUS_OF_NAME = {
     "authentication_error": 401,
     "invalid_api_key": 401,
+    "billing_error": 402,
     "permission_error": 403,
     "rate_limit_error": 429,
     "rate_limit_exceeded": 429,
@@ -37,6 +42,7 @@ _STATUS_OF_NAME = {
 }
 _NEXT_STEP: dict[FailureKind, str] = {
     "authentication": "Check the key and what it may access.",
+    "no_credit": "Add credit to the provider's account, or raise its spending limit.",
     "rate_limited": "Wait, run fewer agents at once, or check the account's quota.",
     "context_overflow": "Compact the session, shorten the prompt or lower max_output_tokens.",
 }
@@ -117,6 +123,8 @@ def _classify(error: Json, status: int, lead: str, next_step: str = "") -> Failu
         kind = "rate_limited"
     elif _OVERFLOW.search(evidence):
         kind = "context_overflow"
+    elif status == 402 or _NO_CREDIT.search(evidence):
+        kind = "no_credit"
     elif status in (401, 403) or _BAD_KEY.search(evidence):
         kind = "authentication"
     transient = kind != "context_overflow" and (status in (408, 409, 429) or status >= 500)

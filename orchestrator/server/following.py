@@ -9,6 +9,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from actors.errors import OrchestratorError
+from orchestrator.alongside import alongside
 from orchestrator.serialise import to_json
 from orchestrator.server.refusals import invalid
 from orchestrator.server.relay import Relay
@@ -33,18 +34,11 @@ async def until_disconnect(receive: Receive, work: Callable[[], Awaitable[None]]
     async def listen() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        tasks.cancel_scope.cancel()
+        connected.cancel()
 
-    failure: Exception | None = None
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(listen)
-        try:
+    with anyio.CancelScope() as connected:
+        async with alongside(listen):
             await work()
-        except Exception as error:  # Raised outside, so that it comes unwrapped.
-            failure = error
-        tasks.cancel_scope.cancel()
-    if failure:
-        raise failure
 
 
 async def wait_for_ending(relay: Relay, run: RunRow, receive: Receive) -> RunRow | None:

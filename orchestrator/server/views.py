@@ -12,7 +12,7 @@ from actors.usage import Usage
 from orchestrator.approvals import Approval
 from orchestrator.events import Event, Finished, ToolReturned
 from orchestrator.jobs.job import Item, Job, JobState
-from orchestrator.result import Ceiling, Outcome, Result
+from orchestrator.result import Ceiling, Outcome, Result, cost_fields
 from orchestrator.running.stops import ALLOWANCE_PREFIX
 from orchestrator.server.refusals import Problem
 
@@ -53,7 +53,7 @@ class CostView:
 
     @classmethod
     def of(cls, cost: Cost) -> Self:
-        return cls(cost.usd, cost.status, cost.reason, cost.known_usd, cost.upper_bound_usd)
+        return cls(**cost_fields(cost))
 
 
 @dataclass(frozen=True, slots=True)

@@ -96,7 +96,7 @@ def test_another_providers_model_does_not_inherit_the_endpoint(first):
         (["replay", "%"], "No session"),
         (["fork", "s_0", "One", ""], "Prompt 2 is empty"),
         (["fork", "s_0", "One", "--concurrency", "0"], "above zero"),
-        (["rnu"], "invalid choice"),
+        (["rnu"], "the nearest is run"),
     ],
 )
 def test_bad_input_names_its_cause_and_starts_nothing(simulate, monkeypatch, capsys, words, cause):

@@ -91,7 +91,22 @@ def test_lines_are_edited_and_kept_privately_for_the_next_chat(simulate):
     assert [request.prompt for request in provider.requests] == ["a secret", typed, "pasted\nlines", typed]
     history = find_home() / "chat_history"
     assert stat.S_IMODE(history.stat().st_mode) == 0o600
-    assert "secret" not in history.read_text()
+    assert history.read_text().split() == [session_id] * 2
+
+
+def test_a_new_chat_recalls_earlier_prompts_but_none_that_was_erased(simulate):
+    provider = simulate("Noted.")
+    for keys in ("kept", "private", "\x1b[A"):  # Up
+        with in_tmux("chat", *MODEL) as terminal:
+            terminal.enter(keys)
+            session_id = session_on(terminal.until("cost $"))
+            terminal.enter("\x04")
+            terminal.until("exit 0")
+        if keys == "private":
+            data("erase", session_id, "--yes")
+
+    assert [request.prompt for request in provider.requests] == ["kept", "private", "kept"]
+    assert not [file for file in find_home().rglob("*") if file.is_file() and b"private" in file.read_bytes()]
 
 
 def test_ctrl_c_cancels_the_turn_and_keeps_the_session_and_its_accounts(simulate):

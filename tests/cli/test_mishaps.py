@@ -154,6 +154,17 @@ def test_a_reader_that_leaves_stops_the_spending(simulate):
     assert data("replay", session)["cost_usd"] == provider.invoice_usd
 
 
+@pytest.mark.parametrize("output_format", ["text", "stream-json"])
+def test_a_signal_ends_a_command_whose_reader_has_stalled(simulate, output_format):
+    provider = simulate(Say("word " * 100_000, output_tokens=100))
+    with started("run", "Hi", *MODEL, "--max-usd", "1", "--output-format", output_format) as process:
+        while "word" not in process.stdout.read(100):
+            pass
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(20) == 130
+    assert data("sessions")["sessions"][0]["cost_usd"] == provider.invoice_usd
+
+
 def test_a_closed_or_endless_stdin_is_refused(simulate):
     provider = simulate("Unsent")
     assert "Nothing came" in command("run", *MODEL, code=2, preexec_fn=lambda: os.close(0)).stderr

@@ -53,6 +53,17 @@ def test_a_batch_prints_its_results_in_order_and_a_failed_item_gives_exit_code_1
     assert again.stdout.strip() == job_id and "2 finished and skipped, 1 to be tried again" in again.stderr
 
 
+def test_lines_with_no_prompt_go_whole_to_an_agent_that_has_instructions(simulate):
+    simulate(echo)
+    words, line = ("jobs", "submit", *MODEL, "--each", "-", "--name", "n"), '{"body": "It broke.", "id": 1}'
+    assert "one PROMPT for all lines" in command(*words, input=line, code=2).stderr
+    words += ("--instructions", "Triage.")
+    assert "line 2: It has a prompt" in command(*words, input=line + '\n{"prompt": "x"}', code=2).stderr
+    job_id = data(*words, input=line)["job_id"]
+    command("worker", "--exit-when-idle")
+    assert results(job_id)[0]["text"] == f"done: {line}"
+
+
 def test_a_file_that_has_moved_gets_no_second_ceiling_unasked(simulate):
     simulate(echo)
     job_id, old_name = submit_file(3, "--max-usd", "1"), os.path.abspath("tickets.jsonl")

@@ -112,16 +112,49 @@ async def test_a_tool_that_exits_ends_neither_the_worker_nor_the_item():
         assert [result.text for result in orch.provider.requests[1].tool_results] == ["SystemExit: 2"] * 2
 
 
-async def test_a_refused_key_fails_no_item():
-    refusals = [Reject(401)]
+@pytest.mark.parametrize(
+    ("refusal", "advice"),
+    [
+        (Reject(401), "Check the key"),
+        (Reject(402), "Add credit"),
+        (Reject(400, "Your credit balance is too low to access the Anthropic API."), "Add credit"),
+    ],
+)
+async def test_a_refused_key_or_an_empty_account_fails_no_item(refusal, advice):
+    refusals = [refusal]
     async with offline(lambda request: refusals[0] if refusals else "fine") as orch:
         job = await orch.jobs.submit(AGENT, items=tickets(50), concurrency=2)
-        assert "Check the key" in (await orch.jobs.work(until_idle=True))[job.job_id]
+        assert advice in (await orch.jobs.work(until_idle=True))[job.job_id]
         blocked = await orch.jobs.get(job.job_id)
-        assert blocked.counts == {"queued": 50} and "Check the key" in blocked.message
+        assert blocked.counts == {"queued": 50} and advice in blocked.message
         assert len(orch.provider.requests) <= 4
         refusals.clear()
         assert (await finish(orch, job)).counts == {"completed": 50}
+
+
+async def test_a_long_row_of_refusals_pauses_the_job_and_bad_items_still_fail_in_the_end():
+    async with offline(Reject(400, "This organization is on hold.")) as orch:
+        job = await orch.jobs.submit(AGENT, items=tickets(30), concurrency=1)
+        assert "on hold" in (await orch.jobs.work(until_idle=True))[job.job_id]
+        assert (await orch.jobs.get(job.job_id)).counts == {"failed": 20, "queued": 10}
+        assert (await finish(orch, job)).counts == {"failed": 30}
+
+
+async def test_refusals_among_answers_pause_nothing():
+    async with offline(lambda request: "fine" if request.prompt.endswith("0") else Reject(400)) as orch:
+        job = await orch.jobs.submit(AGENT, items=tickets(40), concurrency=1)
+        assert (await finish(orch, job)).counts == {"failed": 36, "completed": 4}
+
+
+async def test_an_items_cost_follows_a_reconciliation(quick_retries):
+    async with offline([Cut("par"), "whole"], write_off_lost=True) as orch:
+        job = await orch.jobs.submit(AGENT, "hi", max_usd=1)
+        await finish(orch, job)
+        assert (await items_of(orch, job))[0].result.cost_usd is None
+        [lost] = await orch.lost(job.session_id)
+        await orch.reconcile(job.session_id, request=lost.request_id, not_billed=True)
+        [item] = await items_of(orch, job)
+        assert 0 < item.result.cost_usd == (await orch.jobs.get(job.job_id)).cost_usd
 
 
 async def test_a_worker_without_the_agent_leaves_the_job_and_runs_the_others():

@@ -18,13 +18,13 @@ def billed(orch, model):
     return sum(each.microusd for each in orch.provider.requests if model.endswith(each.model))
 
 
-async def test_cost_by_model_and_by_agent_equals_the_invoice():
+async def test_cost_by_model_and_by_agent_equals_the_invoice(record):
     def script(request):
         if request.prompt == "Lead" and not request.tool_results:
             return Call("delegate", tasks=[{"prompt": "Part one"}, {"prompt": "Part two"}])
         return Say("Done.", output_tokens=1_000)
 
-    async with offline(script) as orch:
+    async with offline(script, record=record.location) as orch:
         session = await orch.start(Agent(SONNET, name="lead", tools=[delegate(model=HAIKU)]), max_usd=5)
         await session.run("Lead")
         await session.fan_out(["a", "b", "c"], agent=Agent("openai:gpt-5", name="checker"), max_usd=1)
@@ -54,8 +54,8 @@ async def test_reads_save_money_and_unread_writes_cost_it(usage, saved):
         assert (await orch.report(session.id)).total.cache_saved_usd == Decimal(saved)
 
 
-async def test_every_account_agrees_with_the_ledger_through_losses_and_write_offs():
-    async with offline(EVENTFUL) as orch:
+async def test_every_account_agrees_with_the_ledger_through_losses_and_write_offs(record):
+    async with offline(EVENTFUL, record=record.location) as orch:
         report = await orch.report((await eventful(orch)).id)
         for account in report.accounts:
             replayed = await orch.replay(account.id)

@@ -1,0 +1,82 @@
+"""Ids as people type them: cut short, without their prefix, or a job's where a session's is wanted."""
+
+import re
+from functools import partial
+
+from actors.errors import UsageError
+from orchestrator.jobs import rows
+from orchestrator.jobs.rows import JobRow
+from orchestrator.orchestrator import Orchestrator
+from orchestrator.record import sessions
+from orchestrator.record.sql import Sql
+from orchestrator.running.stops import ALLOWANCE_PREFIX
+
+SESSION_HELP = "a session's id, or a unique beginning of it"
+ACCOUNT_HELP = "a session's or a job's id, or a unique beginning of it; or allowance:KEY"
+
+_ID = re.compile(r"(?:([sj])_)?([0-9a-f]{1,64})")
+_KINDS = {"s": "sessions", "j": "jobs"}
+
+
+def is_job_id(given: str) -> bool:
+    return given.strip().lower().startswith("j_")
+
+
+async def find_session(orch: Orchestrator, given: str, *, or_job: bool = False) -> str:
+    """With `or_job`, a job stands for the session above its items. Without, that one is refused: it has no turns."""
+
+    def find(sql: Sql) -> str:
+        found = _completed(sql, given, "s")
+        job = rows.find(sql, found) if is_job_id(found) else rows.of_session(sql, found)
+        if job and not or_job:
+            raise UsageError(
+                f"{given.strip()} is a job, which workers run. To follow it: orchestrator jobs watch {job.id}. "
+                f"For its items' sessions: orchestrator sessions --parent {job.id}"
+            )
+        return job.session if job else sessions.find(sql, found).id
+
+    return await orch._engine.adapters.record.read(find)
+
+
+async def find_account(orch: Orchestrator, given: str, *, whole: bool = False) -> str:
+    """A session, a job's session or an allowance. `whole` is for a change that no one is asked to confirm."""
+    if given.lstrip().lower().startswith(ALLOWANCE_PREFIX):
+        return (await orch._find_account(given))[1]
+    found = await orch._engine.adapters.record.read(partial(_completed, given=given, usual_kind="s"))
+    if whole and given.strip().lower() not in (found, found[2:]):
+        raise UsageError(f"Nothing was changed: with --yes, give the whole id. {given.strip()} begins {found}.")
+    return await find_session(orch, found, or_job=True)
+
+
+async def find_job(orch: Orchestrator, given: str) -> str:
+    """A job's own session stands for the job."""
+
+    def find(sql: Sql) -> str:
+        found = _completed(sql, given, "j")
+        if not found.startswith("s_"):
+            return rows.find(sql, found).id
+        if job := rows.of_session(sql, found):
+            return job.id
+        above = job_above(sql, found)
+        advice = f"It is part of job {above.id}." if above else "List jobs with: orchestrator jobs list"
+        raise UsageError(f"{found} is a session, not a job. {advice}")
+
+    return await orch._engine.adapters.record.read(find)
+
+
+def job_above(sql: Sql, session_id: str) -> JobRow | None:
+    """The job that has this session as an item."""
+    parent = sessions.find(sql, session_id).parent
+    return rows.of_session(sql, parent) if parent else None
+
+
+def _completed(sql: Sql, given: str, usual_kind: str) -> str:
+    """The one id that `given` is or begins. With none, `given` itself."""
+    given = given.strip().lower()
+    if not (parts := _ID.fullmatch(given)):
+        return given
+    kind, digits = parts[1] or usual_kind, parts[2]
+    found = (sessions.ids_beginning if kind == "s" else rows.ids_beginning)(sql, digits, 2)
+    if len(found) > 1 and found[0] != f"{kind}_{digits}":
+        raise UsageError(f"{given} begins several {_KINDS[kind]}' ids, such as {' and '.join(found)}. Give more of it.")
+    return found[0] if found else given

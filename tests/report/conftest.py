@@ -1,0 +1,1 @@
+from tests.record.records import cluster, postgres, record  # noqa: F401
