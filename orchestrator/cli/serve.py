@@ -5,6 +5,7 @@ import ipaddress
 import os
 import socket
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -45,13 +46,14 @@ def _serve(arguments: argparse.Namespace) -> int:
     token, token_place = operator_token(find_home())
     os.environ.pop(TOKEN_VARIABLE, None)  # Before any agent's code is imported: no tool or child process inherits it.
     agents = _agents(arguments)
+    offer = partial(Offer, max_usd=arguments.max_usd, trust="operator", shared=True)  # There is only one caller.
 
     async def command(orch: Orchestrator) -> int:
         orch._engine.secrets.append(token)
         for agent in agents.values():
             check_cards(orch._engine.adapters, agent, has_ceiling=True)
         service = Service(
-            {name: Offer(agent, max_usd=arguments.max_usd, trust="operator") for name, agent in agents.items()},
+            {name: offer(agent) for name, agent in agents.items()},
             authenticate=bearer_tokens({token: Caller("operator", may_approve=True)}),
             orchestrator=orch,
             allowance=arguments.allowance,

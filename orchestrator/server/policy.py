@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Awaitable, Callable
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, asdict, dataclass, field
 from typing import Any
 
 from starlette.requests import Request
@@ -12,6 +12,8 @@ from actors.messages import TIERS, Tier
 from actors.money import Dollars, parse_usd
 from orchestrator.agent import Agent, check_count
 from orchestrator.allowance import Allowance
+from orchestrator.sources.memory import Memory
+from orchestrator.workspace import Workspace
 
 MAX_CALLER_CHARACTERS = 256
 
@@ -46,6 +48,7 @@ class Offer:
     """An agent that clients may pick, and the highest ceiling of one of its sessions.
 
     `agent` may be a function of the caller, to give each its own memory or workspace. `trust` is the tier of prompts.
+    `shared` lets all callers use one agent's memory and writable workspace.
     """
 
     agent: Agent[Any, Any] | Callable[[Caller], Agent[Any, Any]]
@@ -53,6 +56,7 @@ class Offer:
     max_usd: Dollars = "1.00"
     description: str = ""
     trust: Tier = "untrusted"
+    shared: bool = False
 
     def __post_init__(self) -> None:
         if not (isinstance(self.agent, Agent) or callable(self.agent)):
@@ -60,6 +64,11 @@ class Offer:
         if self.trust not in TIERS:
             raise UsageError(f"trust must be one of {', '.join(TIERS)}. Got {self.trust!r}.")
         parse_usd(self.max_usd)
+        if isinstance(self.agent, Agent) and not self.shared and _keeps_text(self.agent):
+            raise UsageError(
+                "This agent has a memory or a writable workspace, so one caller could read what another left there. "
+                "Offer a function from the caller to its own agent or, if that is meant, Offer(agent, shared=True)."
+            )
 
     @property
     def max_microusd(self) -> int:
@@ -69,21 +78,27 @@ class Offer:
         return self.agent if isinstance(self.agent, Agent) else self.agent(caller)
 
 
+def _keeps_text(agent: Agent[Any, Any]) -> bool:
+    is_writable = isinstance(agent.workspace, Workspace) and bool(agent.workspace.allow)
+    return is_writable or any(isinstance(source, Memory) for source in agent.sources)
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Limits:
-    """Runs and requests are counted in each process. A run keeps its newest `event_bytes`, for `event_seconds`."""
+    """All but jobs are counted in each process. A run keeps its newest `event_bytes`, for `event_seconds`."""
 
     body_bytes: int = 1024 * 1024
     runs_per_caller: int = 1_000
     requests_per_caller: int = 2_000
     jobs_per_caller: int = 1_000
+    daily_bytes_per_caller: int = 1024**3
     event_bytes: int = 2 * 1024 * 1024
     event_seconds: float = 600
     stall_seconds: float = 60
 
     def __post_init__(self) -> None:
-        for name in ("body_bytes", "runs_per_caller", "requests_per_caller", "jobs_per_caller", "event_bytes"):
-            check_count(name, getattr(self, name) or 0)
-        for name in ("event_seconds", "stall_seconds"):
-            if not isinstance(seconds := getattr(self, name), int | float) or not 0 < seconds < math.inf:
-                raise UsageError(f"{name} must be a number of seconds above zero. Got {seconds!r}.")
+        for name, value in asdict(self).items():
+            if not name.endswith("_seconds"):
+                check_count(name, value or 0)
+            elif not isinstance(value, int | float) or not 0 < value < math.inf:
+                raise UsageError(f"{name} must be a number of seconds above zero. Got {value!r}.")

@@ -27,6 +27,7 @@ from orchestrator.server.openapi import describe
 from orchestrator.server.operations import OPERATIONS, Operation
 from orchestrator.server.policy import Authenticate, Caller, Limits, Offer
 from orchestrator.server.purger import Purger
+from orchestrator.server.quota import Quota
 from orchestrator.server.refusals import RETRY_SOON, Failure, Refusal, refusal_for, shutting_down
 from orchestrator.server.relay import Relay
 from orchestrator.server.views import Health
@@ -79,6 +80,7 @@ class Service:
         self._relay: Relay | None = None
         self._has_started = False
         self._requests: Counter[str] = Counter()
+        self._quota = Quota(self._terms.limits.daily_bytes_per_caller)
         endpoints: dict[str, dict[str, ASGIApp]] = {
             "/health": {"GET": _public(self._health)},
             "/openapi.json": {"GET": _public(lambda request: describe(root_path(request)))},
@@ -157,7 +159,10 @@ class Service:
         if operation.takes is None:
             return await operation.handle(visit)
         if issubclass(operation.takes, Body):
-            return await operation.handle(visit, await read_body(visit.request, operation.takes, self._terms.limits))
+            body = await read_body(visit.request, operation.takes, self._terms.limits)
+            if operation.starts_work:
+                self._quota.charge(visit.caller.id, body)
+            return await operation.handle(visit, body)
         return await operation.handle(visit, read_query(visit.request, operation.takes))
 
     async def _identify(self, request: Request) -> Caller:

@@ -84,8 +84,8 @@ class Visit:
             raise Refusal(404, "unknown_agent", f"Name one of these agents: {', '.join(offers)}.")
         return name, offers[name]
 
-    async def owned(self, what: str = "session") -> Owned:
-        return await self.read(partial(ownership.find, caller=self.caller.id, session_id=self.id, what=what))
+    async def owned(self) -> Owned:
+        return await self.read(partial(ownership.find, caller=self.caller.id, session_id=self.id))
 
     async def resume(self, owned: Owned) -> tuple[Session[Any, Any], Offer]:
         """The session in the path, under what is on offer today."""

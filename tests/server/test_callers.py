@@ -7,11 +7,11 @@ import anyio
 import pytest
 from starlette.exceptions import HTTPException
 
-from orchestrator import Agent, ToolContext, delegate, tool
-from orchestrator.server import Caller, Limits, Offer, bearer_tokens
+from orchestrator import Agent, Memory, ToolContext, UsageError, Workspace, delegate, tool
+from orchestrator.server import Caller, Limits, Offer, Service, bearer_tokens
 from orchestrator.testing import Call, Say
 from tests import parts
-from tests.server.serving import AGENT, MODEL, text_of, workers
+from tests.server.serving import AGENT, MODEL, by_header, text_of, workers
 
 pytestmark = pytest.mark.anyio
 
@@ -189,6 +189,28 @@ async def test_unfinished_jobs_are_limited_and_can_be_cancelled(tmp_path):
         assert (await client.post(f"/jobs/{first['id']}/cancel"))["state"] == "cancelled"
         second = await client.post("/jobs", prompts=["Hello."])
         assert [job["id"] for job in (await client.get(f"/jobs?after={second['id']}"))["jobs"]] == [first["id"]]
+
+
+async def test_what_one_caller_stores_in_a_day_is_limited(tmp_path, monkeypatch):
+    monkeypatch.setattr("orchestrator.server.quota.now_ms", lambda: 1_000)
+    async with workers(tmp_path, "Hi.", limits=Limits(daily_bytes_per_caller=3_000)) as (_, ada):
+        session, full = await ada.session(), (429, "too_much_stored")
+        assert await ada.refusal("POST", f"{session}/runs", {"prompt": "x" * 2_000}) == full
+        assert await ada.refusal("POST", "/jobs", {"prompts": ["a", "b"]}) == full
+        await ada.post(f"{session}/forks")
+        assert (await ada.send("POST", "/sessions", {})).headers["Retry-After"] == "86399"
+        assert len((await ada.get("/sessions"))["sessions"]) == 1
+        await ada.calling_as("bob").session()
+        monkeypatch.setattr("orchestrator.server.quota.now_ms", lambda: 86_400_000)
+        await ada.session()
+
+
+def test_callers_share_a_memory_or_a_writable_workspace_only_on_request(tmp_path):
+    for agent in (Agent(MODEL, sources=[Memory()]), Agent(MODEL, workspace=Workspace(tmp_path, ["write"]))):
+        with pytest.raises(UsageError, match="shared=True"):
+            Service({"chat": agent}, authenticate=by_header)
+        assert Offer(agent, shared=True).agent is agent
+    assert not Offer(Agent(MODEL, workspace=tmp_path)).shared
 
 
 async def test_each_caller_may_have_an_agent_of_its_own_and_prompts_are_untrusted(tmp_path):

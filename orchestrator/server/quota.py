@@ -1,0 +1,29 @@
+"""How much each caller has had stored today. A ceiling doesn't bound that: a session or a refused run costs nothing."""
+
+from collections import Counter
+
+from orchestrator.running.engine import now_ms
+from orchestrator.server.bodies import Body, NewJob, NewRun
+from orchestrator.server.refusals import Refusal
+
+# About what the rows of a session, a run or an item take, beside its prompt.
+ROW_BYTES = 1024
+_DAY_SECONDS = 86_400
+
+
+class Quota:
+    def __init__(self, daily_bytes: int) -> None:
+        self._daily_bytes = daily_bytes
+        self._day = 0
+        self._used: Counter[str] = Counter()
+
+    def charge(self, caller: str, body: Body) -> None:
+        day, seconds = divmod(now_ms() // 1000, _DAY_SECONDS)
+        if day != self._day:
+            self._day, self._used = day, Counter()
+        prompts = body.prompts if isinstance(body, NewJob) else [body.prompt if isinstance(body, NewRun) else None]
+        used = self._used[caller] + sum(ROW_BYTES + len((prompt or "").encode()) for prompt in prompts)
+        if used > self._daily_bytes:
+            message = f"You may store {self._daily_bytes:,} bytes of sessions and prompts a day. Wait for 00:00 UTC."
+            raise Refusal(429, "too_much_stored", message, {"Retry-After": str(_DAY_SECONDS - seconds)})
+        self._used[caller] = used
