@@ -1,14 +1,18 @@
 """Run LLM agents, many at once, under a dollar ceiling that holds."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from actors.context.briefing import Passage, Section
 from actors.cost import Cost, KnownCost, UnknownCost
 from actors.errors import OrchestratorError, RecordError, ShuttingDown, UnverifiedRecord, UsageError
-from actors.messages import Message, Prompt, Reply, ToolResults
+from actors.messages import Message, Prompt, Reply, Tier, ToolResults
 from actors.ports import Source, SourceQuery
 from actors.usage import Usage
 from orchestrator.agent import Agent, Compaction, Model, Retry
 from orchestrator.allowance import Allowance
 from orchestrator.approvals import Approval
+from orchestrator.context_report import ContextReport
 from orchestrator.errors import (
     AwaitingApproval,
     BudgetExhausted,
@@ -24,6 +28,7 @@ from orchestrator.events import (
     CapLowered,
     Compacted,
     Event,
+    EventStream,
     Finished,
     Replied,
     Retrying,
@@ -34,17 +39,45 @@ from orchestrator.events import (
     Waiting,
 )
 from orchestrator.orchestrator import Orchestrator
-from orchestrator.result import Ceiling, Result
+from orchestrator.result import Ceiling, Outcome, Result
 from orchestrator.session import Session
 from orchestrator.settings import ModelSettings
 from orchestrator.sources.memory import Memory
 from orchestrator.tools.delegate import delegate
 from orchestrator.tools.function import tool
 from orchestrator.tools.mcp import McpServer, load_mcp_servers
-from orchestrator.tools.tool import ToolContext, ToolError, ToolOutput
+from orchestrator.tools.tool import Tool, ToolContext, ToolError, ToolOutput
 from orchestrator.upkeep.erasing import Erased
+from orchestrator.upkeep.listing import SessionInfo
 from orchestrator.upkeep.reconciling import LostRequest
+from orchestrator.upkeep.replay import Replay
 from orchestrator.workspace import Workspace, WorkspaceLimits
+
+# Most programs use none of these, so each is imported when it is first named.
+if TYPE_CHECKING:
+    from orchestrator.jobs.job import Item, Job, Submission
+    from orchestrator.pricing.signing import sign_card
+    from orchestrator.report.figures import Report
+    from orchestrator.sources.instructions import Instructions
+    from orchestrator.sources.outlines import Outlines
+    from orchestrator.sources.skills import Skills
+else:
+    _LATE = {
+        "Instructions": "sources.instructions",
+        "Item": "jobs.job",
+        "Job": "jobs.job",
+        "Outlines": "sources.outlines",
+        "Report": "report.figures",
+        "Skills": "sources.skills",
+        "Submission": "jobs.job",
+        "sign_card": "pricing.signing",
+    }
+
+    def __getattr__(name):
+        if name not in _LATE:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_LATE[name]}"), name)
+
 
 __all__ = [
     "Agent",
@@ -56,11 +89,16 @@ __all__ = [
     "Ceiling",
     "Compacted",
     "Compaction",
+    "ContextReport",
     "Cost",
     "CostUnknown",
     "Erased",
     "Event",
+    "EventStream",
     "Finished",
+    "Instructions",
+    "Item",
+    "Job",
     "KnownCost",
     "LostRequest",
     "McpServer",
@@ -71,12 +109,16 @@ __all__ = [
     "NotFound",
     "Orchestrator",
     "OrchestratorError",
+    "Outcome",
+    "Outlines",
     "Overloaded",
     "Passage",
     "Prompt",
     "RecordError",
+    "Replay",
     "Replied",
     "Reply",
+    "Report",
     "Result",
     "Retry",
     "Retrying",
@@ -86,11 +128,16 @@ __all__ = [
     "Section",
     "Session",
     "SessionBusy",
+    "SessionInfo",
     "ShuttingDown",
+    "Skills",
     "Source",
     "SourceQuery",
     "Started",
+    "Submission",
     "TextDelta",
+    "Tier",
+    "Tool",
     "ToolCalled",
     "ToolContext",
     "ToolError",
@@ -106,5 +153,6 @@ __all__ = [
     "WorkspaceLimits",
     "delegate",
     "load_mcp_servers",
+    "sign_card",
     "tool",
 ]

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic
@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 
 DEFAULT_OUTPUT_TOKENS = 8_192
 DEFAULT_TURNS = 200
+
+# Beside a recursive type, mypy keeps a mixed list of tools as a union, and so can still infer their deps.
+_Returned = Awaitable["_Returned"] | object
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +74,7 @@ class Agent(Generic[Deps, Output]):
     model: str
     _: KW_ONLY
     instructions: str = ""
-    tools: Sequence[Tool[Deps] | Toolset | Callable[..., Any]] = ()
+    tools: Sequence[Tool[Deps] | Toolset | Callable[..., _Returned]] = ()
     output: type[Output] | Mapping[str, Any] | None = None
     workspace: Workspace | PathArg | None = None
     sources: Sequence[Source] = ()

@@ -103,6 +103,23 @@ class Session(Generic[Deps, Output]):
         self._seat.engine.runs.check_room()
         return await self._prepare(prompt, deps, output, images, trust, once)(on_event)
 
+    # fmt: off
+    @overload
+    def stream(
+        self, prompt: str | None = None, *, deps: Deps | None = None, output: None = None,
+        images: Sequence[ImageArg] = (), trust: Tier = "operator", once: bool = False,
+    ) -> EventStream[Output]: ...
+    @overload
+    def stream(
+        self, prompt: str | None = None, *, deps: Deps | None = None, output: type[T],
+        images: Sequence[ImageArg] = (), trust: Tier = "operator", once: bool = False,
+    ) -> EventStream[T]: ...
+    @overload
+    def stream(
+        self, prompt: str | None = None, *, deps: Deps | None = None, output: Schema,
+        images: Sequence[ImageArg] = (), trust: Tier = "operator", once: bool = False,
+    ) -> EventStream[Any]: ...
+    # fmt: on
     def stream(
         self,
         prompt: str | None = None,
@@ -164,13 +181,25 @@ class Session(Generic[Deps, Output]):
     ) -> list[Result[T]]: ...
     @overload
     async def fan_out(
-        self, prompts: Iterable[str], *, agent: Agent[Any, Any] | None = None, output: type[T], deps: object = None,
+        self, prompts: Iterable[str], *, agent: None = None, output: type[T], deps: Deps | None = None,
         max_usd: Dollars | None = None, max_usd_each: Dollars | None = None, concurrency: int | None = None,
         fresh: bool = False, trust: Tier = "operator", key: str | None = None, on_event: OnEvent | None = None,
     ) -> list[Result[T]]: ...
     @overload
     async def fan_out(
-        self, prompts: Iterable[str], *, agent: Agent[Any, Any] | None = None, output: Schema, deps: object = None,
+        self, prompts: Iterable[str], *, agent: Agent[D, Any], output: type[T], deps: D | None = None,
+        max_usd: Dollars | None = None, max_usd_each: Dollars | None = None, concurrency: int | None = None,
+        fresh: bool = False, trust: Tier = "operator", key: str | None = None, on_event: OnEvent | None = None,
+    ) -> list[Result[T]]: ...
+    @overload
+    async def fan_out(
+        self, prompts: Iterable[str], *, agent: None = None, output: Schema, deps: Deps | None = None,
+        max_usd: Dollars | None = None, max_usd_each: Dollars | None = None, concurrency: int | None = None,
+        fresh: bool = False, trust: Tier = "operator", key: str | None = None, on_event: OnEvent | None = None,
+    ) -> list[Result[Any]]: ...
+    @overload
+    async def fan_out(
+        self, prompts: Iterable[str], *, agent: Agent[D, Any], output: Schema, deps: D | None = None,
         max_usd: Dollars | None = None, max_usd_each: Dollars | None = None, concurrency: int | None = None,
         fresh: bool = False, trust: Tier = "operator", key: str | None = None, on_event: OnEvent | None = None,
     ) -> list[Result[Any]]: ...

@@ -22,6 +22,7 @@ HMAC_VARIABLE, PUBLIC_VARIABLE = "ORCHESTRATOR_HMAC_KEY", "ORCHESTRATOR_PUBLIC_K
 _MAX_KEY_FILE_BYTES = 65_536
 _MIN_HMAC_KEY_CHARACTERS = 32
 _PUBLIC_PREFIX, _SIGNING_PREFIX, _HMAC_PREFIX = "public1-", "signing1-", "hmac1-"
+_NEWER_KEY = re.compile(r"(public|signing|hmac)([2-9]|[1-9]\d)-")
 
 
 class Keyring:
@@ -76,8 +77,11 @@ def load_trust(home: Path, environ: Mapping[str, str] = os.environ) -> Keyring:
         hmac_keys = Watched(None, lambda: _parse_hmac_keys(given, HMAC_VARIABLE))
     else:
         if not os.path.exists(home / HMAC_FILE):
-            with changing(home):
-                ensure_hmac_key(home)
+            try:
+                with changing(home):
+                    ensure_hmac_key(home)
+            except UsageError as error:
+                raise UsageError(f"{error} Or, to run without one, set {HMAC_VARIABLE}.") from None
         hmac_keys = Watched(home / HMAC_FILE, _keeping_last(lambda: _read_hmac_keys(home)))
     return Keyring(hmac_keys, Watched(home / PUBLIC_FILE, lambda: read_public_keys(home, environ)))
 
@@ -98,8 +102,19 @@ def _keeping_last(read: Callable[[], tuple[bytes, ...]]) -> Callable[[], tuple[b
     return read_or_keep
 
 
-def _split(text: str) -> tuple[str, ...]:
-    return tuple(text.replace(",", " ").replace("\ufeff", " ").split())
+def _split(text: str, source: object) -> tuple[str, ...]:
+    keys = tuple(text.replace(",", " ").replace("\ufeff", " ").split())
+    if any(map(_NEWER_KEY.match, keys)):
+        raise UsageError(f"{source} holds a key of a newer orchestrator. Upgrade to read it.")
+    return keys
+
+
+def refuse_newer_signing_key(home: Path) -> None:
+    """A signing key that can't be read may be replaced; one of a newer format may not."""
+    text = None
+    with suppress(UsageError):
+        text = read_text(home / SIGNING_FILE, _MAX_KEY_FILE_BYTES)
+    _split(text or "", home / SIGNING_FILE)
 
 
 def _read_hmac_keys(home: Path) -> tuple[bytes, ...]:
@@ -107,7 +122,7 @@ def _read_hmac_keys(home: Path) -> tuple[bytes, ...]:
 
 
 def _parse_hmac_keys(text: str, source: str) -> tuple[bytes, ...]:
-    keys = _split(text)
+    keys = _split(text, source)
     if any(key.startswith((_PUBLIC_PREFIX, _SIGNING_PREFIX)) for key in keys):
         raise UsageError(f"{source} holds a public or signing key, not an HMAC key. Give the content of {HMAC_FILE}.")
     if not keys or not all(len(key) >= _MIN_HMAC_KEY_CHARACTERS and key.isascii() for key in keys):
@@ -122,11 +137,12 @@ def read_public_keys(home: Path, environ: Mapping[str, str]) -> tuple[str, ...]:
     given = environ.get(PUBLIC_VARIABLE, "").strip()
     if not given and not os.path.exists(home / PUBLIC_FILE):
         return ()
-    keys = _split(given or read_text(home / PUBLIC_FILE, _MAX_KEY_FILE_BYTES) or "")
+    source = PUBLIC_VARIABLE if given else home / PUBLIC_FILE
+    keys = _split(given or read_text(home / PUBLIC_FILE, _MAX_KEY_FILE_BYTES) or "", source)
     if not all(re.fullmatch(_PUBLIC_PREFIX + "[0-9a-f]{64}", key) for key in keys):
         raise UsageError(
-            f"{PUBLIC_VARIABLE if given else home / PUBLIC_FILE} must hold public keys, each {_PUBLIC_PREFIX} and 64 "
-            "hex digits. Where the cards were signed, this prints them: orchestrator rates export --public-key"
+            f"{source} must hold public keys, each {_PUBLIC_PREFIX} and 64 hex digits. "
+            "Where the cards were signed, this prints them: orchestrator rates export --public-key"
         )
     return keys
 
@@ -175,6 +191,7 @@ def open_signing_key(home: Path) -> SigningKey:
     """The operator's key, made on first use. Call while `changing(home)`."""
     path, public_keys = home / SIGNING_FILE, read_public_keys(home, {})
     text = read_text(path, _MAX_KEY_FILE_BYTES)
+    refuse_newer_signing_key(home)
     remedy = "Restore it, or replace it with: orchestrator rates rotate signing"
     if text is None and public_keys:
         raise UsageError(f"The signing key {path} is missing. Sign on the machine that has it. Or: {remedy}")

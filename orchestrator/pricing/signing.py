@@ -10,6 +10,7 @@ from pathlib import Path
 from actors.errors import UsageError
 from actors.money import Dollars, parse_usd
 from actors.ports import Route
+from orchestrator.home import PathArg, find_home
 from orchestrator.pricing.card import RATE_CLASSES, UNBILLED_STATUSES, Card, Rates
 from orchestrator.pricing.files import changing, replace_file
 from orchestrator.pricing.images import image_token_bound
@@ -19,6 +20,7 @@ from orchestrator.pricing.keys import (
     install_signing_key,
     open_signing_key,
     read_public_keys,
+    refuse_newer_signing_key,
     signed_by,
 )
 from orchestrator.pricing.rates_file import RATES_FILE, RatesSource, SignedCard, Status, encode_rates
@@ -71,7 +73,7 @@ def find_route(model: str, base_url: str | None, options: Iterable[str]) -> Rout
 
 
 def sign_card(
-    home: Path,
+    home: PathArg,
     model: str | Route,
     *,
     base_url: str | None = None,
@@ -113,7 +115,7 @@ def sign_card(
         unbilled_statuses=tuple(sorted(set(unbilled_statuses))),
         write_off_lost=write_off_lost,
     )
-    return sign_cards(home, [card])[0]
+    return sign_cards(find_home(home), [card])[0]
 
 
 def sign_cards(home: Path, drafts: Sequence[Card]) -> list[Card]:
@@ -160,6 +162,7 @@ def rotate_signing_key(home: Path) -> str:
     with changing(home):
         if not (public_keys := read_public_keys(home, {})):
             raise UsageError(f"{home} has no key to replace. The first is made by: orchestrator rates sign MODEL")
+        refuse_newer_signing_key(home)
         key = SigningKey()
         cards = [
             replace(signed, signatures=(key.sign(signed.statement), *signed.signatures))

@@ -35,7 +35,7 @@ class SubTask:
 
 def delegate(
     *, model: str | Model | None = None, max_usd_each: Dollars | None = None, max_depth: int = 2, max_width: int = 8
-) -> Tool[Any]:
+) -> Tool[object]:
     """Sub-agents are the calling agent again, with its permissions and no more. `model` may be a cheaper one."""
     check_count("max_depth", max_depth)
     check_count("max_width", max_width)
