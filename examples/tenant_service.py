@@ -5,7 +5,11 @@
     echo '[{"name": "acme", "token": "'$(openssl rand -hex 32)'", "usd_a_month": "25.00"}]' > tenants.json
     uvicorn examples.tenant_service:app --workers 2 --timeout-graceful-shutdown 5
 
-Clients talk to /agents, which /agents/openapi.json describes. TENANTS_FILE names another file of tenants.
+It needs ANTHROPIC_API_KEY. TENANTS_FILE names another file of tenants. Clients talk to /agents, which
+/agents/openapi.json describes:
+
+    curl localhost:8000/agents/sessions -H "Authorization: Bearer $TOKEN" --json '{"agent": "support"}'
+    curl localhost:8000/agents/sessions/$ID/runs -H "Authorization: Bearer $TOKEN" --json '{"prompt": "Order 7?"}'
 """
 
 import json

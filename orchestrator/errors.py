@@ -21,14 +21,15 @@ class Overloaded(OrchestratorError):
 
 
 class RunNotCompleted(OrchestratorError):
-    """Raised by `Result.raise_for_outcome`. Its one argument is the result's reason."""
+    """Raised by `Result.raise_for_outcome`. Its one argument is the result's reason; its text adds the message."""
 
     def __init__(self, reason: str | None, result: "Result[Any] | None" = None) -> None:
         super().__init__(reason)
         self.reason = reason
         self.result = result
-        if result and result.message:
-            self.add_note(result.message)
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.result.message}" if self.result and self.result.message else super().__str__()
 
 
 class RunFailed(RunNotCompleted):

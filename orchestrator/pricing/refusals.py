@@ -34,6 +34,8 @@ def explain_absence(route: Route, signed_routes: Collection[Route], source: Rate
         cause = f"its card was signed for another endpoint ({namesakes[-1].endpoint}, not {route.endpoint})"
     else:
         cause = f"none has been signed in {source}"
+        if not signed_routes and not source.from_environment:
+            cause += f", and {RATES_VARIABLE} is not set"
     return _with_command(route, cause, source, own_rates_hint(route))
 
 

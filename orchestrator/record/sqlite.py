@@ -155,6 +155,8 @@ def _explained(path: Path) -> Iterator[None]:
             advice = "Restore it from a copy, or point ORCHESTRATOR_RECORD at a new file."
         elif name.startswith("SQLITE_BUSY"):
             advice = f"Another program has kept it locked for {BUSY_SECONDS} seconds; close that, then resume."
+        elif isinstance(error, OSError) and not os.path.exists(path):
+            advice = "Point ORCHESTRATOR_RECORD at a file in a folder that has room and can be written."
         else:
             advice = "Check that its disk has room and its folder can be written, then resume."
         raise RecordError(f"The record at {path} can't be used: {error}. {advice}") from error
