@@ -73,7 +73,8 @@ def _visible(text: str) -> str:
 
 def _list(arguments: argparse.Namespace) -> int:
     async def show(orch: Orchestrator) -> int:
-        waiting = await orch.approvals(arguments.id and await find_session(orch, arguments.id, or_job=True))
+        within = None if arguments.id is None else await find_session(orch, arguments.id, or_job=True)
+        waiting = await orch.approvals(within)
         if arguments.output_format == "json":
             say_json({"approvals": waiting})
         else:

@@ -59,6 +59,7 @@ def test_a_job_stands_for_its_session_and_the_reverse(job, ask):
 def test_an_id_of_the_wrong_kind_is_named_as_such(job, ask):
     for words in (["resume", job.job_id], ["resume", job.session_id, "Hi"], ["fork", job.job_id, "Hi"]):
         assert f"jobs watch {job.job_id}" in ask(*words, code=2)["message"]
+    assert ask("approvals", "list", "", code=2)["reason"] == "not_found"
     item = ask("jobs", "results", job.job_id)["results"][0]["session_id"]
     assert f"part of job {job.job_id}" in ask("jobs", "cancel", item, code=2)["message"]
     assert f"approvals list {item}" in ask("approvals", "approve", item, code=2)["message"]
