@@ -152,6 +152,11 @@ class EventStream(Generic[Output]):
         if self._task:
             raise UsageError("A stream runs once. Call `session.stream()` again.")
         self._task = self._tasks().start_soon(self._produce)
+        try:
+            await self._doorbell.wait()  # Until the run has begun, `session.cancel()` would miss it.
+        except BaseException:
+            self._task.cancel()
+            raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -187,6 +192,7 @@ class EventStream(Generic[Output]):
         return self._task
 
     async def _produce(self) -> None:
+        self._doorbell.ring()
         try:
             self._outcome = await self._run(self._push)
         except Exception as error:

@@ -7,6 +7,7 @@ from typing import Any
 import anyio
 
 from actors.context.actor import UnderPressure
+from actors.context.briefing import Briefing
 from actors.context.transcript import GO_ON
 from actors.errors import UsageError
 from actors.messages import Prompt, ToolResults
@@ -25,8 +26,15 @@ MAX_FAILED_TURNS = 6
 MAX_OUTPUT_RETRIES = 2
 
 
-async def run_agent(run: Run, prompt: Prompt | None, once: bool, deps: object, output: OutputType[Any] | None) -> None:
-    await Loop(run, deps, output).go(None if once and run.journal.prompted else prompt)
+async def run_agent(
+    run: Run,
+    prompt: Prompt | None,
+    once: bool,
+    deps: object,
+    output: OutputType[Any] | None,
+    gathered: Briefing | None = None,
+) -> None:
+    await Loop(run, deps, output).go(None if once and run.journal.prompted else prompt, gathered)
 
 
 class Loop:
@@ -38,12 +46,12 @@ class Loop:
         self._calls = Calls(run, deps)
         self._output_retries = 0
 
-    async def go(self, prompt: Prompt | None) -> None:
+    async def go(self, prompt: Prompt | None, gathered: Briefing | None) -> None:
         """Returns when the agent has answered. Every other ending raises `Stopped`."""
         run, agent = self._run, self._run.agent
         with anyio.move_on_after(agent.max_seconds) if agent.max_seconds else nullcontext():
             self._stop_if_interrupted()
-            await self._begin(prompt)
+            await self._begin(prompt, gathered)
             turns = failed_turns = 0
             while not self._has_answer():
                 if turns == agent.max_turns:
@@ -68,7 +76,7 @@ class Loop:
         if self._run.engine.interrupted:
             raise stops.cancelled(self._run.id, "shutting_down")
 
-    async def _begin(self, prompt: Prompt | None) -> None:
+    async def _begin(self, prompt: Prompt | None, gathered: Briefing | None) -> None:
         run = self._run
         if prompt is None and run.transcript.history is None:
             raise UsageError(f"Session {run.id} has nothing to continue. Give it a prompt.")
@@ -77,7 +85,7 @@ class Loop:
         self._calls.close_inherited()
         if prompt:
             self._calls.drop_open()
-        if briefing := await brief(run.kit, run.transcript, prompt, window_tokens):
+        if briefing := await brief(run.kit, run.transcript, prompt, window_tokens, gathered):
             run.add(briefing)
         self._preamble = run.kit.preamble(run.transcript.briefing)
         if prompt:

@@ -110,6 +110,8 @@ def _from_type(kind: Any) -> OutputType[Any]:
             return adapter.validate_json(text)
         except pydantic.ValidationError as error:
             raise _misfit(describe_errors(error)) from None
+        except Exception as error:  # Pydantic passes on what a type's own check raises, unless it is a ValueError.
+            raise _misfit(f"- {type(error).__name__}: {error}") from None
 
     return OutputType(schema, validate)
 

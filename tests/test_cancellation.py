@@ -108,6 +108,15 @@ async def test_cancel_ends_a_fan_out_with_results():
         assert len(orch.provider.requests) == 2
 
 
+async def test_a_cancel_right_after_a_stream_opens_reaches_its_run():
+    async with offline("Done.") as orch:
+        session = await orch.start(AGENT, max_usd=1)
+        async with session.stream("Hi") as events:
+            await session.cancel()
+            assert (await events.result()).outcome == "cancelled"
+        assert not orch.provider.requests
+
+
 async def test_a_cancel_during_backoff_is_never_retried():
     async with offline([RateLimit(30)]) as orch:
         session = await orch.start(AGENT, max_usd=1)

@@ -1,9 +1,11 @@
-"""Fan-outs that are repeated, or that begin from a nearly full session."""
+"""Fan-outs that are repeated, and what their children share."""
+
+from dataclasses import dataclass
 
 import pytest
 
 from actors.context.compaction import NOTICE, SUMMARISER
-from orchestrator import Agent, Compacted, Finished, UsageError, delegate
+from orchestrator import Agent, Compacted, Finished, Passage, Section, UsageError, delegate
 from orchestrator.testing import Call, Say, offline
 
 pytestmark = pytest.mark.anyio
@@ -84,6 +86,41 @@ async def test_forked_sub_agents_share_a_summary_while_their_parents_call_is_ope
         assert (await session.run("Lead")).outcome == "completed"
         assert (await session.messages())[-2].results[0].text.count("completed\nRe: ") == 3
         assert summaries(orch) == 2  # One for the sub-agents, and then the parent's own.
+
+
+async def test_forks_with_other_sources_share_one_briefing_and_one_cache_write():
+    loads = []
+
+    class Wiki:
+        name, max_bytes, max_entries = "wiki", 50_000, 1
+
+        async def load(self, query):
+            loads.append(query.prompt)
+            return Section(self.name, "Wiki", (Passage("page", LONG, "workspace"),))
+
+    async with offline(lambda request: Say("Done.", delay_seconds=0.02)) as orch:
+        session = await orch.start(Agent(MODEL), max_usd=5)
+        await session.run("Plan")
+        await session.fan_out(["one", "two", "six"], agent=Agent(MODEL, sources=[Wiki()]))
+        assert loads == ["Plan"]
+        assert [request.usage.cache_read_tokens > 3_000 for request in orch.provider.requests[1:]] == [
+            False,
+            True,
+            True,
+        ]
+
+
+async def test_an_answer_that_trips_its_types_own_check_stops_no_sibling():
+    @dataclass
+    class Grade:
+        level: str
+
+        def __post_init__(self):
+            self.points = {"high": 3}[self.level]
+
+    async with offline(lambda request: f'{{"level": "{request.first_prompt.split()[0]}"}}') as orch:
+        good, bad = await (await orch.start(Agent(MODEL))).fan_out(["high", "huge"], output=Grade)
+    assert (good.output.points, bad.reason) == (3, "invalid_output") and "KeyError" in bad.message
 
 
 async def test_an_async_listener_is_refused_since_nothing_would_await_it():

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Literal
 
 from actors.context.assembly import Preamble
+from actors.context.briefing import Briefing
 from actors.context.compaction import SUMMARISER, Cut, find_cut, pages, stand_in, summary_prompt
 from actors.context.estimate import calibrate, guess_text, scale_percent
 from actors.context.history import History
@@ -15,7 +16,6 @@ from orchestrator.record import sessions
 from orchestrator.result import Stopped
 from orchestrator.running import stops
 from orchestrator.running.asking import Answered, Asker, ContextOverflow, Question
-from orchestrator.running.briefing import brief
 from orchestrator.running.run import Run
 from orchestrator.running.target import input_room, pressure_tokens
 
@@ -42,15 +42,14 @@ async def compact_now(run: Run) -> None:
         raise Stopped("failed", "compaction_failed", message)
 
 
-async def compact_for_forks(run: Run) -> None:
+async def compact_for_forks(run: Run, gathered: Briefing | None) -> None:
     """Done once, by a fork that a fan-out's children are then forked from."""
     if run.journal.summarised:
         return
-    asker = Asker(run, run.agent.models)
     run.write(partial(sessions.set_title, session_id=run.id, title="(a summary for its siblings)"))
-    if briefing := await brief(run.kit, run.transcript, None, asker.target().window_tokens):
-        run.add(briefing)
-    await Compactor(run, asker).compact(run.kit.preamble(run.transcript.briefing), "pressure")
+    if gathered:
+        run.add(gathered)
+    await Compactor(run, Asker(run, run.agent.models)).compact(run.kit.preamble(run.transcript.briefing), "pressure")
 
 
 class Compactor:

@@ -13,6 +13,7 @@ import anyio
 
 from actors.budget.asks import Open
 from actors.context.assembly import Preamble
+from actors.context.briefing import Briefing
 from actors.context.estimate import calibrate
 from actors.context.history import History
 from actors.context.transcript import Transcript
@@ -23,13 +24,14 @@ from orchestrator.loop import run_agent
 from orchestrator.output import OutputType
 from orchestrator.record import sessions
 from orchestrator.result import Result
+from orchestrator.running.briefing import brief
 from orchestrator.running.compacting import compact_for_forks
 from orchestrator.running.journal import Journal
 from orchestrator.running.opening import check_agent, new_id
 from orchestrator.running.run import Run
 from orchestrator.running.runs import Activity
 from orchestrator.running.seat import Seat
-from orchestrator.running.target import find_target, pressure_tokens
+from orchestrator.running.target import Target, find_target, pressure_tokens
 from orchestrator.running.ungrouped import ungrouped
 
 if TYPE_CHECKING:
@@ -49,10 +51,14 @@ class Task:
 
 @dataclass(frozen=True, slots=True)
 class _Base:
-    """The session whose history the forks begin with. `compacted` is set if this fan-out has had it summarised."""
+    """The session whose history the forks begin with.
+
+    `gathered` is their briefing, if it differs from the session's. `compacted` is set if this fan-out had it summarised.
+    """
 
     id: str
     journal: Journal
+    gathered: Briefing | None
     compacted: Compacted | None = None
 
 
@@ -88,13 +94,14 @@ class FanOut:
             return []
         group = new_id(prefix, seat.row.id, key)
         with engine.runs.tracking(self._activity):
-            base = _Base(seat.row.id, (await seat.current_journal()).snapshot())
+            journal = (await seat.current_journal()).snapshot()
             opened = await engine.consult(seat.row.tree, group, Open(seat.row.id, max_microusd))
-            transcript = base.journal.transcript
-            preamble = (await engine.toolbox.kit(self._agent)).preamble(transcript.briefing)
-            if self._would_each_compact(preamble, transcript, tasks) and (
-                opened.created or await self._has_summary(group)
-            ):
+            kit, transcript, gathered = await engine.toolbox.kit(self._agent), journal.transcript, None
+            if transcript.first_prompt and any(task.forked for task in tasks):
+                gathered = await brief(kit, transcript, None, self._target().window_tokens)
+            base, preamble = _Base(seat.row.id, journal, gathered), kit.preamble(gathered or transcript.briefing)
+            crowded = self._would_each_compact(preamble, transcript, tasks)
+            if crowded and (opened.created or await self._has_summary(group)):
                 base = await self._summarised(base, group)
             history = base.journal.transcript.history if tasks[0].forked else None
             shared_tokens = preamble.guess + (history.guess if history else 0)
@@ -110,6 +117,9 @@ class FanOut:
                         workers.start_soon(work)
         return [self._results[index] for index in range(len(tasks))]
 
+    def _target(self) -> Target:
+        return find_target(self._seat.engine.adapters, self._agent, self._agent.models[0])
+
     def _would_each_compact(self, preamble: Preamble, transcript: Transcript, tasks: Sequence[Task]) -> bool:
         """Whether two or more forks would begin by summarising the history that they share."""
         agent, sizes = self._agent, nlargest(2, (len(task.prompt.text) for task in tasks if task.forked))
@@ -117,7 +127,7 @@ class FanOut:
             return False
         prompt = next(task.prompt for task in tasks if len(task.prompt.text) == sizes[1])
         estimate = calibrate(preamble.guess + History(transcript.history, prompt).guess, transcript.last_metered)
-        return estimate.tokens > pressure_tokens(agent, find_target(self._seat.engine.adapters, agent, agent.models[0]))
+        return estimate.tokens > pressure_tokens(agent, self._target())
 
     async def _has_summary(self, group: str) -> bool:
         """A repeated fan-out buys none that the first did without: its children have their histories already."""
@@ -128,10 +138,10 @@ class FanOut:
         """One more fork pays for the summary, so the parent keeps its whole history, and may be running."""
         heard: list[Event] = []
         run = await self._child_run(group, base, None, _SUMMARY_KEY, heard.append)
-        await run.perform(compact_for_forks)
+        await run.perform(partial(compact_for_forks, gathered=base.gathered))
         if not run.journal.summarised:
             return base
-        return _Base(run.id, run.journal, next((event for event in heard if isinstance(event, Compacted)), None))
+        return _Base(run.id, run.journal, None, next((event for event in heard if isinstance(event, Compacted)), None))
 
     async def _work(self, queue: Iterator[tuple[int, tuple[Task, str | None]]], group: str, base: _Base) -> None:
         for index, (task, key) in queue:
@@ -139,7 +149,8 @@ class FanOut:
             run.on_answering = None if self._warm.is_set() else self._warm.set
             if base.compacted and task.forked:
                 run.emit(replace(base.compacted, session_id=run.id))
-            self._results[index] = await run.perform(partial(self._body, prompt=task.prompt))
+            body = partial(self._body, prompt=task.prompt, gathered=base.gathered if task.forked else None)
+            self._results[index] = await run.perform(body)
             self._warm.set()
 
     async def _child_run(
