@@ -53,7 +53,7 @@ class Task:
 class _Base:
     """The session whose history the forks begin with.
 
-    `gathered` is their briefing, if it differs from the session's. `compacted` is set if this fan-out had it summarised.
+    `gathered` is their briefing, if it differs from the session's. `compacted` is set if it was summarised for them.
     """
 
     id: str

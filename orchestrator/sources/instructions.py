@@ -12,7 +12,7 @@ from actors.ports import SourceQuery
 from orchestrator.sources.imports import find_imports, surely_a_file
 from orchestrator.sources.repository import Repository, Unreadable, decoding_faults, named, read_text, real_path
 from orchestrator.sources.room import Room, check_ceilings, size
-from orchestrator.sources.threads import off_loop
+from orchestrator.threads import in_source_thread
 from orchestrator.tools.function import check_tier
 from orchestrator.tools.paths import is_secret
 
@@ -42,7 +42,7 @@ class Instructions:
         check_ceilings(self.name, max_bytes=self.max_bytes, max_entries=self.max_entries)
 
     async def load(self, query: SourceQuery) -> Section:
-        return await off_loop(self._load, query)
+        return await in_source_thread(self._load, query)
 
     def _load(self, query: SourceQuery) -> Section:
         repository = Repository.around(self.folder, self.home)

@@ -13,7 +13,7 @@ from actors.ports import SourceQuery
 from orchestrator.home import find_home
 from orchestrator.sources.notes import Note, NoteFile
 from orchestrator.sources.room import Room, check_ceilings
-from orchestrator.sources.threads import off_loop
+from orchestrator.threads import in_source_thread
 from orchestrator.tools.function import check_tier, tool
 from orchestrator.tools.tool import Tool, ToolContext, ToolError, ToolOutput
 
@@ -49,24 +49,24 @@ class Memory:
         if len(text.encode()) > self.max_note_bytes:
             raise UsageError(f"A note holds at most {self.max_note_bytes:,} bytes. Shorten it, or save it in parts.")
         tier = lowest(tier, "workspace")
-        return await off_loop(note_file(self.path).save, self.scope, text, tier, self.max_notes)
+        return await in_source_thread(note_file(self.path).save, self.scope, text, tier, self.max_notes)
 
     async def search(self, query: str, limit: int = 8) -> list[Note]:
         """The notes that share words with `query`, the most relevant first."""
         check_ceilings(self.name, limit=limit)
-        return await off_loop(note_file(self.path).search, self.scope, query, limit)
+        return await in_source_thread(note_file(self.path).search, self.scope, query, limit)
 
     async def notes(self) -> list[Note]:
         """Every note of this scope, oldest first."""
-        return await off_loop(note_file(self.path).notes, self.scope)
+        return await in_source_thread(note_file(self.path).notes, self.scope)
 
     async def delete(self, *ids: str) -> int:
         """Erase notes from the file, and count them. If an id is unknown in this scope, erase none."""
-        return await off_loop(note_file(self.path).delete, self.scope, ids)
+        return await in_source_thread(note_file(self.path).delete, self.scope, ids)
 
     async def clear(self) -> int:
         """Erase every note of this scope, and count them."""
-        return await off_loop(note_file(self.path).delete, self.scope, None)
+        return await in_source_thread(note_file(self.path).delete, self.scope, None)
 
     async def load(self, query: SourceQuery) -> Section:
         notes = await self.search(query.prompt, query.max_entries + 1)

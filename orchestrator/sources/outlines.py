@@ -11,7 +11,7 @@ from orchestrator.sources.definitions import Definition, grammar_for
 from orchestrator.sources.ranking import Interest, rank
 from orchestrator.sources.repository import Repository
 from orchestrator.sources.room import Room, check_ceilings, size
-from orchestrator.sources.threads import off_loop
+from orchestrator.threads import in_source_thread
 from orchestrator.tools.function import check_tier
 from orchestrator.tools.paths import is_secret_name
 from orchestrator.tools.walk import walk
@@ -41,7 +41,7 @@ class Outlines:
         check_ceilings(self.name, max_bytes=self.max_bytes, max_entries=self.max_entries, max_files=self.max_files)
 
     async def load(self, query: SourceQuery) -> Section:
-        return await off_loop(self._load, query)
+        return await in_source_thread(self._load, query)
 
     def _load(self, query: SourceQuery) -> Section:
         room = Room(query.max_bytes, query.max_entries)

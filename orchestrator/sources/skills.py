@@ -13,7 +13,7 @@ from actors.ports import SourceQuery
 from orchestrator.sources.repository import Repository, Unreadable
 from orchestrator.sources.room import Room, beginning, check_ceilings, size
 from orchestrator.sources.skill_files import Skill, find_skills, read_whole
-from orchestrator.sources.threads import off_loop
+from orchestrator.threads import in_source_thread
 from orchestrator.tools.function import check_tier, tool
 from orchestrator.tools.tool import Tool, ToolContext, ToolOutput
 
@@ -40,13 +40,13 @@ class Skills:
         check_ceilings(self.name, max_bytes=self.max_bytes, max_entries=self.max_entries)
 
     async def load(self, query: SourceQuery) -> Section:
-        return await off_loop(self._list, query)
+        return await in_source_thread(self._list, query)
 
     def tools(self) -> Sequence[Tool]:
         @tool(idempotent=True, trust=self.trust)
         async def load_skill(ctx: ToolContext, name: str, file: str = "", offset: int = 0) -> ToolOutput:
             """Load a listed skill's instructions or, given `file`, one of the files bundled with it."""
-            return await off_loop(self._open, name, file, offset, ctx.max_result_bytes)
+            return await in_source_thread(self._open, name, file, offset, ctx.max_result_bytes)
 
         return [load_skill]
 

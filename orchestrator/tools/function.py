@@ -7,21 +7,16 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Concatenate, Protocol, overload
 
-import anyio.lowlevel
-import anyio.to_thread
-
 from actors.errors import UsageError
 from actors.messages import TIERS, Tier, ToolSpec, clean_text
 from orchestrator.serialise import to_json
+from orchestrator.threads import in_tool_thread
 from orchestrator.tools.tool import Deps, Tool, ToolContext, ToolOutput
 
 Approval = bool | Callable[..., object]
 
 # The names that every provider accepts.
 TOOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
-
-_MAX_THREADS = 256
-_threads = anyio.lowlevel.RunVar[anyio.CapacityLimiter]("tool_threads")
 
 
 class ToolDecorator(Protocol):
@@ -161,7 +156,7 @@ async def _run(
     arguments: dict[str, Any],
 ) -> ToolOutput:
     call = bind(ctx, arguments)
-    value = call() if _is_async(function) else await in_thread(call)
+    value = call() if _is_async(function) else await in_tool_thread(call)
     if inspect.isawaitable(value):
         value = await value
     if isinstance(value, ToolOutput):
@@ -169,12 +164,3 @@ async def _run(
     if value is None:
         return ToolOutput("Done.")
     return ToolOutput(clean_text(value) if isinstance(value, str) else to_json(value).decode())
-
-
-async def in_thread(call: Callable[[], Any]) -> Any:
-    """Run blocking work of a tool. It takes no place in the default pool, where it could starve the record."""
-    try:
-        limiter = _threads.get()
-    except LookupError:
-        _threads.set(limiter := anyio.CapacityLimiter(_MAX_THREADS))
-    return await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)

@@ -14,7 +14,8 @@ from actors.errors import OrchestratorError, UsageError
 from actors.messages import Tier
 from orchestrator.home import PathArg
 from orchestrator.redaction import SECRET_NAME, url_secrets
-from orchestrator.tools.function import check_tier, in_thread
+from orchestrator.threads import in_tool_thread
+from orchestrator.tools.function import check_tier
 from orchestrator.tools.json_file import read_json
 from orchestrator.tools.tool import Tool
 
@@ -101,7 +102,7 @@ class McpServer:
         if importlib.util.find_spec("mcp") is None:
             raise UsageError('MCP servers need the mcp extra. In a clone of the project, run: pip install ".[mcp]"')
         # The import takes half a second, which other agents shouldn't wait for.
-        await in_thread(lambda: importlib.import_module("orchestrator.tools.mcp_connection"))
+        await in_tool_thread(lambda: importlib.import_module("orchestrator.tools.mcp_connection"))
         from orchestrator.tools.mcp_connection import open_connection
         from orchestrator.tools.mcp_tools import as_tools
 

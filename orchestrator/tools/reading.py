@@ -13,6 +13,7 @@ import re2  # type: ignore[import-untyped]
 from pydantic import Field
 
 from actors.messages import Tier
+from orchestrator.sources.room import beginning
 from orchestrator.tools.boundary import Boundary, NotText, reporting
 from orchestrator.tools.function import tool
 from orchestrator.tools.globs import Globs
@@ -125,10 +126,6 @@ def _room(max_bytes: int) -> int:
     return max(max_bytes - _NOTICE_BYTES, max_bytes // 4, 32)
 
 
-def _clip(text: str, max_bytes: int) -> str:
-    return text[:max_bytes].encode()[:max_bytes].decode(errors="ignore")
-
-
 def _page(entries: Iterable[str], offset: int, max_bytes: int) -> str:
     room = _room(max_bytes)
     shown: list[str] = []
@@ -136,7 +133,7 @@ def _page(entries: Iterable[str], offset: int, max_bytes: int) -> str:
         size = len(entry.encode()) + 1
         if size > room and shown:
             return "\n".join([*shown, f"[There is more. Go on with offset={offset + len(shown)}.]"])
-        shown.append(_clip(entry, room))
+        shown.append(beginning(entry, room))
         room -= size
     return "\n".join(shown)
 
@@ -156,7 +153,7 @@ def _page_of_file(text: str, first: int, limit: int, column: int, max_bytes: int
         if size > room:
             if shown:
                 break
-            part = _clip(line, room - len(label) - 1)
+            part = beginning(line, room - len(label) - 1)
             return f"{label}{part}\n[This line is longer. Go on with line={first}, column={column + len(part)}.]"
         shown.append(label + line)
         room -= size

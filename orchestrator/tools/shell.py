@@ -13,8 +13,9 @@ from typing import Any
 import anyio
 
 from actors.messages import Tier
+from orchestrator.threads import in_tool_thread
 from orchestrator.tools.boundary import Boundary
-from orchestrator.tools.function import in_thread, tool
+from orchestrator.tools.function import tool
 from orchestrator.tools.sandbox import find_bubblewrap, sandbox_options, survey
 from orchestrator.tools.tool import Tool, ToolContext, ToolError, ToolOutput
 
@@ -41,7 +42,7 @@ def shell_tool(
         with contextlib.ExitStack() as stack:
             try:
                 if bubblewrap:
-                    found = await in_thread(functools.partial(survey, boundary))
+                    found = await in_tool_thread(functools.partial(survey, boundary))
                     options, descriptors = sandbox_options(boundary, found, network, readable, stack)
                     argv = [bubblewrap, *options, "--", *argv]
                     environment["HOME"] = "/tmp/home"
