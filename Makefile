@@ -15,7 +15,7 @@ test: $(VENV)/.dev
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --strict -p actors -p orchestrator
+	$(BIN)/mypy --strict -p actors -p orchestrator -p simulation
 	$(BIN)/lint-imports
 
 # The real model, servers and browser that some tests need and otherwise skip. For Debian, with micromamba.

@@ -38,8 +38,8 @@ from orchestrator.running.journal import Journal
 from orchestrator.running.opening import Place, check_agent, check_key, open_session, optional_usd, record_agent
 from orchestrator.running.seat import Seat
 from orchestrator.running.stops import ALLOWANCE_PREFIX
-from orchestrator.running.ungrouped import ungrouped
 from orchestrator.session import Session
+from orchestrator.task_groups import ungrouped
 from orchestrator.tools.tool import Deps
 from orchestrator.upkeep import erasing, reconciling
 from orchestrator.upkeep.listing import SessionInfo, list_sessions

@@ -88,7 +88,8 @@ async def test_forked_sub_agents_share_a_summary_while_their_parents_call_is_ope
         assert summaries(orch) == 2  # One for the sub-agents, and then the parent's own.
 
 
-async def test_forks_with_other_sources_share_one_briefing_and_one_cache_write():
+@pytest.mark.parametrize("parent_ran", [True, False])
+async def test_forks_with_other_sources_share_one_briefing_and_one_cache_write(parent_ran):
     loads = []
 
     class Wiki:
@@ -100,10 +101,11 @@ async def test_forks_with_other_sources_share_one_briefing_and_one_cache_write()
 
     async with offline(lambda request: Say("Done.", delay_seconds=0.02)) as orch:
         session = await orch.start(Agent(MODEL), max_usd=5)
-        await session.run("Plan")
+        if parent_ran:
+            await session.run("Plan")
         await session.fan_out(["one", "two", "six"], agent=Agent(MODEL, sources=[Wiki()]))
-        assert loads == ["Plan"]
-        assert [request.usage.cache_read_tokens > 3_000 for request in orch.provider.requests[1:]] == [
+        assert loads == ["Plan" if parent_ran else "one\ntwo\nsix"]
+        assert [request.usage.cache_read_tokens > 3_000 for request in orch.provider.requests[-3:]] == [
             False,
             True,
             True,

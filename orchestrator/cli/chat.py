@@ -12,7 +12,6 @@ import anyio
 from actors.errors import OrchestratorError, UsageError
 from actors.messages import Prompt, Reply
 from orchestrator.agent import Agent
-from orchestrator.alongside import alongside
 from orchestrator.cli.arguments import add_agent_arguments, add_ceiling_argument, recipe_from
 from orchestrator.cli.chat_history import ChatHistory
 from orchestrator.cli.chat_input import Editor, Lines, open_lines
@@ -26,6 +25,7 @@ from orchestrator.cli.running import DRAIN_SECONDS, EXIT_CODES, run_with_orchest
 from orchestrator.home import find_home
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.session import Session
+from orchestrator.task_groups import alongside
 
 COMMANDS = {
     "/context": "what fills the window, and the cache's state",

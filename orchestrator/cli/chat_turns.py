@@ -9,7 +9,6 @@ from typing import Any
 import anyio
 
 from actors.errors import OrchestratorError
-from orchestrator.alongside import alongside
 from orchestrator.approvals import Approval
 from orchestrator.cli.approvals import describe_call
 from orchestrator.cli.chat_input import Editor, Lines
@@ -21,6 +20,7 @@ from orchestrator.orchestrator import Orchestrator
 from orchestrator.result import Result
 from orchestrator.running.compacting import NOTHING_TO_COMPACT
 from orchestrator.session import Session
+from orchestrator.task_groups import alongside
 
 WARN_AT = Decimal("0.8")
 _CEILING_POLL_SECONDS = 1

@@ -14,12 +14,12 @@ from rich.table import Table
 from rich.text import Text
 
 from actors.errors import OrchestratorError
-from orchestrator.alongside import alongside
 from orchestrator.cli.output import one_line
 from orchestrator.cli.running import shared_ceiling
 from orchestrator.events import Event, Finished, OnEvent, Replied, Retrying, Started, TextDelta, ToolCalled, Waiting
 from orchestrator.result import Ceiling
 from orchestrator.session import Session
+from orchestrator.task_groups import alongside
 
 T = TypeVar("T")
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from orchestrator.alongside import alongside
 from orchestrator.cli.output import impatient_after, note, say, say_json
 from orchestrator.cli.tracing import tracing_from_environment
 from orchestrator.jobs.job import Job
@@ -17,6 +16,7 @@ from orchestrator.orchestrator import Orchestrator
 from orchestrator.result import Ceiling, Outcome, Result, result_under
 from orchestrator.serialise import to_json
 from orchestrator.session import Session
+from orchestrator.task_groups import alongside
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import TracerProvider

@@ -11,13 +11,13 @@ import anyio
 
 from actors.errors import UsageError
 from orchestrator.agent import Agent
-from orchestrator.alongside import alongside
 from orchestrator.cli.output import note
 from orchestrator.cli.running import DRAIN_SECONDS
 from orchestrator.cli.tracing import tracing_from_environment
 from orchestrator.jobs.jobs import WORKER_CONCURRENCY
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.recipe import Recipe
+from orchestrator.task_groups import alongside
 
 
 def configure_worker(parser: argparse.ArgumentParser) -> None:

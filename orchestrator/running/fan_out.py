@@ -32,7 +32,7 @@ from orchestrator.running.run import Run
 from orchestrator.running.runs import Activity
 from orchestrator.running.seat import Seat
 from orchestrator.running.target import Target, find_target, pressure_tokens
-from orchestrator.running.ungrouped import ungrouped
+from orchestrator.task_groups import ungrouped
 
 if TYPE_CHECKING:
     from orchestrator.session import Session
@@ -97,8 +97,9 @@ class FanOut:
             journal = (await seat.current_journal()).snapshot()
             opened = await engine.consult(seat.row.tree, group, Open(seat.row.id, max_microusd))
             kit, transcript, gathered = await engine.toolbox.kit(self._agent), journal.transcript, None
-            if transcript.first_prompt and any(task.forked for task in tasks):
-                gathered = await brief(kit, transcript, None, self._target().window_tokens)
+            if forked := [task.prompt.text[:200] for task in tasks[:100] if task.forked]:
+                # A parent that has had no prompt gives no topic, so the forks' own prompts are the topic together.
+                gathered = await brief(kit, transcript, Prompt("\n".join(forked)), self._target().window_tokens)
             base, preamble = _Base(seat.row.id, journal, gathered), kit.preamble(gathered or transcript.briefing)
             crowded = self._would_each_compact(preamble, transcript, tasks)
             if crowded and (opened.created or await self._has_summary(group)):

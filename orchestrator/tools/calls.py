@@ -22,7 +22,7 @@ from orchestrator.result import Stopped
 from orchestrator.running import stops
 from orchestrator.running.engine import now_ms
 from orchestrator.running.run import Caller, Run, calling
-from orchestrator.running.ungrouped import first_cause, ungrouped
+from orchestrator.task_groups import first_cause, ungrouped
 from orchestrator.tools.mcp import McpServer
 from orchestrator.tools.tool import Tool, ToolContext, ToolError, ToolOutput
 

@@ -18,7 +18,7 @@ from mcp.shared.exceptions import ConnectionClosedError
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from orchestrator.redaction import Secrets, keep_from_logs
-from orchestrator.running.ungrouped import first_cause
+from orchestrator.task_groups import first_cause
 from orchestrator.tools.mcp import McpServer, McpUnavailable
 from orchestrator.tools.tool import ToolError
 

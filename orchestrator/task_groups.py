@@ -1,0 +1,35 @@
+"""Task groups whose errors come out as they were raised, not wrapped in a group."""
+
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any
+
+import anyio
+
+
+def first_cause(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
+@contextmanager
+def ungrouped() -> Iterator[None]:
+    """Goes around a task group. Ctrl-C comes out before any other error."""
+    try:
+        yield
+    except BaseExceptionGroup as group:
+        cause = first_cause(
+            group.subgroup(KeyboardInterrupt) or group.split(anyio.get_cancelled_exc_class())[1] or group
+        )
+        raise cause from cause.__cause__
+
+
+@asynccontextmanager
+async def alongside(background: Callable[[], Coroutine[Any, Any, object]]) -> AsyncIterator[None]:
+    """Runs `background` for as long as the block does."""
+    with ungrouped():
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(background)
+            yield
+            tasks.cancel_scope.cancel()
