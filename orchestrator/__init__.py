@@ -56,7 +56,7 @@ from orchestrator.workspace import Workspace, WorkspaceLimits
 # Most programs use none of these, so each is imported when it is first named.
 if TYPE_CHECKING:
     from orchestrator.jobs.job import Item, Job, Submission
-    from orchestrator.pricing.signing import sign_card
+    from orchestrator.pricing.signing import PriceTier, sign_card
     from orchestrator.report.figures import Report
     from orchestrator.sources.instructions import Instructions
     from orchestrator.sources.outlines import Outlines
@@ -68,6 +68,7 @@ else:
         "Job": "jobs.job",
         "Outlines": "sources.outlines",
         "Report": "report.figures",
+        "PriceTier": "pricing.signing",
         "Skills": "sources.skills",
         "Submission": "jobs.job",
         "sign_card": "pricing.signing",
@@ -113,6 +114,7 @@ __all__ = [
     "Outlines",
     "Overloaded",
     "Passage",
+    "PriceTier",
     "Prompt",
     "RecordError",
     "Replay",

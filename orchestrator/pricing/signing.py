@@ -34,7 +34,7 @@ CLOCK_SKEW_MS = 300_000
 
 
 @dataclass(frozen=True, slots=True)
-class Tier:
+class PriceTier:
     """Dollars per million tokens, for every token of a request whose input passes `above_input_tokens`."""
 
     above_input_tokens: int
@@ -53,7 +53,7 @@ class Tier:
         return Rates(self.above_input_tokens, input, output, *cache)
 
 
-def tiered_rates(tiers: Iterable[Tier]) -> tuple[Rates, ...]:
+def tiered_rates(tiers: Iterable[PriceTier]) -> tuple[Rates, ...]:
     return tuple(sorted((tier.to_rates() for tier in tiers), key=lambda rates: rates.above_input_tokens))
 
 
@@ -85,7 +85,7 @@ def sign_card(
     context_window: int,
     output_limit: int | None = None,
     image_tokens: int | None = None,
-    tiers: Iterable[Tier] = (),
+    tiers: Iterable[PriceTier] = (),
     options: Iterable[str] = (),
     aliases: Iterable[str] = (),
     covers: Iterable[str] = (),
@@ -99,7 +99,7 @@ def sign_card(
     `options` are the route's, such as "service_tier=flex". The card lasts 90 days unless `valid_until` is given.
     """
     route = model if isinstance(model, Route) else find_route(model, base_url, options)
-    base = Tier(0, input, output, cache_read, cache_write, cache_write_1h)
+    base = PriceTier(0, input, output, cache_read, cache_write, cache_write_1h)
     from_ms = now_ms() - CLOCK_SKEW_MS if valid_from is None else int(valid_from.timestamp() * 1000)
     card = Card(
         route=route,

@@ -13,7 +13,7 @@ from orchestrator.home import PathArg
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.pricing.cards import load_pricing
 from orchestrator.pricing.keys import load_trust
-from orchestrator.pricing.signing import Tier, sign_card
+from orchestrator.pricing.signing import PriceTier, sign_card
 from orchestrator.providers.pool import Providers
 from orchestrator.settings import ModelSettings
 from orchestrator.testing.prices import DEFAULT_PRICES, IMAGE_TOKENS, Prices
@@ -66,7 +66,7 @@ def sign_simulated_card(home: Path, route: Route, provider: SimulatedProvider, *
     prices = given if isinstance(given, Prices) else given.get(route.name) or given.get(route.model)
     if prices is None:
         raise NoVerifiedCard(f"The simulated provider has no prices for {route.model}. Add it to `prices`.")
-    tiers = [Tier(above, **_rates(tier)) for above, tier in sorted(prices.above.items())]
+    tiers = [PriceTier(above, **_rates(tier)) for above, tier in sorted(prices.above.items())]
     defaults: dict[str, Any] = {"context_window": provider.window_tokens, "image_tokens": IMAGE_TOKENS, "tiers": tiers}
     sign_card(home, route, **_rates(prices) | defaults | options)
 

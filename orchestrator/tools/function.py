@@ -79,6 +79,7 @@ def tool(
             approval_check(approval, tool_name, signature.names),
             idempotent,
             trust,
+            function=function,
         )
 
     # Postponed annotations may name a class that is local to the caller.

@@ -52,11 +52,16 @@ class ToolOutput:
             raise UsageError(f"A ToolOutput's tier must be one of {', '.join(TIERS)}. Got {self.tier!r}.")
 
 
+def _no_function(*arguments: object, **named: object) -> Any:
+    raise TypeError("This tool was not made from a function, so only an agent can call it.")
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Tool(Generic[Deps_contra]):
     """`parse` checks the model's JSON and gives the arguments of `run` and `needs_approval`, or raises `ToolError`.
 
     A call that goes `alone` starts after its reply's earlier calls have ended, and ends before the later ones start.
+    `function` is the one that was decorated, for a unit test to call.
     """
 
     spec: ToolSpec
@@ -66,6 +71,7 @@ class Tool(Generic[Deps_contra]):
     idempotent: bool = False
     trust: Tier = "workspace"
     alone: bool = False
+    function: Callable[..., Any] = _no_function
 
 
 @runtime_checkable

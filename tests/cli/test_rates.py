@@ -13,7 +13,7 @@ from orchestrator.cli.main import main
 from orchestrator.home import find_home
 from orchestrator.pricing.cards import load_pricing
 from orchestrator.pricing.keys import load_trust
-from orchestrator.pricing.signing import Tier, now_ms, sign_card
+from orchestrator.pricing.signing import PriceTier, now_ms, sign_card
 from orchestrator.providers.routes import resolve_route
 from orchestrator.settings import ModelSettings
 
@@ -119,7 +119,7 @@ def test_command_in_a_refusal_fixes_it(rates):
 
 
 def test_command_for_an_expired_card_renews_its_own_rates_and_terms(rates):
-    choices = {"context_window": 99, "tiers": [Tier(50, 7, 8)], "write_off_lost": True, "unbilled_statuses": []}
+    choices = {"context_window": 99, "tiers": [PriceTier(50, 7, 8)], "write_off_lost": True, "unbilled_statuses": []}
     old = sign_card(find_home(), "openai:gpt-5", input=1, output=2, valid_from=datetime(2020, 1, 1), **choices)
     assert cards(rates)[0]["state"] == "expired"
     with pytest.raises(NoVerifiedCard) as caught:

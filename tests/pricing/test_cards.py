@@ -15,13 +15,13 @@ from actors.metering.projection import Sample, content_digest
 from actors.usage import Usage
 from orchestrator.pricing.cards import load_pricing
 from orchestrator.pricing.keys import load_trust
-from orchestrator.pricing.signing import Tier, now_ms, revoke_cards, sign_card
+from orchestrator.pricing.signing import PriceTier, now_ms, revoke_cards, sign_card
 from orchestrator.providers.routes import resolve_route
 from orchestrator.settings import ModelSettings
 
 MODEL = "openai:gpt-5"
 ROUTE = resolve_route(MODEL, "https://api.openai.com/v1")
-DOUBLED = Tier(200_000, input=6, output=30)
+DOUBLED = PriceTier(200_000, input=6, output=30)
 
 
 def sign(home, model=MODEL, **choices):
