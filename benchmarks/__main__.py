@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import platform
+import resource
 import time
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from benchmarks.parts import PARTS
 from benchmarks.tables import readings_table, targets_table
 from benchmarks.targets import targets
 
+CROWD_FILES = 13_400  # The library keeps a quarter of them from its requests.
 TWICE = ("crowd", "memory", "sizes", "safety")
 
 
@@ -27,6 +29,8 @@ def main():
         parser.error(f"there is no part named {min(unknown)}. Choose from: {', '.join(PARTS)}")
     if options.repeats is not None and options.repeats < 1:
         parser.error("--repeats must be 1 or more")
+    if "crowd" in (options.parts or PARTS) and resource.getrlimit(resource.RLIMIT_NOFILE)[1] < CROWD_FILES:
+        parser.error(f"crowd needs {CROWD_FILES:,} open files. Raise `ulimit -Hn`, or name the other parts")
 
     launcher, output = Launcher(options.peers.resolve(), options.gc), options.output.resolve()
     launcher.install()

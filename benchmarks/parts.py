@@ -1,6 +1,7 @@
 """The parts of a run. Each gives, for every row of its table, one reading for each repeat."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -80,10 +81,16 @@ def sessions(launcher, repeats):
 
 
 def commits(launcher, repeats):
+    import pytest
+
     from tests.parts import postgres_server
 
     rows = {}
-    with scratch_folder() as home, postgres_server() as postgres:
+    with scratch_folder() as home, ExitStack() as stack:
+        try:
+            postgres = stack.enter_context(postgres_server())
+        except (pytest.skip.Exception, pytest.fail.Exception) as absent:
+            raise SystemExit(str(absent)) from None
         for name, record in (("SQLite", f"{home}/record.db"), ("PostgreSQL", postgres.url)):
             launcher.measure("commits:prepare", home=home, record=record)
             for processes in (1, 2, 4):
