@@ -1,20 +1,19 @@
-"""HTTP/1.1 straight to the server: anyio's sockets and TLS, and llhttp's parser.
+"""HTTP/1.1 straight to the server: a socket, anyio's TLS, and llhttp's parser.
 
 A general client's work on each chunk was over half of a turn's CPU. Proxies stay with httpx2.
 """
 
-import select
-import socket
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
 
 import anyio
 import httptools
-from anyio.abc import ByteStream, SocketAttribute
+from anyio.abc import ByteStream
 from anyio.streams.tls import TLSStream
 
 from orchestrator.providers.slot import Listener, Post
+from orchestrator.providers.tcp import Tcp
 
 # Headers, trailers and chunk sizes: all that comes between two pieces of a body.
 MAX_FRAMING_BYTES = 128 * 1024
@@ -25,17 +24,17 @@ class BadResponse(Exception):
 
 
 class DirectSlot:
-    __slots__ = ("_host", "_port", "_socket", "_stream", "_tls")
-    _socket: socket.socket
+    __slots__ = ("_host", "_port", "_stream", "_tcp", "_tls")
 
     def __init__(self, host: str, port: int, tls: ssl.SSLContext | None) -> None:
         self._host = host
         self._port = port
         self._tls = tls
+        self._tcp: Tcp | None = None
         self._stream: ByteStream | None = None
 
     async def post(self, post: Post, body: Callable[[], bytes], listener: Listener) -> None:
-        if self._stream and _has_hung_up(self._socket.fileno()):
+        if self._tcp and self._tcp.has_hung_up():
             await self.aclose()
         response = _Response(listener)
         try:
@@ -55,14 +54,12 @@ class DirectSlot:
                 await self.aclose()
 
     async def aclose(self) -> None:
-        stream, self._stream = self._stream, None
-        if stream:
-            with anyio.CancelScope(shield=True):
-                await stream.aclose()
+        tcp, self._tcp, self._stream = self._tcp, None, None
+        if tcp:
+            await tcp.aclose()
 
     async def _connect(self) -> ByteStream:
-        self._stream = await anyio.connect_tcp(self._host, self._port)
-        self._socket = self._stream.extra(SocketAttribute.raw_socket)
+        self._stream = self._tcp = await Tcp.connect(self._host, self._port)
         if self._tls:
             # Few servers end TLS with its closing handshake. A cut shows in HTTP's framing, or the protocol's own.
             self._stream = await TLSStream.wrap(
@@ -73,15 +70,6 @@ class DirectSlot:
 
 def _framed(head: bytes, body: bytes) -> bytes:
     return b"%bcontent-length: %d\r\n\r\n%b" % (head, len(body), body)
-
-
-def _has_hung_up(descriptor: int) -> bool:
-    """An idle connection has something to read only if the server has closed it, or is about to."""
-    if descriptor < 0:
-        return True
-    poller = select.poll()
-    poller.register(descriptor, select.POLLIN)
-    return bool(poller.poll(0))
 
 
 class _Response:
