@@ -147,8 +147,10 @@ class Supervisor:
         trees.update(tree for tree in self._stirred_trees if tree in self._line)
         trees.update(settlement.flight.admit.tree for settlement in self._settlements)
         trees.update(ask.tree for ask in self._asks if isinstance(ask, Consult))
+        # A tool's result is followed at once by a request, so a write alone waits for that commit or the next poll.
+        must_write = self._asks and (polling or self._draining or self._stirred_trees)
         self._stirred_trees.clear()
-        if not trees and not self._asks:
+        if not trees and not must_write:
             return
         cycle = Cycle(trees, self._settlements, self._asks, self._unsent.copy())
         self._settlements, self._asks = [], []
@@ -228,7 +230,7 @@ class Supervisor:
             return RETRY_COMMIT_SECONDS
         if self._settlements or self._line.has_room_to_fill(self._now_ms()):
             return 0
-        return POLL_SECONDS if self._line else math.inf
+        return POLL_SECONDS if self._line or self._asks else math.inf
 
     def _close(self) -> None:
         """Leave no one waiting, even after a crash. Holds left open are lost once the owner's lock goes."""
