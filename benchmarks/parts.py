@@ -37,8 +37,8 @@ def crowd(launcher, repeats):
         f"{name}, {label}": job
         for label, agents, waves, collector in (
             ("100", 100, 20, "rare"),
-            (f"{CROWD}", CROWD, 1, "rare"),
-            (f"{CROWD}, collector as elsewhere", CROWD, 1, None),
+            (f"{CROWD}", CROWD, 1, None),
+            (f"{CROWD}, rare collections", CROWD, 1, "rare"),
         )
         for name, job in _contenders(
             launcher, "turns:cpu", OURS, collector=collector, agents=agents, turns=2, waves=waves, gather=agents

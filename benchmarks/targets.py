@@ -51,8 +51,8 @@ def _crowd(rows):
     def ratios(large):
         return [_middle(rows, f"{name}, {large}", "cpu_ms") / _middle(rows, f"{name}, 100", "cpu_ms") for name in OURS]
 
-    yield Target(f"CPU, {CROWD:,} agents, all finishing / 100; rare collections", ratios(CROWD), 1.5, FLAT)
-    yield Target("The same, with the collector as elsewhere", ratios(f"{CROWD}, collector as elsewhere"), None, 1.5)
+    yield Target(f"CPU, {CROWD:,} agents, all finishing / 100", ratios(CROWD), 1.5, FLAT)
+    yield Target("The same, with rare collections", ratios(f"{CROWD}, rare collections"), None, 1.5)
 
 
 def _memory(rows):
