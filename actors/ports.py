@@ -122,7 +122,6 @@ class Transaction(Protocol):
     def save_checkpoint(self, tree: str, parts: Mapping[str, Sealed]) -> None: ...
 
 
-Tx = TypeVar("Tx", bound=Transaction)
 Tx_co = TypeVar("Tx_co", bound=Transaction, covariant=True)
 
 

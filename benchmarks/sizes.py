@@ -15,7 +15,7 @@ from benchmarks.provider import LoopbackProvider
 from benchmarks.turns import memory_mb
 from benchmarks.work import CHARACTERS_PER_TURN, PROMPT
 from orchestrator import Orchestrator, Waiting
-from orchestrator.running.engine import now_ms
+from orchestrator.machine import now_ms
 
 _REQUESTS_PER_SESSION = 10
 _ENTRIES_PER_SESSION = 1 + 2 * _REQUESTS_PER_SESSION

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from actors.budget.entries import Period
 from actors.cost import Cost
-from actors.errors import UnverifiedRecord
+from actors.errors import UnverifiedRecord, UsageError
 from orchestrator.result import Ceiling
 from orchestrator.running.engine import Engine
 
@@ -30,3 +30,8 @@ class Allowance:
         if not ceilings:
             raise UnverifiedRecord(f"The record of {self.id} can't be verified. Check the HMAC key, or restore it.")
         return Ceiling.of(ceilings[0])
+
+
+def check_period(period: object) -> None:
+    if period not in ("month", "day", None):
+        raise UsageError(f'period must be "month", "day" or None. Got {period!r}.')

@@ -13,8 +13,9 @@ from actors.errors import NoVerifiedCard
 from actors.messages import Message, Prompt, Tier, ToolResults, lowest
 from actors.metering.projection import Terms
 from orchestrator.agent import Agent
+from orchestrator.machine import now_ms
 from orchestrator.running.briefing import brief
-from orchestrator.running.engine import Engine, now_ms
+from orchestrator.running.engine import Engine
 from orchestrator.running.target import input_room, output_cap_of, window_of
 
 

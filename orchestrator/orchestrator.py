@@ -18,7 +18,7 @@ from actors.ports import Pricing, Trust
 from actors.usage import Usage
 from orchestrator import approvals, log
 from orchestrator.agent import Agent, check_count
-from orchestrator.allowance import MAX_KEY_BYTES, Allowance
+from orchestrator.allowance import MAX_KEY_BYTES, Allowance, check_period
 from orchestrator.approvals import Approval
 from orchestrator.context_report import ContextReport, report_context
 from orchestrator.errors import NotFound
@@ -187,8 +187,7 @@ class Orchestrator:
         check_key(key)
         if len(key.encode()) > MAX_KEY_BYTES:
             raise UsageError(f"An allowance's key can be at most {MAX_KEY_BYTES:,} bytes of UTF-8. Use a shorter one.")
-        if period not in ("month", "day", None):
-            raise UsageError(f'period must be "month", "day" or None. Got {period!r}.')
+        check_period(period)
         account = ALLOWANCE_PREFIX + key
         await self._engine.consult(account, account, SetAllowance(parse_usd(max_usd), period))
         return Allowance(account, key, period, self._engine)

@@ -35,7 +35,7 @@ class Clock:
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
     """The machine's own zone is far from UTC, so a period by local time would show."""
-    monkeypatch.setattr("orchestrator.running.engine.time", clock := Clock())
+    monkeypatch.setattr("orchestrator.machine.time", clock := Clock())
     with monkeypatch.context() as zone:
         zone.setenv("TZ", "FAR-14")
         time.tzset()

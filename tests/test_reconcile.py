@@ -168,9 +168,7 @@ async def test_repeated_losses_rest_the_route_before_they_eat_the_ceiling(monkey
         lambda request: Cut("Half") if "sonnet" in request.model else "Whole.", write_off_lost=True
     ) as orch:
         frozen_ms = int(datetime.now(UTC).timestamp() * 1000) + 60_000
-        monkeypatch.setattr(
-            "orchestrator.running.engine.time", type("Clock", (), {"time_ns": lambda: frozen_ms * 10**6})
-        )
+        monkeypatch.setattr("orchestrator.machine.time", type("Clock", (), {"time_ns": lambda: frozen_ms * 10**6}))
         root = await orch.start(impatient, max_usd=10)
         results = await root.fan_out(["Hi."] * 30, concurrency=1)
         assert len(orch.provider.requests) == LOSSES_BEFORE_REST

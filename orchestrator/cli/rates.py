@@ -15,12 +15,13 @@ from orchestrator.cli.confirming import add_yes, confirmed
 from orchestrator.cli.output import add_output_format, note, say, say_json
 from orchestrator.cli.rates_views import card_json, card_text
 from orchestrator.home import find_home
+from orchestrator.machine import now_ms
 from orchestrator.pricing import keys
 from orchestrator.pricing.card import RATE_CLASSES, Card
 from orchestrator.pricing.drafting import draft_cards, renew
 from orchestrator.pricing.given import read_card_file, read_flags
 from orchestrator.pricing.rates_file import RATES_FILE, RATES_VARIABLE, RatesSource, encode_rates, find_rates
-from orchestrator.pricing.signing import find_route, now_ms, revoke_cards, rotate_signing_key, sign_cards
+from orchestrator.pricing.signing import find_route, revoke_cards, rotate_signing_key, sign_cards
 from orchestrator.providers.routes import resolve_route
 
 

@@ -12,8 +12,8 @@ from orchestrator.jobs.intake import Merged
 from orchestrator.jobs.job import Submission
 from orchestrator.jobs.rows import JobRow
 from orchestrator.jobs.spec import Spec, read_spec, seal_spec
+from orchestrator.machine import now_ms
 from orchestrator.running.adapters import Adapters
-from orchestrator.running.engine import now_ms
 from orchestrator.running.opening import label, new_id
 from orchestrator.session import Session
 

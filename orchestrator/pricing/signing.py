@@ -1,6 +1,5 @@
 """What only the operator does: sign cards, revoke them, and replace the signing key."""
 
-import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -11,6 +10,7 @@ from actors.errors import UsageError
 from actors.money import Dollars, parse_usd
 from actors.ports import Route
 from orchestrator.home import PathArg, find_home
+from orchestrator.machine import now_ms
 from orchestrator.pricing.card import RATE_CLASSES, UNBILLED_STATUSES, Card, Rates
 from orchestrator.pricing.files import changing, replace_file
 from orchestrator.pricing.images import image_token_bound
@@ -55,10 +55,6 @@ class PriceTier:
 
 def tiered_rates(tiers: Iterable[PriceTier]) -> tuple[Rates, ...]:
     return tuple(sorted((tier.to_rates() for tier in tiers), key=lambda rates: rates.above_input_tokens))
-
-
-def now_ms() -> int:
-    return time.time_ns() // 1_000_000
 
 
 def find_route(model: str, base_url: str | None, options: Iterable[str]) -> Route:

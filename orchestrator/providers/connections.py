@@ -1,7 +1,6 @@
 """Connections: proxies, certificates, and which idle ones are kept."""
 
 import ssl
-import sys
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from urllib.request import getproxies, proxy_bypass
 import anyio
 
 from actors.errors import UsageError
+from orchestrator.machine import descriptor_limit
 from orchestrator.providers.direct import DirectSlot
 from orchestrator.providers.routes import is_loopback
 from orchestrator.providers.slot import Slot
@@ -33,7 +33,7 @@ class Connections:
     def __init__(self) -> None:
         self._destinations: dict[tuple[str, bool | None], Destination] = {}
         self._tls: ssl.SSLContext | None = None
-        self._max_idle = _descriptor_limit() // 4
+        self._max_idle = descriptor_limit() // 4
         self._idle_count = 0
         self._next_sweep = 0.0
         self._closed = False
@@ -96,12 +96,3 @@ class Connections:
             return proxied_slots(proxy, f"{parts.scheme.upper()}_PROXY", self._trusting())
         tls = self._trusting() if parts.scheme == "https" else None
         return partial(DirectSlot, parts.hostname or "", parts.port or (443 if tls else 80), tls)
-
-
-def _descriptor_limit() -> int:
-    if sys.platform == "win32":
-        return 2**14
-    import resource
-
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return 2**20 if limit == resource.RLIM_INFINITY else limit

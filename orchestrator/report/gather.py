@@ -11,12 +11,13 @@ from actors.budget.entries import Booked, CeilingSet, Entry, Held, Opened, Relea
 from actors.budget.ledger import Ledger
 from actors.cost import KnownCost, UnknownCost
 from actors.money import to_usd
+from orchestrator.machine import now_ms
 from orchestrator.record import sessions
 from orchestrator.record.sessions import Listed
 from orchestrator.report.figures import NOTHING, AccountLine, Report, RequestLine, Share, known_microusd
 from orchestrator.report.gauge import Gauge
 from orchestrator.result import Ceiling
-from orchestrator.running.engine import Engine, now_ms
+from orchestrator.running.engine import Engine
 from orchestrator.upkeep.replay import replay
 
 _NO_CARD = UnknownCost("no_verified_rate_card")

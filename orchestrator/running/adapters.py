@@ -1,6 +1,5 @@
 """What stands behind one orchestrator's ports, and the defaults that depend on the machine."""
 
-import resource
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -9,6 +8,7 @@ import anyio
 
 from actors.errors import UsageError
 from actors.ports import Pricing, Provider, Route, Trust
+from orchestrator.machine import descriptor_limit
 from orchestrator.record.sql import Database
 from orchestrator.settings import ModelSettings
 
@@ -55,5 +55,4 @@ def make_tracer(provider: "TracerProvider") -> "Tracer":
 
 def default_max_in_flight() -> int:
     """Most of the process's file descriptors, leaving the rest to tools and the application."""
-    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return 10_000 if limit == resource.RLIM_INFINITY else max(1, min(10_000, limit * 3 // 4 - 16))
+    return max(1, min(10_000, descriptor_limit() * 3 // 4 - 16))

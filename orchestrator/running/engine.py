@@ -21,6 +21,7 @@ from actors.metering.actor import metering_actor
 from actors.runtime import Answer, shutting_down
 from orchestrator import log
 from orchestrator.agent import Agent
+from orchestrator.machine import now_ms
 from orchestrator.recipe import recipe_of, seal_recipe
 from orchestrator.record.sql import Sql
 from orchestrator.running.adapters import Adapters
@@ -28,10 +29,6 @@ from orchestrator.running.runs import Runs
 from orchestrator.tools.toolbox import Toolbox
 
 _WIND_DOWN_SECONDS = 10
-
-
-def now_ms() -> int:
-    return time.time_ns() // 1_000_000
 
 
 class Engine:

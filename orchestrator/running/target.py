@@ -8,8 +8,8 @@ from actors.errors import NoVerifiedCard
 from actors.metering.projection import Terms
 from actors.ports import Provider
 from orchestrator.agent import DEFAULT_OUTPUT_TOKENS, Agent, Model
+from orchestrator.machine import now_ms
 from orchestrator.running.adapters import Adapters
-from orchestrator.running.engine import now_ms
 
 ASSUMED_WINDOW_TOKENS = 128_000
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from orchestrator.running.engine import now_ms
+from orchestrator.machine import now_ms
 from orchestrator.server.bodies import Body, NewJob, NewRun
 from orchestrator.server.refusals import Refusal
 

@@ -15,9 +15,10 @@ from actors.errors import RecordError
 from actors.runtime import Answer, Doorbell
 from orchestrator import log
 from orchestrator.events import Event, Finished, OnEvent, Started
+from orchestrator.machine import now_ms
 from orchestrator.record.sql import Sql
 from orchestrator.result import Result
-from orchestrator.running.engine import Engine, now_ms
+from orchestrator.running.engine import Engine
 from orchestrator.server import run_rows
 from orchestrator.server.feed import Feed
 from orchestrator.server.policy import Limits

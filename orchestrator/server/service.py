@@ -19,6 +19,7 @@ from actors.errors import UsageError
 from actors.money import Dollars, parse_usd
 from orchestrator import log
 from orchestrator.agent import Agent
+from orchestrator.allowance import check_period
 from orchestrator.jobs.runner import DepsFor
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.running.opening import check_key
@@ -67,8 +68,7 @@ class Service:
             check_key(name)
         if not callable(authenticate):
             raise UsageError("authenticate must be a function from the request to a Caller, such as bearer_tokens().")
-        if period not in ("month", "day", None):
-            raise UsageError(f'period must be "month", "day" or None. Got {period!r}.')
+        check_period(period)
         parse_usd(allowance, "allowance")
         offers = {name: each if isinstance(each, Offer) else Offer(each) for name, each in agents.items()}
         self.orchestrator = orchestrator or Orchestrator()

@@ -16,11 +16,11 @@ from actors.messages import Tier, ToolCall, ToolResult, clean_text, lowest
 from orchestrator import approvals
 from orchestrator.approvals import Approval
 from orchestrator.events import ToolCalled, ToolReturned
+from orchestrator.machine import now_ms
 from orchestrator.pricing.keys import Keyring
 from orchestrator.redaction import Secrets, environment_secrets, without_own_keys
 from orchestrator.result import Stopped
 from orchestrator.running import stops
-from orchestrator.running.engine import now_ms
 from orchestrator.running.run import Caller, Run, calling
 from orchestrator.task_groups import first_cause, ungrouped
 from orchestrator.tools.mcp import McpServer

@@ -20,8 +20,9 @@ from actors.money import to_usd
 from actors.runtime import Answer
 from actors.usage import NO_USAGE, Usage
 from orchestrator.errors import NotFound
+from orchestrator.machine import now_ms
 from orchestrator.pricing.keys import PUBLIC_VARIABLE, Keyring, sign_reconciliation
-from orchestrator.running.engine import Engine, now_ms
+from orchestrator.running.engine import Engine
 from orchestrator.upkeep.replay import replay
 
 

@@ -12,8 +12,9 @@ from actors.cost import Cost
 from actors.errors import UnverifiedRecord
 from actors.ports import Trust
 from actors.usage import NO_USAGE, Usage
+from orchestrator.machine import now_ms
 from orchestrator.record.sql import Sql
-from orchestrator.running.engine import Engine, now_ms
+from orchestrator.running.engine import Engine
 
 Visit = Callable[[Entry, Ledger], object]
 

@@ -11,9 +11,10 @@ import pytest
 from actors.errors import NoVerifiedCard
 from orchestrator.cli.main import main
 from orchestrator.home import find_home
+from orchestrator.machine import now_ms
 from orchestrator.pricing.cards import load_pricing
 from orchestrator.pricing.keys import load_trust
-from orchestrator.pricing.signing import PriceTier, now_ms, sign_card
+from orchestrator.pricing.signing import PriceTier, sign_card
 from orchestrator.providers.routes import resolve_route
 from orchestrator.settings import ModelSettings
 

@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from actors.errors import NoVerifiedCard, UnpricedUsage, UsageError
 from actors.metering.projection import Sample, content_digest
 from actors.usage import Usage
+from orchestrator.machine import now_ms
 from orchestrator.pricing.cards import load_pricing
 from orchestrator.pricing.keys import load_trust
-from orchestrator.pricing.signing import PriceTier, now_ms, revoke_cards, sign_card
+from orchestrator.pricing.signing import PriceTier, revoke_cards, sign_card
 from orchestrator.providers.routes import resolve_route
 from orchestrator.settings import ModelSettings
 

@@ -10,9 +10,10 @@ from actors.errors import NoVerifiedCard, UsageError
 from actors.metering.projection import Sample
 from actors.metering.reconciliation import Reconciliation
 from actors.usage import Usage
+from orchestrator.machine import now_ms
 from orchestrator.pricing.cards import load_pricing
 from orchestrator.pricing.keys import load_trust, rotate_hmac_key, sign_reconciliation
-from orchestrator.pricing.signing import now_ms, rotate_signing_key, sign_card
+from orchestrator.pricing.signing import rotate_signing_key, sign_card
 
 WRITE_OFF = Reconciliation("tree", "request", None)
 
