@@ -1,8 +1,10 @@
 """The ceiling, judged by the invoice of a provider that does its own arithmetic."""
 
 import threading
+import time
 from collections import Counter
 from decimal import Decimal
+from types import SimpleNamespace
 
 import anyio
 import pytest
@@ -278,15 +280,48 @@ async def test_a_whole_reply_with_no_usage_is_kept_and_its_cost_is_unknown():
     }
 
 
-async def test_money_finishes_work_instead_of_starting_it():
+@pytest.mark.parametrize("stall_seconds", [0, 30])
+async def test_money_finishes_work_instead_of_starting_it(stall_seconds, monkeypatch):
+    steps = 0
+
+    @tool
+    async def step() -> str:
+        """Take a step. After every 100, the machine has stood still."""
+        nonlocal steps
+        steps += 1
+        return "ok"
+
     def five_turns(request):
         return Say(calls=[Call("step")] if request.turn < 4 else (), text="ok", output_tokens=1_400)
 
+    clock = SimpleNamespace(time_ns=lambda: time.time_ns() + steps // 100 * stall_seconds * 10**9)
+    monkeypatch.setattr("orchestrator.machine.time", clock)
     async with offline(five_turns, prices=Prices(input=0, output=15)) as orch:
         root = await orch.start(Agent(MODEL, tools=[step]), max_usd=50)
         results = await root.fan_out(prompts(1_000))
         assert orch.provider.invoice_usd <= 50
     assert outcomes(results)["completed", None] >= 450  # $50 pays for 476 at the very most.
+
+
+async def test_tools_that_wait_for_runs_not_yet_started_do_not_hold_the_ceiling():
+    arrived, everyone = 0, anyio.Event()
+
+    @tool
+    async def meet() -> str:
+        """Wait for the others."""
+        nonlocal arrived
+        arrived += 1
+        if arrived == 4:
+            everyone.set()
+        await everyone.wait()
+        return "ok"
+
+    def script(request):
+        return Say(calls=[] if request.turn else [Call("meet")], text="ok", output_tokens=1)
+
+    async with offline(script, prices=OUTPUT_ONLY) as orch:
+        root = await orch.start(Agent(MODEL, tools=[meet]), max_usd="0.20")  # Room for two holds.
+        assert outcomes(await root.fan_out(prompts(4))) == {("completed", None): 4}
 
 
 async def test_a_large_request_does_not_starve_behind_small_ones():

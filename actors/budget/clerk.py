@@ -145,8 +145,8 @@ class _Desk:
             return Refused("unverified_record", admit.tree, str(error))
         if (reply := settlement.whole_reply) and not admit.answer.abandoned:
             admit.keep(self._tx, reply)
-            if reply.calls and flight.ceilings and flight.fits.bound_microusd:
-                self._line.places.keep(admit.account, flight.ceilings, flight.fits.bound_microusd, self._at_ms)
+            if reply.calls and flight.ceilings and (bound := flight.fits.bound_microusd):
+                self._line.places.keep(admit.tree, admit.account, flight.ceilings, bound, self._at_ms)
         closed = refusal(ceilings, self._at_ms) if settlement.may_close else None
         if closed:
             closed = Refused(closed.reason, closed.stopped_by, settlement.why_closed)
@@ -199,6 +199,8 @@ class _Desk:
         path = book.ledger.path(admit.account)
         ceilings = tuple(each.id for each in path if each.max_microusd is not None)
         self._cycle.admitted.append((admit, fits, tuple(each.id for each in path), ceilings))
+        for above in path[1:]:  # A run that waits for its sub-agents leaves them its room.
+            self._line.places.give_up(admit.tree, above.id)
         book.write(
             Held(
                 self._at_ms,

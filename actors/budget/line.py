@@ -62,7 +62,7 @@ class Line:
         return tree in self._trees
 
     def add(self, ask: Admit) -> None:
-        self.places.give_up(ask.account)
+        self.places.give_up(ask.tree, ask.account)
         waiter = _Waiter(ask, self.lanes.of(ask.provider.route), (ask.rank, next(self._arrivals)))
         self._trees.setdefault(ask.tree, _TreeLine()).waiters[ask.request_id] = waiter
         self._unjudged.append(waiter)
@@ -83,7 +83,6 @@ class Line:
 
     def due_trees(self, now_ms: int, *, polling: bool) -> set[str]:
         """The trees with a request that could now be judged otherwise. Polling adds all that wait at a ceiling."""
-        self.places.expire(now_ms)
         due = {tree for tree, line in self._trees.items() if line.queues} if polling else set()
         for lane, queue in list(self._lane_queues.items()):
             room = lane.room(now_ms)
@@ -111,6 +110,7 @@ class Line:
         candidates: list[tuple[_Waiter, str]] = []
         for tree, ledger in ledgers.items():
             if line := self._trees.get(tree):
+                self.places.lapse(tree, now_ms)
                 if line.revision not in (None, ledger.revision):
                     self._start_over(line)
                 line.revision = ledger.revision

@@ -92,7 +92,7 @@ class Supervisor:
                 self._asks.append(ask)
             case RunEnded():
                 self._clerk.run_ended(ask.tree, ask.account)
-                self._line.places.give_up(ask.account)
+                self._line.places.give_up(ask.tree, ask.account)
                 self._stirred_trees.add(ask.tree)
             case Abandon():
                 self._line.remove(ask.tree, ask.request_id)

@@ -63,7 +63,7 @@ def test_an_older_run_that_joins_a_queue_keeps_its_turn_when_the_one_behind_it_m
     desk.ask("young", "child", rank=2)
     assert desk.decide()["young"] == MustWait("root")
 
-    desk.line.places.keep("elsewhere", ("child",), 1_000, now_ms=0)  # The young one no longer fits its own ceiling.
+    desk.line.places.keep("root", "other", ("child",), 1_000, now_ms=0)  # The young one no longer fits its own ceiling.
     desk.ask("old", rank=1)
     assert desk.decide() == {"old": MustWait("root")}
     desk.book("second", 0)
@@ -91,3 +91,30 @@ def test_a_loss_refuses_those_who_queue_for_a_slot_without_waiting_for_one():
     assert list(desk.decide()) == ["first"]
     desk.ledger.apply(WentMissing(0, "first", "process_died"))
     assert desk.decide() == {"second": Refused("billing_evidence_missing", "root")}
+
+
+def full_of_places(count):
+    """All the room is kept for runs that are in their tools, and as many new runs wait."""
+    desk = Desk(("root", None, count * 1_000))
+    for number in range(count):
+        desk.line.places.keep("root", f"in a tool {number}", ("root",), 1_000, now_ms=0)
+        desk.ask(f"new {number}", rank=number)
+    assert set(desk.decide().values()) == {MustWait("root")}
+    return desk
+
+
+def test_places_lapse_ever_faster_while_no_run_comes_back():
+    desk = full_of_places(20)
+    started = [len(desk.decide(now_ms)) for now_ms in (999, 1_000, 1_999, 2_000, 3_000, 4_000, 5_000)]
+    assert started == [0, 1, 0, 2, 4, 8, 5]
+
+
+def test_a_stalled_machine_loses_one_place_however_long_the_stall():
+    assert list(full_of_places(20).decide(now_ms=3_600_000)) == ["new 0"]
+
+
+def test_places_lapse_one_at_a_time_while_runs_come_back():
+    desk = full_of_places(20)
+    for second in range(1, 6):
+        assert len(desk.decide(second * 1_000)) == 1
+        desk.line.places.keep("root", "in a tool 19", ("root",), 1_000, now_ms=second * 1_000)
