@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+from tests.record.records import cluster, postgres, record  # noqa: F401
+
 
 @pytest.fixture(params=["asyncio", "trio"])
 def anyio_backend(request):

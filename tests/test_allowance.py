@@ -11,7 +11,6 @@ import pytest
 from orchestrator import Agent, UsageError, Waiting
 from orchestrator.testing import Cut, Say, offline
 
-pytest_plugins = ["tests.record.records"]
 pytestmark = pytest.mark.anyio
 
 AGENT = Agent("anthropic:claude-sonnet-4-5", max_output_tokens=1000)

@@ -13,7 +13,6 @@ from orchestrator import Agent, NotFound, SessionBusy, tool
 from orchestrator.cli.main import main
 from orchestrator.testing import Call, Say, offline
 
-pytest_plugins = ["tests.record.records"]
 in_each_loop = pytest.mark.anyio
 
 SECRET = "zebra-7731"

@@ -17,7 +17,6 @@ from orchestrator import Agent, NotFound, Reply, Retry, Usage, UsageError
 from orchestrator.cli.main import main
 from orchestrator.testing import Cut, Reject, Say, offline
 
-pytest_plugins = ["tests.record.records"]
 in_each_loop = pytest.mark.anyio
 
 QUICK = Retry(first_delay_seconds=0.001)

@@ -1,7 +1,4 @@
-"""Fixtures that give a test an empty record of each kind, and a way to reach behind its back.
-
-A module takes them with `pytest_plugins = ["tests.record.records"]`.
-"""
+"""Fixtures that give a test an empty record of each kind, and a way to reach behind its back."""
 
 import secrets
 import sqlite3

@@ -12,7 +12,6 @@ from orchestrator import Agent, RecordError
 from orchestrator.record.location import find_record
 from orchestrator.testing import offline
 
-pytest_plugins = ["tests.record.records"]
 pytestmark = pytest.mark.anyio
 
 

@@ -16,7 +16,6 @@ from orchestrator.record.location import find_record
 from orchestrator.testing import Call, Say, offline
 from tests.parts import free_port
 
-pytest_plugins = ["tests.record.records"]
 pytestmark = pytest.mark.anyio
 
 AGENT = Agent("anthropic:claude-sonnet-4-5")

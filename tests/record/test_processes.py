@@ -19,7 +19,6 @@ from orchestrator.pricing.signing import find_route
 from orchestrator.testing import Call, Say, SimulatedProvider
 from orchestrator.testing.offline import sign_simulated_card
 
-pytest_plugins = ["tests.record.records"]
 pytestmark = pytest.mark.anyio
 
 AGENT = Agent("anthropic:claude-sonnet-4-5", max_output_tokens=400)

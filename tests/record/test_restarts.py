@@ -8,7 +8,6 @@ import pytest
 from orchestrator import Agent, tool
 from orchestrator.testing import Call, offline
 
-pytest_plugins = ["tests.record.records"]
 pytestmark = pytest.mark.anyio
 
 OLD = Agent("anthropic:claude-sonnet-4-5", instructions="Old.")

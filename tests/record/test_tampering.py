@@ -7,7 +7,6 @@ import pytest
 from orchestrator import Agent, UnverifiedRecord
 from orchestrator.testing import offline
 
-pytest_plugins = ["tests.record.records"]
 pytestmark = pytest.mark.anyio
 
 AGENT = Agent("anthropic:claude-sonnet-4-5")

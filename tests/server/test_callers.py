@@ -10,7 +10,6 @@ from starlette.exceptions import HTTPException
 from orchestrator import Agent, Memory, ToolContext, UsageError, Workspace, delegate, tool
 from orchestrator.server import Caller, Limits, Offer, Service, bearer_tokens
 from orchestrator.testing import Call, Say
-from tests import parts
 from tests.server.serving import AGENT, MODEL, by_header, text_of, workers
 
 pytestmark = pytest.mark.anyio
@@ -32,27 +31,14 @@ def clerk(request):
     return steps.get(request.prompt, "Hi.")
 
 
-@pytest.fixture(scope="module")
-def postgres():
-    with parts.postgres_server() as server:
-        yield server.url
-
-
-@pytest.fixture(params=["sqlite", "postgresql"])
-def record(request):
+@pytest.fixture
+def on_record(record):
     """The orchestrators' options, for an empty record of each kind."""
-    if request.param == "sqlite":
-        return {}
-    import psycopg
-
-    url = request.getfixturevalue("postgres")
-    with psycopg.connect(url, autocommit=True) as connection:
-        connection.execute("DROP SCHEMA IF EXISTS orchestrator CASCADE")
-    return {"record": url}
+    return {"record": record.location}
 
 
-async def test_what_is_another_callers_looks_exactly_like_what_does_not_exist(tmp_path, record):
-    async with workers(tmp_path, clerk, 2, {"clerk": CLERK}, record) as (_, ada, bob):
+async def test_what_is_another_callers_looks_exactly_like_what_does_not_exist(tmp_path, on_record):
+    async with workers(tmp_path, clerk, 2, {"clerk": CLERK}, on_record) as (_, ada, bob):
         bob = bob.calling_as("bob")
         session = await ada.session()
         run = await ada.post(f"{session}/runs", prompt="Delegate.")
@@ -83,8 +69,8 @@ async def test_what_is_another_callers_looks_exactly_like_what_does_not_exist(tm
         assert (await ada.get("/approvals"))["approvals"] == approvals
 
 
-async def test_a_run_is_followed_and_cancelled_across_workers_on_each_record(tmp_path, record, gate):
-    async with workers(tmp_path, Say("One two three.", gate=gate), 2, orchestrator=record) as (_, first, second):
+async def test_a_run_is_followed_and_cancelled_across_workers_on_each_record(tmp_path, on_record, gate):
+    async with workers(tmp_path, Say("One two three.", gate=gate), 2, orchestrator=on_record) as (_, first, second):
         session = await first.session()
         run_id, seen = await first.leave_in_mid_reply(session)
         await second.post(f"/runs/{run_id}/cancel")
@@ -164,11 +150,11 @@ async def test_only_a_caller_who_may_approve_does_and_tools_get_the_callers_deps
         assert await customer.refusal("POST", "/jobs", {"prompts": ["Refund."]}) == (500, "server_error")
 
 
-async def test_a_job_runs_in_the_service_and_an_approval_wakes_it(tmp_path, record):
+async def test_a_job_runs_in_the_service_and_an_approval_wakes_it(tmp_path, on_record):
     async def deps_of(caller_id):
         return caller_id.title()
 
-    async with workers(tmp_path, clerk, 1, {"clerk": CLERK}, record, job_deps=deps_of) as (provider, client):
+    async with workers(tmp_path, clerk, 1, {"clerk": CLERK}, on_record, job_deps=deps_of) as (provider, client):
         job = "/jobs/" + (await client.post("/jobs", prompts=["Hello.", "Refund.", "Hello."]))["id"]
         await client.once(job, lambda job: job["state"] == "awaiting_approval")
         (approval,) = (await client.get("/approvals"))["approvals"]
@@ -227,8 +213,8 @@ async def test_each_caller_may_have_an_agent_of_its_own_and_prompts_are_untruste
             assert result["tier"] == "untrusted"
 
 
-async def test_sessions_and_children_come_in_pages(tmp_path, record):
-    async with workers(tmp_path, "Hi.", orchestrator=record) as (_, client):
+async def test_sessions_and_children_come_in_pages(tmp_path, on_record):
+    async with workers(tmp_path, "Hi.", orchestrator=on_record) as (_, client):
         roots = [(await client.post("/sessions"))["id"] for _ in range(3)]
         forks = [(await client.post(f"/sessions/{roots[0]}/forks"))["id"] for _ in range(3)]
         for path, wanted in (("/sessions", roots[::-1]), (f"/sessions/{roots[0]}/children", forks)):

@@ -1,1 +1,0 @@
-from tests.record.records import cluster, postgres, record  # noqa: F401
