@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import trio
 
 from actors.budget.asks import Abandon, Admit, Ended, Open, RunEnded, SetAllowance, Write
-from actors.budget.judge import Refused
+from actors.budget.judge import CardExpired, NotAdmitted, Refused
 from actors.context.actor import Assemble, Ready
 from actors.context.assembly import Preamble
 from actors.context.history import History
@@ -131,10 +131,10 @@ class Run:
         history = History(None, Prompt("p" * world.random.choice((10, 200))))
         for turn in range(world.random.choice((1, 3, 6, 10))):
             verdict = await self._ask(history, starts_run=turn == 0)
-            if isinstance(verdict, Refused):
-                if verdict.detail == "expired":
-                    world.faults["card expiry"] += 1
-                    continue
+            if isinstance(verdict, CardExpired):
+                world.faults["card expiry"] += 1
+                continue
+            if not isinstance(verdict, Ended):
                 world.states[f"refused: {verdict.reason}"] += 1
                 self._tree.refusals += 1
                 return
@@ -142,7 +142,7 @@ class Run:
                 history = History(History(history, verdict.ending.reply), _RESULTS)
             await world.pause(0, 0, 0, 1, 4)
 
-    async def _ask(self, history: History, *, starts_run: bool) -> Ended | Refused:
+    async def _ask(self, history: History, *, starts_run: bool) -> Ended | NotAdmitted:
         process, endpoint = self._process, self._endpoint
         ready = await process.context.ask(Assemble(endpoint, _PREAMBLE, history, None, None, cache=False))
         assert isinstance(ready, Ready)
@@ -184,10 +184,10 @@ class Run:
         self._check(bill, verdict)
         return verdict
 
-    def _check(self, bill: Bill, verdict: Ended | Refused) -> None:
+    def _check(self, bill: Bill, verdict: Ended | NotAdmitted) -> None:
         if isinstance(verdict, Refused) and verdict.reason == "unverified_record":
-            self._world.fail(REPLAY, verdict.detail)
-        if bill.state == "held" or (isinstance(verdict, Refused) and bill.sent):
+            self._world.fail(REPLAY, verdict.cause)
+        if bill.state == "held" or (isinstance(verdict, NotAdmitted) and bill.sent):
             self._world.fail(EVIDENCE, f"{bill.id} was answered with {type(verdict).__name__} while {bill.state}")
         if bill.ending == "metered" and bill.id not in self._process.disk.replies:
             self._world.fail(EVIDENCE, f"the reply to {bill.id} was paid for and not stored")

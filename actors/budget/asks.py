@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from actors.budget.accounts import Statement
 from actors.budget.entries import Period
-from actors.budget.judge import Refused
+from actors.budget.judge import NotAdmitted, Refused
 from actors.context.assembly import Assembled
 from actors.dispatch.endings import Ending
 from actors.messages import Reply
@@ -65,7 +65,7 @@ class Admit:
     patience_ms: int
     watcher: Watcher
     keep: Callable[[Any, Reply], None]
-    answer: Answer[Ended | Refused]
+    answer: Answer[Ended | NotAdmitted]
 
 
 @dataclass(frozen=True, slots=True)

@@ -126,7 +126,7 @@ class _Desk:
                     self._hold(admit, verdict)
                 case MustWait():
                     cycle.waiting.append((admit, verdict.ceiling))
-                case Refused():
+                case _:
                     cycle.answers.append((admit.answer, verdict))
 
     def _book(self, tree: str) -> Book:

@@ -24,11 +24,36 @@ class MustWait:
 
 @dataclass(frozen=True, slots=True)
 class Refused:
-    """Nothing was sent. The last two reasons are a route that rests for longer than the request would wait."""
+    """Nothing was sent, and the run ends. `cause` is a sentence on what went wrong, where more is known."""
 
-    reason: ClosedReason | Literal["max_usd", "shutting_down", "rate_limited", "repeated_losses"]
+    reason: ClosedReason | Literal["max_usd", "shutting_down"]
     stopped_by: str | None = None
-    detail: str = ""
+    cause: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Unbounded:
+    """The request has no worst case, so `ceiling` can't be enforced."""
+
+    reason: Literal["unpriced_usage", "no_verified_rate_card"]
+    ceiling: str
+
+
+@dataclass(frozen=True, slots=True)
+class CardExpired:
+    """While the request waited. A newer card may admit it."""
+
+
+@dataclass(frozen=True, slots=True)
+class RouteRests:
+    """For longer than the request would wait."""
+
+    reason: Literal["rate_limited", "repeated_losses"]
+    seconds: int
+
+
+NotAdmitted = Refused | Unbounded | CardExpired | RouteRests
+Verdict = Fits | MustWait | NotAdmitted
 
 
 def refusal(ceilings: Sequence[Account], at_ms: int) -> Refused | None:
@@ -51,14 +76,14 @@ def judge(
     at_ms: int,
     has_older_waiter: Callable[[str], bool],
     kept_microusd: Callable[[str], int],
-) -> Fits | MustWait | Refused:
+) -> Verdict:
     """`ceilings` come lowest first. `kept_microusd` is room that this request must leave for older runs."""
     if refused := refusal(ceilings, at_ms):
         return refused
     if terms is None or input_bound_tokens is None:
         if not ceilings:
             return Fits(max_output_tokens, None)
-        return Refused("unpriced_usage" if terms else "no_verified_rate_card", ceilings[0].id, "unenforceable")
+        return Unbounded("unpriced_usage" if terms else "no_verified_rate_card", ceilings[0].id)
 
     fits = Fits(max_output_tokens, bound := terms.worst_case_microusd(input_bound_tokens, max_output_tokens))
     for account in ceilings:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from actors.budget.asks import Admit
-from actors.budget.judge import Fits, MustWait, Refused, judge
+from actors.budget.judge import CardExpired, Fits, MustWait, Refused, RouteRests, Verdict, judge
 from actors.budget.lanes import Lane, Lanes
 from actors.budget.ledger import Ledger
 from actors.budget.places import Places
@@ -102,7 +102,7 @@ class Line:
     def has_room_to_fill(self, now_ms: int) -> bool:
         return any(lane.room(now_ms) for lane in self._lane_queues)
 
-    def decide(self, ledgers: Mapping[str, Ledger], now_ms: int) -> Iterator[tuple[Admit, Fits | MustWait | Refused]]:
+    def decide(self, ledgers: Mapping[str, Ledger], now_ms: int) -> Iterator[tuple[Admit, Verdict]]:
         """Judge all that may have become possible. The caller holds each `Fits` before it takes the next verdict.
 
         `MustWait` is given once for a request.
@@ -135,7 +135,7 @@ class Line:
             if isinstance(verdict, Fits) and not waiter.lane.room(now_ms):
                 rest_ms = waiter.lane.rests_until_ms - now_ms
                 if rest_ms > ask.patience_ms:
-                    verdict = Refused(waiter.lane.rest_reason, detail=f"{-(-rest_ms // 1000)}")
+                    verdict = RouteRests(waiter.lane.rest_reason, -(-rest_ms // 1000))
                 elif waits_at and rest_ms <= 0:
                     # A slot is about to come free. If the head moved, the whole queue would follow it.
                     waiter.lane.stalled_trees.add(ask.tree)
@@ -160,10 +160,10 @@ class Line:
                     waiter.lane.take()
             yield ask, verdict
 
-    def _judge(self, waiter: _Waiter, line: _TreeLine, ledger: Ledger, now_ms: int) -> Fits | MustWait | Refused:
+    def _judge(self, waiter: _Waiter, line: _TreeLine, ledger: Ledger, now_ms: int) -> Verdict:
         ask = waiter.ask
         if ask.terms and ask.terms.valid_until_ms <= now_ms:
-            return Refused("no_verified_rate_card", detail="expired")
+            return CardExpired()
 
         def has_older_waiter(ceiling: str) -> bool:
             head = _head(line.queues.get(ceiling, []))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import anyio
 
 from actors.budget.asks import Abandon, Admit, Ended
-from actors.budget.judge import MIN_OUTPUT_TOKENS, Refused
+from actors.budget.judge import MIN_OUTPUT_TOKENS, CardExpired, NotAdmitted, Refused, RouteRests, Unbounded
 from actors.context.actor import Assemble, Ready, UnderPressure
 from actors.context.assembly import Preamble
 from actors.context.history import History
@@ -120,7 +120,7 @@ class Asker:
         if isinstance(ready, UnderPressure):
             return ready
         verdict = await self._admit(question, target, ready, patience_seconds)
-        if isinstance(verdict, Refused):
+        if not isinstance(verdict, Ended):
             return self._refused(verdict, target), False
 
         self._asked = True
@@ -142,7 +142,7 @@ class Asker:
 
     async def _admit(
         self, question: Question, target: Target, ready: Ready, patience_seconds: float
-    ) -> Ended | Refused:
+    ) -> Ended | NotAdmitted:
         run, terms = self._run, target.terms
         # Providers refuse a cap that, with the input, passes the window.
         room = max(MIN_OUTPUT_TOKENS, target.window_tokens - ready.estimate.tokens * 11 // 10)
@@ -169,7 +169,7 @@ class Asker:
         )
         run.engine.post(admit)
         run.activity.in_request = True
-        verdict: Ended | Refused | None = None
+        verdict: Ended | NotAdmitted | None = None
         try:
             verdict = await admit.answer.receive()
             return verdict
@@ -178,22 +178,22 @@ class Asker:
             watcher.fall_silent()
             if admit.answer.abandoned and run.engine.is_open:
                 run.engine.post(Abandon(run.tree, admit.request_id))
-            if (tracer := run.engine.tracer) and watcher.sent and not isinstance(verdict, Refused):
+            if (tracer := run.engine.tracer) and watcher.sent and not isinstance(verdict, NotAdmitted):
                 tracer.chat(admit, target.model.settings, watcher.sent, verdict)
 
-    def _refused(self, refusal: Refused, target: Target) -> Failure:
+    def _refused(self, refusal: NotAdmitted, target: Target) -> Failure:
         """A refusal that may pass is a failure like any other. The rest end the run."""
         name = target.provider.route.name
-        if refusal.reason in ("rate_limited", "repeated_losses"):
-            cause = "asked for a pause" if refusal.reason == "rate_limited" else "lost several requests in a row"
-            message = f"{name} {cause}, so nothing goes to it for {refusal.detail} seconds. Resume later."
-            return Failure(refusal.reason, message, transient=True, retry_after_seconds=float(refusal.detail))
-        if refusal.detail == "expired":
-            return Failure("cancelled", "The card expired while the request waited.")
-        if refusal.detail != "unenforceable":
-            raise stops.refused(self._run.id, refusal)
-        unbounded = target.provider.unbounded or "an image, for which its card has no bound"
-        message = (
-            target.why_no_card or f"A request to {name} has no worst case ({unbounded}). Remove that, or the ceiling."
-        )
-        raise Stopped("cost_unknown", refusal.reason, message, refusal.stopped_by)
+        match refusal:
+            case RouteRests(reason, seconds):
+                cause = "asked for a pause" if reason == "rate_limited" else "lost several requests in a row"
+                message = f"{name} {cause}, so nothing goes to it for {seconds} seconds."
+                return Failure(reason, message, transient=True, retry_after_seconds=seconds)
+            case CardExpired():
+                return Failure("cancelled", "The card expired while the request waited.")
+            case Unbounded():
+                part = target.provider.unbounded or "an image, for which its card has no bound"
+                message = f"A request to {name} has no worst case ({part}). Remove that, or the ceiling."
+                raise Stopped("cost_unknown", refusal.reason, target.why_no_card or message, refusal.ceiling)
+            case Refused():
+                raise stops.refused(self._run.id, refusal)

@@ -44,14 +44,14 @@ def out_of_money(session_id: str, ceiling: str | None) -> Stopped:
 
 def refused(session_id: str, refusal: Refused) -> Stopped:
     """For a request that a ceiling turned away, or that closed one."""
-    ceiling, cause = refusal.stopped_by, f"{refusal.detail} " if refusal.detail else ""
+    ceiling, cause = refusal.stopped_by, f"{refusal.cause} " if refusal.cause else ""
     match refusal.reason:
         case "max_usd":
             return out_of_money(session_id, ceiling)
         case "shutting_down":
             return cancelled(session_id, "shutting_down")
         case "unverified_record":
-            return unverified(session_id, refusal.detail)
+            return unverified(session_id, refusal.cause)
         case "billing_evidence_missing":
             what = "A request ended without usage"
             advice = f"To reopen it, run: orchestrator reconcile {session_id}"

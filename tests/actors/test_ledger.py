@@ -13,7 +13,7 @@ from actors.budget import book
 from actors.budget.asks import Admit, Consult, Open, Reconcile, SetAllowance, Tighten
 from actors.budget.clerk import Clerk, Cycle
 from actors.budget.entries import Booked, Held, Opened, Released
-from actors.budget.judge import Refused
+from actors.budget.judge import NotAdmitted
 from actors.budget.ledger import Ledger
 from actors.budget.line import Line
 from actors.budget.settlement import Settlement
@@ -287,7 +287,7 @@ class Books(RuleBasedStateMachine):
                 request.state, request.at_ms, request.bound = "held", self.now_ms, detail[1]
                 process.flights.append(flight)
             elif refusal:
-                assert isinstance(refusal, Refused) and verdict in ("refused", "spent") and refusal.reason in detail
+                assert isinstance(refusal, NotAdmitted) and verdict in ("refused", "spent") and refusal.reason in detail
             elif verdict == "waits":
                 blocked.add(detail)
                 continue

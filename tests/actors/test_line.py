@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from actors.budget.asks import Admit
 from actors.budget.entries import Booked, Held, Opened, WentMissing
-from actors.budget.judge import Fits, MustWait, Refused
+from actors.budget.judge import Fits, MustWait, Refused, RouteRests
 from actors.budget.ledger import Ledger
 from actors.budget.line import Line
 from actors.dispatch.endings import Failure, Rejected
@@ -79,7 +79,7 @@ def test_a_request_that_queues_for_a_slot_does_not_sit_out_a_pause_longer_than_i
 
     desk.book("first", 0)
     desk.lane.learn(Rejected(429, Failure("rate_limited", "", True, retry_after_seconds=60)), False, now_ms=0)
-    assert desk.decide() == {"hurried": Refused("rate_limited", detail="60")}
+    assert desk.decide() == {"hurried": RouteRests("rate_limited", 60)}
     assert desk.decide(now_ms=59_999) == {}
     assert desk.decide(now_ms=60_000) == {"patient": Fits(600, 1_000)}
 
