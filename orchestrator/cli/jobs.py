@@ -4,7 +4,6 @@ import argparse
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import fields
-from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
@@ -48,7 +47,7 @@ async def _list(arguments: argparse.Namespace, orch: Orchestrator) -> int:
         return 0
     lines = [("JOB", "SUBMITTED (UTC)", "STATE", "FINISHED", "COST", "NAME")]
     for job in jobs:
-        created = f"{datetime.fromtimestamp(job.created_at_ms / 1000, UTC):%Y-%m-%d %H:%M}"
+        created = f"{job.created_at:%Y-%m-%d %H:%M}"
         cost = "unknown" if job.cost_usd is None and job.cost_reason != "usage_pending" else _spent(job)
         progress = f"{job.finished:,}/{job.total:,}"
         lines.append((job.job_id, created, job.state, progress, cost, one_line(job.key or job.agent, 200)))

@@ -11,6 +11,7 @@ from orchestrator.cli.ids import ACCOUNT_HELP, find_account
 from orchestrator.cli.output import add_output_format, note, one_line, say, say_json
 from orchestrator.cli.running import EXIT_CODES, run_with_orchestrator
 from orchestrator.orchestrator import Orchestrator
+from orchestrator.record.moments import moment
 from orchestrator.report import wording
 from orchestrator.report.figures import NOTHING, Report, Share
 from orchestrator.result import cost_fields
@@ -109,7 +110,7 @@ def _as_json(report: Report) -> dict[str, object]:
         ],
         "ceiling_events": [
             {
-                "at": wording.moment(each.at_ms, "%Y-%m-%dT%H:%M:%SZ"),
+                "at": moment(each.at_ms),
                 "kind": each.kind,
                 "usd": None if each.microusd is None else to_usd(each.microusd),
                 "reason": each.reason,

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from decimal import Decimal
 from typing import Any, Literal
 
@@ -25,7 +26,7 @@ class Job:
     key: str | None
     owner: str | None
     agent: str
-    created_at_ms: int
+    created_at: datetime
     state: JobState
     reason: str | None
     message: str | None

@@ -10,6 +10,7 @@ from actors.money import to_usd
 from orchestrator.jobs import rows
 from orchestrator.jobs.job import Item, ItemState, Job, JobState
 from orchestrator.jobs.rows import JobRow
+from orchestrator.record.moments import moment
 from orchestrator.record.sql import Sql, as_bytes
 from orchestrator.result import Stopped, cost_fields, result_under
 from orchestrator.running import stops
@@ -91,7 +92,7 @@ def _job(job: JobRow, counts: Mapping[ItemState, int], statement: Statement) -> 
         key=job.key,
         owner=job.owner,
         agent=job.agent,
-        created_at_ms=job.created_at_ms,
+        created_at=moment(job.created_at_ms),
         state=state,
         reason=stopped.reason if stopped else None,
         message=stopped.message if stopped else trouble,

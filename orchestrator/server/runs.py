@@ -8,6 +8,7 @@ from typing import Any
 from starlette.responses import Response
 
 from orchestrator.events import OnEvent
+from orchestrator.record.moments import moment
 from orchestrator.result import Result
 from orchestrator.running.opening import new_id
 from orchestrator.server import ownership, run_rows
@@ -15,7 +16,7 @@ from orchestrator.server.bodies import NewRun, Page
 from orchestrator.server.following import EventsResponse, last_event_id, wait_for_ending
 from orchestrator.server.refusals import Refusal
 from orchestrator.server.run_rows import RunRow
-from orchestrator.server.views import Runs, RunView, moment
+from orchestrator.server.views import Runs, RunView
 from orchestrator.server.visit import Visit, json_response
 
 

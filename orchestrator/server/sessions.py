@@ -7,13 +7,14 @@ from typing import Any
 from starlette.responses import Response
 
 from orchestrator.record import sessions
+from orchestrator.record.moments import moment
 from orchestrator.result import Ceiling
 from orchestrator.running.journal import load_messages
 from orchestrator.server import ownership
 from orchestrator.server.bodies import NewFork, NewSession, Page
 from orchestrator.server.ownership import Kind, Owned
 from orchestrator.server.refusals import key_in_use
-from orchestrator.server.views import CostView, Messages, Sessions, SessionView, moment, shown_messages
+from orchestrator.server.views import CostView, Messages, Sessions, SessionView, shown_messages
 from orchestrator.server.visit import Visit, ceiling, json_response
 from orchestrator.session import Session
 

@@ -1,7 +1,7 @@
 """What clients are shown. The OpenAPI description is made from these same types."""
 
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
+from datetime import datetime
 from decimal import Decimal
 from typing import Any, Literal, Self
 
@@ -18,10 +18,6 @@ from orchestrator.server.refusals import Problem
 
 # A failed tool's text may be an exception's, with a path or a query in it.
 _TOOL_FAILED = "The tool failed."
-
-
-def moment(milliseconds: int) -> datetime:
-    return datetime.fromtimestamp(milliseconds // 1000, UTC)
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,9 +139,7 @@ class JobView:
         cost = CostView(job.cost_usd, job.cost_status, job.cost_reason, job.known_usd, job.upper_bound_usd)
         counts = {str(state): count for state, count in job.counts.items()}
         standing = (job.state, job.reason, job.stopped_by, job.total, job.finished, counts)
-        return cls(
-            job.job_id, job.session_id, job.agent, moment(job.created_at_ms), *standing, job.usage, job.max_usd, cost
-        )
+        return cls(job.job_id, job.session_id, job.agent, job.created_at, *standing, job.usage, job.max_usd, cost)
 
 
 @dataclass(frozen=True, slots=True)

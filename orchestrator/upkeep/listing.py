@@ -1,11 +1,12 @@
 """Sessions as a list shows them."""
 
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import partial
 
 from actors.cost import Cost
 from orchestrator.record import sessions
+from orchestrator.record.moments import moment
 from orchestrator.running.engine import Engine
 
 
@@ -32,7 +33,7 @@ async def list_sessions(engine: Engine, parent_id: str | None, limit: int | None
             each.row.id,
             each.row.parent,
             each.row.key,
-            datetime.fromtimestamp(each.row.created_at_us // 1_000_000, UTC),
+            moment(each.row.created_at_us // 1000),
             each.row.agent,
             each.title,
             each.state,

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
-from datetime import UTC, datetime
+from datetime import datetime
 from decimal import Decimal
 from typing import Literal
 
@@ -22,6 +22,7 @@ from actors.usage import NO_USAGE, Usage
 from orchestrator.errors import NotFound
 from orchestrator.machine import now_ms
 from orchestrator.pricing.keys import PUBLIC_VARIABLE, Keyring, sign_reconciliation
+from orchestrator.record.moments import moment
 from orchestrator.running.engine import Engine
 from orchestrator.upkeep.replay import replay
 
@@ -49,6 +50,7 @@ class LostRequest:
 async def lost_requests(engine: Engine, tree: str) -> list[LostRequest]:
     """The whole tree's, oldest first: a loss anywhere in it closes the ceilings that its sessions share."""
     found: dict[str, LostRequest] = {}
+    admitted_ms: dict[str, int] = {}
 
     def visit(entry: Entry, ledger: Ledger) -> None:
         request_id = getattr(entry, "request", "")
@@ -57,13 +59,13 @@ async def lost_requests(engine: Engine, tree: str) -> list[LostRequest]:
         before = found.pop(request_id, None)
         if loss := ledger.loss(request_id):
             usage = entry.usage if isinstance(entry, Unpriced) else before.reported_usage if before else None
-            found[request_id] = _described(loss, usage)
+            found[request_id], admitted_ms[request_id] = _described(loss, usage), loss.hold.at_ms
 
     if problem := (await replay(engine, tree, tree, engine.adapters.trust, visit)).problem:
         raise UnverifiedRecord(
             f"The record of {tree} can't be verified: {problem}. Check the HMAC key, or restore the record."
         )
-    return sorted(found.values(), key=lambda lost: lost.admitted_at)
+    return sorted(found.values(), key=lambda lost: admitted_ms[lost.request_id])
 
 
 def attested_usage(write_off: bool, usage: Usage | None, not_billed: bool) -> Usage | None:
@@ -162,7 +164,7 @@ def _described(loss: Loss, reported_usage: Usage | None) -> LostRequest:
         request_id=hold.request,
         provider_request_id=loss.provider_request_id or None,
         session_id=hold.account,
-        admitted_at=datetime.fromtimestamp(hold.at_ms / 1000, UTC),
+        admitted_at=moment(hold.at_ms),
         model=hold.model,
         card_digest=hold.card_digest,
         bound_usd=None if hold.bound_microusd is None else to_usd(hold.bound_microusd),
