@@ -1,11 +1,13 @@
 import json
 import random
+import tracemalloc
 
 import pytest
 
 from actors.dispatch.endings import Failure, Lost, Metered
 from actors.usage import Usage
-from orchestrator.providers.decoders.events import MAX_EVENT_BYTES
+from orchestrator.providers.decoders import limits
+from orchestrator.providers.decoders.limits import MAX_EVENT_BYTES
 from orchestrator.providers.protocols import DECODERS
 from tests.providers.wire import (
     DONE,
@@ -87,6 +89,90 @@ def test_an_endless_body_is_given_up_at_the_limit(piece):
         decoder.feed(piece)
     assert decoder.concluded
     assert "limit of 16 MiB" in decoder.finish()[1].failure.message
+
+
+def peak_bytes(protocol, *chunks):
+    """The ending, and the most memory that reaching it took."""
+    tracemalloc.start()
+    try:
+        return decode(protocol, *chunks)[0], tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@every_protocol
+@pytest.mark.parametrize("frame", [b"data: %b\n\n", b"data: %b", b"%b"], ids=["event", "unfinished event", "plain"])
+def test_an_event_of_countless_small_values_is_refused_unparsed(protocol, frame):
+    body = frame % (b'{"a":"\\\\","b":[%b{}]}' % (b"{}," * 2**20))
+    ending, peak = peak_bytes(protocol, body)
+    assert "limit of 200,800 JSON values" in ending.failure.message
+    assert peak < 8 * len(body)
+
+
+def test_an_event_past_its_limit_is_refused_even_if_it_comes_in_one_piece():
+    ending, _ = decode("openai-chat", sse(chat_chunk(content="a" * MAX_EVENT_BYTES)), cap=8192)
+    assert "limit of 16 MiB" in ending.failure.message
+
+
+MANY, MANY_AS_TEXT = [{}] * 100, "{}," * 50
+
+
+def anthropic_delta(kind, **fields):
+    return {"type": "content_block_delta", "delta": {"type": kind, **fields}}
+
+
+@pytest.mark.parametrize(
+    ("protocol", "event"),
+    [
+        ("anthropic", lambda n: anthropic_block(n, {"type": "other", "a": MANY})[0]),
+        ("anthropic", lambda n: anthropic_delta("citations_delta", citation=MANY)),
+        ("anthropic", lambda n: anthropic_delta("input_json_delta", partial_json=MANY_AS_TEXT)),
+        ("anthropic", lambda n: {"type": "message_delta", "usage": {str(n): MANY}}),
+        ("openai-responses", lambda n: {"type": "response.output_item.done", "item": {"type": "other", "a": MANY}}),
+        ("openai-responses", lambda n: responses_call(str(n), MANY_AS_TEXT)),
+        ("openai-chat", lambda n: chat_chunk(content=MANY_AS_TEXT)),
+        ("openai-chat", lambda n: chat_call(MANY_AS_TEXT, index=0)),
+        ("openai-chat", lambda n: chat_call("", index=n, id=MANY)),
+        ("openai-chat", lambda n: chat_call("", index=n, extra_content=MANY)),
+        ("openai-chat", lambda n: chat_chunk(tool_calls=[{"index": n * 100 + each} for each in range(100)])),
+        ("openai-chat", lambda n: chat_chunk(reasoning_details=MANY)),
+        ("openai-chat", lambda n: chat_chunk(reasoning_details=[{"type": "reasoning.text", str(n): MANY}])),
+        ("openai-chat", lambda n: chat_chunk(executed_tools=MANY)),
+        ("gemini", lambda n: gemini_chunk(*MANY)),
+    ],
+)
+def test_small_values_are_limited_over_all_events_together(protocol, event, monkeypatch):
+    monkeypatch.setattr(limits, "BASE_VALUES", 1_200)
+    start, end = stream(protocol, "Hi")
+    assert isinstance(decode(protocol, start, sse(*map(event, range(5))), end)[0], Metered)
+    assert "limit of 2,000 JSON values" in decode(protocol, start, sse(*map(event, range(25))), end)[0].failure.message
+
+
+@pytest.mark.parametrize(
+    ("protocol", "event"),
+    [
+        ("anthropic", anthropic_delta("thinking_delta", thinking=MANY)),
+        ("openai-chat", chat_chunk(reasoning=MANY)),
+        ("openai-chat", chat_chunk(content=[{"type": "thinking", "thinking": [{"text": MANY}]}])),
+        ("openai-chat", chat_call("", name=MANY)),
+    ],
+)
+def test_what_should_be_text_and_is_not_is_refused_as_it_comes(protocol, event):
+    decoder = DECODERS[protocol]("", 100)
+    decoder.feed(stream(protocol, "Hi")[0] + sse(event))
+    assert decoder.malformed
+
+
+def test_punctuation_in_instructions_that_a_reply_repeats_counts_as_no_value():
+    ending, _ = decode("openai-responses", sse(responses_end(instructions='{"a": "\\", "b": [1, 2]},' * 200_000)))
+    assert ending.usage == USAGE
+
+
+@every_protocol
+def test_a_reply_of_a_comma_a_token_is_within_the_limits_at_any_cap(protocol, monkeypatch):
+    monkeypatch.setattr(limits, "BASE_VALUES", 100)
+    ending, _ = decode(protocol, *stream(protocol, *["[{,"] * 2_000), cap=2_000)
+    assert (ending.usage, ending.reply.text) == (USAGE, "[{," * 2_000)
 
 
 @every_protocol

@@ -5,7 +5,7 @@ from typing import Any
 
 from actors.messages import Stop
 from actors.usage import Usage
-from orchestrator.providers.decoders.decoder import Decoder, RawCall, count, has_counts
+from orchestrator.providers.decoders.decoder import Decoder, RawCall, count, has_counts, string
 from orchestrator.providers.wire_json import Json, is_object, load
 
 _STOPS: dict[str, Stop] = {
@@ -37,7 +37,7 @@ class AnthropicDecoder(Decoder):
         elif kind == "message_start":
             self._start(event["message"])
         elif kind == "message_delta":
-            counts = event.get("usage") or {}
+            counts = self._limits.keep(event.get("usage") or {})
             # These counts are cumulative, so they replace the provisional ones.
             self._counts.update((name, value) for name, value in counts.items() if value is not None)
             if reason := (event.get("delta") or {}).get("stop_reason"):
@@ -67,7 +67,7 @@ class AnthropicDecoder(Decoder):
         if not isinstance(block["type"], str):
             raise TypeError
         self._positions[index] = len(self._blocks)
-        self._blocks.append(block)
+        self._blocks.append(self._limits.keep(block))
         if block["type"] == "text":
             self._say(block.get("text") or "")
         elif block["type"] in ("server_tool_use", "mcp_tool_use"):
@@ -79,11 +79,11 @@ class AnthropicDecoder(Decoder):
             self._say(delta["text"])
             self._pieces.setdefault((position, "text"), []).append(delta["text"])
         elif field := _STREAMED_FIELDS.get(kind):
-            self._pieces.setdefault((position, field), []).append(delta[field])
+            self._pieces.setdefault((position, field), []).append(string(delta[field]))
         elif kind == "citations_delta":
             block = self._blocks[position]
             block["citations"] = block.get("citations") or []
-            block["citations"].append(delta["citation"])
+            block["citations"].append(self._limits.keep(delta["citation"]))
 
     def _stopped(self, reason: str) -> None:
         self._stop = _STOPS.get(reason)
@@ -100,7 +100,7 @@ class AnthropicDecoder(Decoder):
             if block["type"] == "tool_use":
                 calls.append((block.get("id"), block.get("name"), arguments or block.get("input")))
                 block = {name: value for name, value in block.items() if name not in ("id", "name", "input")}
-            elif is_object(arguments):
+            elif is_object(self._limits.keep_text(arguments)):
                 block["input"] = load(arguments.encode())
             if block["type"] != "text" or (block.get("text") or "").strip():
                 echoed.append({name: value for name, value in block.items() if value is not None})

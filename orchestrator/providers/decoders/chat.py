@@ -6,7 +6,8 @@ from typing import Any
 
 from actors.messages import Stop
 from actors.usage import Usage
-from orchestrator.providers.decoders.decoder import Decoder, RawCall, count, has_counts, inclusive_usage
+from orchestrator.providers.decoders.decoder import Decoder, RawCall, count, has_counts, inclusive_usage, string
+from orchestrator.providers.decoders.limits import Limits
 from orchestrator.providers.wire_json import Json, dump, is_object, present
 
 _STOPS: dict[str, Stop] = {
@@ -28,14 +29,14 @@ class _Call:
     arguments: list[str] = field(default_factory=list)
     extra_content: Any = None
 
-    def is_followed_by(self, call_id: Any, name: str, arguments: str) -> bool:
+    def is_followed_by(self, call_id: Any, name: str, arguments: str, limits: Limits) -> bool:
         """Whether a fragment starts another call. Some servers give every call the same index, or none."""
         if not (name and self.name):
             return False
         if name != self.name or (call_id and self.id and call_id != self.id):
             return True
         # Servers that give no id either send each call whole.
-        return arguments.startswith("{") and len(self.arguments) == 1 and is_object(self.arguments[0])
+        return arguments.startswith("{") and len(self.arguments) == 1 and is_object(limits.keep_text(self.arguments[0]))
 
 
 class ChatDecoder(Decoder):
@@ -101,7 +102,7 @@ class ChatDecoder(Decoder):
                 else:
                     self._parts(value)
             elif name in ("reasoning_content", "reasoning"):
-                self._reasoning.setdefault(name, []).append(value)
+                self._reasoning.setdefault(name, []).append(string(value))
             elif name == "tool_calls":
                 for fragment in value:
                     self._call_fragment(fragment)
@@ -120,7 +121,7 @@ class ChatDecoder(Decoder):
         elif name == "extra_content":
             self._extra_content = value
         elif name == "executed_tools":
-            self._modifiers.update(f"server_tool={tool.get('type')}" for tool in value)
+            self._modifiers.update(f"server_tool={tool.get('type')}" for tool in self._limits.keep(value))
 
     def _parts(self, parts: list[Json]) -> None:
         for part in parts:
@@ -129,9 +130,9 @@ class ChatDecoder(Decoder):
             elif part["type"] == "thinking":
                 thoughts = part["thinking"]
                 pieces = [thoughts] if isinstance(thoughts, str) else [piece.get("text", "") for piece in thoughts]
-                self._reasoning.setdefault("thinking", []).extend(pieces)
+                self._reasoning.setdefault("thinking", []).extend(map(string, filter(None, pieces)))
                 if part.get("signature"):
-                    self._reasoning["thinking_signature"] = [part["signature"]]
+                    self._reasoning["thinking_signature"] = [string(part["signature"])]
 
     def _call_fragment(self, fragment: Json) -> None:
         function = fragment.get("function") or {}
@@ -139,11 +140,14 @@ class ChatDecoder(Decoder):
         if not isinstance(arguments, str):
             arguments = dump(arguments).decode()
         call = self._open_calls.get(fragment.get("index"))
-        if call is None or call.is_followed_by(call_id, name, arguments):
+        if call is None or call.is_followed_by(call_id, name, arguments, self._limits):
             call = self._open_calls[fragment.get("index")] = _Call()
-            self._calls.append(call)
-        call.id, call.name = call.id or call_id, call.name or name
-        call.extra_content = fragment.get("extra_content") or call.extra_content
+            self._calls.append(self._limits.keep(call))
+        if call_id and not call.id:
+            call.id = self._limits.keep(call_id)
+        call.name = call.name or string(name)
+        if extra_content := fragment.get("extra_content"):
+            call.extra_content = self._limits.keep(extra_content)
         if arguments:
             call.arguments.append(arguments)
 
@@ -153,10 +157,12 @@ class ChatDecoder(Decoder):
         last = self._details[-1][0] if self._details else {}
         continues = all(last.get(key) == detail.get(key) for key in ("type", "index")) and not last.get("signature")
         if not (name and continues):
-            self._details.append(({}, []))
+            self._details.append((self._limits.keep({}), []))
         fields, pieces = self._details[-1]
-        fields.update(present(**detail))
-        pieces.append(detail.get(name) or "")
+        for key, value in present(**detail).items():
+            if fields.get(key) != value:
+                fields[key] = self._limits.keep(value)
+        pieces.append(string(detail.get(name) or ""))
 
     def _content(self) -> tuple[Iterable[RawCall], object]:
         native: Json = {name: "".join(pieces) for name, pieces in self._reasoning.items()}

@@ -1,4 +1,4 @@
-"""What all decoders share: limits, visible text, tool calls, and the choice between metered and lost."""
+"""What all decoders share: visible text, tool calls, and the choice between metered and lost."""
 
 import os
 from abc import ABC, abstractmethod
@@ -8,14 +8,12 @@ from typing import Any
 from actors.dispatch.endings import Failure, Lost, Metered
 from actors.messages import Reply, Stop, ToolCall, clean_text
 from actors.usage import Usage
-from orchestrator.providers.decoders.events import EventSplitter, Oversize
+from orchestrator.providers.decoders.events import EventSplitter
+from orchestrator.providers.decoders.limits import Limits, Oversize
 from orchestrator.providers.failures import failure_in_reply
 from orchestrator.providers.presets import STANDARD_TIERS
-from orchestrator.providers.wire_json import Json, dump, is_shallow, load
+from orchestrator.providers.wire_json import Json, dump, is_shallow
 
-# A streamed token comes in up to some 500 bytes of framing, so no honest reply nears this sum.
-BASE_RESPONSE_BYTES = 16 * 2**20
-RESPONSE_BYTES_PER_TOKEN = 2048
 MAX_CALLS = 1_000
 
 # What reading JSON of the wrong shape raises.
@@ -40,8 +38,7 @@ class Decoder(ABC):
         self.concluded = False  # The outcome is known, or an error came: little more is worth waiting for.
         self.malformed: Failure | None = None
         self._origin = origin
-        self._limit_bytes = BASE_RESPONSE_BYTES + RESPONSE_BYTES_PER_TOKEN * max_output_tokens
-        self._read_bytes = 0
+        self._limits = Limits(max_output_tokens)
         self._splitter = EventSplitter()
         self._began = False
         self._ended = False
@@ -59,9 +56,7 @@ class Decoder(ABC):
         if self._ended:
             return ""
         try:
-            self._read_bytes += len(chunk)
-            if self._read_bytes > self._limit_bytes:
-                raise Oversize(f"it passed the limit of {self._limit_bytes // 2**20} MiB without ending")
+            self._limits.read(chunk)
             for data in self._splitter.feed(chunk):
                 if not self._ended:
                     self._read(data)
@@ -104,9 +99,7 @@ class Decoder(ABC):
         self._ended = self.concluded = True
 
     def _say(self, text: object) -> None:
-        if not isinstance(text, str):
-            raise TypeError
-        self._text.append(text)
+        self._text.append(string(text))
 
     def _fail(self, error: object) -> None:
         self._failure = self._failure or failure_in_reply(error)
@@ -122,14 +115,16 @@ class Decoder(ABC):
                 self._done()
             return
         self._began = True
-        self._event(load(data))
+        self._event(self._limits.parse(data))
 
     def _read_rest(self, interruption: Failure | None) -> None:
         for data in self._splitter.close():
             if self._splitter.is_plain:
                 self._began = True
             try:
-                document = load(data)
+                document = self._limits.parse(data)
+            except Oversize:
+                raise
             except ValueError:
                 if data.strip() == b"[DONE]":
                     self._done()
@@ -170,9 +165,10 @@ class Decoder(ABC):
             usage = None
         if self._stop is None and self._failure is None:
             return Lost(interruption or _CUT, None, request_id)
-        reply = self._reply("error" if self._failure or self._stop is None else self._stop)
+        text = self._limits.keep_text(clean_text("".join(self._text)))
+        reply = self._reply(text, "error" if self._failure or self._stop is None else self._stop)
         if len(reply.calls) > MAX_CALLS:
-            self._failure, reply = _TOO_MANY_CALLS, self._reply("error")
+            self._failure, reply = _TOO_MANY_CALLS, self._reply(text, "error")
         if usage is None or not usage.is_evidence:
             if self._failure:
                 return Lost(self._failure, None, request_id)
@@ -180,15 +176,22 @@ class Decoder(ABC):
         modifiers = tuple(sorted(map(_name, self._modifiers)))
         return Metered(usage, reply, _name(self._model), modifiers, self._failure, request_id)
 
-    def _reply(self, stop: Stop) -> Reply:
-        text = clean_text("".join(self._text))
+    def _reply(self, text: str, stop: Stop) -> Reply:
         if stop not in ("end", "paused"):
             # Half a call, or reasoning without its signature, would make every later request invalid.
             return Reply(text, (), stop, "", self._origin)
         raw_calls, native = self._content()
         calls = _calls(raw_calls) if stop == "end" else ()
+        for call in calls:
+            self._limits.keep_text(call.arguments)
         echoed = dump(native).decode() if native else ""
         return Reply(text, calls, stop, echoed if is_shallow(echoed) else "", self._origin)
+
+
+def string(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError
+    return value
 
 
 def count(counts: Json | None, name: str) -> int:

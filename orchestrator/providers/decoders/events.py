@@ -1,26 +1,21 @@
 """Cuts a response body into JSON documents: the data of each server-sent event, or the whole of a plain reply."""
 
-MAX_EVENT_BYTES = 16 * 2**20
+from orchestrator.providers.decoders.limits import MAX_EVENT_BYTES, Oversize
 
 _LEADING = b"\xef\xbb\xbf \t\r\n"
-
-
-class Oversize(ValueError):
-    """The response passed a limit."""
 
 
 class EventSplitter:
     """Takes time linear in the body, however it is cut."""
 
-    __slots__ = ("_after_cr", "_data", "_data_bytes", "_is_error", "_partial", "is_plain")
+    __slots__ = ("_after_cr", "_data", "_is_error", "_partial", "is_plain")
 
     def __init__(self) -> None:
         # Told by the first byte, since compatible servers mislabel both forms and some ignore "stream".
         self.is_plain: bool | None = None
         self._partial = bytearray()
         self._after_cr = False
-        self._data: list[bytes] = []
-        self._data_bytes = 0
+        self._data = bytearray()  # Each line with its line feed.
         self._is_error = False
 
     def feed(self, chunk: bytes) -> list[bytes]:
@@ -35,6 +30,7 @@ class EventSplitter:
         if (
             chunk.startswith(b"data: ")
             and chunk.endswith(b"\n\n")
+            and len(chunk) <= MAX_EVENT_BYTES
             and not (self._partial or self._data or self._is_error or self._after_cr or 13 in chunk)
         ):
             events = chunk[6:-2].split(b"\n\ndata: ")
@@ -67,15 +63,14 @@ class EventSplitter:
         for line in lines:
             if not line:
                 if data:
-                    event = b"\n".join(data)
+                    event = bytes(data[:-1])
                     events.append(_as_error(event) if self._is_error else event)
                     data.clear()
-                    self._data_bytes = 0
                 self._is_error = False
             elif line.startswith(b"data:"):
-                data.append(line[5:])
-                self._data_bytes += len(line)
-                if self._data_bytes > MAX_EVENT_BYTES:
+                data += line[5:]
+                data += b"\n"
+                if len(data) > MAX_EVENT_BYTES:
                     raise _oversize()
             elif line in (b"event: error", b"event:error"):
                 self._is_error = True

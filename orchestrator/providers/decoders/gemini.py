@@ -17,6 +17,7 @@ class GeminiDecoder(Decoder):
     def __init__(self, origin: str, max_output_tokens: int) -> None:
         super().__init__(origin, max_output_tokens)
         self._parts: list[Json] = []
+        self._has_call = False
         self._counts: Json = {}
         self._counts_are_final = False
 
@@ -39,7 +40,8 @@ class GeminiDecoder(Decoder):
 
     def _candidate(self, candidate: Json) -> None:
         for part in (candidate.get("content") or {}).get("parts") or ():
-            self._parts.append(part)
+            self._parts.append(self._limits.keep(part))
+            self._has_call = self._has_call or "functionCall" in part
             if part.get("text") != "":
                 self._counts_are_final = False
             if "text" in part and not part.get("thought"):
@@ -52,7 +54,7 @@ class GeminiDecoder(Decoder):
             self._modifiers.add("server_tool=url_context")
         reason = candidate.get("finishReason")
         # A whole call to a tool that doesn't exist is a turn like any other: the model can be told of its mistake.
-        if reason == "STOP" or (reason == "UNEXPECTED_TOOL_CALL" and any("functionCall" in p for p in self._parts)):
+        if reason == "STOP" or (reason == "UNEXPECTED_TOOL_CALL" and self._has_call):
             self._stop = "end"
         elif reason in ("MAX_TOKENS", "CONTINUATION"):
             self._stop = "length"

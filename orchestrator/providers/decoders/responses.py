@@ -22,7 +22,7 @@ class ResponsesDecoder(Decoder):
         if kind in ("response.output_text.delta", "response.refusal.delta"):
             self._say(event["delta"])
         elif kind == "response.output_item.done":
-            self._items.append(event["item"])
+            self._items.append(self._limits.keep(event["item"]))
         elif kind == "response.created":
             self._response_id = event["response"].get("id")
         elif kind in _TERMINAL:

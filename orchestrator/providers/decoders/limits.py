@@ -1,0 +1,68 @@
+"""How much one response may hold. Bytes alone don't bound memory: `{},` is 3 bytes on the wire and 72 once parsed."""
+
+import re
+from itertools import islice
+from typing import Any, TypeVar
+
+from orchestrator.providers.wire_json import load
+
+T = TypeVar("T")
+
+MAX_EVENT_BYTES = 16 * 2**20
+# A streamed token comes in up to some 500 bytes of framing, so no honest reply nears this sum.
+BASE_RESPONSE_BYTES = 16 * 2**20
+RESPONSE_BYTES_PER_TOKEN = 2048
+# The base leaves room for Responses, which repeats every tool's schema in its first and last events.
+BASE_VALUES = 200_000
+VALUES_PER_TOKEN = 8
+
+_KEY_OR_VALUE = re.compile(rb'"[^"]*"?|[{\[]|[^\s"{}\[\],:]+')
+
+
+class Oversize(ValueError):
+    """The response passed a limit."""
+
+
+class Limits:
+    """One number of JSON values limits each event, and also all that is kept from every event together."""
+
+    __slots__ = ("_kept_values", "_max_bytes", "_max_values", "_read_bytes")
+
+    def __init__(self, max_output_tokens: int) -> None:
+        self._max_bytes = BASE_RESPONSE_BYTES + RESPONSE_BYTES_PER_TOKEN * max_output_tokens
+        self._max_values = BASE_VALUES + VALUES_PER_TOKEN * max_output_tokens
+        self._read_bytes = self._kept_values = 0
+
+    def read(self, chunk: bytes) -> None:
+        self._read_bytes += len(chunk)
+        if self._read_bytes > self._max_bytes:
+            raise Oversize(f"it passed the limit of {self._max_bytes // 2**20} MiB without ending")
+
+    def parse(self, data: bytes) -> Any:
+        if len(data) > self._max_values:
+            unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+            if any(islice(_KEY_OR_VALUE.finditer(unescaped), self._max_values, None)):
+                raise self._too_many()
+        return load(data)
+
+    def keep(self, part: T) -> T:
+        """Count a part of an event that will outlive the event."""
+        values: list[object] = [part]
+        for value in values:
+            if isinstance(value, dict | list):
+                values.extend(value.values() if isinstance(value, dict) else value)
+        self._add(len(values))
+        return part
+
+    def keep_text(self, text: str) -> str:
+        """Count text that may be parsed later, as a call's arguments and a typed answer are."""
+        self._add(text.count(",") + text.count("{") + text.count("["))
+        return text
+
+    def _add(self, values: int) -> None:
+        self._kept_values += values
+        if self._kept_values > self._max_values:
+            raise self._too_many()
+
+    def _too_many(self) -> Oversize:
+        return Oversize(f"it passed the limit of {self._max_values:,} JSON values")
