@@ -31,11 +31,15 @@ class Estimate:
 
 
 def guess_text(text: str) -> int:
-    """Words pack five bytes to a token. Digits, marks and line breaks hardly pack, and nor do keys and base64."""
+    """The weights are hundredths of a token for each byte, fitted to real tokenizers.
+
+    A space joins its word or its indent, so it is nearly free. A digit beside a capital means a key or base64, which
+    hardly pack.
+    """
     count = (kinds := text.encode().translate(_KINDS)).count
-    marks, wide = count(b".") + count(b"0"), count(b"u")
-    seams = count(b"aA") + 2 * (count(b"0A") + count(b"A0"))
-    return ((len(kinds) - marks - wide) * 20 + marks * 75 + wide * 40 + seams * 100 + 99) // 100
+    spaces, digits, marks, wide = count(b" "), count(b"0"), count(b"."), count(b"u")
+    letters, seams = len(kinds) - spaces - digits - marks - wide, count(b"0A") + count(b"A0")
+    return (letters * 22 + spaces * 8 + digits * 95 + marks * 48 + wide * 33 + seams * 300 + 99) // 100
 
 
 def guess_message(message: Message) -> int:
@@ -69,7 +73,7 @@ def scale_percent(last_metered: Reply | None) -> int:
 
 def clip(text: str, max_tokens: int) -> str:
     """The text's beginning and end, with a notice between them, if it is guessed at more than `max_tokens`."""
-    if len(text) <= max_tokens // 2:
+    if len(text) <= max_tokens // 4:  # No character is guessed at more than four.
         return text
     clipped, kept = text, len(text)
     while kept and (guess := guess_text(clipped)) > max_tokens:
