@@ -17,12 +17,16 @@ class Passage:
 
 @dataclass(frozen=True, slots=True)
 class Section:
-    """What one source gave within its ceilings. `left_out` says, a line each, what was cut or broken, and why."""
+    """What one source gave within its ceilings. `left_out` says, a line each, what was cut or broken, and why.
+
+    A source that failed has `held_bytes`: the room that is kept for it until it loads.
+    """
 
     source: str
     heading: str
     passages: tuple[Passage, ...]
     left_out: tuple[str, ...] = ()
+    held_bytes: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +43,10 @@ class Briefing:
     @property
     def tier(self) -> Tier:
         return lowest(*(passage.tier for section in self.sections for passage in section.passages))
+
+    @property
+    def failures(self) -> int:
+        return sum(section.held_bytes > 0 for section in self.sections)
 
     def system_text(self) -> str:
         return self._render(untrusted=False)

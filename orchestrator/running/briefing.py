@@ -5,7 +5,7 @@ from hashlib import sha256
 from actors.context.briefing import Briefing
 from actors.context.transcript import Transcript
 from actors.messages import Prompt
-from orchestrator.sources.gather import gather
+from orchestrator.sources.gather import gather, retry
 from orchestrator.tools.toolbox import Kit
 
 
@@ -14,13 +14,19 @@ async def brief(
 ) -> Briefing | None:
     """A new briefing, unless the recorded one came from the same sources. Keeping it keeps the cache warm.
 
-    A fan-out has `gathered` one for all its forks.
+    Sources that failed are tried again, and the briefing changes only if one of them loads. A fan-out has `gathered`
+    one for all its forks.
     """
     signature = sha256(ascii((kit.sources, window_tokens)).encode()).hexdigest()[:32] if kit.sources else ""
-    if signature == transcript.briefing.signature:
+    recorded = transcript.briefing if transcript.briefing.signature == signature else None
+    if recorded and not recorded.failures:
         return None
-    if gathered and gathered.signature == signature:
-        return gathered
     # By the first prompt, which forks share: each one's own would rank notes and outlines into a prefix of its own.
-    topic = transcript.first_prompt or prompt
-    return Briefing(signature, await gather(kit.sources, topic.text if topic else "", window_tokens))
+    topic = first.text if (first := transcript.first_prompt or prompt) else ""
+    if gathered and gathered.signature == signature:
+        briefing = gathered
+    elif recorded:
+        briefing = Briefing(signature, await retry(kit.sources, recorded.sections, topic))
+    else:
+        briefing = Briefing(signature, await gather(kit.sources, topic, window_tokens))
+    return None if recorded and briefing.failures >= recorded.failures else briefing

@@ -8,6 +8,7 @@ from actors.context.briefing import Passage, Section
 from actors.errors import OrchestratorError
 from actors.messages import TIERS, clean_text
 from actors.ports import Source, SourceQuery
+from orchestrator import log
 from orchestrator.sources.room import Room, one_line, size
 
 _BYTES_PER_TOKEN = 3  # Low for prose and about right for code, so the share is seldom passed.
@@ -43,9 +44,19 @@ async def gather(sources: Sequence[Source], prompt: str, window_tokens: int) -> 
     return tuple(sections[position] for position in range(len(sources)))
 
 
+async def retry(sources: Sequence[Source], sections: Sequence[Section], prompt: str) -> tuple[Section, ...]:
+    """Load the sources that failed, each into the room held for it. The other sections stay as they are."""
+    return tuple(
+        [
+            await _load(source, clean_text(prompt), section.held_bytes) if section.held_bytes else section
+            for source, section in zip(sources, sections, strict=True)
+        ]
+    )
+
+
 def _size(section: Section, least_heading_bytes: int = 0) -> int:
     heading_bytes = max(least_heading_bytes, _heading_size(section.heading))
-    return heading_bytes + sum(map(size, section.passages)) if section.passages else 0
+    return heading_bytes + sum(map(size, section.passages)) if section.passages else section.held_bytes
 
 
 async def _load(source: Source, prompt: str, share_bytes: int) -> Section:
@@ -53,7 +64,10 @@ async def _load(source: Source, prompt: str, share_bytes: int) -> Section:
     try:
         return _enforce(source.name, await source.load(query), query)
     except Exception as error:
-        return Section(_line(source.name), "", (), (_line(f"the source failed: {_describe(error)}"),))
+        name, cause = _line(source.name), _line(_describe(error))
+        log.warn("source_failed", source=name, error=cause)
+        held_bytes = query.max_bytes and query.max_bytes + _HEADING_BYTES
+        return Section(name, "", (), (f"the source failed: {cause}",), held_bytes)
 
 
 def _enforce(name: str, section: Section, query: SourceQuery) -> Section:

@@ -7,7 +7,7 @@ from pathlib import Path
 from actors.errors import OrchestratorError, UsageError
 from actors.messages import clean_text
 from orchestrator.home import find_home
-from orchestrator.tools.paths import is_secret, repository_root
+from orchestrator.tools.paths import is_secret, raise_if_passing, repository_root
 
 
 class Unreadable(OrchestratorError):
@@ -58,7 +58,8 @@ def named(folder: Path, *names: str) -> dict[str, Path]:
     """Those of `names` that a folder holds in any letter case, so that every file system gives one result."""
     try:
         entries = sorted(os.listdir(folder))
-    except OSError:
+    except OSError as error:
+        raise_if_passing(error)
         return {}
     wanted = {name.lower(): name for name in names}
     found: dict[str, Path] = {}
@@ -76,6 +77,7 @@ def read_text(path: Path, max_characters: int) -> str:
         with open(path, encoding="utf-8-sig", errors="replace") as file:
             text = file.read(max_characters)
     except OSError as error:
+        raise_if_passing(error)
         raise Unreadable(f"can't be read ({error.strerror})") from None
     if "\0" in text:
         raise Unreadable("is not UTF-8 text; if it is text, save it as UTF-8")

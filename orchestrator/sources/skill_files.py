@@ -9,6 +9,7 @@ from pathlib import Path
 from orchestrator.sources.front_matter import split_front_matter
 from orchestrator.sources.repository import Repository, Unreadable, decoding_faults, named, read_text
 from orchestrator.sources.room import one_line
+from orchestrator.tools.paths import raise_if_passing
 
 MAX_FILE_CHARACTERS = 1024 * 1024
 _PLACES = (".agents/skills", ".claude/skills")
@@ -126,6 +127,7 @@ def _skill_files(repository: Repository, left_out: list[str]) -> Iterator[Path]:
 def _visible(folder: Path) -> list[Path]:
     try:
         names = sorted(os.listdir(folder))
-    except OSError:
+    except OSError as error:
+        raise_if_passing(error)
         return []
     return [folder / name for name in names if not name.startswith((".", "__")) and name != "node_modules"]

@@ -1,5 +1,6 @@
 """What a path is, judged by its name and place: a secret, or the root of a repository."""
 
+import errno
 import os
 from pathlib import Path, PurePath
 
@@ -22,6 +23,7 @@ SECRET_FOLDERS = frozenset({".ssh", ".gnupg", ".aws", ".azure", ".kube", ".secre
 _SECRET_IN_FOLDER = frozenset({(".docker", "config.json"), ("gh", "hosts.yml")})
 _TEMPLATE_ENDINGS = (".example", ".sample", ".template", ".dist")
 _BACKUP_ENDINGS = ("~", ".bak", ".backup", ".old", ".orig", ".save", ".swp")
+_PASSING = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ESTALE, errno.ETIMEDOUT})
 
 
 def is_secret(path: PurePath) -> bool:
@@ -49,6 +51,12 @@ def is_secret_name(name: str) -> bool:
         or (name.startswith(_SSH_KEYS) and not name.endswith(".pub"))
         or (name.startswith(_SECRET_JSON_BEGINNINGS) and name.endswith(".json"))
     )
+
+
+def raise_if_passing(error: OSError) -> None:
+    """A machine that is short of descriptors, or cut off from a disk, says nothing about the path. Never skip it."""
+    if error.errno in _PASSING:
+        raise error
 
 
 def repository_root(folder: Path) -> Path:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from orchestrator.tools.paths import repository_root
+from orchestrator.tools.paths import raise_if_passing, repository_root
 
 if TYPE_CHECKING:
     from orchestrator.tools.globs import Globs
@@ -94,8 +94,8 @@ def _scan(folder: str, deadline: float) -> dict[str, bool] | None:
                     entries[entry.name] = True
                 if len(entries) % 1024 == 0 and time.monotonic() > deadline:
                     return None
-    except OSError:
-        pass
+    except OSError as error:
+        raise_if_passing(error)
     return None if time.monotonic() > deadline else entries
 
 
@@ -119,7 +119,8 @@ def _with_file(rules: tuple[_Rules, ...], path: Path, offset: int) -> tuple[_Rul
             return rules
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
             lines = file.read(_MAX_IGNORE_BYTES).split("\n")
-    except OSError:
+    except OSError as error:
+        raise_if_passing(error)
         return rules
     from orchestrator.tools.globs import Globs
 
