@@ -2,14 +2,14 @@
 
 import base64
 import os
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from actors.errors import UsageError
 from actors.messages import TIERS, Image, Prompt, Tier, clean_text
 from orchestrator.home import PathArg
 from orchestrator.output import OutputType
+from orchestrator.threads import in_source_thread
 
 MAX_PROMPT_CHARACTERS = 16_000_000
 MAX_IMAGE_BYTES = 20 * 1024 * 1024
@@ -26,12 +26,13 @@ def make_prompt(text: str, images: Sequence[ImageArg], output: OutputType[Any] |
     check_prompt(text)
     if tier not in TIERS:
         raise UsageError(f"trust must be one of {', '.join(TIERS)}. Got {tier!r}.")
-    if isinstance(images, str | bytes | os.PathLike):
-        images = [images]
-    if len(images) > MAX_IMAGES:
-        raise UsageError(f"A prompt takes at most {MAX_IMAGES} images. Send the rest in another turn.")
     text = f"{text}\n\n{output.instruction}" if output else text
-    return Prompt(clean_text(text), tuple(_read_images(images)), tier)
+    return Prompt(clean_text(text), tuple(_read_images(images)) if images else (), tier)
+
+
+async def load_images(images: Sequence[ImageArg]) -> tuple[Image, ...]:
+    """For callers on the event loop, where a slow disk would hold up every session."""
+    return await in_source_thread(tuple, _read_images(images)) if images else ()
 
 
 def check_prompt(text: object) -> None:
@@ -44,6 +45,9 @@ def check_prompt(text: object) -> None:
 
 
 def _read_images(images: Sequence[ImageArg]) -> Iterator[Image]:
+    images = list(images) if isinstance(images, Iterable) and not isinstance(images, str | bytes) else [images]
+    if len(images) > MAX_IMAGES:
+        raise UsageError(f"A prompt takes at most {MAX_IMAGES} images. Send the rest in another turn.")
     total_bytes = 0
     for image in map(_read_image, images):
         total_bytes += len(image.base64.rstrip("=")) * 3 // 4
@@ -57,10 +61,14 @@ def _read_images(images: Sequence[ImageArg]) -> Iterator[Image]:
 def _read_image(image: ImageArg) -> Image:
     if isinstance(image, bytes):
         name, data = "The image", image
+    elif not isinstance(image, str | os.PathLike):
+        raise UsageError(f"An image is a file's path, or its content as bytes. Got a {type(image).__name__}.")
     else:
         name = os.fspath(image)
+        if name.startswith(("http://", "https://", "data:")) or "\0" in name:
+            raise UsageError("An image is a file's path, or its content as bytes. An address is not fetched.")
         try:
-            with Path(image).expanduser().open("rb") as file:
+            with open(os.path.expanduser(name), "rb") as file:
                 data = file.read(MAX_IMAGE_BYTES + 1)
         except OSError as error:
             raise UsageError(f"Can't read the image {name}: {error.strerror}.") from None

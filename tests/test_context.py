@@ -1,14 +1,17 @@
 """The context report, the estimate behind it, and images."""
 
 import base64
+import os
 from decimal import Decimal
 
+import anyio
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from actors.context.estimate import clip, guess_text
 from orchestrator import Agent, Compaction, UsageError, Workspace
+from orchestrator.prompts import load_images
 from orchestrator.testing import Say, offline
 
 pytestmark = pytest.mark.anyio
@@ -105,6 +108,57 @@ async def test_a_file_that_is_no_image_is_refused_by_name(tmp_path):
             await session.run("What is this?", images=[tmp_path / "a.png"])
 
 
+@pytest.mark.parametrize("image", [None, 7, bytearray(PNG[:100]), "a\0.png", "data:image/png;base64,AAAA"])
+async def test_what_is_neither_a_path_nor_bytes_is_refused(image):
+    async with offline([]) as orch:
+        with pytest.raises(UsageError, match="a file's path, or its content"):
+            await (await orch.start(Agent(MODEL))).run("What is this?", images=[image])
+
+
+async def test_the_event_loop_goes_on_while_an_image_is_read(tmp_path):
+    os.mkfifo(pipe := tmp_path / "a.png")
+
+    async def feed():
+        await anyio.wait_all_tasks_blocked()
+        await anyio.Path(pipe).write_bytes(PNG)
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(feed)
+        [image] = await load_images([pipe])
+
+    assert base64.b64decode(image.base64) == PNG
+
+
+# The counts are those of o200k_base, cl100k_base, DeepSeek's tokenizer and Anthropic's legacy one.
+@pytest.mark.parametrize(
+    ("text", "counts"),
+    [
+        ("The supervisor admits a request only if its worst case fits under every ceiling above it.", (17, 17, 17, 18)),
+        (
+            "每个请求在发送之前都要先经过检查。如果预算不够，任务就会停止，并且保留已经完成的工作。",  # noqa: RUF001
+            (29, 40, 24, 37),
+        ),
+        (
+            "リクエストを送信する前に、予算が足りるかどうかを確認します。足りない場合は処理を停止します。",
+            (35, 46, 31, 43),
+        ),
+        (
+            "요청을 보내기 전에 예산이 충분한지 확인합니다. 예산이 부족하면 작업을 중지하고 결과를 저장합니다.",
+            (30, 42, 34, 54),
+        ),
+        ("q83vEjRWeJC7zN3u/wARIjNEVWZ3iJmqK7xP0mT5aLw9Zk2HcYb4Ue1sGf6Od8Xn", (54, 56, 53, 56)),
+    ],
+    ids=["english", "chinese", "japanese", "korean", "base64"],
+)
+def test_a_guess_is_near_the_highest_count_of_providers_tokenizers(text, counts):
+    assert guess_text(text + "\n") == pytest.approx(max(counts), rel=0.2)
+
+
+def test_indentation_adds_little_to_a_guess():
+    assert guess_text(" " * 12 + "return total\n") - guess_text("return total\n") == 1
+
+
+@example([("0A", 50)], 200)
 @settings(max_examples=200, derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.text(max_size=6), st.integers(0, 400)), max_size=4), st.integers(32, 500))
 def test_clipped_text_fits_and_text_that_fits_is_untouched(runs, max_tokens):

@@ -1,6 +1,7 @@
 """`orchestrator chat`: a conversation in the terminal, its commands, and what its signals mean."""
 
 import argparse
+import os
 import re
 import signal
 import sys
@@ -26,6 +27,7 @@ from orchestrator.home import find_home
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.session import Session
 from orchestrator.task_groups import alongside
+from orchestrator.threads import in_source_thread
 
 COMMANDS = {
     "/context": "what fills the window, and the cache's state",
@@ -173,7 +175,7 @@ class Chat:
             case "/continue", None:
                 await turns.run(None, [])
             case "/image", str(path):
-                self._images += read_images(line, [path.strip("'\"")])
+                self._images += await in_source_thread(lambda: read_images(line, [_as_typed(path)]))
                 screen.tell("The image goes with the next prompt.")
             case "/help", None:
                 screen.show("\n".join([*(f"{usage:<16}{summary}" for usage, summary in COMMANDS.items()), _KEYS]))
@@ -200,6 +202,11 @@ class Chat:
             self._screen.tell(f"Waiting up to {DRAIN_SECONDS} s for the usage of a cancelled request; Ctrl-C gives up.")
         await self._orch.drain()
         self._screen.tell(f"cost {await root.cost()} · to go on, run: orchestrator chat {session.id}")
+
+
+def _as_typed(path: str) -> str:
+    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    return path if os.path.exists(path) else re.sub(r"\\(.)", r"\1", path.strip("'\""))
 
 
 async def _describe_cost(session: Session[Any, Any]) -> str:
