@@ -13,6 +13,7 @@ import anyio
 
 from actors.errors import UsageError
 from orchestrator.machine import descriptor_limit
+from orchestrator.providers.dialer import Dialer
 from orchestrator.providers.direct import DirectSlot
 from orchestrator.providers.routes import is_loopback
 from orchestrator.providers.slot import Slot
@@ -95,4 +96,4 @@ class Connections:
 
             return proxied_slots(proxy, f"{parts.scheme.upper()}_PROXY", self._trusting())
         tls = self._trusting() if parts.scheme == "https" else None
-        return partial(DirectSlot, parts.hostname or "", parts.port or (443 if tls else 80), tls)
+        return partial(DirectSlot, Dialer(parts.hostname or "", parts.port or (443 if tls else 80)), tls)

@@ -12,6 +12,7 @@ import httptools
 from anyio.abc import ByteStream
 from anyio.streams.tls import TLSStream
 
+from orchestrator.providers.dialer import Dialer
 from orchestrator.providers.slot import Listener, Post
 from orchestrator.providers.tcp import Tcp
 
@@ -24,11 +25,10 @@ class BadResponse(Exception):
 
 
 class DirectSlot:
-    __slots__ = ("_host", "_port", "_stream", "_tcp", "_tls")
+    __slots__ = ("_dialer", "_stream", "_tcp", "_tls")
 
-    def __init__(self, host: str, port: int, tls: ssl.SSLContext | None) -> None:
-        self._host = host
-        self._port = port
+    def __init__(self, dialer: Dialer, tls: ssl.SSLContext | None) -> None:
+        self._dialer = dialer
         self._tls = tls
         self._tcp: Tcp | None = None
         self._stream: ByteStream | None = None
@@ -59,11 +59,12 @@ class DirectSlot:
             await tcp.aclose()
 
     async def _connect(self) -> ByteStream:
-        self._stream = self._tcp = await Tcp.connect(self._host, self._port)
+        self._stream = self._tcp = Tcp(await self._dialer.connect())
         if self._tls:
             # Few servers end TLS with its closing handshake. A cut shows in HTTP's framing, or the protocol's own.
+            name = self._dialer.host.removesuffix(".")
             self._stream = await TLSStream.wrap(
-                self._stream, hostname=self._host.removesuffix("."), ssl_context=self._tls, standard_compatible=False
+                self._stream, hostname=name, ssl_context=self._tls, standard_compatible=False
             )
         return self._stream
 

@@ -5,27 +5,14 @@ asyncio's own streams read every ready socket first. With thousands of replies a
 
 import select
 import socket
-from typing import Self
 
 import anyio
-from anyio.abc import ByteStream, SocketAttribute
+from anyio.abc import ByteStream
 
 
 class Tcp(ByteStream):
     def __init__(self, connected: socket.socket) -> None:
         self._socket = connected
-
-    @classmethod
-    async def connect(cls, host: str, port: int) -> Self:
-        """anyio resolves the name and races its addresses. Only the winning socket is kept."""
-        stream = await anyio.connect_tcp(host, port)
-        try:
-            connected = stream.extra(SocketAttribute.raw_socket).dup()
-        finally:
-            with anyio.CancelScope(shield=True):
-                await stream.aclose()
-        connected.setblocking(False)
-        return cls(connected)
 
     def has_hung_up(self) -> bool:
         """An idle connection has something to read only if the server has closed it, or is about to."""

@@ -1,0 +1,66 @@
+"""Opening connections to one server. Thousands at once share one lookup of its name."""
+
+import os
+import socket
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+import anyio
+from anyio.abc import SocketAttribute
+
+ADDRESS_SECONDS = 30.0
+
+
+class Dialer:
+    def __init__(self, host: str, port: int) -> None:
+        self.host = host
+        self._port = port
+        self._family = socket.AF_INET
+        self._address: Any = None
+        self._address_until = 0.0
+        self._lookup_ended: anyio.Event | None = None
+
+    async def connect(self) -> socket.socket:
+        if self._lookup_ended:
+            await self._lookup_ended.wait()
+        if monotonic() < self._address_until:
+            with suppress(OSError):  # The server may have moved.
+                return await _dial(self._family, self._address)
+            self._address_until = 0.0
+        ended = self._lookup_ended = anyio.Event()
+        try:
+            return await self._look_up_and_dial()
+        finally:
+            self._lookup_ended = None
+            ended.set()
+
+    async def _look_up_and_dial(self) -> socket.socket:
+        """anyio resolves the name and races its addresses. Only the winning socket is kept."""
+        stream = await anyio.connect_tcp(self.host, self._port)
+        try:
+            winner = stream.extra(SocketAttribute.raw_socket)
+            self._family, self._address = winner.family, winner.getpeername()
+            self._address_until = monotonic() + ADDRESS_SECONDS
+            connected = winner.dup()
+        finally:
+            with anyio.CancelScope(shield=True):
+                await stream.aclose()
+        connected.setblocking(False)
+        return connected
+
+
+async def _dial(family: socket.AddressFamily, address: Any) -> socket.socket:
+    dialled = socket.socket(family)
+    try:
+        dialled.setblocking(False)
+        dialled.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        with suppress(BlockingIOError):
+            dialled.connect(address)
+        await anyio.wait_writable(dialled)
+        if code := dialled.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            raise OSError(code, os.strerror(code))
+    except BaseException:
+        dialled.close()
+        raise
+    return dialled
