@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import gc
 import importlib
 import io
 import os
@@ -39,11 +40,12 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """With no `argv`, this is the process's whole job, and it takes over the standard streams."""
+    """With no `argv`, this is the process's whole job, and it takes over the standard streams and the collector."""
     words = list(sys.argv[1:] if argv is None else argv)
     output_format = _format_asked_for(words)
     if argv is None:
         _prepare_streams()
+        gc.set_threshold(50_000)  # By default, walking 10,000 live agents takes half of the CPU.
     with ExitStack() as stack:
         try:
             arguments = _parse(words, output_format)
