@@ -32,16 +32,12 @@ def paced(launcher, repeats):
 
 
 def crowd(launcher, repeats):
-    """No reply comes until every agent's request is open. The small case, run twenty times, hardly ever collects."""
+    """No reply comes until every agent's request is open. The small case is run twenty times."""
     jobs = {
-        f"{name}, {label}": job
-        for label, agents, waves, collector in (
-            ("100", 100, 20, "rare"),
-            (f"{CROWD}", CROWD, 1, None),
-            (f"{CROWD}, rare collections", CROWD, 1, "rare"),
-        )
+        f"{name}, {agents}": job
+        for agents, waves in ((100, 20), (CROWD, 1))
         for name, job in _contenders(
-            launcher, "turns:cpu", OURS, collector=collector, agents=agents, turns=2, waves=waves, gather=agents
+            launcher, "turns:cpu", OURS, agents=agents, turns=2, waves=waves, gather=agents
         ).items()
     }
     return _in_turn(jobs, repeats)

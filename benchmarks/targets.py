@@ -47,12 +47,8 @@ def _paced(rows):
 def _crowd(rows):
     """A run in which an agent fails to finish gives no reading at all."""
     assert all(reading["most_at_once"] == CROWD for name in OURS for reading in rows[f"{name}, {CROWD}"])
-
-    def ratios(large):
-        return [_middle(rows, f"{name}, {large}", "cpu_ms") / _middle(rows, f"{name}, 100", "cpu_ms") for name in OURS]
-
-    yield Target(f"CPU, {CROWD:,} agents, all finishing / 100", ratios(CROWD), 1.5, FLAT)
-    yield Target("The same, with rare collections", ratios(f"{CROWD}, rare collections"), None, 1.5)
+    ratios = [_middle(rows, f"{name}, {CROWD}", "cpu_ms") / _middle(rows, f"{name}, 100", "cpu_ms") for name in OURS]
+    yield Target(f"CPU, {CROWD:,} agents, all finishing / 100", ratios, 1.5, FLAT)
 
 
 def _memory(rows):

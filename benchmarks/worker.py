@@ -10,15 +10,13 @@ from functools import partial
 
 import anyio
 
-_THRESHOLDS = {"tuned": 50_000, "rare": 1_000_000}
-
 
 def main(target, backend, collector, arguments):
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 2**16), most_files))
     socket.getaddrinfo = partial(_loopback_only, socket.getaddrinfo)
-    if collector in _THRESHOLDS:
-        gc.set_threshold(_THRESHOLDS[collector], 20, 100)
+    if collector == "tuned":
+        gc.set_threshold(50_000, 20, 100)
     module, name = target.split(":")
     measure = getattr(importlib.import_module(f"benchmarks.{module}"), name)
     print(json.dumps(anyio.run(partial(measure, **json.loads(arguments)), backend=backend)))
