@@ -4,6 +4,7 @@ import argparse
 import ipaddress
 import os
 import socket
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -21,7 +22,10 @@ from orchestrator.orchestrator import Orchestrator
 if TYPE_CHECKING:
     from orchestrator.server import Service
 
-_LAST_WORDS_SECONDS = 2
+_LAST_WORDS_SECONDS = 5
+_POLL_SECONDS = 0.02
+# Longer than clients and load balancers keep an idle connection, so that none is closed under a request.
+_KEEP_ALIVE_SECONDS = 125
 
 
 def configure_serve(parser: argparse.ArgumentParser) -> None:
@@ -118,7 +122,15 @@ async def _serve_until_drained(service: "Service", listener: socket.socket) -> N
         def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
             return nullcontext()  # The command has them.
 
-    config = uvicorn.Config(service, lifespan="off", ws="none", log_config=None, access_log=False, server_header=False)
+    config = uvicorn.Config(
+        service,
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+    )
     server = Server(config)
 
     async def serve() -> None:
@@ -131,10 +143,18 @@ async def _serve_until_drained(service: "Service", listener: socket.socket) -> N
             await service.orchestrator._engine.draining.wait()
             server.should_exit = True
             await service.orchestrator._engine.runs.wait_until_none()
-            with anyio.move_on_after(_LAST_WORDS_SECONDS):
-                while server.server_state.connections:  # Each gets its run's last event, and then closes.
-                    await anyio.sleep(0.02)
+            with anyio.CancelScope(shield=True):
+                await _last_words(service, server.server_state.connections)
         finally:
             server.should_exit = True
             for connection in list(server.server_state.connections):
                 connection.transport.abort()
+
+
+async def _last_words(service: "Service", connections: Collection[object]) -> None:
+    """Each connection gets its run's last event, and then closes. A stall here or in the record doesn't count."""
+    waited_seconds = 0.0
+    while connections and waited_seconds < _LAST_WORDS_SECONDS:
+        await anyio.sleep(_POLL_SECONDS)
+        if not (service._relay and service._relay.has_ending_to_show):
+            waited_seconds += _POLL_SECONDS

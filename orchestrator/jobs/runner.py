@@ -1,5 +1,6 @@
 """What every kind of worker does: decide whether a job can go on, claim its items, run them, and give them back."""
 
+import math
 import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
@@ -45,7 +46,7 @@ class _Acquaintance:
     seal: str
     assignment: Assignment | None = None
     trouble: str | None = None
-    rest_seconds: float = FIRST_REST_SECONDS
+    rest_seconds: float = 0
     rests_until: float = 0
     stopped_because: str | None = None
     parked_checked_at: float = -RECHECK_SECONDS
@@ -73,6 +74,8 @@ class Runner:
         self._jobs: dict[str, _Acquaintance] = {}
         self._stopped_jobs = 0
         self._claiming = anyio.Lock()
+        self._unwritten: dict[Turn, Ending] = {}
+        self._writing = anyio.Lock()
 
     @property
     def troubles(self) -> dict[str, str]:
@@ -152,14 +155,24 @@ class Runner:
         try:
             with turn.scope:
                 ending = await self._attempt(turn)
-            await self._persistently(partial(queue.end, claim=turn.claim, ending=ending))
+            await self._end(turn, ending)
         except BaseException:
-            with anyio.move_on_after(_GIVE_BACK_SECONDS, shield=True):
-                await self._persistently(partial(queue.end, claim=turn.claim, ending=ending))
+            with anyio.CancelScope(shield=True):
+                await self._end(turn, ending, anyio.current_time() + _GIVE_BACK_SECONDS)
             raise
         finally:
             self.turns.discard(turn)
         return ending
+
+    async def _end(self, turn: Turn, ending: Ending, give_up_at: float = math.inf) -> None:
+        """All the endings that wait go in one commit, so a slow disk delays each of them once."""
+        self._unwritten[turn] = ending
+        async with self._writing:
+            if turn in self._unwritten:
+                endings = self._unwritten.copy()
+                await self._persistently(partial(_end_all, endings=endings), give_up_at)
+                for each in endings:
+                    del self._unwritten[each]
 
     async def _attempt(self, turn: Turn) -> Ending:
         job_id, work = turn.claim.job_id, turn.assignment
@@ -173,7 +186,7 @@ class Runner:
             await self._rest(job_id, error)
             return Ending(setback=True)
         if ending.state != "queued" and (known := self._jobs.get(job_id)):
-            known.trouble, known.rest_seconds = None, FIRST_REST_SECONDS
+            known.trouble, known.rest_seconds = None, 0
         return ending
 
     async def pause(self, seconds: float) -> None:
@@ -199,8 +212,8 @@ class Runner:
         message = f"A worker can't run this job. {cause}"
         if message != known.trouble:
             log.warn("job_blocked", job=job_id, message=message)
+        known.rest_seconds = min(2 * known.rest_seconds, LONGEST_REST_SECONDS) or FIRST_REST_SECONDS
         known.trouble, known.rests_until = message, now + known.rest_seconds
-        known.rest_seconds = min(2 * known.rest_seconds, LONGEST_REST_SECONDS)
         await self._note(job_id, message)
 
     def _note_outage(self, job_id: str, retrying: Retrying) -> None:
@@ -212,15 +225,20 @@ class Runner:
         with suppress(RecordError):
             await self._record.transact(partial(queue.note_trouble, job_id=job_id, message=message))
 
-    async def _persistently(self, work: Callable[[Sql], T]) -> T | None:
-        """Gives up only on the way out, when letting go of the record frees every claim."""
+    async def _persistently(self, work: Callable[[Sql], T], give_up_at: float = math.inf) -> T | None:
+        """A slow record is always waited for. A failing one is given up on only on the way out."""
         while True:
             try:
                 return await self._record.transact(work)
             except RecordError:
-                if self.engine.draining.is_set():
+                if self.engine.draining.is_set() or anyio.current_time() >= give_up_at:
                     return None
             await self.pause(RECHECK_SECONDS)
+
+
+def _end_all(sql: Sql, endings: Mapping[Turn, Ending]) -> None:
+    for turn, ending in endings.items():
+        queue.end(sql, turn.claim, ending)
 
 
 def _has_seal(sql: Sql, job: JobRow) -> bool:

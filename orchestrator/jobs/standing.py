@@ -69,16 +69,24 @@ async def with_current_costs(engine: Engine, job: JobRow, items: Sequence[Item])
 
 
 async def describe(engine: Engine, job_ids: Sequence[str]) -> list[Job]:
-    def read(sql: Sql) -> list[tuple[JobRow, dict[ItemState, int]]]:
-        return [(rows.find(sql, job_id), rows.counts(sql, job_id)) for job_id in job_ids]
+    def read(sql: Sql, ids: Sequence[str]) -> list[tuple[JobRow, dict[ItemState, int]]]:
+        return [(rows.find(sql, job_id), rows.counts(sql, job_id)) for job_id in ids]
 
-    found = await engine.adapters.record.read(read)
+    found = await engine.adapters.record.read(partial(read, ids=job_ids))
     statements = await engine.statements([(job.tree, job.session) for job, _ in found])
-    for job, counts in found:
+    jobs = []
+    for (job, counts), statement in zip(found, statements, strict=True):
+        # Items and money are read one after the other. Work done in between must not pass for a job that has stopped.
+        while "queued" in counts and "running" not in counts and stoppage(job, statement):
+            [again] = await engine.adapters.record.read(partial(read, ids=[job.id]))
+            if again == (job, counts):
+                break
+            (job, counts), statement = again, await engine.statement(job.tree, job.session)
         if "cost_unknown" in counts and (reopened := len(await reopened_sessions(engine, job))):
             counts["cost_unknown"] = max(0, counts["cost_unknown"] - reopened)
             counts["queued"] = counts.get("queued", 0) + reopened
-    return [_job(job, counts, statement) for (job, counts), statement in zip(found, statements, strict=True)]
+        jobs.append(_job(job, counts, statement))
+    return jobs
 
 
 def _job(job: JobRow, counts: Mapping[ItemState, int], statement: Statement) -> Job:

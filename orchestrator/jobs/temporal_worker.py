@@ -20,6 +20,7 @@ from temporalio.worker import Worker
 
 from actors.errors import OrchestratorError, RecordError, ShuttingDown
 from orchestrator import log
+from orchestrator.errors import Overloaded
 from orchestrator.jobs import queue, rows
 from orchestrator.jobs.intake import session_key
 from orchestrator.jobs.rows import JobRow
@@ -59,6 +60,7 @@ class TemporalWorker:
         mark = sha256(runner.engine.adapters.trust.seal(b"task queue").encode()).hexdigest()[:12]
         self._queue = task_queue or f"orchestrator-{mark}"
         self._lanes_opened_at: dict[str, float] = {}
+        self._errands = 0
 
     async def run(self, *, until_idle: bool) -> None:
         client = await self._connect()
@@ -80,7 +82,10 @@ class TemporalWorker:
         """Runs the job's next free item, and gives its session's id. None ends the lane."""
         errand = _Errand(job_id)
         with _nameless_errors():
+            if self._errands >= self._concurrency:  # Temporal no longer counts those whose activity timed out.
+                raise Overloaded("Another worker can take it.")
             self._tasks.start_soon(self._run_errand, errand)
+            self._errands += 1
             while not errand.done.is_set():
                 with anyio.move_on_after(HEARTBEAT_SECONDS):
                     await errand.done.wait()
@@ -108,6 +113,7 @@ class TemporalWorker:
         except OrchestratorError as error:
             errand.error = error
         finally:
+            self._errands -= 1
             errand.done.set()
 
     async def _connect(self) -> Client:

@@ -46,6 +46,10 @@ class Relay:
         self._record_failed = False
         engine.tasks().start_soon(self._keep_up)
 
+    @property
+    def has_ending_to_show(self) -> bool:
+        return any(feed.row.ending and not feed.is_over for feed in self._feeds.values())
+
     async def start(self, row: RunRow, tree: str, caller: str, perform: Perform) -> bool:
         """Returns once the run has its session, or raises what kept it out. False if a run has that id already."""
         if self._closing:
