@@ -3,6 +3,7 @@ import os
 import pytest
 
 from tests.record.records import cluster, postgres, record  # noqa: F401
+from tests.steady import midday, reserved_port  # noqa: F401
 
 
 @pytest.fixture(params=["asyncio", "trio"])

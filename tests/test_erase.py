@@ -145,13 +145,18 @@ async def test_erasing_is_refused_while_a_session_runs_with_the_text(record, run
 async def test_a_reply_that_arrives_after_the_erasure_is_paid_for_and_not_stored(record, ending):
     gate = threading.Event()
     async with offline([Say(SECRET, calls=[Call("refund", reason=SECRET)], gate=gate)], record=record.location) as orch:
-        session = await orch.start(AGENT, max_usd=1)
+        session, returned = await orch.start(AGENT, max_usd=1), anyio.Event()
+
+        async def run():
+            await session.run(SECRET)
+            returned.set()
+
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(session.run, SECRET)
+            tasks.start_soon(run)
             await orch.provider.await_requests(1)
             if ending == "cancelled":
                 await session.cancel()
-                await anyio.wait_all_tasks_blocked()
+                await returned.wait()
             else:
                 record.break_locks()
             await orch.erase(session.id)
@@ -188,7 +193,7 @@ async def test_postgres_keeps_the_text_in_its_table_files_until_a_full_vacuum(po
         assert in_table_files() == [False, False]
 
 
-def test_the_command_asks_first_and_erases_all_of_an_allowance(record, monkeypatch, capsys):
+def test_the_command_asks_first_and_erases_all_of_an_allowance(record, midday, monkeypatch, capsys):
     monkeypatch.setenv("ORCHESTRATOR_RECORD", record.location)
 
     async def talk():

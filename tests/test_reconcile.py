@@ -196,7 +196,7 @@ def test_a_lane_s_rests_double_to_a_limit_with_one_probe_between_and_a_reply_end
 
 
 @pytest.fixture
-def closed(record, monkeypatch):
+def closed(record, midday, monkeypatch):
     """A session with one lost request, in the record that commands use, and what the provider billed for it."""
     monkeypatch.setenv("ORCHESTRATOR_RECORD", record.location)
 

@@ -265,6 +265,7 @@ def collector(monkeypatch):
         for name, value in provider.environment().items():
             monkeypatch.setenv(name, value)
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "240")  # A batch that timed out would be sent twice.
         yield received
         server.shutdown()
 

@@ -31,6 +31,20 @@ async def test_a_closed_ceiling_pauses_the_job_until_it_is_reconciled(record):
         assert done.known_usd < orch.provider.invoice_usd <= done.upper_bound_usd
 
 
+async def test_work_done_while_a_job_is_being_read_does_not_pass_for_a_stop():
+    async with offline(cut_once("ticket 3")) as orch:
+        job = await orch.jobs.submit(AGENT, items=tickets(10), max_usd=5, concurrency=1)
+
+        async def statements_after_a_stall(accounts):
+            del orch._engine.statements
+            await orch.jobs.work(until_idle=True)
+            return await orch._engine.statements(accounts)
+
+        orch._engine.statements = statements_after_a_stall
+        paused = await orch.jobs.get(job.job_id)
+        assert (paused.state, paused.counts) == ("cost_unknown", {"completed": 3, "queued": 7})
+
+
 async def test_an_items_own_closed_ceiling_holds_up_no_other(record):
     async with offline(cut_once("ticket 0"), record=record.location) as orch:
         job = await orch.jobs.submit(AGENT, items=tickets(5), max_usd_each=1, concurrency=1)
@@ -76,7 +90,7 @@ async def test_an_item_that_moves_to_a_new_ceiling_does_not_repeat_its_tools():
         assert ((await items_of(orch, rest))[0].result.text, refunds) == ("refunded", [1])
 
 
-async def test_a_job_goes_on_when_its_allowance_is_raised():
+async def test_a_job_goes_on_when_its_allowance_is_raised(midday):
     async with offline(dear) as orch, working(orch):
         allowance = await orch.allowance("acme", max_usd="0.03")
         job = await orch.jobs.submit(AGENT, items=tickets(20), allowance=allowance)

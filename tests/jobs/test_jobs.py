@@ -1,3 +1,4 @@
+import threading
 from decimal import Decimal
 
 import pytest
@@ -16,7 +17,14 @@ def fates(submission):
 
 
 async def test_a_batch_gives_its_results_in_order_and_costs_what_was_invoiced(record):
-    async with offline(lambda request: Say(echo(request), delay_seconds=0.01), record=record.location) as orch:
+    four_in_flight = threading.Event()
+
+    def script(request):
+        if orch.provider.in_flight == 4:
+            four_in_flight.set()
+        return Say(echo(request), delay_seconds=0.01, gate=four_in_flight)
+
+    async with offline(script, record=record.location) as orch:
         job = await orch.jobs.submit(AGENT, items=tickets(30), max_usd=5, concurrency=4)
         assert (await orch.jobs.get(job.job_id)).state == "queued"
         done = await finish(orch, job)
@@ -25,7 +33,7 @@ async def test_a_batch_gives_its_results_in_order_and_costs_what_was_invoiced(re
         items = await items_of(orch, job)
         assert [(item.key, item.result.text) for item in items] == [(k, f"done: {p}") for k, p in tickets(30).items()]
         assert sum(item.result.cost_usd for item in items) == done.cost_usd
-        assert 1 < orch.provider.peak_in_flight <= 4
+        assert orch.provider.peak_in_flight == 4
         assert [item.position async for item in orch.jobs.results(job.job_id, after=28)] == [29, 30]
 
 

@@ -5,6 +5,8 @@ import time
 from collections import Counter
 from contextlib import ExitStack
 
+import pytest
+
 from orchestrator.testing import Cut, RateLimit, Say
 from tests.cli.process import command, data, started
 from tests.jobs.batches import echo, results, submit_file, tickets
@@ -13,6 +15,7 @@ ITEMS = int(os.environ.get("BATCH_ITEMS", 160))
 KILLS = int(os.environ.get("BATCH_KILLS", 2))
 
 
+@pytest.mark.timeout(900)
 def test_a_batch_finishes_through_kills_rate_limits_and_cut_streams(simulate, record, monkeypatch):
     burst = range(ITEMS // 3, ITEMS // 3 + ITEMS // 20)
     steps, burst_times = [], []
@@ -22,7 +25,7 @@ def test_a_batch_finishes_through_kills_rate_limits_and_cut_streams(simulate, re
         if len(steps) in burst:
             # It also ends with time: after repeated losses workers send too little to use a count up.
             burst_times.append(time.monotonic())
-            if burst_times[-1] < burst_times[0] + 5:
+            if len(burst_times) <= 4 or burst_times[-1] < burst_times[0] + 5:
                 step = RateLimit(0.2) if len(steps) % 4 else Cut("par", output_tokens=200)
         steps.append(type(step).__name__)
         return step

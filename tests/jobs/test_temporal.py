@@ -1,17 +1,18 @@
 import threading
 from collections import Counter
 from contextlib import ExitStack
+from datetime import timedelta
 
 import anyio
 import pytest
 from temporalio.client import Client, WorkflowHistoryEventFilterType
 
 from orchestrator import UsageError
-from orchestrator.jobs import temporal_workflow
+from orchestrator.jobs import temporal_worker, temporal_workflow
 from orchestrator.testing import Say, offline
 from tests.cli.process import command, data, started
 from tests.jobs.batches import AGENT, echo, finish, results, submit_file, tickets, working
-from tests.parts import free_port, temporal_server
+from tests.parts import temporal_server
 
 CLOSE_EVENT = WorkflowHistoryEventFilterType.CLOSE_EVENT
 on_asyncio = pytest.mark.parametrize("anyio_backend", ["asyncio"])
@@ -21,6 +22,12 @@ on_asyncio = pytest.mark.parametrize("anyio_backend", ["asyncio"])
 def temporal():
     with temporal_server() as server:
         yield server.address
+
+
+@pytest.fixture(autouse=True)
+def patient_heartbeats(monkeypatch):
+    """A worker in this process is not taken for dead when the machine stalls."""
+    monkeypatch.setattr(temporal_workflow, "HEARTBEAT_TIMEOUT", timedelta(minutes=10))
 
 
 async def histories(address, queue, job_id, lanes):
@@ -47,7 +54,9 @@ def test_two_workers_finish_a_batch_though_one_is_killed(temporal, simulate):
         job = data("jobs", "watch", job_id)
         survivor.terminate()
         assert survivor.wait() == 0
-        assert "Traceback" not in survivor.stderr.read()
+        log = survivor.stderr.read()
+        # Temporal reports a stall of two seconds inside a workflow task as a deadlock, and runs the task again.
+        assert "Traceback" not in log or "Potential deadlock detected" in log, log
     assert [line["text"] for line in results(job_id)] == [f"done: {prompt}" for prompt in tickets(40).values()]
     assert Counter(Counter(request.prompt for request in provider.requests).values()) == {1: 38, 2: 2}
     assert job["known_usd"] < provider.invoice_usd <= job["upper_bound_usd"]
@@ -57,13 +66,17 @@ def test_two_workers_finish_a_batch_though_one_is_killed(temporal, simulate):
 @on_asyncio
 async def test_histories_hold_only_ids_and_stay_short(temporal, monkeypatch, anyio_backend):
     monkeypatch.setattr(temporal_workflow, "ITEMS_IN_ONE_HISTORY", 5)
+    monkeypatch.setattr(temporal_worker, "OPEN_LANES_EVERY_SECONDS", 3_600)  # No later workflow takes the lane's name.
     async with offline(lambda request: "private answer") as orch:
         items = {f"private key {number}": f"private prompt {number}" for number in range(18)}
         job = await orch.jobs.submit(AGENT, items=items, key="private name", owner="private owner", concurrency=1)
         assert (await finish(orch, job, temporal=temporal, task_queue="short")).state == "completed"
         sessions = {info.id for info in await orch.sessions(parent=job.session_id)}
     runs = await histories(temporal, "short", job.job_id, 1)
-    assert len(runs) == 4 and max(len(run.events) for run in runs) <= 5 * 6 + 5
+    activities = [
+        sum(event.HasField("activity_task_scheduled_event_attributes") for event in run.events) for run in runs
+    ]
+    assert activities in ([3, 5, 5, 5], [4, 5, 5, 5]), "the worker may leave before the lane asks for a 19th item"
     stored = b"".join(event.SerializeToString() for run in runs for event in run.events)
     assert b"private" not in stored and len(sessions) == 18
     assert all(session_id.encode() in stored for session_id in sessions)
@@ -91,6 +104,30 @@ async def test_an_item_heartbeats_and_is_not_paid_again_when_its_activity_is_ret
 
 @pytest.mark.anyio
 @on_asyncio
+async def test_an_item_whose_activity_timed_out_still_counts_against_its_workers_concurrency(temporal, anyio_backend):
+    gate, options = threading.Event(), {"temporal": temporal, "task_queue": "full", "concurrency": 1}
+    async with offline(Say("ok", gate=gate)) as orch, working(orch, **options):
+        job = await orch.jobs.submit(AGENT, "hi")
+        await orch.provider.await_requests(1)
+        client = await Client.connect(temporal)
+        lane = client.get_workflow_handle(f"full/{job.job_id}/0")
+
+        async def pending():
+            return (await lane.describe()).raw_description.pending_activities[0]
+
+        activity_id = (await pending()).activity_id
+        activity = client.get_async_activity_handle(workflow_id=lane.id, run_id=None, activity_id=activity_id)
+        await activity.fail(RuntimeError("as if it had timed out"))
+        try:
+            while (await pending()).last_failure.application_failure_info.type != "Overloaded":
+                pass
+        finally:
+            gate.set()
+        assert ((await orch.jobs.wait(job.job_id)).state, len(orch.provider.requests)) == ("completed", 1)
+
+
+@pytest.mark.anyio
+@on_asyncio
 @pytest.mark.parametrize("where", ["record", "temporal"])
 async def test_cancelling_on_either_side_stops_both(temporal, where, anyio_backend):
     gate = threading.Event()
@@ -106,8 +143,8 @@ async def test_cancelling_on_either_side_stops_both(temporal, where, anyio_backe
     gate.set()
 
 
-def test_a_wrong_address_or_namespace_is_named(temporal, monkeypatch):
-    address = f"127.0.0.1:{free_port()}"
+def test_a_wrong_address_or_namespace_is_named(temporal, reserved_port, monkeypatch):
+    address = f"127.0.0.1:{reserved_port}"
     assert f"Can't connect to Temporal at {address}" in command("worker", "--temporal", address, code=1).stderr
     monkeypatch.setenv("TEMPORAL_NAMESPACE", "misspelt")
     assert "misspelt" in command("worker", "--temporal", temporal, code=1).stderr

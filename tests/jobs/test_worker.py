@@ -208,7 +208,8 @@ async def test_draining_keeps_the_replies_in_flight_and_queues_the_rest(tmp_path
         assert orch.provider.requests[-1].tool_results[0].text == "Task 1: completed\nwhole"
 
 
-async def test_a_worker_that_is_cancelled_gives_its_items_back(gate):
+async def test_a_worker_that_is_cancelled_gives_its_items_back_however_long_the_record_takes(gate, monkeypatch):
+    monkeypatch.setattr("orchestrator.jobs.runner._GIVE_BACK_SECONDS", 0)
     async with offline(Say("slow", gate=gate)) as orch:
         job = await orch.jobs.submit(AGENT, items=tickets(3))
         async with working(orch):

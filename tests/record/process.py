@@ -1,6 +1,7 @@
 """One process among several on a record. It says `ready`, waits for a line, and prints its answer as JSON."""
 
 import json
+import os
 import sys
 
 import anyio
@@ -11,7 +12,7 @@ AGENT = Agent("anthropic:claude-sonnet-4-5", max_output_tokens=400)
 
 
 async def spend(orch, session_id):
-    results = await (await orch.resume(session_id, AGENT)).fan_out(["Spend."] * 40, concurrency=8)
+    results = await (await orch.resume(session_id, AGENT)).fan_out([f"Spend, {os.getpid()}."] * 40, concurrency=8)
     return [result.outcome for result in results]
 
 

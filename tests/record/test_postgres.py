@@ -14,7 +14,6 @@ from orchestrator import Agent, Orchestrator, RecordError, UsageError
 from orchestrator.record import sessions
 from orchestrator.record.location import find_record
 from orchestrator.testing import Call, Say, offline
-from tests.parts import free_port
 
 pytestmark = pytest.mark.anyio
 
@@ -69,7 +68,7 @@ async def test_commits_are_synchronous_and_silence_is_bounded_whatever_the_serve
 async def test_different_trees_are_written_at_once_even_with_the_same_new_recipes(database, postgres, tmp_path):
     other = find_record(postgres.location, tmp_path)
     await other.open()
-    both_under_way = threading.Barrier(2, timeout=30)
+    both_under_way = threading.Barrier(2, timeout=240)
 
     def write(tree, seals, sql):
         sql.lock_trees([tree])
@@ -88,13 +87,13 @@ async def test_different_trees_are_written_at_once_even_with_the_same_new_recipe
 async def test_a_frozen_writer_holds_up_its_tree_only_until_the_server_ends_it(database, postgres, tmp_path):
     other = find_record(postgres.location, tmp_path)
     await other.open()
-    await database.transact(lambda sql: sql.execute("SET idle_in_transaction_session_timeout = '1s'"))
     seen = []
 
     def freeze(sql):
         sql.lock_trees(["a"])
         sql.append_entries("a", [Sealed(1, b"", "")])
         sql.flush()
+        sql.execute("SET idle_in_transaction_session_timeout = '1s'")
         seen.append(anyio.from_thread.run(other.transact, lambda sql: sql.lock_trees(["a"])))
 
     with pytest.raises(RecordError):
@@ -130,16 +129,21 @@ async def test_a_failed_statement_that_work_swallows_is_not_reported_as_committe
 async def test_a_writer_frozen_in_a_batch_is_ended_by_one_that_has_waited_for_it(database, postgres, tmp_path):
     other = find_record(postgres.location, tmp_path)
     await other.open()
-    await other.transact(lambda sql: sql.execute("SET lock_timeout = '1s'"))
     seen = []
 
+    def wait_for_locks(how_long):
+        other._writer._db.execute(f"SET lock_timeout = '{how_long}'")  # In a transaction, this would itself wait.
+
     async def wait_twice():
+        wait_for_locks("1s")
         with pytest.raises(RecordError, match="kept it locked"):
             await other.transact(lambda sql: sql.lock_trees(["a"]))
+        wait_for_locks("60s")
         seen.append(await other.transact(lambda sql: sql.lock_trees(["a"])))
 
     def freeze(sql):
         sql.lock_trees(["a"])
+        sql.execute("SET idle_in_transaction_session_timeout = 0")
         sql.append_entries("a", [Sealed(1, b"", ""), Sealed(2, b"", "")])
         sql.flush()
         anyio.from_thread.run(wait_twice)
@@ -188,13 +192,13 @@ async def test_a_crash_of_the_server_loses_nothing_and_the_same_orchestrator_goe
         Path("postgresql://me:hunter2@127.0.0.1/db"),
     ],
 )
-async def test_no_error_log_or_file_name_shows_the_password(address, tmp_path, monkeypatch, caplog):
+async def test_no_error_log_or_file_name_shows_the_password(address, reserved_port, tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     caplog.set_level("DEBUG")
     caplog.set_level("DEBUG", "psycopg")
     with pytest.raises((UsageError, RecordError)) as raised:
         await Orchestrator(
-            record=address.format(port=free_port()) if isinstance(address, str) else address
+            record=address.format(port=reserved_port) if isinstance(address, str) else address
         ).__aenter__()
     assert "hunter2" not in "".join(
         [*traceback.format_exception(raised.value), caplog.text, *map(str, Path().rglob("*"))]

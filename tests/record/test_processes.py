@@ -71,7 +71,15 @@ def answer(process):
 
 
 async def test_four_processes_use_most_of_one_ceiling_and_never_pass_it(serve, launch):
-    provider = serve(Say("Spent.", output_tokens=250, delay_seconds=0.02))
+    spenders, all_have_begun = set(), threading.Event()
+
+    def script(request):  # Three processes can't hold the whole ceiling, so the slowest still gets a share.
+        spenders.add(request.prompt)
+        if len(spenders) == 4:
+            all_have_begun.set()
+        return Say("Spent.", output_tokens=250, delay_seconds=0.02, gate=all_have_begun)
+
+    provider = serve(script)
     ceiling = Decimal("0.40")
     async with Orchestrator() as orch:
         root = await orch.start(AGENT, max_usd=ceiling)

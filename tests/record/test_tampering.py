@@ -130,7 +130,7 @@ async def test_an_older_part_is_caught_on_opening_for_the_root_and_by_replay_bel
         assert (await orch.replay(child.id)).cost.reason == "unverified_record"
 
 
-async def test_removing_an_allowance_s_part_does_not_start_it_afresh(opened, record):
+async def test_removing_an_allowance_s_part_does_not_start_it_afresh(opened, record, midday):
     async with opened() as orch:
         allowance = await orch.allowance("acme", max_usd=5)
         await talk(await orch.start(AGENT, allowance=allowance), PAST_A_CHECKPOINT)

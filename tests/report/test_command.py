@@ -13,7 +13,7 @@ from tests.report.ledgers import EVENTFUL, SONNET, eventful, tamper
 
 
 @pytest.fixture
-def recorded(tmp_path):
+def recorded(midday, tmp_path):
     """An eventful session's id and its cost. The record also has the allowance `Acme Ltd`."""
 
     async def record():

@@ -1,8 +1,11 @@
 """The page, in Chromium. Set REPORT_REQUESTS=50000 for the large one at full size, and SCREENSHOTS to keep pictures."""
 
 import os
+import time
 from decimal import Decimal
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import anyio
 import pytest
@@ -49,7 +52,10 @@ async def make_reports(home):
 
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
-    return anyio.run(make_reports, tmp_path_factory.mktemp("home"))
+    """The clock takes a step each time it is read, so the charts are the same on a machine of any speed."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("orchestrator.machine.time", SimpleNamespace(time_ns=count(time.time_ns(), 20 * 10**6).__next__))
+        return anyio.run(make_reports, tmp_path_factory.mktemp("home"))
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +69,7 @@ def browser(reports):
 def show(browser, reports, tmp_path):
     """Opens a page, which may load nothing else and must break no rule of its own policy."""
     page, file = browser.new_page(), tmp_path / "report.html"
+    page.set_default_timeout(240_000)
     loaded, complaints = set(), []
     page.on("request", lambda request: loaded.add(request.url))
     page.on("console", lambda message: complaints.append(message.text))
@@ -102,7 +109,7 @@ def test_the_policy_refuses_a_script(browser, reports, tmp_path):
     edited = reports["empty"].html().replace("<body>", "<body><script>document.title = 'ran'</script>")
     file.write_text(edited, encoding="utf-8")
     with browser.new_page() as page:
-        page.goto(file.as_uri())
+        page.goto(file.as_uri(), timeout=240_000)
         assert page.title().startswith("Cost of s_")
 
 

@@ -8,6 +8,11 @@ from orchestrator.testing.offline import sign_simulated_card
 from tests.server.serving import MODEL
 
 
+@pytest.fixture(autouse=True)
+def within_one_period(midday):
+    """Every caller has an allowance and a daily quota."""
+
+
 @pytest.fixture
 def gate():
     return threading.Event()

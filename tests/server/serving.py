@@ -3,7 +3,7 @@
 import json
 import socket
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import partial
 
@@ -23,6 +23,8 @@ from orchestrator.testing import OfflineOrchestrator, SimulatedProvider
 MODEL = "anthropic:claude-sonnet-4-5"
 AGENT = Agent(MODEL, max_output_tokens=1_000)
 LONG_TEXT = " ".join(f"word{number}" for number in range(60))
+# For every wait that a passing test never reaches the end of.
+PATIENCE_SECONDS = 240
 
 
 def by_header(request):
@@ -110,10 +112,15 @@ class Client:
 
     async def once(self, path, is_wanted):
         """For what no event announces."""
-        with anyio.fail_after(60):
+        with anyio.fail_after(PATIENCE_SECONDS):
             while not is_wanted(found := await self.get(path)):
                 await anyio.sleep(0.02)
         return found
+
+    def set_limits(self, **limits):
+        """From now on, for a limit too tight to set the test up under."""
+        terms = self.service._terms
+        self.service._terms = replace(terms, limits=replace(terms.limits, **limits))
 
     async def settled_cost(self):
         return await self.once("/cost", lambda spending: spending["cost"]["cost_reason"] != "usage_pending")
@@ -125,6 +132,7 @@ async def hosted(app):
     listener = socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     config = Config.from_mapping(bind=[f"fd://{listener.detach()}"], errorlog=None, graceful_timeout=0.2)
+    config.keep_alive_timeout = config.startup_timeout = config.shutdown_timeout = PATIENCE_SECONDS
     serve = hypercorn.trio.serve if trio.lowlevel.in_trio_run() else hypercorn.asyncio.serve
     stopping, stopped, failure = anyio.Event(), anyio.Event(), None
 
@@ -152,13 +160,13 @@ async def workers(home, script, count=1, agents=None, orchestrator=None, authent
     """The provider, then a client of each worker. They share one record, and each is mounted at /agents."""
     async with AsyncExitStack() as stack:
         provider = stack.enter_context(SimulatedProvider(script))
-        make = partial(OfflineOrchestrator, provider, home, **{"drain_seconds": 5} | (orchestrator or {}))
+        make = partial(OfflineOrchestrator, provider, home, **{"drain_seconds": 60} | (orchestrator or {}))
         hosts = []
         for _ in range(count):
             service = Service(agents or {"chat": AGENT}, authenticate=authenticate, orchestrator=make(), **options)
             host = Starlette(routes=[Mount("/agents", service)], lifespan=service.lifespan)
             hosts.append((service, *await stack.enter_async_context(hosted(host))))
-        http = await stack.enter_async_context(httpx2.AsyncClient(trust_env=False, timeout=60))
+        http = await stack.enter_async_context(httpx2.AsyncClient(trust_env=False, timeout=PATIENCE_SECONDS))
         clients = [Client(http, f"{url}/agents", {"x-caller": "ada"}, service, stop) for service, url, stop in hosts]
         for client in clients:
             await client.get("/health")

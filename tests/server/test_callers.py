@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from orchestrator import Agent, Memory, ToolContext, UsageError, Workspace, delegate, tool
 from orchestrator.server import Caller, Limits, Offer, Service, bearer_tokens
 from orchestrator.testing import Call, Say
-from tests.server.serving import AGENT, MODEL, by_header, text_of, workers
+from tests.server.serving import AGENT, MODEL, PATIENCE_SECONDS, by_header, text_of, workers
 
 pytestmark = pytest.mark.anyio
 
@@ -235,7 +235,7 @@ async def test_erasing_leaves_no_text_in_any_table_and_keeps_the_cost(tmp_path):
         assert stored()
         assert (await client.send("DELETE", session)).status_code == 204
         assert not stored()
-        with anyio.fail_after(30):
+        with anyio.fail_after(PATIENCE_SECONDS):
             while any(b"swordfish" in path.read_bytes() for path in tmp_path.glob("record.db*") if path.is_file()):
                 await client.get("/health")
         erased = await client.get(session)

@@ -9,7 +9,7 @@ from starlette.routing import Mount
 from orchestrator import Agent, UsageError, tool
 from orchestrator.server import Caller, Limits, Offer, Service, bearer_tokens
 from orchestrator.testing import Call, Reject, Say, offline
-from tests.server.serving import AGENT, MODEL, Client, by_header, hosted, workers
+from tests.server.serving import AGENT, MODEL, PATIENCE_SECONDS, Client, by_header, hosted, workers
 
 pytestmark = pytest.mark.anyio
 
@@ -112,7 +112,7 @@ async def test_failures_tell_the_log_what_they_keep_from_the_client(tmp_path, ca
 
 async def test_a_mounted_service_with_no_lifespan_says_how_to_give_it_one():
     host = Starlette(routes=[Mount("/agents", Service({"chat": AGENT}, authenticate=by_header))])
-    async with hosted(host) as (url, _), httpx2.AsyncClient() as http:
+    async with hosted(host) as (url, _), httpx2.AsyncClient(timeout=PATIENCE_SECONDS) as http:
         response = await http.get(f"{url}/agents/health")
     assert response.status_code == 503
     assert "lifespan=service.lifespan" in response.json()["error"]["message"]
@@ -121,7 +121,7 @@ async def test_a_mounted_service_with_no_lifespan_says_how_to_give_it_one():
 async def test_the_service_stands_alone_and_may_use_an_open_orchestrator():
     async with offline("Hi.") as orch:
         service = Service({"chat": AGENT}, authenticate=by_header, orchestrator=orch)
-        async with hosted(service) as (url, _), httpx2.AsyncClient() as http:
+        async with hosted(service) as (url, _), httpx2.AsyncClient(timeout=PATIENCE_SECONDS) as http:
             client = Client(http, url, {"x-caller": "ada"})
             run = await client.post(f"{await client.session()}/runs", prompt="Hello.")
         assert [each.id for each in await orch.sessions()] == [run["session_id"]]

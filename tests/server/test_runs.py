@@ -7,7 +7,7 @@ import pytest
 
 from orchestrator.server import Limits
 from orchestrator.testing import Cut, Say
-from tests.server.serving import LONG_TEXT, events_of, exact, text_of, workers
+from tests.server.serving import LONG_TEXT, PATIENCE_SECONDS, events_of, exact, text_of, workers
 
 pytestmark = pytest.mark.anyio
 
@@ -131,7 +131,7 @@ async def test_events_past_the_size_limit_are_announced_as_a_gap(tmp_path, gate)
 async def test_events_expire_and_the_result_stays(tmp_path):
     async with workers(tmp_path, "Hi.", limits=Limits(event_seconds=0.1)) as (_, client):
         run = await client.post(f"{await client.session()}/runs", prompt="Hello.")
-        with closing(sqlite3.connect(tmp_path / "record.db")) as record, anyio.fail_after(30):
+        with closing(sqlite3.connect(tmp_path / "record.db")) as record, anyio.fail_after(PATIENCE_SECONDS):
             while record.execute("SELECT 1 FROM run_events").fetchall():
                 await anyio.sleep(0.02)
         gap, finished = await client.events(run["id"])
@@ -169,9 +169,9 @@ async def test_a_loss_closes_one_callers_allowance_and_no_other(tmp_path):
 
 @pytest.mark.parametrize("reads_on", [True, False], ids=["slow reader", "stalled reader"])
 async def test_a_run_never_waits_for_its_reader(tmp_path, gate, reads_on):
-    limits = Limits(stall_seconds=60 if reads_on else 1)
-    async with workers(tmp_path, Say(LONG_TEXT, chunks=30, gate=gate), limits=limits) as (_, client):
+    async with workers(tmp_path, Say(LONG_TEXT, chunks=30, gate=gate)) as (_, client):
         run_id, _ = await client.leave_in_mid_reply(await client.session())
+        client.set_limits(stall_seconds=PATIENCE_SECONDS if reads_on else 1)
         stuck, unstuck, bodies = anyio.Event(), anyio.Event(), []
 
         async def send(message):

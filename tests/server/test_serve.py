@@ -12,7 +12,7 @@ import httpx2
 import pytest
 
 from orchestrator.testing import Call, Say, SimulatedProvider
-from tests.server.serving import LONG_TEXT, MODEL, Client, text_of
+from tests.server.serving import LONG_TEXT, MODEL, PATIENCE_SECONDS, Client, text_of
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 
@@ -29,7 +29,7 @@ async def serving(tmp_path, environment, *arguments):
         try:
             url = json.loads(process.stdout.readline())["url"]
             token = environment.get("ORCHESTRATOR_SERVER_TOKEN") or (tmp_path / "home/server-token.key").read_text()
-            async with httpx2.AsyncClient(timeout=60) as http:
+            async with httpx2.AsyncClient(timeout=PATIENCE_SECONDS) as http:
                 yield process, Client(http, url, {"Authorization": f"Bearer {token.strip()}"})
         finally:
             process.kill()
@@ -48,12 +48,12 @@ async def test_it_binds_loopback_needs_its_token_runs_jobs_and_drains(tmp_path, 
                 while not text_of(seen):
                     seen.append(await anext(events))
                 process.send_signal(signal.SIGTERM)
-                with anyio.fail_after(30):
+                with anyio.fail_after(PATIENCE_SECONDS):
                     while "Stopping" not in (tmp_path / "log").read_text():
                         await anyio.sleep(0.02)
                 gate.set()
                 seen += [event async for event in events]
-            assert (text_of(seen), seen[-1].id, process.wait(30)) == (LONG_TEXT, "end", 0)
+            assert (text_of(seen), seen[-1].id, process.wait()) == (LONG_TEXT, "end", 0)
         async with serving(tmp_path, environment) as (_, restarted):
             assert restarted.headers == client.headers
             assert (await restarted.get("/cost"))["cost"]["cost_usd"] == provider.invoice_usd
@@ -102,7 +102,9 @@ async def test_it_does_not_start_with_what_would_fail_or_leak(tmp_path, environm
 
         def refusal(*arguments, **variables):
             command = [*SERVE, "--model", MODEL, *arguments]
-            done = subprocess.run(command, env=environment | variables, capture_output=True, text=True, timeout=60)
+            done = subprocess.run(
+                command, env=environment | variables, capture_output=True, text=True, timeout=PATIENCE_SECONDS
+            )
             assert done.returncode != 0
             assert "Traceback" not in done.stderr
             return done.stderr

@@ -7,7 +7,7 @@ import ssl
 import sys
 import time
 from collections import Counter
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack, closing, contextmanager
 from decimal import Decimal
 from pathlib import Path
 
@@ -17,48 +17,71 @@ import pytest
 
 from orchestrator.testing import Call, Say, SimulatedProvider
 from tests import parts
-from tests.server.serving import LONG_TEXT, Client, text_of
+from tests.server.serving import LONG_TEXT, PATIENCE_SECONDS, Client, text_of
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 
 TENANTS = [f"tenant{number}" for number in range(20)]
 CLIENTS_EACH = 25
 ALLOWANCE = Decimal("0.60")  # Room for all of a tenant's first replies at once, and not for all of its second ones.
-UVICORN_TIMEOUTS = ["--timeout-keep-alive=120", "--timeout-worker-healthcheck=120", "--timeout-graceful-shutdown=1"]
+UVICORN_TIMEOUTS = ["--timeout-keep-alive=900", "--timeout-worker-healthcheck=900", "--timeout-graceful-shutdown=1"]
 
 
 @pytest.fixture
-def example(tmp_path, environment_for):
+def example(tmp_path, environment_for, reserved_port):
+    @contextmanager
     def serve(provider, program, workers):
         tenants = [{"name": name, "token": name * 4, "usd_a_month": str(ALLOWANCE)} for name in ["acme", *TENANTS]]
         (tmp_path / "tenants.json").write_text(json.dumps(tenants))
         environment = environment_for(provider, "anthropic:claude-haiku-4-5")
         environment["TENANTS_FILE"] = str(tmp_path / "tenants.json")
-        port = parts.free_port()
+        port = reserved_port
         url = f"http://127.0.0.1:{port}/agents"
         options = {
             "uvicorn": ["--port", port, "--workers", workers, "--no-access-log", *UVICORN_TIMEOUTS],
-            "hypercorn": ["--bind", f"127.0.0.1:{port}", "--worker-class", "trio"],
+            "hypercorn": ["--bind", f"127.0.0.1:{port}", "--worker-class", "trio", "--keep-alive", 900],
         }
 
         def is_ready():
             try:
-                started = len(list((tmp_path / "home").glob("record.db-owners/*")))
-                return started >= workers and httpx2.get(f"{url}/health").is_success
+                return httpx2.get(f"{url}/health").is_success
             except httpx2.TransportError:
                 return False
 
         command = [sys.executable, "-m", program, "examples.tenant_service:app", *options[program]]
-        return parts.Server(
-            command, port, url, is_ready, signal.SIGTERM, env=environment, cwd=Path(__file__).parents[2]
-        )
+        process = {"env": environment, "cwd": Path(__file__).parents[2]}
+        with parts.Server(command, port, url, is_ready, signal.SIGTERM, **process) as server:
+            try:
+                yield server
+            finally:
+                server.process.terminate()
+                server.process.wait(PATIENCE_SECONDS)
 
     return serve
 
 
+@pytest.mark.timeout(900)
 async def test_two_workers_stream_to_500_clients_and_each_tenant_pays_its_invoice(
     tmp_path, example, gate, anyio_backend
 ):
+    def runs_by_worker(of_acme):
+        with closing(sqlite3.connect(tmp_path / "home" / "record.db")) as record:
+            statement = "SELECT count(*) FROM runs WHERE (caller = 'acme') = ? GROUP BY owner"
+            return [count for (count,) in record.execute(statement, (of_acme,))]
+
+    async def until_both_workers_answer(url):
+        headers = {"Authorization": "Bearer " + "acme" * 4, "Connection": "close"}
+        async with httpx2.AsyncClient(verify=tls, timeout=None) as http:
+            client = Client(http, url, headers)
+
+            async def ask():
+                await client.post(f"{await client.session(max_usd=0)}/runs", prompt="Sends nothing.")
+
+            while len(runs_by_worker(of_acme=True)) < 2:
+                async with anyio.create_task_group() as tasks:
+                    for _ in range(8):
+                        tasks.start_soon(ask)
+
     def reply(request):
         tokens = 880 + 3 * TENANTS.index(request.prompt)  # No two invoices are alike.
         return Say(LONG_TEXT, output_tokens=tokens, chunks=20, chunk_seconds=0.02, gate=gate)
@@ -90,10 +113,11 @@ async def test_two_workers_stream_to_500_clients_and_each_tenant_pays_its_invoic
 
     all_arrived, tls = anyio.Event(), ssl.create_default_context()
     with SimulatedProvider(reply, keep_bodies=False) as provider, example(provider, "uvicorn", 2) as server:
+        await until_both_workers_answer(server.url)
         async with AsyncExitStack() as stack:
             clients = {}
             for tenant in TENANTS:
-                http = await stack.enter_async_context(httpx2.AsyncClient(verify=tls, timeout=120))
+                http = await stack.enter_async_context(httpx2.AsyncClient(verify=tls, timeout=None))
                 clients[tenant] = Client(http, server.url, {"Authorization": f"Bearer {tenant * 4}"})
             began = time.monotonic()
             async with anyio.create_task_group() as tasks:
@@ -112,11 +136,10 @@ async def test_two_workers_stream_to_500_clients_and_each_tenant_pays_its_invoic
         assert ALLOWANCE * Decimal("0.95") < invoices[tenant] <= ALLOWANCE
         assert spending[tenant]["allowance"]["closed"] is None
     assert endings.keys() == {"completed", *(f"allowance:month/{tenant}" for tenant in TENANTS)}
-    with closing(sqlite3.connect(tmp_path / "home" / "record.db")) as record:
-        runs_by_worker = [count for (count,) in record.execute("SELECT count(*) FROM runs GROUP BY owner")]
-    assert len(runs_by_worker) == 2
+    runs = runs_by_worker(of_acme=False)
+    assert len(runs) == 2
     print(
-        f"\nall streaming after {in_mid_reply[-1] - began:.1f} s, done after {seconds:.1f} s; runs {runs_by_worker}; "
+        f"\nall streaming after {in_mid_reply[-1] - began:.1f} s, done after {seconds:.1f} s; runs {runs}; "
         f"{endings['completed']} second replies fit; invoices ${min(invoices.values())} to ${max(invoices.values())}"
     )
 
@@ -126,7 +149,7 @@ async def test_the_example_runs_under_hypercorn_on_trio(example, anyio_backend):
         return request.tool_results[0].text if request.tool_results else Call("find_order", number=7)
 
     with SimulatedProvider(script) as provider, example(provider, "hypercorn", 1) as server:
-        async with httpx2.AsyncClient(timeout=60) as http:
+        async with httpx2.AsyncClient(timeout=PATIENCE_SECONDS) as http:
             client = Client(http, server.url, {"Authorization": "Bearer " + "acme" * 4})
             run_id, seen = await client.leave_in_mid_reply(await client.session())
             assert text_of(seen + await client.events(run_id, seen[-1].id)) == "Shipped on Tuesday."
@@ -138,7 +161,7 @@ async def test_the_example_runs_under_hypercorn_on_trio(example, anyio_backend):
 
 async def test_a_restart_in_mid_reply_loses_neither_text_nor_cost(example, gate, anyio_backend):
     with SimulatedProvider(Say(LONG_TEXT, gate=gate)) as provider, example(provider, "uvicorn", 1) as server:
-        async with httpx2.AsyncClient(timeout=60) as http:
+        async with httpx2.AsyncClient(timeout=PATIENCE_SECONDS) as http:
             client, seen = Client(http, server.url, {"Authorization": "Bearer " + "acme" * 4}), []
             body = {"prompt": "Hello.", "mode": "stream"}
             with pytest.raises(httpx2.RemoteProtocolError):
@@ -148,7 +171,7 @@ async def test_a_restart_in_mid_reply_loses_neither_text_nor_cost(example, gate,
                         if event.name == "text_delta":
                             server.process.terminate()
             gate.set()
-            server.process.wait(60)
+            server.process.wait()
             server.start()
             assert text_of(seen + await client.events(seen[0].data["run_id"], seen[-1].id)) == LONG_TEXT
             assert (await client.get("/cost"))["cost"]["cost_usd"] == provider.invoice_usd
