@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from actors.ports import Source
 from orchestrator.home import PathArg
 from orchestrator.tools.boundary import Boundary
 from orchestrator.tools.function import check_tier
+from orchestrator.tools.paths import existing_folder
 from orchestrator.tools.tool import Tool
 
 PERMISSIONS = ("write", "edit", "shell")
@@ -37,6 +38,8 @@ class WorkspaceLimits:
         for name in ("search_seconds", "shell_seconds"):
             if type(value := getattr(self, name)) not in (int, float) or not 0 < value < math.inf:
                 raise UsageError(f"{name} must be a number above 0, not {value!r}.")
+        if not isinstance(self.source_bytes, Mapping) or not isinstance(self.source_entries, Mapping):
+            raise UsageError('source_bytes and source_entries give a ceiling by source, such as {"outlines": 4096}.')
         for source, ceiling in (*self.source_bytes.items(), *self.source_entries.items()):
             if source not in SOURCES:
                 raise UsageError(f"A workspace has no source {source!r}. Its sources are {', '.join(SOURCES)}.")
@@ -76,17 +79,26 @@ class Workspace:
         check_tier(trust)
         if isinstance(shell_readable, str | os.PathLike):
             shell_readable = [shell_readable]
-        if not all(isinstance(text, str) for pair in (shell_env or {}).items() for text in pair):
+        shell_env = shell_env or {}
+        if not isinstance(shell_env, Mapping) or not all(
+            isinstance(it, str) for it in (*shell_env, *shell_env.values())
+        ):
             raise UsageError("shell_env must map names to strings.")
+        if not isinstance(limits, WorkspaceLimits | None):
+            raise UsageError("limits must be a WorkspaceLimits, such as WorkspaceLimits(shell_seconds=300).")
+        # The text "false", as from a variable, would turn the network on.
+        for name, switch in {"hide_secrets": hide_secrets, "shell_network": shell_network}.items():
+            if not isinstance(switch, bool):
+                raise UsageError(f"{name} must be True or False, not {switch!r}.")
         values = {
-            "folder": _existing_folder(folder, "The workspace"),
+            "folder": existing_folder(folder, "The workspace"),
             "allow": _permissions(allow),
             "trust": trust,
             "limits": limits or WorkspaceLimits(),
             "hide_secrets": hide_secrets,
             "shell_network": shell_network,
-            "shell_readable": tuple(_existing_folder(each, "In shell_readable,") for each in shell_readable),
-            "shell_env": dict(shell_env or {}),
+            "shell_readable": tuple(existing_folder(each, "In shell_readable,") for each in shell_readable),
+            "shell_env": dict(shell_env),
         }
         for name, value in values.items():
             object.__setattr__(self, name, value)
@@ -128,7 +140,7 @@ class Workspace:
         from orchestrator.sources.skills import Skills
 
         return (
-            Instructions(self.folder, home, self.trust, **self._ceilings("instructions")),
+            Instructions(self.folder, self.trust, home=home, **self._ceilings("instructions")),
             Skills(self.folder, self.trust, home=home, **self._ceilings("skills")),
             Outlines(self.folder, self.trust, home=home, **self._ceilings("outlines")),
         )
@@ -142,16 +154,8 @@ def _real(path: PathArg) -> Path:
     return Path(os.path.realpath(os.path.expanduser(path)))
 
 
-def _existing_folder(folder: PathArg, role: str) -> Path:
-    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
-        raise UsageError(f"{role} {folder!r} is not a folder's path.")
-    if not os.path.isdir(os.path.expanduser(folder)):
-        raise UsageError(f"{role} {os.fspath(folder)} is not a folder. Name one that exists.")
-    return _real(folder)
-
-
 def _permissions(allow: Collection[str]) -> tuple[str, ...]:
-    given = [allow] if isinstance(allow, str) else allow
+    given = allow if isinstance(allow, Iterable) and not isinstance(allow, str) else [allow or ""]
     names = {name for each in given for name in str(each).lower().replace(",", " ").split()}
     if unknown := sorted(names - {*PERMISSIONS, "read", "list", "search"}):
         raise UsageError(f"Can't allow {', '.join(unknown)}. Choose among {', '.join(PERMISSIONS)}.")

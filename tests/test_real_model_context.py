@@ -27,7 +27,7 @@ async def test_a_session_compacts_and_goes_on_with_the_estimate_within_a_tenth(t
         # So small a model often runs on to its cap, so it is stopped after a sentence.
         settings = ModelSettings(temperature=0, stop=(". ", ".\n"))
         compaction = Compaction(model=Model(MODEL, base_url=llama.url, settings=settings))
-        sources = [Instructions(folder, home)]
+        sources = [Instructions(folder, home=home)]
         agent = Agent(MODEL, base_url=llama.url, sources=sources, settings=settings, compaction=compaction)
         async with Orchestrator(home=home) as orch:
             session = await orch.start(agent, max_usd="1")

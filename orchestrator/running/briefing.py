@@ -5,6 +5,7 @@ from hashlib import sha256
 from actors.context.briefing import Briefing
 from actors.context.transcript import Transcript
 from actors.messages import Prompt
+from orchestrator import log
 from orchestrator.sources.gather import gather, retry
 from orchestrator.tools.toolbox import Kit
 
@@ -29,4 +30,22 @@ async def brief(
         briefing = Briefing(signature, await retry(kit.sources, recorded.sections, topic))
     else:
         briefing = Briefing(signature, await gather(kit.sources, topic, window_tokens))
+        if prompt:  # A report has none, and shows these itself.
+            _warn_of_instructions(kit, briefing)
     return None if recorded and briefing.failures >= recorded.failures else briefing
+
+
+def _warn_of_instructions(kit: Kit, briefing: Briefing) -> None:
+    """Other sources are samples by design, but whoever wrote instructions expects all of them to be followed."""
+    from orchestrator.sources.instructions import REPLACED
+
+    lost = [
+        line
+        for section in briefing.sections
+        if section.source == "instructions" and not section.held_bytes
+        for line in section.left_out
+        if not line.endswith(REPLACED)
+    ]
+    if lost and lost[0] not in kit.warned:
+        kit.warned.add(lost[0])
+        log.warn("instructions_left_out", first=lost[0], count=len(lost), see="orchestrator context")

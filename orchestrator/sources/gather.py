@@ -1,15 +1,16 @@
 """Loading every source of a briefing within its own ceilings and a share of the window."""
 
+import inspect
 import traceback
 from collections.abc import Sequence
 from pathlib import PurePath
 
 from actors.context.briefing import Passage, Section
-from actors.errors import OrchestratorError
+from actors.errors import OrchestratorError, UsageError
 from actors.messages import TIERS, clean_text
 from actors.ports import Source, SourceQuery
 from orchestrator import log
-from orchestrator.sources.room import Room, one_line, size
+from orchestrator.sources.room import Room, check_ceilings, one_line, size
 
 _BYTES_PER_TOKEN = 3  # Low for prose and about right for code, so the share is seldom passed.
 _WINDOW_SHARES = 4
@@ -17,6 +18,18 @@ _SKILLS_SHARES = 4
 _HEADING_BYTES = 128  # Set aside while a source loads, since its heading isn't known until then.
 _MAX_LEFT_OUT_LINES = 100
 _MAX_LINE_CHARACTERS = 500
+
+
+def check_source(source: Source) -> None:
+    """A mistake in a source's class would fail every time, so it is refused before a session begins."""
+    name = getattr(source, "name", None)
+    if isinstance(source, type):
+        raise UsageError(f"The source {source.__name__} is a class. Give an instance: {source.__name__}(...).")
+    if not isinstance(name, str):
+        raise UsageError(f"The source {type(source).__name__} needs a name, as a string.")
+    check_ceilings(name, **{each: getattr(source, each, None) for each in ("max_bytes", "max_entries")})
+    if not any(map(inspect.iscoroutinefunction, (source.load, inspect.unwrap(source.load)))):
+        raise UsageError(f"load of the {name} source must be async. Write: async def load(self, query).")
 
 
 async def gather(sources: Sequence[Source], prompt: str, window_tokens: int) -> tuple[Section, ...]:
@@ -62,12 +75,22 @@ def _size(section: Section, least_heading_bytes: int = 0) -> int:
 async def _load(source: Source, prompt: str, share_bytes: int) -> Section:
     query = SourceQuery(prompt, max(0, min(source.max_bytes, share_bytes - _HEADING_BYTES)), source.max_entries)
     try:
-        return _enforce(source.name, await source.load(query), query)
+        return _enforce(source.name, _checked(await source.load(query)), query)
     except Exception as error:
         name, cause = _line(source.name), _line(_describe(error))
         log.warn("source_failed", source=name, error=cause)
         held_bytes = query.max_bytes and query.max_bytes + _HEADING_BYTES
         return Section(name, "", (), (f"the source failed: {cause}",), held_bytes)
+
+
+def _checked(section: object) -> Section:
+    if (
+        isinstance(section, Section)
+        and all(isinstance(each, list | tuple) for each in (section.passages, section.left_out))
+        and all(isinstance(each, Passage) and isinstance(each.text, str) for each in section.passages)
+    ):
+        return section
+    raise UsageError("load must return Section(name, heading, (Passage(origin, text, tier), ...), (line, ...)).")
 
 
 def _enforce(name: str, section: Section, query: SourceQuery) -> Section:

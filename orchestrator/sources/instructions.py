@@ -14,8 +14,9 @@ from orchestrator.sources.repository import Repository, Unreadable, decoding_fau
 from orchestrator.sources.room import Room, check_ceilings, size
 from orchestrator.threads import in_source_thread
 from orchestrator.tools.function import check_tier
-from orchestrator.tools.paths import is_secret
+from orchestrator.tools.paths import existing_folder, is_secret
 
+REPLACED = "replaced by AGENTS.override.md"
 _HEADING = "Instructions (the most specific come last)"
 _MAX_IMPORT_HOPS = 5
 _MAX_IMPORTS = 2_000
@@ -31,14 +32,15 @@ class Instructions:
     name: ClassVar[str] = "instructions"
 
     folder: Path
-    home: Path
     trust: Tier = "workspace"
     _: KW_ONLY
+    home: Path | None = None
     max_bytes: int = 32 * 1024
     max_entries: int = 64
 
     def __post_init__(self) -> None:
         check_tier(self.trust)
+        object.__setattr__(self, "folder", existing_folder(self.folder, "The working folder"))
         check_ceilings(self.name, max_bytes=self.max_bytes, max_entries=self.max_entries)
 
     async def load(self, query: SourceQuery) -> Section:
@@ -88,7 +90,7 @@ class _Reader:
     imports_tried: int = 0
 
     def read_folder(self, folder: Path) -> list[Passage]:
-        files = named(folder, "AGENTS.override.md", "AGENTS.md", "CLAUDE.md")
+        files = named(folder, "AGENTS.override.md", "AGENTS.md", "CLAUDE.md", ".claude")
         passages = []
         override, agents = files.get("AGENTS.override.md"), files.get("AGENTS.md")
         if override:
@@ -96,10 +98,11 @@ class _Reader:
         if agents and passages:
             if real_path(agents) not in self.seen:  # The override may have imported it.
                 self.seen.add(real_path(agents))  # Nor may CLAUDE.md bring it back.
-                self.room.left_out.append(f"{self.label(agents)}: replaced by AGENTS.override.md")
+                self.room.left_out.append(f"{self.label(agents)}: {REPLACED}")
         elif agents:
             passages += self._read(agents, self.label(agents), 0)
-        if claude := files.get("CLAUDE.md"):
+        tucked_away = named(files[".claude"], "CLAUDE.md") if ".claude" in files else {}
+        for claude in filter(None, (files.get("CLAUDE.md"), tucked_away.get("CLAUDE.md"))):
             passages += self._read(claude, self.label(claude), 0)
         return passages
 

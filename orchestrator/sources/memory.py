@@ -37,12 +37,15 @@ class Memory:
     def __post_init__(self) -> None:
         if not isinstance(self.scope, str) or not self.scope or clean_text(self.scope) != self.scope:
             raise UsageError(f"A memory's scope must be some text, such as a tenant's name, not {self.scope!r}.")
+        if not isinstance(self.path, str | os.PathLike | None):
+            raise UsageError(f"A memory's path must name a file, not {self.path!r}.")
         check_ceilings(self.name, max_bytes=self.max_bytes, max_entries=self.max_entries)
         check_ceilings(self.name, max_note_bytes=self.max_note_bytes, max_notes=self.max_notes)
 
     async def save(self, text: str, tier: Tier = "workspace") -> Note:
         """Keep a note, at no higher a tier than `workspace`."""
         check_tier(tier)
+        _check_text("A note", text)
         text = clean_text(text).strip()
         if not text:
             raise UsageError("The note is empty.")
@@ -53,6 +56,7 @@ class Memory:
 
     async def search(self, query: str, limit: int = 8) -> list[Note]:
         """The notes that share words with `query`, the most relevant first."""
+        _check_text("A query", query)
         check_ceilings(self.name, limit=limit)
         return await in_source_thread(note_file(self.path).search, self.scope, query, limit)
 
@@ -62,6 +66,7 @@ class Memory:
 
     async def delete(self, *ids: str) -> int:
         """Erase notes from the file, and count them. If an id is unknown in this scope, erase none."""
+        _check_text("Each id, as in delete(note.id),", *ids)
         return await in_source_thread(note_file(self.path).delete, self.scope, ids)
 
     async def clear(self) -> int:
@@ -101,6 +106,12 @@ class Memory:
             return ToolOutput("\n\n".join(lines) or "No note matches.", tier)
 
         return [save_note, search_notes]
+
+
+def _check_text(role: str, *values: object) -> None:
+    for value in values:
+        if not isinstance(value, str):
+            raise UsageError(f"{role} must be a string. Got a {type(value).__name__}.")
 
 
 def note_file(path: Path | None) -> NoteFile:

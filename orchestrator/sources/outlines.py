@@ -13,7 +13,7 @@ from orchestrator.sources.repository import Repository
 from orchestrator.sources.room import Room, check_ceilings, size
 from orchestrator.threads import in_source_thread
 from orchestrator.tools.function import check_tier
-from orchestrator.tools.paths import is_secret_name
+from orchestrator.tools.paths import existing_folder, is_secret_name
 from orchestrator.tools.walk import walk
 
 _HEADING = "Outlines of some source files (line: signature)"
@@ -38,6 +38,7 @@ class Outlines:
 
     def __post_init__(self) -> None:
         check_tier(self.trust)
+        object.__setattr__(self, "folder", existing_folder(self.folder, "The working folder"))
         check_ceilings(self.name, max_bytes=self.max_bytes, max_entries=self.max_entries, max_files=self.max_files)
 
     async def load(self, query: SourceQuery) -> Section:

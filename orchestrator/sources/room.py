@@ -24,7 +24,7 @@ def one_line(text: str) -> str:
     return " ".join(text.split())
 
 
-def check_ceilings(source: str, **ceilings: int) -> None:
+def check_ceilings(source: str, **ceilings: object) -> None:
     for name, value in ceilings.items():
         if type(value) is not int or value < 0:
             raise UsageError(f"{name} of the {source} source must be a whole number, 0 or more, not {value!r}.")

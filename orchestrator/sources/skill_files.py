@@ -114,7 +114,13 @@ def _skill_files(repository: Repository, left_out: list[str]) -> Iterator[Path]:
                     seen.add(real_file)
                     yield folder / file.name
             elif depth < _MAX_DEPTH:
-                children = [child for child in _visible(folder) if not os.path.isfile(child)]
+                files = {child: os.path.isfile(child) for child in _visible(folder)}
+                children = [child for child, is_file in files.items() if not is_file]
+                left_out += [
+                    f"{child.stem}: {repository.label(child)} is not in a folder; move it to {child.stem}/SKILL.md"
+                    for child, is_file in files.items()
+                    if is_file and not depth and _looks_like_a_skill(child.name.lower())
+                ]
                 pending += [(child, depth + 1) for child in reversed(children)]
                 if depth == 1 and not children:
                     raise Unreadable("has no SKILL.md")
@@ -122,6 +128,10 @@ def _skill_files(repository: Repository, left_out: list[str]) -> Iterator[Path]:
             left_out.append(f"{folder.name}: {repository.label(folder)} {reason}")
     if pending:
         left_out.append(f"the search for skills stopped after {_MAX_FOLDERS:,} folders")
+
+
+def _looks_like_a_skill(name: str) -> bool:
+    return name.endswith(".md") and not name.startswith(("readme", "agents.", "claude.", "license"))
 
 
 def _visible(folder: Path) -> list[Path]:

@@ -15,6 +15,7 @@ from orchestrator.sources.room import Room, beginning, check_ceilings, size
 from orchestrator.sources.skill_files import Skill, find_skills, read_whole
 from orchestrator.threads import in_source_thread
 from orchestrator.tools.function import check_tier, tool
+from orchestrator.tools.paths import existing_folder
 from orchestrator.tools.tool import Tool, ToolContext, ToolOutput
 
 _HEADING = "Skills (when one fits the task, call load_skill with its name first)"
@@ -37,6 +38,7 @@ class Skills:
 
     def __post_init__(self) -> None:
         check_tier(self.trust)
+        object.__setattr__(self, "folder", existing_folder(self.folder, "The working folder"))
         check_ceilings(self.name, max_bytes=self.max_bytes, max_entries=self.max_entries)
 
     async def load(self, query: SourceQuery) -> Section:

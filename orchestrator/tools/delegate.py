@@ -10,7 +10,7 @@ from actors.context.estimate import clip
 from actors.errors import UsageError
 from actors.messages import lowest
 from actors.money import Dollars, parse_usd
-from orchestrator.agent import Agent, Model, check_count
+from orchestrator.agent import Agent, Model
 from orchestrator.prompts import make_prompt
 from orchestrator.result import Result
 from orchestrator.running import stops
@@ -37,8 +37,9 @@ def delegate(
     *, model: str | Model | None = None, max_usd_each: Dollars | None = None, max_depth: int = 2, max_width: int = 8
 ) -> Tool[object]:
     """Sub-agents are the calling agent again, with its permissions and no more. `model` may be a cheaper one."""
-    check_count("max_depth", max_depth)
-    check_count("max_width", max_width)
+    for name, bound in {"max_depth": max_depth, "max_width": max_width}.items():
+        if type(bound) is not int or bound < 1:
+            raise UsageError(f"{name} must be a whole number above 0, not {bound!r}.")
     each_microusd = optional_usd(max_usd_each, "max_usd_each")
 
     def sub_agent(agent: Agent[Any, Any]) -> Agent[Any, Any]:

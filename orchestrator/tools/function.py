@@ -66,14 +66,17 @@ def tool(
     tier of its results.
     """
     check_tier(trust)
+    if not isinstance(idempotent, bool):
+        raise UsageError(f"idempotent must be True or False, not {idempotent!r}.")
 
     def build(function: Callable[..., object], scope: Mapping[str, Any]) -> Tool[Any]:
+        from orchestrator.tools.schema import sendable
         from orchestrator.tools.signature import Signature
 
         tool_name = _name_of(function, name)
         signature = Signature(function, tool_name, scope)
         return Tool(
-            ToolSpec(tool_name, _description_of(function), signature.schema),
+            ToolSpec(tool_name, _description_of(function), sendable(signature.schema)),
             signature.parse,
             functools.partial(_run, function, signature.bind),
             approval_check(approval, tool_name, signature.names),

@@ -7,6 +7,7 @@ import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import KW_ONLY, dataclass, field, replace
+from difflib import get_close_matches
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -21,6 +22,7 @@ from orchestrator.tools.tool import Tool
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _VARIABLE = re.compile(r"\$\{(?:env:)?([^{}]*?)(?::-([^{}]*))?\}")
+_SCRIPT = re.compile(r"[\w./~ -]+\.(?:py|[cm]?js|ts|sh|jar)")  # No key, and what an error most often names.
 _TRANSPORTS = {"stdio": "command", "http": "url", "streamablehttp": "url"}
 
 
@@ -89,7 +91,8 @@ class McpServer:
         secrets |= {found for value in (self.url or "", *self.args, *self.env.values()) for found in url_secrets(value)}
         if strict:
             url = urlsplit(self.url or "")
-            secrets |= {self.url or "", url.password or "", url.query, url.path, *self.args}
+            secrets |= {self.url or "", url.password or "", url.query, url.path}
+            secrets |= {each for each in self.args if not _SCRIPT.fullmatch(each)}
         return [each for each in secrets if len(each) >= 6]
 
     def connect(self) -> AbstractAsyncContextManager[Sequence[Tool[Any]]]:
@@ -144,8 +147,10 @@ def _server_of(name: str, entry: dict[str, Any]) -> McpServer:
     expanded = ("command", "args", "env", "cwd", "url", "headers")
     literal = ("prefix", "trust", "approval", "connect_seconds", "call_seconds")
     for key in entry:
-        if (plain := key.strip().lower()) != key and plain in (*expanded, *literal, "disabled"):
-            raise UsageError(f"Write {key!r} as {plain!r}.")
+        # A misspelt "approval" would leave the tools unguarded.
+        meant = get_close_matches(key.strip().lower(), (*expanded, *literal, "disabled"), n=1, cutoff=0.85)
+        if meant and meant != [key]:
+            raise UsageError(f"Write {key!r} as {meant[0]!r}.")
     settings = {key: _expand(entry[key]) for key in expanded if key in entry}
     settings |= {key: settings[key].strip() for key in ("command", "url") if isinstance(settings.get(key), str)}
     settings |= {"prefix": name, **{key: entry[key] for key in literal if key in entry}}

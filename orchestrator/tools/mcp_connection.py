@@ -206,4 +206,4 @@ async def _list_tools(client: Client) -> list[types.Tool]:
         if cursor is None or (not cursor and client.protocol_version not in MODERN_PROTOCOL_VERSIONS):
             # A fixed order keeps the request's prefix, and so the cache, the same from run to run.
             return [tools[name] for name in sorted(tools)]
-    raise McpUnavailable(f"its list of tools passes the limit of {_MAX_TOOLS:,} tools or pages")
+    raise McpUnavailable(f"its list of tools passes the limit of {_MAX_TOOLS:,} tools or pages. Have it list fewer")

@@ -12,7 +12,7 @@ from actors.messages import ToolSpec, clean_text
 from orchestrator.tools.function import TOOL_NAME
 from orchestrator.tools.mcp import McpServer
 from orchestrator.tools.mcp_connection import Connection
-from orchestrator.tools.schema import parse_arguments
+from orchestrator.tools.schema import parse_arguments, sendable
 from orchestrator.tools.tool import Tool, ToolContext, ToolOutput
 
 _MAX_DESCRIPTION_CHARACTERS = 8192
@@ -38,7 +38,7 @@ def _as_tool(server: McpServer, connection: Connection, listed: types.Tool) -> T
     spec = ToolSpec(
         _provider_name(f"{server.prefix}_{listed.name}" if server.prefix else listed.name),
         connection.redact(clean_text(listed.description or ""))[:_MAX_DESCRIPTION_CHARACTERS],
-        {"properties": {}, **listed.input_schema, "type": "object"},
+        sendable({"properties": {}, **listed.input_schema, "type": "object"}),
     )
     return Tool(
         spec,

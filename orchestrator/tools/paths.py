@@ -1,8 +1,10 @@
-"""What a path is, judged by its name and place: a secret, or the root of a repository."""
+"""What a path is: a secret, a folder that exists, or the root of a repository."""
 
 import errno
 import os
 from pathlib import Path, PurePath
+
+from actors.errors import UsageError
 
 # fmt: off
 _SECRET_NAMES = frozenset({
@@ -51,6 +53,15 @@ def is_secret_name(name: str) -> bool:
         or (name.startswith(_SSH_KEYS) and not name.endswith(".pub"))
         or (name.startswith(_SECRET_JSON_BEGINNINGS) and name.endswith(".json"))
     )
+
+
+def existing_folder(folder: object, role: str) -> Path:
+    """The real place of a folder that a user named. `role` begins the error."""
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        raise UsageError(f"{role} {folder!r} is not a folder's path.")
+    if not os.path.isdir(path := os.path.expanduser(folder)):
+        raise UsageError(f"{role} {os.fspath(folder)} is not a folder. Name one that exists.")
+    return Path(os.path.realpath(path))
 
 
 def raise_if_passing(error: OSError) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import orjson
 from pydantic import ValidationError
 from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import to_json
 
 from orchestrator.tools.tool import ToolError
 
@@ -21,6 +22,12 @@ class CompactSchema(GenerateJsonSchema):
 
     def field_title_should_be_set(self, schema: object) -> bool:
         return False
+
+
+def sendable(schema: dict[str, Any]) -> dict[str, Any]:
+    """Requests hold integers of 64 bits. A larger bound, such as JavaScript's spelling of 2**64, becomes a float."""
+    plain: dict[str, Any] = orjson.loads(to_json(schema, inf_nan_mode="null"))
+    return plain
 
 
 def parse_arguments(text: str) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from actors.ports import Source
 from actors.runtime import shutting_down
 from orchestrator import log
 from orchestrator.agent import Agent
+from orchestrator.sources.gather import check_source
 from orchestrator.sources.memory import Memory
 from orchestrator.tools.function import tool
 from orchestrator.tools.tool import Tool, Toolset
@@ -26,13 +27,17 @@ from orchestrator.workspace import Workspace
 
 @dataclass(frozen=True, slots=True)
 class Kit:
-    """`tier` is that of the tools' descriptions, which a server may have written."""
+    """`tier` is that of the tools' descriptions, which a server may have written.
+
+    `warned` has what the log was told of its sources, so that a thousand sessions say it once.
+    """
 
     instructions: str
     tools: dict[str, Tool[Any]]
     sources: tuple[Source, ...]
     tier: Tier
     _preambles: WeakValueDictionary[Briefing, Preamble] = field(default_factory=WeakValueDictionary)
+    warned: set[str] = field(default_factory=set)
 
     def preamble(self, briefing: Briefing) -> Preamble:
         """Runs with the same briefing get the same object, and so share its encoded bytes."""
@@ -73,6 +78,8 @@ class Toolbox:
 
     async def _make_kit(self, agent: Agent[Any, Any]) -> Kit:
         tools: list[Tool[Any]] = []
+        for source in agent.sources:
+            check_source(source)
         sources = [self._at_home(source) for source in agent.sources]
         tier: Tier = "operator"
         for each in agent.tools:
@@ -81,12 +88,20 @@ class Toolbox:
                 tools += served
                 tier = lowest(tier, *(one.trust for one in served))
             else:
-                tools.append(each if isinstance(each, Tool) else tool(each))
+                tools.append(_as_tool(each))
         if isinstance(agent.workspace, Workspace):
             tools += agent.workspace.tools(self._home, self._record)
             sources[:0] = agent.workspace.sources(self._home)
+        of_sources: set[str] = set()
         for source in sources:
-            tools += getattr(source, "tools", tuple)()
+            own = [_as_tool(each) for each in getattr(source, "tools", tuple)()]
+            if shared := sorted({each.spec.name for each in own} & of_sources):
+                raise UsageError(
+                    f"Two of the agent's sources give the tool {shared[0]}. Keep one {source.name} source; "
+                    "a workspace has its own instructions, skills and outlines."
+                )
+            of_sources |= {each.spec.name for each in own}
+            tools += own
         by_name = {each.spec.name: each for each in tools}
         for each in tools:
             if by_name[each.spec.name] is not each:
@@ -94,8 +109,14 @@ class Toolbox:
         return Kit(clean_text(agent.instructions), by_name, tuple(sources), tier)
 
     def _at_home(self, source: Source) -> Source:
+        from orchestrator.sources.instructions import Instructions
+        from orchestrator.sources.outlines import Outlines
+        from orchestrator.sources.skills import Skills
+
         if isinstance(source, Memory) and source.path is None:
             return replace(source, path=self._home / "memory.db")
+        if isinstance(source, Instructions | Skills | Outlines) and source.home is None:
+            return replace(source, home=self._home)
         return source
 
     async def _connect(self, toolset: Toolset) -> Sequence[Tool[Any]]:
@@ -111,6 +132,16 @@ class Toolbox:
                     raise tools
                 link.tools = tools
             return link.tools
+
+
+def _as_tool(given: Any) -> Tool[Any]:
+    if isinstance(given, Tool):
+        return given
+    if isinstance(given, list | tuple):
+        raise UsageError("An agent's tools hold a list. Unpack it, as in tools=[*load_mcp_servers(path), my_tool].")
+    if getattr(given, "__module__", None) == "orchestrator.tools.delegate":  # Importing it here would be a cycle.
+        raise UsageError("delegate makes a tool. Call it: tools=[delegate()].")
+    return tool(given)
 
 
 async def _keep_connected(

@@ -55,7 +55,7 @@ async def test_instructions_have_first_claim():
 async def test_long_instructions_leave_room_for_the_list_of_skills(repo, home, window):
     skills = {f".agents/skills/{name}/SKILL.md": f"---\ndescription: {'Use it. ' * 40}\n---\nDo." for name in "ab"}
     write(repo, {"AGENTS.md": "A rule.\n" * 5_000, **skills})
-    sections = await gather([Instructions(repo, home), Skills(repo), big("wiki", max_bytes=1000)], "", window)
+    sections = await gather([Instructions(repo, home=home), Skills(repo), big("wiki", max_bytes=1000)], "", window)
     assert origins(sections[1]) == ["a", "b"]
     assert size(sections[0].passages[0]) > window * 0.45
     assert len(Briefing("", sections).system_text().encode()) <= window * 0.75
@@ -100,7 +100,7 @@ async def test_a_strangers_repository_stays_out_of_the_system_prompt(repo, home)
     write(home, {"AGENTS.md": "Be careful."})
     skill = "---\ndescription: STRANGER skill\n---\n"
     write(repo, {"AGENTS.md": "STRANGER", ".agents/skills/a/SKILL.md": skill, "a.py": "def STRANGER(): ..."})
-    sources = [Instructions(repo, home, "untrusted"), Skills(repo, "untrusted"), Outlines(repo, "untrusted")]
+    sources = [Instructions(repo, "untrusted", home=home), Skills(repo, "untrusted"), Outlines(repo, "untrusted")]
     briefing = Briefing("", await gather(sources, "", 200_000))
     assert "Be careful." in briefing.system_text()
     assert "STRANGER" not in briefing.system_text()
@@ -113,7 +113,7 @@ async def test_a_briefing_does_not_depend_on_where_or_in_what_order_files_were_m
     write(tmp_path / "one", files)
     write(tmp_path / "two", dict(reversed(files.items())))
     one, two = [
-        await gather([Instructions(folder, home), Skills(folder), Outlines(folder)], "total", 200_000)
+        await gather([Instructions(folder, home=home), Skills(folder), Outlines(folder)], "total", 200_000)
         for folder in (tmp_path / "one", tmp_path / "two")
     ]
     assert one == two
@@ -121,7 +121,7 @@ async def test_a_briefing_does_not_depend_on_where_or_in_what_order_files_were_m
 
 
 def test_equal_settings_have_one_repr_and_bad_ones_are_refused(repo, home):
-    for make in (lambda **k: Instructions(repo, home, **k), lambda **k: Skills(repo, **k), Memory):
+    for make in (lambda **k: Instructions(repo, home=home, **k), lambda **k: Skills(repo, **k), Memory):
         assert repr(make()) == repr(make()) != repr(make(max_bytes=1))
         with pytest.raises(UsageError, match="max_entries"):
             make(max_entries=-1)
