@@ -1,9 +1,12 @@
-"""Merging submitted items into a job, in one transaction."""
+"""Merging submitted items into a job. Very many go in by parts, since all other writers wait for each commit."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import astuple, dataclass, field
 from hashlib import sha256
+from itertools import islice
+
+import anyio
 
 from actors.errors import UsageError
 from actors.messages import clean_text
@@ -12,9 +15,13 @@ from orchestrator.jobs import rows
 from orchestrator.jobs.rows import JobRow
 from orchestrator.jobs.spool import Spool
 from orchestrator.record import sessions
-from orchestrator.record.sql import Row, Sql
+from orchestrator.record.sql import Database, Row, Sql
 from orchestrator.running.opening import new_id
 
+LEFT_STATES = (*rows.UNFINISHED, "cancelled")
+PART_ITEMS = 50_000
+_PART_BYTES = 128 * 2**20
+_PAUSE_SECONDS = 0.25  # A writer that waits for a SQLite file looks ten times a second.
 _PAGE_ITEMS = 2_000
 _BATCH_BYTES = 2**20
 _ROW_BYTES = 200
@@ -35,14 +42,17 @@ def _session_id(job: JobRow, position: int, generation: int) -> str:
 
 @dataclass(slots=True)
 class Merged:
+    """`position` is that of the last item dealt with."""
+
     created: bool
     settings_changed: bool
     was_cancelled: bool
+    position: int = 0
     counts: Counter[str] = field(default_factory=Counter)
     changed_keys: list[str] = field(default_factory=list)
 
 
-def save_job(sql: Sql, job: JobRow, spec: bytes) -> Merged:
+def _save_job(sql: Sql, job: JobRow, spec: bytes) -> Merged:
     marks = ", ".join("?" * len(astuple(job)))
     insert = f"INSERT INTO jobs ({rows.COLUMNS}, is_open) VALUES ({marks}, 1) ON CONFLICT DO NOTHING"
     created = bool(sql.execute(insert, astuple(job)))
@@ -66,30 +76,63 @@ def check_same_session(sql: Sql, job: JobRow, session_id: str) -> None:
         raise NotFound(f"Job {job.id} has been erased. Submit the items under another name.")
 
 
-def merge(sql: Sql, job: JobRow, spec: bytes, spool: Spool, *, rerun_changed: bool) -> Merged:
-    """The job is read through once. Looking each key up is quadratic on a PostgreSQL table with no statistics yet."""
-    merged, last, unwritten_bytes = save_job(sql, job, spec), 0, 0
+async def in_parts(record: Database, job: JobRow, spec: bytes, part: Callable[[Sql, Merged], bool]) -> Merged:
+    """Saves the job, and commits one `part` after another until one says that it was the last."""
+
+    def first(sql: Sql) -> tuple[Merged, bool]:
+        merged = _save_job(sql, job, spec)
+        return merged, part(sql, merged)
+
+    def later(sql: Sql) -> bool:
+        rows.lock(sql, job.id)
+        check_same_session(sql, now := rows.find(sql, job.id), job.session)
+        if now.cancelled:
+            raise UsageError(f"Job {job.id} was cancelled while its items went in. To go on, submit it again.")
+        return part(sql, merged)
+
+    merged, is_done = await record.transact(first)
+    while not is_done:
+        await anyio.sleep(_PAUSE_SECONDS)
+        is_done = await record.transact(later)
+    return merged
+
+
+def merge(sql: Sql, merged: Merged, job: JobRow, spool: Spool, *, rerun_changed: bool) -> bool:
+    """The job is read through once. Looking each key up is quadratic on a PostgreSQL table with no statistics yet.
+
+    Each part first reads on from the last, so it meets what another submission has added in between.
+    """
+    items = written_bytes = flushed_bytes = 0
 
     def count(fate: str, prompt: bytes) -> None:
-        nonlocal unwritten_bytes
+        nonlocal items, written_bytes, flushed_bytes
         merged.counts[fate] += 1
-        unwritten_bytes += len(prompt) + _ROW_BYTES
-        if unwritten_bytes > _BATCH_BYTES:
+        items, written_bytes = items + 1, written_bytes + len(prompt) + _ROW_BYTES
+        if written_bytes > flushed_bytes + _BATCH_BYTES:
             sql.flush()
-            unwritten_bytes = 0
+            flushed_bytes = written_bytes
 
-    while page := rows.page(sql, job.id, last, _PAGE_ITEMS, "key, generation, digest, state"):
-        for last, key, *old in page:
+    def has_room() -> bool:
+        return items < PART_ITEMS and written_bytes < _PART_BYTES
+
+    columns = "key, generation, digest, state"
+    while spool.numbers and has_room() and (page := rows.page(sql, job.id, merged.position, _PAGE_ITEMS, columns)):
+        for merged.position, key, *old in page:
             if number := spool.numbers.pop(key, None):
                 prompt = spool.prompt(number)
-                count(fate := _resubmit(sql, job, (last, *old), prompt, merged.settings_changed, rerun_changed), prompt)
+                fate = _resubmit(sql, job, (merged.position, *old), prompt, merged.settings_changed, rerun_changed)
+                count(fate, prompt)
                 if fate == "changed" and len(merged.changed_keys) < _KEYS_NAMED:
                     merged.changed_keys.append(key)
-    for position, (key, number) in enumerate(spool.numbers.items(), last + 1):
-        _add(sql, job, position, key, prompt := spool.prompt(number))
+    for key, number in list(islice(spool.numbers.items(), PART_ITEMS)):
+        if not has_room():
+            break
+        merged.position += 1
+        _add(sql, job, merged.position, key, prompt := spool.prompt(number))
+        del spool.numbers[key]
         count("added", prompt)
     rows.update_openness(sql, job.id)
-    return merged
+    return not spool.numbers
 
 
 def _add(sql: Sql, job: JobRow, position: int, key: str, prompt: bytes) -> None:
@@ -133,26 +176,30 @@ def job_with_any(sql: Sql, items: Iterable[tuple[str, str]]) -> JobRow | None:
     return None
 
 
-def move(sql: Sql, old: JobRow, job: JobRow, spec: bytes) -> Merged:
+def move(sql: Sql, merged: Merged, old: JobRow, job: JobRow) -> bool:
     """Hand the items that `old` has not finished to `job`."""
     rows.lock(sql, old.id)
-    merged = save_job(sql, job, spec)
     last = sql.query("SELECT coalesce(max(position), 0) FROM job_items WHERE job = ?", (job.id,))[0][0]
-    left = f"({rows.IS_UNFINISHED} OR state = 'cancelled') AND job = ?"
     rows.withdraw_approvals(sql, old.id)
-    for (position,) in sql.query(f"SELECT position FROM job_items WHERE {left} ORDER BY position", (old.id,)):
-        merged.counts["added"] += 1
-        last += 1
+    page = rows.page(sql, old.id, merged.position, PART_ITEMS, "state")
+    left = [position for position, state in page if state in LEFT_STATES]
+    for new_position, position in enumerate(left, last + 1):
         sql.defer(
             "INSERT INTO job_items (job, position, session, key, digest, prompt, base) "
             "SELECT ?, ?, ?, key, digest, prompt, CASE WHEN EXISTS (SELECT 1 FROM transcripts "
             "WHERE transcripts.session = job_items.session) THEN session ELSE base END "
             "FROM job_items WHERE job = ? AND position = ?",
-            (job.id, last, _session_id(job, last, 0), old.id, position),
+            (job.id, new_position, _session_id(job, new_position, 0), old.id, position),
         )
-    sql.execute(
-        f"UPDATE job_items SET state = 'moved', claim = NULL, prompt = NULL, result = NULL WHERE {left}", (old.id,)
-    )
+    sql.flush()
+    for position in left:
+        sql.defer(
+            "UPDATE job_items SET state = 'moved', claim = NULL, prompt = NULL, result = NULL "
+            "WHERE job = ? AND position = ?",
+            (old.id, position),
+        )
+    merged.counts["added"] += len(left)
+    merged.position += len(page)
     rows.update_openness(sql, old.id)
     rows.update_openness(sql, job.id)
-    return merged
+    return len(page) < PART_ITEMS

@@ -99,8 +99,8 @@ class Jobs:
             )
             concurrency = concurrency or (old.concurrency if old else JOB_CONCURRENCY)
             job, body = submitting.job_row(job_id, session, key, concurrency, spec, adapters)
-            merge = partial(intake.merge, job=job, spec=body, spool=spool, rerun_changed=rerun_changed)
-            return submitting.submission(job, session, await adapters.record.transact(merge))
+            merge = partial(intake.merge, job=job, spool=spool, rerun_changed=rerun_changed)
+            return submitting.submission(job, session, await intake.in_parts(adapters.record, job, body, merge))
 
     async def carry_on(self, job_id: str, *, max_usd: Dollars, owner: str | None = None) -> Submission:
         """Move what a job has not finished to a new job, under a new ceiling. Repeating it finds that same job."""

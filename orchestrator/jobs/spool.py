@@ -37,7 +37,10 @@ class Spool:
         unkeyed: Counter[str] = Counter()
         for number, item in enumerate(items.items() if isinstance(items, Mapping) else items, 1):
             if number > MAX_ITEMS:
-                raise UsageError(f"One submission takes at most {MAX_ITEMS:,} items. Split it.")
+                raise UsageError(
+                    f"One submission takes at most {MAX_ITEMS:,} items, so nothing was submitted. Split it, and give "
+                    "the parts one name to keep them under one ceiling."
+                )
             try:
                 key, prompt = item if isinstance(item, tuple) and len(item) == 2 else (None, item)
                 check_prompt(prompt)

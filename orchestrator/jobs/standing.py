@@ -129,7 +129,10 @@ def _at_rest(job: JobRow, counts: Mapping[ItemState, int], statement: Statement)
         return Stopped("awaiting_approval", None, message)
     see = f"See why: orchestrator jobs results {job.id}"
     if job.cancelled or "cancelled" in counts:
-        return Stopped("cancelled", "cancelled", "The job was cancelled. To go on, submit it again.")
+        # With no name to find it by, submitting again would make another job and repeat what this one finished.
+        can_be_taken_over = job.key is None and job.tree == job.session and "cancelled" in counts
+        advice = "To go on, submit it again." if job.key else _go_on(job) if can_be_taken_over else ""
+        return Stopped("cancelled", "cancelled", f"The job was cancelled. {advice}".strip())
     if "moved" in counts:
         return Stopped("cancelled", "moved", f"{_items(counts['moved'])} moved to another job, under a new ceiling.")
     if "failed" in counts:

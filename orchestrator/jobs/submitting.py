@@ -44,13 +44,17 @@ async def carry_on(orch: "Orchestrator", old: JobRow, max_usd: Dollars) -> Submi
     spec = await read_spec(adapters, old.id)
     if old.tree != old.session:
         raise UsageError(f"Job {old.id} is under an allowance. Raise that, or submit what is left as a new job.")
-    if "running" in await adapters.record.read(partial(rows.counts, job_id=old.id)):
+    counts = await adapters.record.read(partial(rows.counts, job_id=old.id))
+    if "running" in counts:
         raise UsageError(f"Job {old.id} is still running. Wait until it stops, or cancel it.")
+    if not counts.keys() & {*intake.LEFT_STATES, "moved"}:
+        raise UsageError(f"Job {old.id} has no unfinished item. To try failed ones again, repeat its submission.")
     job_id = new_id("j_", old.id, "carried on")
     stand_in = Agent[Any, Any](spec.recipe.model or old.agent, name=old.agent, recipe=spec.recipe)
     session = await orch.start(stand_in, max_usd=max_usd, key=job_id, history=old.session if spec.forked else None)
     job, body = job_row(job_id, session, None, old.concurrency, replace(spec, session_id=session.id), adapters)
-    return submission(job, session, await adapters.record.transact(lambda sql: intake.move(sql, old, job, body)))
+    move = partial(intake.move, old=old, job=job)
+    return submission(job, session, await intake.in_parts(adapters.record, job, body, move))
 
 
 def submission(job: JobRow, session: Session[Any, Any], merged: Merged) -> Submission:
