@@ -7,6 +7,7 @@ from dataclasses import fields
 from functools import partial
 from typing import Any
 
+from orchestrator.agent import check_count
 from orchestrator.cli.ids import find_job
 from orchestrator.cli.jobs_submit import configure_submit
 from orchestrator.cli.output import add_output_format, note, one_line, printable, say, say_json, table
@@ -41,7 +42,11 @@ def configure_jobs(parser: argparse.ArgumentParser) -> None:
 
 
 async def _list(arguments: argparse.Namespace, orch: Orchestrator) -> int:
-    jobs = await orch.jobs.list(owner=arguments.owner, limit=arguments.limit)
+    check_count("--limit", arguments.limit)
+    jobs = await orch.jobs.list(owner=arguments.owner, limit=arguments.limit + 1)
+    if len(jobs) > arguments.limit:
+        jobs.pop()
+        note(f"There are more than these {len(jobs):,}. Raise --limit to see them.")
     if arguments.output_format == "json":
         say_json({"jobs": jobs})
         return 0

@@ -28,7 +28,7 @@ from orchestrator.jobs.jobs import JOB_CONCURRENCY
 from orchestrator.jobs.lines import read_lines
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.recipe import Recipe
-from orchestrator.running.opening import new_id
+from orchestrator.running.opening import MAX_KEY_CHARACTERS, check_key, new_id
 
 _ITEMS_COMPARED = 20
 _FATES = {
@@ -66,6 +66,11 @@ def _submit(arguments: argparse.Namespace) -> int:
         raise UsageError("--key names a field of the lines of --each. To name the job, use --name.")
     if arguments.each == "-" and (arguments.name is None or arguments.prompt == "-" or arguments.stdin):
         raise UsageError("With --each -, give the job a --name to find it by, and give any PROMPT as an argument.")
+    if arguments.name is not None:
+        try:
+            check_key(arguments.name)
+        except UsageError:
+            raise UsageError(f"--name takes 1 to {MAX_KEY_CHARACTERS} printable characters.") from None
     fresh = recipe_from(arguments).build() if arguments.history is None else None
     prompt = read_prompt(arguments) if arguments.each is None or arguments.prompt is not None else None
 

@@ -10,7 +10,7 @@ from typing import Any
 import anyio
 
 from actors.errors import UsageError
-from orchestrator.agent import Agent
+from orchestrator.agent import Agent, check_count
 from orchestrator.cli.output import note
 from orchestrator.cli.running import DRAIN_SECONDS
 from orchestrator.cli.tracing import tracing_from_environment
@@ -44,6 +44,7 @@ def configure_worker(parser: argparse.ArgumentParser) -> None:
 
 
 def _work(arguments: argparse.Namespace) -> int:
+    check_count("--concurrency", arguments.concurrency)
     with tracing_from_environment() as tracing:
         orch = Orchestrator(drain_seconds=arguments.drain_seconds, tracer_provider=tracing)
         troubles = anyio.run(_run, orch, arguments, dict(map(_named_agent, arguments.agent)))

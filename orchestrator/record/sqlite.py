@@ -155,6 +155,11 @@ def _explained(path: Path) -> Iterator[None]:
             advice = "Restore it from a copy, or point ORCHESTRATOR_RECORD at a new file."
         elif name.startswith("SQLITE_BUSY"):
             advice = f"Another program has kept it locked for {BUSY_SECONDS} seconds; close that, then resume."
+        elif name.startswith("SQLITE_READONLY") or (isinstance(error, PermissionError) and os.path.exists(path)):
+            advice = (
+                "Every command needs to write to it and its folder. "
+                "Allow that, or point ORCHESTRATOR_RECORD at a copy in a folder that can be written."
+            )
         elif isinstance(error, OSError) and not os.path.exists(path):
             advice = "Point ORCHESTRATOR_RECORD at a file in a folder that has room and can be written."
         else:

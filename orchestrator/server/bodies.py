@@ -77,7 +77,7 @@ class ItemPage(Count):
 async def read_body(request: Request, shape: type[M], limits: Limits) -> M:
     # A page on another site can't send this type unasked, so a host that signs in by cookie is safe from it.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-        raise Refusal(415, "unsupported_media_type", "Send the body with Content-Type: application/json.")
+        raise Refusal(415, "unsupported_media_type", "Send a body, if only {}, with Content-Type: application/json.")
     too_large = Refusal(413, "body_too_large", f"A body can have at most {limits.body_bytes:,} bytes.")
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and (len(declared) > 18 or int(declared) > limits.body_bytes):

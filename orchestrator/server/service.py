@@ -82,7 +82,7 @@ class Service:
         self._requests: Counter[str] = Counter()
         self._quota = Quota(self._terms.limits.daily_bytes_per_caller)
         endpoints: dict[str, dict[str, ASGIApp]] = {
-            "/health": {"GET": _public(self._health)},
+            "/health": dict.fromkeys(("GET", "HEAD"), _public(self._health)),
             "/openapi.json": {"GET": _public(lambda request: describe(root_path(request)))},
         }
         for operation in OPERATIONS:

@@ -40,10 +40,13 @@ def operator_token(home: Path) -> tuple[str, str]:
     if token := os.environ.get(TOKEN_VARIABLE, "").lstrip("\ufeff").strip():
         return _check(token, TOKEN_VARIABLE), TOKEN_VARIABLE
     path = home / TOKEN_FILE
-    if not path.exists():
-        with changing(home):
-            if not path.exists():
-                replace_file(path, f"{secrets.token_urlsafe(32)}\n".encode())
+    if not os.path.exists(path):
+        try:
+            with changing(home):
+                if not os.path.exists(path):
+                    replace_file(path, f"{secrets.token_urlsafe(32)}\n".encode())
+        except UsageError as error:
+            raise UsageError(f"{error} Or give the bearer token in {TOKEN_VARIABLE}.") from None
     token = (read_text(path, 4096) or "").strip()
     if path.stat().st_mode & 0o077:
         raise UsageError(f"Other users can reach {path}. Delete it to get a new token, or run: chmod 600 {path}")

@@ -38,7 +38,19 @@ def test_one_prompt_is_submitted_run_and_watched(simulate):
     job = data("jobs", "watch", job_id[:10])
     assert (job["state"], job["cost_usd"], job["result"]["text"]) == ("completed", provider.invoice_usd, "done: hello")
     assert job_id in command("jobs", "list").stdout
+    assert "no unfinished item" in command("jobs", "submit", "--from", job_id, "--max-usd", "1", code=2).stderr
     assert "jobs list" in command("jobs", "show", "j_missing", code=2).stderr
+
+
+def test_a_list_that_is_cut_short_says_so_and_a_cancelled_job_says_how_it_goes_on(simulate):
+    simulate(echo)
+    named, unnamed = (data("jobs", "submit", *MODEL, "hi", *name)["job_id"] for name in (("--name", "n"), ()))
+    listed = command("jobs", "list", "--limit", "1")
+    assert unnamed in listed.stdout and named not in listed.stdout and "Raise --limit" in listed.stderr
+    assert "submit it again" in data("jobs", "cancel", named)["message"]
+    assert f"--from {unnamed}" in data("jobs", "cancel", unnamed)["message"]
+    assert data("jobs", "submit", "--from", unnamed, "--max-usd", "1")["added"] == 1
+    assert "--name takes" in command("jobs", "submit", *MODEL, "hi", "--name", "", code=2).stderr
 
 
 def test_a_batch_prints_its_results_in_order_and_a_failed_item_gives_exit_code_1(simulate):

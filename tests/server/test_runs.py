@@ -152,6 +152,7 @@ async def test_shutting_down_books_what_is_in_flight_and_another_worker_has_the_
 async def test_a_draining_worker_takes_no_work_and_still_answers_questions(tmp_path):
     async with workers(tmp_path, "Hi.") as (_, client):
         session = await client.session()
+        assert (await client.send("HEAD", "/health")).status_code == 200
         await client.service.orchestrator.drain()
         assert await client.refusal("GET", "/health") == (503, "shutting_down")
         assert await client.refusal("POST", f"{session}/runs", {"prompt": "Hello."}) == (503, "shutting_down")

@@ -111,6 +111,7 @@ async def test_it_does_not_start_with_what_would_fail_or_leak(tmp_path, environm
 
         assert "16 to 1,024" in refusal(ORCHESTRATOR_SERVER_TOKEN="short")
         assert "orchestrator rates sign" in refusal("--model", "anthropic:claude-haiku-4-5")
+        assert "ORCHESTRATOR_SERVER_TOKEN" in refusal(ORCHESTRATOR_HOME="/dev/null/home")
         assert "Choose another" in refusal("--port", str(taken.getsockname()[1]))
         (tmp_path / "home/server-token.key").chmod(0o644)
         assert "chmod 600" in refusal()
