@@ -110,6 +110,9 @@ class Runner:
             return False
         statement = await self.engine.statement(job.tree, job.session)
         if stopped := stoppage(job, statement):
+            if stopped.reason == "unverified_record":  # Most often it is this worker that has the wrong key.
+                await self._rest(job.id, Trouble(stopped.message))
+                return False
             if known.stopped_because != stopped.message:
                 log.warn("job_stopped", job=job.id, message=stopped.message)
             # However many jobs have stopped, looking at them leaves most of the time to those that run.

@@ -165,6 +165,14 @@ async def test_a_worker_without_the_agent_leaves_the_job_and_runs_the_others():
         assert (await finish(orch, named, agents={"clerk": CLERK})).state == "completed"
 
 
+async def test_a_worker_with_another_hmac_key_says_so_and_leaves_the_job(tmp_path):
+    async with offline(echo, record=tmp_path / "r.db") as orch, offline([], record=tmp_path / "r.db") as stranger:
+        job = await orch.jobs.submit(AGENT, "hi")
+        assert "HMAC key" in (await stranger.jobs.work(until_idle=True))[job.job_id]
+        assert "HMAC key" in (await orch.jobs.get(job.job_id)).message
+        assert (await finish(orch, job)).state == "completed"
+
+
 async def test_workers_share_a_jobs_concurrency_and_run_no_item_twice(record, tmp_path):
     active, peaks = set(), []
 
