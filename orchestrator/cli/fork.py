@@ -1,10 +1,12 @@
 """`orchestrator fork`: one child of a session for each prompt, in parallel."""
 
 import argparse
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Awaitable, Sequence
 from decimal import Decimal
+from itertools import islice
 from typing import Any
 
 from actors.errors import UsageError
@@ -23,6 +25,7 @@ from orchestrator.cli.running import (
     run_with_orchestrator,
     settled,
     shared_ceiling,
+    until_reported,
 )
 from orchestrator.cli.watching import watched
 from orchestrator.events import OnEvent
@@ -53,7 +56,9 @@ def _fork(arguments: argparse.Namespace) -> int:
     async def fork(orch: Orchestrator) -> int:
         session_id = await find_session(orch, arguments.id)
         with concerning(session_id):
-            return await _fan_out(orch, await _parent(orch, session_id, arguments), prompts, arguments)
+            parent = await _parent(orch, session_id, arguments)
+            with until_reported():
+                return await _fan_out(orch, parent, prompts, arguments)
 
     return run_with_orchestrator(fork)
 
@@ -62,7 +67,8 @@ def _read_prompts(given: list[str]) -> list[str]:
     if not given and sys.stdin and sys.stdin.isatty():
         raise UsageError("Give one prompt for each fork, or pipe them in, one a line.")
     if given in ([], ["-"]):
-        given = [line for line in read_stdin().split("\n") if line.strip()]
+        lines = (found[0] for found in re.finditer(r".+", read_stdin()))
+        given = list(islice(filter(str.strip, lines), MAX_PROMPTS + 1))
     if len(given) > MAX_PROMPTS:
         raise UsageError(f"fork takes at most {MAX_PROMPTS:,} prompts. Split the list.")
     for number, prompt in enumerate(given, 1):

@@ -19,7 +19,7 @@ from orchestrator.cli.arguments import (
 )
 from orchestrator.cli.ids import SESSION_HELP, find_session
 from orchestrator.cli.output import add_output_format, note, say_json
-from orchestrator.cli.running import exit_code, print_result, run_with_orchestrator, settled
+from orchestrator.cli.running import exit_code, print_result, run_with_orchestrator, settled, until_reported
 from orchestrator.cli.watching import Narrator, watched
 from orchestrator.events import Event, Finished
 from orchestrator.orchestrator import Orchestrator
@@ -113,7 +113,7 @@ async def _perform(
 ) -> int:
     narrator = Narrator(typed=session.agent.output is not None, interrupted=lambda: orch._engine.interrupted)
     run = partial(session.run, prompt, images=images)
-    with concerning(session.id):
+    with concerning(session.id), until_reported():
         if output_format == "json":
             result = await run()
         else:

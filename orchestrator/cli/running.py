@@ -2,7 +2,9 @@
 
 import signal
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from decimal import Decimal
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -33,12 +35,15 @@ DRAIN_SECONDS = 30
 _LAST_WORD_SECONDS = 1
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
+_reporting: ContextVar[anyio.CancelScope] = ContextVar("reporting")
+
 
 def run_with_orchestrator(command: Callable[[Orchestrator], Awaitable[int]]) -> int:
     """The command's exit code.
 
     Ctrl-C and SIGTERM end its runs as `cancelled` and wait for the usage of what is in flight; a second signal ends
-    that wait. A command that still hasn't returned is then cancelled, and this raises `KeyboardInterrupt`.
+    that wait. A command that still hasn't returned is then cancelled, and this raises `KeyboardInterrupt`. Inside
+    `until_reported`, only a third signal does that.
     """
     with tracing_from_environment() as tracing:
         code = anyio.run(_run, command, tracing)
@@ -47,8 +52,16 @@ def run_with_orchestrator(command: Callable[[Orchestrator], Awaitable[int]]) -> 
     return code
 
 
+@contextmanager
+def until_reported() -> Iterator[None]:
+    """Around runs and the printing of their results. A signal ends the runs, however long a fan-out takes to stop."""
+    with _reporting.get():
+        yield
+
+
 async def _run(command: Callable[[Orchestrator], Awaitable[int]], tracing: "TracerProvider | None") -> int | None:
     code, working = None, anyio.CancelScope()
+    _reporting.set(anyio.CancelScope(shield=True))
     with anyio.open_signal_receiver(*_SIGNALS) as signals, impatient_after(_SIGNALS) as patience:
         orch = Orchestrator(drain_seconds=DRAIN_SECONDS, tracer_provider=tracing)
         async with orch, alongside(partial(_obey, signals, orch, working)):
@@ -80,7 +93,10 @@ async def _obey(signals: AsyncIterator[int], orch: Orchestrator, working: anyio.
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(stop, DRAIN_SECONDS)
         await anext(signals)
-        await stop(0)
+        tasks.start_soon(stop, 0)
+        await anext(signals)
+        _reporting.get().shield = False
+        working.cancel()
 
 
 async def settled(orch: Orchestrator, results: Sequence[Result[Any]]) -> list[Result[Any]]:

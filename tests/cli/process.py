@@ -29,9 +29,15 @@ def data(*words, **options):
     return parsed(command(*words, "--output-format", "json", **options).stdout)
 
 
+def command_with(**constants):
+    """The command, with other values for constants of `orchestrator.cli.running`."""
+    setting = f"from orchestrator.cli import running; vars(running).update({constants!r})"
+    return [sys.executable, "-c", f"{setting}; import runpy; runpy.run_module('orchestrator', run_name='__main__')"]
+
+
 @contextmanager
-def started(*words, **options):
-    with subprocess.Popen([*COMMAND, *words], **PIPES | {"stdin": subprocess.DEVNULL} | options) as process:
+def started(*words, program=COMMAND, **options):
+    with subprocess.Popen([*program, *words], **PIPES | {"stdin": subprocess.DEVNULL} | options) as process:
         try:
             yield process
         finally:

@@ -1,15 +1,18 @@
 """`fork` and `demo`, through the real command."""
 
+import io
 import os
 import re
 import signal
+import tracemalloc
+from collections import Counter
 from decimal import Decimal
 
 from orchestrator.cli import demo
 from orchestrator.cli.main import main
 from orchestrator.home import find_home
 from orchestrator.testing import Reject, Say
-from tests.cli.process import command, data, on_terminal, parsed, read_until, started
+from tests.cli.process import command, command_with, data, on_terminal, parsed, read_until, started
 from tests.cli.simulated import HAIKU, MODEL, simulate_fixture  # noqa: F401
 
 
@@ -23,8 +26,9 @@ def test_forks_share_the_history_and_stop_at_the_groups_ceiling(simulate):
     before = provider.invoice_usd
     lines = "".join(f"task {number}\r\n\r\n" for number in range(20))
     results = data("fork", session, "--max-usd", "0.10", input=lines, code=3)["results"]
-    assert [result["text"] for result in results[:6]] == [f"On task {number}" for number in range(6)]
-    assert [result["reason"] for result in results] == [None] * 6 + ["max_usd"] * 14
+    done = {number: result["text"] for number, result in enumerate(results) if result["reason"] is None}
+    assert done == {number: f"On task {number}" for number in done}
+    assert Counter(result["reason"] for result in results) == {None: 6, "max_usd": 14}
     assert sum(result["cost_usd"] for result in results) == provider.invoice_usd - before <= Decimal("0.10")
     assert {request.first_prompt for request in provider.requests} == {"Base"}
     assert len(data("sessions", "--parent", session)["sessions"]) == 20
@@ -80,6 +84,41 @@ def test_ctrl_c_books_the_forks_in_flight_and_starts_no_more(simulate):
     assert [result["outcome"] for result in results] == ["cancelled"] * 5
     assert sum(result["cost_usd"] for result in results) == provider.invoice_usd - before
     assert len(provider.requests) == 3
+
+
+def test_results_are_printed_however_long_the_forks_take_to_stop(simulate):
+    provider = simulate(lambda request: Say("Some text.", gate=provider.gate if request.turn else None))
+    hasty = command_with(DRAIN_SECONDS=0, _LAST_WORD_SECONDS=0)
+    with started("fork", parent(), *"abcde", "--concurrency", "1", "--output-format", "json", program=hasty) as process:
+        provider.wait_for_requests(2)
+        process.send_signal(signal.SIGINT)
+        assert [result["outcome"] for result in parsed(process.stdout.read())["results"]] == ["cancelled"] * 5
+        assert process.wait() == 130
+
+
+def test_a_third_ctrl_c_does_not_wait_for_the_results(simulate):
+    provider = simulate(lambda request: Say("Some text.", gate=provider.gate if request.turn else None))
+    with started("fork", parent(), *["a"] * 200, "--concurrency", "1", "--output-format", "json") as process:
+        provider.wait_for_requests(2)
+        process.send_signal(signal.SIGINT)
+        read_until(process.stderr, "Waiting")
+        # Held until both are pending, and of two kinds, since two of one kind would arrive as one.
+        for number in (signal.SIGSTOP, signal.SIGINT, signal.SIGTERM, signal.SIGCONT):
+            process.send_signal(number)
+        assert "results" not in parsed(process.stdout.read())
+        assert process.wait() == 130
+
+
+def test_too_many_prompts_are_refused_without_splitting_them_all(monkeypatch, capsys):
+    lines = b"ab\n" * 2_000_000
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(lines)))
+    tracemalloc.start()
+    try:
+        assert main(["fork", "s_0"]) == 2
+        assert tracemalloc.get_traced_memory()[1] < 10 * len(lines)
+    finally:
+        tracemalloc.stop()
+    assert "at most 100,000 prompts" in capsys.readouterr().err
 
 
 def test_the_demo_checks_its_claims_and_ignores_the_users_set_up(simulate):
