@@ -20,6 +20,8 @@ RATE_CLASSES = ("input", "output", "cache_read", "cache_write", "cache_write_1h"
 _STANDARD_TIER = "service_tier=default"
 _MAX_TOKENS = 1_000_000_000
 _MAX_RATE = 10**12
+# Listed prices run from $0.0017 to $600 per million tokens, so this is below all of them and above each per token.
+_LEAST_REAL_RATE = 1_000
 _MAX_MS = 253_402_300_799_000  # The end of the year 9999.
 
 
@@ -39,6 +41,16 @@ class Rates:
         for name in RATE_CLASSES:
             if (rate := getattr(self, name)) is not None or name in ("input", "output"):
                 _check_whole(f"The {name} rate, in millionths of a dollar,", rate, 0, _MAX_RATE)
+
+
+def per_million(rates: Rates) -> Rates:
+    """Refuses prices copied from a list that gives them per token, which would loosen a ceiling a million times."""
+    if any(0 < rate < _LEAST_REAL_RATE for rate in (rates.input, rates.output)):
+        raise UsageError(
+            "Rates are dollars per million tokens, and one of these is under $0.001, like a price for one token. "
+            "Multiply it by a million, or give 0 for a model that costs nothing."
+        )
+    return rates
 
 
 @dataclass(frozen=True)

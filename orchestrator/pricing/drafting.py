@@ -10,7 +10,7 @@ from typing import Any
 
 from actors.errors import UsageError
 from actors.ports import Route
-from orchestrator.pricing.card import RATE_CLASSES, UNBILLED_STATUSES, Card, Rates
+from orchestrator.pricing.card import RATE_CLASSES, UNBILLED_STATUSES, Card, Rates, per_million
 from orchestrator.pricing.images import image_token_bound
 from orchestrator.pricing.keys import read_public_keys, signed_by
 from orchestrator.pricing.model_names import same_model
@@ -42,7 +42,7 @@ def draft_cards(route: Route, given: Given, at_ms: int) -> Draft:
     window = given.get("context_window", exact.context_window if exact else None)
     if "input" in given and "output" in given:
         base = Rates(0, given["input"], given["output"], *(given.get(name) for name in RATE_CLASSES[2:]))
-        periods = [Period(from_ms, until_ms, (base, *given.get("tiers", ())), varies=False)]
+        periods = [Period(from_ms, until_ms, tuple(map(per_million, (base, *given.get("tiers", ())))), varies=False)]
         prices_of, notes = "", _own_rates_notes(exact, periods[0])
     else:
         if exact is None:
@@ -123,7 +123,7 @@ def _listed_periods(route: Route, given: Given, listing: Listing, from_ms: int, 
             f"{listing.name} has long-context tiers, so one rate can't be changed alone. "
             "Give every rate and tier in a file, with --from FILE."
         )
-    return [replace(period, rates=(replace(period.rates[0], **changes),)) for period in periods]
+    return [replace(period, rates=(per_million(replace(period.rates[0], **changes)),)) for period in periods]
 
 
 def _own_rates_notes(listing: Listing | None, own: Period) -> list[str]:

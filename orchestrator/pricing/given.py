@@ -30,7 +30,7 @@ def _whole(value: object, name: str) -> int:
     return int(re.sub(r"\D", "", text.removesuffix(".0")))
 
 
-def _moment_ms(value: object, name: str) -> int:
+def moment_ms(value: object, name: str) -> int:
     text = str(value).strip().upper()
     for spelling in _UNAMBIGUOUS_DATES:
         with suppress(ValueError):
@@ -87,8 +87,8 @@ FIELDS: Mapping[str, Reader] = {
     "image_tokens": _whole,
     "aliases": _names,
     "covers": _names,
-    "valid_from": _moment_ms,
-    "valid_until": _moment_ms,
+    "valid_from": moment_ms,
+    "valid_until": moment_ms,
     "unbilled_statuses": _statuses,
     "write_off_lost": _switch,
 }

@@ -24,10 +24,12 @@ _WINDOWS = {
 }
 # The list has no output limits. These are below the default cap, which their providers would refuse.
 _OUTPUT_LIMITS = dict.fromkeys(("gpt-4-turbo", "gpt-4o-2024-05-13", "claude-3-haiku", "claude-3-opus-latest"), 4_096)
-# Replies to these names carry the name of the model behind them.
+# Another model answers to these names, and replies may carry its name.
 _SERVED_AS = {
     **dict.fromkeys(("deepseek-chat", "deepseek-reasoner"), ("deepseek-v4-flash", "deepseek-flash")),
     **dict.fromkeys(("deepseek-v4-flash", "deepseek-v4-pro"), ("deepseek-flash",)),
+    "gemini-2.5-pro": ("gemini-3.8-flash",),
+    "gemini-2.5-flash": ("gemini-3.5-flash-lite",),
 }
 # Tokens that usage counts as plain input or output, but that may have a price of their own.
 _SUBCLASSES = {

@@ -32,6 +32,8 @@ def explain_absence(route: Route, signed_routes: Collection[Route], source: Rate
         cause = f"its card was signed for other options ({_options(here[-1])}, not {_options(route)})"
     elif namesakes:
         cause = f"its card was signed for another endpoint ({namesakes[-1].endpoint}, not {route.endpoint})"
+    elif alike := [other.name for other in signed_routes if other.name.lower() == route.name.lower()]:
+        cause = f"its card was signed as {alike[-1]}, and letter case counts in a model's name"
     else:
         cause = f"none has been signed in {source}"
         if not signed_routes and not source.from_environment:

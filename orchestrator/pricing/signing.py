@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime
+from datetime import date
 from functools import partial
 from pathlib import Path
 
@@ -11,8 +11,9 @@ from actors.money import Dollars, parse_usd
 from actors.ports import Route
 from orchestrator.home import PathArg, find_home
 from orchestrator.machine import now_ms
-from orchestrator.pricing.card import RATE_CLASSES, UNBILLED_STATUSES, Card, Rates
+from orchestrator.pricing.card import RATE_CLASSES, UNBILLED_STATUSES, Card, Rates, per_million
 from orchestrator.pricing.files import changing, replace_file
+from orchestrator.pricing.given import moment_ms
 from orchestrator.pricing.images import image_token_bound
 from orchestrator.pricing.keys import (
     SigningKey,
@@ -50,7 +51,7 @@ class PriceTier:
             None if (rate := getattr(self, name)) is None else parse_usd(rate, f"The {name} rate")
             for name in RATE_CLASSES[2:]
         ]
-        return Rates(self.above_input_tokens, input, output, *cache)
+        return per_million(Rates(self.above_input_tokens, input, output, *cache))
 
 
 def tiered_rates(tiers: Iterable[PriceTier]) -> tuple[Rates, ...]:
@@ -85,33 +86,39 @@ def sign_card(
     options: Iterable[str] = (),
     aliases: Iterable[str] = (),
     covers: Iterable[str] = (),
-    valid_from: datetime | None = None,
-    valid_until: datetime | None = None,
+    valid_from: date | None = None,
+    valid_until: date | None = None,
     write_off_lost: bool = False,
     unbilled_statuses: Iterable[int] = UNBILLED_STATUSES,
 ) -> Card:
     """Sign a card into `home`, in place of the route's earlier ones. Rates are dollars per million tokens.
 
-    `options` are the route's, such as "service_tier=flex". The card lasts 90 days unless `valid_until` is given.
+    `options` are the route's, such as "service_tier=flex". The card lasts 90 days unless `valid_until` is given. A
+    date, or a time with no zone, is in UTC.
     """
-    route = model if isinstance(model, Route) else find_route(model, base_url, options)
+    route = model if isinstance(model, Route) else find_route(model, base_url, _listed(options))
     base = PriceTier(0, input, output, cache_read, cache_write, cache_write_1h)
-    from_ms = now_ms() - CLOCK_SKEW_MS if valid_from is None else int(valid_from.timestamp() * 1000)
+    from_ms = now_ms() - CLOCK_SKEW_MS if valid_from is None else moment_ms(valid_from, "valid_from")
     card = Card(
         route=route,
         version=1,
         valid_from_ms=from_ms,
-        valid_until_ms=from_ms + VALID_DAYS * DAY_MS if valid_until is None else int(valid_until.timestamp() * 1000),
+        valid_until_ms=from_ms + VALID_DAYS * DAY_MS if valid_until is None else moment_ms(valid_until, "valid_until"),
         rates=tiered_rates([base, *tiers]),
         context_window=context_window,
         output_limit=context_window if output_limit is None else output_limit,
         image_tokens=image_token_bound(route.model) if image_tokens is None else image_tokens,
-        aliases=tuple(aliases),
-        covers=tuple(covers),
+        aliases=_listed(aliases),
+        covers=_listed(covers),
         unbilled_statuses=tuple(sorted(set(unbilled_statuses))),
         write_off_lost=write_off_lost,
     )
     return sign_cards(find_home(home), [card])[0]
+
+
+def _listed(names: Iterable[str]) -> tuple[str, ...]:
+    """One name is not a list of its letters."""
+    return (names,) if isinstance(names, str) else tuple(names)
 
 
 def sign_cards(home: Path, drafts: Sequence[Card]) -> list[Card]:

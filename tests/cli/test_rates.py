@@ -77,6 +77,8 @@ def test_sign_asks_on_a_terminal(rates, monkeypatch, answer, code):
         ("sign openai:gpt-5 --input 1,500 --output 1 --yes", "--input is ambiguous"),
         ("sign openai:gpt-5 --context-window 128k --yes", "written out in digits"),
         ("sign openai:gpt-5 --valid-until 01/02/2099 --yes", "year first"),
+        ("sign openai:gpt-5 --input 0.000003 --output 0.000015 --yes", "a price for one token"),
+        ("sign openai:gpt-5 --output 0.000015 --yes", "a price for one token"),
         ("sign openai:gpt-5 --valid-until 2020-01-01 --yes", "later --valid-until"),
         ("sign openai:gpt-5 --unbilled-statuses 200 --yes", "400 to 599"),
         ("sign openai:gpt-5 --from no-such-file --yes", "no file no-such-file"),

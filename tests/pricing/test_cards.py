@@ -3,7 +3,7 @@ import math
 import subprocess
 import sys
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from fractions import Fraction
 
 import pytest
@@ -347,6 +347,7 @@ def test_any_value_of_the_wrong_kind_in_the_file_refuses_without_a_crash(home):
         {"unbilled_statuses": [200]},
         {"tiers": [DOUBLED, DOUBLED]},
         {"options": ["fast"]},
+        {"input": 3e-6},
         {"valid_until": datetime(2020, 1, 1, tzinfo=UTC)},
     ],
 )
@@ -354,6 +355,18 @@ def test_impossible_card_is_not_signed(home, choices):
     with pytest.raises(UsageError):
         sign(home, **choices)
     assert not home.exists()
+
+
+def test_one_name_is_a_list_of_one_and_a_date_is_in_utc(home):
+    card = sign(home, aliases="other", covers="inference_geo=us", valid_until=date(2099, 1, 1))
+    assert (card.aliases, card.covers) == (("other",), ("inference_geo=us",))
+    assert card.valid_until_ms == datetime(2099, 1, 1, tzinfo=UTC).timestamp() * 1000
+
+
+def test_a_card_under_another_letter_case_is_named(home):
+    sign_card(home, "openai:Qwen3", input=1, output=1, context_window=9)
+    with pytest.raises(NoVerifiedCard, match="signed as openai:Qwen3"):
+        pricing(home).terms(resolve_route("openai:qwen3"), now_ms())
 
 
 def test_processes_that_sign_at_once_lose_no_card(home):

@@ -59,6 +59,15 @@ def test_drafted_card_prices_as_the_list_does(model, provider_id, input_tokens):
     assert 0 <= microusd - listed.total_price * 1_000_000 < 1
 
 
+def test_a_name_that_another_model_answers_to_is_priced_under_either():
+    card = draft("gemini:gemini-2.5-pro")[0]
+    asked, served = (
+        card.price(Sample("request", card.digest, 0, Usage(1_000, output_tokens=70), model))
+        for model in ("gemini-2.5-pro", "gemini-3.8-flash")
+    )
+    assert asked == served
+
+
 def test_each_dated_price_gets_its_own_card(list_prices):
     rise = types.ConditionalPrice(types.StartDateConstraint(date(2027, 1, 1)), prices=per_million(2, 8))
     list_prices([types.ConditionalPrice(prices=per_million(1, 4)), rise])
@@ -108,7 +117,7 @@ def test_service_tier_takes_its_own_prices_and_never_the_standard_ones():
 
 
 def test_own_rates_take_nothing_but_the_window_from_the_list():
-    (card,) = draft("anthropic:claude-sonnet-4-5", input=1, output=2)
+    (card,) = draft("anthropic:claude-sonnet-4-5", input=1_000, output=2_000)
     assert (len(card.rates), card.rates[0].cache_read, card.context_window) == (1, None, 200_000)
 
 
