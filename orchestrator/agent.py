@@ -5,6 +5,7 @@ import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
+from types import UnionType
 from typing import TYPE_CHECKING, Any, Generic
 from weakref import WeakKeyDictionary
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 DEFAULT_OUTPUT_TOKENS = 8_192
 DEFAULT_TURNS = 200
+_MAX_COUNT = 10**12
 
 # Beside a recursive type, mypy keeps a mixed list of tools as a union, and so can still infer their deps.
 _Returned = Awaitable["_Returned"] | object
@@ -92,9 +94,13 @@ class Agent(Generic[Deps, Output]):
     recipe: "Recipe | None" = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        for name, kind in _KINDS.items():
+        for name, (kind, wanted) in _KINDS.items():
             if not isinstance(value := getattr(self, name), kind):
-                raise UsageError(f"An agent's {name} must be a {kind.__name__}. Got a {type(value).__name__}.")
+                raise UsageError(f"An agent's {name} must be {wanted}, not {type(value).__name__}.")
+        if not all(isinstance(model, str | Model) for model in self._fallbacks):
+            raise UsageError("Each of an agent's fallbacks must be a model's name or a Model.")
+        if not all(hasattr(source, "load") for source in self.sources):
+            raise UsageError("Each of an agent's sources must be a source, such as Memory(), with a `load` method.")
         for name in ("max_output_tokens", "max_turns", "max_tokens", "context_window"):
             check_count(name, getattr(self, name))
         if self.max_seconds is not None:
@@ -105,8 +111,11 @@ class Agent(Generic[Deps, Output]):
     @cached_property
     def models(self) -> tuple[Model, ...]:
         """The model, then its fallbacks."""
-        fallbacks = [self.fallback] if isinstance(self.fallback, str | Model) else self.fallback
-        return (Model(self.model, base_url=self.base_url, settings=self.settings), *map(self.related, fallbacks))
+        return (Model(self.model, base_url=self.base_url, settings=self.settings), *map(self.related, self._fallbacks))
+
+    @property
+    def _fallbacks(self) -> Sequence[str | Model]:
+        return [self.fallback] if isinstance(self.fallback, str | Model) else self.fallback
 
     @cached_property
     def _kits(self) -> "WeakKeyDictionary[Toolbox, Kit]":
@@ -125,20 +134,24 @@ class Agent(Generic[Deps, Output]):
         return Model(model, base_url=self.base_url if same_provider else None, settings=settings)
 
 
-_KINDS: dict[str, type] = {
-    "model": str,
-    "instructions": str,
-    "tools": Sequence,
-    "sources": Sequence,
-    "settings": ModelSettings,
-    "retry": Retry,
-    "compaction": Compaction,
+_KINDS: dict[str, tuple[type | UnionType, str]] = {
+    "model": (str, "a name, such as 'anthropic:claude-sonnet-4-5'"),
+    "instructions": (str, "a string"),
+    "tools": (Sequence, "a list"),
+    "sources": (Sequence, "a list"),
+    "base_url": (str | None, "a string"),
+    "settings": (ModelSettings, "a ModelSettings, such as ModelSettings(temperature=0)"),
+    "retry": (Retry, "a Retry, such as Retry(attempts=1) for no retries"),
+    "fallback": (Sequence | Model, "a model's name, a Model or a list of them"),
+    "compaction": (Compaction, "a Compaction, such as Compaction(pressure=None) for none"),
 }
 
 
 def check_count(name: str, value: object) -> None:
-    if value is not None and (type(value) is not int or not 0 < value < 2**40):
+    if value is not None and (type(value) is not int or value <= 0):
         raise UsageError(f"{name} must be a whole number above zero. Got {value!r}.")
+    if isinstance(value, int) and value > _MAX_COUNT:
+        raise UsageError(f"{name} can be at most {_MAX_COUNT:,}. Give a lower number, or leave it out.")
 
 
 def _check_seconds(name: str, value: object) -> None:

@@ -135,7 +135,11 @@ def _import_agent(reference: str, folder: str | None) -> Agent[Any, Any]:
     module_name, _, name = reference.rpartition(":")
     if not module_name or not name:
         raise UsageError(f"--agent takes MODULE:NAME, such as app.agents:support. Got {reference!r}.")
-    module_name = module_name.removesuffix(".py").removeprefix("./").replace(os.sep, ".")
+    module_name = os.path.normpath(os.path.expanduser(module_name)).removesuffix(".py")
+    if os.path.isabs(module_name) or module_name.startswith(os.pardir + os.sep):
+        # A file outside the folder is in none of its packages, so it is imported as a script would be.
+        folder, module_name = os.path.split(os.path.normpath(os.path.join(folder or "", module_name)))
+    module_name = module_name.replace(os.sep, ".")
     if folder and folder not in sys.path:
         sys.path.insert(0, folder)
     try:

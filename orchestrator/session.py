@@ -20,7 +20,7 @@ from orchestrator.result import Ceiling, Output, Result
 from orchestrator.running.compacting import compact_now
 from orchestrator.running.fan_out import FanOut, Task
 from orchestrator.running.journal import load_messages
-from orchestrator.running.opening import optional_usd
+from orchestrator.running.opening import check_agent, optional_usd
 from orchestrator.running.run import Run
 from orchestrator.running.seat import Seat
 from orchestrator.tools.tool import Deps
@@ -224,9 +224,10 @@ class Session(Generic[Deps, Output]):
         `max_usd` caps the group. `fresh` children have no history. With a `key`, a repeated call finds the same
         children, and runs only what is unfinished.
         """
-        if isinstance(prompts, str):
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise UsageError("fan_out takes a list of prompts. For one prompt, use fork() and run().")
         agent, each = agent or self.agent, optional_usd(max_usd_each, "max_usd_each")
+        check_agent(agent)
         typed = _output_of(agent, output)
         tasks = [Task(make_prompt(prompt, (), typed, trust), not fresh, each) for prompt in prompts]
         fan_out = FanOut(self._seat, Session, agent, deps, typed, on_event)

@@ -157,6 +157,31 @@ async def test_a_reply_with_too_many_calls_is_booked_and_runs_none(count, runs, 
     assert (len(ran), result.outcome, result.cost_usd) == (runs, outcome, orch.provider.invoice_usd)
 
 
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [
+        ({"retry": 3}, r"Retry\(attempts=1\)"),
+        ({"fallback": None}, "a model's name"),
+        ({"fallback": [Agent(MODEL)]}, "a model's name"),
+        ({"sources": ["notes.md"]}, "must be a source"),
+        ({"base_url": 8080}, "a string"),
+        ({"max_turns": 10**20}, "at most"),
+    ],
+)
+def test_an_agents_wrong_setting_is_refused_where_it_is_written(mistake, advice):
+    with pytest.raises(UsageError, match=advice):
+        Agent(MODEL, **mistake)
+
+
+async def test_a_fan_out_refuses_a_model_for_an_agent_and_nothing_for_prompts():
+    async with offline([]) as orch:
+        session = await orch.start(Agent(MODEL))
+        with pytest.raises(UsageError, match="Expected an Agent"):
+            await session.fan_out(["Go."], agent=MODEL)
+        with pytest.raises(UsageError, match="list of prompts"):
+            await session.fan_out(None)
+
+
 async def test_images_have_a_limit_together():
     async with offline("Seen.") as orch:
         with pytest.raises(UsageError, match="100 MiB in all"):

@@ -51,14 +51,15 @@ _NEXT_STEP: dict[FailureKind, str] = {
 def refusal(protocol: str, status: int, headers: Mapping[str, str], body: bytes, request_id: str) -> Rejected | Lost:
     """The ending of a response that is not a success. Only the protocol's own error shows that no model ran."""
     error = _own_error(protocol, status, body) if status >= 400 else None
+    advice = _not_found(protocol) if status == 404 else ""
     if error is not None:
-        failure = _classify(error, status, f"The provider answered HTTP {status}")
+        failure = _classify(error, status, f"The provider answered HTTP {status}", advice)
     elif status < 400:
         message = f"The server answered HTTP {status}, and no redirect is followed. Set the base URL to the final one."
         failure = Failure("provider_error", message)
     else:
         lead = f"The server answered HTTP {status} without this protocol's error reply"
-        failure = _classify({}, status, lead, "Check the base URL, and any proxy or gateway on the way.")
+        failure = _classify({}, status, lead, advice or "Check the base URL, and any proxy or gateway on the way.")
     transient = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), failure.transient)
     wait = _retry_after(headers)
     failure = replace(
@@ -90,6 +91,12 @@ def scrub(text: str, key: str) -> str:
     if "***" in text:
         text = _MASKED_KEY.sub("[key]", text)
     return text if text.isprintable() else "".join(char if char.isprintable() else " " for char in text)
+
+
+def _not_found(protocol: str) -> str:
+    """The SDKs differ on whether a base URL has the API's version, and either slip gives a 404."""
+    rule = "usually ends in /v1" if protocol.startswith("openai") else "leaves out the API's version, such as /v1"
+    return f"Check the model's name, and the base URL, which for this provider {rule}."
 
 
 def _own_error(protocol: str, status: int, body: bytes) -> Json | None:

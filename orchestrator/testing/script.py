@@ -1,14 +1,16 @@
 """The steps of a script: what the simulated provider does with each request."""
 
 import threading
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Self, TypeAlias
 
 import orjson
 
 from actors.errors import OrchestratorError
 from orchestrator.testing.received import ReceivedRequest
+
+_WHAT_A_SCRIPT_IS = "A script is a list of steps, one step, or a function from the request to a step"
 
 
 class ScriptError(OrchestratorError):
@@ -19,6 +21,7 @@ class Call:
     """A call of one tool. For parallel calls, text beside them or a reply's options, use `Say(calls=[...])`."""
 
     def __init__(self, name: str, /, **arguments: object) -> None:
+        _require(isinstance(name, str), "A Call takes the tool's name, such as Call('find_order', number=7)")
         self.name = name
         self.arguments_json = orjson.dumps(arguments).decode()
 
@@ -59,6 +62,12 @@ class Say:
     chunk_seconds: float = 0  # between pieces; with 0 the whole reply is one write
     gate: threading.Event | None = None  # holds the stream after its first text, or before its end, until set
 
+    def __post_init__(self) -> None:
+        _require(isinstance(self.text, str) and isinstance(self.reasoning, str), "A reply's text must be a string")
+        is_list = isinstance(self.calls, Sequence) and all(isinstance(call, Call) for call in self.calls)
+        _require(is_list, "calls must be a list, such as [Call('find_order', number=7)]")
+        _check_amounts(self)
+
 
 @dataclass(frozen=True, slots=True)
 class Cut(Say):
@@ -74,6 +83,10 @@ class Reject:
     _: KW_ONLY
     retry_after_seconds: float | None = None
     delay_seconds: float = 0
+
+    def __post_init__(self) -> None:
+        _require(self.status in range(400, 600), "A rejection's status must be from 400 to 599")
+        _check_amounts(self)
 
 
 class RateLimit(Reject):
@@ -92,6 +105,7 @@ def as_function(script: Script) -> Callable[[ReceivedRequest], Step | Awaitable[
         return script
     if isinstance(script, Step):
         return lambda request: script
+    _require(isinstance(script, Iterable) and not isinstance(script, Mapping), _WHAT_A_SCRIPT_IS)
     steps = [as_action(step) for step in script]
     remaining = iter(steps)
 
@@ -116,3 +130,15 @@ def as_action(step: object) -> Say | Reject:
         case Say() | Reject():
             return step
     raise ScriptError(f"{step!r} is not a step. Use a str, Say, Call, Cut, RateLimit or Reject.")
+
+
+def _check_amounts(step: Say | Reject) -> None:
+    """Else the server would fail in mid-reply, which a test would see as a cut stream."""
+    for field in fields(step):
+        if field.name.endswith(("_tokens", "_seconds")) and (value := getattr(step, field.name)) is not None:
+            _require(isinstance(value, int | float) and value >= 0, f"{field.name} must be a number, zero or more")
+
+
+def _require(holds: bool, rule: str) -> None:
+    if not holds:
+        raise ScriptError(f"{rule}.")

@@ -137,6 +137,33 @@ def test_resume_reuses_settings_keeps_the_ceiling_and_says_so_once(simulate, tmp
     assert (again["text"], again["max_usd"], len(provider.requests)) == ("Fine.", Decimal("0.5"), 2)
 
 
+@pytest.mark.parametrize("path", ["{}/noisy.py", "../noisy.py", "../noisy"])
+def test_an_agent_can_be_a_file_outside_the_folder(simulate, tmp_path, path):
+    provider = simulate("Fine.")
+    (tmp_path / "noisy.py").write_text(NOISY)
+    session = data("run", "One", "--agent", f"{path.format(tmp_path)}:agent")["session_id"]
+    command("resume", session, "Two", cwd="/")
+    assert [request.tool_names for request in provider.requests] == [["shout", "refund"]] * 2
+
+
+def test_a_resting_route_gives_one_next_step(simulate):
+    simulate(lambda request: RateLimit(3600) if request.turn else "Fine.")
+    session = data("run", "One", *MODEL)["session_id"]
+    _, rested = data("fork", session, "a", "b", "--concurrency", "1", code=1)["results"]
+    assert re.fullmatch(
+        rf"{SONNET} asked for a pause, so nothing goes to it for [\d,]+ seconds\. "
+        rf"To try again, run: orchestrator resume {rested['session_id']}",
+        rested["message"],
+    )
+
+
+@pytest.mark.parametrize(("model", "path", "rule"), [(SONNET, "/v1", "leaves out"), ("openai:gpt-5", "", "ends in")])
+def test_a_base_url_with_or_without_its_version_by_mistake_is_named(simulate, model, path, rule):
+    url = simulate("Unsent").url + path
+    message = data("run", "Hi", "--model", model, "--base-url", url, code=1)["message"]
+    assert "base URL" in message and rule in message
+
+
 def test_a_refused_resume_leaves_the_recorded_settings(simulate):
     provider = simulate("Fine.")
     session = data("run", "One", *MODEL)["session_id"]

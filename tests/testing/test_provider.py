@@ -12,7 +12,7 @@ import pytest
 
 from actors.errors import UsageError
 from actors.usage import Usage
-from orchestrator.testing import Call, Prices, Say, ScriptError, SimulatedProvider
+from orchestrator.testing import Call, Prices, RateLimit, Reject, Say, ScriptError, SimulatedProvider
 
 USER = [{"role": "user", "content": "Hi"}]
 REQUESTS = {
@@ -45,6 +45,26 @@ def test_a_script_that_runs_out_fails_the_request_and_the_block():
     assert statuses == [200, 400]
 
 
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda: Say({"answer": 1}),
+        lambda: Say(calls=Call("f")),
+        lambda: Say(calls=["f"]),
+        lambda: Say(output_tokens=-1),
+        lambda: Say(delay_seconds="1"),
+        lambda: Call(len),
+        lambda: Reject(200),
+        lambda: RateLimit("3"),
+        lambda: SimulatedProvider({"prompt": "answer"}),
+        lambda: SimulatedProvider(None),
+    ],
+)
+def test_a_wrong_step_is_refused_where_it_is_written(mistake):
+    with pytest.raises(ScriptError):
+        mistake()
+
+
 def test_a_failed_assertion_in_a_script_reaches_the_test():
     def script(request):
         assert request.prompt == "Bye"
@@ -74,7 +94,7 @@ async def test_an_async_script_serves_an_async_client():
         return Say(request.prompt.upper(), chunks=1)
 
     with SimulatedProvider(script) as provider:
-        async with httpx2.AsyncClient() as client:
+        async with httpx2.AsyncClient(timeout=None) as client:
             response = await client.post(provider.url + CHAT, json=REQUESTS[CHAT])
         await provider.await_requests(1)
     assert '"HI"' in response.text
