@@ -17,6 +17,7 @@ def price(usage):
     return Decimal(sum(usage[f"{name}_tokens"] * rate for name, rate in RATES.items())).scaleb(-6)
 
 
+@pytest.mark.timeout(1200)
 @pytest.mark.parametrize(("provider", "path"), [("anthropic", ""), ("openai", "/v1"), ("openai-chat", "/v1")])
 def test_a_ceiling_stops_a_fan_out_and_closes_when_the_server_dies(provider, path):
     with llama_server(parallel=2, context=4096) as server:
@@ -42,20 +43,26 @@ def test_a_ceiling_stops_a_fan_out_and_closes_when_the_server_dies(provider, pat
         assert data("replay", session)["cost_usd"] == first["cost_usd"] + spent
 
         story = ["Tell a very long story about a dragon.", "--max-output-tokens", "1000"]
-        with started("resume", session, *story, "--output-format", "stream-json") as process:
-            read_until(process.stdout, '"text_delta"')
-            server.process.kill()
-            cut = parsed(process.stdout.readlines()[-1])["result"]
-            assert process.wait() == 4
+        known = first["cost_usd"] + spent
+        for _ in range(3):  # If this process stalls, the story can end before the kill.
+            with started("resume", session, *story, "--output-format", "stream-json") as process:
+                read_until(process.stdout, '"text_delta"')
+                server.process.kill()
+                cut = parsed(process.stdout.readlines()[-1])["result"]
+                code = process.wait()
+            server.restart()
+            if cut["cost_usd"] is None:
+                break
+            known = cut["cost_usd"]
+        assert code == 4
         assert (cut["outcome"], cut["reason"], cut["cost_usd"]) == ("cost_unknown", "billing_evidence_missing", None)
 
         # The server is back, so only the closed ceiling can be what refuses this.
-        server.restart()
         [refused] = data("fork", session, "Are you there?", code=4)["results"]
         assert (refused["stopped_by"], refused["cost_usd"]) == (session, 0)
 
     replayed = data("replay", session, code=4)
     assert replayed["verified"]
-    assert (replayed["cost_reason"], replayed["known_usd"]) == ("billing_evidence_missing", first["cost_usd"] + spent)
+    assert (replayed["cost_reason"], replayed["known_usd"]) == ("billing_evidence_missing", known)
     assert replayed["known_usd"] < replayed["upper_bound_usd"] == cut["upper_bound_usd"] <= Decimal("0.10")
     assert data("replay", session, "--no-trust", code=4)["cost_reason"] == "unverified_record"

@@ -17,11 +17,15 @@ from orchestrator.home import find_home
 from orchestrator.providers.routes import resolve_route
 from orchestrator.testing import Call, Say
 from orchestrator.testing.offline import sign_simulated_card
-from tests.cli.process import command, data, parsed, read_until, started
+from tests.cli.process import command, command_with, data, parsed, read_until, started
 from tests.cli.simulated import MODEL, SONNET, simulate_fixture  # noqa: F401
 from tests.providers.loopback import STALL, Server, response
 
 JSON = ("--output-format", "json")
+# If it waited for what it should not, it would outlast the test.
+PATIENT = command_with(DRAIN_SECONDS=3600)
+# A time limit can pass before the request has left, so tests take the first of these that lets it.
+LIMITS_SECONDS = ("1", "10", "60")
 STUCK = f'''
 import threading
 from pathlib import Path
@@ -59,12 +63,12 @@ def test_a_signal_waits_for_usage_and_the_reply_is_not_paid_for_twice(held, sign
 
 
 def test_a_second_ctrl_c_stops_waiting_and_the_request_is_lost(held):
-    with started("run", "Hi", *MODEL, "--max-usd", "1", *JSON) as process:
+    with started("run", "Hi", *MODEL, "--max-usd", "1", *JSON, program=PATIENT) as process:
         held.wait_for_requests(1)
         process.send_signal(signal.SIGINT)
         read_until(process.stderr, "Ctrl-C again")
         process.send_signal(signal.SIGINT)
-        assert process.wait(20) == 130
+        assert process.wait() == 130
         result = parsed(process.stdout.read())
     assert (result["outcome"], result["cost_reason"]) == ("cancelled", "billing_evidence_missing")
     assert result["upper_bound_usd"] >= held.invoice_usd
@@ -73,31 +77,36 @@ def test_a_second_ctrl_c_stops_waiting_and_the_request_is_lost(held):
 def test_a_reply_that_lands_after_ctrl_c_starts_no_tool(simulate):
     provider = simulate(lambda request: Say("Now.", calls=[Call("hang")], gate=provider.gate))
     Path("stuck.py").write_text(STUCK)
-    with started("run", "Hi", "--agent", "stuck:agent") as process:
+    with started("run", "Hi", "--agent", "stuck:agent", program=PATIENT) as process:
         provider.wait_for_requests(1)
         process.send_signal(signal.SIGINT)
         read_until(process.stderr, "Waiting")
         provider.gate.set()
-        assert process.wait(20) == 130
+        assert process.wait() == 130
     assert not Path("ran").exists()
 
 
 def test_ctrl_c_does_not_wait_for_a_tool(simulate):
     provider = simulate(Call("hang"))
     Path("stuck.py").write_text(STUCK)
-    with started("run", "Hi", "--agent", "stuck:agent", *JSON) as process:
+    with started("run", "Hi", "--agent", "stuck:agent", *JSON, program=PATIENT) as process:
         read_until(process.stderr, "hanging")
         process.send_signal(signal.SIGINT)
-        assert process.wait(20) == 130
+        assert process.wait() == 130
         assert parsed(process.stdout.read())["cost_usd"] == provider.invoice_usd
 
 
 def test_a_time_limit_prints_the_cost_after_the_last_request_has_ended(held):
-    with started("run", "Hi", *MODEL, "--max-usd", "1", "--max-seconds", "2", *JSON) as process:
-        read_until(process.stderr, "Waiting for the usage")
-        held.gate.set()
-        result = parsed(process.stdout.read())
-        assert process.wait() == 3
+    for seconds in LIMITS_SECONDS:
+        held.gate.clear()
+        with started("run", "Hi", *MODEL, "--max-usd", "1", "--max-seconds", seconds, *JSON) as process:
+            said = process.stderr.readline()
+            held.gate.set()
+            result = parsed(process.stdout.read())
+            assert process.wait() == 3
+        if held.requests:
+            break
+    assert "Waiting for the usage" in said and held.invoice_usd > 0
     assert (result["reason"], result["cost_usd"]) == ("max_seconds", held.invoice_usd)
 
 
@@ -143,7 +152,12 @@ def test_an_answer_that_stdout_has_no_room_for_is_not_lost(simulate):
 
 
 def test_a_reader_that_leaves_stops_the_spending(simulate):
-    provider = simulate(lambda request: Say("More.", calls=[Call("list")], gate=provider.gate, delay_seconds=0.05))
+    def script(request):
+        # Each turn is slower than the last, so the command has time to notice however slow it is.
+        delay_seconds = 0.05 * 3**request.turn
+        return Say("More.", calls=[Call("list")], gate=provider.gate, delay_seconds=delay_seconds)
+
+    provider = simulate(script)
     with started("run", "Hi", *MODEL, "-C", ".", "--max-usd", "9", "--output-format", "stream-json") as process:
         session = parsed(process.stdout.readline())["session_id"]
         provider.wait_for_requests(1)
@@ -157,11 +171,11 @@ def test_a_reader_that_leaves_stops_the_spending(simulate):
 @pytest.mark.parametrize("output_format", ["text", "stream-json"])
 def test_a_signal_ends_a_command_whose_reader_has_stalled(simulate, output_format):
     provider = simulate(Say("word " * 100_000, output_tokens=100))
-    with started("run", "Hi", *MODEL, "--max-usd", "1", "--output-format", output_format) as process:
+    with started("run", "Hi", *MODEL, "--max-usd", "1", "--output-format", output_format, program=PATIENT) as process:
         while "word" not in process.stdout.read(100):
             pass
         process.send_signal(signal.SIGTERM)
-        assert process.wait(20) == 130
+        assert process.wait() == 130
     assert data("sessions")["sessions"][0]["cost_usd"] == provider.invoice_usd
 
 
@@ -194,18 +208,26 @@ def test_bytes_that_are_not_utf8_and_closed_streams_break_nothing(simulate):
     assert [session["state"] for session in data("sessions")["sessions"]] == ["completed"] * 3
 
 
-@pytest.mark.parametrize(("flags", "cause"), [([], "protocol's format"), (["--timeout-seconds", "1"], "1 s")])
-def test_a_malformed_or_endless_stream_ends_with_its_cause(flags, cause):
+@pytest.mark.parametrize(("endless", "cause"), [(False, "protocol's format"), (True, "didn't finish in {} s")])
+def test_a_malformed_or_endless_stream_ends_with_its_cause(endless, cause):
     with Server() as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        stream = response(b": alive\n\n" if flags else b"data: {oops\n\n", content_type="text/event-stream")
-        server.scripts = [[*stream[:-1], STALL] if flags else stream]
+        stream = response(b": alive\n\n" if endless else b"data: {oops\n\n", content_type="text/event-stream")
+        server.scripts = [[*stream[:-1], STALL] if endless else stream]
         route = ["llamacpp:local", "--base-url", server.url]
         command("rates", "sign", *route, "--input", "1", "--output", "1", "--context-window", "4096", "--yes")
-        result = data("run", "Hi", "--model", *route, "--max-usd", "1", *flags, code=4)
+        for seconds in LIMITS_SECONDS if endless else ["600"]:
+            flags = ["--model", *route, "--max-usd", "1", "--timeout-seconds", seconds, *JSON]
+            with started("run", seconds, *flags) as run:
+                output, errors = run.communicate()
+            # This process may read an earlier run's request late.
+            if sent := [body["messages"][-1]["content"] for _, _, body in server.requests].count(seconds):
+                break
         server.shutdown()
-    assert cause in result["message"]
-    assert (result["reason"], len(server.requests)) == ("billing_evidence_missing", 1)
+    result = parsed(output)
+    assert (run.returncode, errors) == (4, "")
+    assert cause.format(seconds) in result["message"]
+    assert (result["reason"], sent) == ("billing_evidence_missing", 1)
 
 
 def test_a_tampered_or_expired_card_refuses_before_any_request(simulate):

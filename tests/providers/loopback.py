@@ -46,6 +46,7 @@ class Server(socketserver.ThreadingTCPServer):
     """Answers each request with the next of `scripts`, and repeats the last. `tunnel` answers a CONNECT."""
 
     daemon_threads = True
+    request_queue_size = 128
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)

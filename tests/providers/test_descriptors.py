@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from decimal import Decimal
 
 import pytest
@@ -11,6 +12,7 @@ from orchestrator.testing import Call, Say, SimulatedProvider
 from orchestrator.testing.offline import sign_simulated_card
 
 MODEL, AGENTS, DESCRIPTORS = "anthropic:claude-sonnet-4-5", 100, 48
+AT_ONCE = 8
 PROGRAM = f"""
 import json, resource, sys
 import anyio
@@ -35,10 +37,14 @@ anyio.run(main, backend=sys.argv[1])
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
 def test_running_out_of_descriptors_makes_requests_wait_and_loses_none(tmp_path, anyio_backend, host):
+    enough_at_once = threading.Event()
+
     def script(request):
+        if provider.in_flight >= AT_ONCE:
+            enough_at_once.set()
         if b"found" in request.body:
             return "Done."
-        return Say(calls=[Call("look", number=1)], delay_seconds=0.05)
+        return Say(calls=[Call("look", number=1)], delay_seconds=0.05, gate=enough_at_once)
 
     with SimulatedProvider(script) as provider:
         url = provider.base_url(MODEL).replace("127.0.0.1", host)
@@ -49,4 +55,4 @@ def test_running_out_of_descriptors_makes_requests_wait_and_loses_none(tmp_path,
     outcomes, status, usd = json.loads(ran.stdout)
     assert (outcomes, status) == ([["completed", "Done."]], "known")
     assert (Decimal(usd), len(provider.requests)) == (provider.invoice_usd, 2 * AGENTS)
-    assert 1 < provider.peak_in_flight < DESCRIPTORS
+    assert AT_ONCE <= provider.peak_in_flight < DESCRIPTORS

@@ -25,6 +25,14 @@ TEXT, END = stream("openai-chat", "Hel", "lo")
 WHOLE = response(TEXT, END)
 
 
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """A stall neither ages an idle connection nor ends a wait. Tests of those limits set their own."""
+    monkeypatch.setattr(connections, "monotonic", lambda: 0.0)
+    for name in ("CONNECT_SECONDS", "LINGER_SECONDS", "MAX_ERROR_SECONDS"):
+        monkeypatch.setattr(exchange, name, 3600)
+
+
 @pytest.fixture
 def server():
     with Server() as server:
@@ -62,7 +70,7 @@ def proxy(server, monkeypatch, tmp_path):
 
 
 async def disconnected(server):
-    return await anyio.to_thread.run_sync(lambda: server.disconnected.acquire(timeout=20))
+    return await anyio.to_thread.run_sync(lambda: server.disconnected.acquire(timeout=120))
 
 
 def error(status, message):
@@ -158,10 +166,12 @@ async def test_an_endless_body_is_lost(server, ask, status):
 
 
 async def test_the_deadline_covers_the_whole_reply(server, ask):
-    await ask()
     server.scripts = [[head(), chunk(TEXT), STALL]]
-    ending = await ask(timeout_seconds=0.3)
-    assert (type(ending), ending.failure.kind) == (Lost, "timeout")
+    for seconds in (0.2, 2, 20, 100):  # The first that lets the reply begin.
+        ending = await ask(timeout_seconds=seconds, watcher=(watcher := Watcher()))
+        if "Hello" in watcher.seen:
+            break
+    assert (type(ending), ending.failure.kind, watcher.seen[-1]) == (Lost, "timeout", "Hello")
 
 
 @pytest.mark.parametrize("then", [HANG_UP, STALL])

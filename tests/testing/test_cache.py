@@ -88,7 +88,7 @@ def test_an_entry_is_readable_only_once_its_response_has_begun():
     begin = threading.Event()
 
     async def script(request):
-        await anyio.to_thread.run_sync(begin.wait, 60)
+        await anyio.to_thread.run_sync(begin.wait, 240)
         return "ok"
 
     content = [block(2000, **MARK)]
