@@ -85,9 +85,7 @@ class Loop:
         self._calls.close_inherited()
         if prompt:
             self._calls.drop_open()
-        if briefing := await brief(run.kit, run.transcript, prompt, window_tokens, gathered):
-            run.add(briefing)
-        self._preamble = run.kit.preamble(run.transcript.briefing)
+        await self._brief(prompt, gathered)
         if prompt:
             if not run.journal.prompted:
                 run.write(partial(sessions.set_title, session_id=run.id, title=prompt.text[:80]))
@@ -95,6 +93,12 @@ class Loop:
         else:
             run.text = run.transcript.answer
             await self._calls.run(window_tokens, fresh=False)
+
+    async def _brief(self, prompt: Prompt | None = None, gathered: Briefing | None = None) -> None:
+        run = self._run
+        if briefing := await brief(run.kit, run.transcript, prompt, self._asker.target().window_tokens, gathered):
+            run.add(briefing)
+        self._preamble = run.kit.preamble(run.transcript.briefing)
 
     async def _ask(self) -> Answered:
         run, compactor = self._run, self._compactor
@@ -113,7 +117,9 @@ class Loop:
                 overflowed = True
                 continue
             if isinstance(answered, UnderPressure):
-                await compactor.compact(self._preamble, "pressure")
+                # One run may last for hours, so a failed source is also tried here, where the cache is lost anyway.
+                if await compactor.compact(self._preamble, "pressure") and run.transcript.briefing.failures:
+                    await self._brief()
                 continue
             run.journal.absorb(position, answered.reply)
             run.text = run.transcript.answer

@@ -1,6 +1,7 @@
 """A session: one conversation, its account, and the sessions below it."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from decimal import Decimal
 from functools import partial
 from typing import Any, Generic, TypeVar, overload
@@ -8,14 +9,14 @@ from typing import Any, Generic, TypeVar, overload
 from actors.budget.accounts import Statement
 from actors.cost import Cost
 from actors.errors import UsageError
-from actors.messages import Message, Tier
+from actors.messages import Message, Prompt, Tier
 from actors.money import Dollars, format_usd, to_usd
 from orchestrator.agent import Agent
 from orchestrator.context_report import ContextReport, report_context
 from orchestrator.events import EventStream, OnEvent
 from orchestrator.loop import run_agent
 from orchestrator.output import output_type
-from orchestrator.prompts import ImageArg, make_prompt
+from orchestrator.prompts import ImageArg, load_images, make_prompt
 from orchestrator.result import Ceiling, Output, Result
 from orchestrator.running.compacting import compact_now
 from orchestrator.running.fan_out import FanOut, Task
@@ -273,8 +274,9 @@ class Session(Generic[Deps, Output]):
         typed = _output_of(self.agent, output)
         if text is None and images:
             raise UsageError("Images go with a prompt. Give one.")
-        prompt = None if text is None else make_prompt(text, images, typed, trust)
-        body = partial(run_agent, prompt=prompt, once=once, deps=deps, output=typed)
+        prompt = None if text is None else make_prompt(text, (), typed, trust)
+        go = partial(run_agent, prompt=prompt, once=once, deps=deps, output=typed)
+        body = partial(_with_images, go, prompt, images) if prompt and images else go
         return lambda on_event: Run(self._seat, self, on_event).perform(body)
 
     async def _child(
@@ -287,6 +289,13 @@ class Session(Generic[Deps, Output]):
 
     async def _statement(self) -> Statement:
         return await self._seat.engine.statement(self._seat.row.tree, self.id)
+
+
+async def _with_images(
+    go: Callable[..., Awaitable[None]], prompt: Prompt, images: Sequence[ImageArg], run: Run
+) -> None:
+    """They are read inside the run, so that `cancel()` reaches it meanwhile."""
+    await go(run, prompt=replace(prompt, images=await load_images(images)))
 
 
 def _output_of(agent: Agent[Any, Any], output: type[Any] | Schema | None) -> Any:

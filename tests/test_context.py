@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from actors.context.estimate import clip, guess_text
 from orchestrator import Agent, Compaction, UsageError, Workspace
-from orchestrator.prompts import load_images
 from orchestrator.testing import Say, offline
 
 pytestmark = pytest.mark.anyio
@@ -119,14 +118,26 @@ async def test_the_event_loop_goes_on_while_an_image_is_read(tmp_path):
     os.mkfifo(pipe := tmp_path / "a.png")
 
     async def feed():
-        await anyio.wait_all_tasks_blocked()
-        await anyio.Path(pipe).write_bytes(PNG)
+        # Opening waits for the reader, and the write needs the loop to go on after that.
+        async with await anyio.open_file(pipe, "wb") as file:
+            await file.write(PNG)
 
-    async with anyio.create_task_group() as tasks:
+    async with offline("A square.") as orch, anyio.create_task_group() as tasks:
+        session = await orch.start(Agent(MODEL))
         tasks.start_soon(feed)
-        [image] = await load_images([pipe])
+        await session.run("What is this?", images=[pipe])
 
-    assert base64.b64decode(image.base64) == PNG
+    assert base64.b64encode(PNG) in orch.provider.requests[0].body
+
+
+async def test_a_missing_image_leaves_the_session_as_it_was(tmp_path):
+    async with offline("Fine.") as orch:
+        session = await orch.start(Agent(MODEL))
+        await session.run("Hello.")
+        with pytest.raises(UsageError, match="Can't read the image"):
+            await session.run("What is this?", images=[tmp_path / "missing.png"])
+        assert len(await session.messages()) == 2
+        assert [listed.state for listed in await orch.sessions()] == ["completed"]
 
 
 # The counts are those of o200k_base, cl100k_base, DeepSeek's tokenizer and Anthropic's legacy one.

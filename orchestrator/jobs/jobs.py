@@ -23,7 +23,7 @@ from orchestrator.jobs.spec import Spec, read_spec
 from orchestrator.jobs.spool import Items, Spool
 from orchestrator.jobs.standing import describe, with_current_costs
 from orchestrator.jobs.worker import Worker
-from orchestrator.prompts import ImageArg, check_prompt, make_prompt
+from orchestrator.prompts import ImageArg, check_prompt, load_images
 from orchestrator.recipe import Recipe, recipe_of
 from orchestrator.record.sql import as_bytes
 from orchestrator.running.opening import check_agent, check_key, new_id, optional_usd
@@ -73,7 +73,7 @@ class Jobs:
         agent_name, each_microusd = _name_for_workers(agent, agent_name), optional_usd(max_usd_each, "max_usd_each")
         items = _one_or_many(prompt, items)
         _check_options(concurrency, owner, trust)
-        attached = make_prompt("unused", images, None, trust).images
+        attached = await load_images(images)
         job_id = new_id("j_", owner, key)
         old = await adapters.record.read(partial(rows.look_up, job_id=job_id))
         if old:

@@ -100,6 +100,7 @@ class FanOut:
             if forked := [task.prompt.text[:200] for task in tasks[:100] if task.forked]:
                 # A parent that has had no prompt gives no topic, so the forks' own prompts are the topic together.
                 gathered = await brief(kit, transcript, Prompt("\n".join(forked)), self._target().window_tokens)
+                gathered = gathered or transcript.briefing  # Or each fork would try a failed source again.
             base, preamble = _Base(seat.row.id, journal, gathered), kit.preamble(gathered or transcript.briefing)
             crowded = self._would_each_compact(preamble, transcript, tasks)
             if crowded and (opened.created or await self._has_summary(group)):
@@ -142,7 +143,8 @@ class FanOut:
         await run.perform(partial(compact_for_forks, gathered=base.gathered))
         if not run.journal.summarised:
             return base
-        return _Base(run.id, run.journal, None, next((event for event in heard if isinstance(event, Compacted)), None))
+        compacted = next((event for event in heard if isinstance(event, Compacted)), None)
+        return _Base(run.id, run.journal, base.gathered, compacted)
 
     async def _work(self, queue: Iterator[tuple[int, tuple[Task, str | None]]], group: str, base: _Base) -> None:
         for index, (task, key) in queue:

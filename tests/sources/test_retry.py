@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from orchestrator import Agent, Passage, Section, Workspace
-from orchestrator.testing import offline
+from orchestrator.testing import Call, offline
 from tests.sources.support import write
 
 pytestmark = pytest.mark.anyio
@@ -93,6 +93,34 @@ async def test_a_fan_out_loads_a_recovered_source_once_for_all_its_forks():
 
     assert [wiki.text in request.system for request in orch.provider.requests] == [False, True, True, True]
     assert len(wiki.prompts) == 2
+
+
+async def test_the_forks_of_a_fan_out_do_not_each_try_a_source_that_is_still_down():
+    wiki = Wiki(is_down=True)
+    async with offline("Fine.") as orch:
+        session = await orch.start(Agent(MODEL, sources=[wiki]))
+        await session.run("One.")
+        await session.fan_out(["A.", "B.", "C."])
+
+    assert len(wiki.prompts) == 2
+
+
+async def test_a_long_tool_loop_gets_the_source_after_compaction():
+    wiki = Wiki(is_down=True)
+
+    def look() -> str:
+        wiki.is_down = False
+        return "word " * 1_000
+
+    def model(request):
+        if not request.tools:
+            return "A summary."
+        return "Found." if wiki.text in request.system else Call("look")
+
+    async with offline(model, window_tokens=8_000) as orch:
+        result = await (await orch.start(Agent(MODEL, sources=[wiki], tools=[look], max_turns=20))).run("Go.")
+
+    assert (result.text, len(wiki.prompts)) == ("Found.", 2)
 
 
 async def test_a_shortage_of_descriptors_is_a_failure_and_not_an_empty_repository(repo, monkeypatch):
