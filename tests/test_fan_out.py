@@ -1,9 +1,13 @@
 """Fan-outs that are repeated, and what their children share."""
 
+import threading
 from dataclasses import dataclass
+from functools import partial
 
+import anyio
 import pytest
 
+from actors.budget.clerk import Clerk
 from actors.context.compaction import NOTICE, SUMMARISER
 from orchestrator import Agent, Compacted, Finished, Passage, Section, UsageError, delegate
 from orchestrator.testing import Call, Say, offline
@@ -133,3 +137,19 @@ async def test_an_async_listener_is_refused_since_nothing_would_await_it():
         for work in (session.run("Hi", on_event=listen), session.fan_out(["Hi"], on_event=listen)):
             with pytest.raises(UsageError, match="stream"):
                 await work
+
+
+async def test_a_cancelled_fan_out_stops_many_children_at_a_time_and_sends_no_more(monkeypatch):
+    gate, commits = threading.Event(), []
+    work = Clerk.work
+    monkeypatch.setattr(Clerk, "work", lambda *arguments: commits.append(work(*arguments)))
+    async with offline(Say("Slow.", gate=gate)) as orch:
+        session = await orch.start(Agent(MODEL), max_usd=5)
+        async with anyio.create_task_group() as tasks:
+            fan_out = tasks.start_soon(partial(session.fan_out, ["Go"] * 1_000, concurrency=1))
+            await orch.provider.await_requests(1)
+            await session.cancel()
+        gate.set()
+        assert [result.outcome for result in fan_out.return_value] == ["cancelled"] * 1_000
+    assert len(orch.provider.requests) == 1
+    assert len(commits) < 500  # One at a time, each would take two or more.

@@ -10,6 +10,7 @@ from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 import anyio
+from anyio.abc import TaskGroup
 
 from actors.budget.asks import Open
 from actors.context.assembly import Preamble
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 # Providers cache no shorter prefix, so below this nothing is gained by letting one child go first.
 WARM_ABOVE_TOKENS = 1_024
 _SUMMARY_KEY = "summary"
+_WORKERS_ONCE_CANCELLED = 500
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +49,9 @@ class Task:
     prompt: Prompt
     forked: bool
     max_microusd: int | None
+
+
+_Queue = Iterator[tuple[int, tuple[Task, str | None]]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +86,7 @@ class FanOut:
         self._on_event = on_event
         self._activity = Activity(seat.lineage)
         self._warm = anyio.Event()
+        self._worker_count = 0
         self._results: dict[int, Result[Any]] = {}
 
     async def run(
@@ -110,13 +116,13 @@ class FanOut:
             if not self._agent.settings.cache or shared_tokens < WARM_ABOVE_TOKENS:
                 self._warm.set()
             keys = repeat(None) if key is None else _keys(tasks)
-            work = partial(self._work, enumerate(zip(tasks, keys, strict=False)), group, base)
+            queue = enumerate(zip(tasks, keys, strict=False))
             with ungrouped():
                 async with anyio.create_task_group() as workers:
-                    workers.start_soon(work)
+                    self._add_worker(workers, queue, group, base)
                     await self._warm.wait()
                     for _ in range(min(len(tasks), concurrency or len(tasks), engine.runs.room) - 1):
-                        workers.start_soon(work)
+                        self._add_worker(workers, queue, group, base)
         return [self._results[index] for index in range(len(tasks))]
 
     def _target(self) -> Target:
@@ -146,7 +152,11 @@ class FanOut:
         compacted = next((event for event in heard if isinstance(event, Compacted)), None)
         return _Base(run.id, run.journal, base.gathered, compacted)
 
-    async def _work(self, queue: Iterator[tuple[int, tuple[Task, str | None]]], group: str, base: _Base) -> None:
+    def _add_worker(self, workers: TaskGroup, queue: _Queue, group: str, base: _Base) -> None:
+        self._worker_count += 1
+        workers.start_soon(self._work, workers, queue, group, base)
+
+    async def _work(self, workers: TaskGroup, queue: _Queue, group: str, base: _Base) -> None:
         for index, (task, key) in queue:
             run = await self._child_run(group, base if task.forked else None, task.max_microusd, key, self._on_event)
             run.on_answering = None if self._warm.is_set() else self._warm.set
@@ -155,6 +165,9 @@ class FanOut:
             body = partial(self._body, prompt=task.prompt, gathered=base.gathered if task.forked else None)
             self._results[index] = await run.perform(body)
             self._warm.set()
+            # Those left send nothing, but each needs a session to resume, and many share a commit.
+            if self._activity.cancelled_because and self._worker_count < _WORKERS_ONCE_CANCELLED:
+                self._add_worker(workers, queue, group, base)
 
     async def _child_run(
         self, group: str, base: _Base | None, max_microusd: int | None, key: str | None, on_event: OnEvent | None
