@@ -149,10 +149,11 @@ class Loop:
         try:
             run.output = self._output.parse(run.text) if self._output else None
         except InvalidOutput as error:
-            run.add(Prompt(str(error), automatic=True))
+            run.add(Prompt(f"{error}\nReply again with only the corrected JSON.", automatic=True))
             self._output_retries += 1
             if self._output_retries > MAX_OUTPUT_RETRIES:
-                raise Stopped("failed", "invalid_output", f"The answer never matched its type. {error}") from None
+                message = f"{error}\nThe model couldn't correct it. Simplify the type, or change the model."
+                raise Stopped("failed", "invalid_output", message) from None
             return False
         return True
 

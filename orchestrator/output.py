@@ -15,7 +15,6 @@ from orchestrator.tools.json_file import read_json
 
 T = TypeVar("T")
 
-_AGAIN = "Reply again with only the corrected JSON."
 _MAX_CANDIDATES = 100
 _FENCE = re.compile(r"[ \t]*(?:`{3,}|~{3,})[ \t]*+(\w*+)[ \t\r]*")
 _OPENING = re.compile(r"""\{\s*(?:["'}]|\w+\s*:|/[/*])|\[\s*(?:["'{\[\]\d-]|true|false|null|/[/*])""")
@@ -23,7 +22,7 @@ _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 
 
 class InvalidOutput(OrchestratorError):
-    """An answer doesn't fit the output type. The message is written for the model."""
+    """An answer doesn't fit the output type. The message is read by the model, and at last by the user."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -43,7 +42,7 @@ class OutputType(Generic[T]):
         # The longest is the answer, so a "[1]" in the prose never stands in for one that is wrong.
         answer, *others = sorted(dict.fromkeys(_candidates(text.lstrip("\ufeff").strip())), key=len, reverse=True)
         if len(others) > _MAX_CANDIDATES:
-            raise InvalidOutput(f"Your answer holds more than one JSON value. {_AGAIN}")
+            raise InvalidOutput("The answer holds more than one JSON value.")
         value = self._read(answer)
         for other in others:
             try:
@@ -51,12 +50,12 @@ class OutputType(Generic[T]):
             except InvalidOutput:
                 continue
             if orjson.loads(other) != orjson.loads(answer):
-                raise InvalidOutput(f"Your answer holds more than one JSON value that fits the schema. {_AGAIN}")
+                raise InvalidOutput("The answer holds more than one JSON value that fits the schema.")
         return value
 
     def _read(self, text: str) -> T:
         if problem := _syntax_problem(text):
-            raise InvalidOutput(f"Your answer is not valid JSON: {problem}. {_AGAIN}")
+            raise InvalidOutput(f"The answer is not valid JSON: {problem}.")
         return self._validate(text)
 
 
@@ -192,7 +191,7 @@ def _check_references(schema: dict[str, Any], dialect: str) -> None:
 
 
 def _misfit(problems: str) -> InvalidOutput:
-    return InvalidOutput(f"Your answer doesn't fit the schema:\n{problems}\n{_AGAIN}")
+    return InvalidOutput(f"The answer doesn't fit the schema:\n{problems}")
 
 
 def _syntax_problem(text: str) -> str | None:

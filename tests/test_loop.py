@@ -179,6 +179,7 @@ async def test_output_that_never_fits_fails_after_two_retries():
         result = await (await start(orch)).run("Judge", output=Verdict)
         assert len(orch.provider.requests) == 3
     assert (result.outcome, result.reason, result.output) == ("failed", "invalid_output", None)
+    assert "not valid JSON" in result.message and "Reply again" not in result.message
 
 
 @pytest.mark.parametrize(

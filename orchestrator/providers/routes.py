@@ -25,7 +25,7 @@ def resolve_route(
     environ: Mapping[str, str] = os.environ,
 ) -> Route:
     """Needs no key. The base URL is the argument, else the provider's usual variable, else its default."""
-    provider, name = _split_model(model)
+    provider, name = split_model(model)
     preset = PRESETS[provider]
     given = [("The base URL", base_url), *((variable, environ.get(variable)) for variable in preset.url_variables)]
     source, url = next(((source, url.strip()) for source, url in given if url and url.strip()), ("", ""))
@@ -59,7 +59,7 @@ def is_first_party(route: Route) -> bool:
     return f".{host}".endswith(f".{own}")
 
 
-def _split_model(model: str) -> tuple[str, str]:
+def split_model(model: str) -> tuple[str, str]:
     provider, colon, name = (part.strip() for part in str(model).partition(":"))
     provider = provider.lower()
     if not colon or provider not in PRESETS:

@@ -12,6 +12,7 @@ from actors.messages import lowest
 from actors.money import Dollars, parse_usd
 from orchestrator.agent import Agent, Model
 from orchestrator.prompts import make_prompt
+from orchestrator.providers.routes import split_model
 from orchestrator.result import Result
 from orchestrator.running import stops
 from orchestrator.running.fan_out import FanOut, Task
@@ -40,6 +41,8 @@ def delegate(
     for name, bound in {"max_depth": max_depth, "max_width": max_width}.items():
         if type(bound) is not int or bound < 1:
             raise UsageError(f"{name} must be a whole number above 0, not {bound!r}.")
+    if model is not None:  # Otherwise a mistake would reach only the model, as a tool's error.
+        split_model(model.name if isinstance(model, Model) else model)
     each_microusd = optional_usd(max_usd_each, "max_usd_each")
 
     def sub_agent(agent: Agent[Any, Any]) -> Agent[Any, Any]:

@@ -43,6 +43,7 @@ def test_a_workspace_setting_of_the_wrong_type_is_refused(setting, tmp_path):
         (lambda: Workspace(".", allow=True), "Choose among write"),
         (lambda: WorkspaceLimits(source_bytes=4096), "a ceiling by source"),
         (lambda: delegate(max_depth=None), "max_depth"),
+        (lambda: delegate(model="haiku"), "names no provider"),
         (lambda: tool(idempotent="no"), "True or False"),
     ],
 )
