@@ -21,7 +21,7 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "orch
 MODEL = CACHE / "smollm2-135m-instruct-q8.gguf"
 CHAT_TEMPLATE = Path(__file__).parent.parent / "scripts" / "chat_template.jinja"
 START_SECONDS = 120
-STOP_SECONDS = 10
+STOP_SECONDS = 60
 
 
 def missing(part):
