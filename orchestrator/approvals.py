@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Literal
 
 from actors.errors import UsageError
 from orchestrator.errors import NotFound
+from orchestrator.record.moments import moment
 from orchestrator.record.sql import Sql
 
 Decision = Literal["approved", "denied", "withdrawn"]
@@ -19,14 +21,15 @@ class Approval:
     session_id: str
     tool: str
     arguments: str
-    asked_at_ms: int
+    asked_at: datetime
 
 
-def ask(sql: Sql, approval: Approval) -> None:
+def ask(sql: Sql, approval: Approval, at_ms: int) -> None:
+    """`at_ms` keeps the order of those asked in one second."""
     sql.defer(
         "INSERT INTO approvals (id, session, tool, arguments, asked_at_ms) "
         "SELECT ?, id, ?, ?, ? FROM sessions WHERE id = ? AND erased = 0 ON CONFLICT DO NOTHING",
-        (approval.id, approval.tool, approval.arguments.encode(), approval.asked_at_ms, approval.session_id),
+        (approval.id, approval.tool, approval.arguments.encode(), at_ms, approval.session_id),
     )
 
 
@@ -72,4 +75,6 @@ def close(sql: Sql, approval_id: str, decision: Decision, note: str = "") -> Non
 def _approval(row: Sequence[object]) -> Approval:
     approval_id, session_id, tool, arguments, asked_at_ms = row[:5]
     assert isinstance(arguments, bytes) and isinstance(asked_at_ms, int)
-    return Approval(str(approval_id), str(session_id), str(tool), arguments.decode(errors="replace"), asked_at_ms)
+    return Approval(
+        str(approval_id), str(session_id), str(tool), arguments.decode(errors="replace"), moment(asked_at_ms)
+    )

@@ -10,7 +10,7 @@ from actors.messages import clean_text
 
 def to_json(value: object) -> bytes:
     try:
-        return orjson.dumps(value, default=_convert)
+        return orjson.dumps(value, default=_convert, option=orjson.OPT_UTC_Z)
     except TypeError:
         return orjson.dumps(_writable(value))
 

@@ -3,7 +3,6 @@
 import argparse
 import json
 import re
-from datetime import UTC, datetime
 from functools import partial
 
 from actors.errors import UsageError
@@ -85,7 +84,7 @@ def _list(arguments: argparse.Namespace) -> int:
 
 
 def _entry(approval: Approval) -> str:
-    asked = datetime.fromtimestamp(approval.asked_at_ms / 1000, UTC)
+    asked = approval.asked_at
     return f"{approval.id}  session {approval.session_id}  {asked:%Y-%m-%d %H:%M} UTC\n{describe_call(approval)}"
 
 

@@ -1,13 +1,14 @@
 """`orchestrator memory`: list and delete the notes that agents have saved."""
 
 import argparse
-from datetime import UTC, datetime
 from pathlib import Path
 
 from actors.errors import UsageError
 from actors.messages import clean_text
 from orchestrator.cli.output import add_output_format, say, say_json
+from orchestrator.record.moments import moment
 from orchestrator.sources.memory import note_file
+from orchestrator.sources.notes import Note
 
 
 def configure_memory(parser: argparse.ArgumentParser) -> None:
@@ -30,15 +31,25 @@ def _list(arguments: argparse.Namespace) -> int:
         raise UsageError(f"There is no memory file at {file.path}. Check --path.")
     notes = file.notes(arguments.scope)
     if arguments.output_format == "json":
-        say_json({"notes": notes})
+        say_json({"notes": [_as_json(note) for note in notes]})
         return 0
     for note in notes:
-        saved = datetime.fromtimestamp(note.saved_at_ms / 1000, UTC)
+        saved = moment(note.saved_at_ms)
         say(f"{note.id}  {saved:%Y-%m-%d %H:%M} UTC  {note.tier}  {note.scope}")
         say("\n".join(f"    {line}" for line in note.text.splitlines()))
     if not notes:
         say("No notes.")
     return 0
+
+
+def _as_json(note: Note) -> dict[str, object]:
+    return {
+        "id": note.id,
+        "scope": note.scope,
+        "text": note.text,
+        "tier": note.tier,
+        "saved_at": moment(note.saved_at_ms),
+    }
 
 
 def _delete(arguments: argparse.Namespace) -> int:

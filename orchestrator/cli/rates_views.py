@@ -4,6 +4,7 @@ from typing import Any
 
 from actors.money import format_usd, to_usd
 from orchestrator.pricing.card import RATE_CLASSES, Card, format_moment
+from orchestrator.record.moments import moment
 
 
 def card_json(card: Card, state: str) -> dict[str, Any]:
@@ -14,8 +15,8 @@ def card_json(card: Card, state: str) -> dict[str, Any]:
         "digest": card.digest,
         "version": card.version,
         "state": state,
-        "valid_from_ms": card.valid_from_ms,
-        "valid_until_ms": card.valid_until_ms,
+        "valid_from": moment(card.valid_from_ms),
+        "valid_until": moment(card.valid_until_ms),
         "rates": [
             {"above_input_tokens": rates.above_input_tokens}
             | {name: None if (rate := getattr(rates, name)) is None else to_usd(rate) for name in RATE_CLASSES}

@@ -18,6 +18,7 @@ from orchestrator.approvals import Approval
 from orchestrator.events import ToolCalled, ToolReturned
 from orchestrator.machine import now_ms
 from orchestrator.pricing.keys import Keyring
+from orchestrator.record.moments import moment
 from orchestrator.redaction import Secrets, environment_secrets, without_own_keys
 from orchestrator.result import Stopped
 from orchestrator.running import stops
@@ -163,8 +164,9 @@ class Calls:
             raise ToolError(f"There is no tool named {call.name}. The tools are: {', '.join(run.kit.tools) or 'none'}.")
         arguments = tool.parse(call.arguments)
         if not isinstance(state, Deferred | Approved) and tool.needs_approval(context, arguments):
-            approval = Approval(f"a_{secrets.token_hex(8)}", run.id, call.name, call.arguments, now_ms())
-            run.write(partial(approvals.ask, approval=approval))
+            at_ms = now_ms()
+            approval = Approval(f"a_{secrets.token_hex(8)}", run.id, call.name, call.arguments, moment(at_ms))
+            run.write(partial(approvals.ask, approval=approval, at_ms=at_ms))
             run.add(Deferred(call.id, approval.id))
             raise ApprovalsPending([approval])
         if tool.alone and self._change_waits:

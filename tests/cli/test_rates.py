@@ -110,7 +110,7 @@ def test_flags_set_every_term(rates):
 @pytest.mark.parametrize("date", ["2099-02-01", "2099/2/1", "1 Feb 2099", "February 1, 2099", "2099-02-01T01:00+01:00"])
 def test_date_is_read_in_any_unambiguous_spelling(rates, date):
     (card,) = cards(rates, f"sign {LOCAL} --valid-until '{date}' --yes")
-    assert card["valid_until_ms"] == datetime(2099, 2, 1, tzinfo=UTC).timestamp() * 1000
+    assert card["valid_until"] == "2099-02-01T00:00:00Z"
 
 
 def test_command_in_a_refusal_fixes_it(rates):
