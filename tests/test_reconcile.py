@@ -141,6 +141,16 @@ async def test_without_the_signing_key_one_can_list_but_not_reconcile(tmp_path):
 
 
 @in_each_loop
+async def test_reconciling_writes_nothing_to_the_home_folder(tmp_path):
+    async with offline([Cut("Half")], home=tmp_path) as orch:
+        session = await orch.start(AGENT, max_usd=1)
+        await session.run("Hi.")
+        (tmp_path / "rates.lock").unlink()
+        (tmp_path / "rates.lock").mkdir()  # Not even root can open this for writing.
+        assert [lost.state for lost in await orch.reconcile(session.id, write_off=True)] == ["written_off"]
+
+
+@in_each_loop
 async def test_a_write_off_card_retries_through_losses_and_counts_each_at_its_bound():
     async with offline([Cut("Half"), Reject(500), "Whole."], write_off_lost=True) as orch:
         session = await orch.start(AGENT, max_usd=1)

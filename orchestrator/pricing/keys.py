@@ -8,7 +8,7 @@ import os
 import re
 import secrets
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -214,7 +214,8 @@ def sign_reconciliation(
     """Refuses to sign with a key that `load_trust` would not accept."""
     trusted = read_public_keys(home, environ)
     if not trusted or os.path.exists(home / SIGNING_FILE):
-        with changing(home):
+        # With its public key in place nothing is written, so the folder may be read-only.
+        with nullcontext() if os.path.exists(home / PUBLIC_FILE) else changing(home):
             key = open_signing_key(home)
         if not trusted or key.public_key in trusted:
             return replace(reconciliation, signature=key.sign(reconciliation.statement()))
