@@ -5,13 +5,14 @@ A test whose part is missing is skipped with the reason, or fails when CI=true.
 
 import os
 import pwd
+import secrets
 import shutil
 import signal
 import socket
 import subprocess
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx2
@@ -42,8 +43,10 @@ def chromium_path():
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """From below the system's own range, or another test's connection could take it before the server starts."""
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", 10_000 + secrets.randbelow(20_000))) as listener:
+            return listener.getsockname()[1]
 
 
 class Server:
