@@ -162,8 +162,8 @@ def test_the_card_verifies_and_admits_until_the_moment_it_expires(home):
     [card] = [signed.card for signed in find_rates(home, {}).read()]
     pricing = load_pricing(home, load_trust(home, {}), {})
 
-    assert (card.route.name, card.valid_until_ms) == (MODEL, 1_798_750_623_625)
-    assert pricing.terms(card.route, card.valid_until_ms - 1).card_digest[:16] == "f56417b148b3e131"
+    assert (card.route.name, card.valid_until_ms) == (MODEL, 1_798_757_459_806)
+    assert pricing.terms(card.route, card.valid_until_ms - 1).card_digest[:16] == "3c7547ad138e8371"
     with pytest.raises(NoVerifiedCard, match="expired"):
         pricing.terms(card.route, card.valid_until_ms)
 

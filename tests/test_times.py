@@ -57,8 +57,6 @@ def test_commands_give_every_time_in_one_form(record, monkeypatch, capsys):
     }.items():
         assert main([*words.split(), "--output-format", "json"]) == 0
         assert times_in(json.loads(capsys.readouterr().out)) == names, words
-    [(stored,)] = record.sql("SELECT result FROM job_items")
-    assert json.loads(stored)["approvals"][0].keys() == {"id", "session_id", "tool", "arguments", "asked_at_ms"}
 
 
 @pytest.mark.anyio

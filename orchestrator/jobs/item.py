@@ -6,6 +6,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import orjson
+
+from actors.codec import Decoder
 from orchestrator.agent import Agent
 from orchestrator.events import Event, Replied, Retrying
 from orchestrator.jobs import agents
@@ -13,7 +16,6 @@ from orchestrator.jobs.intake import session_key
 from orchestrator.jobs.queue import MAX_CRASHES, Claim, Ending
 from orchestrator.jobs.spec import Spec
 from orchestrator.jobs.standing import room_microusd
-from orchestrator.jobs.stored_result import encode_result
 from orchestrator.record import sessions
 from orchestrator.record.sessions import SessionRow
 from orchestrator.record.sql import Sql
@@ -27,6 +29,8 @@ MAX_SETBACKS = 3
 MAX_REFUSALS_IN_A_ROW = 20
 # These say nothing about the item: every other one would fail in the same way.
 _FAULTS_OF_THE_WORKER = ("authentication", "no_credit", "connection_failed")
+
+decode_result: Decoder[Result[Any]] = Decoder(Result[Any], "an item's result")
 
 
 class Trouble(Exception):
@@ -93,7 +97,7 @@ async def run_item(
             result, message=f"{waiting.tool} needs approval. Run: orchestrator approvals approve {waiting.id}"
         )
     try:
-        return Ending(result.outcome, encode_result(result), tuple(approval.id for approval in result.approvals))
+        return Ending(result.outcome, _stored(result), tuple(approval.id for approval in result.approvals))
     except TypeError as error:
         return await _failed(session, "invalid_output", f"The output can't be stored as JSON: {error}.")
 
@@ -115,7 +119,7 @@ async def _open(engine: Engine, work: Assignment, claim: Claim, begun: Seat | No
 async def _under_unknown_cost(session: Session[Any, Any], result: Result[Any]) -> Ending:
     closed = [ceiling.id for ceiling in await session.ceilings() if ceiling.closed]
     if closed == [session.id]:
-        return Ending("cost_unknown", encode_result(result))
+        return Ending("cost_unknown", _stored(result))
     if closed or result.reason == "billing_evidence_missing":
         return Ending()
     raise Trouble(result.message)
@@ -123,6 +127,10 @@ async def _under_unknown_cost(session: Session[Any, Any], result: Result[Any]) -
 
 async def _failed(session: Session[Any, Any], reason: str, message: str) -> Ending:
     stopped = Stopped("failed", reason, message)
-    return Ending(
-        "failed", encode_result(make_result(session.id, "", None, stopped, await session._statement(), "operator"))
-    )
+    return Ending("failed", _stored(make_result(session.id, "", None, stopped, await session._statement(), "operator")))
+
+
+def _stored(result: Result[Any]) -> bytes:
+    from pydantic_core import to_jsonable_python
+
+    return orjson.dumps(result, default=to_jsonable_python)

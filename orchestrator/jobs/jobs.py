@@ -15,13 +15,13 @@ from actors.money import Dollars
 from orchestrator.agent import Agent, check_count
 from orchestrator.allowance import Allowance
 from orchestrator.jobs import intake, rows, submitting
+from orchestrator.jobs.item import decode_result
 from orchestrator.jobs.job import Item, Job, Submission
 from orchestrator.jobs.rows import JobRow
 from orchestrator.jobs.runner import POLL_SECONDS, DepsFor, Runner
 from orchestrator.jobs.spec import Spec, read_spec
 from orchestrator.jobs.spool import Items, Spool
 from orchestrator.jobs.standing import describe, with_current_costs
-from orchestrator.jobs.stored_result import decode_result
 from orchestrator.jobs.worker import Worker
 from orchestrator.prompts import ImageArg, check_prompt, load_images
 from orchestrator.recipe import Recipe, recipe_of
