@@ -216,6 +216,18 @@ def test_a_running_total_that_more_output_follows_is_not_final():
     assert ending.failure.kind == "usage_missing"
 
 
+def test_a_running_total_is_not_final_if_the_stream_is_cut_at_its_last_choice():
+    def running(chunk, tokens):
+        return {**chunk, "usage": chat_usage(completion_tokens=tokens)["usage"]}
+
+    cut = Failure("stream_cut", "")
+    choices = sse(running(chat_chunk(content="Hi"), 1), running(chat_chunk("stop"), 40))
+    assert isinstance(decode("openai-chat", choices, interruption=cut)[0], Lost)
+    assert decode("openai-chat", choices, DONE)[0].usage.output_tokens == 40
+    closing = sse(chat_usage(completion_tokens=90))
+    assert decode("openai-chat", choices, closing, interruption=cut)[0].usage.output_tokens == 90
+
+
 def test_gemini_counts_are_final_only_once_the_body_ends():
     ending, _ = decode("gemini", *stream("gemini", "Hi"), interruption=Failure("stream_cut", ""))
     assert (type(ending), ending.reply.text) == (Lost, "Hi")

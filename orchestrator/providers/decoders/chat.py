@@ -50,7 +50,7 @@ class ChatDecoder(Decoder):
         self._refused = False
         self._tier: object = None
         self._counts: Json | None = None
-        self._counts_are_final = False
+        self._counts_are_final = self._has_running_totals = self._counts_may_lag = False
 
     def _event(self, event: Json) -> None:
         self._model = event.get("model") or self._model
@@ -70,7 +70,11 @@ class ChatDecoder(Decoder):
             self._fail(event["error"])
         if counts := event.get("usage") or ("x_groq" in event and (event["x_groq"] or {}).get("usage")):
             self._counts = counts
-            self._counts_are_final = bool(self._stop or self._failure)
+            has_stopped = bool(self._stop or self._failure)
+            self._has_running_totals |= not has_stopped
+            # A total that runs with the choices may lag, until counts come alone or the stream ends.
+            self._counts_may_lag = self._has_running_totals and bool(choices)
+            self._counts_are_final = has_stopped
 
     def _whole(self, document: Any) -> None:
         for choice in document.get("choices") or ():
@@ -180,6 +184,8 @@ class ChatDecoder(Decoder):
 
     def _final_usage(self, interrupted: bool) -> Usage | None:
         counts = self._counts or {}
+        if self._counts_may_lag and interrupted and not self._ended:
+            return None
         if not (self._counts_are_final and has_counts(counts, "prompt_tokens", "completion_tokens")):
             return None
         inputs, outputs = counts.get("prompt_tokens_details"), counts.get("completion_tokens_details")
