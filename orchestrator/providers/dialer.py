@@ -22,8 +22,10 @@ class Dialer:
         self._lookup_ended: anyio.Event | None = None
 
     async def connect(self) -> socket.socket:
-        if self._lookup_ended:
-            await self._lookup_ended.wait()
+        # If the first fails, one more is shared. After that each goes alone, or failures would come one at a time.
+        for _ in range(2):
+            if self._lookup_ended:
+                await self._lookup_ended.wait()
         if monotonic() < self._address_until:
             with suppress(OSError):  # The server may have moved.
                 return await _dial(self._family, self._address)

@@ -57,13 +57,17 @@ async def test_a_server_that_has_moved_is_found_in_the_same_attempt(name):
     assert name.lookups == 2
 
 
-async def test_a_cancelled_lookup_strands_no_one(name):
+async def test_a_cancelled_lookup_is_taken_over_by_one_of_those_who_waited(name):
+    async def cancel(scope):
+        scope.cancel()
+
     async with anyio.create_task_group() as tasks:
         with anyio.CancelScope() as first:
-            tasks.start_soon(reach, name)
-            first.cancel()
+            for _ in range(20):
+                tasks.start_soon(reach, name)
+            tasks.start_soon(cancel, first)
             await name.dialer.connect()
-    assert first.cancelled_caught
+    assert name.lookups <= 2
 
 
 async def test_a_port_that_refuses_is_an_error_for_everyone(name):
