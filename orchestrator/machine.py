@@ -1,7 +1,10 @@
-"""What the product reads off the machine: its clock, and its limit on open files."""
+"""What the product reads off the machine: its clock, its limit on open files, and its shortages."""
 
+import errno
 import resource
 import time
+
+_PASSING = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ESTALE, errno.ETIMEDOUT})
 
 
 def now_ms() -> int:
@@ -11,3 +14,13 @@ def now_ms() -> int:
 def descriptor_limit() -> int:
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return 2**20 if limit == resource.RLIM_INFINITY else limit
+
+
+def descriptors_for_requests() -> int:
+    """Most of them, leaving the rest to tools and the application."""
+    return max(1, descriptor_limit() * 3 // 4 - 16)
+
+
+def is_passing(error: OSError) -> bool:
+    """The machine is short of descriptors or memory, or cut off from a disk."""
+    return error.errno in _PASSING

@@ -32,7 +32,7 @@ from orchestrator.record.location import find_record
 from orchestrator.record.sessions import SessionRow
 from orchestrator.record.sql import Database
 from orchestrator.result import Output
-from orchestrator.running.adapters import Adapters, ProviderPool, default_max_in_flight, make_tracer
+from orchestrator.running.adapters import Adapters, ProviderPool, make_tracer
 from orchestrator.running.engine import Engine
 from orchestrator.running.journal import Journal
 from orchestrator.running.opening import Place, check_agent, check_key, open_session, optional_usd, record_agent
@@ -79,7 +79,7 @@ class Orchestrator:
         self._home = find_home(home)
         self._given = (record, pricing, trust, providers)
         self._drain_seconds = drain_seconds
-        self._max_in_flight = max_in_flight or default_max_in_flight()
+        self._max_in_flight = max_in_flight
         self._max_runs = max_runs
         self._tracer = None if tracer_provider is None else make_tracer(tracer_provider)
         self._running: Engine | None = None

@@ -156,6 +156,12 @@ class Run:
         def keep(change: Change, reply: Reply) -> None:
             change.replies.append(bill.id)
 
+        is_replaced = self._world.random.random() < 0.005
+
+        def card_stands() -> bool:
+            self._world.faults["card replaced"] += is_replaced
+            return not is_replaced
+
         admit = Admit(
             request_id=bill.id,
             tree=self._tree.id,
@@ -172,6 +178,8 @@ class Run:
             watcher=self,
             keep=keep,
             answer=Answer(),
+            card_stands=card_stands,
+            expects_microusd=self._world.random.choice((None, None, None, 0, 20_000)),
         )
         process.mailbox.post(admit)
         self._world.states["asked"] += 1

@@ -1,5 +1,6 @@
 """The ceiling, judged by the invoice of a provider that does its own arithmetic."""
 
+import errno
 import threading
 import time
 from collections import Counter
@@ -179,6 +180,47 @@ async def test_revoking_a_card_changes_no_past_cost(signed, tmp_path):
             assert (await (await orch.resume(result.session_id)).run("More")).reason == "no_verified_rate_card"
 
 
+@pytest.mark.parametrize("change", ["revoked", "replaced"])
+async def test_a_request_that_waits_is_not_sent_under_a_card_that_has_gone(signed, tmp_path, monkeypatch, change):
+    monkeypatch.setattr("orchestrator.pricing.files.RECHECK_SECONDS", 0)
+    gate = threading.Event()
+    with SimulatedProvider(Say("Hi", output_tokens=100, gate=gate)) as provider:
+        async with signed(provider, input=0, output=10) as orch:
+            root = await orch.start(Agent(MODEL), max_usd="0.10")  # Room for one hold.
+            async with (await root.spawn()).stream("First") as first:
+                await provider.await_requests(1)
+                async with (await root.spawn()).stream("Waits") as second:
+                    while not isinstance(await anext(second), Waiting):
+                        pass
+                    if change == "revoked":
+                        revoke_cards(tmp_path / "home", lambda card: True)
+                    else:
+                        sign_card(tmp_path / "home", MODEL, context_window=200_000, input=0, output=11)
+                    gate.set()
+                    early, late = await first.result(), await second.result()
+    assert early.cost_usd == Decimal("0.001")
+    if change == "revoked":
+        assert (late.reason, len(provider.requests)) == ("no_verified_rate_card", 1)
+    else:
+        assert late.cost_usd == Decimal("0.0011")
+
+
+async def test_a_rates_file_that_cant_be_opened_just_now_is_read_later(signed, tmp_path, monkeypatch):
+    def no_descriptors(*_):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr("orchestrator.pricing.files.RECHECK_SECONDS", 0)
+    with SimulatedProvider(Say("Hi", output_tokens=100)) as provider:
+        async with signed(provider, input=0, output=10) as orch:
+            root = await orch.start(Agent(MODEL), max_usd=1)
+            sign_card(tmp_path / "home", MODEL, context_window=200_000, input=0, output=20)
+            with monkeypatch.context() as shortage:
+                shortage.setattr("orchestrator.pricing.files.open", no_descriptors, raising=False)
+                during = await (await root.spawn()).run("Hi")
+            after = await (await root.spawn()).run("Hi")
+    assert (during.cost_usd, after.cost_usd) == (Decimal("0.001"), Decimal("0.002"))
+
+
 async def test_a_ceiling_of_zero_sends_nothing_even_for_free():
     async with offline("Hi", prices=Prices(input=0, output=0)) as orch:
         result = await (await orch.start(Agent(MODEL), max_usd=0)).run("Hi")
@@ -301,6 +343,18 @@ async def test_money_finishes_work_instead_of_starting_it(stall_seconds, monkeyp
         results = await root.fan_out(prompts(1_000))
         assert orch.provider.invoice_usd <= 50
     assert outcomes(results)["completed", None] >= 450  # $50 pays for 476 at the very most.
+
+
+@pytest.mark.parametrize(("turns", "max_usd", "finished"), [(5, 5, 20), (20, 20, 20), (5, "10.60", 100)])
+async def test_a_fan_out_finishes_runs_that_cost_many_times_their_hold(turns, max_usd, finished):
+    def script(request):
+        return Say(calls=[Call("step")] if request.turn < turns - 1 else (), text="ok", output_tokens=1_400)
+
+    async with offline(script, prices=Prices(input=0, output=15)) as orch:
+        root = await orch.start(Agent(MODEL, tools=[step], max_output_tokens=1_500), max_usd=max_usd)
+        results = await root.fan_out(prompts(100))
+    # A turn costs $0.021. All 100 fit at first, and what is left after that turn can finish 34, 44 and 100 at most.
+    assert outcomes(results)["completed", None] >= finished
 
 
 async def test_tools_that_wait_for_runs_not_yet_started_do_not_hold_the_ceiling():

@@ -49,6 +49,8 @@ class Admit:
 
     `owner` is the lock under which the run began; once that is lost, the run sends nothing more.
     `keep` stores a whole reply in the transaction that books it. `patience_ms` is how long a resting route may take.
+    `card_stands` says whether `terms` still apply. `expects_microusd` is a fan-out's child's guess at the rest of its
+    run, for which it keeps room from other such children.
     """
 
     request_id: str
@@ -66,6 +68,8 @@ class Admit:
     watcher: Watcher
     keep: Callable[[Any, Reply], None]
     answer: Answer[Ended | NotAdmitted]
+    card_stands: Callable[[], bool] = lambda: True
+    expects_microusd: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -199,8 +199,8 @@ class _Desk:
         path = book.ledger.path(admit.account)
         ceilings = tuple(each.id for each in path if each.max_microusd is not None)
         self._cycle.admitted.append((admit, fits, tuple(each.id for each in path), ceilings))
-        for above in path[1:]:  # A run that waits for its sub-agents leaves them its room.
-            self._line.places.give_up(admit.tree, above.id)
+        if (later_microusd := (admit.expects_microusd or 0) - (fits.bound_microusd or 0)) > 0:
+            self._line.places.later_requests.make(admit.account, ceilings, later_microusd)
         book.write(
             Held(
                 self._at_ms,

@@ -15,14 +15,15 @@ LONGEST_RETRY_AFTER_MS = 24 * 3_600_000
 
 @dataclass(slots=True)
 class Slots:
-    """Shared by the models of one provider's endpoint."""
-
     free: int
 
 
 @dataclass(slots=True, eq=False)
 class Lane:
+    """`slots` are shared by the models of one provider's endpoint, and `all_slots` by every provider."""
+
     slots: Slots
+    all_slots: Slots
     in_flight: int = 0
     rests_until_ms: int = 0
     rest_reason: Literal["rate_limited", "repeated_losses"] = "rate_limited"
@@ -34,17 +35,20 @@ class Lane:
     def room(self, now_ms: int) -> int:
         if now_ms < self.rests_until_ms:
             return 0
+        free = min(self.slots.free, self.all_slots.free)
         if self.losses_in_a_row >= LOSSES_BEFORE_REST:
-            return min(self.slots.free, 0 if self.in_flight else 1)
-        return self.slots.free
+            return min(free, 0 if self.in_flight else 1)
+        return free
 
     def take(self) -> None:
         self.in_flight += 1
         self.slots.free -= 1
+        self.all_slots.free -= 1
 
     def give_back(self) -> None:
         self.in_flight -= 1
         self.slots.free += 1
+        self.all_slots.free += 1
 
     def learn(self, ending: Ending, written_off: bool, now_ms: int) -> None:
         """Written-off losses close nothing, so after several, one request at a time tries the route."""
@@ -66,7 +70,8 @@ class Lane:
 
 
 class Lanes:
-    def __init__(self, max_in_flight: int) -> None:
+    def __init__(self, max_in_flight: int, max_in_all: int) -> None:
+        self._all_slots = Slots(max_in_all)
         self._max_in_flight = max_in_flight
         self._slots: dict[tuple[str, str], Slots] = {}
         self._lanes: dict[Route, Lane] = {}
@@ -75,5 +80,5 @@ class Lanes:
         lane = self._lanes.get(route)
         if lane is None:
             slots = self._slots.setdefault((route.provider, route.endpoint), Slots(self._max_in_flight))
-            lane = self._lanes[route] = Lane(slots)
+            lane = self._lanes[route] = Lane(slots, self._all_slots)
         return lane

@@ -7,6 +7,7 @@ queue is judged, so a release costs the same however many wait.
 import heapq
 import itertools
 import math
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -47,9 +48,9 @@ def _head(queue: _Queue) -> _Waiter | None:
 
 
 class Line:
-    def __init__(self, max_in_flight: int) -> None:
+    def __init__(self, max_in_flight: int, max_in_all: int = sys.maxsize) -> None:
         self.places = Places()
-        self.lanes = Lanes(max_in_flight)
+        self.lanes = Lanes(max_in_flight, max_in_all)
         self._trees: dict[str, _TreeLine] = {}
         self._lane_queues: dict[Lane, _Queue] = {}
         self._unjudged: list[_Waiter] = []
@@ -161,7 +162,7 @@ class Line:
             yield ask, verdict
 
     def _judge(self, waiter: _Waiter, line: _TreeLine, ledger: Ledger, now_ms: int) -> Verdict:
-        ask = waiter.ask
+        ask, places = waiter.ask, self.places
         if ask.terms and ask.terms.valid_until_ms <= now_ms:
             return CardExpired()
 
@@ -169,14 +170,15 @@ class Line:
             head = _head(line.queues.get(ceiling, []))
             return head is not None and head < waiter
 
+        def kept_microusd(ceiling: str) -> int:
+            later = 0 if ask.expects_microusd is None else places.later_requests.under(ceiling)
+            return later + places.next_requests.under(ceiling) if later or ask.starts_run or waiter.announced else 0
+
+        for above in () if waiter.announced else ledger.path(ask.account)[1:]:
+            places.give_up(ask.tree, above.id)  # A run that waits for its sub-agents leaves them its room.
+        ceilings = ledger.ceilings(ask.account)
         return judge(
-            ledger.ceilings(ask.account),
-            ask.terms,
-            ask.input_bound_tokens,
-            ask.max_output_tokens,
-            now_ms,
-            has_older_waiter,
-            self.places.kept_microusd if ask.starts_run or waiter.announced else lambda ceiling: 0,
+            ceilings, ask.terms, ask.input_bound_tokens, ask.max_output_tokens, now_ms, has_older_waiter, kept_microusd
         )
 
     def _leave(self, line: _TreeLine, ceiling: str, candidates: list[tuple[_Waiter, str]]) -> None:

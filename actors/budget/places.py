@@ -1,11 +1,10 @@
-"""Room kept for runs that are between two requests.
+"""Room kept for runs under way, so that a tight ceiling is not spent on starting work that can't finish.
 
-A hold ends before a tool call. If new runs took the room each time, a tight ceiling would be spent on starting work
-that can't finish. A place is no hold: it is not recorded, and delays only a run's first request, or one that has had
-to wait.
+A hold ends before a tool call, so a run keeps a place for its next request. A fan-out's child also keeps what it
+expects to spend after that. Neither is a hold: nothing is recorded, and nothing is refused for it.
 
 A tool may take hours, or wait for the very run that its place delays. So each second the oldest place of a tree lapses,
-and twice as many each second in which no run comes back. Slow tools, or a machine that stalls, then lose few.
+and ever more of them unless slow runs are coming back. Slow tools, or a machine that stalls, then lose few.
 """
 
 from collections import Counter, OrderedDict
@@ -15,57 +14,69 @@ from itertools import islice
 PLACE_MS = 1_000
 
 
-@dataclass(frozen=True, slots=True)
-class _Place:
-    until_ms: int
-    microusd: int
-    ceilings: tuple[str, ...]
+class Claims:
+    """An amount for each account, and their sum under each ceiling."""
+
+    def __init__(self) -> None:
+        self._by_account: dict[str, tuple[tuple[str, ...], int]] = {}
+        self._sums: Counter[str] = Counter()
+
+    def under(self, ceiling: str) -> int:
+        return self._sums[ceiling]
+
+    def make(self, account: str, ceilings: tuple[str, ...], microusd: int) -> None:
+        self.drop(account)
+        self._by_account[account] = (ceilings, microusd)
+        for ceiling in ceilings:
+            self._sums[ceiling] += microusd
+
+    def drop(self, account: str) -> None:
+        ceilings, microusd = self._by_account.pop(account, ((), 0))
+        for ceiling in ceilings:
+            self._sums[ceiling] -= microusd
+            if not self._sums[ceiling]:
+                del self._sums[ceiling]
 
 
 @dataclass(slots=True)
 class _TreePlaces:
-    by_account: OrderedDict[str, _Place] = field(default_factory=OrderedDict)
-    next_lapse_ms: int = 0
+    due_ms: OrderedDict[str, int] = field(default_factory=OrderedDict)
+    last_lapse_ms: int = -PLACE_MS
     next_lapse_count: int = 1
 
 
 class Places:
     def __init__(self) -> None:
+        self.next_requests = Claims()
+        self.later_requests = Claims()
         self._trees: dict[str, _TreePlaces] = {}
-        self._kept: Counter[str] = Counter()
-
-    def kept_microusd(self, ceiling: str) -> int:
-        return self._kept[ceiling]
 
     def keep(self, tree: str, account: str, ceilings: tuple[str, ...], microusd: int, now_ms: int) -> None:
-        self.give_up(tree, account)
         if tree not in self._trees:
             self._trees[tree] = _TreePlaces()
-        self._trees[tree].by_account[account] = _Place(now_ms + PLACE_MS, microusd, ceilings)
-        for ceiling in ceilings:
-            self._kept[ceiling] += microusd
+        self._trees[tree].due_ms[account] = now_ms + PLACE_MS
+        self.next_requests.make(account, ceilings, microusd)
 
     def give_up(self, tree: str, account: str) -> None:
-        if (places := self._trees.get(tree)) and account in places.by_account:
-            places.next_lapse_count = 1
+        self.later_requests.drop(account)
+        if (places := self._trees.get(tree)) and account in places.due_ms:
+            if places.due_ms[account] <= places.last_lapse_ms:  # It was slow, and worth waiting for.
+                places.next_lapse_count = max(1, places.next_lapse_count // 2)
             self._remove(tree, account)
 
     def lapse(self, tree: str, now_ms: int) -> None:
         places = self._trees.get(tree)
-        if not places or now_ms < places.next_lapse_ms:
+        if not places or now_ms < places.last_lapse_ms + PLACE_MS:
             return
-        oldest = islice(places.by_account.items(), places.next_lapse_count)
-        if overdue := [account for account, place in oldest if place.until_ms <= now_ms]:
-            places.next_lapse_ms, places.next_lapse_count = now_ms + PLACE_MS, 2 * len(overdue)
+        oldest = islice(places.due_ms.items(), places.next_lapse_count)
+        if overdue := [account for account, due_ms in oldest if due_ms <= now_ms]:
+            places.last_lapse_ms, places.next_lapse_count = now_ms, 2 * len(overdue)
         for account in overdue:
             self._remove(tree, account)
 
     def _remove(self, tree: str, account: str) -> None:
-        by_account = self._trees[tree].by_account
-        place = by_account.pop(account)
-        if not by_account:
+        self.next_requests.drop(account)
+        self.later_requests.drop(account)
+        del self._trees[tree].due_ms[account]
+        if not self._trees[tree].due_ms:
             del self._trees[tree]
-        for ceiling in place.ceilings:
-            self._kept[ceiling] -= place.microusd
-            if not self._kept[ceiling]:
-                del self._kept[ceiling]

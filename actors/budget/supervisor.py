@@ -5,6 +5,7 @@ endings once more, and only then starts dispatch.
 """
 
 import math
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -38,6 +39,7 @@ class Supervisor:
         metering: MeteringActor,
         now_ms: Callable[[], int],
         max_in_flight: int,
+        max_in_all: int = sys.maxsize,
     ) -> None:
         self.mailbox: Mailbox[Ask] = Mailbox()
         self.unwritten: RecordError | None = None
@@ -45,7 +47,7 @@ class Supervisor:
         self._record = record
         self._metering = metering
         self._now_ms = now_ms
-        self._line = Line(max_in_flight)
+        self._line = Line(max_in_flight, max_in_all)
         self._clerk = Clerk(self._line, trust, now_ms)
         self._flights: dict[str, Flight] = {}
         self._unsent: list[Flight] = []

@@ -54,6 +54,8 @@ class Flight:
         ending: Ending | None = None
         admit = self.admit
         try:
+            if not admit.card_stands():  # It was revoked or replaced while the request waited.
+                raise _Withdrawn
             with self._scope:
                 admit.watcher.admitted(self.fits.max_output_tokens, self.fits.bound_microusd)
                 request = Request(

@@ -8,7 +8,7 @@ from actors.errors import NoVerifiedCard, UnpricedUsage, UsageError
 from actors.metering.projection import Projection, Sample, Terms, content_digest
 from actors.ports import Route, Trust
 from orchestrator.pricing.card import Card
-from orchestrator.pricing.files import Watched
+from orchestrator.pricing.files import UnreadableNow, Watched
 from orchestrator.pricing.rates_file import RatesSource, SignedCard, find_rates, governing
 from orchestrator.pricing.refusals import explain_absence, explain_refusal
 
@@ -25,6 +25,8 @@ class _Reading:
             for signed in source.read():
                 self.by_route.setdefault(signed.card.route, []).append(signed)
                 self.by_digest[signed.card.digest] = signed
+        except UnreadableNow:
+            raise
         except UsageError as error:
             self.fault = str(error)
 

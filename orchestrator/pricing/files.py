@@ -5,15 +5,20 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from actors.errors import UsageError
+from orchestrator.machine import is_passing
 
 T = TypeVar("T")
 
 RECHECK_SECONDS = 0.5
+
+
+class UnreadableNow(UsageError):
+    """The machine is short of something. That says nothing about the file, so the last reading of it stands."""
 
 
 @contextmanager
@@ -59,6 +64,8 @@ def read_text(path: Path, max_bytes: int) -> str | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
+        if is_passing(error):
+            raise UnreadableNow(f"Can't read {path} just now: {error.strerror}. Try again.") from None
         raise UsageError(f"Can't read {path}: {error.strerror}. Check the path and its permissions.") from None
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
@@ -80,7 +87,8 @@ class Watched(Generic[T]):
     def latest(self) -> T:
         state, stamp = self._state, self._stamp()
         if stamp != state[0]:
-            state = self._state = (stamp, self._load())
+            with suppress(UnreadableNow):
+                state = self._state = (stamp, self._load())
         self._due = time.monotonic() + RECHECK_SECONDS
         return state[1]
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from actors.errors import UsageError
 from actors.metering.reconciliation import Reconciliation
-from orchestrator.pricing.files import Watched, changing, read_text, replace_file
+from orchestrator.pricing.files import UnreadableNow, Watched, changing, read_text, replace_file
 
 HMAC_FILE, PUBLIC_FILE, SIGNING_FILE = "hmac.key", "public.key", "signing.key"
 HMAC_VARIABLE, PUBLIC_VARIABLE = "ORCHESTRATOR_HMAC_KEY", "ORCHESTRATOR_PUBLIC_KEY"
@@ -94,8 +94,8 @@ def _keeping_last(read: Callable[[], tuple[bytes, ...]]) -> Callable[[], tuple[b
         nonlocal last
         try:
             last = read()
-        except UsageError:
-            if not last:
+        except UsageError as error:
+            if not last or isinstance(error, UnreadableNow):
                 raise
         return last
 

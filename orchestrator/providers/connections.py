@@ -12,7 +12,7 @@ from urllib.request import getproxies, proxy_bypass
 import anyio
 
 from actors.errors import UsageError
-from orchestrator.machine import descriptor_limit
+from orchestrator.machine import descriptor_limit, descriptors_for_requests
 from orchestrator.providers.dialer import Dialer
 from orchestrator.providers.direct import DirectSlot
 from orchestrator.providers.routes import is_loopback
@@ -35,7 +35,8 @@ class Connections:
         self._destinations: dict[tuple[str, bool | None], Destination] = {}
         self._tls: ssl.SSLContext | None = None
         self._max_idle = descriptor_limit() // 4
-        self._idle_count = 0
+        self._max_open = descriptors_for_requests()
+        self._idle_count = self._busy_count = 0
         self._next_sweep = 0.0
         self._closed = False
 
@@ -51,10 +52,17 @@ class Connections:
             await self.close_idle(used_before=now - IDLE_SECONDS)
         if destination.idle and destination.idle[-1][0] > monotonic() - IDLE_SECONDS:
             self._idle_count -= 1
-            return destination.idle.pop()[1]
-        return destination.new_slot()
+            slot = destination.idle.pop()[1]
+        else:
+            if self._idle_count and self._idle_count + self._busy_count >= self._max_open:
+                with anyio.CancelScope(shield=True):
+                    await self._close_oldest(next(each for each in self._destinations.values() if each.idle))
+            slot = destination.new_slot()
+        self._busy_count += 1
+        return slot
 
     async def release(self, destination: Destination, slot: Slot, *, reusable: bool) -> None:
+        self._busy_count -= 1
         if reusable and not self._closed and self._idle_count < self._max_idle:
             self._idle_count += 1
             destination.idle.append((monotonic(), slot))
@@ -66,8 +74,11 @@ class Connections:
         with anyio.CancelScope(shield=True):
             for destination in list(self._destinations.values()):
                 while destination.idle and destination.idle[0][0] < used_before:
-                    self._idle_count -= 1
-                    await destination.idle.popleft()[1].aclose()
+                    await self._close_oldest(destination)
+
+    async def _close_oldest(self, destination: Destination) -> None:
+        self._idle_count -= 1
+        await destination.idle.popleft()[1].aclose()
 
     async def aclose(self) -> None:
         """A request still in flight closes its own connection when it ends."""

@@ -8,7 +8,6 @@ import anyio
 
 from actors.errors import UsageError
 from actors.ports import Pricing, Provider, Route, Trust
-from orchestrator.machine import descriptor_limit
 from orchestrator.record.sql import Database
 from orchestrator.settings import ModelSettings
 
@@ -51,8 +50,3 @@ def make_tracer(provider: "TracerProvider") -> "Tracer":
     except ImportError:
         raise UsageError('Tracing needs the telemetry extra. In a clone, run: pip install ".[telemetry]"') from None
     return Tracer(provider)
-
-
-def default_max_in_flight() -> int:
-    """Most of the process's file descriptors, leaving the rest to tools and the application."""
-    return max(1, min(10_000, descriptor_limit() * 3 // 4 - 16))

@@ -4,6 +4,7 @@ import random
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import anyio
 
@@ -22,7 +23,7 @@ from orchestrator.events import Replied, Retrying
 from orchestrator.result import Stopped
 from orchestrator.running import stops
 from orchestrator.running.run import Run
-from orchestrator.running.target import Target, find_target
+from orchestrator.running.target import Target, card_stands, find_target
 from orchestrator.running.watcher import RunWatcher
 
 MAX_LOSSES_FOR_ONE_REPLY = 4
@@ -124,6 +125,7 @@ class Asker:
             return self._refused(verdict, target), False
 
         self._asked = True
+        run.spent_microusd += verdict.microusd or 0
         ending = verdict.ending
         closed = stops.refused(run.id, verdict.closed) if verdict.closed else None
         if isinstance(ending, Metered):
@@ -166,6 +168,8 @@ class Asker:
             watcher=(watcher := RunWatcher(run, speaks=not question.aside)),
             keep=run.keeper(question.as_item),
             answer=Answer(),
+            card_stands=partial(card_stands, run.engine.adapters, target),
+            expects_microusd=run.forecast.rest_microusd(run.spent_microusd) if run.forecast else None,
         )
         run.engine.post(admit)
         run.activity.in_request = True

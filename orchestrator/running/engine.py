@@ -21,18 +21,19 @@ from actors.metering.actor import metering_actor
 from actors.runtime import Answer, shutting_down
 from orchestrator import log
 from orchestrator.agent import Agent
-from orchestrator.machine import now_ms
+from orchestrator.machine import descriptors_for_requests, now_ms
 from orchestrator.recipe import recipe_of, seal_recipe
 from orchestrator.record.sql import Sql
 from orchestrator.running.adapters import Adapters
 from orchestrator.running.runs import Runs
 from orchestrator.tools.toolbox import Toolbox
 
+DEFAULT_IN_FLIGHT = 10_000
 _WIND_DOWN_SECONDS = 10
 
 
 class Engine:
-    def __init__(self, adapters: Adapters, tasks: TaskGroup, max_in_flight: int, max_runs: int) -> None:
+    def __init__(self, adapters: Adapters, tasks: TaskGroup, max_in_flight: int | None, max_runs: int) -> None:
         self.adapters = adapters
         self.tracer = adapters.tracer
         self.context = context_actor()
@@ -43,7 +44,8 @@ class Engine:
         self.secrets: list[str] = []  # Kept out of tool results, beside the keys in the environment.
         self._tasks = tasks
         self._metering = metering_actor(adapters.pricing, adapters.trust)
-        self._supervisor = Supervisor(adapters.record, adapters.trust, self._metering, now_ms, max_in_flight)
+        slots = (max_in_flight, sys.maxsize) if max_in_flight else (DEFAULT_IN_FLIGHT, descriptors_for_requests())
+        self._supervisor = Supervisor(adapters.record, adapters.trust, self._metering, now_ms, *slots)
         self._supervisor_ended = anyio.Event()
         self._recipes: WeakKeyDictionary[Agent[Any, Any], tuple[str, bytes]] = WeakKeyDictionary()
         self._last_created_us = 0

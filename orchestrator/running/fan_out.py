@@ -27,6 +27,7 @@ from orchestrator.record import sessions
 from orchestrator.result import Result
 from orchestrator.running.briefing import brief
 from orchestrator.running.compacting import compact_for_forks
+from orchestrator.running.forecast import Forecast
 from orchestrator.running.journal import Journal
 from orchestrator.running.opening import check_agent, new_id
 from orchestrator.running.run import Run
@@ -86,6 +87,7 @@ class FanOut:
         self._on_event = on_event
         self._activity = Activity(seat.lineage)
         self._warm = anyio.Event()
+        self._forecast = Forecast()
         self._worker_count = 0
         self._results: dict[int, Result[Any]] = {}
 
@@ -159,11 +161,14 @@ class FanOut:
     async def _work(self, workers: TaskGroup, queue: _Queue, group: str, base: _Base) -> None:
         for index, (task, key) in queue:
             run = await self._child_run(group, base if task.forked else None, task.max_microusd, key, self._on_event)
+            run.forecast = self._forecast
             run.on_answering = None if self._warm.is_set() else self._warm.set
             if base.compacted and task.forked:
                 run.emit(replace(base.compacted, session_id=run.id))
             body = partial(self._body, prompt=task.prompt, gathered=base.gathered if task.forked else None)
-            self._results[index] = await run.perform(body)
+            result = self._results[index] = await run.perform(body)
+            if result.outcome == "completed":
+                self._forecast.learn(run.spent_microusd)
             self._warm.set()
             # Those left send nothing, but each needs a session to resume, and many share a commit.
             if self._activity.cancelled_because and self._worker_count < _WORKERS_ONCE_CANCELLED:

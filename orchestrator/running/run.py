@@ -17,6 +17,7 @@ from orchestrator.events import Event, Finished, OnEvent, check_listener
 from orchestrator.record import sessions
 from orchestrator.record.sql import Sql
 from orchestrator.result import Result, Stopped, make_result
+from orchestrator.running.forecast import Forecast
 from orchestrator.running.journal import Journal
 from orchestrator.running.runs import Activity
 from orchestrator.running.seat import Seat
@@ -42,8 +43,8 @@ class Run:
     """`text` and `output` are what the result will say, however the run ends."""
 
     __slots__ = (
-        "_on_event", "_seat", "activity", "agent", "engine", "id", "journal", "kit", "nested", "on_answering",
-        "output", "owner", "session", "streamed", "text", "tree",
+        "_on_event", "_seat", "activity", "agent", "engine", "forecast", "id", "journal", "kit", "nested",
+        "on_answering", "output", "owner", "session", "spent_microusd", "streamed", "text", "tree",
     )  # fmt: skip
     kit: Kit
 
@@ -62,6 +63,8 @@ class Run:
         self.agent: Agent[Any, Any] = session.agent
         self.journal = Journal()
         self.on_answering: Callable[[], None] | None = None
+        self.forecast: Forecast | None = None
+        self.spent_microusd = 0
         self.owner = ""
         self.text = ""
         self.streamed: list[str] = []

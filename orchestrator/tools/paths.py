@@ -1,10 +1,10 @@
 """What a path is: a secret, a folder that exists, or the root of a repository."""
 
-import errno
 import os
 from pathlib import Path, PurePath
 
 from actors.errors import UsageError
+from orchestrator.machine import is_passing
 
 # fmt: off
 _SECRET_NAMES = frozenset({
@@ -25,7 +25,6 @@ SECRET_FOLDERS = frozenset({".ssh", ".gnupg", ".aws", ".azure", ".kube", ".secre
 _SECRET_IN_FOLDER = frozenset({(".docker", "config.json"), ("gh", "hosts.yml")})
 _TEMPLATE_ENDINGS = (".example", ".sample", ".template", ".dist")
 _BACKUP_ENDINGS = ("~", ".bak", ".backup", ".old", ".orig", ".save", ".swp")
-_PASSING = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ESTALE, errno.ETIMEDOUT})
 
 
 def is_secret(path: PurePath) -> bool:
@@ -65,8 +64,8 @@ def existing_folder(folder: object, role: str) -> Path:
 
 
 def raise_if_passing(error: OSError) -> None:
-    """A machine that is short of descriptors, or cut off from a disk, says nothing about the path. Never skip it."""
-    if error.errno in _PASSING:
+    """Such an error says nothing about the path, which must not be skipped for it."""
+    if is_passing(error):
         raise error
 
 

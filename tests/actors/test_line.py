@@ -113,8 +113,31 @@ def test_a_stalled_machine_loses_one_place_however_long_the_stall():
     assert list(full_of_places(20).decide(now_ms=3_600_000)) == ["new 0"]
 
 
-def test_places_lapse_one_at_a_time_while_runs_come_back():
+def come_back_and_leave(desk, account, now_ms):
+    desk.line.places.give_up("root", account)
+    desk.line.places.keep("root", account, ("root",), 1_000, now_ms)
+
+
+def test_places_lapse_one_at_a_time_while_slow_runs_come_back():
     desk = full_of_places(20)
     for second in range(1, 6):
         assert len(desk.decide(second * 1_000)) == 1
-        desk.line.places.keep("root", "in a tool 19", ("root",), 1_000, now_ms=second * 1_000)
+        come_back_and_leave(desk, f"in a tool {10 + second}", second * 1_000)
+
+
+def test_a_run_with_quick_tools_does_not_slow_the_lapse_of_the_others():
+    desk, started = full_of_places(20), []
+    for now_ms in range(500, 4_001, 500):
+        started.append(len(desk.decide(now_ms)))
+        come_back_and_leave(desk, "in a tool 19", now_ms)
+    assert started == [0, 1, 0, 2, 0, 4, 0, 8]
+
+
+def test_a_parents_place_never_delays_its_sub_agents():
+    desk = Desk(("root", None, 2_000), ("parent", "root", None), ("child", "parent", None))
+    desk.line.places.keep("root", "parent", ("root",), 1_000, now_ms=0)
+    desk.ledger.apply(Held(0, "other", "root", "a", "", "card", 2_000))
+    desk.ask("sub", "child")
+    assert desk.decide() == {"sub": MustWait("root")}
+    desk.book("other", 500)
+    assert desk.decide() == {"sub": Fits(600, 1_000)}

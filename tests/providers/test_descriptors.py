@@ -56,3 +56,44 @@ def test_running_out_of_descriptors_makes_requests_wait_and_loses_none(tmp_path,
     assert (outcomes, status) == ([["completed", "Done."]], "known")
     assert (Decimal(usd), len(provider.requests)) == (provider.invoice_usd, 2 * AGENTS)
     assert AT_ONCE <= provider.peak_in_flight < DESCRIPTORS
+
+
+TWO_PROVIDERS = """
+import json, os, resource, sys
+import anyio
+from orchestrator import Agent, Orchestrator
+
+async def look() -> str:
+    "Open a file."
+    open(os.devnull).close()
+    return "found"
+
+async def main():
+    async def fan_out(model):
+        results.extend(await session.fan_out(["Go."] * 150, agent=Agent(model, tools=[look])))
+
+    results = []
+    async with Orchestrator() as orch:
+        session = await orch.start(Agent(sys.argv[2]), max_usd="1000")
+        async with anyio.create_task_group() as tasks:
+            for model in sys.argv[2:]:
+                tasks.start_soon(fan_out, model)
+    print(json.dumps(sorted({each.text for each in results})))
+
+resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+anyio.run(main, backend=sys.argv[1])
+"""
+
+
+def test_two_providers_together_leave_descriptors_for_tools(tmp_path, anyio_backend):
+    def script(request):
+        return request.tool_results[0].text if request.turn else Say(calls=[Call("look")], delay_seconds=0.2)
+
+    models = [MODEL, "openai-chat:gpt-5"]
+    with SimulatedProvider(script) as provider:
+        for model in models:
+            sign_simulated_card(tmp_path / "home", resolve_route(model, provider.base_url(model)), provider)
+        command = [sys.executable, "-c", TWO_PROVIDERS, anyio_backend, *models]
+        ran = subprocess.run(command, env=os.environ | provider.environment(), capture_output=True, text=True)
+    assert (ran.stdout, ran.stderr) == ('["found"]\n', "")
+    assert provider.peak_in_flight <= 80
