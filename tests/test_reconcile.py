@@ -193,7 +193,7 @@ async def test_repeated_losses_rest_the_route_before_they_eat_the_ceiling(monkey
 
 
 def test_a_lane_s_rests_double_to_a_limit_with_one_probe_between_and_a_reply_ends_them():
-    lane, now_ms, rests = Lane(Slots(100)), 0, []
+    lane, now_ms, rests = Lane(Slots(100), Slots(100)), 0, []
     for _ in range(LOSSES_BEFORE_REST + 12):
         lane.learn(Lost(Failure("stream_cut", "", transient=True)), True, now_ms)
         if not lane.room(now_ms):
