@@ -4,7 +4,8 @@ import errno
 import resource
 import time
 
-_PASSING = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ESTALE, errno.ETIMEDOUT})
+NO_DESCRIPTORS = frozenset({errno.EMFILE, errno.ENFILE})
+_PASSING = NO_DESCRIPTORS | {errno.ENOMEM, errno.EAGAIN, errno.ESTALE, errno.ETIMEDOUT}
 
 
 def now_ms() -> int:

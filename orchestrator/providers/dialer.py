@@ -9,6 +9,8 @@ from typing import Any
 import anyio
 from anyio.abc import SocketAttribute
 
+from orchestrator.machine import NO_DESCRIPTORS
+
 ADDRESS_SECONDS = 30.0
 
 
@@ -27,9 +29,13 @@ class Dialer:
             if self._lookup_ended:
                 await self._lookup_ended.wait()
         if monotonic() < self._address_until:
-            with suppress(OSError):  # The server may have moved.
+            try:
                 return await _dial(self._family, self._address)
-            self._address_until = 0.0
+            except OSError as error:
+                if error.errno in NO_DESCRIPTORS:  # Until that passes, a lookup would say that the host is unknown.
+                    self._address_until = monotonic() + ADDRESS_SECONDS
+                    raise
+                self._address_until = 0.0  # The server may have moved.
         ended = self._lookup_ended = anyio.Event()
         try:
             return await self._look_up_and_dial()

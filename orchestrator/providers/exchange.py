@@ -1,6 +1,5 @@
 """One request on one connection, from before its first byte to its ending."""
 
-import errno
 import os
 import ssl
 from collections.abc import Callable, Iterator
@@ -9,6 +8,7 @@ import anyio
 
 from actors.dispatch.endings import Ending, Failure, NeverSent
 from actors.ports import Progress, Route
+from orchestrator.machine import NO_DESCRIPTORS
 from orchestrator.providers.decoders.decoder import Decoder
 from orchestrator.providers.failures import refusal, scrub
 from orchestrator.providers.slot import Post, ProxyRefused, Slot
@@ -19,8 +19,6 @@ CONNECT_SECONDS = 30.0
 LINGER_SECONDS = 2.0
 MAX_ERROR_BYTES = 2**20
 MAX_ERROR_SECONDS = 30.0
-
-_NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 
 
 class Exchange:
@@ -118,7 +116,7 @@ class Exchange:
             seconds = min(CONNECT_SECONDS, self._timeout_seconds)
             return Failure("timeout", f"{lead} within {seconds:g} s. {advice}", transient=True)
         causes = list(_causes(error, set()))
-        if any(getattr(cause, "errno", None) in _NO_DESCRIPTORS for cause in causes) or _out_of_descriptors():
+        if any(getattr(cause, "errno", None) in NO_DESCRIPTORS for cause in causes) or _out_of_descriptors():
             message = f"{lead}: no file descriptors are left. Raise `ulimit -n`, or lower max_in_flight."
             return Failure("no_file_descriptors", message, transient=True)
         if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes):
@@ -151,5 +149,5 @@ def _out_of_descriptors() -> bool:
     try:
         os.close(os.open(os.devnull, os.O_RDONLY))
     except OSError as error:
-        return error.errno in _NO_DESCRIPTORS
+        return error.errno in NO_DESCRIPTORS
     return False

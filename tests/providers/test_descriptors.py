@@ -28,7 +28,8 @@ async def main():
         session = await orch.start(agent, max_usd="1000")
         results = await session.fan_out(["Go."] * {AGENTS})
         cost = await session.cost()
-    print(json.dumps([sorted({{(each.outcome, each.text) for each in results}}), cost.status, str(cost.usd)]))
+    endings = sorted({{(each.outcome, each.message or each.text) for each in results}})
+    print(json.dumps([endings, cost.status, str(cost.usd)]))
 
 resource.setrlimit(resource.RLIMIT_NOFILE, ({DESCRIPTORS}, {DESCRIPTORS}))
 anyio.run(main, backend=sys.argv[1])

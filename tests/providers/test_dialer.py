@@ -1,3 +1,5 @@
+import errno
+import resource
 import socket
 from types import SimpleNamespace
 
@@ -55,6 +57,21 @@ async def test_a_server_that_has_moved_is_found_in_the_same_attempt(name):
         name.listener = socket.create_server(("127.0.0.2", old.getsockname()[1]))
     await reach(name)
     assert name.lookups == 2
+
+
+async def test_a_shortage_of_descriptors_is_raised_as_such_and_costs_no_lookup(name):
+    await reach(name)
+    name.now += dialer.ADDRESS_SECONDS - 1
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        with pytest.raises(OSError) as raised:
+            await name.dialer.connect()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    name.now += 2
+    await reach(name)
+    assert (raised.value.errno, name.lookups) == (errno.EMFILE, 1)
 
 
 async def test_a_cancelled_lookup_is_taken_over_by_one_of_those_who_waited(name):
