@@ -21,18 +21,18 @@ ImageArg = PathArg | bytes
 _MEDIA_TYPES = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF8": "image/gif"}
 
 
-def make_prompt(text: str, images: Sequence[ImageArg], output: OutputType[Any] | None, tier: Tier) -> Prompt:
+def make_prompt(text: str, output: OutputType[Any] | None, tier: Tier) -> Prompt:
     """The output's schema goes here and not in the system prompt, so that the cached prefix stays the same."""
     check_prompt(text)
     if tier not in TIERS:
         raise UsageError(f"trust must be one of {', '.join(TIERS)}. Got {tier!r}.")
     text = f"{text}\n\n{output.instruction}" if output else text
-    return Prompt(clean_text(text), tuple(_read_images(images)) if images else (), tier)
+    return Prompt(clean_text(text), tier=tier)
 
 
 async def load_images(images: Sequence[ImageArg]) -> tuple[Image, ...]:
     """For callers on the event loop, where a slow disk would hold up every session."""
-    return await in_source_thread(tuple, _read_images(images)) if images else ()
+    return await in_source_thread(tuple, checked_images(images)) if images else ()
 
 
 def check_prompt(text: object) -> None:
@@ -44,7 +44,7 @@ def check_prompt(text: object) -> None:
         raise UsageError(f"A prompt can have at most {MAX_PROMPT_CHARACTERS:,} characters. Give it as a file to read.")
 
 
-def _read_images(images: Sequence[ImageArg]) -> Iterator[Image]:
+def checked_images(images: Sequence[ImageArg]) -> Iterator[Image]:
     images = list(images) if isinstance(images, Iterable) and not isinstance(images, str | bytes) else [images]
     if len(images) > MAX_IMAGES:
         raise UsageError(f"A prompt takes at most {MAX_IMAGES} images. Send the rest in another turn.")

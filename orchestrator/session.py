@@ -230,7 +230,7 @@ class Session(Generic[Deps, Output]):
         agent, each = agent or self.agent, optional_usd(max_usd_each, "max_usd_each")
         check_agent(agent)
         typed = _output_of(agent, output)
-        tasks = [Task(make_prompt(prompt, (), typed, trust), not fresh, each) for prompt in prompts]
+        tasks = [Task(make_prompt(prompt, typed, trust), not fresh, each) for prompt in prompts]
         fan_out = FanOut(self._seat, Session, agent, deps, typed, on_event)
         work, tracer = fan_out.run(tasks, "fan_out:", key, optional_usd(max_usd), concurrency), self._seat.engine.tracer
         return await (tracer.fan_out(self.id, len(tasks), work) if tracer else work)
@@ -274,7 +274,7 @@ class Session(Generic[Deps, Output]):
         typed = _output_of(self.agent, output)
         if text is None and images:
             raise UsageError("Images go with a prompt. Give one.")
-        prompt = None if text is None else make_prompt(text, (), typed, trust)
+        prompt = None if text is None else make_prompt(text, typed, trust)
         go = partial(run_agent, prompt=prompt, once=once, deps=deps, output=typed)
         body = partial(_with_images, go, prompt, images) if prompt and images else go
         return lambda on_event: Run(self._seat, self, on_event).perform(body)

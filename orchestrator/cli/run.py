@@ -23,7 +23,7 @@ from orchestrator.cli.running import exit_code, print_result, run_with_orchestra
 from orchestrator.cli.watching import Narrator, watched
 from orchestrator.events import Event, Finished
 from orchestrator.orchestrator import Orchestrator
-from orchestrator.prompts import make_prompt
+from orchestrator.prompts import check_prompt, checked_images
 from orchestrator.session import Session
 
 
@@ -104,8 +104,10 @@ def concerning(session_id: str) -> Iterator[None]:
 def read_images(prompt: str | None, paths: list[str]) -> list[bytes]:
     if prompt is None and paths:
         raise UsageError("--image goes with a prompt. Give one.")
-    images = make_prompt(prompt, paths, None, "operator").images if prompt else ()
-    return [base64.b64decode(image.base64) for image in images]
+    if not prompt:
+        return []
+    check_prompt(prompt)
+    return [base64.b64decode(image.base64) for image in checked_images(paths)]
 
 
 async def _perform(

@@ -55,7 +55,7 @@ def delegate(
     def as_task(task: SubTask, ctx: ToolContext[Any]) -> Task:
         try:
             asked = None if task.max_usd is None else parse_usd(round(task.max_usd, 6))
-            prompt = make_prompt(task.prompt, (), None, lowest(ctx.tier, "workspace"))
+            prompt = make_prompt(task.prompt, None, lowest(ctx.tier, "workspace"))
         except UsageError as error:
             raise ToolError(str(error)) from None
         return Task(prompt, task.fork, min((usd for usd in (asked, each_microusd) if usd is not None), default=None))
