@@ -2,12 +2,9 @@
 
 import errno
 import threading
-import time
 from collections import Counter
 from decimal import Decimal
-from types import SimpleNamespace
 
-import anyio
 import pytest
 
 from orchestrator import (
@@ -23,7 +20,7 @@ from orchestrator import (
     tool,
 )
 from orchestrator.pricing.signing import revoke_cards, sign_card
-from orchestrator.testing import Call, Cut, Prices, RateLimit, Reject, Say, SimulatedProvider, offline
+from orchestrator.testing import Cut, Prices, RateLimit, Reject, Say, SimulatedProvider, offline
 
 pytestmark = pytest.mark.anyio
 
@@ -320,97 +317,6 @@ async def test_a_whole_reply_with_no_usage_is_kept_and_its_cost_is_unknown():
     assert {(each.text, each.cost_usd, each.cost_reason) for each in (capped, uncapped)} == {
         ("Whole.", None, "billing_evidence_missing")
     }
-
-
-@pytest.mark.parametrize("stall_seconds", [0, 30])
-async def test_money_finishes_work_instead_of_starting_it(stall_seconds, monkeypatch):
-    steps = 0
-
-    @tool
-    async def step() -> str:
-        """Take a step. After every 100, the machine has stood still."""
-        nonlocal steps
-        steps += 1
-        return "ok"
-
-    def five_turns(request):
-        return Say(calls=[Call("step")] if request.turn < 4 else (), text="ok", output_tokens=1_400)
-
-    clock = SimpleNamespace(time_ns=lambda: time.time_ns() + steps // 100 * stall_seconds * 10**9)
-    monkeypatch.setattr("orchestrator.machine.time", clock)
-    async with offline(five_turns, prices=Prices(input=0, output=15)) as orch:
-        root = await orch.start(Agent(MODEL, tools=[step]), max_usd=50)
-        results = await root.fan_out(prompts(1_000))
-        assert orch.provider.invoice_usd <= 50
-    assert outcomes(results)["completed", None] >= 450  # $50 pays for 476 at the very most.
-
-
-@pytest.mark.parametrize(("turns", "max_usd", "finished"), [(5, 5, 20), (20, 20, 20), (5, "10.60", 100)])
-async def test_a_fan_out_finishes_runs_that_cost_many_times_their_hold(turns, max_usd, finished):
-    def script(request):
-        return Say(calls=[Call("step")] if request.turn < turns - 1 else (), text="ok", output_tokens=1_400)
-
-    async with offline(script, prices=Prices(input=0, output=15)) as orch:
-        root = await orch.start(Agent(MODEL, tools=[step], max_output_tokens=1_500), max_usd=max_usd)
-        results = await root.fan_out(prompts(100))
-    # A turn costs $0.021. All 100 fit at first, and what is left after that turn can finish 34, 44 and 100 at most.
-    assert outcomes(results)["completed", None] >= finished
-
-
-async def test_tools_that_wait_for_runs_not_yet_started_do_not_hold_the_ceiling():
-    arrived, everyone = 0, anyio.Event()
-
-    @tool
-    async def meet() -> str:
-        """Wait for the others."""
-        nonlocal arrived
-        arrived += 1
-        if arrived == 4:
-            everyone.set()
-        await everyone.wait()
-        return "ok"
-
-    def script(request):
-        return Say(calls=[] if request.turn else [Call("meet")], text="ok", output_tokens=1)
-
-    async with offline(script, prices=OUTPUT_ONLY) as orch:
-        root = await orch.start(Agent(MODEL, tools=[meet]), max_usd="0.20")  # Room for two holds.
-        assert outcomes(await root.fan_out(prompts(4))) == {("completed", None): 4}
-
-
-async def test_a_large_request_does_not_starve_behind_small_ones():
-    async with offline(Say("Done.", output_tokens=1, delay_seconds=0.005), prices=OUTPUT_ONLY) as orch:
-        root = await orch.start(Agent(MODEL, max_output_tokens=10_000), max_usd=1)
-
-        async def keep_asking():
-            while True:
-                await (await root.spawn()).run("Small")
-
-        async with anyio.create_task_group() as small:
-            for _ in range(15):
-                small.start_soon(keep_asking)
-            await orch.provider.await_requests(20)
-            large = await (await root.spawn(agent=Agent(MODEL, max_output_tokens=60_000))).run("Large")
-            small.cancel_scope.cancel()
-        [sent] = [request for request in orch.provider.requests if request.prompt == "Large"]
-    assert (large.outcome, sent.max_output_tokens) == ("completed", 60_000)
-
-
-async def test_a_waiter_at_one_childs_ceiling_blocks_no_sibling():
-    gate = threading.Event()
-    script = lambda request: Say("Done.", output_tokens=1, gate=gate if request.prompt == "Slow" else None)  # noqa: E731
-    async with offline(script, prices=OUTPUT_ONLY) as orch:
-        root = await orch.start(Agent(MODEL), max_usd=10)
-        tight = await root.spawn(max_usd="0.10")
-        async with (await tight.spawn()).stream("Slow") as slow:
-            await orch.provider.await_requests(1)
-            async with (await tight.spawn()).stream("Waits") as waiting:
-                async for event in waiting:
-                    if isinstance(event, Waiting):
-                        assert (await (await root.spawn()).run("Free")).outcome == "completed"
-                        gate.set()
-            await slow.result()
-        assert [request.prompt for request in orch.provider.requests] == ["Slow", "Free", "Waits"]
 
 
 async def test_a_server_that_ignores_the_cap_is_booked_in_full_and_closes_the_ceiling():

@@ -45,7 +45,7 @@ class Ended:
 
 @dataclass(frozen=True, slots=True)
 class Admit:
-    """`rank` orders runs by age. `starts_run` marks a run's first request, which yields to runs already under way.
+    """`rank` orders runs by age. `starts_run` marks a run that has paid for nothing yet, and yields to the rest.
 
     `owner` is the lock under which the run began; once that is lost, the run sends nothing more.
     `keep` stores a whole reply in the transaction that books it. `patience_ms` is how long a resting route may take.

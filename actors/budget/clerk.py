@@ -145,8 +145,8 @@ class _Desk:
             return Refused("unverified_record", admit.tree, str(error))
         if (reply := settlement.whole_reply) and not admit.answer.abandoned:
             admit.keep(self._tx, reply)
-            if reply.calls and flight.ceilings and (bound := flight.fits.bound_microusd):
-                self._line.places.keep(admit.tree, admit.account, flight.ceilings, bound, self._at_ms)
+        if settlement.keeps_place and flight.ceilings and (bound := flight.fits.bound_microusd):
+            self._line.places.keep(admit.tree, admit.account, flight.ceilings, bound, self._at_ms)
         closed = refusal(ceilings, self._at_ms) if settlement.may_close else None
         if closed:
             closed = Refused(closed.reason, closed.stopped_by, settlement.why_closed)

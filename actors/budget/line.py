@@ -1,4 +1,4 @@
-"""The requests that wait, and the order in which they are judged: the oldest run first.
+"""The requests that wait, and the order in which they are judged: runs under way, then new ones, each oldest first.
 
 A request waits at the lowest ceiling that it doesn't fit or, if it fits them all, for its route. Only the head of a
 queue is judged, so a release costs the same however many wait.
@@ -23,7 +23,7 @@ from actors.errors import UnverifiedRecord
 class _Waiter:
     ask: Admit
     lane: Lane
-    order: tuple[int, int]
+    order: tuple[bool, int, int]
     announced: bool = False
     gone: bool = False
 
@@ -64,7 +64,9 @@ class Line:
 
     def add(self, ask: Admit) -> None:
         self.places.give_up(ask.tree, ask.account)
-        waiter = _Waiter(ask, self.lanes.of(ask.provider.route), (ask.rank, next(self._arrivals)))
+        # An older run may be slower to its first request, and must not then take the money of those that have begun.
+        order = (ask.starts_run, ask.rank, next(self._arrivals))
+        waiter = _Waiter(ask, self.lanes.of(ask.provider.route), order)
         self._trees.setdefault(ask.tree, _TreeLine()).waiters[ask.request_id] = waiter
         self._unjudged.append(waiter)
 

@@ -1,7 +1,7 @@
 """Room kept for runs under way, so that a tight ceiling is not spent on starting work that can't finish.
 
-A hold ends before a tool call, so a run keeps a place for its next request. A fan-out's child also keeps what it
-expects to spend after that. Neither is a hold: nothing is recorded, and nothing is refused for it.
+A hold ends before a tool call or a backoff, so a run keeps a place for its next request. A fan-out's child also keeps
+what it expects to spend after that. Neither is a hold: nothing is recorded, and nothing is refused for it.
 
 A tool may take hours, or wait for the very run that its place delays. So each second the oldest place of a tree lapses,
 and ever more of them unless slow runs are coming back. Slow tools, or a machine that stalls, then lose few.

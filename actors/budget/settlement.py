@@ -63,6 +63,12 @@ class Settlement:
             return None if self.ending.failure else self.ending.reply
         return self.ending.reply if isinstance(self.ending, Lost) else None
 
+    @property
+    def keeps_place(self) -> bool:
+        """Whether a run under way is likely to ask again, after its tools or after a backoff."""
+        admit, reply = self.flight.admit, self.whole_reply
+        return not admit.answer.abandoned and (bool(reply.calls) if reply else not admit.starts_run)
+
     def entry(self, ledger: Ledger, at_ms: int) -> Entry | None:
         """None if the ledger already knows as much: a commit was repeated, or another process took us for dead."""
         request, ending = self.flight.admit.request_id, self.ending

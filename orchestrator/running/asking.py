@@ -61,7 +61,6 @@ class Asker:
         self.tokens = 0
         self._run = run
         self._models = list(models)
-        self._asked = False
 
     def target(self) -> Target:
         return find_target(self._run.engine.adapters, self._run.agent, self._models[0])
@@ -124,10 +123,10 @@ class Asker:
         if not isinstance(verdict, Ended):
             return self._refused(verdict, target), False
 
-        self._asked = True
         run.spent_microusd += verdict.microusd or 0
         ending = verdict.ending
         closed = stops.refused(run.id, verdict.closed) if verdict.closed else None
+        run.under_way |= isinstance(ending, Metered | Lost)
         if isinstance(ending, Metered):
             self.tokens += ending.usage.total_tokens
             if run.is_watched:
@@ -154,7 +153,7 @@ class Asker:
             account=run.id,
             owner=run.owner,
             rank=run.rank,
-            starts_run=not (self._asked or run.nested or question.aside),
+            starts_run=not run.under_way,
             provider=target.provider,
             terms=terms,
             request=ready.request,

@@ -43,8 +43,8 @@ class Run:
     """`text` and `output` are what the result will say, however the run ends."""
 
     __slots__ = (
-        "_on_event", "_seat", "activity", "agent", "engine", "forecast", "id", "journal", "kit", "nested",
-        "on_answering", "output", "owner", "session", "spent_microusd", "streamed", "text", "tree",
+        "_on_event", "_seat", "activity", "agent", "engine", "forecast", "id", "journal", "kit", "on_answering",
+        "output", "owner", "session", "spent_microusd", "streamed", "text", "tree", "under_way",
     )  # fmt: skip
     kit: Kit
 
@@ -71,9 +71,9 @@ class Run:
         self.output: object = None
         self._seat = seat
         self._on_event = on_event
-        # Work that a running session hands down is as old as that session's run.
+        # Work that a running session hands down is as old as that session's run, and under way from the start.
         above = next(filter(None, map(engine.runs.running, seat.lineage[1:])), None)
-        self.nested = above is not None
+        self.under_way = above is not None
         self.activity = Activity(seat.lineage, above.rank if above else rank or next(engine.ranks))
 
     @property
