@@ -10,6 +10,7 @@ from actors.errors import NoVerifiedCard
 from actors.metering.projection import Projection, Sample, Terms
 from actors.ports import Route
 from orchestrator.home import PathArg
+from orchestrator.machine import descriptors_for_requests
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.pricing.cards import load_pricing
 from orchestrator.pricing.keys import load_trust
@@ -29,6 +30,8 @@ class OfflineOrchestrator(Orchestrator):
     ) -> None:
         self.provider = provider
         options.setdefault("record", home / "record.db")
+        # Both ends of each connection are in this process. If ours took every descriptor, none would be accepted.
+        options.setdefault("max_in_flight", max(1, descriptors_for_requests() // 2))
         super().__init__(
             home=home,
             trust=load_trust(home, {}),

@@ -98,3 +98,24 @@ def test_two_providers_together_leave_descriptors_for_tools(tmp_path, anyio_back
         ran = subprocess.run(command, env=os.environ | provider.environment(), capture_output=True, text=True)
     assert (ran.stdout, ran.stderr) == ('["found"]\n', "")
     assert provider.peak_in_flight <= 80
+
+
+OFFLINE = """
+import resource, sys
+import anyio
+from orchestrator import Agent
+from orchestrator.testing import Say, offline
+
+async def main():
+    async with offline(Say("Done.", delay_seconds=0.2)) as orch:
+        session = await orch.start(Agent(sys.argv[2]), max_usd="1000")
+        print({each.text for each in await session.fan_out(["Go."] * 1_000)})
+
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+anyio.run(main, backend=sys.argv[1])
+"""
+
+
+def test_a_simulated_provider_that_shares_our_descriptors_still_answers_everyone(anyio_backend):
+    ran = subprocess.run([sys.executable, "-c", OFFLINE, anyio_backend, MODEL], capture_output=True, text=True)
+    assert (ran.stdout, ran.stderr) == ("{'Done.'}\n", "")
