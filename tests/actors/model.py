@@ -15,6 +15,7 @@ class Request:
     id: str
     account: str
     owner: str
+    starts_run: bool
     rank: int
     card: str
     input_tokens: int

@@ -97,6 +97,7 @@ class Books(RuleBasedStateMachine):
         asks=st.lists(
             st.tuples(
                 picks,
+                st.booleans(),
                 st.integers(0, 3),
                 st.sampled_from(["ordinary"] * 4 + ["write_off"] * 4 + ["unbounded", "none"]),
                 st.sampled_from([100, 100, 101]),
@@ -108,10 +109,9 @@ class Books(RuleBasedStateMachine):
         commit=commits,
     )
     def ask(self, asks, commit):
-        for pick, rank, card, input_tokens, cap in asks:
-            request = Request(
-                f"r{len(self.model.requests)}", self.account(pick), self.process.owner, rank, card, input_tokens, cap
-            )
+        for pick, starts_run, rank, card, input_tokens, cap in asks:
+            request_id, account = f"r{len(self.model.requests)}", self.account(pick)
+            request = Request(request_id, account, self.process.owner, starts_run, rank, card, input_tokens, cap)
             self.model.requests[request.id] = request
             self.process.waiters.append(request)
             bound = None if card in ("none", "unbounded") else input_tokens
@@ -123,7 +123,7 @@ class Books(RuleBasedStateMachine):
                     request.account,
                     request.owner,
                     rank,
-                    True,
+                    starts_run,
                     PROVIDER,
                     CARDS[card],
                     None,
@@ -277,7 +277,7 @@ class Books(RuleBasedStateMachine):
         process, model = self.process, self.model
         admitted = {admit.request_id: SimpleNamespace(admit=admit, fits=fits) for admit, fits, *_ in cycle.admitted}
         blocked = set()
-        for request in sorted(process.waiters, key=lambda each: each.rank):
+        for request in sorted(process.waiters, key=lambda each: (each.starts_run, each.rank)):
             verdict, detail = model.verdict(request, self.now_ms, blocked)
             flight, refusal = admitted.get(request.id), answers.get(request.id)
             assert bool(flight) == (verdict == "admitted"), (request, verdict, detail)
@@ -313,7 +313,7 @@ def test_the_ledger_and_admission_agree_with_the_model(monkeypatch):
 
 
 # Paths that a quick random run seldom takes. The model judges each step, as above.
-ORDINARY, UNBOUNDED = (0, 0, "ordinary", 100, 600), (0, 0, "unbounded", 100, 600)
+ORDINARY, UNBOUNDED = (0, True, 0, "ordinary", 100, 600), (0, True, 0, "unbounded", 100, 600)
 
 
 def books_with(limit, asks):
