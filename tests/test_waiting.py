@@ -100,7 +100,7 @@ async def test_an_overloaded_provider_costs_no_finished_work(turn, clock):
     assert outcomes(results)["completed", None] == 47
 
 
-@pytest.mark.parametrize(("turns", "max_usd", "finished"), [(5, 5, 20), (20, 20, 20), (5, "10.60", 100)])
+@pytest.mark.parametrize(("turns", "max_usd", "finished"), [(5, 5, 30), (20, 20, 25), (5, "10.60", 100)])
 async def test_a_fan_out_finishes_runs_that_cost_many_times_their_hold(turns, max_usd, finished, clock):
     def script(request):
         return Say(calls=[Call("step")] if request.turn < turns - 1 else (), text="ok", output_tokens=1_400)
@@ -110,6 +110,30 @@ async def test_a_fan_out_finishes_runs_that_cost_many_times_their_hold(turns, ma
         results = await root.fan_out(prompts(100))
     # A turn costs $0.021. All 100 fit at first, and what is left after that turn can finish 34, 44 and 100 at most.
     assert outcomes(results)["completed", None] >= finished
+
+
+async def test_siblings_that_fell_behind_take_no_money_from_those_further_on(clock):
+    slow, further_on, waiting = set(prompts(50)), set(), set()
+    others_are_ahead, slow_ones_wait = threading.Event(), threading.Event()
+
+    def script(request):
+        if request.turn == 0:
+            return five_turns(request, others_are_ahead if request.prompt in slow else None)
+        further_on.add(request.prompt)
+        if len(further_on) == 30:
+            others_are_ahead.set()
+        return five_turns(request, slow_ones_wait)
+
+    def hear(event):
+        if isinstance(event, Waiting):
+            waiting.add(event.session_id)
+        if len(waiting) == 50:
+            slow_ones_wait.set()
+
+    async with offline(script, prices=PRICES) as orch:
+        root = await orch.start(Agent(MODEL, tools=[step], max_output_tokens=1_500), max_usd=5)
+        results = await root.fan_out(prompts(100), on_event=hear)
+    assert outcomes(results)["completed", None] >= 30  # After 100 first turns, what is left can finish 34.
 
 
 async def test_tools_that_wait_for_runs_not_yet_started_do_not_hold_the_ceiling():

@@ -47,6 +47,7 @@ class Ended:
 class Admit:
     """`rank` orders runs by age. `starts_run` marks a run that has paid for nothing yet, and yields to the rest.
 
+    Of runs that are equally old, the one with the most `progress_microusd` goes first.
     `owner` is the lock under which the run began; once that is lost, the run sends nothing more.
     `keep` stores a whole reply in the transaction that books it. `patience_ms` is how long a resting route may take.
     `card_stands` says whether `terms` still apply. `expects_microusd` is a fan-out's child's guess at the rest of its
@@ -70,6 +71,7 @@ class Admit:
     answer: Answer[Ended | NotAdmitted]
     card_stands: Callable[[], bool] = lambda: True
     expects_microusd: int | None = None
+    progress_microusd: int = 0
 
 
 @dataclass(frozen=True, slots=True)

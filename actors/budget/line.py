@@ -23,7 +23,7 @@ from actors.errors import UnverifiedRecord
 class _Waiter:
     ask: Admit
     lane: Lane
-    order: tuple[bool, int, int]
+    order: tuple[bool, int, int, int]
     announced: bool = False
     gone: bool = False
 
@@ -65,7 +65,7 @@ class Line:
     def add(self, ask: Admit) -> None:
         self.places.give_up(ask.tree, ask.account)
         # An older run may be slower to its first request, and must not then take the money of those that have begun.
-        order = (ask.starts_run, ask.rank, next(self._arrivals))
+        order = (ask.starts_run, ask.rank, -ask.progress_microusd, next(self._arrivals))
         waiter = _Waiter(ask, self.lanes.of(ask.provider.route), order)
         self._trees.setdefault(ask.tree, _TreeLine()).waiters[ask.request_id] = waiter
         self._unjudged.append(waiter)

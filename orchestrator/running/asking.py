@@ -123,10 +123,10 @@ class Asker:
         if not isinstance(verdict, Ended):
             return self._refused(verdict, target), False
 
-        run.spent_microusd += verdict.microusd or 0
         ending = verdict.ending
         closed = stops.refused(run.id, verdict.closed) if verdict.closed else None
-        run.under_way |= isinstance(ending, Metered | Lost)
+        if isinstance(ending, Metered | Lost):
+            run.count_paid(verdict.microusd or 0)
         if isinstance(ending, Metered):
             self.tokens += ending.usage.total_tokens
             if run.is_watched:
@@ -169,6 +169,7 @@ class Asker:
             answer=Answer(),
             card_stands=partial(card_stands, run.engine.adapters, target),
             expects_microusd=run.forecast.rest_microusd(run.spent_microusd) if run.forecast else None,
+            progress_microusd=run.activity.progress_microusd,
         )
         run.engine.post(admit)
         run.activity.in_request = True

@@ -88,6 +88,7 @@ class FanOut:
         self._activity = Activity(seat.lineage)
         self._warm = anyio.Event()
         self._forecast = Forecast()
+        self._rank = next(seat.engine.ranks)
         self._worker_count = 0
         self._results: dict[int, Result[Any]] = {}
 
@@ -161,7 +162,7 @@ class FanOut:
     async def _work(self, workers: TaskGroup, queue: _Queue, group: str, base: _Base) -> None:
         for index, (task, key) in queue:
             run = await self._child_run(group, base if task.forked else None, task.max_microusd, key, self._on_event)
-            run.forecast = self._forecast
+            run.forecast, run.siblings_rank = self._forecast, self._rank
             run.on_answering = None if self._warm.is_set() else self._warm.set
             if base.compacted and task.forked:
                 run.emit(replace(base.compacted, session_id=run.id))

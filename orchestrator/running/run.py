@@ -44,7 +44,7 @@ class Run:
 
     __slots__ = (
         "_on_event", "_seat", "activity", "agent", "engine", "forecast", "id", "journal", "kit", "on_answering",
-        "output", "owner", "session", "spent_microusd", "streamed", "text", "tree", "under_way",
+        "output", "owner", "session", "siblings_rank", "spent_microusd", "streamed", "text", "tree", "under_way",
     )  # fmt: skip
     kit: Kit
 
@@ -64,6 +64,7 @@ class Run:
         self.journal = Journal()
         self.on_answering: Callable[[], None] | None = None
         self.forecast: Forecast | None = None
+        self.siblings_rank: int | None = None
         self.spent_microusd = 0
         self.owner = ""
         self.text = ""
@@ -75,6 +76,7 @@ class Run:
         above = next(filter(None, map(engine.runs.running, seat.lineage[1:])), None)
         self.under_way = above is not None
         self.activity = Activity(seat.lineage, above.rank if above else rank or next(engine.ranks))
+        self.activity.progress_microusd = above.progress_microusd if above else 0
 
     @property
     def rank(self) -> int:
@@ -111,6 +113,13 @@ class Run:
         result = make_result(self.id, text, self.output, stopped, statement, self.transcript.tier)
         self.emit(Finished(self.id, result))
         return result
+
+    def count_paid(self, microusd: int) -> None:
+        """Once under way, a fan-out's children are equally old, so the one that has come furthest goes first."""
+        self.under_way = True
+        self.spent_microusd += microusd
+        self.activity.progress_microusd += microusd
+        self.activity.rank = min(self.rank, self.siblings_rank or self.rank)
 
     def add(self, item: Item) -> None:
         """Append to the transcript. It is durable before the run's next request, without a commit of its own."""

@@ -15,6 +15,7 @@ class Activity:
 
     lineage: tuple[str, ...]
     rank: int = 0
+    progress_microusd: int = 0  # Its own spending, and that of the runs above it when it began.
     scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
     cancelled_because: str | None = None
     in_request: bool = False
