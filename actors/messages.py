@@ -59,7 +59,7 @@ class Reply:
 
     `native` is JSON that only the route named by `origin` understands, such as signed reasoning, to be echoed intact.
     `usage` is what the provider counted for the request whose content has the digest `request_digest`, and which
-    was guessed at `request_guess` tokens.
+    was guessed at `request_guess` tokens. `tier` is that of any text that the provider's own tools brought in.
     """
 
     text: str
@@ -70,6 +70,7 @@ class Reply:
     usage: Usage | None = None
     request_digest: str = ""
     request_guess: int = 0
+    tier: Tier = "operator"
     kind: Literal["reply"] = "reply"
 
 

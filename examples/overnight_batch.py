@@ -1,6 +1,6 @@
 """Answer a file of support tickets overnight, under one ceiling. Large refunds wait for a person.
 
-    orchestrator rates sign anthropic:claude-haiku-4-5 --write-off-lost    # a cut stream won't stop the night
+    orchestrator rates sign anthropic:claude-haiku-5-5 --write-off-lost    # a cut stream won't stop the night
     python examples/overnight_batch.py tickets.jsonl > answers.jsonl       # exits 5: some refunds wait
     orchestrator approvals approve ID                                      # or deny, in the morning
     python examples/overnight_batch.py tickets.jsonl > answers.jsonl       # runs only what is unfinished
@@ -35,7 +35,7 @@ def give_refund(ctx: ToolContext[Path], order: int, dollars: int) -> str:
 
 
 support = Agent(
-    "anthropic:claude-haiku-4-5",
+    "anthropic:claude-haiku-5-5",
     name="support",
     instructions="Answer the ticket. Refund an order that came broken.",
     tools=[give_refund],

@@ -1,7 +1,7 @@
 """A support chat for many tenants, each with a monthly allowance, on as many workers as you like.
 
     pip install ".[server]" fastapi
-    orchestrator rates sign anthropic:claude-haiku-4-5
+    orchestrator rates sign anthropic:claude-haiku-5-5
     echo '[{"name": "acme", "token": "'$(openssl rand -hex 32)'", "usd_a_month": "25.00"}]' > tenants.json
     uvicorn examples.tenant_service:app --workers 2 --timeout-graceful-shutdown 5
 
@@ -42,7 +42,7 @@ async def shop_of(tenant: str | None) -> Shop:
 
 
 support = Agent(
-    "anthropic:claude-haiku-4-5",
+    "anthropic:claude-haiku-5-5",
     instructions="Help customers with their orders. Be brief.",
     tools=[find_order],
     max_output_tokens=1_000,

@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 from actors.errors import UsageError
 from actors.ports import Source
 from orchestrator.home import PathArg
+from orchestrator.models import EXAMPLE
 from orchestrator.result import Output
 from orchestrator.settings import ModelSettings
 from orchestrator.tools.tool import Deps, Tool, Toolset
@@ -135,7 +136,7 @@ class Agent(Generic[Deps, Output]):
 
 
 _KINDS: dict[str, tuple[type | UnionType, str]] = {
-    "model": (str, "a name, such as 'anthropic:claude-sonnet-4-5'"),
+    "model": (str, f"a name, such as '{EXAMPLE}'"),
     "instructions": (str, "a string"),
     "tools": (Sequence, "a list"),
     "sources": (Sequence, "a list"),

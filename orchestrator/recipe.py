@@ -16,6 +16,7 @@ from actors.errors import OrchestratorError, UnverifiedRecord, UsageError
 from actors.messages import Tier, clean_text
 from actors.ports import Trust
 from orchestrator.agent import Agent
+from orchestrator.models import EXAMPLE
 from orchestrator.tools.tool import Tool
 from orchestrator.workspace import Workspace
 
@@ -56,7 +57,7 @@ class Recipe:
                 "Pass the agent again: --agent MODULE:NAME, or `orch.resume(id, agent)`."
             )
         if not (self.agent or self.model):
-            raise UsageError("Name a model with --model, such as anthropic:claude-sonnet-4-5, or use --agent.")
+            raise UsageError(f"Name a model with --model, such as {EXAMPLE}, or use --agent.")
         agent = _import_agent(self.agent, self.import_folder) if self.agent else Agent(self.model or "")
         changes: dict[str, Any] = {name: value for name in _PLAIN if (value := getattr(self, name)) not in (None, ())}
         if self.model and not same_provider(self.model, agent.model):

@@ -51,7 +51,8 @@ class Result(Generic[Output_co]):
     """Cost and usage cover the session and its descendants so far.
 
     `max_usd` is the session's own ceiling or, if it has none, the nearest above it. `message` says, for people, why
-    the run stopped and what to do. `tier` is the lowest of the text that the answer may derive from.
+    the run stopped and what to do. `tier` is the lowest of the text that the answer may derive from. `warnings`
+    say what the run went on without, such as a source that failed to load.
     """
 
     session_id: str
@@ -70,6 +71,7 @@ class Result(Generic[Output_co]):
     upper_bound_usd: Decimal | None
     tier: Tier
     approvals: tuple[Approval, ...]
+    warnings: tuple[str, ...] = ()
 
     def raise_for_outcome(self) -> None:
         if self.outcome != "completed":

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.models import CURRENT, CURRENT_CHEAP
 from orchestrator.providers.routes import resolve_route
 from orchestrator.testing import Call, SimulatedProvider
 from orchestrator.testing.offline import sign_simulated_card
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-MODELS = ["anthropic:claude-sonnet-4-5", "anthropic:claude-haiku-4-5", "openai:gpt-5"]
+MODELS = [*CURRENT.values(), CURRENT_CHEAP]
 BLOCKS = [
     pytest.param(code, id=f"{page.stem}-{number}")
     for page in PAGES

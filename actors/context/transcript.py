@@ -95,6 +95,7 @@ class Transcript:
                 self.history = History(self.history, item)
                 self.reply, self.answer = item, self.answer + item.text
                 self.calls, self.call_states = item.calls, {}
+                self.tier = lowest(self.tier, item.tier)
                 if item.usage:
                     self.last_metered = item
             case ToolResult() | Deferred() | Postponed() | Approved():

@@ -39,6 +39,7 @@ class Metered:
     """Final usage arrived. With a `failure`, the stream reported an error too, and `reply` is not whole.
 
     `modifiers` names what else the provider reported that changes a price, such as "service_tier=flex".
+    `reported_microusd` is what the provider itself says that it charged, if it says.
     """
 
     usage: Usage
@@ -47,6 +48,7 @@ class Metered:
     modifiers: tuple[str, ...] = ()
     failure: Failure | None = None
     provider_request_id: str = ""
+    reported_microusd: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,7 @@ from actors.errors import UsageError
 from actors.messages import TIERS, clean_text
 from actors.money import parse_usd
 from orchestrator.cli.output import note
+from orchestrator.models import EXAMPLE
 from orchestrator.output import read_schema
 from orchestrator.prompts import MAX_PROMPT_CHARACTERS, check_prompt
 from orchestrator.recipe import Recipe, same_provider
@@ -35,7 +36,7 @@ _AS_GIVEN = (
 def add_agent_arguments(parser: argparse.ArgumentParser) -> None:
     """Every default is None, so that `recipe_from` can tell what was given."""
     add = parser.add_argument_group("agent").add_argument
-    add("--model", type=_name, help="PROVIDER:NAME, such as anthropic:claude-sonnet-4-5")
+    add("--model", type=_name, help=f"PROVIDER:NAME, such as {EXAMPLE}")
     add("--agent", type=_name, metavar="MODULE:NAME", help="an Agent in your code; other flags override its settings")
     add("--base-url", type=_name, metavar="URL", help="the provider's endpoint, as its own SDK takes it")
     add("--instructions", type=clean_text, metavar="TEXT", help="the system prompt")

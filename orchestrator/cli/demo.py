@@ -14,6 +14,7 @@ from actors.money import format_usd, parse_usd
 from orchestrator.agent import Agent
 from orchestrator.cli.output import add_output_format, note, say, say_json
 from orchestrator.cli.progress import bar, with_progress
+from orchestrator.models import EXAMPLE
 from orchestrator.session import Session
 from orchestrator.testing import Call, Cut, OfflineOrchestrator, ReceivedRequest, Say, Step, offline
 from orchestrator.tools.function import tool
@@ -97,8 +98,8 @@ async def _play(as_text: bool) -> list[Scene]:
         _print(
             Text(),
             Text("Next, with a real model and its key:", "bold"),
-            Text("   orchestrator rates sign anthropic:claude-sonnet-4-5"),
-            Text('   orchestrator run "Hello" --model anthropic:claude-sonnet-4-5 --max-usd 1'),
+            Text(f"   orchestrator rates sign {EXAMPLE}"),
+            Text(f'   orchestrator run "Hello" --model {EXAMPLE} --max-usd 1'),
         )
     return scenes
 

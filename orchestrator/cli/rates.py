@@ -16,6 +16,7 @@ from orchestrator.cli.output import add_output_format, note, say, say_json
 from orchestrator.cli.rates_views import card_json, card_text
 from orchestrator.home import find_home
 from orchestrator.machine import now_ms
+from orchestrator.models import EXAMPLE
 from orchestrator.pricing import keys
 from orchestrator.pricing.card import RATE_CLASSES, Card
 from orchestrator.pricing.drafting import draft_cards, renew
@@ -48,7 +49,7 @@ def configure_rates(parser: argparse.ArgumentParser) -> None:
 
 
 def _configure_sign(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="such as anthropic:claude-sonnet-4-5")
+    parser.add_argument("model", metavar="MODEL", help=f"such as {EXAMPLE}")
     parser.add_argument("--base-url", metavar="URL", help="the endpoint, if not the provider's usual one")
     parser.add_argument("--option", action="append", default=[], metavar="service_tier=TIER", help="as in requests")
     parser.add_argument("--from", dest="file", type=Path, metavar="FILE", help="TOML or JSON; flags win over it")

@@ -10,8 +10,8 @@ from typing import Any
 
 from actors.errors import UsageError
 from actors.ports import Route
+from orchestrator.models import image_token_bound
 from orchestrator.pricing.card import RATE_CLASSES, UNBILLED_STATUSES, Card, Rates, per_million
-from orchestrator.pricing.images import image_token_bound
 from orchestrator.pricing.keys import read_public_keys, signed_by
 from orchestrator.pricing.model_names import same_model
 from orchestrator.pricing.price_list import Listing, Period, find_listing

@@ -10,27 +10,11 @@ from typing import Any
 from actors.errors import UsageError
 from actors.money import MICROUSD_PER_USD
 from actors.ports import Route
+from orchestrator.models import OUTPUT_LIMITS, SERVED_AS, WINDOWS
 from orchestrator.pricing.card import RATE_CLASSES, Rates
 from orchestrator.pricing.model_names import same_model
 
 _PROVIDER_IDS = {"openai-chat": "openai", "gemini": "google"}
-# Windows that the list leaves out. Where its entry spans several releases, this is the smallest of theirs.
-_WINDOWS = {
-    **dict.fromkeys(("gemini-2.5-pro", "gemini-3-pro-preview", "gemini-3.1-pro-preview"), 1_048_576),
-    **dict.fromkeys(("llama-3.1-8b-instant", "llama-3.3-70b-versatile"), 131_072),
-    "meta-llama/llama-4-scout-17b-16e-instruct": 131_072,
-    **dict.fromkeys(("mistral-medium-latest", "mistral-small-latest"), 256_000),
-    **dict.fromkeys(("mistral-large", "ministral-8b-latest"), 128_000),
-}
-# The list has no output limits. These are below the default cap, which their providers would refuse.
-_OUTPUT_LIMITS = dict.fromkeys(("gpt-4-turbo", "gpt-4o-2024-05-13", "claude-3-haiku", "claude-3-opus-latest"), 4_096)
-# Another model answers to these names, and replies may carry its name.
-_SERVED_AS = {
-    **dict.fromkeys(("deepseek-chat", "deepseek-reasoner"), ("deepseek-v4-flash", "deepseek-flash")),
-    **dict.fromkeys(("deepseek-v4-flash", "deepseek-v4-pro"), ("deepseek-flash",)),
-    "gemini-2.5-pro": ("gemini-3.8-flash",),
-    "gemini-2.5-flash": ("gemini-3.5-flash-lite",),
-}
 # Tokens that usage counts as plain input or output, but that may have a price of their own.
 _SUBCLASSES = {
     "input_image_mtok": "input_mtok",
@@ -71,7 +55,7 @@ class Listing:
 
     @property
     def output_limit(self) -> int | None:
-        return _OUTPUT_LIMITS.get(self.models[0].id)
+        return OUTPUT_LIMITS.get(self.models[0].id)
 
     def periods(self, options: tuple[str, ...], from_ms: int, until_ms: int) -> list[Period]:
         """The span, cut wherever the listed price changes. Raises `UsageError` unless a card can hold the prices."""
@@ -131,8 +115,8 @@ def find_listing(route: Route) -> Listing | None:
         return None
     # The library matches by prefix and by pattern. Exact is a name that it spells out, or a dated release of one.
     is_exact = any(same_model(asked, name) for name in (model.id, *_spelt_out(model.match)))
-    behind = filter(None, map(provider.find_model, _SERVED_AS.get(model.id, ())))
-    window = model.context_window or _WINDOWS.get(model.id)
+    behind = filter(None, map(provider.find_model, SERVED_AS.get(model.id, ())))
+    window = model.context_window or WINDOWS.get(model.id)
     name = f"{route.provider}:{model.id if model.is_match(model.id) else route.model}"
     return Listing(name, is_exact, window, (model, *behind))
 

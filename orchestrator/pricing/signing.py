@@ -11,10 +11,10 @@ from actors.money import Dollars, parse_usd
 from actors.ports import Route
 from orchestrator.home import PathArg, find_home
 from orchestrator.machine import now_ms
+from orchestrator.models import image_token_bound
 from orchestrator.pricing.card import RATE_CLASSES, UNBILLED_STATUSES, Card, Rates, per_million
 from orchestrator.pricing.files import changing, replace_file
 from orchestrator.pricing.given import moment_ms
-from orchestrator.pricing.images import image_token_bound
 from orchestrator.pricing.keys import (
     SigningKey,
     ensure_hmac_key,

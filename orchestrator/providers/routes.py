@@ -8,6 +8,7 @@ from urllib.parse import quote, urlsplit
 
 from actors.errors import UsageError
 from actors.ports import Route
+from orchestrator.models import EXAMPLE
 from orchestrator.providers.presets import PRESETS, STANDARD_TIERS
 from orchestrator.settings import ModelSettings
 
@@ -64,9 +65,7 @@ def split_model(model: str) -> tuple[str, str]:
     provider = provider.lower()
     if not colon or provider not in PRESETS:
         problem = f"Unknown provider {provider[:80]!r}" if colon else f"The model {str(model)[:80]!r} names no provider"
-        raise UsageError(
-            f"{problem}. Write PROVIDER:MODEL, such as anthropic:claude-sonnet-4-5. Providers: {', '.join(PRESETS)}."
-        )
+        raise UsageError(f"{problem}. Write PROVIDER:MODEL, such as {EXAMPLE}. Providers: {', '.join(PRESETS)}.")
     if provider == "gemini":
         name = name.removeprefix("models/")
     if not name or not name.isprintable() or len(name) > _MAX_MODEL_CHARACTERS:

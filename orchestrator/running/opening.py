@@ -12,6 +12,7 @@ from actors.budget.asks import Open, Report
 from actors.errors import UnverifiedRecord, UsageError
 from actors.money import Dollars, parse_usd
 from orchestrator.agent import Agent
+from orchestrator.models import EXAMPLE
 from orchestrator.record import sessions
 from orchestrator.record.sessions import SessionRow
 from orchestrator.record.sql import Sql
@@ -50,9 +51,7 @@ def new_id(prefix: str, scope: str | None, key: str | None) -> str:
 
 def check_agent(agent: object) -> None:
     if not isinstance(agent, Agent):
-        raise UsageError(
-            f"Expected an Agent, such as Agent('anthropic:claude-sonnet-4-5'). Got {type(agent).__name__}."
-        )
+        raise UsageError(f"Expected an Agent, such as Agent('{EXAMPLE}'). Got {type(agent).__name__}.")
 
 
 async def open_session(

@@ -27,7 +27,7 @@ from orchestrator.workspace import Workspace
 
 @dataclass(frozen=True, slots=True)
 class Kit:
-    """`tier` is that of the tools' descriptions, which a server may have written.
+    """`tier` is that of the tools' descriptions, which a server may have written. `warnings` go in each run's result.
 
     `warned` has what the log was told of its sources, so that a thousand sessions say it once.
     """
@@ -36,6 +36,7 @@ class Kit:
     tools: dict[str, Tool[Any]]
     sources: tuple[Source, ...]
     tier: Tier
+    warnings: tuple[str, ...] = ()
     _preambles: WeakValueDictionary[Briefing, Preamble] = field(default_factory=WeakValueDictionary)
     warned: set[str] = field(default_factory=set)
 

@@ -16,8 +16,8 @@ from orchestrator.testing import Call, Cut, Prices, Say, SimulatedProvider
 EXAMPLE = Path(__file__).parents[2] / "examples" / "ci_review.py"
 COMMAND = [sys.executable, "-m", "orchestrator"]
 RATES = {
-    "claude-sonnet-4-5": {"input": "3", "output": "15", "cache_read": "0.30", "cache_write": "3.75"},
-    "claude-haiku-4-5": {"input": "1", "output": "5", "cache_read": "0.10", "cache_write": "1.25"},
+    "claude-sonnet-5-6": {"input": "3", "output": "15", "cache_read": "0.30", "cache_write": "3.75"},
+    "claude-haiku-5-5": {"input": "1", "output": "5", "cache_read": "0.10", "cache_write": "1.25"},
 }
 PATHS = [f"src/part_{number}.py" for number in range(57)] + ["src/naïve name.py", "src/*.py", "AGENTS.md"]
 BLOCKER = {"line": 2, "severity": "blocker", "problem": "It divides by zero."}
@@ -117,7 +117,7 @@ def test_a_variable_that_the_runner_lacks_is_named(on_the_runner, variable):
 
 
 def test_the_command_needs_no_home_folder_either(on_the_runner):
-    flags = ["--model", "anthropic:claude-sonnet-4-5", "--workspace-trust", "untrusted", "--max-usd", "1"]
+    flags = ["--model", "anthropic:claude-sonnet-5-6", "--workspace-trust", "untrusted", "--max-usd", "1"]
     ran, _ = on_the_runner(reviewer, *COMMAND, "run", "Review this.", *flags)
 
     assert (ran.returncode, ran.stdout) == (0, "Arithmetic could break.\n"), ran.stderr

@@ -41,7 +41,7 @@ def test_large_refunds_wait_for_the_morning_and_nothing_is_done_twice(tmp_path):
             assert ran.returncode == code, ran.stderr
             return ran
 
-        run("-m", "orchestrator", "rates", "sign", "anthropic:claude-haiku-4-5", "--write-off-lost", "--yes")
+        run("-m", "orchestrator", "rates", "sign", "anthropic:claude-haiku-5-5", "--write-off-lost", "--yes")
         night = run(EXAMPLE, "tickets.jsonl", code=5)
 
         states = {line["id"]: line["state"] for line in lines_of(night.stdout) if line["state"] != "completed"}

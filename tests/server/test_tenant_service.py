@@ -33,7 +33,7 @@ def example(tmp_path, environment_for, reserved_port):
     def serve(provider, program, workers):
         tenants = [{"name": name, "token": name * 4, "usd_a_month": str(ALLOWANCE)} for name in ["acme", *TENANTS]]
         (tmp_path / "tenants.json").write_text(json.dumps(tenants))
-        environment = environment_for(provider, "anthropic:claude-haiku-4-5")
+        environment = environment_for(provider, "anthropic:claude-haiku-5-5")
         environment["TENANTS_FILE"] = str(tmp_path / "tenants.json")
         port = reserved_port
         url = f"http://127.0.0.1:{port}/agents"
