@@ -25,12 +25,15 @@ from orchestrator.workspace import Workspace
 class Recipe:
     """Either `model`, or `agent` as MODULE:NAME, imported from `import_folder`. Other fields, where set, override it.
 
+    `deps` is also MODULE:NAME, imported from `deps_folder`, or else from `import_folder`.
     `needs_python` marks an agent that was built in code, with parts that no recipe can name.
     """
 
     model: str | None = None
     agent: str | None = None
     import_folder: str | None = None
+    deps: str | None = None
+    deps_folder: str | None = None
     needs_python: bool = False
     instructions: str | None = None
     base_url: str | None = None
@@ -59,6 +62,7 @@ class Recipe:
         if not (self.agent or self.model):
             raise UsageError(f"Name a model with --model, such as {EXAMPLE}, or use --agent.")
         agent = _import_agent(self.agent, self.import_folder) if self.agent else Agent(self.model or "")
+        self.load_deps()  # A wrong reference is found before a session is made.
         changes: dict[str, Any] = {name: value for name in _PLAIN if (value := getattr(self, name)) not in (None, ())}
         if self.model and not same_provider(self.model, agent.model):
             changes["base_url"] = self.base_url  # One provider's key must not go to another's endpoint.
@@ -76,6 +80,12 @@ class Recipe:
             sources=(*agent.sources, *self._sources(agent)),
             recipe=self,
         )
+
+    def load_deps(self) -> object:
+        """The object that `deps` names, for tools that take a `ToolContext`. None if there is none."""
+        if self.deps is None:
+            return None
+        return _import("--deps", self.deps, self.deps_folder or self.import_folder)
 
     def _tools(self, agent: Agent[Any, Any]) -> list[Any]:
         from orchestrator.tools.delegate import delegate
@@ -133,9 +143,16 @@ def unseal_recipe(seal: str, body: bytes, trust: Trust) -> Recipe:
 
 
 def _import_agent(reference: str, folder: str | None) -> Agent[Any, Any]:
+    agent = _import("--agent", reference, folder)
+    if not isinstance(agent, Agent):
+        raise UsageError(f"{reference} is a {type(agent).__name__}. --agent must name an Agent.")
+    return agent
+
+
+def _import(flag: str, reference: str, folder: str | None) -> object:
     module_name, _, name = reference.rpartition(":")
     if not module_name or not name:
-        raise UsageError(f"--agent takes MODULE:NAME, such as app.agents:support. Got {reference!r}.")
+        raise UsageError(f"{flag} takes MODULE:NAME, such as app.agents:support. Got {reference!r}.")
     module_name = os.path.normpath(os.path.expanduser(module_name)).removesuffix(".py")
     if os.path.isabs(module_name) or module_name.startswith(os.pardir + os.sep):
         # A file outside the folder is in none of its packages, so it is imported as a script would be.
@@ -144,11 +161,8 @@ def _import_agent(reference: str, folder: str | None) -> Agent[Any, Any]:
     if folder and folder not in sys.path:
         sys.path.insert(0, folder)
     try:
-        agent = getattr(importlib.import_module(module_name), name)
+        return getattr(importlib.import_module(module_name), name)
     except OrchestratorError:
         raise
     except (Exception, SystemExit) as error:
         raise UsageError(f"Can't load {reference}: {type(error).__name__}: {error}. Check MODULE:NAME.") from error
-    if not isinstance(agent, Agent):
-        raise UsageError(f"{reference} is a {type(agent).__name__}. --agent must name an Agent.")
-    return agent

@@ -38,6 +38,7 @@ def add_agent_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("agent").add_argument
     add("--model", type=_name, help=f"PROVIDER:NAME, such as {EXAMPLE}")
     add("--agent", type=_name, metavar="MODULE:NAME", help="an Agent in your code; other flags override its settings")
+    add("--deps", type=_name, metavar="MODULE:NAME", help="an object in your code, which tools get as `context.deps`")
     add("--base-url", type=_name, metavar="URL", help="the provider's endpoint, as its own SDK takes it")
     add("--instructions", type=clean_text, metavar="TEXT", help="the system prompt")
     add("--output-schema", metavar="FILE", help="a JSON Schema that the answer must fit")
@@ -98,6 +99,8 @@ def recipe_from(arguments: argparse.Namespace, recorded: Recipe | None = None) -
     changes: dict[str, Any] = {}
     if arguments.agent:
         changes.update(agent=arguments.agent, import_folder=_absolute("."))
+    if arguments.deps:
+        changes.update(deps=arguments.deps, deps_folder=_absolute("."))
     if arguments.model and recipe.model and not same_provider(arguments.model, recipe.model):
         # One provider's key must not go to another's endpoint.
         changes.update(base_url=None)

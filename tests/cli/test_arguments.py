@@ -67,6 +67,12 @@ def test_another_providers_model_does_not_inherit_the_endpoint(first):
     assert recipe("--model", "openai:gpt-5", recorded=recorded).build().base_url is None
 
 
+def test_deps_are_the_named_object_and_are_kept():
+    first = recipe(*MODEL, "--deps", "json:loads")
+    assert recipe("--max-turns", "3", recorded=first).load_deps() is json.loads
+    assert recipe(*MODEL).load_deps() is None
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
@@ -91,6 +97,8 @@ def test_another_providers_model_does_not_inherit_the_endpoint(first):
         (["run", "Hi", "there", *MODEL], "unrecognized arguments: there"),
         (["run", "Hi", "--agent", "missing:agent"], "Can't load"),
         (["run", "Hi", "--agent", "os:sep"], "must name an Agent"),
+        (["run", "Hi", *MODEL, "--deps", "missing:deps"], "Can't load"),
+        (["run", "Hi", *MODEL, "--deps", "os"], "--deps takes MODULE:NAME"),
         (["run", "Hi", "--from", "", *MODEL], "No session"),
         (["resume", "s_\udcff"], "No session"),
         (["replay", "%"], "No session"),
