@@ -15,6 +15,7 @@ from orchestrator.providers.exchange import Exchange
 from orchestrator.providers.failures import scrub
 from orchestrator.providers.presets import PRESETS
 from orchestrator.providers.protocols import DECODERS, ENCODERS
+from orchestrator.providers.routes import is_openrouter
 from orchestrator.providers.slot import Post
 from orchestrator.redaction import MIN_REAL_KEY_CHARACTERS, REMOVED, Secrets, keep_from_logs, proxy_secrets
 from orchestrator.settings import ModelSettings
@@ -28,6 +29,7 @@ class HttpProvider:
         self.route = route
         self.unbounded = _unbounded(route, settings)
         self._key = key
+        self._is_openrouter = is_openrouter(route)
         self._timeout_seconds = settings.timeout_seconds
         self._encoder = ENCODERS[route.protocol](route, settings)
         self._keep_alive = (
@@ -61,7 +63,7 @@ class HttpProvider:
     async def send(self, request: Request, progress: Progress) -> Ending:
         encoder, post = self._encoder, self._post
         body = partial(encoder.body, request.head, request.messages, request.max_output_tokens)
-        decoder = DECODERS[self.route.protocol](encoder.origin, request.max_output_tokens)
+        decoder = DECODERS[self.route.protocol](encoder.origin, request.max_output_tokens, self._is_openrouter)
         exchange = Exchange(self.route, self._key, decoder, progress, self._timeout_seconds)
         slot = await self._connections.take(self._destination)
         try:

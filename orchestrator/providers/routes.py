@@ -60,6 +60,11 @@ def is_first_party(route: Route) -> bool:
     return f".{host}".endswith(f".{own}")
 
 
+def is_openrouter(route: Route) -> bool:
+    """Whether OpenRouter serves the route, under its own name or as another protocol's base URL."""
+    return route.provider == "openrouter" or f".{urlsplit(route.endpoint).hostname}".endswith(".openrouter.ai")
+
+
 def split_model(model: str) -> tuple[str, str]:
     provider, colon, name = (part.strip() for part in str(model).partition(":"))
     provider = provider.lower()

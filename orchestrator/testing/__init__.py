@@ -3,6 +3,7 @@
 from orchestrator.testing.offline import OfflineOrchestrator, offline
 from orchestrator.testing.prices import Prices
 from orchestrator.testing.provider import SimulatedProvider
+from orchestrator.testing.quirks import Quirks
 from orchestrator.testing.received import ReceivedRequest
 from orchestrator.testing.script import Call, Cut, RateLimit, Reject, Say, Script, ScriptError, Step
 
@@ -11,6 +12,7 @@ __all__ = [
     "Cut",
     "OfflineOrchestrator",
     "Prices",
+    "Quirks",
     "RateLimit",
     "ReceivedRequest",
     "Reject",

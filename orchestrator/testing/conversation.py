@@ -7,7 +7,8 @@ from typing import Any
 import orjson
 
 from orchestrator.testing.cache import Block
-from orchestrator.testing.prices import IMAGE_TOKENS, count_tokens
+from orchestrator.testing.prices import IMAGE_TOKENS
+from orchestrator.testing.quirks import Quirks
 from orchestrator.testing.received import (
     ReceivedCall,
     ReceivedMessage,
@@ -28,27 +29,29 @@ class Invalid(Exception):
 
 
 class Conversation:
-    def __init__(self, request: ReceivedRequest) -> None:
+    def __init__(self, request: ReceivedRequest, quirks: Quirks) -> None:
         self.request = request
+        self.quirks = quirks
+        self._count = quirks.tokenizer
         self.blocks: list[Block] = []  # stays empty for a protocol with no breakpoints
         self.wants_usage = True
 
     def add_tool(self, name: str, description: str | None, parameters: dict[str, Any] | None) -> None:
         self.request.tools.append(ReceivedTool(name, description or "", parameters or {}))
-        self.request.context_tokens += count_tokens(name + (description or "") + orjson.dumps(parameters).decode())
+        self.request.context_tokens += self._count(name + (description or "") + orjson.dumps(parameters).decode())
 
     def add_system(self, text: str) -> None:
         self.request.system = _joined(self.request.system, text)
-        self.request.context_tokens += count_tokens(text)
+        self.request.context_tokens += self._count(text)
 
     def add_text(self, role: Role, text: str, *, new_message: bool = False) -> None:
         message = self._message(role, new_message)
         message.text = _joined(message.text, text)
-        self.request.context_tokens += count_tokens(text)
+        self.request.context_tokens += self._count(text)
 
     def add_reasoning(self, text: str) -> None:
         self._message("assistant")
-        self.request.context_tokens += count_tokens(text)
+        self.request.context_tokens += self._count(text)
 
     def add_image(self, role: Role, *, new_message: bool = False) -> None:
         self._message(role, new_message).images += 1
@@ -56,13 +59,13 @@ class Conversation:
 
     def add_call(self, call_id: str, name: str, arguments_json: str) -> None:
         self._message("assistant").calls += (ReceivedCall(call_id, name, arguments_json),)
-        self.request.context_tokens += count_tokens(name + arguments_json)
+        self.request.context_tokens += self._count(name + arguments_json)
 
     def add_result(self, call_id: str, text: str, *, is_error: bool = False, images: int = 0) -> None:
         message = self._message("tool")
         message.results += (ReceivedResult(call_id, text, is_error),)
         message.images += images
-        self.request.context_tokens += count_tokens(text) + images * IMAGE_TOKENS
+        self.request.context_tokens += self._count(text) + images * IMAGE_TOKENS
 
     def finish(self, *, unanswered: str, unexpected: str) -> None:
         """Sum the conversation up and pair calls with results. The two messages take a call's id at `{}`."""

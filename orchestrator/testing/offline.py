@@ -19,6 +19,7 @@ from orchestrator.providers.pool import Providers
 from orchestrator.settings import ModelSettings
 from orchestrator.testing.prices import DEFAULT_PRICES, IMAGE_TOKENS, Prices
 from orchestrator.testing.provider import SimulatedProvider
+from orchestrator.testing.quirks import NO_QUIRKS, Quirks
 from orchestrator.testing.script import Script
 
 
@@ -47,6 +48,7 @@ async def offline(
     *,
     prices: Prices | Mapping[str, Prices] = DEFAULT_PRICES,
     window_tokens: int = 200_000,
+    quirks: Quirks = NO_QUIRKS,
     home: PathArg | None = None,
     **options: Any,
 ) -> AsyncIterator[OfflineOrchestrator]:
@@ -57,7 +59,7 @@ async def offline(
     """
     with (
         TemporaryDirectory(prefix="orchestrator-") as scratch,
-        SimulatedProvider(script, prices=prices, window_tokens=window_tokens) as provider,
+        SimulatedProvider(script, prices=prices, window_tokens=window_tokens, quirks=quirks) as provider,
     ):
         async with OfflineOrchestrator(provider, Path(home or scratch), **options) as orchestrator:
             yield orchestrator

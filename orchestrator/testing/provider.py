@@ -12,6 +12,7 @@ from anyio.from_thread import start_blocking_portal
 from actors.errors import UsageError
 from orchestrator.testing.loopback import serve
 from orchestrator.testing.prices import DEFAULT_PRICES, Prices
+from orchestrator.testing.quirks import NO_QUIRKS, Quirks
 from orchestrator.testing.received import ReceivedRequest
 from orchestrator.testing.responder import Responder
 from orchestrator.testing.script import Script
@@ -51,12 +52,13 @@ class SimulatedProvider:
         *,
         prices: Prices | Mapping[str, Prices] = DEFAULT_PRICES,
         window_tokens: int = 200_000,
+        quirks: Quirks = NO_QUIRKS,
         keep_bodies: bool = True,
         port: int = 0,
     ) -> None:
         self.prices = prices
         self.window_tokens = window_tokens
-        self._responder = Responder(script, prices, window_tokens, keep_bodies)
+        self._responder = Responder(script, prices, window_tokens, quirks, keep_bodies)
         self._invoice = self._responder.invoice
         self._port = port
 

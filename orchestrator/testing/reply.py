@@ -1,7 +1,7 @@
 """Turns a step into the reply that is streamed and billed: its usage, and the cut at the output cap."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from actors.usage import Usage
 from orchestrator.testing.cache import CacheUse
@@ -23,6 +23,7 @@ class Reply:
     reports_usage: bool
     capped: bool
     chunks: int
+    charge: Mapping[str, object] = field(default_factory=dict)  # OpenRouter's fields beside the counts
 
     def pieces(self, text: str) -> list[str]:
         count = min(max(self.chunks, 1), len(text))

@@ -4,15 +4,18 @@ import inspect
 import secrets
 import threading
 from collections.abc import Mapping
+from dataclasses import replace
 
 import anyio
 import orjson
 
+from actors.money import parse_usd, to_usd
 from orchestrator.testing.cache import CacheUse, PromptCache
 from orchestrator.testing.conversation import Conversation, Invalid
 from orchestrator.testing.invoice import Invoice
 from orchestrator.testing.loopback import Exchange
 from orchestrator.testing.prices import Prices
+from orchestrator.testing.quirks import Quirks
 from orchestrator.testing.received import ReceivedRequest
 from orchestrator.testing.reply import Reply, compose
 from orchestrator.testing.script import Cut, Reject, Say, Script, as_action, as_function
@@ -24,12 +27,18 @@ GATE_POLL_SECONDS = 0.005
 
 class Responder:
     def __init__(
-        self, script: Script, prices: Prices | Mapping[str, Prices], window_tokens: int, keep_bodies: bool
+        self,
+        script: Script,
+        prices: Prices | Mapping[str, Prices],
+        window_tokens: int,
+        quirks: Quirks,
+        keep_bodies: bool,
     ) -> None:
         self.invoice = Invoice()
         self._script = as_function(script)
         self._prices = prices
         self._window_tokens = window_tokens
+        self._quirks = quirks
         self._keep_bodies = keep_bodies
         self._cache = PromptCache()
         self._gate_watchers: dict[threading.Event, anyio.Lock] = {}
@@ -74,16 +83,22 @@ class Responder:
             return
         prices = self._prices_of(reply.model) or self._prices_of(request.model)
         assert prices is not None
-        request.status, request.usage, request.microusd = 200, reply.usage, prices.microusd(reply.usage)
+        microusd = prices.microusd(reply.usage) if step.cost_usd is None else parse_usd(step.cost_usd)
+        request.status, request.usage, request.microusd = 200, reply.usage, microusd
+        if step.cost_usd is not None or request.path.startswith("/openrouter/"):
+            reply = replace(reply, charge={"cost": float(to_usd(microusd)), "is_byok": False})
         self.invoice.microusd += request.microusd
         self.invoice.announce()
         await self._stream(exchange, wire, request, step, reply, cached)
 
     def _read(self, wire: Wire, request: ReceivedRequest) -> Conversation:
-        conversation = Conversation(request)
+        conversation = Conversation(request, self._quirks)
         try:
             body = orjson.loads(request.body)
             wire.read(body, conversation)
+            if (kept := self._quirks.kept_input_tokens) and request.context_tokens > kept:
+                request.context_tokens = kept
+                conversation.blocks.clear()  # What is left matches nothing in the cache.
             wire.check_window(request, self._window_tokens)
         except orjson.JSONDecodeError as error:
             raise Invalid(f"The request body is not valid JSON: {error}") from error

@@ -7,7 +7,8 @@ from typing import Self, TypeAlias
 
 import orjson
 
-from actors.errors import OrchestratorError
+from actors.errors import OrchestratorError, UsageError
+from actors.money import Dollars, parse_usd
 from orchestrator.testing.received import ReceivedRequest
 
 _WHAT_A_SCRIPT_IS = "A script is a list of steps, one step, or a function from the request to a step"
@@ -56,6 +57,7 @@ class Say:
     omit_usage: bool = False  # billed all the same
     served_model: str | None = None
     service_tier: str | None = None
+    cost_usd: Dollars | None = None  # billed, and reported as OpenRouter does, whatever the prices are
 
     delay_seconds: float = 0  # before the response begins
     chunks: int = 3  # the text, and each call's arguments, come in at most this many pieces
@@ -66,6 +68,10 @@ class Say:
         _require(isinstance(self.text, str) and isinstance(self.reasoning, str), "A reply's text must be a string")
         is_list = isinstance(self.calls, Sequence) and all(isinstance(call, Call) for call in self.calls)
         _require(is_list, "calls must be a list, such as [Call('find_order', number=7)]")
+        try:
+            parse_usd(self.cost_usd or 0, "cost_usd")
+        except UsageError as error:
+            raise ScriptError(str(error)) from None
         _check_amounts(self)
 
 

@@ -20,12 +20,11 @@ _STREAMED_FIELDS = {"thinking_delta": "thinking", "signature_delta": "signature"
 
 
 class AnthropicDecoder(Decoder):
-    def __init__(self, origin: str, max_output_tokens: int) -> None:
-        super().__init__(origin, max_output_tokens)
+    def __init__(self, origin: str, max_output_tokens: int, from_openrouter: bool = False) -> None:
+        super().__init__(origin, max_output_tokens, from_openrouter)
         self._blocks: list[Json] = []
         self._positions: dict[int, int] = {}  # Of the latest block with each index, in case a server reuses one.
         self._pieces: dict[tuple[int, str], list[str]] = {}
-        self._counts: Json = {}
         self._counts_are_final = False
 
     def _event(self, event: Json) -> None:

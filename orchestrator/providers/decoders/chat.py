@@ -40,8 +40,8 @@ class _Call:
 
 
 class ChatDecoder(Decoder):
-    def __init__(self, origin: str, max_output_tokens: int) -> None:
-        super().__init__(origin, max_output_tokens)
+    def __init__(self, origin: str, max_output_tokens: int, from_openrouter: bool = False) -> None:
+        super().__init__(origin, max_output_tokens, from_openrouter)
         self._calls: list[_Call] = []
         self._open_calls: dict[object, _Call] = {}
         self._reasoning: dict[str, list[str]] = {}
@@ -49,7 +49,6 @@ class ChatDecoder(Decoder):
         self._extra_content: Any = None
         self._refused = False
         self._tier: object = None
-        self._counts: Json | None = None
         self._counts_are_final = self._has_running_totals = self._counts_may_lag = False
 
     def _event(self, event: Json) -> None:
@@ -116,7 +115,7 @@ class ChatDecoder(Decoder):
             else:
                 self._annotation(name, value)
                 continue
-            self._counts = None  # Counts that came before more output were a running total.
+            self._counts = {}  # Counts that came before more output were a running total.
 
     def _annotation(self, name: str, value: Any) -> None:
         if name == "reasoning_details":
@@ -183,7 +182,7 @@ class ChatDecoder(Decoder):
         return [(call.id, call.name, "".join(call.arguments)) for call in self._calls], native
 
     def _final_usage(self, interrupted: bool) -> Usage | None:
-        counts = self._counts or {}
+        counts = self._counts
         if self._counts_may_lag and interrupted and not self._ended:
             return None
         if not (self._counts_are_final and has_counts(counts, "prompt_tokens", "completion_tokens")):

@@ -8,6 +8,7 @@ from typing import Any
 from actors.dispatch.endings import Failure, Lost, Metered
 from actors.messages import Reply, Stop, ToolCall, clean_text
 from actors.usage import Usage
+from orchestrator.providers.decoders.charges import reported_microusd
 from orchestrator.providers.decoders.events import EventSplitter
 from orchestrator.providers.decoders.limits import Limits, Oversize
 from orchestrator.providers.failures import failure_in_reply
@@ -34,10 +35,11 @@ RawCall = tuple[Any, Any, Any]  # id, name and arguments, as they came
 class Decoder(ABC):
     """Reads one successful response, streamed or plain. Neither `feed` nor `finish` raises, whatever the bytes."""
 
-    def __init__(self, origin: str, max_output_tokens: int) -> None:
+    def __init__(self, origin: str, max_output_tokens: int, from_openrouter: bool = False) -> None:
         self.concluded = False  # The outcome is known, or an error came: little more is worth waiting for.
         self.malformed: Failure | None = None
         self._origin = origin
+        self._from_openrouter = from_openrouter
         self._limits = Limits(max_output_tokens)
         self._splitter = EventSplitter()
         self._began = False
@@ -50,6 +52,7 @@ class Decoder(ABC):
         self._model: object = ""
         self._response_id: object = ""
         self._modifiers: set[str] = set()
+        self._counts: Json = {}
 
     def feed(self, chunk: bytes) -> str:
         """The visible text that this chunk completes."""
@@ -174,7 +177,8 @@ class Decoder(ABC):
                 return Lost(self._failure, None, request_id)
             return Lost(_USAGE_CUT if interruption and not self._ended else _NO_USAGE, reply, request_id)
         modifiers = tuple(sorted(map(_name, self._modifiers)))
-        return Metered(usage, reply, _name(self._model), modifiers, self._failure, request_id)
+        reported = reported_microusd(self._counts, self._from_openrouter)
+        return Metered(usage, reply, _name(self._model), modifiers, self._failure, request_id, reported)
 
     def _reply(self, text: str, stop: Stop) -> Reply:
         if stop not in ("end", "paused"):

@@ -14,11 +14,10 @@ _SLIPS = ("MALFORMED_FUNCTION_CALL", "UNEXPECTED_TOOL_CALL", "MALFORMED_RESPONSE
 
 
 class GeminiDecoder(Decoder):
-    def __init__(self, origin: str, max_output_tokens: int) -> None:
-        super().__init__(origin, max_output_tokens)
+    def __init__(self, origin: str, max_output_tokens: int, from_openrouter: bool = False) -> None:
+        super().__init__(origin, max_output_tokens, from_openrouter)
         self._parts: list[Json] = []
         self._has_call = False
-        self._counts: Json = {}
         self._counts_are_final = False
 
     def _event(self, event: Json) -> None:

@@ -11,8 +11,8 @@ _TERMINAL = {"response.completed": "completed", "response.incomplete": "incomple
 
 
 class ResponsesDecoder(Decoder):
-    def __init__(self, origin: str, max_output_tokens: int) -> None:
-        super().__init__(origin, max_output_tokens)
+    def __init__(self, origin: str, max_output_tokens: int, from_openrouter: bool = False) -> None:
+        super().__init__(origin, max_output_tokens, from_openrouter)
         self._max_output_tokens = max_output_tokens
         self._items: list[Json] = []
         self._response: Json = {}
@@ -81,7 +81,7 @@ class ResponsesDecoder(Decoder):
         return calls, [_echo(item, lacks_reasoning) for item in kept]
 
     def _final_usage(self, interrupted: bool) -> Usage | None:
-        counts = self._response.get("usage") or {}
+        counts = self._counts = self._response.get("usage") or {}
         if not has_counts(counts, "input_tokens", "output_tokens"):
             return None
         inputs, outputs = counts.get("input_tokens_details") or {}, counts.get("output_tokens_details")

@@ -176,7 +176,7 @@ def stream(reply: Reply) -> Events:
     stop_reason = "max_tokens" if reply.capped else "tool_use" if reply.calls else "end_turn"
     ending: Json = {"delta": {"stop_reason": stop_reason, "stop_sequence": None}}
     if reply.reports_usage:
-        ending["usage"] = counts | {"output_tokens": usage.output_tokens}
+        ending["usage"] = counts | {"output_tokens": usage.output_tokens, **reply.charge}
         if usage.reasoning_tokens:
             ending["usage"]["output_tokens_details"] = {"thinking_tokens": usage.reasoning_tokens}
     yield named_event("message_delta", **ending)

@@ -105,6 +105,7 @@ def stream(reply: Reply) -> Events:
                 "cache_write_tokens": usage.cache_write_tokens,
             },
             "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+            **reply.charge,
         }
         yield data_event(envelope | {"choices": [], "usage": counts})
     yield b"data: [DONE]\n\n"

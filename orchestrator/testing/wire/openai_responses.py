@@ -146,5 +146,6 @@ def stream(reply: Reply) -> Events:
             "output_tokens": usage.output_tokens,
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.all_input_tokens + usage.output_tokens,
+            **reply.charge,
         }
     yield event(status, response=response)
