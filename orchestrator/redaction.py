@@ -5,7 +5,9 @@ import json
 import logging
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator
+from copy import copy
 from urllib.parse import unquote
 from weakref import WeakSet
 
@@ -22,7 +24,8 @@ _IN_URL = re.compile(r"://[^:/@]*:([^/]+)@|[?&]password=([^&]+)")
 _PROXY_LOGIN = re.compile(r"(?:\w+://)?([^:/@]*:[^/]+)@")
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")
 _TELEMETRY_VARIABLES = ("OTEL_EXPORTER_OTLP_HEADERS", "OTEL_EXPORTER_OTLP_TRACES_HEADERS")
-_LIBRARIES = ("mcp", "client", "httpx2", "httpcore2")  # "client" is the MCP library's too.
+_LIBRARIES = ("mcp.client.", "mcp.shared.", "mcp.os.", "httpx2.", "httpcore2.")
+_MCP_FOLDER = os.path.join(os.sep, "mcp", "client", "")
 
 SECRET_NAME = re.compile("key|token|secret|pass|auth|credential|cookie", re.IGNORECASE)
 
@@ -104,16 +107,23 @@ _kept_from_logs: WeakSet[Secrets] = WeakSet()
 def keep_from_logs(secrets: Secrets) -> None:
     """For as long as `secrets` lives. The HTTP and MCP libraries log URLs, headers and a server's own words."""
     _kept_from_logs.add(secrets)
-    for name in list(logging.root.manager.loggerDict):
-        if name.partition(".")[0] in _LIBRARIES:
-            logging.getLogger(name).addFilter(_redact)
+    # Found through the libraries' modules, since a logger's name doesn't say whose it is.
+    for name, module in sys.modules.copy().items():
+        if name.startswith(_LIBRARIES) and isinstance(logger := getattr(module, "logger", None), logging.Logger):
+            logger.addFilter(_redact)
 
 
 def _redact(record: logging.LogRecord) -> bool:
-    written = text = logging.Formatter().format(record)
+    # The MCP library logs as plain "client", a name that the host may use too.
+    if record.name == "client" and record.lineno and _MCP_FOLDER not in record.pathname:
+        return True
+    try:
+        written = text = logging.Formatter().format(copy(record))
+    except Exception:  # A filter's error would reach whoever logged. A handler's is only reported.
+        written = text = f"{record.msg!r} {record.args!r}"
     for secrets in list(_kept_from_logs):
         text = secrets.remove(text)
     if text != written:
-        record.msg = record.message = text
+        record.msg = text
         record.args, record.exc_info, record.exc_text, record.stack_info = (), None, None, None
     return True
