@@ -4,7 +4,7 @@ import os
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,6 +19,15 @@ from orchestrator.record.sql import Row, Sql
 T = TypeVar("T")
 
 BUSY_SECONDS = 60
+_MAX_LOG_BYTES = 4 * 2**20
+_PRAGMAS = (
+    "journal_mode = WAL",
+    "synchronous = FULL",
+    "fullfsync = ON",
+    "secure_delete = ON",
+    "wal_autocheckpoint = 0",  # See _checkpoint.
+    f"journal_size_limit = {_MAX_LOG_BYTES}",  # So that the size of the log's file shows when one is due.
+)
 
 
 class _Connection:
@@ -63,10 +72,12 @@ class _Connection:
 class SqliteRecord:
     _writer: _Connection
     _reader: _Connection
+    _checkpointer: _Connection
     secrets: Sequence[str] = ()
 
     def __init__(self, path: Path) -> None:
         self._path = path.resolve()
+        self._log_path = f"{self._path}-wal"
         self._owners = OwnerFiles(self._path.with_name(f"{self._path.name}-owners"))
         self._connections: list[_Connection] = []
         self._writing = anyio.CapacityLimiter(1)
@@ -97,7 +108,7 @@ class SqliteRecord:
             # Closing a descriptor drops the process's SQLite locks on that file, so an existing one is not opened.
             if not self._path.exists():
                 os.close(os.open(self._path, os.O_CREAT | os.O_WRONLY, 0o600))
-            self._writer, self._reader = self._connect(), self._connect()
+            self._writer, self._reader, self._checkpointer = self._connect(), self._connect(), self._connect()
             with self._owners.opening():
                 self._prepare(self._writer)
             self._writer.owner = self._owners.current()
@@ -113,17 +124,35 @@ class SqliteRecord:
             schema.check_version(writer.query("SELECT max(version) FROM record_format", ())[0][0], self.location)
         elif tables:
             raise RecordError(f"{self._path} is some other database. Point ORCHESTRATOR_RECORD at a new file.")
-        for pragma in ("journal_mode = WAL", "synchronous = FULL", "fullfsync = ON", "secure_delete = ON"):
-            writer.db.execute(f"PRAGMA {pragma}")
+        for connection in (writer, self._checkpointer):
+            for pragma in _PRAGMAS:
+                connection.query(f"PRAGMA {pragma}", ())
         if not tables:
             with writer.transaction("IMMEDIATE"):
                 for statement in schema.statements("BLOB"):
                     writer.db.execute(statement)
 
     def _transact(self, work: Callable[[Sql], T]) -> T:
+        if self._log_is_full():
+            self._checkpoint()
         with self._writer.transaction("IMMEDIATE"):
             self._writer.owner = self._owners.current()
             return Sql(self._writer).perform(work)
+
+    def _log_is_full(self) -> bool:
+        try:
+            return os.stat(self._log_path).st_size > _MAX_LOG_BYTES
+        except OSError:
+            return False
+
+    def _checkpoint(self) -> None:
+        """Copies the log into the file while no process can write.
+
+        SQLite's automatic checkpoint lets others write meanwhile, and before 3.51.3 a write that restarts the log just
+        then can be lost (the "WAL-reset bug"). Purging and closing lock writers out by themselves.
+        """
+        with self._writer.transaction("IMMEDIATE"):
+            self._checkpointer.query("PRAGMA wal_checkpoint(PASSIVE)", ())
 
     def _purge(self) -> bool:
         """`secure_delete` misses the copies that a row left when it moved between pages, and those in the log."""
@@ -139,9 +168,10 @@ class SqliteRecord:
             return work(Sql(self._reader))
 
     def _close(self) -> None:
-        for connection in reversed(self._connections):
-            with connection.lock:
-                connection.db.close()
+        with ExitStack() as stack:
+            for connection in self._connections:  # A checkpoint uses its connection under the writer's lock.
+                stack.enter_context(connection.lock)
+                stack.callback(connection.db.close)
         self._owners.release()
 
 
