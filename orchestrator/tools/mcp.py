@@ -7,7 +7,7 @@ import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import KW_ONLY, dataclass, field, replace
-from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -18,12 +18,11 @@ from orchestrator.redaction import SECRET_NAME, url_secrets
 from orchestrator.threads import in_tool_thread
 from orchestrator.tools.function import check_tier
 from orchestrator.tools.json_file import read_json
+from orchestrator.tools.mcp_entries import Variables, settings_of
 from orchestrator.tools.tool import Tool
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-_VARIABLE = re.compile(r"\$\{(?:env:)?([^{}]*?)(?::-([^{}]*))?\}")
 _SCRIPT = re.compile(r"[\w./~ -]+\.(?:py|[cm]?js|ts|sh|jar)")  # No key, and what an error most often names.
-_TRANSPORTS = {"stdio": "command", "http": "url", "streamablehttp": "url"}
 
 
 class McpUnavailable(OrchestratorError):
@@ -32,10 +31,11 @@ class McpUnavailable(OrchestratorError):
 
 @dataclass(frozen=True, slots=True, weakref_slot=True, eq=False, repr=False)
 class McpServer:
-    """A server to start (`command`) or to reach over streamable HTTP (`url`). Put it among an agent's tools.
+    """A server to start (`command`) or to reach over HTTP (`url`). Put it among an agent's tools.
 
     `trust` is the tier of its results and of its tools' descriptions. `approval` is True, or the server's own names of
-    the tools that need it. `prefix` goes before each tool's name.
+    the tools that need it. `include_tools` and `exclude_tools` take those names too. `prefix` goes before each tool's
+    name. A run fails without a server that is `required`. `config_files` are those that its settings were read from.
     """
 
     command: str | None = None
@@ -49,8 +49,12 @@ class McpServer:
     prefix: str = ""
     trust: Tier = "untrusted"
     approval: bool | Sequence[str] = False
+    include_tools: Sequence[str] | None = None
+    exclude_tools: Sequence[str] = ()
+    required: bool = False
     connect_seconds: float = 60
     call_seconds: float = 120
+    config_files: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         check_tier(self.trust)
@@ -60,6 +64,10 @@ class McpServer:
             raise UsageError("args must be a list of strings.")
         if not isinstance(self.approval, bool) and not _are_strings(self.approval):
             raise UsageError("approval must be true, false or a list of tool names.")
+        if not _are_strings(self.exclude_tools) or not (self.include_tools is None or _are_strings(self.include_tools)):
+            raise UsageError("include_tools and exclude_tools must be lists of tool names.")
+        if not isinstance(self.required, bool):
+            raise UsageError("required must be true or false, with no quotes.")
         for name in ("env", "headers"):
             pairs = getattr(self, name)
             if not isinstance(pairs, Mapping) or not _are_strings([*pairs, *pairs.values()]):
@@ -96,7 +104,10 @@ class McpServer:
         return [each for each in secrets if len(each) >= 6]
 
     def connect(self) -> AbstractAsyncContextManager[Sequence[Tool[Any]]]:
-        """The server's tools, which any task may call until this is left. Raises `McpUnavailable`."""
+        """The server's tools, which any task may call until this is left. Raises `McpUnavailable`.
+
+        The list changes when the server's does.
+        """
         # Through a copy, so that the connection keeps alive no server that the program has dropped.
         return replace(self)._connect()
 
@@ -115,11 +126,13 @@ class McpServer:
 
 def load_mcp_servers(path: PathArg) -> tuple[McpServer, ...]:
     """The enabled servers of an `mcpServers` file. Each one's name is the prefix of its tools."""
-    document = read_json(path, "MCP file")
+    document = read_json(path, "MCP file", comments=True)
+    if isinstance(document, dict) and "mcpServers" not in document and isinstance(document.get("mcp"), dict):
+        document = document["mcp"]  # VS Code's settings.json.
     entries = document.get("mcpServers", document.get("servers")) if isinstance(document, dict) else None
     if not isinstance(entries, dict):
         raise UsageError(f'{path} must look like {{"mcpServers": {{"NAME": {{"command": "..."}}}}}}.')
-    servers = []
+    servers, variables = [], Variables(Path(os.path.abspath(os.path.expanduser(path))), document.get("inputs"))
     for name, entry in entries.items():
         try:
             if not isinstance(entry, dict):
@@ -127,57 +140,10 @@ def load_mcp_servers(path: PathArg) -> tuple[McpServer, ...]:
             if not isinstance(disabled := entry.get("disabled", False), bool):
                 raise UsageError("disabled must be true or false, with no quotes.")
             if not disabled and entry.get("enabled") is not False:
-                servers.append(_server_of(name, {key: value for key, value in entry.items() if value is not None}))
+                servers.append(McpServer(name=name, **{"prefix": name, **settings_of(entry, variables)}))
         except UsageError as error:
             raise UsageError(f"MCP server {name!r} in {path}: {error}") from None
     return tuple(servers)
-
-
-def _server_of(name: str, entry: dict[str, Any]) -> McpServer:
-    """Settings that only other clients know are passed over."""
-    for spelling in ("serverUrl", "httpUrl"):
-        if spelling in entry:
-            entry.setdefault("url", entry[spelling])
-    if "type" in entry:
-        needed = _TRANSPORTS.get(re.sub("[-_]", "", str(entry["type"]).strip().lower()))
-        if needed is None:
-            raise UsageError(f'The type {entry["type"]!r} is not supported. Use "stdio" or "http" (streamable HTTP).')
-        if needed not in entry:
-            raise UsageError(f"The type {entry['type']!r} needs a {needed}.")
-    expanded = ("command", "args", "env", "cwd", "url", "headers")
-    literal = ("prefix", "trust", "approval", "connect_seconds", "call_seconds")
-    for key in entry:
-        # A misspelt "approval" would leave the tools unguarded.
-        meant = get_close_matches(key.strip().lower(), (*expanded, *literal, "disabled"), n=1, cutoff=0.85)
-        if meant and meant != [key]:
-            raise UsageError(f"Write {key!r} as {meant[0]!r}.")
-    settings = {key: _expand(entry[key]) for key in expanded if key in entry}
-    settings |= {key: settings[key].strip() for key in ("command", "url") if isinstance(settings.get(key), str)}
-    settings |= {"prefix": name, **{key: entry[key] for key in literal if key in entry}}
-    return McpServer(name=name, **settings)
-
-
-def _expand(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_expand_text(each) for each in value]
-    if isinstance(value, dict):
-        return {key: _expand_text(each) for key, each in value.items()}
-    return _expand_text(value)
-
-
-def _expand_text(value: Any) -> Any:
-    if isinstance(value, bool | int | float):
-        return str(value).lower()
-    return _VARIABLE.sub(_variable, value) if isinstance(value, str) else value
-
-
-def _variable(match: re.Match[str]) -> str:
-    name, default = match.groups()
-    if default is not None:
-        return os.environ.get(name) or default
-    if name not in os.environ:
-        raise UsageError(f"The environment variable {name} is not set. Set it, or write ${{{name}:-default}}.")
-    return os.environ[name]
 
 
 def _are_strings(values: object) -> bool:

@@ -3,8 +3,10 @@
 import contextlib
 import logging
 import os
+import re
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import IO, Any, TextIO, cast
 
@@ -13,10 +15,12 @@ import httpx2
 from anyio.abc import TaskGroup
 from anyio.streams.memory import MemoryObjectReceiveStream
 from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
+from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
+from orchestrator import log
 from orchestrator.redaction import Secrets, keep_from_logs
 from orchestrator.task_groups import first_cause
 from orchestrator.tools.mcp import McpServer, McpUnavailable
@@ -24,6 +28,9 @@ from orchestrator.tools.tool import ToolError
 
 _MAX_TOOLS = 1000
 _MAX_LOG_BYTES = 1024 * 1024
+_LISTEN_AGAIN_SECONDS = 30
+_QUIET_SECONDS = 30 * 24 * 3600  # The library would drop an SSE stream that is idle for five minutes.
+_RUNS_FROM_FOLDER = re.compile(r"(?:python[\d.]*(?: -\w+)* -[A-Za-z]*[mc]|\brun -m) ")
 
 # With no handler, Python prints the library's tracebacks, and a server's raw text in them, on the terminal.
 logging.getLogger("mcp").addHandler(logging.NullHandler())
@@ -35,6 +42,7 @@ class _Link:
 
     settled: anyio.Event = field(default_factory=anyio.Event)
     broken: anyio.Event = field(default_factory=anyio.Event)
+    stale: anyio.Event = field(default_factory=anyio.Event)
     client: Client | None = None
     failure: str = "it is closed"
     status: int | None = None
@@ -43,6 +51,7 @@ class _Link:
 class Connection:
     def __init__(self, server: McpServer, tasks: TaskGroup, log: IO[bytes]) -> None:
         self.tools: list[types.Tool] = []
+        self.on_change: Callable[[], None] = lambda: None
         self._server = server
         self._keys = Secrets(server.secrets(), "[hidden]")
         self._settings = Secrets(server.secrets(strict=True), "[hidden]")
@@ -115,24 +124,66 @@ class Connection:
     async def _hold(self, link: _Link) -> None:
         self._log.truncate(0)
         with anyio.move_on_after(self._server.connect_seconds) as connecting:
-            async with self._transport(link) as transport, Client(transport, cache=None) as client:
-                self.tools = await _list_tools(client)
-                connecting.deadline = float("inf")
-                link.client = client
-                link.settled.set()
-                await link.broken.wait()
+            try:
+                await self._use(link, self._transport(link), connecting)
+            except Exception as error:
+                if link.settled.is_set() or link.status not in (400, 404, 405):
+                    raise
+                # The protocol has clients tell a server of the older SSE transport by that refusal.
+                try:
+                    await self._use(link, self._older_transport(), connecting)
+                except Exception:
+                    raise error from None
         if connecting.cancelled_caught:
             raise TimeoutError(f"it gave no answer in {self._server.connect_seconds:g} seconds")
+
+    async def _use(self, link: _Link, opening: AbstractAsyncContextManager[Any], connecting: anyio.CancelScope) -> None:
+        async def hear(message: object) -> None:
+            if isinstance(message, types.ToolListChangedNotification):
+                link.stale.set()
+
+        # A call has taken effect by the time its result is found not to fit the server's own schema.
+        async with (
+            opening as transport,
+            Client(transport, cache=None, message_handler=hear, validate_tool_results=False) as client,
+            anyio.create_task_group() as tasks,
+        ):
+            self._take(await _list_tools(client))
+            connecting.deadline = float("inf")
+            link.client, link.status = client, None
+            link.settled.set()
+            tasks.start_soon(self._relist, link, client)
+            tasks.start_soon(_listen, link, client)
+            await link.broken.wait()
+            tasks.cancel_scope.cancel()
+
+    async def _relist(self, link: _Link, client: Client) -> None:
+        while True:
+            await link.stale.wait()
+            link.stale = anyio.Event()
+            try:
+                with anyio.fail_after(self._server.connect_seconds):
+                    self._take(await _list_tools(client))
+            except Exception as error:
+                log.warn("mcp_tools_not_updated", server=self._server.name, error=self._explain(error, link))
+
+    def _take(self, tools: list[types.Tool]) -> None:
+        if tools != self.tools:
+            self.tools = tools
+            self.on_change()
+
+    def _older_transport(self) -> AbstractAsyncContextManager[Any]:
+        url, headers = self._server.url or "", dict(self._server.headers)
+        return contextlib.nullcontext(sse_client(url, headers, self._server.connect_seconds, _QUIET_SECONDS))
 
     @contextlib.asynccontextmanager
     async def _transport(self, link: _Link) -> AsyncIterator[Any]:
         server = self._server
         if server.command:
-            # The library passes on only HOME, PATH and a few like them.
             parameters = StdioServerParameters(
                 command=os.path.expanduser(server.command),
                 args=list(server.args),
-                env=dict(server.env),
+                env=_environment(server),
                 cwd=os.path.expanduser(server.cwd) if server.cwd else None,
             )
             yield stdio_client(parameters, errlog=cast(TextIO, self._log))
@@ -189,6 +240,26 @@ async def open_connection(server: McpServer) -> AsyncIterator[Connection]:
                 tasks.cancel_scope.cancel()
     if failure:
         raise failure
+
+
+def _environment(server: McpServer) -> dict[str, str]:
+    """No code comes unasked from the current folder, often a workspace. The library adds HOME and a few like it."""
+    own = {"PATH": os.pathsep.join(filter(os.path.isabs, os.get_exec_path())) or os.defpath}
+    if not server.cwd and _RUNS_FROM_FOLDER.search(" ".join((server.command or "", *server.args))):
+        own["PYTHONSAFEPATH"] = "1"
+    return own | dict(server.env)
+
+
+async def _listen(link: _Link, client: Client) -> None:
+    """Since the 2026 protocol, a server announces changes only to a client that has asked."""
+    tools = client.server_capabilities.tools
+    while client.protocol_version in MODERN_PROTOCOL_VERSIONS and tools and tools.list_changed:
+        with contextlib.suppress(Exception):  # If the connection is at fault, the next call finds that.
+            async with client.listen(tools_list_changed=True) as changes:
+                link.stale.set()  # What changed before now was announced to no one.
+                async for _ in changes:
+                    link.stale.set()
+        await anyio.sleep(_LISTEN_AGAIN_SECONDS)
 
 
 async def _list_tools(client: Client) -> list[types.Tool]:

@@ -1,7 +1,6 @@
-"""An MCP server's tools and results, in the form that an agent uses."""
+"""An MCP server's tools, in the form that an agent uses."""
 
 import hashlib
-import json
 import re
 from typing import Any
 
@@ -12,24 +11,35 @@ from actors.messages import ToolSpec, clean_text
 from orchestrator.tools.function import TOOL_NAME
 from orchestrator.tools.mcp import McpServer
 from orchestrator.tools.mcp_connection import Connection
+from orchestrator.tools.mcp_results import text_of
 from orchestrator.tools.schema import parse_arguments, sendable
 from orchestrator.tools.tool import Tool, ToolContext, ToolOutput
 
 _MAX_DESCRIPTION_CHARACTERS = 8192
 
 
-def as_tools(server: McpServer, connection: Connection) -> tuple[Tool[Any], ...]:
+def as_tools(server: McpServer, connection: Connection) -> list[Tool[Any]]:
+    """The list is kept up to date."""
     names = [each.name for each in connection.tools]
     # A misspelt name would leave the tool that was meant unguarded.
     if not isinstance(server.approval, bool) and (unknown := sorted({*server.approval} - {*names})):
         raise UsageError(f"approval names {unknown}, but the tools of the MCP server {server.name} are {names}.")
-    return tuple(_as_tool(server, connection, each) for each in connection.tools)
+    tools: list[Tool[Any]] = []
+
+    def update() -> None:
+        offered = (each for each in connection.tools if each.name not in server.exclude_tools)
+        only = server.include_tools
+        tools[:] = [_as_tool(server, connection, each) for each in offered if only is None or each.name in only]
+
+    update()
+    connection.on_change = update
+    return tools
 
 
 def _as_tool(server: McpServer, connection: Connection, listed: types.Tool) -> Tool[Any]:
     async def run(ctx: ToolContext[Any], arguments: dict[str, Any]) -> ToolOutput:
         result = await connection.call(listed.name, arguments)
-        text = connection.redact(clean_text(_text_of(result)))
+        text = connection.redact(clean_text(text_of(result)))
         return ToolOutput(text, tier=server.trust, is_error=bool(result.is_error))
 
     approval = server.approval if isinstance(server.approval, bool) else listed.name in server.approval
@@ -56,20 +66,3 @@ def _provider_name(name: str) -> str:
         return name
     plain = re.sub(r"^(?=[0-9-])|[^A-Za-z0-9_-]", "_", name)
     return f"{plain[:55]}_{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:8]}"
-
-
-def _text_of(result: types.CallToolResult) -> str:
-    parts = [_text_of_block(block) for block in result.content]
-    if result.structured_content is not None and not any(block.type == "text" for block in result.content):
-        parts.append(json.dumps(result.structured_content, ensure_ascii=False))
-    return "\n".join(parts) or "Done."
-
-
-def _text_of_block(block: types.ContentBlock) -> str:
-    match block:
-        case types.TextContent(text=text) | types.EmbeddedResource(resource=types.TextResourceContents(text=text)):
-            return text
-        case types.ResourceLink():
-            return f"[Resource {block.name}: {block.uri}]"
-        case _:
-            return f"[Left out: {block.type} content. Only text can be shown.]"

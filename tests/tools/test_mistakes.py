@@ -69,7 +69,7 @@ def test_a_near_miss_in_an_mcp_file_is_refused(key, meant, tmp_path):
 
 
 def test_other_clients_settings_are_no_near_miss(tmp_path):
-    others = dict.fromkeys(["autoApprove", "alwaysAllow", "disabledTools", "envFile", "timeout", "headersHelper"], 1)
+    others = dict.fromkeys(["autoApprove", "alwaysAllow", "disabledTools", "oauth", "timeout", "headersHelper"], 1)
     (path := tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"a": {"command": "a", **others}}}))
     assert [server.name for server in load_mcp_servers(path)] == ["a"]
 
