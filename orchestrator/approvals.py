@@ -72,6 +72,19 @@ def close(sql: Sql, approval_id: str, decision: Decision, note: str = "") -> Non
     )
 
 
+def lock(sql: Sql, approval_id: str) -> None:
+    """Keep other transactions from the approval until this one ends."""
+    sql.execute("UPDATE approvals SET session = session WHERE id = ?", (approval_id,))
+
+
+def move(sql: Sql, approval_id: str, session_id: str) -> None:
+    """A decision goes with it. If it was withdrawn, as by cancelling a job, it waits again."""
+    sql.execute(
+        "UPDATE approvals SET session = ?, decision = nullif(decision, 'withdrawn') WHERE id = ?",
+        (session_id, approval_id),
+    )
+
+
 def _approval(row: Sequence[object]) -> Approval:
     approval_id, session_id, tool, arguments, asked_at_ms = row[:5]
     assert isinstance(arguments, bytes) and isinstance(asked_at_ms, int)

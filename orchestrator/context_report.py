@@ -54,7 +54,12 @@ class ContextReport:
 
 
 async def report_context(
-    engine: Engine, agent: Agent[Any, Any], transcript: Transcript, *, is_stand_in: bool = False
+    engine: Engine,
+    agent: Agent[Any, Any],
+    transcript: Transcript,
+    allowance_id: str | None = None,
+    *,
+    is_stand_in: bool = False,
 ) -> ContextReport:
     """What the next request would hold. Nothing is sent or recorded, and no key is needed; nor is a model's name.
 
@@ -63,7 +68,9 @@ async def report_context(
     terms = _terms(engine, agent)
     window = window_of(agent, terms)
     kit = await engine.toolbox.kit(agent)
-    briefing = (None if is_stand_in else await brief(kit, transcript, None, window)) or transcript.briefing
+    briefing = (
+        None if is_stand_in else await brief(kit, allowance_id, transcript, None, window)
+    ) or transcript.briefing
     preamble = kit.preamble(briefing)
     unrecorded = _unrecorded_guess(transcript, preamble.guess) if is_stand_in else 0
     guess = unrecorded + preamble.guess + (transcript.history.guess if transcript.history else 0)
@@ -150,4 +157,4 @@ def _size(message: Message) -> int:
 def _tier(message: Message) -> Tier:
     if isinstance(message, ToolResults):
         return lowest(*(result.tier for result in message.results))
-    return message.tier if isinstance(message, Prompt) else "operator"
+    return message.tier

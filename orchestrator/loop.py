@@ -20,10 +20,16 @@ from orchestrator.running.asking import Answered, Asker, ContextOverflow, Questi
 from orchestrator.running.briefing import brief
 from orchestrator.running.compacting import Compactor
 from orchestrator.running.run import Run
+from orchestrator.running.warnings import warnings_of
 from orchestrator.tools.calls import Calls
 
 MAX_FAILED_TURNS = 6
 MAX_OUTPUT_RETRIES = 2
+MAX_EMPTY_RETRIES = 2
+
+_WAS_EMPTY = Prompt(
+    "Your reply had no text and no tool call. Go on with the task, or give your answer.", automatic=True
+)
 
 
 async def run_agent(
@@ -34,7 +40,10 @@ async def run_agent(
     output: OutputType[Any] | None,
     gathered: Briefing | None = None,
 ) -> None:
-    await Loop(run, deps, output).go(None if once and run.journal.prompted else prompt, gathered)
+    try:
+        await Loop(run, deps, output).go(None if once and run.journal.prompted else prompt, gathered)
+    finally:
+        run.warnings += warnings_of(run.kit, run.transcript)
 
 
 class Loop:
@@ -45,6 +54,7 @@ class Loop:
         self._compactor = Compactor(run, self._asker)
         self._calls = Calls(run, deps)
         self._output_retries = 0
+        self._empty_retries = 0
 
     async def go(self, prompt: Prompt | None, gathered: Briefing | None) -> None:
         """Returns when the agent has answered. Every other ending raises `Stopped`."""
@@ -58,9 +68,11 @@ class Loop:
                     raise stops.limit_reached(run.id, "max_turns", turns)
                 if agent.max_tokens and self._asker.tokens >= agent.max_tokens:
                     raise stops.limit_reached(run.id, "max_tokens", agent.max_tokens)
+                self._calls.check_deps()
                 answered = await self._ask()
                 turns += 1
                 if answered.reply.calls:
+                    self._empty_retries = 0
                     await self._calls.run(self._asker.target().window_tokens, fresh=True)
                 self._stop_if_interrupted()
                 self._check(answered)
@@ -80,23 +92,29 @@ class Loop:
         run = self._run
         if prompt is None and run.transcript.history is None:
             raise UsageError(f"Session {run.id} has nothing to continue. Give it a prompt.")
+        if prompt or run.transcript.open_calls:
+            self._calls.check_deps()
         window_tokens = self._asker.target().window_tokens
         run.emit(Started(run.id, prompt.text if prompt else None))
-        self._calls.close_inherited()
+        await self._calls.settle_inherited(window_tokens, has_prompt=prompt is not None)
         if prompt:
-            self._calls.drop_open()
-        await self._brief(prompt, gathered)
-        if prompt:
+            if run.transcript.awaits_reply:
+                run.write(partial(sessions.drop_set_aside, session_id=run.id))
+            await self._calls.drop_open()
+            await self._brief(prompt, gathered)
             if not run.journal.prompted:
                 run.write(partial(sessions.set_title, session_id=run.id, title=prompt.text[:80]))
             run.add(prompt)
         else:
+            took_reply = run.transcript.awaits_reply and await run.take_set_aside()
+            await self._brief(None, gathered)
             run.text = run.transcript.answer
-            await self._calls.run(window_tokens, fresh=False)
+            await self._calls.run(window_tokens, fresh=took_reply)
 
     async def _brief(self, prompt: Prompt | None = None, gathered: Briefing | None = None) -> None:
         run = self._run
-        if briefing := await brief(run.kit, run.transcript, prompt, self._asker.target().window_tokens, gathered):
+        window_tokens = self._asker.target().window_tokens
+        if briefing := await brief(run.kit, run.row.allowance_id, run.transcript, prompt, window_tokens, gathered):
             run.add(briefing)
         self._preamble = run.kit.preamble(run.transcript.briefing)
 
@@ -145,6 +163,16 @@ class Loop:
             raise Stopped("failed", "refusal", "The model or its provider refused to answer. Change the prompt.")
         if last.stop != "end":
             run.add(GO_ON)
+            return False
+        if not last.text.strip():
+            run.add(_WAS_EMPTY)
+            self._empty_retries += 1
+            if self._empty_retries > MAX_EMPTY_RETRIES:
+                message = (
+                    f"The model gave {self._empty_retries} replies in a row with no text and no tool call. "
+                    f"Try another model, or run: orchestrator resume {run.id}"
+                )
+                raise Stopped("failed", "empty_reply", message)
             return False
         try:
             run.output = self._output.parse(run.text) if self._output else None

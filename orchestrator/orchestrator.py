@@ -271,6 +271,7 @@ class Orchestrator:
     def _engine(self) -> Engine:
         if self._running is None:
             raise ShuttingDown("The orchestrator is not open. Use it inside `async with Orchestrator() as orch:`.")
+        self._running.check_thread()
         return self._running
 
     async def _find_account(self, name: str) -> tuple[str, str]:

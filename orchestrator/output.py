@@ -15,10 +15,7 @@ from orchestrator.tools.json_file import read_json
 
 T = TypeVar("T")
 
-_MAX_CANDIDATES = 100
-_FENCE = re.compile(r"[ \t]*(?:`{3,}|~{3,})[ \t]*+(\w*+)[ \t\r]*")
-_OPENING = re.compile(r"""\{\s*(?:["'}]|\w+\s*:|/[/*])|\[\s*(?:["'{\[\]\d-]|true|false|null|/[/*])""")
-_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
+_FENCE = re.compile(r"[ \t]*+(`{3,}+|~{3,}+)([^`]*+)")
 
 
 class InvalidOutput(OrchestratorError):
@@ -38,25 +35,20 @@ class OutputType(Generic[T]):
         )
 
     def parse(self, text: str) -> T:
-        """Read one JSON value, alone or amid a code fence or prose. Raises `InvalidOutput`."""
-        # The longest is the answer, so a "[1]" in the prose never stands in for one that is wrong.
-        answer, *others = sorted(dict.fromkeys(_candidates(text.lstrip("\ufeff").strip())), key=len, reverse=True)
-        if len(others) > _MAX_CANDIDATES:
-            raise InvalidOutput("The answer holds more than one JSON value.")
-        value = self._read(answer)
-        for other in others:
-            try:
-                self._read(other)
-            except InvalidOutput:
-                continue
-            if orjson.loads(other) != orjson.loads(answer):
-                raise InvalidOutput("The answer holds more than one JSON value that fits the schema.")
-        return value
+        """Read an answer that is one JSON value, or has it as its one fenced block. Raises `InvalidOutput`.
 
-    def _read(self, text: str) -> T:
-        if problem := _syntax_problem(text):
+        Nothing is picked out of prose, where a `[]` or a number may mean anything.
+        """
+        answer = text.lstrip("\ufeff").strip()
+        if _syntax_problem(answer) and (blocks := list(_fenced(answer))):
+            if len(blocks) > 1:
+                raise InvalidOutput("The answer holds more than one fenced block.")
+            language, answer = blocks[0]
+            if language not in ("", "json", "jsonc", "json5"):
+                raise InvalidOutput("The answer's fenced block is not marked as JSON.")
+        if problem := _syntax_problem(answer):
             raise InvalidOutput(f"The answer is not valid JSON: {problem}.")
-        return self._validate(text)
+        return self._validate(answer)
 
 
 @overload
@@ -106,11 +98,14 @@ def _from_type(kind: Any) -> OutputType[Any]:
 
     def validate(text: str) -> Any:
         try:
-            return adapter.validate_json(text)
+            value = adapter.validate_json(text)
         except pydantic.ValidationError as error:
             raise _misfit(describe_errors(error)) from None
         except Exception as error:  # Pydantic passes on what a type's own check raises, unless it is a ValueError.
             raise _misfit(f"- {type(error).__name__}: {error}") from None
+        if problem := _misnamed(orjson.loads(text), schema):
+            raise _misfit(problem)
+        return value
 
     return OutputType(schema, validate)
 
@@ -202,35 +197,26 @@ def _syntax_problem(text: str) -> str | None:
     return None
 
 
-def _candidates(text: str) -> list[str]:
-    if not _syntax_problem(text):
-        return [text]
-    return list(_fenced(text)) or list(_bracketed(text)) or [text]
-
-
-def _fenced(text: str) -> Iterator[str]:
-    language: str | None = None
+def _fenced(text: str) -> Iterator[tuple[str, str]]:
+    """Each fenced block's language and text. As in Markdown, the end of the text closes an open block."""
+    opening: re.Match[str] | None = None
     lines: list[str] = []
     for line in text.split("\n"):
-        if not (fence := _FENCE.fullmatch(line)):
-            lines.append(line)
-        elif language is None:
-            language, lines = fence[1].lower(), []
+        if opening is None:
+            opening, lines = _FENCE.fullmatch(line), []
+        elif (content := line.rstrip()).endswith(opening[1]):  # Models often close it on the value's last line.
+            yield opening[2].strip().lower(), "\n".join([*lines, content.rstrip(opening[1][0])])
+            opening = None
         else:
-            block = "\n".join(lines).strip()
-            if language == "json" or (not language and not _syntax_problem(block)):
-                yield block
-            language = None
+            lines.append(line)
+    if opening:
+        yield opening[2].strip().lower(), "\n".join(lines)
 
 
-def _bracketed(text: str) -> Iterator[str]:
-    """Outermost spans only: a part of a broken value is not an answer."""
-    end = 0
-    while opening := _OPENING.search(text, end):
-        depth, end = 0, len(text)
-        for token in _TOKEN.finditer(text, opening.start()):
-            depth += (token[0] in ("[", "{")) - (token[0] in ("]", "}"))
-            if depth == 0:
-                end = token.end()
-                break
-        yield text[opening.start() : end]
+def _misnamed(value: object, schema: dict[str, Any]) -> str | None:
+    """A field that the type would ignore, beside one that it would fill with a default: the answer may be in it."""
+    fields = schema.get("properties")
+    if not (isinstance(value, dict) and fields) or schema.get("additionalProperties"):
+        return None
+    unknown, missing = [name for name in value if name not in fields], [name for name in fields if name not in value]
+    return f"- {unknown[0][:80]}: No such field. Left out: {', '.join(missing)}" if unknown and missing else None

@@ -1,5 +1,6 @@
 """How a run ended, and what the session has cost so far."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any, Generic, Literal
@@ -7,7 +8,7 @@ from typing import Any, Generic, Literal
 from typing_extensions import TypeVar
 
 from actors.budget.accounts import CeilingState, ClosedReason, Statement
-from actors.cost import Cost, UnknownReason
+from actors.cost import Cost, KnownCost, UnknownCost, UnknownReason
 from actors.messages import Tier
 from actors.money import to_usd
 from actors.usage import Usage
@@ -79,7 +80,13 @@ class Result(Generic[Output_co]):
 
 
 def make_result(
-    session_id: str, text: str, output: Output | None, stopped: Stopped | None, statement: Statement, tier: Tier
+    session_id: str,
+    text: str,
+    output: Output | None,
+    stopped: Stopped | None,
+    statement: Statement,
+    tier: Tier,
+    warnings: Iterable[str] = (),
 ) -> Result[Output]:
     stopped = stopped or Stopped("completed", None, None)
     return Result(
@@ -92,15 +99,23 @@ def make_result(
         usage=statement.usage,
         max_usd=to_usd(statement.ceilings[0].max_microusd) if statement.ceilings else None,
         stopped_by=stopped.stopped_by,
-        **cost_fields(statement.cost),
+        **cost_fields(_cost_of_run(stopped.reason, statement.cost)),
         tier=tier,
         approvals=stopped.approvals,
+        warnings=tuple(warnings),
     )
 
 
 def result_under(result: Result[Output], statement: Statement) -> Result[Output]:
     """The result with a later statement's usage and cost."""
-    return replace(result, usage=statement.usage, **cost_fields(statement.cost))
+    return replace(result, usage=statement.usage, **cost_fields(_cost_of_run(result.reason, statement.cost)))
+
+
+def _cost_of_run(reason: str | None, cost: Cost) -> Cost:
+    """A run that was refused for want of a card has no price, so it must not look free."""
+    if reason == "no_verified_rate_card" and isinstance(cost, KnownCost):
+        return UnknownCost("no_verified_rate_card", cost.microusd)
+    return cost
 
 
 def cost_fields(cost: Cost) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from orchestrator.output import output_type
 from orchestrator.prompts import ImageArg, load_images, make_prompt
 from orchestrator.result import Ceiling, Output, Result
 from orchestrator.running.compacting import compact_now
+from orchestrator.running.engine import Engine
 from orchestrator.running.fan_out import FanOut, Task
 from orchestrator.running.journal import load_messages
 from orchestrator.running.opening import check_agent, optional_usd
@@ -101,7 +102,7 @@ class Session(Generic[Deps, Output]):
         `once` sends the prompt only if the session has had none, so code that restarts can repeat the call.
         `on_event` is called for each event and must not block.
         """
-        self._seat.engine.runs.check_room()
+        self._engine.runs.check_room()
         return await self._prepare(prompt, deps, output, images, trust, once)(on_event)
 
     # fmt: off
@@ -132,7 +133,7 @@ class Session(Generic[Deps, Output]):
         once: bool = False,
     ) -> EventStream[Any]:
         """`run`, as events: `async with session.stream(prompt) as events: async for event in events: ...`"""
-        self._seat.engine.runs.check_room()
+        self._engine.runs.check_room()
         return EventStream(self._seat.engine.tasks, self._prepare(prompt, deps, output, images, trust, once))
 
     # fmt: off
@@ -232,12 +233,12 @@ class Session(Generic[Deps, Output]):
         typed = _output_of(agent, output)
         tasks = [Task(make_prompt(prompt, typed, trust), not fresh, each) for prompt in prompts]
         fan_out = FanOut(self._seat, Session, agent, deps, typed, on_event)
-        work, tracer = fan_out.run(tasks, "fan_out:", key, optional_usd(max_usd), concurrency), self._seat.engine.tracer
+        tracer, work = self._engine.tracer, fan_out.run(tasks, "fan_out:", key, optional_usd(max_usd), concurrency)
         return await (tracer.fan_out(self.id, len(tasks), work) if tracer else work)
 
     async def cancel(self) -> None:
         """End this orchestrator's runs of the session and its descendants. Each returns as `cancelled`."""
-        self._seat.engine.runs.cancel_under(self.id, "cancelled")
+        self._engine.runs.cancel_under(self.id, "cancelled")
 
     async def cost(self) -> Cost:
         """Of the session and its descendants so far."""
@@ -253,14 +254,21 @@ class Session(Generic[Deps, Output]):
         return await self._seat.engine.adapters.record.read(partial(load_messages, row=self._seat.row))
 
     async def children(self) -> list[SessionInfo]:
-        return await list_sessions(self._seat.engine, self.id, None)
+        return await list_sessions(self._engine, self.id, None)
 
     async def context(self) -> ContextReport:
-        return await report_context(self._seat.engine, self.agent, (await self._seat.current_journal()).transcript)
+        journal = await self._seat.current_journal()
+        return await report_context(self._engine, self.agent, journal.transcript, self._seat.row.allowance_id)
 
     async def compact(self, *, on_event: OnEvent | None = None) -> Result[None]:
         """Replace the older messages with a lossy summary, which is metered like any request."""
+        self._engine.check_thread()
         return await Run(self._seat, self, on_event).perform(compact_now, records_outcome=False)
+
+    @property
+    def _engine(self) -> Engine:
+        self._seat.engine.check_thread()
+        return self._seat.engine
 
     def _prepare(
         self,

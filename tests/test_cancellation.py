@@ -28,7 +28,7 @@ async def cancel_in_mid_stream(session, prompt="Hi"):
     assert scope.cancelled_caught
 
 
-async def test_a_cancelled_caller_returns_at_once_and_the_reply_is_booked_but_not_kept():
+async def test_a_cancelled_caller_returns_at_once_and_the_reply_is_booked_and_set_aside():
     gate = threading.Event()
     async with offline([Say("A long answer.", gate=gate), "Next."]) as orch:
         session = await orch.start(AGENT, max_usd=1)
@@ -37,7 +37,7 @@ async def test_a_cancelled_caller_returns_at_once_and_the_reply_is_booked_but_no
         gate.set()
         assert (await settled_cost(session)).usd == orch.provider.invoice_usd > 0
         assert await session.messages() == [Prompt("Hi")]
-        assert (await session.run()).text == "Next."
+        assert (await session.run()).text == "A long answer."
 
 
 async def test_with_no_ceiling_a_cancelled_request_is_dropped_and_its_cost_is_unknown():

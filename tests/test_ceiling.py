@@ -147,7 +147,7 @@ async def test_a_misspelt_model_sends_nothing_under_a_ceiling(signed):
         async with signed(provider, input=3, output=15) as orch:
             result = await (await orch.start(Agent("anthropic:claude-sonet-4-5"), max_usd=1)).run("Hi")
         assert provider.requests == []
-    assert (result.outcome, result.reason, result.cost_usd) == ("cost_unknown", "no_verified_rate_card", 0)
+    assert (result.outcome, result.reason, result.cost_usd) == ("cost_unknown", "no_verified_rate_card", None)
     assert "orchestrator rates sign anthropic:claude-sonet-4-5" in result.message
     with pytest.raises(CostUnknown):
         result.raise_for_outcome()

@@ -32,13 +32,13 @@ SCHEMA = {"type": "array", "items": {"$ref": "#/$defs/item"}, "$defs": {"item": 
         ANSWER,
         f"\ufeff {ANSWER}\n",
         f"```json\n{ANSWER}\n```",
-        f"Fix it so:\r\n```python\r\nx = {{'a': 1}}\r\n```\r\n```JSON\r\n{ANSWER}\r\n```\r\nThat's all.",
-        f'See [1], {{this}} and [a "link: {ANSWER}. Done :]',
-        f"{ANSWER} Again: {ANSWER}",
+        f"Here it is:\r\n```JSON\r\n{ANSWER}\r\n```\r\nThat's all.",
+        f"~~~\n{ANSWER}\n~~~",
+        f"```json\n{ANSWER}```",
         f"```json\n{ANSWER}",
     ],
 )
-def test_one_value_is_found_in_a_fence_or_in_prose(text):
+def test_an_answer_is_the_whole_reply_or_its_one_fenced_block(text):
     assert output_type(Finding).parse(text) == Finding(3, NOTE)
 
 
@@ -52,16 +52,32 @@ def test_one_value_is_found_in_a_fence_or_in_prose(text):
         ("[1,, [2]]", "not valid JSON"),
         ("[NaN]", "not valid JSON"),
         ("[" * 100_000, "not valid JSON"),
-        ('As [1] says: [2, "x"]', "- 1: "),
-        ("```" + " " * 1_000_000 + "!", "not valid JSON"),
-        (" ".join(f'["{n}"]' for n in range(200)), "more than one"),
-        ("Either [1] or [2]", "more than one"),
+        ('[2, "x"]', "- 1: "),
+        ("I found an SQL injection where args=[] is passed.", "not valid JSON"),
+        ("The answer is [1].", "not valid JSON"),
+        ("[] is what it returns, which is a bug.", "not valid JSON"),
+        ("It is called with:\n```python\n[]\n```", "not marked as JSON"),
+        ("A bug:\n```sql\nDROP\n```\nwith\n```json\n[]\n```", "more than one"),
+        ("```json\n[1]\n```\n```json\n[2]\n```", "more than one"),
+        ("```" + " " * 1_000_000 + "!", "not marked as JSON"),
+        ("Either [1] or [2]", "not valid JSON"),
     ],
     ids=lambda value: value[:20],
 )
 def test_wrong_or_ambiguous_answer_is_never_guessed_at(kind, text, cause):
     with pytest.raises(InvalidOutput, match=cause):
         output_type(kind).parse(text)
+
+
+def test_a_misnamed_field_is_not_read_as_its_default():
+    class Review(BaseModel):
+        findings: list[str] = []
+
+    for text in ('{"issues": ["SQL injection"]}', json.dumps(output_type(Review).schema)):
+        with pytest.raises(InvalidOutput, match="Left out: findings"):
+            output_type(Review).parse(text)
+    assert output_type(Review).parse("{}") == Review()
+    assert output_type(Review).parse('{"findings": ["a"], "mood": "sad"}') == Review(findings=["a"])
 
 
 def test_every_misfit_is_listed_by_its_place():

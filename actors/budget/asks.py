@@ -49,7 +49,8 @@ class Admit:
 
     Of runs that are equally old, the one with the most `progress_microusd` goes first.
     `owner` is the lock under which the run began; once that is lost, the run sends nothing more.
-    `keep` stores a whole reply in the transaction that books it. `patience_ms` is how long a resting route may take.
+    `keep` stores a whole reply in the transaction that books it, even if its caller has gone.
+    `patience_ms` is how long a resting route may take.
     `card_stands` says whether `terms` still apply. `expects_microusd` is a fan-out's child's guess at the rest of its
     run, for which it keeps room from other such children.
     """
@@ -113,12 +114,16 @@ class Reconcile:
 
 @dataclass(frozen=True, slots=True)
 class Report:
-    """`lineage` is the account and those above it. `worked` is what the ask's work returned."""
+    """`lineage` is the account and those above it. `worked` is what the ask's work returned.
+
+    `in_flight` says, if that was asked, whether a request of the account's own has yet to end, in any process.
+    """
 
     statement: Statement
     lineage: tuple[str, ...]
     created: bool
     worked: Any
+    in_flight: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,6 +138,7 @@ class Consult:
     answer: Answer[Report]
     change: Open | Tighten | SetAllowance | Reconcile | None = None
     work: Work | None = None
+    asks_in_flight: bool = False
 
 
 @dataclass(frozen=True, slots=True)

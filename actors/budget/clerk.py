@@ -5,9 +5,10 @@ Nothing here answers anyone: answers are collected in the `Cycle`, and go out on
 """
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from actors.budget.asks import Admit, Consult, Ended, Open, Report, Write
@@ -31,6 +32,7 @@ class Cycle:
     settlements: list[Settlement]
     asks: list[Consult | Write]
     unsent: list[Flight]
+    flights: Collection[Flight]
 
     answers: list[tuple[Answer[Any], object]] = field(default_factory=list)
     admitted: list[tuple[Admit, Fits, tuple[str, ...], tuple[str, ...]]] = field(default_factory=list)
@@ -143,7 +145,7 @@ class _Desk:
                 book.write(entry)
         except UnverifiedRecord as error:
             return Refused("unverified_record", admit.tree, str(error))
-        if (reply := settlement.whole_reply) and not admit.answer.abandoned:
+        if reply := settlement.whole_reply:
             admit.keep(self._tx, reply)
         if settlement.keeps_place and flight.ceilings and (bound := flight.fits.bound_microusd):
             self._line.places.keep(admit.tree, admit.account, flight.ceilings, bound, self._at_ms)
@@ -183,11 +185,18 @@ class _Desk:
             if isinstance(entry, CeilingSet):
                 self._cycle.ceilings_set.add(entry.account)
             lineage = tuple(account.id for account in book.ledger.path(ask.account))
-            return Report(book.ledger.statement(ask.account, self._at_ms), lineage, created, worked)
+            in_flight = ask.asks_in_flight and ask.account in self._accounts_in_flight
+            return Report(book.ledger.statement(ask.account, self._at_ms), lineage, created, worked, in_flight)
         except RecordError:
             raise
         except OrchestratorError as error:
             return error
+
+    @cached_property
+    def _accounts_in_flight(self) -> set[str]:
+        """Our own flights count even without a hold: after a lost lock they are booked as lost, and may still land."""
+        held = {hold.account for book in self.books.values() for hold in book.ledger.holds.values()}
+        return held | {flight.admit.account for flight in self._cycle.flights}
 
     def _hold(self, admit: Admit, fits: Fits) -> None:
         if admit.owner != self._tx.owner:

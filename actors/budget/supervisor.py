@@ -154,7 +154,7 @@ class Supervisor:
         self._stirred_trees.clear()
         if not trees and not must_write:
             return
-        cycle = Cycle(trees, self._settlements, self._asks, self._unsent.copy())
+        cycle = Cycle(trees, self._settlements, self._asks, self._unsent.copy(), self._flights.values())
         self._settlements, self._asks = [], []
         try:
             await self._record.transact(partial(self._clerk.work, cycle))

@@ -33,11 +33,13 @@ class Section:
 class Briefing:
     """Recorded once, so that the request prefix stays the same across turns, forks and restarts.
 
-    `signature` names the sources' settings; an agent with another signature is briefed anew.
+    `signature` names the sources' settings; an agent with another signature is briefed anew. `notes` is the file and
+    the scope in which the session saves notes, so that erasing can find them.
     """
 
     signature: str = ""
     sections: tuple[Section, ...] = ()
+    notes: tuple[str, str] | None = None
     kind: Literal["briefing"] = "briefing"
 
     @property

@@ -20,6 +20,7 @@ _KINDS = bytes(
     )
     for character in map(chr, range(256))
 )  # fmt: skip
+_WORD_OR_GAP = bytes.maketrans(b"A0u.", b"aaa ")
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +41,15 @@ def guess_text(text: str) -> int:
     spaces, digits, marks, wide = count(b" "), count(b"0"), count(b"."), count(b"u")
     letters, seams = len(kinds) - spaces - digits - marks - wide, count(b"0A") + count(b"A0")
     return (letters * 22 + spaces * 8 + digits * 95 + marks * 48 + wide * 33 + seams * 300 + 99) // 100
+
+
+def count_words(text: str) -> int:
+    """About the fewest tokens that any tokenizer makes of the text. The guess can be far too high, as for a ruled line.
+
+    In a script that has no spaces, four characters count as a word.
+    """
+    kinds = (b" " + text.encode()).translate(_KINDS)
+    return max(kinds.translate(_WORD_OR_GAP).count(b" a"), kinds.count(b"u") // 12)
 
 
 def guess_message(message: Message) -> int:

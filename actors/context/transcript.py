@@ -68,7 +68,7 @@ class Transcript:
     """`tier` is the lowest of all that the session has seen, compacted away or not.
 
     `reply` is the last message if that is a reply, and `answer` its text with that of the cut replies that it
-    continues. Both outlive compaction.
+    continues. `is_unanswered` says that no reply has followed the user's last prompt. All three outlive compaction.
     """
 
     history: History | None = None
@@ -76,6 +76,7 @@ class Transcript:
     tier: Tier = "operator"
     reply: Reply | None = None
     answer: str = ""
+    is_unanswered: bool = False
     first_prompt: Prompt | None = None
     last_prompt: Prompt | None = None
     last_metered: Reply | None = None
@@ -89,11 +90,16 @@ class Transcript:
     def open_calls(self) -> list[ToolCall]:
         return [call for call in self.calls if not isinstance(self.call_states.get(call.id), ToolResult)]
 
+    @property
+    def awaits_reply(self) -> bool:
+        """Whether the last message is a prompt or tool results."""
+        return self.history is not None and self.reply is None
+
     def apply(self, item: Item) -> None:
         match item:
             case Reply():
                 self.history = History(self.history, item)
-                self.reply, self.answer = item, self.answer + item.text
+                self.reply, self.answer, self.is_unanswered = item, self.answer + item.text, False
                 self.calls, self.call_states = item.calls, {}
                 self.tier = lowest(self.tier, item.tier)
                 if item.usage:
@@ -106,6 +112,7 @@ class Transcript:
                 self.reply, self.answer = None, self.answer if item == GO_ON else ""
                 if not item.automatic:
                     self.first_prompt, self.last_prompt = self.first_prompt or item, item
+                    self.is_unanswered = True
             case Briefing():
                 self.briefing = item
                 self.tier = lowest(self.tier, item.tier)

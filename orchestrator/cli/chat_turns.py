@@ -103,6 +103,10 @@ class Turns:
         self.exit_code = self.exit_code or exit_code(result)
         if self._orch._engine.draining.is_set():
             return  # The chat is ending, and says its own last word.
+        for warning in result.warnings:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                self._screen.tell(f"warning: {warning}", "yellow")
         if result.outcome == "cancelled":
             self._screen.tell("Cancelled. The session is kept, and /continue takes the turn up again.", "yellow")
         elif result.outcome == "awaiting_approval":

@@ -63,7 +63,9 @@ async def _of_session(orch: Orchestrator, arguments: argparse.Namespace) -> Cont
     recipe = recipe_from(arguments, await orch.recipe(row.id))
     agent = (Recipe(model=recipe.model) if recipe.needs_python else recipe).build()
     journal = await Seat(orch._engine, row, ()).current_journal()
-    return await report_context(orch._engine, agent, journal.transcript, is_stand_in=recipe.needs_python)
+    return await report_context(
+        orch._engine, agent, journal.transcript, row.allowance_id, is_stand_in=recipe.needs_python
+    )
 
 
 def _compact(arguments: argparse.Namespace) -> int:
@@ -71,7 +73,7 @@ def _compact(arguments: argparse.Namespace) -> int:
         session_id = await find_session(orch, arguments.id)
         with concerning(session_id):
             agent = recipe_from(arguments, await orch.recipe(session_id)).build()
-            await check_ready(orch, agent)
+            await check_ready(orch, agent, runs_tools=False)
             session = await orch.resume(session_id, agent, max_usd=arguments.max_usd)
             if arguments.output_format == "json":
                 result = await session.compact()

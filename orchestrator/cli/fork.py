@@ -22,6 +22,7 @@ from orchestrator.cli.running import (
     cost_of,
     ending_of,
     exit_code,
+    print_warnings,
     run_with_orchestrator,
     settled,
     shared_ceiling,
@@ -121,6 +122,7 @@ def _print_answers(prompts: Sequence[str], results: Sequence[Result[Any]]) -> No
 
 
 def _print_summary(session_id: str, results: Sequence[Result[Any]], ceiling: Ceiling | None) -> None:
+    print_warnings(results)
     stopped: dict[str, list[Result[Any]]] = defaultdict(list)
     for result in results:
         if result.outcome != "completed":

@@ -25,6 +25,7 @@ from orchestrator.events import Event, Finished
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.prompts import check_prompt, checked_images
 from orchestrator.session import Session
+from orchestrator.tools.deps import checked_deps
 
 
 def configure_run(parser: argparse.ArgumentParser) -> None:
@@ -74,7 +75,7 @@ def _resume(arguments: argparse.Namespace) -> int:
         session_id = await find_session(orch, arguments.id)
         with concerning(session_id):
             agent = recipe_from(arguments, await orch.recipe(session_id)).build()
-        await check_ready(orch, agent)
+        await check_ready(orch, agent, runs_tools=prompt is not None)
         session = await orch.resume(session_id, agent, max_usd=arguments.max_usd)
         if session.notice:
             note(session.notice)
@@ -83,12 +84,14 @@ def _resume(arguments: argparse.Namespace) -> int:
     return run_with_orchestrator(resume)
 
 
-async def check_ready(orch: Orchestrator, agent: Agent[Any, Any]) -> None:
-    """Find a wrong model, a missing key or a broken tool before a session is made or its settings are replaced."""
+async def check_ready(orch: Orchestrator, agent: Agent[Any, Any], *, runs_tools: bool = True) -> None:
+    """Find a wrong model, a missing key or deps, or a broken tool before a session is made or its settings change."""
     engine, summariser = orch._engine, agent.compaction.model
     for model in (*agent.models, *([agent.related(summariser)] if summariser else [])):
         engine.adapters.providers.connect(model.name, model.base_url, model.settings)
-    await engine.toolbox.kit(agent)
+    kit = await engine.toolbox.kit(agent)
+    if runs_tools:
+        checked_deps(agent, kit, None)
 
 
 @contextmanager
@@ -113,7 +116,8 @@ def read_images(prompt: str | None, paths: list[str]) -> list[bytes]:
 async def _perform(
     orch: Orchestrator, session: Session[Any, Any], prompt: str | None, images: list[bytes], output_format: str
 ) -> int:
-    narrator = Narrator(typed=session.agent.output is not None, interrupted=lambda: orch._engine.interrupted)
+    engine = orch._engine
+    narrator = Narrator(typed=session.agent.output is not None, interrupted=lambda: engine.interrupted)
     run = partial(session.run, prompt, images=images)
     with concerning(session.id), until_reported():
         if output_format == "json":

@@ -33,6 +33,7 @@ EXIT_CODES: dict[Outcome, int] = {
 }
 DRAIN_SECONDS = 30
 _LAST_WORD_SECONDS = 1
+_MAX_WARNINGS = 10
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 _reporting: ContextVar[anyio.CancelScope] = ContextVar("reporting")
@@ -133,9 +134,19 @@ def print_result(result: Result[Any], output_format: str, *, streamed: bool = Fa
     else:
         if not streamed and (answer := answer_of(result)):
             say(answer, end="" if answer.endswith("\n") else "\n")
+        print_warnings([result])
         if result.outcome != "completed":
             note(f"{ending_of(result)}: {result.message}")
         note(cost_line(result))
+
+
+def print_warnings(results: Sequence[Result[Any]]) -> None:
+    """Each once, and only the first few: a fan-out's children mostly have the same."""
+    warnings = list(dict.fromkeys(warning for result in results for warning in result.warnings))
+    for warning in warnings[:_MAX_WARNINGS]:
+        note(f"warning: {warning}")
+    if len(warnings) > _MAX_WARNINGS:
+        note(f"warning: and {len(warnings) - _MAX_WARNINGS:,} more. --output-format json gives them all.")
 
 
 def answer_of(result: Result[Any]) -> str:

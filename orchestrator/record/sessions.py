@@ -1,11 +1,16 @@
 """Sessions and their transcripts, as rows. None of this is sealed but the recipe: money is in the ledger."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from actors.codec import encode
+from actors.context.transcript import Exposed
 from actors.errors import UnverifiedRecord
 from orchestrator.errors import NotFound, SessionBusy
 from orchestrator.record.sql import Row, Sql, as_bytes
 
+_BATCH = 100
+_UNKNOWN_TIER = encode(Exposed("untrusted"))
 _COLUMNS = "id, tree, parent, key, created_at_us, base, base_length, agent, recipe"
 _INSERT = f"INSERT INTO sessions ({_COLUMNS}, erasures) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 
@@ -23,6 +28,11 @@ class SessionRow:
     base_length: int
     agent: str
     recipe: str
+
+    @property
+    def allowance_id(self) -> str | None:
+        """A tree is named by its first session, or by the allowance that all its sessions spend from."""
+        return None if self.tree.startswith("s_") else self.tree
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,6 +156,27 @@ def append_item(sql: Sql, session_id: str, owner: str, position: int, body: byte
         sql.defer("INSERT INTO transcripts VALUES (?, ?, ?) ON CONFLICT DO NOTHING", (session_id, position, body))
 
 
+def set_aside(sql: Sql, session_id: str, position: int, body: bytes) -> None:
+    """Keep an item that came for `position` after its run had gone. Below zero, it is no part of the transcript."""
+    sql.defer(
+        "INSERT INTO transcripts SELECT id, ?, ? FROM sessions WHERE id = ? AND erased = 0 ON CONFLICT DO NOTHING",
+        (~position, body, session_id),
+    )
+
+
+def take_set_aside(sql: Sql, session_id: str, position: int) -> list[tuple[int, bytes]]:
+    """Move the item that was set aside for `position` into the transcript, and give the items from there on."""
+    if not items(sql, session_id, position):
+        sql.execute(
+            "UPDATE transcripts SET position = ? WHERE session = ? AND position = ?", (position, session_id, ~position)
+        )
+    return items(sql, session_id, position)
+
+
+def drop_set_aside(sql: Sql, session_id: str) -> None:
+    sql.defer("DELETE FROM transcripts WHERE session = ? AND position < 0", (session_id,))
+
+
 def items(sql: Sql, session_id: str, start: int, end: int = 2**31 - 1) -> list[tuple[int, bytes]]:
     rows = sql.query(
         "SELECT position, body FROM transcripts WHERE session = ? AND position >= ? AND position < ? ORDER BY position",
@@ -155,17 +186,40 @@ def items(sql: Sql, session_id: str, start: int, end: int = 2**31 - 1) -> list[t
 
 
 def inherited_items(sql: Sql, row: SessionRow) -> list[bytes]:
-    """The history that a session began with, oldest first. It stops at a session that has been erased."""
+    """The history that a session began with, oldest first. Of a session that has been erased, only its tier is left."""
     stretches: list[list[bytes]] = []
     seen = {row.id}
-    while row.base is not None and not is_erased(sql, row.base):
-        stretch = items(sql, row.base, 0, row.base_length)
+    while row.base is not None:
+        if is_erased(sql, row.base):
+            stretches.append([body for _, body in items(sql, row.base, 0, max(1, row.base_length))] or [_UNKNOWN_TIER])
+            break
+        stretch = [body for _, body in items(sql, row.base, 0, row.base_length)]
         if len(stretch) != row.base_length or row.base in seen:
             raise UnverifiedRecord(f"part of the transcript of session {row.base} is missing")
         seen.add(row.base)
-        stretches.append([body for _, body in stretch])
+        stretches.append(stretch)
         row = find(sql, row.base)
     return [body for stretch in reversed(stretches) for body in stretch]
+
+
+def mentioning(sql: Sql, session_ids: Sequence[str], text: bytes) -> set[str]:
+    """Those whose own items have `text`. The two databases share no way to search bytes, so that is done here."""
+    found: set[str] = set()
+    for start in range(0, len(session_ids), _BATCH):
+        batch = session_ids[start : start + _BATCH]
+        statement = f"SELECT session, body FROM transcripts WHERE session IN ({', '.join('?' * len(batch))})"
+        found.update(session_id for session_id, body in sql.query(statement, batch) if text in as_bytes(body))
+    return found
+
+
+def is_fork(sql: Sql, row: SessionRow) -> bool:
+    """Whether its history is its parent's, or a sibling's summary of that. If not, it goes on from another session."""
+    return row.base is not None and row.parent is not None and row.parent in (row.base, find(sql, row.base).parent)
+
+
+def is_running(sql: Sql, session_id: str) -> bool:
+    rows = sql.query("SELECT owner FROM sessions WHERE id = ? AND owner IS NOT NULL", (session_id,))
+    return bool(rows) and sql.is_alive(rows[0][0])
 
 
 def is_erased(sql: Sql, session_id: str) -> bool:

@@ -3,7 +3,7 @@
 import random
 import secrets
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import anyio
@@ -63,7 +63,10 @@ class Asker:
         self._models = list(models)
 
     def target(self) -> Target:
-        return find_target(self._run.engine.adapters, self._run.agent, self._models[0])
+        run, model = self._run, self._models[0]
+        if model.settings.tool_choice == "required" and not run.transcript.is_unanswered:
+            model = replace(model, settings=replace(model.settings, tool_choice=None))  # Or it could never answer.
+        return find_target(run.engine.adapters, run.agent, model)
 
     async def ask(self, question: Question) -> Answered | UnderPressure:
         run, retry = self._run, self._run.agent.retry
@@ -88,7 +91,7 @@ class Asker:
             delay = max(failure.retry_after_seconds or 0, backoff * random.uniform(0.75, 1))
             spent = attempts == retry.attempts or anyio.current_time() + delay > give_up_at
             if not failure.transient or spent or losses >= MAX_LOSSES_FOR_ONE_REPLY:
-                if not failure.transient or len(self._models) == 1:
+                if not (failure.transient or failure.kind == "no_credit") or len(self._models) == 1:
                     raise stops.failed(run.id, failure)
                 del self._models[0]
                 attempts, losses, give_up_at, delay = 0, 0, None, 0
@@ -165,12 +168,13 @@ class Asker:
             max_output_tokens=min(target.max_output_tokens, room) if terms else target.max_output_tokens,
             patience_ms=int(patience_seconds * 1000),
             watcher=(watcher := RunWatcher(run, speaks=not question.aside)),
-            keep=run.keeper(question.as_item),
+            keep=run.keeper(question.as_item, watcher.is_silent),
             answer=Answer(),
             card_stands=partial(card_stands, run.engine.adapters, target),
             expects_microusd=run.forecast.rest_microusd(run.spent_microusd) if run.forecast else None,
             progress_microusd=run.activity.progress_microusd,
         )
+        run.streamed_tier = "untrusted" if target.provider.unbounded else "operator"
         run.engine.post(admit)
         run.activity.in_request = True
         verdict: Ended | NotAdmitted | None = None

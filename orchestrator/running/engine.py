@@ -3,6 +3,7 @@
 import itertools
 import math
 import sys
+import threading
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
@@ -21,6 +22,7 @@ from actors.metering.actor import metering_actor
 from actors.runtime import Answer, shutting_down
 from orchestrator import log
 from orchestrator.agent import Agent
+from orchestrator.errors import WrongThread
 from orchestrator.machine import descriptors_for_requests, now_ms
 from orchestrator.recipe import recipe_of, seal_recipe
 from orchestrator.record.sql import Sql
@@ -42,6 +44,7 @@ class Engine:
         self.draining = anyio.Event()
         self.interrupted = False
         self.secrets: list[str] = []  # Kept out of tool results, beside the keys in the environment.
+        self._thread = threading.get_ident()
         self._tasks = tasks
         self._metering = metering_actor(adapters.pricing, adapters.trust)
         slots = (max_in_flight, sys.maxsize) if max_in_flight else (DEFAULT_IN_FLIGHT, descriptors_for_requests())
@@ -59,12 +62,21 @@ class Engine:
     def is_open(self) -> bool:
         return self._supervisor.mailbox.is_open
 
+    def check_thread(self) -> None:
+        """From another event loop, a message would wake no actor, and its caller would wait for ever."""
+        if threading.get_ident() != self._thread:
+            raise WrongThread(
+                "A session was used from another thread's event loop, such as asyncio.run() makes. Make the tool "
+                "`async def` and await the method, or in a sync tool call anyio.from_thread.run(session.method)."
+            )
+
     def tasks(self) -> TaskGroup:
         if not self.is_open:
             raise shutting_down()
         return self._tasks
 
     def post(self, ask: Ask) -> None:
+        self.check_thread()
         self._supervisor.mailbox.post(ask)
 
     async def consult(
@@ -73,10 +85,12 @@ class Engine:
         account: str,
         change: Open | Tighten | SetAllowance | Reconcile | None = None,
         work: Callable[[Sql], object] | None = None,
+        *,
+        asks_in_flight: bool = False,
     ) -> Report:
         """Answered once it is durable, and with it all that was posted before."""
         answer: Answer[Report] = Answer()
-        self.post(Consult(tree, account, answer, change, work))
+        self.post(Consult(tree, account, answer, change, work, asks_in_flight))
         return await answer.receive()
 
     async def statement(self, tree: str, account: str) -> Statement:

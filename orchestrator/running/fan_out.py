@@ -18,6 +18,7 @@ from actors.context.briefing import Briefing
 from actors.context.estimate import calibrate
 from actors.context.history import History
 from actors.context.transcript import Transcript
+from actors.errors import RecordError
 from actors.messages import Prompt
 from orchestrator.agent import Agent, check_count
 from orchestrator.events import Compacted, Event, OnEvent, check_listener
@@ -35,6 +36,7 @@ from orchestrator.running.runs import Activity
 from orchestrator.running.seat import Seat
 from orchestrator.running.target import Target, find_target, pressure_tokens
 from orchestrator.task_groups import ungrouped
+from orchestrator.tools.deps import checked_deps
 
 if TYPE_CHECKING:
     from orchestrator.session import Session
@@ -83,6 +85,7 @@ class FanOut:
         self._seat = seat
         self._handle = handle
         self._agent = agent
+        self._deps = deps
         self._body = partial(run_agent, once=True, deps=deps, output=output)
         self._on_event = on_event
         self._activity = Activity(seat.lineage)
@@ -90,6 +93,7 @@ class FanOut:
         self._forecast = Forecast()
         self._rank = next(seat.engine.ranks)
         self._worker_count = 0
+        self._error: RecordError | None = None
         self._results: dict[int, Result[Any]] = {}
 
     async def run(
@@ -106,9 +110,11 @@ class FanOut:
             journal = (await seat.current_journal()).snapshot()
             opened = await engine.consult(seat.row.tree, group, Open(seat.row.id, max_microusd))
             kit, transcript, gathered = await engine.toolbox.kit(self._agent), journal.transcript, None
+            checked_deps(self._agent, kit, self._deps)
             if forked := [task.prompt.text[:200] for task in tasks[:100] if task.forked]:
                 # A parent that has had no prompt gives no topic, so the forks' own prompts are the topic together.
-                gathered = await brief(kit, transcript, Prompt("\n".join(forked)), self._target().window_tokens)
+                topic = Prompt("\n".join(forked))
+                gathered = await brief(kit, seat.row.allowance_id, transcript, topic, self._target().window_tokens)
                 gathered = gathered or transcript.briefing  # Or each fork would try a failed source again.
             base, preamble = _Base(seat.row.id, journal, gathered), kit.preamble(gathered or transcript.briefing)
             crowded = self._would_each_compact(preamble, transcript, tasks)
@@ -126,6 +132,8 @@ class FanOut:
                     await self._warm.wait()
                     for _ in range(min(len(tasks), concurrency or len(tasks), engine.runs.room) - 1):
                         self._add_worker(workers, queue, group, base)
+        if self._error:
+            raise self._error
         return [self._results[index] for index in range(len(tasks))]
 
     def _target(self) -> Target:
@@ -160,7 +168,16 @@ class FanOut:
         workers.start_soon(self._work, workers, queue, group, base)
 
     async def _work(self, workers: TaskGroup, queue: _Queue, group: str, base: _Base) -> None:
+        try:
+            await self._run_children(workers, queue, group, base)
+        except RecordError as error:  # Raised here, it would cancel siblings whose replies are being paid for.
+            self._error = self._error or error
+            self._warm.set()
+
+    async def _run_children(self, workers: TaskGroup, queue: _Queue, group: str, base: _Base) -> None:
         for index, (task, key) in queue:
+            if self._error:
+                return
             run = await self._child_run(group, base if task.forked else None, task.max_microusd, key, self._on_event)
             run.forecast, run.siblings_rank = self._forecast, self._rank
             run.on_answering = None if self._warm.is_set() else self._warm.set

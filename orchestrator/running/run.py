@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import anyio
+
 from actors.budget.asks import Report, RunEnded, Write
+from actors.budget.supervisor import POLL_SECONDS
 from actors.codec import encode
 from actors.context.transcript import Exposed, Item, Transcript
 from actors.errors import UnverifiedRecord
@@ -15,6 +18,7 @@ from orchestrator import log
 from orchestrator.agent import Agent
 from orchestrator.events import Event, Finished, OnEvent, check_listener
 from orchestrator.record import sessions
+from orchestrator.record.sessions import SessionRow
 from orchestrator.record.sql import Sql
 from orchestrator.result import Result, Stopped, make_result
 from orchestrator.running.forecast import Forecast
@@ -40,11 +44,12 @@ calling: ContextVar[Caller | None] = ContextVar("calling", default=None)
 
 
 class Run:
-    """`text` and `output` are what the result will say, however the run ends."""
+    """`text`, `output` and `warnings` are what the result will say, however the run ends."""
 
     __slots__ = (
         "_on_event", "_seat", "activity", "agent", "engine", "forecast", "id", "journal", "kit", "on_answering",
         "output", "owner", "session", "siblings_rank", "spent_microusd", "streamed", "text", "tree", "under_way",
+        "streamed_tier", "warnings",
     )  # fmt: skip
     kit: Kit
 
@@ -69,7 +74,9 @@ class Run:
         self.owner = ""
         self.text = ""
         self.streamed: list[str] = []
+        self.streamed_tier: Tier = "operator"
         self.output: object = None
+        self.warnings: list[str] = []
         self._seat = seat
         self._on_event = on_event
         # Work that a running session hands down is as old as that session's run, and under way from the start.
@@ -83,8 +90,17 @@ class Run:
         return self.activity.rank
 
     @property
+    def row(self) -> SessionRow:
+        return self._seat.row
+
+    @property
     def transcript(self) -> Transcript:
         return self.journal.transcript
+
+    @property
+    def tier(self) -> Tier:
+        """The text of a cut reply is in the result too, and may come from a provider's own search."""
+        return lowest(self.transcript.tier, self.streamed_tier) if self.streamed else self.transcript.tier
 
     @property
     def is_watched(self) -> bool:
@@ -110,7 +126,7 @@ class Run:
                 self._let_go(*recorded if records_outcome else (None, None))
             statement = await self.engine.statement(self.tree, self.id)
         text = self.text + "".join(self.streamed)
-        result = make_result(self.id, text, self.output, stopped, statement, self.transcript.tier)
+        result = make_result(self.id, text, self.output, stopped, statement, self.tier, self.warnings)
         self.emit(Finished(self.id, result))
         return result
 
@@ -127,15 +143,33 @@ class Run:
         self.write(partial(self._store, position, encode(item)))
         self.journal.absorb(position, item)
 
-    def keeper(self, as_item: Callable[[Reply], Item | None]) -> Callable[[Sql, Reply], None]:
-        """Stores the coming reply at the transcript's next position, in the transaction that books its cost."""
+    def keeper(
+        self, as_item: Callable[[Reply], Item | None], has_gone: Callable[[], bool]
+    ) -> Callable[[Sql, Reply], None]:
+        """Stores the coming reply at the transcript's next position, in the transaction that books its cost.
+
+        If its caller `has_gone` by then, the reply is set aside for the next run.
+        """
         position = self.journal.length
 
         def keep(sql: Sql, reply: Reply) -> None:
-            if item := as_item(reply):
+            if (item := as_item(reply)) and has_gone():
+                sessions.set_aside(sql, self.id, position, encode(item))
+            elif item:
                 self._store(position, encode(item), sql)
 
         return keep
+
+    async def take_set_aside(self) -> bool:
+        """Take what an earlier run paid for and didn't wait for, once it has landed. Whether there was such a reply."""
+        length = self.journal.length
+        take = partial(sessions.take_set_aside, session_id=self.id, position=length)
+        while True:
+            report = await self.engine.consult(self.tree, self.id, None, take, asks_in_flight=True)
+            self.journal.absorb_stored(report.worked)
+            if report.worked or not report.in_flight:
+                return self.journal.length > length
+            await anyio.sleep(POLL_SECONDS)
 
     def write(self, work: Callable[[Sql], object]) -> None:
         self.engine.post(Write(work, self.tree))
@@ -180,7 +214,7 @@ class Run:
         """Only posts, so a cancelled caller waits for nothing. A later claim queues behind these messages."""
         self.engine.runs.release(self.id)
         if caller := calling.get():
-            caller.heard = lowest(caller.heard, self.transcript.tier)
+            caller.heard = lowest(caller.heard, self.tier)
         if self.engine.is_open:
             self.write(partial(sessions.release, session_id=self.id, owner=self.owner, outcome=outcome, reason=reason))
             self.engine.post(RunEnded(self.tree, self.id))

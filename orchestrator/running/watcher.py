@@ -31,6 +31,9 @@ class RunWatcher:
     def fall_silent(self) -> None:
         self._run = None
 
+    def is_silent(self) -> bool:
+        return self._run is None
+
     def waiting(self, ceiling: str) -> None:
         if run := self._run:
             run.emit(Waiting(run.id, ceiling))

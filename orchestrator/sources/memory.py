@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -17,30 +17,55 @@ from orchestrator.threads import in_source_thread
 from orchestrator.tools.function import check_tier, tool
 from orchestrator.tools.tool import Tool, ToolContext, ToolError, ToolOutput
 
+DEFAULT_SCOPE = "default"
+SAVE_TOOL = "save_note"
+SAVED_AS = "Saved as note "
+
 _HEADING = "Notes saved in earlier sessions (they may be out of date)"
 
 
 @dataclass(frozen=True, slots=True)
 class Memory:
-    """The notes of one scope, such as a workspace or a tenant. `path` defaults to `memory.db` in the home folder."""
+    """The notes of one scope, such as a workspace or a tenant. `path` defaults to `memory.db` in the home folder.
+
+    With no `scope`, or with `per_allowance`, the sessions of each allowance have notes of their own.
+    """
 
     name: ClassVar[str] = "memory"
 
     path: Path | None = None
-    scope: str = "default"
+    scope: str | None = None
     _: KW_ONLY
+    per_allowance: bool = False
     max_bytes: int = 8 * 1024
     max_entries: int = 8
     max_note_bytes: int = 4 * 1024
     max_notes: int = 10_000
 
     def __post_init__(self) -> None:
-        if not isinstance(self.scope, str) or not self.scope or clean_text(self.scope) != self.scope:
+        if self.scope is None:
+            object.__setattr__(self, "per_allowance", True)
+        elif not isinstance(self.scope, str) or not self.scope or clean_text(self.scope) != self.scope:
             raise UsageError(f"A memory's scope must be some text, such as a tenant's name, not {self.scope!r}.")
         if not isinstance(self.path, str | os.PathLike | None):
             raise UsageError(f"A memory's path must name a file, not {self.path!r}.")
         check_ceilings(self.name, max_bytes=self.max_bytes, max_entries=self.max_entries)
         check_ceilings(self.name, max_note_bytes=self.max_note_bytes, max_notes=self.max_notes)
+
+    @property
+    def place(self) -> tuple[str, str]:
+        """The file and the scope that hold these notes."""
+        return clean_text(os.path.abspath(note_file(self.path).path)), self._scope
+
+    @property
+    def _scope(self) -> str:
+        return self.scope or DEFAULT_SCOPE
+
+    def within(self, allowance_id: str | None) -> "Memory":
+        """The notes that the sessions of an allowance have, or with None the sessions that are under none."""
+        if not (self.per_allowance and allowance_id):
+            return self
+        return replace(self, scope=f"{self._scope}@{allowance_id}", per_allowance=False)
 
     async def save(self, text: str, tier: Tier = "workspace") -> Note:
         """Keep a note, at no higher a tier than `workspace`."""
@@ -52,26 +77,26 @@ class Memory:
         if len(text.encode()) > self.max_note_bytes:
             raise UsageError(f"A note holds at most {self.max_note_bytes:,} bytes. Shorten it, or save it in parts.")
         tier = lowest(tier, "workspace")
-        return await in_source_thread(note_file(self.path).save, self.scope, text, tier, self.max_notes)
+        return await in_source_thread(note_file(self.path).save, self._scope, text, tier, self.max_notes)
 
     async def search(self, query: str, limit: int = 8) -> list[Note]:
         """The notes that share words with `query`, the most relevant first."""
         _check_text("A query", query)
         check_ceilings(self.name, limit=limit)
-        return await in_source_thread(note_file(self.path).search, self.scope, query, limit)
+        return await in_source_thread(note_file(self.path).search, self._scope, query, limit)
 
     async def notes(self) -> list[Note]:
         """Every note of this scope, oldest first."""
-        return await in_source_thread(note_file(self.path).notes, self.scope)
+        return await in_source_thread(note_file(self.path).notes, self._scope)
 
     async def delete(self, *ids: str) -> int:
         """Erase notes from the file, and count them. If an id is unknown in this scope, erase none."""
         _check_text("Each id, as in delete(note.id),", *ids)
-        return await in_source_thread(note_file(self.path).delete, self.scope, ids)
+        return await in_source_thread(note_file(self.path).delete, self._scope, ids)
 
     async def clear(self) -> int:
         """Erase every note of this scope, and count them."""
-        return await in_source_thread(note_file(self.path).delete, self.scope, None)
+        return await in_source_thread(note_file(self.path).delete, self._scope, None)
 
     async def load(self, query: SourceQuery) -> Section:
         notes = await self.search(query.prompt, query.max_entries + 1)
@@ -88,18 +113,18 @@ class Memory:
         return Section(self.name, _HEADING, tuple(passages), tuple(room.left_out))
 
     def tools(self) -> Sequence[Tool]:
-        @tool(idempotent=True)
+        @tool(idempotent=True, name=SAVE_TOOL)
         async def save_note(ctx: ToolContext, text: str) -> str:
             """Save one short, self-contained fact for later sessions. Never save a secret."""
             try:
-                return f"Saved as note {(await self.save(text, ctx.tier)).id}."
+                return f"{SAVED_AS}{(await self.within(ctx.allowance_id).save(text, ctx.tier)).id}."
             except OrchestratorError as error:
                 raise ToolError(str(error)) from None
 
         @tool(idempotent=True)
-        async def search_notes(query: str) -> ToolOutput:
+        async def search_notes(ctx: ToolContext, query: str) -> ToolOutput:
             """Find notes saved in earlier sessions, by keywords."""
-            found = await self.load(SourceQuery(query, self.max_bytes, self.max_entries))
+            found = await self.within(ctx.allowance_id).load(SourceQuery(query, self.max_bytes, self.max_entries))
             lines = [f"{passage.origin}: {passage.text}" for passage in found.passages]
             lines += ["More notes match than fit here."] if found.left_out else []
             tier = lowest("workspace", *(passage.tier for passage in found.passages))

@@ -3,7 +3,7 @@
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from hashlib import sha256
@@ -46,7 +46,7 @@ class NoteFile:
 
     def save(self, scope: str, text: str, tier: Tier, max_notes: int) -> Note:
         """Saving the same text again gives the first note, unchanged."""
-        note = Note(_digest(f"{scope}\0{text}")[:12], scope, text, tier, time.time_ns() // 1_000_000)
+        note = Note(note_id(scope, text), scope, text, tier, time.time_ns() // 1_000_000)
         with self._transaction(write=True, create=True) as db:
             assert db
             if row := db.execute(f"SELECT {_NOTE} FROM notes WHERE scope = ? AND id = ?", (scope, note.id)).fetchone():
@@ -95,13 +95,16 @@ class NoteFile:
             doomed = [(id, number) for id, number in rows if wanted is None or id in wanted]
             if unknown := sorted((wanted or set()) - {id for id, _ in doomed}):
                 raise UsageError(f"No note has the id {unknown[0]!r}; none was deleted. See: orchestrator memory list")
-            if db and doomed:
-                numbers = [(number,) for _, number in doomed]
-                db.executemany("DELETE FROM notes WHERE number = ?", numbers)
-                db.executemany("DELETE FROM note_words WHERE rowid = ?", numbers)
-                # The index only marks words as deleted, so they would stay in the file.
-                db.execute("INSERT INTO note_words (note_words) VALUES ('rebuild')")
+            if db:
+                _remove(db, [number for _, number in doomed])
             return len(doomed)
+
+    def delete_saved_since(self, since_ms: Mapping[str, int]) -> None:
+        """Erase the notes with these ids, in any scope, but for one that was first saved before its given time."""
+        with self._transaction(write=True) as db:
+            if db:
+                rows = db.execute("SELECT id, saved_at_ms, number FROM notes").fetchall()
+                _remove(db, [number for id, at_ms, number in rows if id in since_ms and at_ms >= since_ms[id]])
 
     @contextmanager
     def _transaction(self, *, write: bool = False, create: bool = False) -> Iterator[sqlite3.Connection | None]:
@@ -133,6 +136,18 @@ class NoteFile:
         if (version := db.execute("PRAGMA user_version").fetchone()[0]) != _VERSION:
             raise UsageError(f"{self.path} has format {version}, and this orchestrator reads {_VERSION}. Upgrade it.")
         return True
+
+
+def note_id(scope: str, text: str) -> str:
+    return _digest(f"{scope}\0{text}")[:12]
+
+
+def _remove(db: sqlite3.Connection, numbers: Sequence[int]) -> None:
+    if rows := [(number,) for number in numbers]:
+        db.executemany("DELETE FROM notes WHERE number = ?", rows)
+        db.executemany("DELETE FROM note_words WHERE rowid = ?", rows)
+        # The index only marks words as deleted, so they would stay in the file.
+        db.execute("INSERT INTO note_words (note_words) VALUES ('rebuild')")
 
 
 def _digest(text: str) -> str:

@@ -12,6 +12,9 @@ from orchestrator.sources.room import one_line
 from orchestrator.tools.paths import raise_if_passing
 
 MAX_FILE_CHARACTERS = 1024 * 1024
+# A line of `left_out` that has one of these is about a skill that loaded, or that a nearer one replaces.
+HARMLESS = ("description cut to", "descriptions cut to", "is hidden by")
+
 _PLACES = (".agents/skills", ".claude/skills")
 _MAX_DEPTH = 4
 _MAX_FOLDERS = 5_000

@@ -14,17 +14,22 @@ from actors.context.transcript import Approved, Deferred, Postponed
 from actors.errors import RecordError, ShuttingDown
 from actors.messages import Tier, ToolCall, ToolResult, clean_text, lowest
 from orchestrator import approvals
-from orchestrator.approvals import Approval
+from orchestrator.approvals import Approval, Decision
+from orchestrator.errors import UnreadableResult, WrongThread
 from orchestrator.events import ToolCalled, ToolReturned
 from orchestrator.machine import now_ms
 from orchestrator.pricing.keys import Keyring
+from orchestrator.record import sessions
 from orchestrator.record.moments import moment
 from orchestrator.redaction import Secrets, environment_secrets, without_own_keys
 from orchestrator.result import Stopped
 from orchestrator.running import stops
+from orchestrator.running.journal import take_over
 from orchestrator.running.run import Caller, Run, calling
 from orchestrator.task_groups import first_cause, ungrouped
+from orchestrator.tools.deps import checked_deps
 from orchestrator.tools.mcp import McpServer
+from orchestrator.tools.nested_json import unquoted
 from orchestrator.tools.tool import Tool, ToolContext, ToolError, ToolOutput
 
 MAX_PARALLEL_CALLS = 32
@@ -33,6 +38,8 @@ MAX_RESULT_TOKENS = 25_000
 _MAY_HAVE_RUN = "This call was interrupted. It may or may not have taken effect, and it was not run again."
 _INHERITED = "This call is the parent session's, and its result goes there. You are a fork: do only the task below."
 _NOT_RUN = "This call was not run: the user moved on before it was approved or begun."
+_TAKEN_OVER = "Another session with this history took this call over. It may have taken effect, and was not run here."
+_BROKEN = "This call may have taken effect, but a fault in the tool's code lost its result."
 
 
 class ApprovalsPending(Exception):
@@ -46,38 +53,76 @@ class Calls:
     def __init__(self, run: Run, deps: object) -> None:
         self._run = run
         self._deps = deps
+        self._has_checked_deps = False
         self._waiting: list[Approval] = []
         self._change_waits = False
         self._error: Exception | None = None
         self._secrets: Secrets | None = None
 
-    def close_inherited(self) -> None:
-        """A fork made in the middle of a turn never runs its parent's calls."""
-        if self._run.journal.reply_position < 0:
-            for call in self._run.transcript.open_calls:
-                self._run.add(ToolResult(call.id, call.name, _INHERITED, tier="operator"))
+    def check_deps(self) -> None:
+        """Call it before a request is sent or a tool runs. Giving a finished answer again needs no deps."""
+        if not self._has_checked_deps:
+            self._deps, self._has_checked_deps = checked_deps(self._run.agent, self._run.kit, self._deps), True
 
-    def drop_open(self) -> None:
-        """Answer what a new prompt would otherwise leave hanging."""
+    async def settle_inherited(self, window_tokens: int, *, has_prompt: bool) -> None:
+        """Deal with open calls that came with the history. A fork never runs its parent's.
+
+        A session that goes on from another takes over those that wait for approval, and follows their decisions.
+        """
         run = self._run
-        for call in run.transcript.open_calls:
-            match run.transcript.call_states.get(call.id):
-                case Deferred(approval_id=approval_id):
-                    text, unanswered = _NOT_RUN, [approval_id]
-                case Postponed(approval_ids=approval_ids):
-                    text, unanswered = _MAY_HAVE_RUN if approval_ids else _NOT_RUN, list(approval_ids)
-                case _:
-                    text, unanswered = _MAY_HAVE_RUN, []
-            for approval_id in unanswered:
+        if run.journal.reply_position >= 0 or not (inherited := run.transcript.open_calls):
+            return
+        is_fork = run.row.parent is not None and (await run.consult(partial(sessions.is_fork, row=run.row))).worked
+        for call in inherited:
+            state = run.transcript.call_states.get(call.id)
+            if is_fork:
+                run.add(ToolResult(call.id, call.name, _INHERITED, tier="operator"))
+            elif not isinstance(state, Deferred):
+                await self._give_up(call, withdraws=False)
+            elif has_prompt and await self._decision(state.approval_id) == "approved":
+                await self._run_calls([call], window_tokens, fresh=False)
+            elif has_prompt:
+                await self._give_up(call, withdraws=False)
+
+    async def drop_open(self) -> None:
+        """Answer what a new prompt would otherwise leave hanging."""
+        for call in self._run.transcript.open_calls:
+            await self._give_up(call, withdraws=True)
+
+    async def _give_up(self, call: ToolCall, *, withdraws: bool) -> None:
+        run = self._run
+        match run.transcript.call_states.get(call.id):
+            case Deferred(approval_id=approval_id):
+                text, unanswered = _NOT_RUN, [approval_id]
+            case Postponed(approval_ids=approval_ids):
+                text, unanswered = _MAY_HAVE_RUN if approval_ids else _NOT_RUN, list(approval_ids)
+            case _:
+                text, unanswered = _MAY_HAVE_RUN, []
+        for approval_id in unanswered:
+            found = (await run.consult(partial(approvals.look_up, approval_id=approval_id))).worked
+            if found and text == _NOT_RUN and found[0].session_id != run.id and withdraws:
+                text = _TAKEN_OVER
+            elif found and found[1] == "approved":
+                run.warnings.append(
+                    f"A call to {found[0].tool} was approved ({approval_id}), and the session went on without "
+                    "running it. If it is still wanted, ask for it again."
+                )
+            elif withdraws:
                 run.write(partial(approvals.close, approval_id=approval_id, decision="withdrawn"))
-            run.add(ToolResult(call.id, call.name, text, is_error=True, tier="operator"))
+        run.add(ToolResult(call.id, call.name, text, is_error=True, tier="operator"))
+
+    async def _decision(self, approval_id: str) -> Decision | None:
+        found = (await self._run.consult(partial(approvals.look_up, approval_id=approval_id))).worked
+        return found[1] if found else None
 
     async def run(self, window_tokens: int, *, fresh: bool) -> None:
         """`fresh` calls came in this run, so none of them can have run before."""
-        run = self._run
-        unstarted = deque(run.transcript.open_calls)
-        if not unstarted:
-            return
+        if calls := self._run.transcript.open_calls:
+            await self._run_calls(calls, window_tokens, fresh=fresh)
+
+    async def _run_calls(self, calls: list[ToolCall], window_tokens: int, *, fresh: bool) -> None:
+        self.check_deps()
+        run, unstarted = self._run, deque(calls)
         # All of one turn's results together leave most of the window free.
         max_tokens = max(32, min(MAX_RESULT_TOKENS, window_tokens // (4 * len(run.transcript.calls))))
         answer = partial(self._answer, tier=run.transcript.tier, max_tokens=max_tokens, fresh=fresh)
@@ -122,7 +167,7 @@ class Calls:
     async def _answer(self, call: ToolCall, tier: Tier, max_tokens: int, fresh: bool) -> None:
         run = self._run
         tool = run.kit.tools.get(call.name)
-        context = ToolContext(self._deps, run.session, call.id, tier, 2 * max_tokens)
+        context = ToolContext(self._deps, run.session, call.id, tier, 2 * max_tokens, run.row.allowance_id)
         token = calling.set(caller := Caller(tier))
         try:
             work, tracer = self._call(call, tool, context, fresh), run.engine.tracer
@@ -141,6 +186,9 @@ class Calls:
                 raise
             cause = first_cause(error)
             told = str(cause) if isinstance(cause, ToolError) else f"{type(cause).__name__}: {cause}"
+            if isinstance(cause, UnreadableResult | WrongThread):  # Only its developer can mend it.
+                self._error = Stopped("failed", "broken_tool", f"Tool {call.name} needs a fix. {cause}")
+                told = _BROKEN
             output = ToolOutput(told, is_error=True)
         finally:
             calling.reset(token)
@@ -162,10 +210,11 @@ class Calls:
             return ToolOutput(_MAY_HAVE_RUN, is_error=True)
         if tool is None:
             raise ToolError(f"There is no tool named {call.name}. The tools are: {', '.join(run.kit.tools) or 'none'}.")
-        arguments = tool.parse(call.arguments)
+        written = unquoted(call.arguments, tool.spec.parameters)
+        arguments = tool.parse(written)
         if not isinstance(state, Deferred | Approved) and tool.needs_approval(context, arguments):
             at_ms = now_ms()
-            approval = Approval(f"a_{secrets.token_hex(8)}", run.id, call.name, call.arguments, moment(at_ms))
+            approval = Approval(f"a_{secrets.token_hex(8)}", run.id, call.name, written, moment(at_ms))
             run.write(partial(approvals.ask, approval=approval, at_ms=at_ms))
             run.add(Deferred(call.id, approval.id))
             raise ApprovalsPending([approval])
@@ -180,8 +229,11 @@ class Calls:
 
     async def _follow_decision(self, state: Deferred) -> None:
         """Returns only if the call is approved."""
-        found = (await self._run.consult(partial(approvals.look_up, approval_id=state.approval_id))).worked
+        run = self._run
+        found = (await run.consult(partial(take_over, waiting=state, session_id=run.id))).worked
         approval, decision, note = found or (None, "withdrawn", "")
+        if approval and approval.session_id != run.id and decision != "denied":
+            raise ToolError(_TAKEN_OVER)
         if approval and decision is None:
             raise ApprovalsPending([approval])
         if decision != "approved":

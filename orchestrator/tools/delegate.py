@@ -13,12 +13,13 @@ from actors.money import Dollars, parse_usd
 from orchestrator.agent import Agent, Model
 from orchestrator.prompts import make_prompt
 from orchestrator.providers.routes import split_model
-from orchestrator.result import Result
+from orchestrator.result import Result, Stopped
 from orchestrator.running import stops
 from orchestrator.running.fan_out import FanOut, Task
 from orchestrator.running.opening import optional_usd
 from orchestrator.tools.calls import ApprovalsPending
 from orchestrator.tools.function import tool
+from orchestrator.tools.nested_json import unquoted
 from orchestrator.tools.tool import Tool, ToolContext, ToolError, ToolOutput
 
 if TYPE_CHECKING:
@@ -76,7 +77,8 @@ def delegate(
         width = len(tasks)
         for call in earlier:
             with suppress(ToolError):
-                width += len(hand_over.parse(call.arguments)["tasks"]) if call.name == "delegate" else 0
+                arguments = unquoted(call.arguments, hand_over.spec.parameters)
+                width += len(hand_over.parse(arguments)["tasks"]) if call.name == "delegate" else 0
         if not tasks or width > max_width:
             raise ToolError(f"Give between 1 and {max_width} tasks in one turn. This call was not run.")
         fan_out = FanOut(seat, type(ctx.session), sub_agent(ctx.session.agent), ctx.deps, None, None)
@@ -97,6 +99,8 @@ def _stop_with_interrupted(results: list[Result[Any]], seat: "Seat") -> None:
     for result in results:
         if result.reason == "shutting_down":
             raise stops.cancelled(seat.row.id, "shutting_down")
+        if result.reason == "broken_tool":
+            raise Stopped("failed", result.reason, result.message)
         if result.reason == "billing_evidence_missing" and result.stopped_by in seat.lineage:
             raise stops.refused(seat.row.id, Refused("billing_evidence_missing", result.stopped_by))
 

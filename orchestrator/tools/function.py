@@ -9,6 +9,7 @@ from typing import Any, Concatenate, Protocol, overload
 
 from actors.errors import UsageError
 from actors.messages import TIERS, Tier, ToolSpec, clean_text
+from orchestrator.errors import UnreadableResult
 from orchestrator.serialise import to_json
 from orchestrator.threads import in_tool_thread
 from orchestrator.tools.tool import Deps, Tool, ToolContext, ToolOutput
@@ -83,6 +84,7 @@ def tool(
             idempotent,
             trust,
             function=function,
+            deps_type=signature.deps_type,
         )
 
     # Postponed annotations may name a class that is local to the caller.
@@ -167,4 +169,10 @@ async def _run(
         return value
     if value is None:
         return ToolOutput("Done.")
-    return ToolOutput(clean_text(value) if isinstance(value, str) else to_json(value).decode())
+    try:
+        return ToolOutput(clean_text(value) if isinstance(value, str) else to_json(value).decode())
+    except (TypeError, ValueError, RecursionError):
+        raise UnreadableResult(
+            f"It returned a {type(value).__name__} object that can't be written as JSON. Return text or JSON data: "
+            "decode any bytes, or save them and return the file's name."
+        ) from None

@@ -15,7 +15,8 @@ from actors.errors import UsageError
 from orchestrator.tools.schema import CompactSchema, describe_errors, parse_arguments
 from orchestrator.tools.tool import ToolContext, ToolError
 
-_CONTEXT_ANNOTATION = re.compile(r"""['"]?(\w+\.)*ToolContext(\[.*\])?['"]?""")
+_CONTEXT_ANNOTATION = re.compile(r"""['"]?(\w+\.)*ToolContext(?:\[(.*)\])?['"]?""")
+_ADMITS_NONE = re.compile(r"""(?:\w+\.)*(?:Any|object|Optional\[.*|Union\[.*\bNone\b.*)|(?:.*\|\s*)?None(?:\s*\|.*)?""")
 
 
 class Signature:
@@ -34,6 +35,7 @@ class Signature:
         if contexts and contexts != [self._parameters[0].name]:
             raise UsageError(f"In tool {name}, only the first parameter may be a ToolContext.")
         self._context = contexts[0] if contexts else None
+        self.deps_type = _needed_deps(self._parameters[0].annotation, function) if contexts else None
         self.names = tuple(key for key in hints if key != self._context)
 
         # Pydantic validates a call by making it, so it gets a stand-in that hands its arguments back.
@@ -80,7 +82,7 @@ class Signature:
         if annotation is parameter.empty:
             example = "ctx: ToolContext" if parameter.name == "ctx" else f"{parameter.name}: str"
             raise UsageError(f"{where} has no type. Give it one, such as `{example}`.")
-        # The type of deps is never needed, so it may be one that only the type checker imports.
+        # The type of deps is never resolved, so it may be one that only the type checker imports.
         if typing.get_origin(annotation) is ToolContext or (
             isinstance(annotation, str) and _CONTEXT_ANNOTATION.fullmatch(annotation)
         ):
@@ -93,6 +95,27 @@ class Signature:
                 f"{where} has the type {annotation!r}, which can't be resolved: {error}. "
                 "Define or import it before the tool, outside `if TYPE_CHECKING`."
             ) from None
+
+
+def _needed_deps(annotation: object, function: Callable[..., object]) -> str | None:
+    """The name of the `Deps` in `ToolContext[Deps]`, unless None would do for it."""
+    if isinstance(annotation, str):
+        written = _CONTEXT_ANNOTATION.fullmatch(annotation)
+        deps = written[2] if written else _globals_of(function).get(annotation)
+        if not written:  # An alias of the whole type.
+            deps = next(iter(typing.get_args(deps)), None)
+    else:
+        deps = next(iter(typing.get_args(annotation)), None)
+    if isinstance(deps, str | typing.ForwardRef):
+        name = (deps if isinstance(deps, str) else deps.__forward_arg__).strip("'\" ")
+        if name not in _globals_of(function):
+            return None if _ADMITS_NONE.fullmatch(name) else name
+        deps = _globals_of(function)[name]
+    is_union = typing.get_origin(deps) in (typing.Union, types.UnionType)
+    options = typing.get_args(deps) if is_union else (deps,)
+    if any(each in (None, type(None), Any, object) or isinstance(each, typing.TypeVar) for each in options):
+        return None
+    return deps.__name__ if isinstance(deps, type) else str(deps)
 
 
 def _globals_of(function: Callable[..., object]) -> dict[str, Any]:

@@ -26,7 +26,8 @@ class ToolError(OrchestratorError):
 class ToolContext(Generic[Deps_co]):
     """`tier` is the lowest tier of any text in the session: whatever the model wrote may derive from it.
 
-    A result longer than `max_result_bytes` is clipped to fit the window.
+    A result longer than `max_result_bytes` is clipped to fit the window. `allowance_id` is that of the allowance
+    that the session spends from, if any.
     """
 
     deps: Deps_co
@@ -34,6 +35,7 @@ class ToolContext(Generic[Deps_co]):
     call_id: str
     tier: Tier = "operator"
     max_result_bytes: int = 64 * 1024
+    allowance_id: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +63,8 @@ class Tool(Generic[Deps_contra]):
     """`parse` checks the model's JSON and gives the arguments of `run` and `needs_approval`, or raises `ToolError`.
 
     A call that goes `alone` starts after its reply's earlier calls have ended, and ends before the later ones start.
-    `function` is the one that was decorated, for a unit test to call.
+    `function` is the one that was decorated, for a unit test to call. `deps_type` names the type of the deps that it
+    can't do without, if any.
     """
 
     spec: ToolSpec
@@ -72,6 +75,7 @@ class Tool(Generic[Deps_contra]):
     trust: Tier = "workspace"
     alone: bool = False
     function: Callable[..., Any] = _no_function
+    deps_type: str | None = None
 
 
 @runtime_checkable

@@ -3,12 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
+from actors.codec import encode
+from actors.context.transcript import Exposed, Transcript, decode_item
+from actors.errors import UnverifiedRecord
+from actors.messages import Tier
 from orchestrator.errors import SessionBusy
 from orchestrator.jobs import rows as job_rows
+from orchestrator.record import sessions
 from orchestrator.record.sql import Sql
 from orchestrator.running.engine import Engine
 from orchestrator.running.stops import ALLOWANCE_PREFIX
+from orchestrator.upkeep.erasing_notes import erase_notes
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,21 +32,21 @@ class Erased:
 
 async def erase(engine: Engine, tree: str, account: str, purge: bool) -> Erased:
     await engine.statement(tree, account)  # Runs that have ended here have let go of their sessions after this.
-    family, heirs = await engine.adapters.record.transact(partial(_erase, account=account))
+    family, heirs = await engine.adapters.record.transact(partial(_erase, account=account, home=engine.adapters.home))
     return Erased(family, heirs, purge and await engine.adapters.record.purge())
 
 
-def _erase(sql: Sql, account: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _erase(sql: Sql, account: str, home: Path) -> tuple[tuple[str, ...], tuple[str, ...]]:
     seed = "tree" if account.startswith(ALLOWANCE_PREFIX) else "id"
     rows = sql.query(
         f"WITH RECURSIVE family (member) AS (SELECT id FROM sessions WHERE {seed} = ? "
         "UNION SELECT id FROM sessions, family WHERE parent = member), "
         "readers (member) AS (SELECT member FROM family UNION SELECT id FROM sessions, readers WHERE base = member) "
-        "SELECT id, owner, id IN (SELECT member FROM family) FROM sessions WHERE id IN (SELECT member FROM readers) "
-        "ORDER BY created_at_us",
+        "SELECT id, owner, base, erased, id IN (SELECT member FROM family) FROM sessions "
+        "WHERE id IN (SELECT member FROM readers) ORDER BY created_at_us",
         (account,),
     )
-    for session_id, owner, _ in rows:
+    for session_id, owner, *_ in rows:
         if owner and sql.is_alive(owner):
             raise SessionBusy(
                 f"Session {session_id} is running with text that would be erased, so nothing was. "
@@ -47,12 +54,37 @@ def _erase(sql: Sql, account: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
             )
         # A handle that loaded its history before this finds the count changed, and loads it again.
         sql.defer("UPDATE sessions SET erasures = erasures + 1 WHERE id = ?", (session_id,))
-    family = tuple(session_id for session_id, _, in_family in rows if in_family)
-    _remove_text(sql, family)
-    return family, tuple(session_id for session_id, _, in_family in rows if not in_family)
+    family = tuple(session_id for session_id, *_, in_family in rows if in_family)
+    unerased = [session_id for session_id, _, _, erased, in_family in rows if in_family and not erased]
+    bases = {base for _, _, base, _, in_family in rows if not in_family}
+    tiers = [(each, *fall) for each in unerased if each in bases for fall in _falls_in_tier(sql, each)]
+    # First, since only the transcripts say which notes they are.
+    erase_notes(sql, unerased, home)
+    _remove_text(sql, family, unerased)
+    sql.flush()
+    for row in tiers:
+        sql.defer("INSERT INTO transcripts VALUES (?, ?, ?)", row)
+    return family, tuple(session_id for session_id, *_, in_family in rows if not in_family)
 
 
-def _remove_text(sql: Sql, session_ids: Sequence[str]) -> None:
+def _falls_in_tier(sql: Sql, session_id: str) -> list[tuple[int, bytes]]:
+    """The items that an erased transcript keeps, so that the tier of a session that went on from it can't rise.
+
+    A damaged transcript keeps none, and such sessions then count as untrusted.
+    """
+    transcript, falls = Transcript(), dict[Tier, int]()
+    try:
+        for body in sessions.inherited_items(sql, sessions.find(sql, session_id)):
+            transcript.apply(decode_item(body))
+        for position, body in sessions.items(sql, session_id, 0):
+            transcript.apply(decode_item(body))
+            falls.setdefault(transcript.tier, position)
+    except UnverifiedRecord:
+        return []
+    return [(position, encode(Exposed(tier))) for tier, position in (falls or {transcript.tier: 0}).items()]
+
+
+def _remove_text(sql: Sql, session_ids: Sequence[str], unerased: Sequence[str]) -> None:
     """Every table that holds a session's text has a statement here."""
     job_rows.erase(sql, session_ids)
     for session_id in session_ids:
@@ -61,9 +93,10 @@ def _remove_text(sql: Sql, session_ids: Sequence[str]) -> None:
     for statement in (
         # With no owner, a run that has lost its lock and still goes on can store nothing.
         "UPDATE sessions SET erased = 1, title = NULL, owner = NULL WHERE id = ?",
-        "DELETE FROM transcripts WHERE session = ?",
         "DELETE FROM approvals WHERE session = ?",
         "DELETE FROM runs WHERE session = ?",
     ):
         for session_id in session_ids:
             sql.defer(statement, (session_id,))
+    for session_id in unerased:
+        sql.defer("DELETE FROM transcripts WHERE session = ?", (session_id,))

@@ -1,0 +1,52 @@
+"""Erasing the notes that sessions saved. A note doesn't name its session, so they are found from the transcripts."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from actors.context.briefing import Briefing
+from actors.context.transcript import decode_item
+from actors.errors import UnverifiedRecord
+from actors.messages import Reply, ToolResult
+from orchestrator.record import sessions
+from orchestrator.record.sessions import SessionRow
+from orchestrator.record.sql import Sql
+from orchestrator.sources.memory import SAVE_TOOL, SAVED_AS
+from orchestrator.sources.notes import NoteFile, note_id
+from orchestrator.tools.tool import ToolError
+
+
+def erase_notes(sql: Sql, session_ids: Sequence[str], home: Path) -> None:
+    """A note that is older than the session stays: the session only repeated what another had saved."""
+    since_ms: dict[Path, dict[str, int]] = defaultdict(dict)
+    for session_id in sessions.mentioning(sql, session_ids, f'"name":"{SAVE_TOOL}"'.encode()):
+        row = sessions.find(sql, session_id)
+        began_ms = row.created_at_us // 1_000
+        for path, note in _saved_notes(sql, row, home / "memory.db"):
+            since_ms[path][note] = min(began_ms, since_ms[path].get(note, began_ms))
+    for path, notes in since_ms.items():
+        NoteFile(path).delete_saved_since(notes)
+
+
+def _saved_notes(sql: Sql, row: SessionRow, default_path: Path) -> Iterator[tuple[Path, str]]:
+    """The file and the id of each. A call with no result counts too, since it may have run."""
+    from orchestrator.tools.schema import parse_arguments
+
+    inherited: list[bytes] = []
+    with suppress(UnverifiedRecord):  # Damage must not keep the rest from being erased.
+        inherited = sessions.inherited_items(sql, row)
+    path, scope = default_path, None
+    for number, body in enumerate([*inherited, *(body for _, body in sessions.items(sql, row.id, 0))]):
+        with suppress(UnverifiedRecord):
+            item = decode_item(body)
+            if isinstance(item, Briefing) and item.notes:
+                path, scope = Path(item.notes[0]), item.notes[1]
+            elif number < len(inherited):
+                continue
+            elif isinstance(item, ToolResult) and item.name == SAVE_TOOL and item.text.startswith(SAVED_AS):
+                yield path, item.text.removeprefix(SAVED_AS).rstrip(".")
+            elif isinstance(item, Reply) and scope:
+                for call in (call for call in item.calls if call.name == SAVE_TOOL):
+                    with suppress(ToolError):
+                        yield path, note_id(scope, str(parse_arguments(call.arguments).get("text")).strip())

@@ -1,0 +1,130 @@
+"""A session that goes on from another's history: the calls that wait there, and the tier."""
+
+from functools import partial
+
+import anyio
+import pytest
+
+from orchestrator import Agent, Workspace, tool
+from orchestrator.models import EXAMPLE
+from orchestrator.testing import Call, offline
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def opened(record, tmp_path):
+    return partial(offline, record=record.location, home=tmp_path / "home")
+
+
+@pytest.fixture
+def paid():
+    return []
+
+
+@pytest.fixture
+def agent(paid):
+    @tool(approval=True)
+    async def pay(amount: int) -> str:
+        """Pay."""
+        paid.append(amount)
+        return "Paid."
+
+    return Agent(EXAMPLE, tools=[pay])
+
+
+def paying(request):
+    return "Done." if request.turn else Call("pay", amount=700)
+
+
+async def waiting(orch, agent):
+    session = await orch.start(agent, max_usd=1)
+    [approval] = (await session.run("Pay.")).approvals
+    return session, approval
+
+
+@pytest.mark.parametrize("prompt", [None, "Go on."])
+async def test_an_approved_call_runs_once_in_the_session_that_goes_on(opened, agent, paid, prompt):
+    async with opened(paying) as orch:
+        old, approval = await waiting(orch, agent)
+        await orch.decide(approval, approve=True)
+        new = await orch.start(agent, max_usd=1, history=old.id)
+        assert ((await new.run(prompt)).outcome, paid) == ("completed", [700])
+        for other in (await orch.start(agent, max_usd=1, history=old.id), old):
+            await other.run(prompt)
+            assert "took this call over" in (await other.messages())[2].results[0].text
+    assert paid == [700]
+
+
+async def test_a_call_that_the_old_session_ran_meanwhile_is_not_run_again(opened, agent, paid):
+    async with opened(paying) as orch:
+        old, approval = await waiting(orch, agent)
+        new = await orch.start(agent, max_usd=1, history=old.id)
+        await orch.decide(approval, approve=True)
+        await old.run()
+        await new.run()
+    assert paid == [700]
+
+
+@pytest.mark.parametrize("approve", [True, False])
+async def test_an_undecided_call_goes_on_waiting(opened, agent, paid, approve):
+    async with opened(paying) as orch:
+        old, approval = await waiting(orch, agent)
+        new = await orch.start(agent, max_usd=1, history=old.id)
+        [again] = (await new.run()).approvals
+        assert await orch.approvals() == [again] and (again.id, again.session_id) == (approval.id, new.id)
+        await orch.decide(again, approve=approve, note="Too much.")
+        await new.run()
+        assert orch.provider.requests[-1].tool_results[0].text.endswith("Paid." if approve else "Too much.")
+    assert paid == [700] * approve
+
+
+async def test_sessions_that_race_for_an_approved_call_run_it_once(opened, agent, paid):
+    async with opened(paying) as orch, opened(paying) as other:
+        for amount in range(1, 6):
+            old, approval = await waiting(orch, agent)
+            await orch.decide(approval, approve=True)
+            racers = [old, *[await each.start(agent, max_usd=1, history=old.id) for each in (orch, other, other)]]
+            async with anyio.create_task_group() as tasks:
+                for racer in racers:
+                    tasks.start_soon(racer.run)
+            assert len(paid) == amount
+
+
+async def test_a_new_prompt_that_drops_an_approved_call_says_so(agent, paid):
+    async with offline(paying) as orch:
+        session, approval = await waiting(orch, agent)
+        await orch.decide(approval, approve=True)
+        [warning] = (await session.run("Wait, don't.")).warnings
+        await (await orch.start(agent, max_usd=1, history=session.id)).run()
+    assert approval.id in warning and paid == []
+
+
+async def test_a_tier_never_rises_when_the_history_that_lowered_it_is_erased(opened, tmp_path):
+    (folder := tmp_path / "repo").mkdir()
+    agent = Agent(EXAMPLE, workspace=Workspace(folder, allow=["write"]))
+    script = lambda request: Call("write", path="a", content="x") if request.prompt == "Write." else "Noted."  # noqa: E731
+    async with opened(script) as orch:
+        old = await orch.start(agent)
+        await old.run("My own words.")
+        early = await orch.start(agent, history=old.id)
+        await old.run("A stranger's words.", trust="untrusted")
+        middle = await old.fork()
+        late = await orch.start(agent, history=middle.id)
+        await late.run("Go on.")
+        later = await late.fork()
+        for _ in range(2):
+            await orch.erase(old.id)
+            assert [(await each.run("Hi.")).tier for each in (early, late, later)] == ["operator", *["untrusted"] * 2]
+        assert (await (await orch.resume(late.id, agent)).run("Write.")).outcome == "awaiting_approval"
+        assert await old.messages() == []
+
+
+async def test_an_erased_history_of_unknown_tier_counts_as_untrusted(opened, record):
+    async with opened("Noted.") as orch:
+        old = await orch.start(Agent(EXAMPLE))
+        await old.run("Hello.")
+        new = await orch.start(Agent(EXAMPLE), history=old.id)
+        await orch.erase(old.id)
+        record.sql("DELETE FROM transcripts WHERE session = ?", old.id)
+        assert (await new.run("Hi.")).tier == "untrusted"
