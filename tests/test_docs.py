@@ -83,3 +83,12 @@ def test_every_link_leads_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page.name for page in (ROOT / "docs").glob("*.md") if f"(docs/{page.name})" not in readme] == []
+
+
+def test_docs_examples_and_messages_name_only_current_models():
+    """Tables of facts about particular models give them without a provider."""
+    files = [*PAGES, *(ROOT / "examples").glob("*.py"), *(ROOT / "orchestrator").rglob("*.py")]
+    named = {
+        name for file in files for name in re.findall(r"\b(?:anthropic|openai|gemini):[a-z][\w.-]*\w", file.read_text())
+    }
+    assert named - {"anthropic:simulated"} == set(MODELS)

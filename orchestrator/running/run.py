@@ -47,9 +47,27 @@ class Run:
     """`text`, `output` and `warnings` are what the result will say, however the run ends."""
 
     __slots__ = (
-        "_on_event", "_seat", "activity", "agent", "engine", "forecast", "id", "journal", "kit", "on_answering",
-        "output", "owner", "session", "siblings_rank", "spent_microusd", "streamed", "text", "tree", "under_way",
-        "streamed_tier", "warnings",
+        "_on_event",
+        "_seat",
+        "activity",
+        "agent",
+        "engine",
+        "forecast",
+        "id",
+        "journal",
+        "kit",
+        "on_answering",
+        "output",
+        "owner",
+        "session",
+        "siblings_rank",
+        "spent_microusd",
+        "streamed",
+        "streamed_tier",
+        "text",
+        "tree",
+        "under_way",
+        "warnings",
     )  # fmt: skip
     kit: Kit
 
