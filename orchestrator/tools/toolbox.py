@@ -1,14 +1,14 @@
 """Everything that an agent brings to a run, worked out once for each agent: its tools, sources and preamble."""
 
-from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Collection, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary, ref
 
 import anyio
-from anyio.abc import TaskGroup, TaskStatus
+from anyio.abc import TaskGroup
 
 from actors.context.assembly import Preamble
 from actors.context.briefing import Briefing
@@ -16,20 +16,24 @@ from actors.errors import UsageError
 from actors.messages import Tier, clean_text, lowest
 from actors.ports import Source
 from actors.runtime import shutting_down
-from orchestrator import log
 from orchestrator.agent import Agent
 from orchestrator.sources.gather import check_source
 from orchestrator.sources.memory import Memory
 from orchestrator.tools.function import tool
+from orchestrator.tools.mcp import McpServer, McpUnavailable
 from orchestrator.tools.tool import Tool, Toolset
+from orchestrator.tools.toolsets import Link, Listing
 from orchestrator.workspace import Workspace
+
+_MAX_KITS_OF_AN_AGENT = 8
 
 
 @dataclass(frozen=True, slots=True)
 class Kit:
     """`tier` is that of the tools' descriptions, which a server may have written. `warnings` go in each run's result.
 
-    `warned` has what the log was told of its sources, so that a thousand sessions say it once.
+    `warned` has what the log was told of its sources, so that a thousand sessions say it once. The kit of an agent
+    with `toolsets` lacks their tools, and has one more kit for each set of lists that they have given.
     """
 
     instructions: str
@@ -39,6 +43,8 @@ class Kit:
     warnings: tuple[str, ...] = ()
     _preambles: WeakValueDictionary[Briefing, Preamble] = field(default_factory=WeakValueDictionary)
     warned: set[str] = field(default_factory=set)
+    toolsets: tuple[Toolset, ...] = ()
+    _served: dict[tuple[Listing, ...], "Kit"] = field(default_factory=dict)
 
     def preamble(self, briefing: Briefing) -> Preamble:
         """Runs with the same briefing get the same object, and so share its encoded bytes."""
@@ -50,13 +56,6 @@ class Kit:
         return preamble
 
 
-@dataclass(slots=True)
-class _Link:
-    connecting: anyio.Lock = field(default_factory=anyio.Lock)
-    closing: anyio.Event = field(default_factory=anyio.Event)
-    tools: Sequence[Tool[Any]] | None = None
-
-
 class Toolbox:
     """A toolset stays connected until the orchestrator closes, or until nothing else refers to it."""
 
@@ -64,32 +63,47 @@ class Toolbox:
         self._home = home
         self._record = record
         self._tasks = tasks
-        self._links: dict[ref[Toolset], _Link] = {}
+        self._links: dict[ref[Toolset], Link] = {}
         self._closed = False
 
-    async def kit(self, agent: Agent[Any, Any]) -> Kit:
+    async def kit(self, agent: Agent[Any, Any], sessions: Sequence[str] = (), calls: Collection[str] = ()) -> Kit:
+        """`sessions` are the one that will run and the one that it began from, whose lists of tools it keeps.
+
+        `calls` are the tools that its open calls name. It doesn't go on without a server that may have them.
+        """
         if self not in agent._kits:
-            agent._kits.setdefault(self, await self._make_kit(agent))
-        return agent._kits[self]
+            agent._kits[self] = self._make_kit(agent)
+        own = agent._kits[self]
+        if not own.toolsets:
+            return own
+        links = self._link(own.toolsets)
+        failed_before = [link for link in links if link.has_failed]
+        listings = tuple([await link.listing(sessions) for link in links])
+        if failed_before and _fatal_failure(own, listings, calls):
+            async with anyio.create_task_group() as attempts:
+                for link in failed_before:
+                    attempts.start_soon(link.try_again)
+            listings = tuple([await link.listing(sessions) for link in links])
+        if failure := _fatal_failure(own, listings, calls):
+            # The link keeps the error, and must not keep this run's frames through it.
+            raise copy(failure) if isinstance(failure, McpUnavailable | UsageError) else failure
+        if listings not in own._served:
+            if len(own._served) >= _MAX_KITS_OF_AN_AGENT:
+                del own._served[next(iter(own._served))]
+            own._served[listings] = _with_served(own, listings)
+        return own._served[listings]
 
     def close(self) -> None:
         self._closed = True
         for link in self._links.values():
-            link.closing.set()
+            link.close()
 
-    async def _make_kit(self, agent: Agent[Any, Any]) -> Kit:
-        tools: list[Tool[Any]] = []
+    def _make_kit(self, agent: Agent[Any, Any]) -> Kit:
+        toolsets = tuple(each for each in agent.tools if isinstance(each, Toolset))
+        tools = [_as_tool(each) for each in agent.tools if not isinstance(each, Toolset)]
         for source in agent.sources:
             check_source(source)
         sources = [self._at_home(source) for source in agent.sources]
-        tier: Tier = "operator"
-        for each in agent.tools:
-            if isinstance(each, Toolset):
-                served = await self._connect(each)
-                tools += served
-                tier = lowest(tier, *(one.trust for one in served))
-            else:
-                tools.append(_as_tool(each))
         if isinstance(agent.workspace, Workspace):
             tools += agent.workspace.tools(self._home, self._record)
             sources[:0] = agent.workspace.sources(self._home)
@@ -107,7 +121,7 @@ class Toolbox:
         for each in tools:
             if by_name[each.spec.name] is not each:
                 raise UsageError(f"The agent has two tools named {each.spec.name}. Rename one with @tool(name=...).")
-        return Kit(clean_text(agent.instructions), by_name, tuple(sources), tier)
+        return Kit(clean_text(agent.instructions), by_name, tuple(sources), "operator", toolsets=toolsets)
 
     def _at_home(self, source: Source) -> Source:
         from orchestrator.sources.instructions import Instructions
@@ -120,19 +134,43 @@ class Toolbox:
             return replace(source, home=self._home)
         return source
 
-    async def _connect(self, toolset: Toolset) -> Sequence[Tool[Any]]:
+    def _link(self, toolsets: Sequence[Toolset]) -> list[Link]:
+        """Those that are new begin to connect, all at once."""
         if self._closed:
             raise shutting_down()
-        for dropped in [each for each in self._links if each() is None]:
-            self._links.pop(dropped).closing.set()
-        link = self._links.setdefault(ref(toolset), _Link())
-        async with link.connecting:
-            if link.tools is None:
-                tools = await self._tasks.start(_keep_connected, toolset.connect(), link.closing)
-                if isinstance(tools, Exception):
-                    raise tools
-                link.tools = tools
-            return link.tools
+        for toolset in toolsets:
+            if ref(toolset) not in self._links:
+                for dropped in [each for each in self._links if each() is None]:
+                    self._links.pop(dropped).close()
+                link = self._links[ref(toolset)] = Link(toolset)
+                self._tasks.start_soon(link.keep)
+        return [self._links[ref(toolset)] for toolset in toolsets]
+
+
+def _fatal_failure(own: Kit, listings: Sequence[Listing], calls: Collection[str]) -> Exception | None:
+    """A run goes on without an unavailable MCP server, unless it needs that server or would have no tool at all."""
+    for toolset, listing in zip(own.toolsets, listings, strict=True):
+        if failure := listing.failure:
+            names = {*own.tools, *(served.spec.name for each in listings for served in each.tools)}
+            is_optional = isinstance(toolset, McpServer) and not toolset.required
+            if not (is_optional and isinstance(failure, McpUnavailable) and names and names.issuperset(calls)):
+                return failure
+    return None
+
+
+def _with_served(own: Kit, listings: Sequence[Listing]) -> Kit:
+    warnings = [f"The run went on without a server's tools. {each.failure}" for each in listings if each.failure]
+    served = [(one.spec.name in listing.late, one) for listing in listings for one in listing.tools]
+    tools = dict(own.tools)
+    for is_late, each in sorted(served, key=lambda pair: pair[0]):
+        if tools.setdefault(each.spec.name, each) is not each:
+            clash = f"The agent has two tools named {each.spec.name}."
+            if not is_late:
+                raise UsageError(f"{clash} Give their server a prefix, or rename yours with @tool(name=...).")
+            # What a server adds later must neither replace a tool nor stop an agent that works.
+            warnings.append(f"{clash} The newer, from a server, was left out. Give the server a prefix.")
+    tier = lowest(own.tier, *(each.trust for _, each in served))
+    return Kit(own.instructions, tools, own.sources, tier, (*own.warnings, *warnings), warned=own.warned)
 
 
 def _as_tool(given: Any) -> Tool[Any]:
@@ -143,22 +181,3 @@ def _as_tool(given: Any) -> Tool[Any]:
     if getattr(given, "__module__", None) == "orchestrator.tools.delegate":  # Importing it here would be a cycle.
         raise UsageError("delegate makes a tool. Call it: tools=[delegate()].")
     return tool(given)
-
-
-async def _keep_connected(
-    connection: AbstractAsyncContextManager[Sequence[Tool[Any]]],
-    closing: anyio.Event,
-    *,
-    task_status: TaskStatus[Sequence[Tool[Any]] | Exception],
-) -> None:
-    started = False
-    try:
-        async with connection as tools:
-            started = True
-            task_status.started(tools)
-            await closing.wait()
-    except Exception as error:
-        if started:
-            log.warn("toolset_failed", error=type(error).__name__)
-        else:
-            task_status.started(error)

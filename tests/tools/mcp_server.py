@@ -51,7 +51,8 @@ def die() -> str:
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:
-        configuration = uvicorn.Config(server.streamable_http_app(), log_level="critical")
+        app = server.sse_app() if sys.argv[2:] == ["sse"] else server.streamable_http_app()
+        configuration = uvicorn.Config(app, log_level="critical")
         uvicorn.Server(configuration).run([socket.socket(fileno=int(sys.argv[1]))])
     else:
         server.run()

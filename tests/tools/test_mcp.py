@@ -21,10 +21,10 @@ KEY = "sk-sample-0123456789"
 
 
 @contextlib.contextmanager
-def serving(listener):
-    process = subprocess.Popen([sys.executable, SERVER, str(listener.fileno())], pass_fds=[listener.fileno()])
+def serving(listener, path="mcp"):
+    process = subprocess.Popen([sys.executable, SERVER, str(listener.fileno()), path], pass_fds=[listener.fileno()])
     try:
-        yield f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}/{path}"
     finally:
         process.kill()
         process.wait()
