@@ -1,5 +1,6 @@
 """From a history to a request's bytes, with a bound on the input tokens that they can be billed as."""
 
+import unicodedata
 from dataclasses import dataclass
 from hashlib import blake2b
 from weakref import WeakKeyDictionary
@@ -16,6 +17,8 @@ FRESH_MARGIN_TOKENS = 1_024
 EXTENDED_MARGIN_TOKENS = 64
 # The bytes after the messages: the output cap and the closing brackets.
 _TAIL_BYTES = 128
+# Normalising takes quadratic time over a run of combining marks, so it is done in pieces.
+_PIECE_CHARACTERS = 256
 
 
 class Preamble:
@@ -35,6 +38,7 @@ class Preamble:
 class _Head:
     body: bytes
     opening: bytes
+    text_bytes: int
     digest: bytes
 
 
@@ -48,7 +52,10 @@ class _Anchor:
 
 @dataclass(slots=True, eq=False, repr=False)
 class _Encoded:
-    """One message's bytes. The other fields cover the conversation up to it; `text_bytes` leaves images out."""
+    """One message's bytes. The other fields cover the conversation up to it.
+
+    `text_bytes` is the most bytes that a tokenizer can make of it, images left out.
+    """
 
     before: "_Encoded | None"
     chunk: bytes
@@ -69,6 +76,7 @@ class Assembled:
     digest: str
     guess: int
     _opening: bytes
+    _head_bytes: int
     _last: _Encoded
     _with_breakpoints: dict[_Encoded, bytes]
 
@@ -91,7 +99,7 @@ class Assembled:
         if last.images and image_tokens is None:
             return None
         marks = sum(len(chunk) - len(node.chunk) for node, chunk in self._with_breakpoints.items())
-        fresh_bytes = len(self.head) + len(self._opening) + last.text_bytes + marks + _TAIL_BYTES
+        fresh_bytes = self._head_bytes + last.text_bytes + marks + _TAIL_BYTES
         bound = fresh_bytes + last.images * (image_tokens or 0) + FRESH_MARGIN_TOKENS
         if (anchor := last.anchor) and anchor.reply.usage and self._extends(anchor):
             added = (
@@ -124,7 +132,8 @@ class Assembler:
             if node and (encoded := self._encoded.get(node)):
                 with_breakpoints[encoded] = self._provider.encode_message(node.message, breakpoint=True)
         digest = (head.digest + last.digest).hex()
-        return Assembled(head.body, digest, preamble.guess + history.guess, head.opening, last, with_breakpoints)
+        guess = preamble.guess + history.guess
+        return Assembled(head.body, digest, guess, head.opening, head.text_bytes, last, with_breakpoints)
 
     def _head(self, preamble: Preamble, cache: bool) -> _Head:
         heads = self._heads.setdefault(preamble, {})
@@ -132,7 +141,8 @@ class Assembler:
             provider = self._provider
             body = provider.encode_head(preamble.system, preamble.tools, cache=cache)
             opening = provider.encode_message(Prompt(preamble.opening, tier="untrusted")) if preamble.opening else b""
-            heads[cache] = _Head(body, opening, _digest(orjson.dumps(provider.route) + body + opening))
+            whole = body + opening
+            heads[cache] = _Head(body, opening, _most_bytes(whole), _digest(orjson.dumps(provider.route) + whole))
         return heads[cache]
 
     def _encode(self, history: History) -> _Encoded:
@@ -149,12 +159,24 @@ class Assembler:
             last = self._encoded[node] = _Encoded(
                 last,
                 chunk,
-                last.text_bytes + len(chunk) + 1 - sum(len(image.base64) for image in images),
+                last.text_bytes + _most_bytes(chunk) + 1 - sum(len(image.base64) for image in images),
                 last.images + len(images),
                 _digest(last.digest + chunk),
                 _Anchor(message, last) if isinstance(message, Reply) and message.usage else last.anchor,
             )
         return last
+
+
+def _most_bytes(chunk: bytes) -> int:
+    """The chunk's length, or that of its NFKC form if more: some tokenizers normalise, and U+FDFA then has 33 bytes."""
+    if chunk.isascii():
+        return len(chunk)
+    text, grown = chunk.decode(errors="replace"), 0
+    for start in range(0, len(text), _PIECE_CHARACTERS):
+        piece = text[start : start + _PIECE_CHARACTERS]
+        if (normal := unicodedata.normalize("NFKC", piece)) != piece:
+            grown += max(0, len(normal.encode()) - len(piece.encode()))
+    return len(chunk) + grown
 
 
 def _digest(content: bytes) -> bytes:
