@@ -5,18 +5,20 @@ import shlex
 from collections.abc import Sequence
 from functools import partial
 
-from actors.budget.accounts import Statement
+from actors.budget.accounts import CeilingState
 from actors.errors import UsageError
 from actors.money import format_usd, to_usd
 from actors.usage import NO_USAGE, Usage
 from orchestrator.cli.confirming import add_yes, confirmed_async
 from orchestrator.cli.ids import ACCOUNT_HELP, find_account
 from orchestrator.cli.output import add_output_format, note, say, say_json, table
+from orchestrator.cli.replay_views import replayed_costs, replayed_text
 from orchestrator.cli.running import run_with_orchestrator
 from orchestrator.orchestrator import Orchestrator
-from orchestrator.result import Ceiling, cost_fields
+from orchestrator.result import Ceiling
 from orchestrator.upkeep import reconciling
 from orchestrator.upkeep.reconciling import LostRequest
+from orchestrator.upkeep.replay import Replay
 
 _COUNTS = {
     "input_tokens": "uncached",
@@ -77,11 +79,13 @@ async def _reconcile(arguments: argparse.Namespace, orch: Orchestrator) -> int:
                 return 1
             done = await reconciling.reconcile(engine, tree, chosen, usage)
             lost = await orch.lost(account)
-    statement = await engine.statement(tree, account)
+    # A statement has only an allowance's current period, and a loss may lie in an earlier one.
+    replayed, ceilings = await orch.replay(account), (await engine.statement(tree, account)).ceilings
     if arguments.output_format == "json":
-        say_json({"id": account, "reconciled": done, "lost": lost, **_standing(statement)})
+        facts = {"id": account, "reconciled": done, "lost": lost}
+        say_json(facts | replayed_costs(replayed) | {"ceilings": [Ceiling.of(state) for state in ceilings]})
     else:
-        _say(account, done if signs else None, lost, statement)
+        _say(done if signs else None, lost, replayed, ceilings)
     return 0
 
 
@@ -97,11 +101,10 @@ def _question(orch: Orchestrator, chosen: Sequence[LostRequest], usage: Usage | 
     return f"Attest this usage, which comes to ${usd}?"
 
 
-def _standing(statement: Statement) -> dict[str, object]:
-    return cost_fields(statement.cost) | {"ceilings": [Ceiling.of(state) for state in statement.ceilings]}
-
-
-def _say(account: str, done: Sequence[LostRequest] | None, lost: Sequence[LostRequest], statement: Statement) -> None:
+def _say(
+    done: Sequence[LostRequest] | None, lost: Sequence[LostRequest], replayed: Replay, ceilings: Sequence[CeilingState]
+) -> None:
+    account = replayed.session_id
     if done is None:
         say(_table(lost) if lost else "No request is lost.")
     elif not done:
@@ -110,10 +113,11 @@ def _say(account: str, done: Sequence[LostRequest] | None, lost: Sequence[LostRe
         say(f"Attested {_counted(done)}, at ${sum(each.attested_usd or 0 for each in done)}.")
     else:
         say(f"Wrote off {_counted(done)}, at ${sum(each.bound_usd or 0 for each in done)}.")
-    say(f"Cost of {account}: {statement.cost}")
-    for ceiling in statement.ceilings:
+    say(f"Cost of {account}: {replayed_text(replayed)}")
+    for ceiling in ceilings:
         state = f"closed ({ceiling.closed})" if ceiling.closed else f"open, {format_usd(ceiling.left_microusd)} left"
-        say(f"Ceiling of {ceiling.account}: {format_usd(ceiling.max_microusd)}, {state}")
+        when = ", in the current period" if replayed.by_period else ""
+        say(f"Ceiling of {ceiling.account}: {format_usd(ceiling.max_microusd)}, {state}{when}")
     if still_open := [each for each in lost if each.state == "open"]:
         command = f"orchestrator reconcile {shlex.quote(account)}"
         note(f"{_counted(still_open)} to reconcile. Run one of:")

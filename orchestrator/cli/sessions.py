@@ -6,6 +6,7 @@ from dataclasses import replace
 from orchestrator.agent import check_count
 from orchestrator.cli.ids import ACCOUNT_HELP, find_account, find_session
 from orchestrator.cli.output import add_output_format, note, one_line, say, say_json, table
+from orchestrator.cli.replay_views import replayed_costs, replayed_text
 from orchestrator.cli.running import EXIT_CODES, run_with_orchestrator
 from orchestrator.jobs import rows
 from orchestrator.jobs.standing import describe
@@ -86,14 +87,14 @@ def _replay(arguments: argparse.Namespace) -> int:
         usage, problem = replayed.usage, replayed.problem
         if arguments.output_format == "json":
             facts = {"session_id": replayed.session_id, "entries": replayed.entries, "verified": problem is None}
-            say_json(facts | {"problem": problem, "usage": usage} | cost_fields(replayed.cost))
+            say_json(facts | {"problem": problem, "usage": usage} | replayed_costs(replayed))
         else:
             say(f"session  {replayed.session_id}")
             say(f"ledger   {replayed.entries:,} entries, {f'not verified: {problem}' if problem else 'all verified'}")
             if not problem:
                 cache = f"{usage.cache_read_tokens:,} cache read, {usage.cache_write_tokens:,} cache write"
                 say(f"tokens   {usage.input_tokens:,} input, {cache}, {usage.output_tokens:,} output")
-            say(f"cost     {'unknown (unverified_record)' if problem else replayed.cost}")
+            say(f"cost     {'unknown (unverified_record)' if problem else replayed_text(replayed)}")
             if problem and not arguments.no_trust:
                 note(UNVERIFIED_ADVICE)
         return 0 if replayed.cost.status == "known" else EXIT_CODES["cost_unknown"]

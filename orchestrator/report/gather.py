@@ -43,6 +43,7 @@ class _Reader:
         self._gauge = gauge
         self._opened: dict[str, Opened] = {}
         self._requests: dict[str, RequestLine] = {}
+        self._held_at_ms: dict[str, int] = {}  # By the admitting process's own clock, which chose the period.
         self._at_ms = self._until_ms = 0
 
     def visit(self, entry: Entry, ledger: Ledger) -> None:
@@ -57,7 +58,7 @@ class _Reader:
         requests = tuple(self._requests.values())
         accounts = self._accounts({each.row.id: each for each in listed})
         top = self._ledger.account(self._account)
-        periods = [(top.period_name(each.started_at_ms), each.share) for each in requests] if top.period else []
+        periods = [(top.period_name(self._held_at_ms[each.id]), each.share) for each in requests] if top.period else []
         ceilings = self._ledger.statement(self._account, at_ms).ceilings
         until_ms = max(self._until_ms, at_ms if top.totals.holds else 0)
         return Report(
@@ -88,6 +89,7 @@ class _Reader:
             if ours := entry.account in self._opened:
                 cost = UnknownCost("usage_pending", 0, entry.bound_microusd) if entry.card_digest else _NO_CARD
                 share = Share(cost, requests=1, unknown_requests=1)
+                self._held_at_ms[entry.request] = entry.at_ms
                 self._requests[entry.request] = RequestLine(
                     entry.request, entry.account, entry.model, self._at_ms, entry.bound_microusd, share
                 )

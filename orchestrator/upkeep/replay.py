@@ -12,7 +12,6 @@ from actors.cost import Cost
 from actors.errors import UnverifiedRecord
 from actors.ports import Trust
 from actors.usage import NO_USAGE, Usage
-from orchestrator.machine import now_ms
 from orchestrator.record.sql import Sql
 from orchestrator.running.engine import Engine
 
@@ -21,29 +20,34 @@ Visit = Callable[[Entry, Ledger], object]
 
 @dataclass(frozen=True, slots=True)
 class Replay:
-    """`entries` counts those of the whole tree. `problem` says why the cost is `unverified_record`, if it is."""
+    """`entries` counts those of the whole tree. `problem` says why the cost is `unverified_record`, if it is.
+
+    An allowance's cost and usage cover all its periods. `by_period` has each one's cost, oldest first.
+    """
 
     session_id: str
     entries: int
     cost: Cost
     usage: Usage
     problem: str | None
+    by_period: tuple[tuple[str, Cost], ...] = ()
 
 
 async def replay(engine: Engine, tree: str, account: str, trust: Trust | None, visit: Visit | None = None) -> Replay:
     """`visit` sees each entry just after the ledger has, in the record's thread."""
     if trust:
         await engine.statement(tree, account)  # Records the holds of dead processes as lost.
-    chain, ledger, at_ms = Chain(tree, trust), Ledger(), now_ms()
+    chain, ledger = Chain(tree, trust), Ledger()
     try:
         while not await engine.adapters.record.read(partial(_fold_page, chain, ledger, account, trust, visit)):
             pass
-        statement = ledger.statement(account, at_ms)
+        folded = ledger.account(account)
     except UnverifiedRecord as error:
         return Replay(account, chain.seq, UNVERIFIED.cost, NO_USAGE, str(error))
     if trust is None:
-        return Replay(account, chain.seq, UNVERIFIED.cost, statement.usage, "the seals were not checked")
-    return Replay(account, chain.seq, statement.cost, statement.usage, None)
+        return Replay(account, chain.seq, UNVERIFIED.cost, folded.totals.usage, "the seals were not checked")
+    by_period = tuple((name, folded.periods[name].cost) for name in sorted(folded.periods))
+    return Replay(account, chain.seq, folded.totals.cost, folded.totals.usage, None, by_period)
 
 
 def _fold_page(chain: Chain, ledger: Ledger, account: str, trust: Trust | None, visit: Visit | None, sql: Sql) -> bool:
