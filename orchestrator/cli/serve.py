@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
+from actors.budget.entries import Period
 from actors.errors import UsageError
 from orchestrator.agent import Agent
 from orchestrator.cli.arguments import add_agent_arguments, add_ceiling_argument, recipe_from
@@ -18,10 +19,14 @@ from orchestrator.cli.output import add_output_format, note, say, say_json
 from orchestrator.cli.running import run_with_orchestrator
 from orchestrator.jobs.submitting import check_cards
 from orchestrator.orchestrator import Orchestrator
+from orchestrator.record import sessions
+from orchestrator.record.sql import Sql
+from orchestrator.running.stops import ALLOWANCE_PREFIX
 
 if TYPE_CHECKING:
     from orchestrator.server import Service
 
+_CALLER = "operator"
 _LAST_WORDS_SECONDS = 5
 _POLL_SECONDS = 0.02
 # Longer than clients and load balancers keep an idle connection, so that none is closed under a request.
@@ -34,39 +39,43 @@ def configure_serve(parser: argparse.ArgumentParser) -> None:
     add("--port", type=int, default=8420, metavar="N", help="default: 8420; 0 picks a free one")
     add("--offer", action="append", default=[], metavar="NAME=MODULE:NAME", help="a named agent (repeatable)")
     add_ceiling_argument(parser, help="the highest ceiling of one session or job (default: 1.00)")
-    add_ceiling_argument(parser, "--allowance", "what clients may spend in each period, in all (default: 20.00)")
-    add("--period", type=str.lower, choices=["month", "day"], default="month", help="in UTC (default: month)")
+    add_ceiling_argument(parser, "--allowance", "what clients may spend a period (default: 20.00, or less as before)")
+    add("--period", type=str.lower, choices=["month", "day"], help="in UTC (default: month, or day as before)")
     add("--no-jobs", action="store_true", help="take jobs, but leave running them to other workers")
     add_output_format(parser)
     add_agent_arguments(parser)
-    parser.set_defaults(handler=_serve, max_usd="1.00", allowance="20.00")
+    parser.set_defaults(handler=_serve, max_usd="1.00")
 
 
 def _serve(arguments: argparse.Namespace) -> int:
     from orchestrator.home import find_home
     from orchestrator.server import Caller, Offer, Service, bearer_tokens
+    from orchestrator.server.allowances import DEFAULT_ALLOWANCE, allowance_of
     from orchestrator.server.tokens import TOKEN_VARIABLE, operator_token
 
     token, token_place = operator_token(find_home())
     os.environ.pop(TOKEN_VARIABLE, None)  # Before any agent's code is imported: no tool or child process inherits it.
     agents = _agents(arguments)
+    allowance = DEFAULT_ALLOWANCE if arguments.allowance is None else arguments.allowance
     offer = partial(Offer, max_usd=arguments.max_usd, trust="operator", shared=True)  # There is only one caller.
 
     async def command(orch: Orchestrator) -> int:
         orch._engine.secrets.append(token)
         for agent in agents.values():
             check_cards(orch._engine.adapters, agent, has_ceiling=True)
+        period = arguments.period or await _recorded_period(orch)
         service = Service(
             {name: offer(agent) for name, agent in agents.items()},
-            authenticate=bearer_tokens({token: Caller("operator", may_approve=True)}),
+            authenticate=bearer_tokens({token: Caller(_CALLER, may_approve=True)}),
             orchestrator=orch,
-            allowance=arguments.allowance,
-            period=arguments.period,
+            allowance=allowance,
+            period=period,
             run_jobs=not arguments.no_jobs,
         )
         with _listen(arguments.host, arguments.port) as listener:
             async with service.lifespan():
-                _announce(listener, token_place, arguments)
+                ceiling = await (await allowance_of(orch, _CALLER, allowance, period)).ceiling()
+                _announce(listener, token_place, f"${ceiling.max_usd} a {period}", arguments)
                 await _serve_until_drained(service, listener)
         return 0
 
@@ -74,6 +83,19 @@ def _serve(arguments: argparse.Namespace) -> int:
         return run_with_orchestrator(command)
     except KeyboardInterrupt:  # A signal is how a server ends.
         return 0
+
+
+async def _recorded_period(orch: Orchestrator) -> Period:
+    """Each period has an allowance of its own, so changing it unasked would start a second one."""
+    from orchestrator.server.allowances import allowance_key
+
+    def has_allowance(period: Period, sql: Sql) -> bool:
+        return sessions.has_ledger(sql, ALLOWANCE_PREFIX + allowance_key(_CALLER, period))
+
+    is_daily = await orch._engine.adapters.record.read(
+        lambda sql: has_allowance("day", sql) and not has_allowance("month", sql)
+    )
+    return "day" if is_daily else "month"
 
 
 def _agents(arguments: argparse.Namespace) -> dict[str, Agent[Any, Any]]:
@@ -103,12 +125,12 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _announce(listener: socket.socket, token_place: str, arguments: argparse.Namespace) -> None:
+def _announce(listener: socket.socket, token_place: str, allowance: str, arguments: argparse.Namespace) -> None:
     address, port = listener.getsockname()[:2]
     url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
     if not ipaddress.ip_address(address).is_loopback:
         note("warning: this is plain HTTP, open to other machines. Put TLS in front, or the token can be overheard.")
-    note(f"The bearer token is in {token_place}. Clients may spend ${arguments.allowance} a {arguments.period}.")
+    note(f"The bearer token is in {token_place}. Clients may spend {allowance}.")
     if arguments.output_format == "json":
         say_json({"url": url, "token_place": token_place})
     else:

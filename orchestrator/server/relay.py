@@ -19,7 +19,7 @@ from orchestrator.machine import now_ms
 from orchestrator.record.sql import Sql
 from orchestrator.result import Result
 from orchestrator.running.engine import Engine
-from orchestrator.server import run_rows
+from orchestrator.server import copies, run_rows
 from orchestrator.server.feed import Feed
 from orchestrator.server.policy import Limits
 from orchestrator.server.refusals import RETRY_SOON, Refusal, refusal_for, shutting_down
@@ -90,12 +90,12 @@ class Relay:
             answer: Answer[Progress] = Answer()
             self._followers.append((run, after, answer))
             self._doorbell.ring()
-            return await answer.receive()
+            return await copies.checked_progress(self._engine, run, await answer.receive())
         first_held = feed and feed.first_number
         saved = await self._record.read(partial(run_rows.progress, run=run, after=after))
         if feed and feed.first_number == first_held and not (saved.events or saved.ended):
             return feed.progress(after)
-        return saved
+        return await copies.checked_progress(self._engine, run, saved)
 
     async def aclose(self) -> None:
         """Waits for the runs to end, so drain the orchestrator first."""
@@ -139,6 +139,8 @@ class Relay:
             result = await perform(hear)
             if result.outcome in ("failed", "cost_unknown"):
                 log.warn("run_stopped", run=run_id, session=session_id, outcome=result.outcome, why=result.message)
+            for warning in result.warnings:
+                log.warn("run_warned", run=run_id, session=session_id, why=warning)
             feed.end(shown_event(Finished(session_id, result)))
         except Exception as error:
             refusal = refusal_for(error)
@@ -180,11 +182,12 @@ class Relay:
         chunks = [(feed, chunk) for feed in (self._feeds.values() if everything else ended) if (chunk := feed.chunk())]
         if not (chunks or ended):
             return
+        trust = self._engine.adapters.trust
         is_saved = await self._write(
             partial(
                 run_rows.save,
-                chunks=[chunk for _, chunk in chunks],
-                ended=[feed.row for feed in ended],
+                chunks=[copies.sealed_chunk(trust, feed.row, chunk) for feed, chunk in chunks],
+                ended=[copies.sealed_ending(trust, feed.row) for feed in ended],
                 now_ms=now_ms(),
                 max_bytes=self._limits.event_bytes,
             )

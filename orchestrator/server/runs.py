@@ -7,17 +7,21 @@ from typing import Any
 
 from starlette.responses import Response
 
+from actors.errors import UsageError
+from orchestrator import log
+from orchestrator.agent import Agent
 from orchestrator.events import OnEvent
 from orchestrator.record.moments import moment
 from orchestrator.result import Result
 from orchestrator.running.opening import new_id
-from orchestrator.server import ownership, run_rows
+from orchestrator.server import copies, ownership, run_rows
 from orchestrator.server.bodies import NewRun, Page
 from orchestrator.server.following import EventsResponse, last_event_id, wait_for_ending
 from orchestrator.server.refusals import Refusal
 from orchestrator.server.run_rows import RunRow
 from orchestrator.server.views import Runs, RunView
 from orchestrator.server.visit import Visit, json_response
+from orchestrator.tools.deps import checked_deps
 
 
 async def start_run(visit: Visit, body: NewRun) -> Response:
@@ -31,7 +35,11 @@ async def start_run(visit: Visit, body: NewRun) -> Response:
         raise Refusal(409, "nothing_to_continue", "The session has nothing to continue. Give a prompt.")
 
     async def perform(on_event: OnEvent) -> Result[Any]:
-        return await session.run(body.prompt, deps=visit.caller.deps, trust=offer.trust, on_event=on_event)
+        try:
+            return await session.run(body.prompt, deps=visit.caller.deps, trust=offer.trust, on_event=on_event)
+        except UsageError:
+            await _refuse_without_deps(visit, session.agent)
+            raise
 
     run_id = new_id("run_", session.id, ownership.private_key(visit.caller.id, "run", body.key))
     run = RunRow(run_id, session.id, visit.engine.creation_time_us())
@@ -62,7 +70,7 @@ async def list_runs(visit: Visit, page: Page) -> Response:
     """A session's runs, newest first."""
     await visit.owned()
     rows = await visit.read(lambda sql: run_rows.newest(sql, visit.id, visit.caller.id, page.after, page.limit))
-    return json_response(Runs([_view(row) for row in rows]))
+    return json_response(Runs([_view(row) for row in await copies.checked_runs(visit.engine, rows)]))
 
 
 async def get_run(visit: Visit) -> Response:
@@ -84,8 +92,19 @@ async def cancel_run(visit: Visit) -> Response:
     return json_response(_view(run), 202)
 
 
+async def _refuse_without_deps(visit: Visit, agent: Agent[Any, Any]) -> None:
+    kit = await visit.engine.toolbox.kit(agent)
+    try:
+        checked_deps(agent, kit, visit.caller.deps)
+    except UsageError as error:
+        log.warn("request_failed", error=str(error), fix="Give the Caller deps=.")
+        message = "This agent's tools need deps, and the server has none for you. Tell its operator."
+        raise Refusal(409, "no_deps", message) from None
+
+
 async def _find(visit: Visit, run_id: str) -> RunRow:
-    return await visit.read(partial(run_rows.find, run_id=run_id, caller=visit.caller.id))
+    run = await visit.read(partial(run_rows.find, run_id=run_id, caller=visit.caller.id))
+    return (await copies.checked_runs(visit.engine, [run]))[0]
 
 
 def _events(visit: Visit, run: RunRow, after: int | None, *, cancel_if_left: bool) -> Response:
@@ -99,4 +118,5 @@ def _view(run: RunRow) -> RunView:
     if run.ending is None:
         return RunView(run.id, run.session_id, created_at, "running", None, None)
     ending = json.loads(run.ending, parse_float=Decimal)  # orjson would make floats of the dollars.
-    return RunView(run.id, run.session_id, created_at, ending["type"], ending.get("result"), ending.get("error"))
+    result = ending["result"] if ending["type"] == "finished" else None
+    return RunView(run.id, run.session_id, created_at, ending["type"], result, ending.get("error"))

@@ -23,6 +23,7 @@ from orchestrator.allowance import check_period
 from orchestrator.jobs.runner import DepsFor
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.running.opening import check_key
+from orchestrator.server.allowances import DEFAULT_ALLOWANCE
 from orchestrator.server.bodies import Body, read_body, read_query
 from orchestrator.server.openapi import describe
 from orchestrator.server.operations import OPERATIONS, Operation
@@ -34,8 +35,6 @@ from orchestrator.server.relay import Relay
 from orchestrator.server.views import Health
 from orchestrator.server.visit import Terms, Visit, json_response, root_path
 
-DEFAULT_ALLOWANCE = "20.00"
-
 _NO_LIFESPAN = (
     "The service has not been started, as a mounted app gets no lifespan of its own. "
     "Give the host `lifespan=service.lifespan`, or put `async with service.lifespan():` in the host's."
@@ -46,7 +45,8 @@ class Service:
     """An ASGI app. When it is mounted, give the host `lifespan=service.lifespan`.
 
     `authenticate` takes the request and gives the `Caller`, or None. A caller with no allowance of its own may spend
-    `allowance` in each `period`. `orchestrator` is opened and closed with the service, unless it is open already.
+    `allowance` in each `period`: by default $20, or its recorded limit if that is lower.
+    `orchestrator` is opened and closed with the service, unless it is open already.
     With `run_jobs` the service is a worker too, and `await job_deps(caller_id)` gives a job's tools their deps.
     """
 

@@ -1,5 +1,6 @@
 """What clients are shown. The OpenAPI description is made from these same types."""
 
+import re
 from dataclasses import dataclass, replace
 from datetime import datetime
 from decimal import Decimal
@@ -18,6 +19,7 @@ from orchestrator.server.refusals import Problem
 
 # A failed tool's text may be an exception's, with a path or a query in it.
 _TOOL_FAILED = "The tool failed."
+_WENT_WITHOUT = "The run went on without something that its agent should have had."
 
 
 @dataclass(frozen=True, slots=True)
@@ -208,7 +210,14 @@ def shown_event(event: Event) -> Event:
 
 
 def shown_result(result: Result[Any]) -> Result[Any]:
-    return replace(result, message=_advice(result.outcome, result.reason, result.stopped_by))
+    warnings = tuple(dict.fromkeys(map(_headline, result.warnings)))
+    return replace(result, message=_advice(result.outcome, result.reason, result.stopped_by), warnings=warnings)
+
+
+def _headline(warning: str) -> str:
+    """What was missing. The cause and the remedy that follow speak to the operator, of files and commands."""
+    headline = re.split(r"[:.] |\n", warning, maxsplit=1)[0].rstrip(".")
+    return _WENT_WITHOUT if "/" in headline else f"{headline}."
 
 
 def _advice(outcome: Outcome, reason: str | None, stopped_by: str | None) -> str | None:

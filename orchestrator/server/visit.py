@@ -18,6 +18,7 @@ from orchestrator.record.sql import Sql
 from orchestrator.running.engine import Engine
 from orchestrator.serialise import to_json
 from orchestrator.server import ownership
+from orchestrator.server.allowances import allowance_of
 from orchestrator.server.ownership import Owned
 from orchestrator.server.policy import Caller, Limits, Offer
 from orchestrator.server.purger import Purger
@@ -73,8 +74,7 @@ class Visit:
         given = self.terms.allowance if self.caller.allowance is None else self.caller.allowance
         if isinstance(given, Allowance):
             return given
-        key = f"{self.terms.period or 'total'}/{self.caller.id}"
-        return await self.orchestrator.allowance(key, max_usd=given, period=self.terms.period)
+        return await allowance_of(self.orchestrator, self.caller.id, given, self.terms.period)
 
     def offer(self, name: str | None) -> tuple[str, Offer]:
         offers = self.terms.offers

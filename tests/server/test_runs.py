@@ -5,9 +5,10 @@ import anyio
 import httpx2
 import pytest
 
+from orchestrator import Agent, ToolContext
 from orchestrator.server import Limits
 from orchestrator.testing import Cut, Say
-from tests.server.serving import LONG_TEXT, PATIENCE_SECONDS, events_of, exact, text_of, workers
+from tests.server.serving import LONG_TEXT, MODEL, PATIENCE_SECONDS, events_of, exact, text_of, workers
 
 pytestmark = pytest.mark.anyio
 
@@ -24,6 +25,39 @@ async def test_a_run_answers_with_its_result_and_exact_dollars(tmp_path):
         assert (await client.get(f"{session}/runs"))["runs"] == [run]
         messages = (await client.get(f"{session}/messages"))["messages"]
         assert [(each["role"], each["text"]) for each in messages] == [("user", "Hello."), ("assistant", "Hi.")]
+
+
+async def test_a_result_warns_the_client_and_gives_the_cause_to_the_log_alone(tmp_path, caplog):
+    class Glossary:
+        name, max_bytes, max_entries = "glossary", 4_096, 20
+
+        async def load(self, query):
+            raise OSError("/srv/private/glossary.txt is gone")
+
+    async with workers(tmp_path, "Hi.", agents={"chat": Agent(MODEL, sources=[Glossary()])}) as (_, client):
+        run = await client.post(f"{await client.session()}/runs", prompt="Hello.")
+        assert run["result"]["warnings"] == ["Not all of the glossary source loaded."]
+        assert await client.get(f"/runs/{run['id']}") == run
+        job = await client.post("/jobs", prompts=["Hello."])
+        await client.once(f"/jobs/{job['id']}", lambda job: job["state"] == "completed")
+        (item,) = (await client.get(f"/jobs/{job['id']}/items"))["items"]
+        assert item["result"]["warnings"] == run["result"]["warnings"]
+        schemas = (await client.get("/openapi.json"))["components"]["schemas"]
+    (result,) = [schema for name, schema in schemas.items() if name.startswith("Result")]
+    assert "warnings" in result["required"] and result["properties"]["warnings"]["items"] == {"type": "string"}
+    assert any("run_warned" in line and "OSError" in line for line in caplog.messages)
+
+
+@pytest.mark.parametrize("mode", ["wait", "stream", "background"])
+async def test_a_run_whose_tools_lack_their_deps_is_refused_before_it_pays(tmp_path, mode):
+    def whose(context: ToolContext[dict]) -> str:
+        """Name the tenant."""
+        return context.deps["tenant"]
+
+    async with workers(tmp_path, [], agents={"chat": Agent(MODEL, tools=[whose])}) as (provider, client):
+        session = await client.session()
+        assert await client.refusal("POST", f"{session}/runs", {"prompt": "Hello.", "mode": mode}) == (409, "no_deps")
+        assert ((await client.get(f"{session}/runs"))["runs"], provider.requests) == ([], [])
 
 
 async def test_text_cannot_forge_an_event(tmp_path):

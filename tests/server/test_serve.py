@@ -115,3 +115,14 @@ async def test_it_does_not_start_with_what_would_fail_or_leak(tmp_path, environm
         assert "Choose another" in refusal("--port", str(taken.getsockname()[1]))
         (tmp_path / "home/server-token.key").chmod(0o644)
         assert "chmod 600" in refusal()
+
+
+async def test_a_restart_without_its_flags_keeps_the_allowance(tmp_path, environment_for, anyio_backend):
+    with SimulatedProvider([]) as provider:
+        environment, seen = environment_for(provider), []
+        for flags in (["--allowance", "5", "--period", "day"], [], ["--allowance", "30"]):
+            async with serving(tmp_path, environment, "--model", MODEL, *flags) as (_, client):
+                spending = await client.get("/cost")
+                seen.append((spending["allowance"]["max_usd"], spending["period"]))
+    assert seen == [(5, "day"), (5, "day"), (30, "day")]
+    assert (tmp_path / "log").read_text().count("Clients may spend $5.00 a day.") == 2

@@ -1,0 +1,30 @@
+"""The allowance that the service keeps for a caller."""
+
+from contextlib import suppress
+from decimal import Decimal
+
+from actors.budget.asks import Tighten
+from actors.budget.entries import Period
+from actors.errors import UnverifiedRecord
+from actors.money import Dollars, parse_usd
+from orchestrator.allowance import Allowance
+from orchestrator.orchestrator import Orchestrator
+from orchestrator.running.stops import ALLOWANCE_PREFIX
+
+# Told from an amount that was named by its identity.
+DEFAULT_ALLOWANCE = Decimal("20.00")
+
+
+def allowance_key(caller: str, period: Period | None) -> str:
+    return f"{period or 'total'}/{caller}"
+
+
+async def allowance_of(orch: Orchestrator, caller: str, max_usd: Dollars, period: Period | None) -> Allowance:
+    """Records `max_usd` as its limit. The default never raises a recorded limit."""
+    key = allowance_key(caller, period)
+    if max_usd is DEFAULT_ALLOWANCE:
+        account = ALLOWANCE_PREFIX + key
+        with suppress(UnverifiedRecord):  # It has no ledger yet. A damaged one raises again below.
+            await orch._engine.consult(account, account, Tighten(parse_usd(max_usd)))
+            return Allowance(account, key, period, orch._engine)
+    return await orch.allowance(key, max_usd=max_usd, period=period)

@@ -1,0 +1,108 @@
+"""The dollars in a run's stored events, which are copies of the ledger's.
+
+A copy is sealed when it is saved. It is shown only if that seal and the session's ledger both verify.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from decimal import Decimal
+from functools import partial
+from typing import Any
+
+import orjson
+
+from actors.budget.accounts import UNVERIFIED, Statement
+from actors.errors import UnverifiedRecord
+from actors.money import to_usd
+from actors.ports import Trust
+from orchestrator.record import sessions
+from orchestrator.result import cost_fields
+from orchestrator.running.engine import Engine
+from orchestrator.serialise import to_json
+from orchestrator.server.run_rows import Chunk, Progress, RunRow
+
+_WITH_DOLLARS = ("replied", "finished")
+# A known cost has no reason, and nothing ever prices a request that had no card.
+_FINAL_REASONS = (None, "no_verified_rate_card")
+_ENDING = 0  # Other events are numbered from 1.
+
+
+def sealed_chunk(trust: Trust, run: RunRow, chunk: Chunk) -> Chunk:
+    numbered = enumerate(chunk.events, chunk.last_number - len(chunk.events) + 1)
+    return replace(chunk, events=[_sealed(trust, run, number, event) for number, event in numbered])
+
+
+def sealed_ending(trust: Trust, run: RunRow) -> RunRow:
+    return replace(run, ending=run.ending and _sealed(trust, run, _ENDING, run.ending))
+
+
+async def checked_runs(engine: Engine, runs: Sequence[RunRow]) -> list[RunRow]:
+    """One session's runs, as the record gave them, made fit to show."""
+    if not any(run.ending and _has_dollars(run.ending) for run in runs):
+        return list(runs)
+    statement = await _statement(engine, runs[0].session_id)
+    return [_checked_ending(engine.adapters.trust, run, statement) for run in runs]
+
+
+async def checked_progress(engine: Engine, run: RunRow, saved: Progress) -> Progress:
+    """Events that the record gave, made fit to show."""
+    priced = {number for number, event in saved.events if _has_dollars(event)}
+    if not priced and not (saved.ended and saved.ended.ending and _has_dollars(saved.ended.ending)):
+        return saved
+    trust, statement = engine.adapters.trust, await _statement(engine, run.session_id)
+    events = [
+        (number, _checked(trust, run, number, event, statement) if number in priced else event)
+        for number, event in saved.events
+    ]
+    return Progress(events, saved.ended and _checked_ending(trust, saved.ended, statement))
+
+
+async def _statement(engine: Engine, session_id: str) -> Statement:
+    row = await engine.adapters.record.read(partial(sessions.find, session_id=session_id))
+    return await engine.statement(row.tree, row.id)
+
+
+def _has_dollars(event: bytes) -> bool:
+    try:
+        return orjson.loads(event)["type"] in _WITH_DOLLARS
+    except (ValueError, KeyError, TypeError):
+        raise UnverifiedRecord("a run's stored event is damaged") from None
+
+
+def _content(run: RunRow, number: int, event: bytes) -> bytes:
+    return orjson.dumps(("run event", run.id, run.session_id, number)) + event
+
+
+def _sealed(trust: Trust, run: RunRow, number: int, event: bytes) -> bytes:
+    if not _has_dollars(event):
+        return event
+    return b'%b,"seal":%b}' % (event[:-1], orjson.dumps(trust.seal(_content(run, number, event))))
+
+
+def _checked_ending(trust: Trust, run: RunRow, statement: Statement) -> RunRow:
+    if not (run.ending and _has_dollars(run.ending)):
+        return run
+    return replace(run, ending=_checked(trust, run, _ENDING, run.ending, statement))
+
+
+def _checked(trust: Trust, run: RunRow, number: int, stored: bytes, statement: Statement) -> bytes:
+    """A result that has no seal, or whose cost was unknown and may have been settled, gets the ledger's figures."""
+    shown = json.loads(stored, parse_float=Decimal)  # orjson would make floats of the dollars.
+    is_reply, result = shown["type"] == "replied", shown.get("result")
+    if not (is_reply or isinstance(result, dict)):
+        raise UnverifiedRecord("a run's stored result is damaged")
+    if (seal := shown.pop("seal", None)) is not None and statement is not UNVERIFIED:
+        event = stored.rpartition(b',"seal":')[0] + b"}"
+        if not (isinstance(seal, str) and trust.verify(_content(run, number, event), seal)):
+            statement = UNVERIFIED
+        elif is_reply or result.get("cost_reason") in _FINAL_REASONS:
+            return event
+    if is_reply:
+        return to_json(shown | {"cost_usd": None})
+    return to_json(shown | {"result": result | {"warnings": result.get("warnings", [])} | _figures(statement)})
+
+
+def _figures(statement: Statement) -> dict[str, Any]:
+    max_usd = to_usd(statement.ceilings[0].max_microusd) if statement.ceilings else None
+    return {"usage": statement.usage, "max_usd": max_usd, **cost_fields(statement.cost)}
