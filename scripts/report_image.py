@@ -11,16 +11,17 @@ import anyio
 from playwright.sync_api import sync_playwright
 
 from orchestrator import Agent, Waiting, tool
+from orchestrator.models import CURRENT_CHEAP, EXAMPLE
 from orchestrator.testing import Call, Prices, Say, offline
 from tests.parts import chromium_path
 
 IMAGE = Path(__file__).parent.parent / "docs" / "images" / "report.png"
 WIDTH = 1180
-MAX_USD = "0.21"
+MAX_USD = "0.026"
 FILES = ["cart", "checkout", "coupons", "invoice", "ledger", "orders", "refunds", "search", "stock", "tax"]
 PRICES = {
-    "claude-sonnet-4-5": Prices(input="3", output="15", cache_read="0.30", cache_write="3.75"),
-    "claude-haiku-4-5": Prices(input="1", output="5", cache_read="0.10", cache_write="1.25"),
+    EXAMPLE: Prices(input="2", output="10", cache_read="0.10", cache_write="2.50"),
+    CURRENT_CHEAP: Prices(input="0.10", output="0.50", cache_read="0.01", cache_write="0.125"),
 }
 GUIDE = "Check rounding, currency and error handling in every function that touches money. " * 200
 
@@ -35,8 +36,8 @@ async def read_file(name: str) -> str:
 def script(request):
     chance = random.Random(f"{request.prompt} {request.turn}")
     seconds = chance.uniform(0.25, 0.6)
-    if request.model == "claude-sonnet-4-5":
-        return Say("Review each module." if request.turn == 0 else "Ten faults.", output_tokens=700, delay_seconds=0.5)
+    if EXAMPLE.endswith(request.model):
+        return Say("Review each module." if request.turn == 0 else "Ten faults.", output_tokens=300, delay_seconds=0.5)
     if request.turn < 2:
         call = Call("read_file", name=request.prompt.split()[-1])
         return Say(calls=[call], output_tokens=chance.randint(200, 600), delay_seconds=seconds)
@@ -46,10 +47,8 @@ def script(request):
 
 
 async def run() -> str:
-    lead = Agent("anthropic:claude-sonnet-4-5", name="lead", instructions="Lead a review.", max_output_tokens=1_024)
-    reviewer = Agent(
-        "anthropic:claude-haiku-4-5", name="reviewer", instructions=GUIDE, tools=[read_file], max_output_tokens=4_096
-    )
+    lead = Agent(EXAMPLE, name="lead", instructions="Lead a review.", max_output_tokens=512)
+    reviewer = Agent(CURRENT_CHEAP, name="reviewer", instructions=GUIDE, tools=[read_file], max_output_tokens=4_096)
     events = []
     async with offline(script, prices=PRICES) as orch:
         session = await orch.start(lead, max_usd=MAX_USD)
