@@ -16,7 +16,7 @@ def reported_microusd(counts: Json, from_openrouter: bool) -> int | None:
     # With the user's own upstream key, `cost` is only OpenRouter's fee. Without, the upstream amount is a part of it.
     if own_key is True and isinstance(details := counts.get("cost_details"), dict):
         dollars += _dollars(details.get("upstream_inference_cost")) or 0
-    return math.ceil(min(dollars, MAX_USD) * MICROUSD_PER_USD)
+    return math.ceil(min(dollars, Fraction(MAX_USD)) * MICROUSD_PER_USD)
 
 
 def _dollars(value: object) -> Fraction | None:
