@@ -109,7 +109,7 @@ class FanOut:
         with engine.runs.tracking(self._activity):
             journal = (await seat.current_journal()).snapshot()
             opened = await engine.consult(seat.row.tree, group, Open(seat.row.id, max_microusd))
-            kit, transcript, gathered = await engine.toolbox.kit(self._agent), journal.transcript, None
+            kit, transcript, gathered = await engine.toolbox.kit(self._agent, (seat.row.id,)), journal.transcript, None
             checked_deps(self._agent, kit, self._deps)
             if forked := [task.prompt.text[:200] for task in tasks[:100] if task.forked]:
                 # A parent that has had no prompt gives no topic, so the forks' own prompts are the topic together.

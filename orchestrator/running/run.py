@@ -208,7 +208,8 @@ class Run:
                 self.journal = await self._seat.journal()
                 self.owner, erasures, stored = (await self.consult(partial(self._claim, self.journal.length))).worked
                 self.journal = await self._seat.caught_up(self.journal, erasures, stored)
-                self.kit = await self.engine.toolbox.kit(self.agent)
+                base, calls = self.row.base, [call.name for call in self.transcript.open_calls]
+                self.kit = await self.engine.toolbox.kit(self.agent, (self.id, base) if base else (self.id,), calls)
                 self._take_tier(lowest(self.kit.tier, caller.tier) if (caller := calling.get()) else self.kit.tier)
                 await body(self)
                 return None
