@@ -210,7 +210,7 @@ class Books(RuleBasedStateMachine):
         ]
         looks = [Consult("root", account, ("look", account)) for account in model.parents]
         # Each ending is given twice, as after a commit that landed and was reported failed.
-        cycle = Cycle({"root"}, [settlement for settlement, _ in process.endings] * 2, changes + looks, [])
+        cycle = Cycle({"root"}, [settlement for settlement, _ in process.endings] * 2, changes + looks, [], [])
         process.line.due_trees(self.now_ms, polling=True)
         transaction = Change(self.disk, process.owner)
         process.clerk.work(cycle, transaction)
