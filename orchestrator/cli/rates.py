@@ -13,15 +13,16 @@ import orjson
 from actors.errors import UsageError
 from orchestrator.cli.confirming import add_yes, confirmed
 from orchestrator.cli.output import add_output_format, note, say, say_json
-from orchestrator.cli.rates_views import card_json, card_text
+from orchestrator.cli.rates_views import card_json, card_text, differences_text
 from orchestrator.home import find_home
 from orchestrator.machine import now_ms
 from orchestrator.models import EXAMPLE
 from orchestrator.pricing import keys
 from orchestrator.pricing.card import RATE_CLASSES, Card
-from orchestrator.pricing.drafting import draft_cards, renew
+from orchestrator.pricing.drafting import draft_cards
 from orchestrator.pricing.given import read_card_file, read_flags
 from orchestrator.pricing.rates_file import RATES_FILE, RATES_VARIABLE, RatesSource, encode_rates, find_rates
+from orchestrator.pricing.renewing import card_in_use, renew
 from orchestrator.pricing.signing import find_route, revoke_cards, rotate_signing_key, sign_cards
 from orchestrator.providers.routes import resolve_route
 
@@ -74,8 +75,11 @@ def _configure_sign(parser: argparse.ArgumentParser) -> None:
 def _sign(arguments: argparse.Namespace) -> int:
     home, route = find_home(), find_route(arguments.model, arguments.base_url, arguments.option)
     given = (read_card_file(arguments.file) if arguments.file else {}) | read_flags(vars(arguments))
-    draft = draft_cards(route, renew(home, route, given) if arguments.renew else given, now_ms())
+    in_use = card_in_use(home, route, now_ms())
+    draft = draft_cards(route, renew(home, route, given) if arguments.renew else given, now_ms(), in_use)
     note("\n".join([*draft.notes, *(card_text(card, "draft") for card in draft.cards)]))
+    if in_use:
+        note(differences_text(in_use, draft.cards[0], renewing=arguments.renew))
     if not confirmed("Sign this?", arguments.yes):
         return 1
     _report(arguments, sign_cards(home, draft.cards), "signed")

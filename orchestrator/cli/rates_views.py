@@ -34,29 +34,73 @@ def card_json(card: Card, state: str) -> dict[str, Any]:
 
 
 def card_text(card: Card, state: str) -> str:
-    image = "no bound" if card.image_tokens is None else f"at most {card.image_tokens:,}"
     facts = {
         "endpoint": card.route.endpoint,
         "options": ", ".join(card.route.options),
         "valid": f"{format_moment(card.valid_from_ms)} to {format_moment(card.valid_until_ms)}",
-        "tokens": f"window {card.context_window:,}; output {card.output_limit:,}; an image {image}",
+        "tokens": f"window {card.context_window:,}; output {card.output_limit:,}; an image {_image(card)}",
         "aliases": ", ".join(card.aliases),
         "covers": ", ".join(card.covers),
-        "unbilled": ", ".join(map(str, card.unbilled_statuses)) or "no HTTP status",
-        "a loss": "is written off at its bound" if card.write_off_lost else "closes the ceiling",
+        "unbilled": _unbilled(card),
+        "a loss": _loss(card),
     }
     lines = [f"  {name:<9} {fact}" for name, fact in facts.items() if fact]
     title = state if state == "draft" else f"{state}, version {card.version}, {card.digest[:12]}"
     return "\n".join([f"{card.route.name} ({title})", *lines, *_rate_table(card)])
 
 
+def differences_text(in_use: Card, draft: Card, *, renewing: bool) -> str:
+    """Each term and rate in which a draft departs from the card that it would replace."""
+    old, new = _choices(in_use), _choices(draft)
+    title = f"the card in use (version {in_use.version}, {in_use.digest[:12]})"
+    lines = [
+        f"  {name}: {old.get(name, 'none')} -> {new.get(name, 'none')}"
+        for name in old | new
+        if old.get(name) != new.get(name)
+    ]
+    if not lines:
+        return f"Only its dates differ from {title}."
+    advice = [] if renewing else ["To keep that card's choices, add --renew."]
+    return "\n".join([f"It differs from {title}:", *lines, *advice])
+
+
+def _choices(card: Card) -> dict[str, str]:
+    choices = {
+        "--context-window": f"{card.context_window:,}",
+        "--output-limit": f"{card.output_limit:,}",
+        "--image-tokens": _image(card),
+        "--alias": ", ".join(sorted(card.aliases)) or "none",
+        "--covers": ", ".join(sorted(card.covers)) or "none",
+        "--unbilled-statuses": _unbilled(card),
+        "--write-off-lost": f"a loss {_loss(card)}",
+        "rates": f"the list's for {card.prices_of}" if card.prices_of else "your own",
+    }
+    for rates in card.rates:
+        tier = f", over {rates.above_input_tokens:,} input tokens" if rates.above_input_tokens else ""
+        choices |= {f"--{name.replace('_', '-')}{tier}": _rate(card, getattr(rates, name)) for name in RATE_CLASSES}
+    return choices
+
+
+def _image(card: Card) -> str:
+    return "no bound" if card.image_tokens is None else f"at most {card.image_tokens:,}"
+
+
+def _unbilled(card: Card) -> str:
+    return ", ".join(map(str, card.unbilled_statuses)) or "no HTTP status"
+
+
+def _loss(card: Card) -> str:
+    return "is written off at its bound" if card.write_off_lost else "closes the ceiling"
+
+
+def _rate(card: Card, microusd: int | None) -> str:
+    return "unpriced" if microusd is None and not card.is_free else format_usd(microusd or 0)
+
+
 def _rate_table(card: Card) -> list[str]:
-    absent = "$0.00" if card.is_free else "unpriced"
     rows = [["per million tokens", *(name.replace("_", " ") for name in RATE_CLASSES)]]
     for rates in card.rates:
         label = f"input over {rates.above_input_tokens:,}" if rates.above_input_tokens else "base"
-        rows.append(
-            [label, *(absent if (r := getattr(rates, name)) is None else format_usd(r) for name in RATE_CLASSES)]
-        )
+        rows.append([label, *(_rate(card, getattr(rates, name)) for name in RATE_CLASSES)])
     widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
     return ["  " + row[0].ljust(widths[0]) + "".join(map(str.rjust, row[1:], widths[1:])) for row in rows]

@@ -1,6 +1,6 @@
 """A rate card: what it says, its digests, and what it makes a usage sample cost."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from datetime import UTC, datetime
 from functools import cached_property
 from hashlib import sha256
@@ -12,7 +12,7 @@ from actors.errors import UnpricedUsage, UsageError
 from actors.metering.projection import DearestRates, Sample, Terms
 from actors.money import round_up
 from actors.ports import Route
-from orchestrator.pricing.model_names import same_model
+from orchestrator.pricing.model_names import is_dearer_release, same_model
 
 UNBILLED_STATUSES = (400, 401, 402, 403, 404, 413, 422, 429, 503, 529)
 RATE_CLASSES = ("input", "output", "cache_read", "cache_write", "cache_write_1h")
@@ -51,6 +51,11 @@ def per_million(rates: Rates) -> Rates:
             "Multiply it by a million, or give 0 for a model that costs nothing."
         )
     return rates
+
+
+def with_cache_read(rates: Rates) -> Rates:
+    """Providers cache unasked, and none charges more for a read than for plain input."""
+    return replace(rates, cache_read=rates.input) if rates.cache_read is None else rates
 
 
 @dataclass(frozen=True)
@@ -209,8 +214,12 @@ class Card:
                 raise self._unpriced("its standard tier", f"--covers {_STANDARD_TIER}, if these rates allow for it")
         if not served or served == self.route.model or served.lower().endswith(".gguf"):
             return
-        if not any(same_model(name, served) for name in (self.route.model, *self.aliases)):
+        names = [name for name in (self.route.model, *self.aliases) if same_model(name, served)]
+        if not names:
             raise self._unpriced(f"another model, {served[:200]!r}", "--alias and that name, if the rates are the same")
+        if all(is_dearer_release(served, name) for name in names):
+            remedy = "that release's rates, and --alias with its name"
+            raise self._unpriced(f"{served[:200]!r}, a release that is listed at a higher price", remedy)
 
     def _unpriced(self, what: str, remedy: str) -> UnpricedUsage:
         return UnpricedUsage(

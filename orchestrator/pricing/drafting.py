@@ -1,26 +1,20 @@
 """Unsigned cards for a route, from what the operator gave and, for the rest, the price list."""
 
 import shlex
-from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
-from typing import Any
 
 from actors.errors import UsageError
 from actors.ports import Route
 from orchestrator.models import image_token_bound
-from orchestrator.pricing.card import RATE_CLASSES, UNBILLED_STATUSES, Card, Rates, per_million
-from orchestrator.pricing.keys import read_public_keys, signed_by
-from orchestrator.pricing.model_names import same_model
+from orchestrator.pricing.card import RATE_CLASSES, UNBILLED_STATUSES, Card, Rates, per_million, with_cache_read
+from orchestrator.pricing.given import Given
+from orchestrator.pricing.hosts import has_known_prices, surcharge_percent
+from orchestrator.pricing.model_names import is_dearer_release, same_model
+from orchestrator.pricing.own_rates import own_rates
 from orchestrator.pricing.price_list import Listing, Period, find_listing
-from orchestrator.pricing.rates_file import RATES_FILE, RatesSource
 from orchestrator.pricing.refusals import sign_command
 from orchestrator.pricing.signing import CLOCK_SKEW_MS, DAY_MS, VALID_DAYS
-from orchestrator.providers.routes import is_first_party, resolve_route
-
-Given = Mapping[str, Any]
+from orchestrator.providers.routes import is_loopback, resolve_route
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,8 +25,11 @@ class Draft:
     notes: tuple[str, ...]
 
 
-def draft_cards(route: Route, given: Given, at_ms: int) -> Draft:
-    """`given` is what `orchestrator.pricing.given` read. A loose match or a missing price raises `UsageError`."""
+def draft_cards(route: Route, given: Given, at_ms: int, in_use: Card | None = None) -> Draft:
+    """`given` is what `orchestrator.pricing.given` read. A loose match or a missing price raises `UsageError`.
+
+    Unless `given` says so, no error reply becomes free that is a loss under the card `in_use`.
+    """
     from_ms = given.get("valid_from", at_ms - CLOCK_SKEW_MS)
     until_ms = given.get("valid_until", max(from_ms, at_ms) + VALID_DAYS * DAY_MS)
     if until_ms <= max(from_ms, at_ms):
@@ -41,9 +38,8 @@ def draft_cards(route: Route, given: Given, at_ms: int) -> Draft:
     exact = listing if listing and listing.is_exact else None
     window = given.get("context_window", exact.context_window if exact else None)
     if "input" in given and "output" in given:
-        base = Rates(0, given["input"], given["output"], *(given.get(name) for name in RATE_CLASSES[2:]))
-        periods = [Period(from_ms, until_ms, tuple(map(per_million, (base, *given.get("tiers", ())))), varies=False)]
-        prices_of, notes = "", _own_rates_notes(exact, periods[0])
+        rates, notes = own_rates(given, exact, from_ms)
+        periods, prices_of = [Period(from_ms, until_ms, rates, varies=False)], ""
     else:
         if exact is None:
             raise _no_exact_listing(route, given, listing)
@@ -60,7 +56,14 @@ def draft_cards(route: Route, given: Given, at_ms: int) -> Draft:
             "unpriced. Use that model's own name, or add it with --alias NAME."
         )
     output_limit = min(window, (exact and exact.output_limit) or window)
-    listed_aliases = [name for name in _served_names(route, exact) if not same_model(name, route.model)]
+    listed_aliases = [
+        name
+        for name in _served_names(route, exact)
+        if not same_model(name, route.model) or (prices_of and is_dearer_release(name, route.model))
+    ]
+    unbilled = tuple(status for status in UNBILLED_STATUSES if not in_use or status in in_use.unbilled_statuses)
+    if "unbilled_statuses" not in given and unbilled != UNBILLED_STATUSES:
+        notes.append("The card in use has fewer unbilled statuses than usual. Only --unbilled-statuses adds any.")
     cards = tuple(
         Card(
             route=route,
@@ -73,7 +76,7 @@ def draft_cards(route: Route, given: Given, at_ms: int) -> Draft:
             image_tokens=given.get("image_tokens", image_token_bound(given.get("prices_of", route.model))),
             aliases=tuple(dict.fromkeys((*given.get("aliases", ()), *listed_aliases))),
             covers=given.get("covers", ()),
-            unbilled_statuses=given.get("unbilled_statuses", UNBILLED_STATUSES),
+            unbilled_statuses=given.get("unbilled_statuses", unbilled),
             write_off_lost=given.get("write_off_lost", False),
             prices_of="" if given.keys() & RATE_CLASSES else prices_of,
         )
@@ -89,7 +92,7 @@ def _served_names(route: Route, listing: Listing | None) -> tuple[str, ...]:
     return (*listing.model_ids, *(listing.spellings if route.provider == "openrouter" else ()))
 
 
-def _own_rates(route: Route, listing: Listing | None) -> str:
+def _ask_for_rates(route: Route, listing: Listing | None) -> str:
     window = "" if listing and listing.is_exact and listing.context_window else " --context-window TOKENS"
     return (
         "Give your own rates, in dollars per million tokens (0 for a local model): "
@@ -106,14 +109,21 @@ def _no_exact_listing(route: Route, given: Given, nearest: Listing | None) -> Us
             f" The nearest is {nearest.name}, an inexact match; "
             f"if the prices are the same, add --prices-of {shlex.quote(nearest.name)}."
         )
-    return UsageError(f"{problem} {_own_rates(route, nearest)}")
+    return UsageError(f"{problem} {_ask_for_rates(route, nearest)}")
 
 
 def _listed_periods(route: Route, given: Given, listing: Listing, from_ms: int, until_ms: int) -> list[Period]:
     try:
         periods = listing.periods(route.options, from_ms, until_ms)
     except UsageError as error:
-        raise UsageError(f"{error} {_own_rates(route, listing)}") from None
+        raise UsageError(f"{error} {_ask_for_rates(route, listing)}") from None
+    if not ("prices_of" in given or is_loopback(route.endpoint) or has_known_prices(route)):
+        raise UsageError(
+            f"The list's prices are those of the provider's own host, and {route.endpoint} may charge others. If it "
+            f"charges the same, add --prices-of {shlex.quote(listing.name)}. {_ask_for_rates(route, listing)}"
+        )
+    if percent := surcharge_percent(route, listing):
+        periods = [replace(each, rates=tuple(_raised(rates, percent) for rates in each.rates)) for each in periods]
     if "tiers" in given:
         raise UsageError("Tiers need your own base rates too. Add input and output.")
     if not (changes := {name: given[name] for name in RATE_CLASSES if name in given}):
@@ -123,25 +133,26 @@ def _listed_periods(route: Route, given: Given, listing: Listing, from_ms: int, 
             f"{listing.name} has long-context tiers, so one rate can't be changed alone. "
             "Give every rate and tier in a file, with --from FILE."
         )
-    return [replace(period, rates=(per_million(replace(period.rates[0], **changes)),)) for period in periods]
+    return [replace(period, rates=(_changed(period.rates[0], changes),)) for period in periods]
 
 
-def _own_rates_notes(listing: Listing | None, own: Period) -> list[str]:
-    notes = ["The rates are your own."]
-    base = own.rates[0]
-    if base.cache_read is None and (base.input or base.output):
-        notes.append("With no --cache-read rate, a reply that reports a cache read is unpriced and closes its ceiling.")
-    with suppress(UsageError):
-        listed = listing.periods((), own.from_ms, own.until_ms)[0].rates if listing else ()
-        if len(listed) > len(own.rates):
-            start = listed[-1].above_input_tokens
-            notes.append(f"The list has dearer rates above {start:,} input tokens. Give tiers with --from FILE.")
-    return notes
+def _changed(listed: Rates, changes: Given) -> Rates:
+    """A cache read that the list charges as input follows a new input rate."""
+    if listed.cache_read == listed.input:
+        listed = replace(listed, cache_read=None)
+    return per_million(with_cache_read(replace(listed, **changes)))
+
+
+def _raised(rates: Rates, percent: int) -> Rates:
+    priced = {name: rate for name in RATE_CLASSES if (rate := getattr(rates, name)) is not None}
+    return replace(rates, **{name: -(-rate * (100 + percent) // 100) for name, rate in priced.items()})
 
 
 def _listing_notes(route: Route, listing: Listing, periods: list[Period]) -> list[str]:
     notes = [f"Matched {listing.name} in the genai-prices list."]
-    if not is_first_party(route):
+    if percent := surcharge_percent(route, listing):
+        notes.append(f"{route.endpoint} adds {percent}% to this model's list prices, and so does the card.")
+    elif not has_known_prices(route):
         notes.append(f"These are the provider's list prices. Check that {route.endpoint} charges the same.")
     if route.provider == "openrouter":
         notes.append("OpenRouter charges the price of the host that it picks, which may be above the listed one.")
@@ -150,24 +161,3 @@ def _listing_notes(route: Route, listing: Listing, periods: list[Period]) -> lis
     if any(period.varies for period in periods):
         notes.append("The listed price varies by the hour or by the model that answers. The card takes the dearest.")
     return notes
-
-
-def renew(home: Path, route: Route, given: Given) -> Given:
-    """`given`, over the choices of the route's newest card. Rates that came from the list are drafted again."""
-    cards = [signed for signed in RatesSource(home / RATES_FILE).read() if signed.card.route == route]
-    if (
-        not cards
-        or cards[-1].status != "active"
-        or not cards[-1].verifies(partial(signed_by, read_public_keys(home, {})))
-    ):
-        raise UsageError(f"{route.name} has no verified, unrevoked card to renew. Run: {sign_command(route)}")
-    card = cards[-1].card
-    names = ("context_window", "output_limit", "image_tokens", "aliases", "covers", "unbilled_statuses")
-    kept = {name: getattr(card, name) for name in (*names, "write_off_lost")}
-    if card.output_limit == card.context_window:
-        del kept["output_limit"]
-    if card.prices_of:
-        kept["prices_of"] = card.prices_of
-    elif "prices_of" not in given:
-        kept |= {name: getattr(card.rates[0], name) for name in RATE_CLASSES} | {"tiers": card.rates[1:]}
-    return {**{name: value for name, value in kept.items() if value is not None}, **given}

@@ -20,6 +20,7 @@ _MAX_DOTS = 2_000
 _WHOLE = re.compile(r"\d{1,12}(?:\.0)?|\d{1,3}(?:[,_\s]\d{3}){1,3}")
 _UNAMBIGUOUS_DATES = ("%Y %m %d", "%d %B %Y", "%d %b %Y", "%B %d %Y", "%b %d %Y")
 
+Given = Mapping[str, Any]
 Reader = Callable[[Any, str], Any]
 
 

@@ -3,6 +3,8 @@
 import re
 from functools import lru_cache
 
+from orchestrator.models import DEARER_RELEASES
+
 _MAX_NAME_CHARACTERS = 512
 _VENDOR = re.compile(r".*/|(?:[a-z]+\.)+(?=[a-z])")
 # Tags that pick a host or the newest release, and Bedrock's revision.
@@ -19,11 +21,22 @@ def same_model(first: str, second: str) -> bool:
     return family == other_family and (release == other_release or not release or not other_release)
 
 
-def _parse(name: str) -> tuple[tuple[list[str], list[str]], str]:
+@lru_cache(maxsize=1024)
+def is_dearer_release(served: str, name: str) -> bool:
+    """Whether `served` is a release of `name` that is listed at a higher price than `name` itself."""
+    bare = _without_vendor(name)
+    releases = DEARER_RELEASES.get(bare if bare.endswith("-latest") else _TAG.sub("", bare), ())
+    return any(_parse(release) == _parse(served) for release in releases)
+
+
+def _without_vendor(name: str) -> str:
     name = name.strip().lower()
-    if vendor := _VENDOR.match(name):
-        name = name[vendor.end() :]
-    name = _TAG.sub("", name)
+    vendor = _VENDOR.match(name)
+    return name[vendor.end() :] if vendor else name
+
+
+def _parse(name: str) -> tuple[tuple[list[str], list[str]], str]:
+    name = _TAG.sub("", _without_vendor(name))
     release = ""
     if match := _RELEASE.search(name):
         name, release = name[: match.start()], match[1].replace("-", "")

@@ -12,7 +12,7 @@ from actors.ports import Route
 from orchestrator.home import PathArg, find_home
 from orchestrator.machine import now_ms
 from orchestrator.models import image_token_bound
-from orchestrator.pricing.card import RATE_CLASSES, UNBILLED_STATUSES, Card, Rates, per_million
+from orchestrator.pricing.card import RATE_CLASSES, UNBILLED_STATUSES, Card, Rates, per_million, with_cache_read
 from orchestrator.pricing.files import changing, replace_file
 from orchestrator.pricing.given import moment_ms
 from orchestrator.pricing.keys import (
@@ -36,7 +36,10 @@ CLOCK_SKEW_MS = 300_000
 
 @dataclass(frozen=True, slots=True)
 class PriceTier:
-    """Dollars per million tokens, for every token of a request whose input passes `above_input_tokens`."""
+    """Dollars per million tokens, for every token of a request whose input passes `above_input_tokens`.
+
+    Providers cache unasked, so with no `cache_read` a read is priced as input.
+    """
 
     above_input_tokens: int
     input: Dollars
@@ -51,7 +54,7 @@ class PriceTier:
             None if (rate := getattr(self, name)) is None else parse_usd(rate, f"The {name} rate")
             for name in RATE_CLASSES[2:]
         ]
-        return per_million(Rates(self.above_input_tokens, input, output, *cache))
+        return per_million(with_cache_read(Rates(self.above_input_tokens, input, output, *cache)))
 
 
 def tiered_rates(tiers: Iterable[PriceTier]) -> tuple[Rates, ...]:

@@ -139,6 +139,45 @@ def test_renewing_list_prices_drafts_them_again(rates):
     assert terms(resolve_route("openai:gpt-5")).write_off_lost
 
 
+def test_own_rates_show_cache_reads_at_the_input_rate_and_renewing_keeps_them_so(rates):
+    shown = rates("sign groq:mine --input 3 --output 15 --context-window 9000 --yes").err
+    assert "Cache reads are drafted at the input rate" in shown
+    assert re.search(r"base +\$3.00 +\$15.00 +\$3.00 +unpriced", shown)
+    assert cards(rates, "sign groq:mine --renew --input 4 --yes")[0]["rates"][0]["cache_read"] == 4
+
+
+def test_a_new_draft_shows_what_differs_from_the_card_in_use(rates):
+    first = rates("sign openai:gpt-6.2-sol --input 3 --output 10 --alias mine --write-off-lost --yes").err
+    assert "in use" not in first
+    assert "Only its dates differ from the card in use" in rates("sign openai:gpt-6.2-sol --renew --yes").err
+
+    shown = rates("sign openai:gpt-6.2-sol --yes").err.partition("It differs from the card in use (version 2,")[2]
+
+    for line in (
+        "--write-off-lost: a loss is written off at its bound -> a loss closes the ceiling",
+        "--alias: mine -> none",
+        "--input: $3.00 -> $2.00",
+        "--output, over 272,000 input tokens: none -> $15.00",
+        "add --renew",
+    ):
+        assert line in shown
+    assert "--output:" not in shown and "--context-window" not in shown
+
+
+def test_differences_are_shown_before_the_question(rates, monkeypatch):
+    rates(f"sign {LOCAL} --write-off-lost --yes")
+    monkeypatch.setattr(sys, "stdin", terminal := io.StringIO("n\n"))
+    terminal.isatty = lambda: True
+    assert "--write-off-lost" in rates(f"sign {LOCAL}", code=1).err.partition("[y/N]")[0]
+    assert cards(rates)[0]["write_off_lost"]
+
+
+def test_leaving_unbilled_statuses_out_makes_no_more_errors_free(rates):
+    rates(f"sign {LOCAL} --unbilled-statuses 429,500 --yes")
+    assert "--unbilled-statuses: 429, 500 -> 429\n" in rates(f"sign {LOCAL} --yes").err
+    assert cards(rates, f"sign {LOCAL} --unbilled-statuses 400,429 --yes")[0]["unbilled_statuses"] == [400, 429]
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -157,7 +196,7 @@ def test_file_reads_the_same_however_it_was_saved(rates, tmp_path, text):
     assert card["context_window"] == 1_000_000
     assert [list(tier.values()) for tier in card["rates"]] == [
         [0, 3, 15, 0.3, 4, None],
-        [200_000, 6, 22.5, None, None, None],
+        [200_000, 6, 22.5, 6, None, None],
     ]
 
 

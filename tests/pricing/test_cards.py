@@ -16,7 +16,7 @@ from actors.usage import Usage
 from orchestrator.machine import now_ms
 from orchestrator.pricing.cards import load_pricing
 from orchestrator.pricing.keys import load_trust
-from orchestrator.pricing.signing import PriceTier, revoke_cards, sign_card
+from orchestrator.pricing.signing import PriceTier, revoke_cards, sign_card, sign_cards
 from orchestrator.providers.routes import resolve_route
 from orchestrator.settings import ModelSettings
 
@@ -103,14 +103,25 @@ def test_price_is_the_exact_sum_rounded_up_once_and_never_above_the_hold(home):
     ("rates", "usage", "flag"),
     [
         ({}, Usage(cache_write_tokens=1), "--cache-write USD"),
-        ({}, Usage(cache_read_tokens=1), "--cache-read USD"),
         ({"cache_write": 4}, Usage(cache_write_tokens=1, cache_write_1h_tokens=1), "--cache-write-1h USD"),
-        ({"cache_read": 1, "tiers": [DOUBLED]}, Usage(cache_read_tokens=200_001), "--cache-read USD"),
+        ({"cache_write": 4, "tiers": [DOUBLED]}, Usage(cache_write_tokens=200_001), "--cache-write USD"),
     ],
 )
 def test_class_with_no_rate_is_unpriced_never_free(home, rates, usage, flag):
     with pytest.raises(UnpricedUsage, match=flag):
         price(home, sign(home, **rates), usage)
+
+
+def test_cache_read_with_no_rate_of_its_own_is_priced_as_its_tiers_input(home):
+    card = sign(home, tiers=[DOUBLED])
+    assert [price(home, card, Usage(cache_read_tokens=tokens)) for tokens in (1_000, 300_000)] == [3_000, 1_800_000]
+
+
+def test_card_that_was_signed_with_no_cache_read_rate_keeps_its_meaning(home):
+    draft = sign(home)
+    (card,) = sign_cards(home, [replace(draft, rates=(replace(draft.rates[0], cache_read=None),))])
+    with pytest.raises(UnpricedUsage, match="--cache-read USD"):
+        price(home, card, Usage(cache_read_tokens=1))
 
 
 def test_modifier_is_priced_only_by_a_card_that_names_it(home):
@@ -168,6 +179,33 @@ def test_another_name_for_the_same_model_is_priced(home, model, served):
 def test_fallback_model_is_unpriced(home, model, served):
     with pytest.raises(UnpricedUsage, match="another model"):
         price(home, sign(home, model), Usage(input_tokens=1), served_model=served)
+
+
+@pytest.mark.parametrize(
+    ("model", "aliases", "served"),
+    [
+        ("openai:gpt-4o", [], "gpt-4o-2024-05-13"),
+        ("openrouter:openai/gpt-4o:nitro", [], "openai/GPT-4o-2024-05-13"),
+        ("openai:my-deployment", ["gpt-4o"], "gpt-4o-2024-05-13"),
+        ("mistral:mistral-medium", [], "mistral-medium-2604"),
+    ],
+)
+def test_dearer_release_is_unpriced_until_the_card_names_it(home, model, aliases, served):
+    usage = Usage(input_tokens=1)
+    with pytest.raises(UnpricedUsage, match=r"listed at a higher price.*--alias"):
+        price(home, sign(home, model, aliases=aliases), usage, served_model=served)
+    assert price(home, sign(home, model, aliases=[*aliases, served]), usage, served_model=served) == 3
+
+
+def test_pricing_a_dated_reply_imports_no_price_list(home):
+    card = sign(home, "openai:gpt-4o")
+    program = (
+        "import pathlib, sys; from actors.metering.projection import Sample; from actors.usage import Usage\n"
+        "from orchestrator.pricing.cards import load_pricing; from orchestrator.pricing.keys import load_trust\n"
+        "home = pathlib.Path(sys.argv[1]); sample = Sample('r', sys.argv[2], 0, Usage(1), 'gpt-4o-2024-08-06')\n"
+        "print(load_pricing(home, load_trust(home)).project(sample).microusd, 'genai_prices' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program, home, card.digest], text=True) == "3 False\n"
 
 
 def test_all_zero_card_prices_everything_at_zero(home):

@@ -1,3 +1,6 @@
+import re
+from contextlib import suppress
+from dataclasses import astuple, replace
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 
@@ -5,10 +8,12 @@ import pytest
 from genai_prices import Usage as ListedUsage
 from genai_prices import calc_price, data_snapshot, types
 
-from actors.errors import UsageError
+from actors.errors import UnpricedUsage, UsageError
 from actors.metering.projection import Sample
 from actors.usage import Usage
 from orchestrator.pricing.drafting import draft_cards
+from orchestrator.pricing.model_names import same_model
+from orchestrator.pricing.price_list import find_listing
 from orchestrator.pricing.signing import find_route
 
 NOW = datetime(2026, 12, 15, 12, tzinfo=UTC)
@@ -118,7 +123,7 @@ def test_service_tier_takes_its_own_prices_and_never_the_standard_ones():
 
 def test_own_rates_take_nothing_but_the_window_from_the_list():
     (card,) = draft("anthropic:claude-sonnet-4-5", input=1_000, output=2_000)
-    assert (len(card.rates), card.rates[0].cache_read, card.context_window) == (1, None, 200_000)
+    assert (len(card.rates), card.rates[0].cache_read, card.context_window) == (1, 1_000, 200_000)
 
 
 def test_one_rate_may_be_added_to_the_list_but_not_beneath_its_tiers():
@@ -178,3 +183,98 @@ def test_openrouter_card_prices_a_reply_under_the_permanent_name(model, served):
     card = draft(f"openrouter:{model}", context_window=100_000)[0]
     sample = Sample("request", card.digest, 0, Usage(1_000_000), served_model=served)
     assert card.price(sample)[0] == card.rates[0].input
+
+
+def at_host(model, url, **given):
+    return draft_cards(find_route(model, url, ()), given, to_ms(NOW))
+
+
+@pytest.mark.parametrize("url", ["https://eu.api.openai.com/v1", "https://US.api.openai.com/v1/"])
+@pytest.mark.parametrize("given", [{}, {"prices_of": "openai:gpt-6.2-sol"}], ids=["drafted", "renewed"])
+def test_regional_host_adds_its_surcharge_to_every_rate(url, given):
+    regional = at_host("openai:gpt-6.2-sol", url, **given)
+    assert [astuple(rates) for rates in regional.cards[0].rates] == [
+        (0, 2_200_000, 11_000_000, 110_000, 2_750_000, None),
+        (272_000, 4_400_000, 16_500_000, 220_000, 5_500_000, None),
+    ]
+    assert "adds 10%" in " ".join(regional.notes)
+
+
+@pytest.mark.parametrize(("model", "percent"), [("gpt-4o", 0), ("o3", 0), ("gpt-5.2", 0), ("gpt-5.4-mini", 10)])
+def test_regional_host_spares_older_models(model, percent):
+    regional = at_host(f"openai-chat:{model}", "https://eu.api.openai.com/v1").cards[0]
+    assert regional.rates[0].output * 100 == draft(f"openai:{model}")[0].rates[0].output * (100 + percent)
+
+
+@pytest.mark.parametrize(
+    ("model", "url"),
+    [
+        ("openai:gpt-6.2-sol", "https://ae.api.openai.com/v1"),
+        ("openai-chat:gpt-6.2-sol", "https://proxy.example/v1"),
+        ("anthropic:claude-sonnet-5-6", "https://bedrock-mantle.us-east-1.api.aws/anthropic"),
+    ],
+)
+def test_another_host_gets_list_prices_only_on_request(model, url):
+    for given in ({}, {"input": 3_000_000}):
+        with pytest.raises(UsageError, match=f"may charge others.*--prices-of {model}.*--input USD"):
+            at_host(model, url, **given)
+    assert at_host(model, url, prices_of=model).cards[0].rates == draft(model)[0].rates
+    assert at_host(model, url, input=3_000_000, output=9_000_000).cards[0].rates[0].output == 9_000_000
+
+
+def test_another_path_of_the_providers_own_host_gets_list_prices():
+    model = "deepseek:deepseek-flash"
+    assert at_host(model, "https://api.deepseek.com/v1").cards[0].rates == draft(model)[0].rates
+
+
+@pytest.mark.parametrize(
+    ("model", "cache_write"),
+    [
+        ("openai:gpt-6.2-sol", 5_000_000),
+        ("openrouter:openai/gpt-5.6-sol", 5_000_000),
+        ("openai:gpt-5", None),
+        ("anthropic:claude-sonnet-5-6", None),
+        ("groq:not-listed", None),
+    ],
+)
+def test_own_rates_price_the_caching_that_a_provider_does_unasked(model, cache_write):
+    (card,) = draft(model, input=4_000_000, output=9_000_000, context_window=200_000)
+    assert card.price(Sample("request", card.digest, 0, Usage(1_000, 9_000)))[0] == 40_000
+    assert card.rates[0].cache_write == cache_write
+
+
+def test_cache_read_with_no_listed_discount_follows_a_changed_input_rate(list_prices):
+    list_prices(per_million(1, 2))
+    assert draft("openai:m", input=3_000_000)[0].rates[0].cache_read == 3_000_000
+
+
+def test_prices_of_a_dearer_release_price_that_release():
+    (card,) = draft("openai:gpt-4o", prices_of="openai:gpt-4o-2024-05-13")
+    sample = Sample("request", card.digest, 0, Usage(1_000), served_model="gpt-4o-2024-05-13")
+    assert card.price(sample)[0] == 5_000
+
+
+@pytest.mark.parametrize("provider", ["openai", "anthropic", "gemini", "groq", "deepseek", "mistral"])
+def test_a_dated_release_is_priced_unless_the_list_has_it_dearer(provider):
+    """When this fails after an upgrade of the price list, bring `DEARER_RELEASES` up to date."""
+    providers = {each.id: each for each in data_snapshot.get_snapshot().providers}
+    cards = {}
+    for model in providers[provider.replace("gemini", "google")].models:
+        with suppress(UsageError):
+            listing = find_listing(find_route(f"{provider}:{model.id}", None, ()))
+            for name in (model.id, *(listing.spellings if listing else ())):
+                cards[name] = draft(f"{provider}:{name}", context_window=100_000)[0]
+    dated = [name for name in cards if re.search(r"\d{4}", name)]
+    pairs = [(name, served) for name in cards.keys() - dated for served in dated if same_model(name, served)]
+    usage, wrong = Usage(1_000, output_tokens=1_000), []
+    for name, served in pairs:
+        sample = Sample("request", "", 0, usage, served_model=served)
+        is_dearer = cards[served].price(sample) > cards[name].price(replace(sample, served_model=name))
+        try:
+            cards[name].price(sample)
+            is_priced = True
+        except UnpricedUsage:
+            is_priced = False
+        if is_priced == is_dearer:
+            wrong.append((name, served))
+    assert cards and wrong == []
