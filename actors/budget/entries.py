@@ -58,11 +58,14 @@ class Booked:
 
 @dataclass(frozen=True, slots=True)
 class Unpriced:
+    """`reported_microusd` is what the provider itself said that it charged, if it said."""
+
     at_ms: int
     request: str
     usage: Usage
     why: str
     provider_request_id: str = ""
+    reported_microusd: int | None = None
     kind: Literal["unpriced"] = "unpriced"
 
 

@@ -3,6 +3,7 @@
 - A hold counts against its account and every account above it, in the period that admitted it.
 - A hold ends once: booked, released, unpriced or lost. The last two leave a loss, which closes every ceiling above.
 - A write-off reopens those ceilings and counts the loss's bound against them. The cost stays unknown.
+- An unpriced request's bound is never below what its provider says that it charged.
 - Evidence that comes later replaces a loss, written off or not, once.
 - An amount above its hold is booked in full, and closes the ceilings above it.
 - A request that was sent with no card leaves the cost unknown, however it ends.
@@ -72,6 +73,8 @@ class Ledger:
             case Unpriced():
                 hold, counted = self._end(entry.request)
                 self._count_usage(hold, entry.usage, counted)
+                if hold.bound_microusd is not None and (entry.reported_microusd or 0) > hold.bound_microusd:
+                    hold = replace(hold, bound_microusd=entry.reported_microusd)
                 self._lose(Loss(hold, entry.why, entry.provider_request_id, True, "open"))
             case WrittenOff():
                 loss = self._take_loss(entry.request)

@@ -1,24 +1,26 @@
 """What a request's ending means for the ledger."""
 
-from dataclasses import dataclass
-
 from actors.budget.entries import Booked, Entry, Released, Unpriced, WentMissing
 from actors.budget.ledger import Ledger
 from actors.dispatch.actor import Flight
 from actors.dispatch.endings import Ending, Lost, Metered, NeverSent, Rejected
 from actors.messages import Reply
-from actors.metering.actor import NoPrice
+from actors.metering.actor import NoPrice, checked_against
 from actors.metering.projection import Projection
 from actors.money import format_usd
 
 NO_CARD = NoPrice("The request had no card.")
 
 
-@dataclass(frozen=True, slots=True)
 class Settlement:
-    flight: Flight
-    ending: Ending
-    price: Projection | NoPrice = NO_CARD
+    """A request's ending, and its price if it has one that the provider's own figure doesn't contradict."""
+
+    __slots__ = ("ending", "flight", "price")
+
+    def __init__(self, flight: Flight, ending: Ending, price: Projection | NoPrice = NO_CARD) -> None:
+        self.flight = flight
+        self.ending = ending
+        self.price = checked_against(ending.reported_microusd, price) if isinstance(ending, Metered) else price
 
     @property
     def is_free(self) -> bool:
@@ -79,7 +81,8 @@ class Settlement:
         if isinstance(ending, Metered):
             if isinstance(self.price, Projection):
                 return Booked(at_ms, request, self.price)
-            return Unpriced(at_ms, request, ending.usage, self.price.why, ending.provider_request_id)
+            why = self.price.why
+            return Unpriced(at_ms, request, ending.usage, why, ending.provider_request_id, ending.reported_microusd)
         if isinstance(ending, NeverSent):
             return Released(at_ms, request)
         if isinstance(ending, Rejected):

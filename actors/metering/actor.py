@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from actors.errors import UnpricedUsage
 from actors.metering.projection import Projection, Sample, content_digest
+from actors.money import format_usd
 from actors.ports import Pricing, Trust
 from actors.runtime import Responder
 
@@ -31,6 +32,19 @@ def meter(sample: Sample, pricing: Pricing, trust: Trust) -> Projection | NoPric
         return NoPrice(str(error))
     except Exception as error:
         return NoPrice(f"The pricing strategy failed with {type(error).__name__}.")
+
+
+def checked_against(reported_microusd: int | None, price: Projection | NoPrice) -> Projection | NoPrice:
+    """A price stands unless the provider itself says that it charged more."""
+    if reported_microusd is None or isinstance(price, NoPrice):
+        return price
+    # The slack is for rounding: of the provider's figure, and of the rates in a price list.
+    if reported_microusd <= price.microusd + price.microusd // 100 + 2:
+        return price
+    return NoPrice(
+        f"The provider says that it charged {format_usd(reported_microusd)} for a request, "
+        f"but the rate card makes that usage {format_usd(price.microusd)}."
+    )
 
 
 def _is_sound(projection: Projection, sample: Sample, trust: Trust) -> bool:

@@ -13,10 +13,10 @@ from actors.budget.asks import Consult, Reconcile, Report
 from actors.budget.entries import Entry, Unpriced, WentMissing
 from actors.budget.ledger import Ledger
 from actors.errors import UnverifiedRecord, UsageError
-from actors.metering.actor import NoPrice, meter
+from actors.metering.actor import NoPrice, checked_against, meter
 from actors.metering.projection import Projection, Sample
 from actors.metering.reconciliation import Reconciliation
-from actors.money import to_usd
+from actors.money import parse_usd, to_usd
 from actors.runtime import Answer
 from actors.usage import NO_USAGE, Usage
 from orchestrator.errors import NotFound
@@ -32,6 +32,7 @@ class LostRequest:
     """A request that ended with no usage or, if `reported_usage` is set, with usage that its card doesn't price.
 
     `provider_request_id` is None if no response arrived, or the process died. `attested_usd` is set once attested.
+    `reported_usd` is what the provider itself said that it charged, if it said.
     """
 
     request_id: str
@@ -45,21 +46,24 @@ class LostRequest:
     reported_usage: Usage | None
     state: Literal["open", "written_off", "attested"]
     attested_usd: Decimal | None = None
+    reported_usd: Decimal | None = None
 
 
 async def lost_requests(engine: Engine, tree: str) -> list[LostRequest]:
     """The whole tree's, oldest first: a loss anywhere in it closes the ceilings that its sessions share."""
     found: dict[str, LostRequest] = {}
     admitted_ms: dict[str, int] = {}
+    unpriced: dict[str, Unpriced] = {}
 
     def visit(entry: Entry, ledger: Ledger) -> None:
         request_id = getattr(entry, "request", "")
         if not (isinstance(entry, WentMissing | Unpriced) or request_id in found):
             return
-        before = found.pop(request_id, None)
+        found.pop(request_id, None)
         if loss := ledger.loss(request_id):
-            usage = entry.usage if isinstance(entry, Unpriced) else before.reported_usage if before else None
-            found[request_id], admitted_ms[request_id] = _described(loss, usage), loss.hold.at_ms
+            if isinstance(entry, Unpriced):
+                unpriced[request_id] = entry
+            found[request_id], admitted_ms[request_id] = _described(loss, unpriced.get(request_id)), loss.hold.at_ms
 
     if problem := (await replay(engine, tree, tree, engine.adapters.trust, visit)).problem:
         raise UnverifiedRecord(
@@ -108,9 +112,11 @@ def choose(lost: Sequence[LostRequest], names: str | Sequence[str] | None, usage
 
 
 def price(engine: Engine, lost: LostRequest, usage: Usage) -> Projection:
-    """Under the card that admitted the request."""
+    """Under the card that admitted the request. Unless nothing was billed, it must reach what the provider charged."""
     sample = Sample(lost.request_id, lost.card_digest, now_ms(), usage)
     priced = meter(sample, engine.adapters.pricing, engine.adapters.trust)
+    if lost.reported_usd is not None and usage != NO_USAGE:
+        priced = checked_against(parse_usd(lost.reported_usd), priced)
     if isinstance(priced, NoPrice):
         raise UsageError(f"That usage can't be priced, so nothing was changed; write it off instead. {priced.why}")
     return priced
@@ -157,8 +163,8 @@ def _named(matches: Sequence[LostRequest], name: object) -> LostRequest:
     return matches[0]
 
 
-def _described(loss: Loss, reported_usage: Usage | None) -> LostRequest:
-    hold = loss.hold
+def _described(loss: Loss, unpriced: Unpriced | None) -> LostRequest:
+    hold, reported = loss.hold, unpriced.reported_microusd if unpriced else None
     assert hold.card_digest is not None  # A request with no card leaves no loss.
     return LostRequest(
         request_id=hold.request,
@@ -169,6 +175,7 @@ def _described(loss: Loss, reported_usage: Usage | None) -> LostRequest:
         card_digest=hold.card_digest,
         bound_usd=None if hold.bound_microusd is None else to_usd(hold.bound_microusd),
         why=loss.why,
-        reported_usage=reported_usage,
+        reported_usage=unpriced.usage if unpriced else None,
         state="open" if loss.state == "open" else "written_off",
+        reported_usd=None if reported is None else to_usd(reported),
     )
