@@ -131,7 +131,7 @@ class Books(RuleBasedStateMachine):
                     cap,
                     0,
                     None,
-                    None,
+                    lambda sql, reply: None,
                     answer,
                 )
             )
