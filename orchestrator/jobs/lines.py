@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,11 +11,10 @@ from typing import Any
 
 from actors.errors import UsageError
 from orchestrator.jobs.spool import digest_key
+from orchestrator.jobs.template import Template
 from orchestrator.prompts import MAX_PROMPT_CHARACTERS, check_prompt
 from orchestrator.running.opening import check_key
 
-# {field}, or {{field}} for those very characters. Other braces, as in an example of JSON, are plain text.
-_PLACEHOLDER = re.compile(r"\{(\{[^\W\d][\w.-]*\})\}|\{([^\W\d][\w.-]*)\}")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _WHOLE = re.compile(r"(-?\d+)\.0+")
 
@@ -34,6 +34,7 @@ def read_lines(
     If lines `may_be_whole`, and the first object has no prompt field, each line is its own prompt.
     """
     lines = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors="surrogateescape")
+    form = None if template is None else Template(template)
     numbers: dict[str, int] = {}
     unkeyed: Counter[str] = Counter()
     number, are_whole = 0, None if may_be_whole and template is None else False
@@ -45,7 +46,7 @@ def read_lines(
                 are_whole = not _has_prompt(value)
             if are_whole and isinstance(value, dict) and _has_prompt(value):
                 raise UsageError("It has a prompt field, and the lines before it have none. Give one to all or none.")
-            prompt = _text(value) if are_whole else _prompt(value, template)
+            prompt = _text(value) if are_whole else _prompt(value, form)
             check_prompt(prompt)
             key = _key(value, key_field) if key_field else digest_key(_text(value), unkeyed)
             if numbers.setdefault(key, number) != number:
@@ -101,24 +102,17 @@ def _has_prompt(value: dict[str, Any]) -> bool:
     return any(field.strip().casefold() == "prompt" for field in value)
 
 
-def _prompt(value: dict[str, Any] | str, template: str | None) -> str:
+def _prompt(value: dict[str, Any] | str, template: Template | None) -> str:
     if template is None:
         advice = 'Add it, or give one PROMPT for all lines, as in: jobs submit "Answer this ticket." --each FILE.'
         prompt = value if isinstance(value, str) else _field(value, "prompt", advice)
         if not isinstance(prompt, str) or not prompt.strip():
             raise UsageError("Its prompt is empty, or is not a string. Write one, or remove the line.")
         return prompt
-    filled = False
-
-    def fill(found: re.Match[str]) -> str:
-        nonlocal filled
-        if found[1]:
-            return found[1]
-        filled = True
-        return _text(_field(value, found[2], f"Add it or, for plain braces in PROMPT, write {{{found[0]}}}."))
-
-    prompt = _PLACEHOLDER.sub(fill, template)
-    return prompt if filled else f"{prompt}\n\n{_text(value)}"
+    prompt = template.fill(
+        lambda name: _text(_field(value, name, f"Add it or, for plain braces in PROMPT, write {{{{{name}}}}}."))
+    )
+    return prompt if template.fields else f"{prompt}\n\n{_text(value)}"
 
 
 def _key(value: dict[str, Any] | str, field: str) -> str:
@@ -135,11 +129,16 @@ def _field(value: dict[str, Any] | str, name: str, advice: str) -> Any:
     fields = value if isinstance(value, dict) else {}
     if name in fields:
         return fields[name]
-    alike = [field for field in fields if field.strip().casefold() == name.casefold()]
+    alike = [field for field in fields if _plain(field) == _plain(name)]
     if len(alike) != 1:
         has = ", ".join(field[:40] for field in list(fields)[:8]) or "none"
         raise UsageError(f"It has no field {name!r} (it has: {has}). {advice}")
     return fields[alike[0]]
+
+
+def _plain(name: str) -> str:
+    """A spreadsheet's heading, less what its reader can't see: spacing, case, and how an accent is encoded."""
+    return " ".join(unicodedata.normalize("NFKC", name).replace("\ufeff", "").casefold().split())
 
 
 def _text(value: object) -> str:

@@ -1,4 +1,5 @@
 import io
+import json
 import re
 
 import pytest
@@ -67,3 +68,37 @@ def test_a_prompt_with_no_field_is_followed_by_the_line_in_one_spelling():
     [(key, prompt)] = read('{"b":[1.50,null],"a":"\\u00e9"}', "Sort this.", None)
     assert prompt == 'Sort this.\n\n{"a": "é", "b": [1.50, null]}'
     assert read('{ "a": "é", "b": [1.50, null] }', "Another prompt.", None)[0][0] == key
+
+
+@pytest.mark.parametrize(
+    "name", ["Ticket Body", "2024", "Price ($)", "#", "e-mail: work", "問い合わせ 内容", "Who's it for?", "a/b, c"]
+)
+def test_a_fields_name_is_any_text_and_is_never_left_unfilled(name):
+    template, line = f"{{Subject}}: {{{name}}}", json.dumps({"Subject": "Help", name: "It broke."})
+    assert read(line, template, None)[0][1] == "Help: It broke."
+    assert read(line, f"{{Subject}}: {{{{{name}}}}}", None)[0][1] == f"Help: {{{name}}}"
+    with pytest.raises(UsageError, match=re.escape(f"line 2: It has no field {name!r}")):
+        read(line + '\n{"Subject": "Help"}', template, None)
+
+
+@pytest.mark.parametrize(
+    "heading", ["re\u0301sume\u0301 text", "RÉSUMÉ\u00a0text ", "Résumé\ntext", "\ufeffrésumé text"]
+)
+def test_a_heading_is_found_however_a_spreadsheet_wrote_it(heading):
+    assert read(json.dumps({heading: "x"}), "Read { Résumé text }.", None)[0][1] == "Read x."
+
+
+@pytest.mark.parametrize(
+    "example",
+    [
+        '{"label": "bug", "more": {"a": [1]}}',
+        '{\n  "label": "bug"\n}',
+        "{'label': 'bug'}",
+        '"{\\"label\\": 1}"',
+        '{{"label": 1}}',
+        "{} or { } or {...}",
+        "if (a) {\n  return 1;\n}",
+    ],
+)
+def test_an_example_of_json_or_code_stays_as_it_is(example):
+    assert read('{"id": 7}', f'{example} {{"id": {{id}}}}')[0][1] == f'{example} {{"id": 7}}'
