@@ -11,7 +11,8 @@ from orchestrator.agent import check_count
 from orchestrator.cli.ids import find_job
 from orchestrator.cli.jobs_submit import configure_submit
 from orchestrator.cli.output import add_output_format, note, one_line, printable, say, say_json, table
-from orchestrator.cli.running import EXIT_CODES, answer_of, cost_of, run_with_orchestrator
+from orchestrator.cli.running import EXIT_CODES, answer_of, cost_of, print_warnings, run_with_orchestrator
+from orchestrator.jobs import rows
 from orchestrator.jobs.job import Job
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.result import Result
@@ -125,8 +126,9 @@ async def _with_bar(changes: AsyncIterator[Job]) -> Job:
 async def _print(orch: Orchestrator, job: Job, output_format: str) -> None:
     """A job of one item comes with that item's result."""
     results = [item.result async for item in orch.jobs.results(job.job_id)] if job.total == 1 else [None]
+    warned = await orch._engine.adapters.record.read(partial(rows.count_with_warnings, job_id=job.job_id))
     if output_format == "json":
-        say_json({**_as_dict(job), "result": results[0]})
+        say_json({**_as_dict(job), "items_with_warnings": warned, "result": results[0]})
         return
     facts = {
         "job": job.job_id,
@@ -140,6 +142,10 @@ async def _print(orch: Orchestrator, job: Job, output_format: str) -> None:
     say("\n".join(f"{name:8} {fact}" for name, fact in facts.items() if fact))
     if message := (results[0] and results[0].message) or job.message:
         say(f"\n{message}")
+    if results[0]:
+        print_warnings([results[0]])
+    elif warned:
+        note(f"warning: {warned:,} of the items' results have warnings. See: orchestrator jobs results {job.job_id}")
     if results[0] and (answer := answer_of(results[0])):
         say(f"\n{answer}")
 

@@ -6,12 +6,14 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
-from typing import cast
+from typing import Any, cast
 
 from actors.errors import UsageError
 from actors.messages import TIERS, clean_text
+from orchestrator.agent import Agent
 from orchestrator.cli.arguments import (
     add_agent_arguments,
     add_ceiling_argument,
@@ -22,13 +24,16 @@ from orchestrator.cli.arguments import (
 from orchestrator.cli.ids import find_job, find_session, is_job_id
 from orchestrator.cli.output import add_output_format, note, say, say_json
 from orchestrator.cli.running import run_with_orchestrator
-from orchestrator.jobs import intake, rows
+from orchestrator.jobs import intake, rows, submitting
 from orchestrator.jobs.job import Submission
 from orchestrator.jobs.jobs import JOB_CONCURRENCY
 from orchestrator.jobs.lines import read_lines
+from orchestrator.jobs.spec import Reading
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.recipe import Recipe
 from orchestrator.running.opening import MAX_KEY_CHARACTERS, check_key, new_id
+from orchestrator.tools.deps import checked_deps
+from orchestrator.workspace import Workspace
 
 _ITEMS_COMPARED = 20
 _FATES = {
@@ -47,8 +52,8 @@ def configure_submit(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--name", type=clean_text, help="submitting it again finds the same job (default: the path of --each)")
     add("--from", dest="history", metavar="ID", help="a session to begin each item from, or a job to take over from")
-    add("--image", action="append", default=[], metavar="FILE", help="goes with every prompt (repeatable)")
-    add("--trust", type=str.lower, choices=TIERS, default="operator", help="the prompts' tier (default: operator)")
+    add("--image", action="append", metavar="FILE", help="goes with every prompt (repeatable)")
+    add("--trust", type=str.lower, choices=TIERS, help="the prompts' tier (default: the job's own, or operator)")
     add("--each", metavar="FILE.jsonl", help="one item for each line; - reads stdin")
     add("--key", type=clean_text, metavar="FIELD", help="the field that tells lines apart (default: the whole line)")
     add("--concurrency", type=int, metavar="N", help=f"items at once, over all workers (default: {JOB_CONCURRENCY})")
@@ -71,20 +76,36 @@ def _submit(arguments: argparse.Namespace) -> int:
             check_key(arguments.name)
         except UsageError:
             raise UsageError(f"--name takes 1 to {MAX_KEY_CHARACTERS} printable characters.") from None
-    fresh = recipe_from(arguments).build() if arguments.history is None else None
+    name = arguments.name
+    if name is None and arguments.each is not None:
+        name = clean_text(os.path.abspath(os.path.expanduser(arguments.each)))
     prompt = read_prompt(arguments) if arguments.each is None or arguments.prompt is not None else None
 
     async def submit(orch: Orchestrator) -> int:
-        history = None if fresh else await find_session(orch, arguments.history)
-        agent = fresh or recipe_from(arguments, await orch.recipe(history or "")).build()
+        adapters = orch._engine.adapters
+        history = None if arguments.history is None else await find_session(orch, arguments.history)
+        old = await adapters.record.read(partial(rows.look_up, job_id=new_id("j_", None, name))) if name else None
+        kept = await submitting.settings_to_keep(adapters, old.id) if old else None
+        if kept and not kept.recipe.needs_python:
+            recorded = kept.recipe
+        else:
+            recorded = await orch.recipe(history) if history else Recipe()
+        agent = recipe_from(arguments, recorded).build()
+        missing = _missing_deps(orch, agent)
         with ExitStack() as stack:
-            name, items = arguments.name, None
+            items = reading = None
             if arguments.each is not None:
-                file, is_briefed = _open(arguments.each, stack), bool(agent.instructions or arguments.agent or history)
-                items = read_lines(file, arguments.each, prompt, arguments.key, may_be_whole=is_briefed)
-                if name is None:
-                    name = clean_text(os.path.abspath(os.path.expanduser(arguments.each)))
-                    items = await _unless_submitted_elsewhere(orch, name, items)
+                before = kept.reading if kept else Reading()
+                reading = Reading(prompt or before.template, arguments.key or before.key_field)
+                is_briefed = bool(
+                    agent.instructions or arguments.agent or recorded.agent or history or (kept and kept.forked)
+                )
+                file = _open(arguments.each, stack)
+                items = read_lines(file, arguments.each, reading.template, reading.key_field, may_be_whole=is_briefed)
+                if not old and arguments.name is None:
+                    items = await _unless_submitted_elsewhere(orch, items)
+                if not old and arguments.trust is None:
+                    _check_trust_may_be_assumed(agent)
             submission = await orch.jobs.submit(
                 agent,
                 None if items else prompt,
@@ -97,15 +118,41 @@ def _submit(arguments: argparse.Namespace) -> int:
                 images=arguments.image,
                 trust=arguments.trust,
                 rerun_changed=arguments.rerun_changed,
+                _reading=reading,
             )
+        if missing:
+            submission = replace(submission, notices=(*submission.notices, missing))
         return _report(submission, arguments.output_format)
 
     return run_with_orchestrator(submit)
 
 
+def _missing_deps(orch: Orchestrator, agent: Agent[Any, Any]) -> str | None:
+    """No refusal, since a worker may have deps of its own."""
+    kit = orch._engine.toolbox.own_kit(agent)
+    try:
+        checked_deps(agent, kit, None)
+    except UsageError as error:
+        return f"Only a worker that has deps can run this job. {error}"
+    return None
+
+
+def _check_trust_may_be_assumed(agent: Agent[Any, Any]) -> None:
+    """A file's lines are often strangers' words, and an operator's prompt may change files with no approval."""
+    if isinstance(agent.workspace, Workspace) and agent.workspace.allow:
+        raise UsageError(
+            f"This agent may use {', '.join(agent.workspace.allow)}, so say who wrote the lines of --each: "
+            "--trust untrusted if they hold strangers' text, or --trust operator if it is all your own."
+        )
+
+
 def _carry_on(arguments: argparse.Namespace) -> int:
-    others = (arguments.prompt, arguments.each, arguments.name, arguments.max_usd_each, arguments.concurrency)
-    if arguments.max_usd is None or any(others) or arguments.image or recipe_from(arguments) != Recipe():
+    others = ("prompt", "each", "name", "key", "max_usd_each", "concurrency", "image", "trust", "rerun_changed")
+    if (
+        arguments.max_usd is None
+        or any(getattr(arguments, each) for each in others)
+        or recipe_from(arguments) != Recipe()
+    ):
         raise UsageError("--from JOB keeps that job's items and settings. Give a new --max-usd, and nothing else.")
 
     async def carry_on(orch: Orchestrator) -> int:
@@ -125,12 +172,10 @@ def _open(path: str, stack: ExitStack) -> io.BufferedReader:
 
 
 async def _unless_submitted_elsewhere(
-    orch: Orchestrator, name: str, items: Iterator[tuple[str, str]]
+    orch: Orchestrator, items: Iterator[tuple[str, str]]
 ) -> Iterator[tuple[str, str]]:
     """A file that was moved or renamed must not quietly get a second ceiling, and be paid for again."""
     record = orch._engine.adapters.record
-    if await record.read(partial(rows.look_up, job_id=new_id("j_", None, name))):
-        return items
     first = list(islice(items, _ITEMS_COMPARED))
     if other := await record.read(partial(intake.job_with_any, items=first)):
         raise UsageError(

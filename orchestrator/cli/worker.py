@@ -38,6 +38,7 @@ def configure_worker(parser: argparse.ArgumentParser) -> None:
         metavar="[NAME=]MODULE:NAME",
         help="also run the jobs that a program submitted for an agent of this name (repeatable)",
     )
+    add("--deps", metavar="MODULE:NAME", help="what tools get as `context.deps`, in jobs that name none")
     add("--temporal", metavar="ADDRESS", help="take work through the Temporal server at HOST:PORT")
     add("--task-queue", metavar="NAME", help="Temporal's task queue (default: one for each HMAC key)")
     parser.set_defaults(handler=_work)
@@ -45,9 +46,10 @@ def configure_worker(parser: argparse.ArgumentParser) -> None:
 
 def _work(arguments: argparse.Namespace) -> int:
     check_count("--concurrency", arguments.concurrency)
+    deps = Recipe(deps=arguments.deps, deps_folder=os.getcwd()).load_deps()
     with tracing_from_environment() as tracing:
         orch = Orchestrator(drain_seconds=arguments.drain_seconds, tracer_provider=tracing)
-        troubles = anyio.run(_run, orch, arguments, dict(map(_named_agent, arguments.agent)))
+        troubles = anyio.run(_run, orch, arguments, dict(map(_named_agent, arguments.agent)), deps)
     if not arguments.exit_when_idle:
         return 0
     for job_id, trouble in troubles.items():
@@ -55,13 +57,16 @@ def _work(arguments: argparse.Namespace) -> int:
     return 1 if troubles else 0
 
 
-async def _run(orch: Orchestrator, arguments: argparse.Namespace, agents: dict[str, Agent[Any, Any]]) -> dict[str, str]:
+async def _run(
+    orch: Orchestrator, arguments: argparse.Namespace, agents: dict[str, Agent[Any, Any]], deps: object
+) -> dict[str, str]:
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         async with orch, alongside(partial(_drain_on_signal, signals, orch, arguments.drain_seconds)):
             note(f"Working on the jobs in {orch._engine.adapters.record.location}.")
             try:
                 troubles = await orch.jobs.work(
                     agents=agents,
+                    deps=deps,
                     concurrency=arguments.concurrency,
                     until_idle=arguments.exit_when_idle,
                     temporal=arguments.temporal,

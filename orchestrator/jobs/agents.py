@@ -58,6 +58,8 @@ def _patient(agent: Agent[Any, Any]) -> Agent[Any, Any]:
 def _build(recipe: Recipe) -> Agent[Any, Any]:
     if recipe.agent and recipe.import_folder:
         _check_not_shadowed(recipe.agent, Path(recipe.import_folder))
+    if recipe.deps and (folder := recipe.deps_folder or recipe.import_folder):
+        _check_not_shadowed(recipe.deps, Path(folder))
     return recipe.build()
 
 

@@ -2,16 +2,17 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import astuple, dataclass, field
 from hashlib import sha256
 from itertools import islice
 
 import anyio
 
-from actors.errors import UsageError
+from actors.errors import RecordError, UsageError
 from actors.messages import clean_text
 from orchestrator.errors import NotFound
-from orchestrator.jobs import rows
+from orchestrator.jobs import arrivals, rows
 from orchestrator.jobs.rows import JobRow
 from orchestrator.jobs.spool import Spool
 from orchestrator.record import sessions
@@ -36,23 +37,33 @@ def session_key(position: int, generation: int) -> str:
     return f"item {position}.{generation}"
 
 
-def _session_id(job: JobRow, position: int, generation: int) -> str:
+def item_session_id(job: JobRow, position: int, generation: int) -> str:
     return new_id("s_", job.session, session_key(position, generation))
+
+
+def successor_id(job_id: str) -> str:
+    """Of the job that takes over what this one leaves."""
+    return new_id("j_", job_id, "carried on")
 
 
 @dataclass(slots=True)
 class Merged:
-    """`position` is that of the last item dealt with."""
+    """`position` is that of the last item dealt with. `is_repeat` says that some were submitted to the job before.
+
+    `is_partial` says that the job still lacks the rest of another submission.
+    """
 
     created: bool
     settings_changed: bool
     was_cancelled: bool
+    is_repeat: bool = False
+    is_partial: bool = False
     position: int = 0
     counts: Counter[str] = field(default_factory=Counter)
     changed_keys: list[str] = field(default_factory=list)
 
 
-def _save_job(sql: Sql, job: JobRow, spec: bytes) -> Merged:
+def _save_job(sql: Sql, job: JobRow, spec: bytes, equal_seal: str | None) -> Merged:
     marks = ", ".join("?" * len(astuple(job)))
     insert = f"INSERT INTO jobs ({rows.COLUMNS}, is_open) VALUES ({marks}, 1) ON CONFLICT DO NOTHING"
     created = bool(sql.execute(insert, astuple(job)))
@@ -66,7 +77,8 @@ def _save_job(sql: Sql, job: JobRow, spec: bytes) -> Merged:
     )
     sql.execute("DELETE FROM job_specs WHERE job = ?", (job.id,))
     sql.execute("INSERT INTO job_specs VALUES (?, ?, ?)", (job.id, job.seal, spec))
-    return Merged(created, old.seal != job.seal, bool(old.cancelled))
+    settings_changed = old.seal not in (job.seal, equal_seal) or arrivals.had_new_settings(sql, job.id)
+    return Merged(created, settings_changed, bool(old.cancelled))
 
 
 def check_same_session(sql: Sql, job: JobRow, session_id: str) -> None:
@@ -76,24 +88,43 @@ def check_same_session(sql: Sql, job: JobRow, session_id: str) -> None:
         raise NotFound(f"Job {job.id} has been erased. Submit the items under another name.")
 
 
-async def in_parts(record: Database, job: JobRow, spec: bytes, part: Callable[[Sql, Merged], bool]) -> Merged:
-    """Saves the job, and commits one `part` after another until one says that it was the last."""
+async def in_parts(
+    record: Database, job: JobRow, spec: bytes, part: Callable[[Sql, Merged], bool], equal_seal: str | None = None
+) -> Merged:
+    """Saves the job, and commits one `part` after another until one says that it was the last.
+
+    `equal_seal` is that of the same settings as another release, or another key, has sealed them.
+    """
+    arrival = arrivals.Arrival(job.id)
+
+    def marked_part(sql: Sql, merged: Merged) -> bool:
+        if is_last := part(sql, merged):
+            arrival.finish(sql, is_repeat=merged.is_repeat)
+            merged.is_partial = arrivals.state(sql, job.id) == "cut_short"
+        else:
+            arrival.mark(sql, new_settings=merged.settings_changed)
+        return is_last
 
     def first(sql: Sql) -> tuple[Merged, bool]:
-        merged = _save_job(sql, job, spec)
-        return merged, part(sql, merged)
+        merged = _save_job(sql, job, spec, equal_seal)
+        return merged, marked_part(sql, merged)
 
     def later(sql: Sql) -> bool:
         rows.lock(sql, job.id)
         check_same_session(sql, now := rows.find(sql, job.id), job.session)
         if now.cancelled:
             raise UsageError(f"Job {job.id} was cancelled while its items went in. To go on, submit it again.")
-        return part(sql, merged)
+        return marked_part(sql, merged)
 
-    merged, is_done = await record.transact(first)
-    while not is_done:
-        await anyio.sleep(_PAUSE_SECONDS)
-        is_done = await record.transact(later)
+    try:
+        merged, is_done = await record.transact(first)
+        while not is_done:
+            await anyio.sleep(_PAUSE_SECONDS)
+            is_done = await record.transact(later)
+    except BaseException:
+        with anyio.CancelScope(shield=True), suppress(RecordError):
+            await record.transact(arrival.give_up)
+        raise
     return merged
 
 
@@ -119,7 +150,7 @@ def merge(sql: Sql, merged: Merged, job: JobRow, spool: Spool, *, rerun_changed:
     while spool.numbers and has_room() and (page := rows.page(sql, job.id, merged.position, _PAGE_ITEMS, columns)):
         for merged.position, key, *old in page:
             if number := spool.numbers.pop(key, None):
-                prompt = spool.prompt(number)
+                prompt, merged.is_repeat = spool.prompt(number), True
                 fate = _resubmit(sql, job, (merged.position, *old), prompt, merged.settings_changed, rerun_changed)
                 count(fate, prompt)
                 if fate == "changed" and len(merged.changed_keys) < _KEYS_NAMED:
@@ -138,7 +169,7 @@ def merge(sql: Sql, merged: Merged, job: JobRow, spool: Spool, *, rerun_changed:
 def _add(sql: Sql, job: JobRow, position: int, key: str, prompt: bytes) -> None:
     sql.defer(
         "INSERT INTO job_items (job, position, key, session, digest, prompt) VALUES (?, ?, ?, ?, ?, ?)",
-        (job.id, position, key, _session_id(job, position, 0), sha256(prompt).hexdigest(), prompt),
+        (job.id, position, key, item_session_id(job, position, 0), sha256(prompt).hexdigest(), prompt),
     )
 
 
@@ -150,14 +181,14 @@ def _resubmit(sql: Sql, job: JobRow, old: Row, prompt: bytes, settings_changed: 
     changed = digest != old_digest
     # An item that has begun may have used its tools, so it is not started over unasked.
     if changed and state != "failed" and not rerun_changed:
-        begun = sql.query("SELECT 1 FROM sessions WHERE id = ?", (_session_id(job, position, generation),))
+        begun = sql.query("SELECT 1 FROM sessions WHERE id = ?", (item_session_id(job, position, generation),))
         if begun or state == "running":
             return "changed"
     if changed or (state == "budget_exhausted" and settings_changed):
         rows.withdraw_approvals(sql, job.id, position)
         sql.defer(
             f"{_REQUEUE}, generation = ?, session = ?, digest = ?, prompt = ?, base = NULL {where}",
-            (generation + 1, _session_id(job, position, generation + 1), digest, prompt, job.id, position),
+            (generation + 1, item_session_id(job, position, generation + 1), digest, prompt, job.id, position),
         )
         return "replaced" if changed else "retried"
     if state in ("failed", "cancelled"):
@@ -189,7 +220,7 @@ def move(sql: Sql, merged: Merged, old: JobRow, job: JobRow) -> bool:
             "SELECT ?, ?, ?, key, digest, prompt, CASE WHEN EXISTS (SELECT 1 FROM transcripts "
             "WHERE transcripts.session = job_items.session) THEN session ELSE base END "
             "FROM job_items WHERE job = ? AND position = ?",
-            (job.id, new_position, _session_id(job, new_position, 0), old.id, position),
+            (job.id, new_position, item_session_id(job, new_position, 0), old.id, position),
         )
     sql.flush()
     for position in left:
@@ -199,7 +230,7 @@ def move(sql: Sql, merged: Merged, old: JobRow, job: JobRow) -> bool:
             (old.id, position),
         )
     merged.counts["added"] += len(left)
-    merged.position += len(page)
+    merged.position, merged.is_repeat = merged.position + len(page), True
     rows.update_openness(sql, old.id)
     rows.update_openness(sql, job.id)
     return len(page) < PART_ITEMS

@@ -3,7 +3,6 @@
 import base64
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import orjson
@@ -53,8 +52,8 @@ class Assignment:
 async def run_item(
     engine: Engine, work: Assignment, claim: Claim, deps: object, on_retry: Callable[[Retrying], None]
 ) -> Ending:
-    begun = await engine.adapters.record.read(partial(_begun, claim=claim)) if claim.base else None
-    session = await _open(engine, work, claim, Seat(engine, begun, ()) if begun else None)
+    begun = await _begun(engine, claim.base) if claim.base else None
+    session = await _open(engine, work, claim, begun)
     if claim.crashes >= MAX_CRASHES:
         message = f"{claim.crashes} workers died while they ran this item. Fix the cause, then submit it again."
         return await _failed(session, "worker_crashed", message)
@@ -102,8 +101,17 @@ async def run_item(
         return await _failed(session, "invalid_output", f"The output can't be stored as JSON: {error}.")
 
 
-def _begun(sql: Sql, claim: Claim) -> SessionRow | None:
-    return sessions.find(sql, claim.base) if claim.base and not sessions.is_erased(sql, claim.base) else None
+async def _begun(engine: Engine, session_id: str) -> Seat | None:
+    """The item's session in an earlier job, if that has the item's prompt: its own, or from a job before it."""
+
+    def find(sql: Sql) -> SessionRow | None:
+        return None if sessions.is_erased(sql, session_id) else sessions.find(sql, session_id)
+
+    if (row := await engine.adapters.record.read(find)) is None:
+        return None
+    journal = await (seat := Seat(engine, row, ())).journal()
+    went_on = row.base not in (None, row.parent) and journal.transcript.history is not None
+    return seat if journal.prompted or went_on else None
 
 
 async def _open(engine: Engine, work: Assignment, claim: Claim, begun: Seat | None) -> Session[Any, Any]:

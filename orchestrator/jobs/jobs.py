@@ -1,7 +1,6 @@
 """`orch.jobs`: submitting jobs, following them, and working on them."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from tempfile import SpooledTemporaryFile
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from actors.errors import RecordError, UnverifiedRecord, UsageError
+from actors.errors import RecordError, UsageError
 from actors.messages import TIERS, Tier
 from actors.money import Dollars
 from orchestrator.agent import Agent, check_count
@@ -19,9 +18,9 @@ from orchestrator.jobs.item import decode_result
 from orchestrator.jobs.job import Item, Job, Submission
 from orchestrator.jobs.rows import JobRow
 from orchestrator.jobs.runner import POLL_SECONDS, DepsFor, Runner
-from orchestrator.jobs.spec import Spec, read_spec
+from orchestrator.jobs.spec import Reading, Spec
 from orchestrator.jobs.spool import Items, Spool
-from orchestrator.jobs.standing import describe, with_current_costs
+from orchestrator.jobs.standing import describe, with_verified_costs
 from orchestrator.jobs.worker import Worker
 from orchestrator.prompts import ImageArg, check_prompt, load_images
 from orchestrator.recipe import Recipe, recipe_of
@@ -58,49 +57,62 @@ class Jobs:
         allowance: Allowance | None = None,
         owner: str | None = None,
         history: str | None = None,
-        images: Sequence[ImageArg] = (),
-        trust: Tier = "operator",
+        images: Sequence[ImageArg] | None = None,
+        trust: Tier | None = None,
         rerun_changed: bool = False,
+        _reading: Reading | None = None,
     ) -> Submission:
         """Queue one `prompt`, or `items`: prompts, (key, prompt) pairs, or a mapping from keys to prompts.
 
         With a `key` it is get-or-create, for each `owner` apart. Only a worker that was given an agent called
         `agent_name` runs the job; that is `agent.name` by default, for an agent that can't be recorded.
-        Each item begins with the conversation of session `history`, and is sent the `images`.
+        Each item begins with the conversation of session `history`, and is sent the `images`. A job that is found
+        keeps each setting that is left out. A new one's `trust` is `operator`.
         """
         orch, adapters = self._orch, self._orch._engine.adapters
         agent = agent.build() if isinstance(agent, Recipe) else agent
         agent_name, each_microusd = _name_for_workers(agent, agent_name), optional_usd(max_usd_each, "max_usd_each")
         items = _one_or_many(prompt, items)
         _check_options(concurrency, owner, trust)
-        attached = await load_images(images)
+        attached = await load_images(images or ())
         job_id = new_id("j_", owner, key)
         old = await adapters.record.read(partial(rows.look_up, job_id=job_id))
+        kept, remarks = None, []
         if old:
             session_id = new_id("s_", getattr(allowance, "id", None), job_id)
             await adapters.record.read(partial(intake.check_same_session, job=old, session_id=session_id))
-            if each_microusd is None:
-                with suppress(UnverifiedRecord):  # Damaged settings are replaced whole.
-                    each_microusd = (await read_spec(adapters, job_id)).each_microusd
+            if kept := await submitting.settings_to_keep(adapters, job_id):
+                each_microusd = kept.each_microusd if each_microusd is None else each_microusd
+                attached = kept.images if images is None else attached
+                trust, _reading = trust or kept.trust, _reading or kept.reading
+            else:
+                trust = trust or "untrusted"
+                remarks.append(f"The job's settings didn't match their seal, so none was kept. Its trust is {trust}.")
         has_ceiling = any(limit is not None for limit in (optional_usd(max_usd), each_microusd, allowance))
         submitting.check_cards(adapters, agent, has_ceiling=has_ceiling)
         with SpooledTemporaryFile(2**20) as file:
             await anyio.to_thread.run_sync((spool := Spool(file)).fill, items)
             session = await orch.start(agent, max_usd=max_usd, key=job_id, allowance=allowance, history=history)
+            if history is not None and session._seat.row.base != (await orch._find(history)).id:
+                remarks.append("The job keeps the history that it began with. For another, give another --name.")
             spec = Spec(
                 session_id=session.id,
                 owner=owner,
                 agent_name=agent_name,
                 recipe=recipe_of(agent),
                 each_microusd=each_microusd,
-                trust=trust,
+                trust=trust or "operator",
                 forked=session._seat.row.base is not None,
                 images=attached,
+                reading=_reading or Reading(),
             )
             concurrency = concurrency or (old.concurrency if old else JOB_CONCURRENCY)
             job, body = submitting.job_row(job_id, session, key, concurrency, spec, adapters)
             merge = partial(intake.merge, job=job, spool=spool, rerun_changed=rerun_changed)
-            return submitting.submission(job, session, await intake.in_parts(adapters.record, job, body, merge))
+            merged = await intake.in_parts(
+                adapters.record, job, body, merge, old.seal if old and spec == kept else None
+            )
+            return submitting.submission(job, session, merged, *remarks)
 
     async def carry_on(self, job_id: str, *, max_usd: Dollars, owner: str | None = None) -> Submission:
         """Move what a job has not finished to a new job, under a new ceiling. Repeating it finds that same job."""
@@ -115,13 +127,14 @@ class Jobs:
         """Every item whose position is above `after`, in the order of submission. Positions begin at 1."""
         job = await self._find(job_id, owner)
         read = self._orch._engine.adapters.record.read
-        next_page = partial(rows.page, job_id=job.id, limit=_PAGE_ITEMS, columns="key, state, result")
+        next_page = partial(rows.page, job_id=job.id, limit=_PAGE_ITEMS, columns="key, state, result, generation")
         while page := await read(partial(next_page, after=max(0, min(after, 2**30)))):
             items = [
                 Item(position, key, state, decode_result(as_bytes(result)) if result else None)
-                for position, key, state, result in page
+                for position, key, state, result, _ in page
             ]
-            for item in await with_current_costs(self._orch._engine, job, items):
+            sessions = [intake.item_session_id(job, position, generation) for position, *_, generation in page]
+            for item in await with_verified_costs(self._orch._engine, job, items, sessions):
                 yield item
             after = page[-1][0]
 
@@ -179,7 +192,7 @@ class Jobs:
     async def list(self, *, owner: str | None = None, limit: int | None = 100) -> list[Job]:
         """The newest first."""
         check_count("limit", limit)
-        _check_options(None, owner, "operator")
+        _check_options(None, owner, None)
         engine = self._orch._engine
         found = await engine.adapters.record.read(partial(rows.newest, owner=owner, limit=limit))
         return await describe(engine, [job.id for job in found])
@@ -228,11 +241,11 @@ def _one_or_many(prompt: str | None, items: Items | None) -> Items:
     return {"1": prompt}
 
 
-def _check_options(concurrency: int | None, owner: str | None, trust: Tier) -> None:
+def _check_options(concurrency: int | None, owner: str | None, trust: Tier | None) -> None:
     check_count("concurrency", concurrency)
     if concurrency and concurrency > MAX_CONCURRENCY:
         raise UsageError(f"concurrency can be at most {MAX_CONCURRENCY:,}. Give a lower one.")
     if owner is not None:
         check_key(owner)
-    if trust not in TIERS:
+    if trust is not None and trust not in TIERS:
         raise UsageError(f"trust must be one of {', '.join(TIERS)}. Got {trust!r}.")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from orchestrator.jobs import rows
+from orchestrator.jobs import arrivals, rows
 from orchestrator.jobs.job import ItemState
 from orchestrator.jobs.rows import JobRow
 from orchestrator.record.sql import Sql, as_bytes
@@ -54,21 +54,23 @@ class OpenJob:
 
 
 def open_jobs(sql: Sql, only: str | None = None) -> list[OpenJob]:
-    """The jobs with unfinished items, oldest first."""
+    """The jobs with unfinished items, oldest first. One that lacks part of a submission has none free."""
     has = "EXISTS (SELECT 1 FROM job_items WHERE state = '{}' AND job = jobs.id)".format
     where, values = ("", ()) if only is None else ("AND id = ?", (only,))
     found = sql.query(
         f"SELECT {rows.COLUMNS}, {has('running')}, {has('queued')}, {has('cost_unknown')}, "
-        f"EXISTS (SELECT 1 FROM {rows.DECIDED_WAITS} AND job = jobs.id) "
+        f"EXISTS (SELECT 1 FROM {rows.DECIDED_WAITS} AND job = jobs.id), "
+        f"EXISTS (SELECT 1 FROM job_waits WHERE job = jobs.id AND {arrivals.IS_MARK}) "
         f"FROM jobs WHERE is_open = 1 {where} ORDER BY created_at_ms",
         values,
     )
     jobs = []
-    for *columns, claimed, queued, parked, decided in found:
+    for *columns, claimed, queued, parked, decided, is_partial in found:
         job = JobRow(*columns)
         workers = rows.workers(sql, job.id) if claimed else []
         alive = [count for worker, count in workers if sql.is_alive(worker)]
-        jobs.append(OpenJob(job, sum(alive), bool(queued or decided or len(alive) < len(workers)), bool(parked)))
+        has_free = bool(queued or decided or len(alive) < len(workers))
+        jobs.append(OpenJob(job, sum(alive), has_free and not is_partial, bool(parked and not is_partial)))
     return jobs
 
 
@@ -79,7 +81,7 @@ def claim(sql: Sql, job_id: str, token: str, most: int, *, may_take_suspect: boo
     taken = "FROM job_items WHERE state = 'running' AND job = ? AND claim = ?"
     if not sql.query(f"SELECT 1 {taken} LIMIT 1", (job_id, token)):
         job = rows.find(sql, job_id)
-        room = max(0, min(most, job.concurrency - running))
+        room = 0 if arrivals.state(sql, job_id) else max(0, min(most, job.concurrency - running))
         queued = "SELECT position FROM job_items WHERE state = 'queued' AND job = ? AND is_suspect = ?"
         queued += " ORDER BY setbacks, position LIMIT ?"
         chosen = [*sql.query(queued, (job_id, 1, min(room, int(may_take_suspect))))]

@@ -9,6 +9,7 @@ from typing import get_args
 
 from orchestrator import approvals
 from orchestrator.errors import NotFound
+from orchestrator.jobs import arrivals
 from orchestrator.jobs.job import ItemState
 from orchestrator.record.sql import Row, Sql, as_bytes
 
@@ -97,6 +98,12 @@ def counts(sql: Sql, job_id: str) -> dict[ItemState, int]:
     return {state: count for state, count in found.items() if count}
 
 
+def count_with_warnings(sql: Sql, job_id: str) -> int:
+    """A result's JSON ends with its warnings, so no result has to be fetched."""
+    statement = "SELECT count(*) FROM job_items WHERE job = ? AND substr(result, length(result) - 2, 3) = ?"
+    return int(sql.query(statement, (job_id, b'"]}'))[0][0])
+
+
 def workers(sql: Sql, job_id: str) -> list[tuple[str, int]]:
     statement = "SELECT worker, count(*) FROM job_items WHERE state = 'running' AND job = ? GROUP BY worker"
     return [(worker, count) for worker, count in sql.query(statement, (job_id,))]
@@ -131,11 +138,12 @@ def withdraw_approvals(sql: Sql, job_id: str, position: int | None = None) -> No
 
 
 def cancel(sql: Sql, job_id: str) -> None:
-    """A worker stops a run when it sees that its claim has gone."""
+    """A worker stops a run when it sees that its claim has gone. A submission's mark goes with the other waits."""
     lock(sql, job_id)
+    was_partial = arrivals.state(sql, job_id) is not None
     withdraw_approvals(sql, job_id)
     ended = f"UPDATE job_items SET state = 'cancelled', claim = NULL, result = NULL WHERE {IS_UNFINISHED} AND job = ?"
-    if sql.execute(ended, (job_id,)):
+    if sql.execute(ended, (job_id,)) or was_partial:
         sql.execute("UPDATE jobs SET cancelled = 1, is_open = 0, trouble = NULL WHERE id = ?", (job_id,))
 
 
@@ -156,4 +164,5 @@ def erase(sql: Sql, session_ids: Iterable[str]) -> None:
             sql.execute(f"{blank} WHERE job = ? AND position = ?", (job_id, position))
             touched.add(job_id)
     for job_id in touched:
+        sql.execute("UPDATE jobs SET trouble = NULL WHERE id = ?", (job_id,))  # It may quote a provider on the item.
         update_openness(sql, job_id)

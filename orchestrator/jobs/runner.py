@@ -180,7 +180,7 @@ class Runner:
     async def _attempt(self, turn: Turn) -> Ending:
         job_id, work = turn.claim.job_id, turn.assignment
         try:
-            deps = await self._deps_for(work.spec.owner) if self._deps_for else self._deps
+            deps = await self._deps_of(work)
             ending = await run_item(self.engine, work, turn.claim, deps, partial(self._note_outage, job_id))
         except (RecordError, SessionBusy, Overloaded, ShuttingDown):
             await self.pause(RECHECK_SECONDS)
@@ -191,6 +191,12 @@ class Runner:
         if ending.state != "queued" and (known := self._jobs.get(job_id)):
             known.trouble, known.rest_seconds = None, 0
         return ending
+
+    async def _deps_of(self, work: Assignment) -> object:
+        """Those that the job names come before the worker's."""
+        if work.spec.agent_name is None and work.spec.recipe.deps:
+            return work.spec.recipe.load_deps()
+        return await self._deps_for(work.spec.owner) if self._deps_for else self._deps
 
     async def pause(self, seconds: float) -> None:
         with anyio.move_on_after(seconds):

@@ -1,6 +1,6 @@
 """How a job's items are to be run. It names code, endpoints and a ceiling, so it is stored sealed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import orjson
@@ -12,6 +12,14 @@ from actors.ports import Trust
 from orchestrator.jobs import rows
 from orchestrator.recipe import Recipe
 from orchestrator.running.adapters import Adapters
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """How the command made items of a file's lines. Its next submission does the same, unless it is told otherwise."""
+
+    template: str | None = None
+    key_field: str | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,6 +37,7 @@ class Spec:
     trust: Tier
     forked: bool
     images: tuple[Image, ...]
+    reading: Reading = field(default=Reading(), compare=False)
 
 
 _decode: Decoder[Spec] = Decoder(Spec, "the job's settings")

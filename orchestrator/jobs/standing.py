@@ -2,19 +2,27 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from decimal import Decimal
 from functools import partial
+from typing import Any
 
 from actors.budget.accounts import UNVERIFIED, Statement
 from actors.budget.judge import Refused
 from actors.money import to_usd
-from orchestrator.jobs import rows
+from orchestrator.jobs import arrivals, rows
 from orchestrator.jobs.job import Item, ItemState, Job, JobState
 from orchestrator.jobs.rows import JobRow
 from orchestrator.record.moments import moment
 from orchestrator.record.sql import Sql, as_bytes
-from orchestrator.result import Stopped, cost_fields, result_under
+from orchestrator.result import Result, Stopped, cost_fields, result_under
 from orchestrator.running import stops
 from orchestrator.running.engine import Engine
+from orchestrator.running.opening import new_id
+
+PARTIAL = (
+    "The job is partial: a submission was cut short, so it lacks items, and none will start. "
+    "Repeat that submission to complete it, or cancel the job."
+)
 
 
 def room_microusd(statement: Statement) -> int | None:
@@ -56,44 +64,63 @@ async def reopened_sessions(engine: Engine, job: JobRow) -> list[str]:
     return [session for session, statement in zip(parked, statements, strict=True) if not is_closed(statement)]
 
 
-async def with_current_costs(engine: Engine, job: JobRow, items: Sequence[Item]) -> list[Item]:
-    """A cost that was unknown as its item ended may have been reconciled since."""
-    unknown = [item.result.session_id for item in items if item.result and item.result.cost_status == "unknown"]
-    now = dict(zip(unknown, await engine.statements([(job.tree, session) for session in unknown]), strict=True))
+async def with_verified_costs(
+    engine: Engine, job: JobRow, items: Sequence[Item], sessions: Sequence[str]
+) -> list[Item]:
+    """A stored result is not sealed, so its figures come from the ledger's account of the item's session."""
+    ended = [session for item, session in zip(items, sessions, strict=True) if item.result]
+    now = dict(zip(ended, await engine.statements([(job.tree, session) for session in ended]), strict=True))
+
+    def verified(result: Result[Any], session: str) -> Result[Any]:
+        statement = _if_its_own(job, now[session])
+        return replace(result_under(result, statement), session_id=session, max_usd=_max_usd(statement))
+
     return [
-        replace(item, result=result_under(item.result, now[item.result.session_id]))
-        if item.result and item.result.session_id in now
-        else item
-        for item in items
+        replace(item, result=item.result and verified(item.result, session))
+        for item, session in zip(items, sessions, strict=True)
     ]
 
 
+def _max_usd(statement: Statement) -> Decimal | None:
+    return to_usd(statement.ceilings[0].max_microusd) if statement.ceilings else None
+
+
+def _if_its_own(job: JobRow, statement: Statement) -> Statement:
+    """A job's row could be made to name another's account, but its session is named after the job."""
+    is_own = job.session == new_id("s_", None if job.tree == job.session else job.tree, job.id)
+    return statement if is_own else UNVERIFIED
+
+
 async def describe(engine: Engine, job_ids: Sequence[str]) -> list[Job]:
-    def read(sql: Sql, ids: Sequence[str]) -> list[tuple[JobRow, dict[ItemState, int]]]:
-        return [(rows.find(sql, job_id), rows.counts(sql, job_id)) for job_id in ids]
+    def read(sql: Sql, ids: Sequence[str]) -> list[tuple[JobRow, dict[ItemState, int], arrivals.State | None]]:
+        return [(rows.find(sql, each), rows.counts(sql, each), arrivals.state(sql, each)) for each in ids]
 
     found = await engine.adapters.record.read(partial(read, ids=job_ids))
-    statements = await engine.statements([(job.tree, job.session) for job, _ in found])
+    statements = await engine.statements([(job.tree, job.session) for job, *_ in found])
     jobs = []
-    for (job, counts), statement in zip(found, statements, strict=True):
+    for (job, counts, arriving), statement in zip(found, statements, strict=True):
         # Items and money are read one after the other. Work done in between must not pass for a job that has stopped.
         while "queued" in counts and "running" not in counts and stoppage(job, statement):
             [again] = await engine.adapters.record.read(partial(read, ids=[job.id]))
-            if again == (job, counts):
+            if again == (job, counts, arriving):
                 break
-            (job, counts), statement = again, await engine.statement(job.tree, job.session)
+            (job, counts, arriving), statement = again, await engine.statement(job.tree, job.session)
         if "cost_unknown" in counts and (reopened := len(await reopened_sessions(engine, job))):
             counts["cost_unknown"] = max(0, counts["cost_unknown"] - reopened)
             counts["queued"] = counts.get("queued", 0) + reopened
-        jobs.append(_job(job, counts, statement))
+        jobs.append(_job(job, counts, _if_its_own(job, statement), arriving))
     return jobs
 
 
-def _job(job: JobRow, counts: Mapping[ItemState, int], statement: Statement) -> Job:
+def _job(job: JobRow, counts: Mapping[ItemState, int], statement: Statement, arriving: arrivals.State | None) -> Job:
     counts = {state: count for state, count in counts.items() if count}
-    stopped = _at_rest(job, counts, statement)
+    stopped = None if arriving else _at_rest(job, counts, statement)
+    if arriving == "cut_short" and "running" not in counts:
+        stopped = Stopped("failed", "partial_submission", PARTIAL)
     state: JobState = stopped.outcome if stopped else "running" if "running" in counts else "queued"
     trouble = as_bytes(job.trouble).decode(errors="replace") if job.trouble else None
+    if arriving:
+        trouble = PARTIAL if arriving == "cut_short" else "Its items are still going in. None starts until all are in."
     return Job(
         job_id=job.id,
         session_id=job.session,
@@ -108,7 +135,7 @@ def _job(job: JobRow, counts: Mapping[ItemState, int], statement: Statement) -> 
         finished=sum(count for state, count in counts.items() if state not in rows.UNFINISHED),
         counts=counts,
         usage=statement.usage,
-        max_usd=to_usd(statement.ceilings[0].max_microusd) if statement.ceilings else None,
+        max_usd=_max_usd(statement),
         stopped_by=stopped.stopped_by if stopped else None,
         **cost_fields(statement.cost),
     )

@@ -4,17 +4,18 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from actors.errors import UsageError
+from actors.errors import UnverifiedRecord, UsageError
 from actors.money import Dollars
 from orchestrator.agent import Agent
-from orchestrator.jobs import intake, rows
+from orchestrator.jobs import arrivals, intake, rows
 from orchestrator.jobs.intake import Merged
 from orchestrator.jobs.job import Submission
 from orchestrator.jobs.rows import JobRow
 from orchestrator.jobs.spec import Spec, read_spec, seal_spec
+from orchestrator.jobs.standing import PARTIAL
 from orchestrator.machine import now_ms
 from orchestrator.running.adapters import Adapters
-from orchestrator.running.opening import label, new_id
+from orchestrator.running.opening import label
 from orchestrator.session import Session
 
 if TYPE_CHECKING:
@@ -27,6 +28,14 @@ def check_cards(adapters: Adapters, agent: Agent[Any, Any], *, has_ceiling: bool
         route = adapters.providers.route(model.name, model.base_url, model.settings)
         if has_ceiling:
             adapters.pricing.terms(route, now_ms())
+
+
+async def settings_to_keep(adapters: Adapters, job_id: str) -> Spec | None:
+    """Of a job that exists. Settings that are damaged give None, and are replaced whole."""
+    try:
+        return await read_spec(adapters, job_id)
+    except UnverifiedRecord:
+        return None
 
 
 def job_row(
@@ -44,12 +53,14 @@ async def carry_on(orch: "Orchestrator", old: JobRow, max_usd: Dollars) -> Submi
     spec = await read_spec(adapters, old.id)
     if old.tree != old.session:
         raise UsageError(f"Job {old.id} is under an allowance. Raise that, or submit what is left as a new job.")
+    if await adapters.record.read(partial(arrivals.state, job_id=old.id)):
+        raise UsageError(f"Job {old.id} lacks part of a submission. Let that finish, or repeat it, first.")
     counts = await adapters.record.read(partial(rows.counts, job_id=old.id))
     if "running" in counts:
         raise UsageError(f"Job {old.id} is still running. Wait until it stops, or cancel it.")
     if not counts.keys() & {*intake.LEFT_STATES, "moved"}:
         raise UsageError(f"Job {old.id} has no unfinished item. To try failed ones again, repeat its submission.")
-    job_id = new_id("j_", old.id, "carried on")
+    job_id = intake.successor_id(old.id)
     stand_in = Agent[Any, Any](spec.recipe.model or old.agent, name=old.agent, recipe=spec.recipe)
     session = await orch.start(stand_in, max_usd=max_usd, key=job_id, history=old.session if spec.forked else None)
     job, body = job_row(job_id, session, None, old.concurrency, replace(spec, session_id=session.id), adapters)
@@ -57,8 +68,8 @@ async def carry_on(orch: "Orchestrator", old: JobRow, max_usd: Dollars) -> Submi
     return submission(job, session, await intake.in_parts(adapters.record, job, body, move))
 
 
-def submission(job: JobRow, session: Session[Any, Any], merged: Merged) -> Submission:
-    notices = []
+def submission(job: JobRow, session: Session[Any, Any], merged: Merged, *remarks: str) -> Submission:
+    notices = [*remarks, PARTIAL] if merged.is_partial else [*remarks]
     if session.notice:
         notices.append(
             f"The recorded ceiling of ${session.max_usd} stays. Once it is used up, to go on under a new one: "

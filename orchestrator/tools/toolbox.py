@@ -71,9 +71,7 @@ class Toolbox:
 
         `calls` are the tools that its open calls name. It doesn't go on without a server that may have them.
         """
-        if self not in agent._kits:
-            agent._kits[self] = self._make_kit(agent)
-        own = agent._kits[self]
+        own = self.own_kit(agent)
         if not own.toolsets:
             return own
         links = self._link(own.toolsets)
@@ -92,6 +90,12 @@ class Toolbox:
                 del own._served[next(iter(own._served))]
             own._served[listings] = _with_served(own, listings)
         return own._served[listings]
+
+    def own_kit(self, agent: Agent[Any, Any]) -> Kit:
+        """Without the tools of its toolsets, so nothing is started."""
+        if self not in agent._kits:
+            agent._kits[self] = self._make_kit(agent)
+        return agent._kits[self]
 
     def close(self) -> None:
         self._closed = True

@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 
+import anyio
 import pytest
 
 from orchestrator import UsageError
@@ -81,3 +82,59 @@ async def test_one_item_past_the_limit_is_refused_and_leaves_nothing(monkeypatch
             await orch.jobs.submit(AGENT, items=tickets(8))
         assert await orch.jobs.list() == await orch.sessions() == []
         assert (await orch.jobs.submit(AGENT, items=tickets(7))).added == 7
+
+
+async def cut_short(orch, submitting):
+    """Cancels the call after its first part, and gives the job as it was seen just before."""
+    seen = []
+
+    async def cancel():
+        seen.append((await orch.jobs.list())[0])
+        await orch.jobs.work(until_idle=True)
+        scope.cancel()
+
+    with after_the_first_part(orch, cancel), anyio.CancelScope() as scope:
+        await submitting
+    assert scope.cancelled_caught
+    return seen[0]
+
+
+async def test_a_job_runs_only_once_its_submission_is_whole(record):
+    async with offline(echo, record=record.location) as orch:
+        job = await cut_short(orch, orch.jobs.submit(AGENT, items=tickets(12), key="k"))
+        assert orch.provider.requests == []
+        assert job.state == "queued" and "still going in" in job.message
+        job = await finish(orch, job)
+        assert (job.state, job.reason, job.counts) == ("failed", "partial_submission", {"queued": 5})
+        with pytest.raises(UsageError, match="lacks part"):
+            await orch.jobs.carry_on(job.job_id, max_usd=1)
+        other = await orch.jobs.submit(AGENT, items={"other": "No repeat of it."}, key="k")
+        assert "partial" in other.notices[0] and (await finish(orch, job)).reason == "partial_submission"
+        assert (await orch.jobs.submit(AGENT, items=tickets(12), key="k")).notices == ()
+        assert (await finish(orch, job)).counts == {"completed": 13}
+
+
+async def test_a_finished_job_is_partial_while_it_lacks_a_later_submission(record):
+    async with offline(echo, record=record.location) as orch:
+        await finish(orch, job := await orch.jobs.submit(AGENT, items=tickets(6), key="k"))
+        await cut_short(orch, orch.jobs.submit(AGENT, items=tickets(12), key="k"))
+        assert (await orch.jobs.wait(job.job_id)).reason == "partial_submission"
+        assert (await orch.jobs.cancel(job.job_id)).state == "cancelled"
+
+
+async def test_new_settings_reach_every_item_though_their_submission_was_cut_short():
+    async with offline(echo) as orch:
+        job = await orch.jobs.submit(AGENT, items=tickets(12), key="k", max_usd_each="0.000001")
+        assert (await finish(orch, job)).counts == {"budget_exhausted": 12}
+        await cut_short(orch, orch.jobs.submit(AGENT, items=tickets(12), key="k", max_usd_each=1))
+        await orch.jobs.submit(AGENT, items=tickets(12), key="k", max_usd_each=1)
+        assert (await finish(orch, job)).counts == {"completed": 12}
+
+
+async def test_a_taking_over_that_is_cut_short_is_partial_until_it_is_repeated(record):
+    async with offline(echo, record=record.location) as orch:
+        old = await orch.jobs.submit(AGENT, items=tickets(12), max_usd=0)
+        new = await cut_short(orch, orch.jobs.carry_on(old.job_id, max_usd=1))
+        assert (await finish(orch, new)).reason == "partial_submission"
+        await orch.jobs.carry_on(old.job_id, max_usd=1)
+        assert (await finish(orch, new)).counts == {"completed": 12}

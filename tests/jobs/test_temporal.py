@@ -1,3 +1,4 @@
+import signal
 import threading
 from collections import Counter
 from contextlib import ExitStack
@@ -11,7 +12,7 @@ from orchestrator import UsageError
 from orchestrator.jobs import temporal_worker, temporal_workflow
 from orchestrator.testing import Say, offline
 from tests.cli.process import command, data, started
-from tests.jobs.batches import AGENT, echo, finish, results, submit_file, tickets, working
+from tests.jobs.batches import AGENT, echo, finish, results, submit_and_stop, submit_file, tickets, working
 from tests.parts import temporal_server
 
 CLOSE_EVENT = WorkflowHistoryEventFilterType.CLOSE_EVENT
@@ -157,3 +158,13 @@ def test_trio_is_refused_with_the_reason(temporal):
 
     with pytest.raises(UsageError, match="needs asyncio"):
         anyio.run(work, backend="trio")
+
+
+def test_a_partial_job_gets_no_work_until_it_is_submitted_again(temporal, simulate):
+    provider = simulate(echo)
+    job_id = submit_and_stop(8, signal.SIGKILL)
+    command("worker", "--temporal", temporal, "--exit-when-idle")
+    assert provider.requests == []
+    assert submit_file(8) == job_id
+    command("worker", "--temporal", temporal, "--exit-when-idle")
+    assert data("jobs", "show", job_id)["counts"] == {"completed": 8}

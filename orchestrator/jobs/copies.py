@@ -1,0 +1,60 @@
+"""Where else an item's text lies: in the sessions that it had before it started over, and in jobs that took it over."""
+
+import re
+from collections.abc import Iterator
+
+from orchestrator.jobs import rows
+from orchestrator.jobs.intake import item_session_id, successor_id
+from orchestrator.jobs.rows import JobRow
+from orchestrator.record.sessions import is_erased
+from orchestrator.record.sql import Sql
+
+_ITEM_KEY = re.compile(r"item ([0-9]{1,9})\.[0-9]+")
+_BEGUN_AND_MOVED = (
+    "state = 'moved' AND (generation > 0 OR EXISTS (SELECT 1 FROM sessions WHERE id = job_items.session))"
+)
+
+
+def sessions_of_same_items(sql: Sql, session_id: str) -> list[str]:
+    """What must be erased with a session that is a job or an item. Some of these may never have begun.
+
+    An item that has moved on belongs to its new job, so it outlasts the erasing of the old job as a whole.
+    """
+    if job := rows.of_session(sql, session_id):
+        return [each for old in _earlier_jobs(sql, job) for each in _sessions(sql, old, _BEGUN_AND_MOVED)]
+    for parent, key in sql.query("SELECT parent, key FROM sessions WHERE id = ?", (session_id,)):
+        if (found := _ITEM_KEY.fullmatch(key or "")) and parent and (job := rows.of_session(sql, parent)):
+            return [each for each in _sessions_of_item(sql, job, int(found[1])) if each != session_id]
+    return []
+
+
+def sessions_of_later_jobs(sql: Sql, session_id: str) -> list[str]:
+    """Of the jobs that took over from the one whose session this is, and still have their items' text."""
+    job = rows.of_session(sql, session_id)
+    return [each.session for each in (_later_jobs(sql, job) if job else ()) if not is_erased(sql, each.session)]
+
+
+def _sessions_of_item(sql: Sql, job: JobRow, position: int) -> Iterator[str]:
+    yield from _sessions(sql, job, "position = ?", position)
+    for item in sql.query("SELECT digest, key FROM job_items WHERE job = ? AND position = ?", (job.id, position)):
+        for other in (*_earlier_jobs(sql, job), *_later_jobs(sql, job)) if item[0] else ():
+            yield from _sessions(sql, other, "digest = ? AND key = ?", *item)
+
+
+def _sessions(sql: Sql, job: JobRow, condition: str, *values: object) -> Iterator[str]:
+    statement = f"SELECT position, generation FROM job_items WHERE job = ? AND {condition}"
+    for position, last in sql.query(statement, (job.id, *values)):
+        yield from (item_session_id(job, position, generation) for generation in range(last + 1))
+
+
+def _earlier_jobs(sql: Sql, job: JobRow) -> Iterator[JobRow]:
+    if job.key is not None:  # One that took another over has no name.
+        return
+    earlier = {successor_id(job_id): job_id for (job_id,) in sql.query("SELECT id FROM jobs")}
+    while job.id in earlier:
+        yield (job := rows.find(sql, earlier[job.id]))
+
+
+def _later_jobs(sql: Sql, job: JobRow) -> Iterator[JobRow]:
+    while later := rows.look_up(sql, successor_id(job.id)):
+        yield (job := later)
