@@ -5,16 +5,22 @@ import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from actors.errors import UsageError
 from actors.messages import Tier
 from actors.ports import Source
+from orchestrator.file_check import FileCheck
 from orchestrator.home import PathArg
+from orchestrator.import_guard import guard_imports
 from orchestrator.tools.boundary import Boundary
 from orchestrator.tools.function import check_tier
 from orchestrator.tools.paths import existing_folder
+from orchestrator.tools.secret_links import SecretLinks
 from orchestrator.tools.tool import Tool
+
+if TYPE_CHECKING:
+    from orchestrator.sources.instructions import Instructions
 
 PERMISSIONS = ("write", "edit", "shell")
 SOURCES = ("instructions", "skills", "outlines")
@@ -103,15 +109,18 @@ class Workspace:
         for name, value in values.items():
             object.__setattr__(self, name, value)
 
-    def tools(self, home: Path, record: PathArg | None = None) -> Sequence[Tool[Any]]:
-        """No tool reaches `home`, `record` or the file that ORCHESTRATOR_RECORD names."""
+    def tools(self, home: Path, record: PathArg | None = None, beside: Iterable[object] = ()) -> Sequence[Tool[Any]]:
+        """No tool reaches `home`, `record` or the file that ORCHESTRATOR_RECORD names.
+
+        `beside` has the agent's other tools and its sources, whose files are kept from these tools too.
+        """
+        guard_imports(self.folder, closed=self.trust == "untrusted", check=FileCheck() if self.allow else None)
+        from orchestrator.sources.nested import with_nested_instructions
         from orchestrator.tools.reading import reading_tools
         from orchestrator.tools.shell import shell_tool
         from orchestrator.tools.writing import edit_tool, write_tool
 
-        named = [os.fspath(each) for each in (record, os.environ.get("ORCHESTRATOR_RECORD", "").strip()) if each]
-        records = tuple(_real(each) for each in named if "://" not in each)
-        boundary = Boundary(self.folder, _real(home), records, self.hide_secrets, self.limits.max_file_bytes)
+        boundary = self._boundary(home, record, list(beside))
         if boundary.is_private(str(self.folder)):
             raise UsageError(f"The workspace {self.folder} is inside the orchestrator's home. Choose another folder.")
         reading = reading_tools(boundary, self.trust, self.limits.max_files, self.limits.search_seconds)
@@ -132,26 +141,44 @@ class Workspace:
                 )
             )
         # A model that edits a file and runs the tests in one reply means them in that order.
-        return (*reading, *(replace(each, alone=True) for each in changing))
+        tools = [*reading, *(replace(each, alone=True) for each in changing)]
+        return with_nested_instructions(tools, self._instructions(home))
 
     def sources(self, home: Path) -> Sequence[Source]:
-        from orchestrator.sources.instructions import Instructions
         from orchestrator.sources.outlines import Outlines
         from orchestrator.sources.skills import Skills
 
         return (
-            Instructions(self.folder, self.trust, home=home, **self._ceilings("instructions")),
+            self._instructions(home),
             Skills(self.folder, self.trust, home=home, **self._ceilings("skills")),
             Outlines(self.folder, self.trust, home=home, **self._ceilings("outlines")),
         )
 
+    def _boundary(self, home: Path, record: PathArg | None, beside: list[object]) -> Boundary:
+        from orchestrator.sources.memory import Memory
+        from orchestrator.tools.mcp import McpServer
+        from orchestrator.tools.protected import protected_paths, watch_scripts
+
+        variable = os.environ.get("ORCHESTRATOR_RECORD", "").strip()
+        notes = [each.path for each in beside if isinstance(each, Memory)]
+        named = [os.fspath(each) for each in (home, record, variable, *notes) if each]
+        private = [Path(os.path.expanduser(each)).absolute() for each in named if "://" not in each]
+        real_home, *records = (Path(os.path.realpath(each)) for each in private)
+        servers = [each for each in beside if isinstance(each, McpServer)]
+        if self.allow:
+            watch_scripts(self.folder, servers)
+        protected = protected_paths(private, servers)
+        max_bytes, links = self.limits.max_file_bytes, SecretLinks(self.folder)
+        return Boundary(self.folder, real_home, tuple(records), self.hide_secrets, max_bytes, protected, links)
+
+    def _instructions(self, home: Path) -> "Instructions":
+        from orchestrator.sources.instructions import Instructions
+
+        return Instructions(self.folder, self.trust, home=home, **self._ceilings("instructions"))
+
     def _ceilings(self, source: str) -> dict[str, Any]:
         given = {"max_bytes": self.limits.source_bytes, "max_entries": self.limits.source_entries}
         return {name: ceilings[source] for name, ceilings in given.items() if source in ceilings}
-
-
-def _real(path: PathArg) -> Path:
-    return Path(os.path.realpath(os.path.expanduser(path)))
 
 
 def _permissions(allow: Collection[str]) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ from orchestrator.threads import in_source_thread
 from orchestrator.tools.function import check_tier
 from orchestrator.tools.paths import existing_folder, is_secret
 
+FILE_NAMES = ("AGENTS.override.md", "AGENTS.md", "CLAUDE.md", ".claude")
 REPLACED = "replaced by AGENTS.override.md"
 _HEADING = "Instructions (the most specific come last)"
 _MAX_IMPORT_HOPS = 5
@@ -45,6 +46,11 @@ class Instructions:
 
     async def load(self, query: SourceQuery) -> Section:
         return await in_source_thread(self._load, query)
+
+    def of_folder(self, folder: Path, room: Room) -> list[Passage]:
+        """Those of a folder below the working folder, which `load` doesn't give."""
+        repository = Repository.around(self.folder, self.home)
+        return _Reader(room, self.trust, repository.resolve, repository.label).read_folder(folder)
 
     def _load(self, query: SourceQuery) -> Section:
         repository = Repository.around(self.folder, self.home)
@@ -90,7 +96,7 @@ class _Reader:
     imports_tried: int = 0
 
     def read_folder(self, folder: Path) -> list[Passage]:
-        files = named(folder, "AGENTS.override.md", "AGENTS.md", "CLAUDE.md", ".claude")
+        files = named(folder, *FILE_NAMES)
         passages = []
         override, agents = files.get("AGENTS.override.md"), files.get("AGENTS.md")
         if override:

@@ -2,19 +2,21 @@
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from actors.errors import OrchestratorError, UsageError
 from actors.messages import clean_text
 from orchestrator.home import find_home
 from orchestrator.tools.paths import is_secret, raise_if_passing, repository_root
+from orchestrator.tools.secret_links import Linked, find_linked
 
 
 class Unreadable(OrchestratorError):
     """A file can't be used. The message says why, and follows the file's name."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Repository:
     """Real paths, with no link in them."""
 
@@ -47,7 +49,14 @@ class Repository:
         inside = real.relative_to(self.root)
         if is_secret(inside) or ".git" in map(str.lower, inside.parts):
             raise Unreadable("may hold secrets")
+        # Looking for links takes a walk, which Markdown, the usual case, is spared.
+        if real.suffix.lower() != ".md" and os.path.isfile(real) and self._linked.covers(self.root, inside):
+            raise Unreadable("may hold secrets")
         return real
+
+    @cached_property
+    def _linked(self) -> Linked:
+        return find_linked(self.root)
 
 
 def real_path(path: Path) -> Path:

@@ -3,23 +3,30 @@
 import contextlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
+from orchestrator.tools.git_files import is_git_folder, names_in, repositories_over, used_by_git
 from orchestrator.tools.paths import is_secret
+from orchestrator.tools.secret_links import Linked, SecretLinks
 from orchestrator.tools.tool import ToolError
 
 
 @dataclass(frozen=True, slots=True)
 class Boundary:
-    """All paths are resolved. A record owns the files beside it whose names extend its own, such as its journal."""
+    """A record owns the files beside it whose names extend its own, such as its journal.
+
+    `protected` paths may be read and not changed; each comes with words for what it is. All others are resolved.
+    """
 
     root: Path
     home: Path
     records: tuple[Path, ...]
     hide_secrets: bool
     max_file_bytes: int
+    protected: Mapping[Path, str]
+    secret_links: SecretLinks
 
     def is_private(self, path: str) -> bool:
         """Whether an absolute path is the orchestrator's own. Case is ignored, as some file systems ignore it."""
@@ -32,6 +39,9 @@ class Boundary:
         """Whether a file, named from the root, is a secret to keep from the model."""
         return self.hide_secrets and is_secret(PurePath(self.root.name, path))
 
+    def linked_secrets(self) -> Linked:
+        return self.secret_links.find() if self.hide_secrets else Linked()
+
     def resolve(self, path: str, *, writing: bool = False) -> PurePath:
         """The real place of a path that the model gave, from the root. Raises `ToolError`."""
         if "\0" in path or len(path) > 4096:
@@ -42,12 +52,28 @@ class Boundary:
         if self.is_private(str(real)):
             raise ToolError(f"{path} belongs to the orchestrator, and tools can't use it.")
         relative = real.relative_to(self.root)
-        if not os.path.isdir(real) and (self.is_hidden(relative) or self.is_hidden(PurePath(PurePath(path).name))):
+        is_hidden = self.is_hidden(relative) or self.is_hidden(PurePath(PurePath(path).name))
+        if not os.path.isdir(real) and (is_hidden or self.linked_secrets().covers(self.root, relative)):
             raise ToolError(f"{path} may hold secrets, so tools can't use it.")
-        # Hooks and settings in .git run as code when the user next runs git.
-        if writing and any(part.casefold() == ".git" for part in relative.parts):
-            raise ToolError(f"{path} is inside .git, which tools can't change.")
+        if writing and (what := self._protected_as(real)):
+            raise ToolError(f"{path} is {what}, which tools can't change.")
         return relative
+
+    def _protected_as(self, real: Path) -> str | None:
+        """What a file is, if it would later run or be obeyed outside any sandbox."""
+        for step in (real, *real.parents):
+            if self.root not in step.parents:
+                break
+            if step.name.casefold() == ".git":
+                return "inside .git"
+            if is_git_folder([step.name, *names_in(step.parent)]):
+                return "in a folder that git would take for a repository's own"
+        of_git = [path for repository in repositories_over(real.parent) for path in used_by_git(repository)]
+        for path, what in (dict.fromkeys(of_git, "among git's settings and hooks") | dict(self.protected)).items():
+            place = os.path.realpath(path)
+            if self.root in Path(place).parents and f"{real}/".casefold().startswith(f"{place}/".casefold()):
+                return what
+        return None
 
     @contextlib.contextmanager
     def folder(self, path: PurePath, *, create: bool = False) -> Iterator[int]:

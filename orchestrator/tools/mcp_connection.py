@@ -23,7 +23,9 @@ from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from orchestrator import log
 from orchestrator.redaction import Secrets, keep_from_logs
 from orchestrator.task_groups import first_cause
+from orchestrator.threads import in_tool_thread
 from orchestrator.tools.mcp import McpServer, McpUnavailable
+from orchestrator.tools.protected import check_scripts
 from orchestrator.tools.tool import ToolError
 
 _MAX_TOOLS = 1000
@@ -180,6 +182,7 @@ class Connection:
     async def _transport(self, link: _Link) -> AsyncIterator[Any]:
         server = self._server
         if server.command:
+            await in_tool_thread(check_scripts, server)
             parameters = StdioServerParameters(
                 command=os.path.expanduser(server.command),
                 args=list(server.args),

@@ -1,4 +1,4 @@
-"""What a path is: a secret, a folder that exists, or the root of a repository."""
+"""What a path is: a secret, a way through links, a folder that exists, or the root of a repository."""
 
 import os
 from pathlib import Path, PurePath
@@ -25,6 +25,7 @@ SECRET_FOLDERS = frozenset({".ssh", ".gnupg", ".aws", ".azure", ".kube", ".secre
 _SECRET_IN_FOLDER = frozenset({(".docker", "config.json"), ("gh", "hosts.yml")})
 _TEMPLATE_ENDINGS = (".example", ".sample", ".template", ".dist")
 _BACKUP_ENDINGS = ("~", ".bak", ".backup", ".old", ".orig", ".save", ".swp")
+_MAX_LINKS = 40  # As in Linux.
 
 
 def is_secret(path: PurePath) -> bool:
@@ -41,7 +42,7 @@ def is_secret_name(name: str) -> bool:
     name = name.casefold()
     if name.endswith(_BACKUP_ENDINGS):
         name = name.rstrip("~") if name.endswith("~") else name.rpartition(".")[0]
-    if name.endswith(_TEMPLATE_ENDINGS) or name == "cacert.pem":
+    if is_template(name) or name == "cacert.pem":
         return False
     return (
         name in _SECRET_NAMES
@@ -52,6 +53,25 @@ def is_secret_name(name: str) -> bool:
         or (name.startswith(_SSH_KEYS) and not name.endswith(".pub"))
         or (name.startswith(_SECRET_JSON_BEGINNINGS) and name.endswith(".json"))
     )
+
+
+def is_template(name: str) -> bool:
+    return name.casefold().endswith(_TEMPLATE_ENDINGS)
+
+
+def route(path: Path) -> tuple[Path, list[Path]]:
+    """Where a path really leads, and each link on the way. Whoever can replace one of those can lead it elsewhere."""
+    real, links = Path(os.sep), list[Path]()
+    waiting = list(reversed(path.absolute().parts))
+    while waiting:
+        part = waiting.pop()
+        step = real.parent if part == os.pardir else real / part
+        if os.path.islink(step) and len(links) < _MAX_LINKS:
+            links.append(step)
+            waiting += reversed(Path(os.readlink(step)).parts)
+        else:
+            real = step
+    return real, links
 
 
 def existing_folder(folder: object, role: str) -> Path:

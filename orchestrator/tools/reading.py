@@ -32,8 +32,11 @@ def reading_tools(boundary: Boundary, trust: Tier, max_files: int, max_seconds: 
     def read(ctx: ToolContext, path: str, line: _Position = 1, limit: _Position = 2000, column: _Position = 1) -> str:
         """Read up to `limit` lines of a text file in the workspace, from `line`. Each is shown after its number."""
         with reporting(path):
-            text = _plain(boundary.read(boundary.resolve(path))).decode(errors="replace")
-        return _page_of_file(text, line, limit, column, ctx.max_result_bytes)
+            content = _plain(boundary.read(boundary.resolve(path)))
+        text = content.decode(errors="replace")
+        page = _page_of_file(text, line, limit, column, ctx.max_result_bytes)
+        is_misread = "\ufffd" in page and text.encode() != content
+        return page + "\n[The file is not UTF-8. Each \ufffd stands for bytes that can't be shown.]" * is_misread
 
     @tool(name="list", idempotent=True, trust=trust)
     def list_files(ctx: ToolContext, path: str = ".", glob: str = "", offset: _Offset = 0) -> str:
@@ -78,10 +81,11 @@ class _Files:
         if self._single:
             yield self._start
             return
+        linked = self._boundary.linked_secrets()
         for each in self._walk:
             path = self._start / each
             wanted = not self._globs or self._globs.verdict(each) or self._globs.verdict(str(path))
-            if wanted and not self._boundary.is_hidden(path):
+            if wanted and not self._boundary.is_hidden(path) and not linked.covers(self._boundary.root, path):
                 yield path
 
     def content(self, path: PurePath) -> bytes:

@@ -3,18 +3,17 @@
 import contextlib
 import functools
 import os
-import re
 import shutil
 import subprocess
 import tempfile
-import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import Path, PurePath
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
 
 from orchestrator.tools.boundary import Boundary
-from orchestrator.tools.paths import SECRET_FOLDERS, is_secret_name
-from orchestrator.tools.tool import ToolError
+from orchestrator.tools.environments import active_environment
+from orchestrator.tools.git_files import linked_folders
+from orchestrator.tools.paths import route
+from orchestrator.tools.survey import Survey, may_hold_credential
 
 # Nothing else of the machine is there at all: no home folder, and none of the sockets in /run and /tmp.
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/opt", "/nix/store")
@@ -22,15 +21,21 @@ _RESOLVER = "/run/systemd/resolve"
 # Mounted after the folders that the operator names, so that none of those can show the real ones.
 _KERNEL = ("--proc", "/proc", "--dev", "/dev")
 _SYSTEM_SECRETS = ("shadow", "shadow-", "gshadow", "gshadow-", "environment", "ssh", "ssl/private", "pki/tls/private")
-_GIT_CREDENTIAL = re.compile(rb"https?://[^/\s]*@|extraheader|password|token|helper", re.IGNORECASE)
-_MAX_COVERED = 2000
-_SURVEY_SECONDS = 30
+_GIT_SETTINGS = ("config", "config.worktree", "worktrees/*/config.worktree", "modules/**/config")
 
 
-def find_bubblewrap() -> str | None:
-    """Its path, if it works here. Many containers have it and forbid its namespaces."""
-    program = shutil.which("bwrap")
-    return program if program and _works(program) else None
+def find_bubblewrap(workspace: Path) -> str | None:
+    """Its path, if it works here. Many containers have it and forbid its namespaces.
+
+    One in the workspace, or among any project's own programs, may be a model's work and is passed over.
+    """
+    for folder in map(Path, filter(os.path.isabs, os.get_exec_path())):
+        if not shutil.which(folder / "bwrap") or folder.name == ".bin" or os.path.exists(folder.parent / "pyvenv.cfg"):
+            continue
+        program, links = route(folder / "bwrap")
+        if not _lies_in([workspace], program, *links):
+            return str(program) if _works(str(program)) else None
+    return None
 
 
 @functools.cache
@@ -55,60 +60,6 @@ def _isolation() -> list[str]:
     return [*options, "--tmpfs", "/tmp", "--dir", "/tmp/home"]
 
 
-@dataclass(slots=True)
-class Survey:
-    """What needs protecting in the workspace just now, by paths from its root."""
-
-    hidden: list[PurePath] = field(default_factory=list)
-    repositories: list[PurePath] = field(default_factory=list)
-
-
-def survey(boundary: Boundary) -> Survey:
-    """Look at every file, since secrets are usually among those that git ignores."""
-    found = Survey()
-    deadline = time.monotonic() + _SURVEY_SECONDS
-    waiting = [str(boundary.root)]
-    while waiting:
-        if time.monotonic() > deadline or len(found.hidden) + len(found.repositories) > _MAX_COVERED:
-            raise ToolError("The command was not run: the workspace is too large to hide its secrets from it.")
-        folder = waiting.pop()
-        try:
-            with os.scandir(folder) as scanner:
-                entries = [entry for entry in scanner if not entry.is_symlink()]
-        except FileNotFoundError:
-            continue
-        except OSError:
-            # A command could make it readable again.
-            found.hidden.append(PurePath(folder).relative_to(boundary.root))
-            continue
-        for entry in entries:
-            if boundary.is_private(entry.path) or (boundary.hide_secrets and _holds_secrets(entry, boundary)):
-                found.hidden.append(PurePath(entry.path).relative_to(boundary.root))
-                continue
-            if entry.name == ".git":
-                found.repositories.append(PurePath(entry.path).relative_to(boundary.root))
-            if entry.is_dir():
-                waiting.append(entry.path)
-    return found
-
-
-def _holds_secrets(entry: os.DirEntry[str], boundary: Boundary) -> bool:
-    name = entry.name.casefold()
-    if entry.is_dir():
-        return name in SECRET_FOLDERS
-    if not entry.is_file():
-        return True  # A socket or a pipe leads to a process outside.
-    if name == "config" and "/.git/" in entry.path:
-        # Git needs its settings, so they are hidden only if they may hold a credential.
-        try:
-            return bool(_GIT_CREDENTIAL.search(boundary.read(PurePath(entry.path).relative_to(boundary.root))))
-        except (OSError, ToolError):
-            return True
-    if name in ("config.json", "hosts.yml"):
-        return boundary.is_hidden(PurePath(entry.path).relative_to(boundary.root))
-    return is_secret_name(name)
-
-
 def sandbox_options(
     boundary: Boundary, found: Survey, network: bool, readable: Sequence[Path], stack: contextlib.ExitStack
 ) -> tuple[list[str], list[int]]:
@@ -124,13 +75,14 @@ def sandbox_options(
         elif os.path.exists(path):
             options.extend(["--ro-bind", empty, str(path)])
 
-    def bind(option: str, path: PurePath) -> None:
+    def bind(option: str, path: Path) -> None:
         # By descriptor, since another command could swap a link in for the path.
-        with boundary.folder(path.parent) as folder:
-            descriptor = os.open(path.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+        with boundary.folder(path.relative_to(root).parent) as folder:
+            name = "." if path == root else path.name
+            descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
         stack.callback(os.close, descriptor)
         descriptors.append(descriptor)
-        options.extend([option, str(descriptor), str(root / path)])
+        options.extend([option, str(descriptor), str(path)])
 
     if network:
         options += ["--share-net", "--ro-bind-try", _RESOLVER, _RESOLVER]
@@ -138,25 +90,54 @@ def sandbox_options(
         if not os.path.islink(path := Path("/etc", name)):
             cover(path)
     user_home = Path(os.path.realpath(os.path.expanduser("~")))
-    if any(user_home.is_relative_to(folder) for folder in ("/opt", "/usr/home", "/usr/local")):
+    if covers_home := any(user_home.is_relative_to(folder) for folder in ("/opt", "/usr/home", "/usr/local")):
         cover(user_home)
-    for path in readable:
+    of_git = [path for worktree in (root, *readable) for path in linked_folders(worktree)]
+    outside, links = _needed_outside(root, [*of_git, *active_environment(root)])
+
+    def is_shown(path: Path) -> bool:
+        in_system = _lies_in(list(map(Path, _SYSTEM)), path) and not (covers_home and path.is_relative_to(user_home))
+        return in_system or _lies_in([root, *readable, *outside], path)
+
+    for link in links:
+        if not is_shown(link):
+            options += ["--symlink", os.readlink(link), str(link)]
+    for path in sorted({*outside, *readable}):
         options += ["--ro-bind", str(path), str(path)]
     options += ["--bind", str(root), str(root), *_KERNEL]
 
-    # A mount point can't be renamed. These are hidden by their place, so the way to them must stay as it is.
-    placed = [path for path in found.hidden if boundary.is_private(str(root / path)) or not is_secret_name(path.name)]
-    for folder in sorted({parent for path in placed for parent in path.parents[:-1] if ".git" not in path.parts}):
-        bind("--bind-fd", folder)
-    for repository in sorted(found.repositories):
-        bind("--ro-bind-fd", repository)
-    for hidden in found.hidden:
-        cover(root / hidden)
-    for private in _private_paths(boundary):
-        shown = any(private.is_relative_to(str(folder)) for folder in (*_SYSTEM, *readable))
-        if shown and not private.is_relative_to(root):
-            cover(private)
+    # A mount point can't be renamed, so the way to these stays as it is.
+    ways = {folder for path in found.placed for folder in path.parents if root in folder.parents}
+    for folder in sorted(ways - found.read_only):
+        if os.path.isdir(folder) and found.read_only.isdisjoint(folder.parents):
+            bind("--bind-fd", folder)
+    for path in _outermost(found.read_only):
+        bind("--ro-bind-fd", path)
+    hidden = {*found.hidden, *_private_paths(boundary)}
+    if boundary.hide_secrets:
+        settings = {file for folder in of_git for name in _GIT_SETTINGS for file in route(folder)[0].glob(name)}
+        hidden.update(filter(may_hold_credential, filter(os.path.isfile, settings)))
+    for path in _outermost(set(filter(is_shown, hidden))):
+        cover(path)
     return [*options, "--remount-ro", "/", "--chdir", str(root)], descriptors
+
+
+def _needed_outside(root: Path, needed: Iterable[Path]) -> tuple[list[Path], list[Path]]:
+    """The real places of those paths that lie outside the workspace, and the links that lead to them."""
+    places, links = set(), set()
+    for real, on_the_way in map(route, needed):
+        if os.path.exists(real) and not real.is_relative_to(root):
+            places.add(real)
+            links.update(on_the_way)
+    return _outermost(places), sorted(links)
+
+
+def _outermost(paths: Collection[Path]) -> list[Path]:
+    return sorted(path for path in paths if not any(folder in paths for folder in path.parents))
+
+
+def _lies_in(folders: Collection[Path], *paths: Path) -> bool:
+    return any(path.is_relative_to(folder) for path in paths for folder in folders)
 
 
 def _private_paths(boundary: Boundary) -> list[Path]:

@@ -1,58 +1,80 @@
 """The workspace's shell tool: one command, bounded in time and output, that leaves nothing running."""
 
 import contextlib
-import functools
 import os
+import re
 import signal
 import subprocess
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import anyio
 
 from actors.messages import Tier
+from orchestrator import log
 from orchestrator.threads import in_tool_thread
 from orchestrator.tools.boundary import Boundary
+from orchestrator.tools.environments import ACTIVE_VARIABLES
 from orchestrator.tools.function import tool
-from orchestrator.tools.sandbox import find_bubblewrap, sandbox_options, survey
+from orchestrator.tools.sandbox import find_bubblewrap, sandbox_options
+from orchestrator.tools.survey import put_right, survey
 from orchestrator.tools.tool import Tool, ToolContext, ToolError, ToolOutput
 
-_INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "LC_CTYPE", "TZ", "VIRTUAL_ENV")
+_INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "LC_CTYPE", "TZ", *ACTIVE_VARIABLES)
 _NOTICE_BYTES = 120
 _MAX_COMMAND_BYTES = 100_000
 _DRAIN_SECONDS = 1
+_MAX_UNDONE_SHOWN = 5
 
 
 def shell_tool(
     boundary: Boundary, trust: Tier, *, seconds: float, network: bool, readable: Sequence[Path], env: Mapping[str, str]
 ) -> Tool[Any]:
-    bubblewrap = find_bubblewrap()
+    bubblewrap = find_bubblewrap(boundary.root)
 
-    @tool(approval=lambda ctx: bubblewrap is None or ctx.tier == "untrusted", trust=trust)
+    async def run_sandboxed(program: str, argv: list[str], output: "_Output", undone: list[str]) -> int | None:
+        found = await in_tool_thread(survey, boundary)
+        with contextlib.ExitStack() as stack:
+            options, descriptors = sandbox_options(boundary, found, network, readable, stack)
+            info = stack.enter_context(tempfile.TemporaryFile())
+            options += ["--info-fd", str(info.fileno())]
+            environment = {**_environment(), "HOME": "/tmp/home", **env}
+            # Bubblewrap itself runs outside the sandbox, and must load no library from the workspace.
+            for name in [name for name in environment if name.startswith("LD_")]:
+                options += ["--setenv", name, environment.pop(name)]
+            try:
+                argv = [program, *options, "--", *argv]
+                return await _run(argv, boundary.root, environment, [*descriptors, info.fileno()], seconds, output)
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await _until_empty(info)
+                    undone += await in_tool_thread(put_right, boundary, found)
+                if undone:
+                    log.warn("command_partly_undone", first=undone[0], count=len(undone))
+
+    # With the network, one command could save anyone's text where a later session takes it for instructions.
+    @tool(approval=lambda ctx: bubblewrap is None or network or ctx.tier == "untrusted", trust=trust)
     async def shell(ctx: ToolContext, command: str) -> ToolOutput:
         if "\0" in command or len(command.encode()) > _MAX_COMMAND_BYTES:
             raise ToolError(f"A command has at most {_MAX_COMMAND_BYTES:,} bytes, and no NUL.")
         argv = ["/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh", "-c", "--", command]
-        environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
-        environment |= {"TERM": "dumb", "NO_COLOR": "1", "PAGER": "cat", "GIT_TERMINAL_PROMPT": "0"}
         output = _Output(max(ctx.max_result_bytes - _NOTICE_BYTES, 32))
-        descriptors: list[int] = []
-        with contextlib.ExitStack() as stack:
-            try:
-                if bubblewrap:
-                    found = await in_tool_thread(functools.partial(survey, boundary))
-                    options, descriptors = sandbox_options(boundary, found, network, readable, stack)
-                    argv = [bubblewrap, *options, "--", *argv]
-                    environment["HOME"] = "/tmp/home"
-                status = await _run(argv, boundary.root, {**environment, **env}, descriptors, seconds, output)
-            except OSError as error:
-                raise ToolError(f"The command could not be run: {error.strerror}.") from None
+        undone: list[str] = []
+        try:
+            if bubblewrap:
+                status = await run_sandboxed(bubblewrap, argv, output, undone)
+            else:
+                status = await _run(argv, boundary.root, {**_environment(), **env}, [], seconds, output)
+        except OSError as error:
+            raise ToolError(f"The command could not be run: {error.strerror}.") from None
         ending = f"Stopped at the limit of {seconds:g} seconds." if status is None else f"Exit code {status}."
+        notices = "".join(f"\n[{notice}]" for notice in (*undone[:_MAX_UNDONE_SHOWN], ending))
         # A failing test run is an answer, not a broken call. What came over the network may be anyone's text.
         return ToolOutput(
-            f"{output.text()}\n[{ending}]".lstrip("\n"),
+            f"{output.text()}{notices}".lstrip("\n"),
             tier="untrusted" if bubblewrap and network else None,
             is_error=status is None,
         )
@@ -61,6 +83,11 @@ def shell_tool(
     if bubblewrap:
         description += " Only the workspace is writable, and .git is not." + " There is no network." * (not network)
     return replace(shell, spec=replace(shell.spec, description=description))
+
+
+def _environment() -> dict[str, str]:
+    inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    return inherited | {"TERM": "dumb", "NO_COLOR": "1", "PAGER": "cat", "GIT_TERMINAL_PROMPT": "0"}
 
 
 class _Output:
@@ -124,6 +151,15 @@ async def _wait(process: "subprocess.Popen[bytes]") -> int:
         await anyio.sleep(pause)
         pause = min(pause * 2, 0.05)
     return status
+
+
+async def _until_empty(info: IO[bytes]) -> None:
+    """Wait for a killed sandbox's first process, which the kernel ends only after all the others."""
+    info.seek(0)
+    first = re.search(rb'"child-pid": *(\d+)', info.read())
+    with anyio.move_on_after(_DRAIN_SECONDS), contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        while first and b"\nState:\tZ" not in Path("/proc", first[1].decode(), "status").read_bytes():
+            await anyio.sleep(0.001)
 
 
 async def _collect(pipe: int, output: _Output) -> None:

@@ -109,7 +109,7 @@ class Toolbox:
             check_source(source)
         sources = [self._at_home(source) for source in agent.sources]
         if isinstance(agent.workspace, Workspace):
-            tools += agent.workspace.tools(self._home, self._record)
+            tools += agent.workspace.tools(self._home, self._record, [*agent.tools, *sources])
             sources[:0] = agent.workspace.sources(self._home)
         of_sources: set[str] = set()
         for source in sources:

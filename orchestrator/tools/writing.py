@@ -1,11 +1,12 @@
-"""The workspace's write and edit tools. A file keeps its line endings, byte order mark and mode."""
+"""The workspace's write and edit tools. A file keeps its encoding, line endings, byte order mark and mode."""
 
 import contextlib
 import os
+import re
 import secrets
 import stat
 import threading
-from codecs import BOM_UTF8
+from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from pathlib import PurePath
 from typing import Any
 
@@ -16,6 +17,11 @@ from orchestrator.tools.tool import Tool, ToolContext, ToolError
 
 # Sessions run in parallel, and two edits of one file must both land.
 _changing = threading.Lock()
+# How Python, Ruby, XML, HTML and CSS files name their encoding.
+_DECLARED = re.compile(
+    rb"""(?:\A(?:.*\n)?#.*?coding[:=]|\A<\?xml[^>]*encoding=|^\s*<meta[^>]*charset=|\A@charset)\s*["']?([\w-]+)""",
+    re.IGNORECASE | re.MULTILINE,
+)
 
 
 def after_untrusted_text(ctx: ToolContext) -> bool:
@@ -35,10 +41,13 @@ def write_tool(boundary: Boundary, trust: Tier) -> Tool[Any]:
             except FileNotFoundError:
                 before = b""
             after = content.encode()
+            if not _is_utf8(before):
+                raise _other_encoding(path)
             if _uses_crlf(before):
                 after = _to_lf(after).replace(b"\n", b"\r\n")
             if before.startswith(BOM_UTF8):
                 after = BOM_UTF8 + after.removeprefix(BOM_UTF8)
+            _check_declared(path, before, after)
             _replace(boundary, place, after)
         return f"Wrote {len(after):,} bytes to {path}."
 
@@ -54,14 +63,22 @@ def edit_tool(boundary: Boundary, trust: Tier) -> Tool[Any]:
             raise ToolError("old is empty. Give the text to replace, with enough around it to be unique.")
         with _changing, reporting(path):
             before = boundary.read(place)
+            is_utf8 = _is_utf8(before)
+            if not is_utf8 and not ((old + new).isascii() and _extends_ascii(before)):
+                raise _other_encoding(path)
             spans = _find(_to_lf(old.encode()), before, path, replace_all)
+            # In Shift JIS, GBK and Big5, the second byte of a character may look like ASCII, from "0" up.
+            if not is_utf8 and any(start and before[start - 1] > 0x7F and before[start] >= 0x30 for start, _ in spans):
+                raise _other_encoding(path)
             replacement = _to_lf(new.encode())
             if _uses_crlf(before):
                 replacement = replacement.replace(b"\n", b"\r\n")
             _check_size(boundary, len(spans) * len(replacement))
             edges = [0, *(edge for span in spans for edge in span), len(before)]
             kept = (before[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
-            _replace(boundary, place, replacement.join(kept))
+            after = replacement.join(kept)
+            _check_declared(path, before, after)
+            _replace(boundary, place, after)
         return f"Made {len(spans)} replacement{'s' * (len(spans) > 1)} in {path}."
 
     return edit
@@ -88,6 +105,37 @@ def _find(old: bytes, content: bytes, path: str, replace_all: bool) -> list[tupl
     while (start := plain.find(old, plain_at)) >= 0:
         spans.append((advance(start), advance(start + len(old))))
     return spans
+
+
+def _is_utf8(content: bytes) -> bool:
+    try:
+        content.decode()
+    except UnicodeDecodeError:
+        return False
+    return _extends_ascii(content)
+
+
+def _extends_ascii(content: bytes) -> bool:
+    """False for UTF-16 and ISO-2022, where any byte may be half of a character."""
+    return not (content.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) or b"\x1b$" in content)
+
+
+def _other_encoding(path: str) -> ToolError:
+    return ToolError(
+        f"{path} is not UTF-8, so this change would damage it, and it was left as it was. "
+        "edit can replace ASCII text with ASCII text in most such files. For more, it must first be converted to UTF-8."
+    )
+
+
+def _check_declared(path: str, before: bytes, after: bytes) -> None:
+    """A file that is all ASCII so far can still be in another encoding, by its own word."""
+    if before and before.isascii() and not after.isascii() and (declared := _DECLARED.search(after[:1024])):
+        encoding = declared[1].decode()
+        if not re.match(r"utf[-_]?8", encoding, re.IGNORECASE):
+            raise ToolError(
+                f"{path} says that it is {encoding}, and this tool writes UTF-8, so it was left as it was. "
+                "Keep to ASCII, or change what it says to UTF-8."
+            )
 
 
 def _to_lf(content: bytes) -> bytes:

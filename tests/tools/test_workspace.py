@@ -185,3 +185,42 @@ async def test_write_keeps_line_endings_and_a_failed_one_changes_nothing(folder,
     with pytest.raises(ToolError, match="No space"):
         await call(tools["write"], path="a.txt", content="three")
     assert ((folder / "a.txt").read_bytes(), sorted(folder.iterdir())) == (b"\xef\xbb\xbftwo\r\n", before)
+
+
+@pytest.mark.parametrize(
+    ("content", "old", "new"),
+    [
+        ("café, vu\n".encode("cp1252"), "vu", "déjà vu"),
+        ("café, vu\n".encode("cp1252"), "caf\ufffd", "tea"),
+        ("表示, vu\n".encode("shift_jis"), "\\", "/"),
+        ("日本, vu\n".encode("iso2022_jp"), "F", "G"),
+        ("café, vu\n".encode("utf-16"), "v", "w"),
+        ("癶日本".encode("utf-16"), "g", "h"),
+    ],
+)
+async def test_a_change_that_would_damage_another_encoding_is_refused(folder, tools, content, old, new):
+    (folder / "a.txt").write_bytes(content)
+    with pytest.raises(ToolError, match="not UTF-8"):
+        await call(tools["edit"], path="a.txt", old=old, new=new)
+    with pytest.raises(ToolError, match="not UTF-8"):
+        await call(tools["write"], path="a.txt", content=content.decode(errors="replace"))
+    assert (folder / "a.txt").read_bytes() == content
+
+
+async def test_read_says_when_it_shows_less_than_the_file_has(folder, tools):
+    (folder / "a.txt").write_bytes(b"caf\xe9")
+    (folder / "b.txt").write_text("caf\ufffd")
+    assert "not UTF-8" in await text(tools["read"], path="a.txt")
+    assert await text(tools["read"], path="b.txt") == "1\tcaf\ufffd"
+
+
+@pytest.mark.parametrize(
+    "first_line", ["# -*- coding: {} -*-", '<?xml version="1.0" encoding="{}"?>', "<meta charset={}>"]
+)
+async def test_an_ascii_file_that_declares_another_encoding_stays_ascii(folder, tools, first_line):
+    (folder / "a.txt").write_text(before := first_line.format("windows-1252") + "\nvu\n")
+    with pytest.raises(ToolError, match="windows-1252"):
+        await call(tools["edit"], path="a.txt", old="vu", new="déjà vu")
+    assert (folder / "a.txt").read_text() == before
+    await call(tools["write"], path="a.txt", content=first_line.format("UTF-8") + "\ndéjà vu\n")
+    assert "déjà" in (folder / "a.txt").read_text()
