@@ -1,5 +1,17 @@
 """Run LLM agents, many at once, under a dollar ceiling that holds."""
 
+import sys
+
+# `python -m orchestrator` puts the current folder, which may be a stranger's checkout, first on the path. Only here
+# is it early enough to take it off.
+if (
+    sys.argv[:1] == ["-m"]
+    and sys.orig_argv[-len(sys.argv)] in (__name__, f"-m{__name__}")
+    and not sys.flags.safe_path
+    and __path__[0] != f"{sys.path[0]}/{__name__}"
+):
+    del sys.path[0]
+
 from importlib import import_module
 from typing import TYPE_CHECKING
 

@@ -13,8 +13,11 @@ from actors.money import parse_usd
 from orchestrator.cli.output import note
 from orchestrator.models import EXAMPLE
 from orchestrator.output import read_schema
+from orchestrator.overrides import WorkspaceFlags
 from orchestrator.prompts import MAX_PROMPT_CHARACTERS, check_prompt
 from orchestrator.recipe import Recipe, same_provider
+from orchestrator.recipe_checks import Checks
+from orchestrator.redaction import SECRET_NAME, url_secrets
 
 _SETTINGS = ("temperature", "top_p", "stop", "reasoning_effort", "thinking_tokens", "timeout_seconds")
 _AS_GIVEN = (
@@ -27,10 +30,8 @@ _AS_GIVEN = (
     "max_tokens",
     "max_seconds",
     "context_window",
-    "workspace_trust",
-    "delegate",
-    "memory",
 )
+_OF_WORKSPACE = ("hide_secrets", "shell_network", "shell_seconds", "delegate", "memory")
 
 
 def add_agent_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,6 +53,12 @@ def add_agent_arguments(parser: argparse.ArgumentParser) -> None:
     add("--workspace-trust", type=str.lower, choices=TIERS, help="the tier of the folder's text (default: workspace)")
     add("--delegate", action=argparse.BooleanOptionalAction, help="sub-agents (default: on in a workspace)")
     add("--memory", action=argparse.BooleanOptionalAction, help="saved notes (default: on in a workspace)")
+
+    add("--hide-secrets", action=argparse.BooleanOptionalAction, help="keep .env and keys from tools (default: on)")
+    add("--shell-network", action=argparse.BooleanOptionalAction, help="the network, for commands that you approve")
+    add("--shell-readable", action="append", metavar="DIR", help="commands may read it too (repeatable); or none")
+    add("--shell-env", action="append", metavar="NAME[=VALUE]", help="a variable for commands (repeatable)")
+    add("--shell-seconds", type=float, metavar="N", help="for one command (default: 120)")
 
     add = parser.add_argument_group("limits on each run").add_argument
     add("--max-turns", type=int, metavar="N", help="replies (default: 200)")
@@ -92,26 +99,25 @@ def add_prompt_argument(parser: argparse.ArgumentParser, help: str = "with none,
 
 
 def recipe_from(arguments: argparse.Namespace, recorded: Recipe | None = None) -> Recipe:
-    """The recorded settings under those that were given. Another `--agent` starts afresh."""
+    """The recorded settings under those that were given. Another `--agent` starts afresh, but goes no further."""
     recipe = recorded or Recipe()
-    if arguments.agent and arguments.agent != recipe.agent:
-        recipe = Recipe()
     changes: dict[str, Any] = {}
     if arguments.agent:
         changes.update(agent=arguments.agent, import_folder=_absolute("."))
+        if recorded and (arguments.agent, changes["import_folder"]) != (recorded.agent, recorded.import_folder):
+            changes.update(reach=recorded.last_reach(), within_reach=True)
+        if arguments.agent != recipe.agent:
+            recipe = Recipe(checks=Checks(writable=recipe.checks.writable))
     if arguments.deps:
         changes.update(deps=arguments.deps, deps_folder=_absolute("."))
     if arguments.model and recipe.model and not same_provider(arguments.model, recipe.model):
         # One provider's key must not go to another's endpoint.
         changes.update(base_url=None)
-    wants_workspace = arguments.allow or arguments.workspace_trust
-    if arguments.folder is not None or (wants_workspace and not recipe.folder):
-        changes.update(folder=_absolute("." if arguments.folder is None else arguments.folder))
-        if not recipe.folder:
-            changes.update(delegate=True, memory=True)
-    if arguments.allow:
-        words = ",".join(map(clean_text, arguments.allow)).lower().replace(",", " ").split()
-        changes.update(allow=() if words == ["none"] else tuple(dict.fromkeys(words)))
+    # Naming code or a file again accepts it as it is now.
+    code = None if arguments.agent or (arguments.deps and not recipe.agent) else recipe.checks.code
+    servers = recipe.checks.servers if arguments.mcp_config is None else None
+    changes.update(checks=replace(recipe.checks, code=code, servers=servers))
+    changes.update(workspace=_workspace_flags(arguments, recipe.workspace))
     if arguments.fallback:
         changes.update(fallback=tuple(arguments.fallback))
     if arguments.mcp_config is not None:
@@ -120,6 +126,31 @@ def recipe_from(arguments: argparse.Namespace, recorded: Recipe | None = None) -
         changes.update(output_schema=read_schema(arguments.output_schema))
     changes.update(_given(arguments, _AS_GIVEN), settings=recipe.settings | _given(arguments, _SETTINGS))
     return replace(recipe, **changes)
+
+
+def _workspace_flags(arguments: argparse.Namespace, recorded: WorkspaceFlags) -> WorkspaceFlags:
+    changes = _given(arguments, _OF_WORKSPACE)
+    if arguments.folder is not None:
+        changes.update(folder=_absolute(arguments.folder))
+    if arguments.allow:
+        words = ",".join(map(clean_text, arguments.allow)).lower().replace(",", " ").split()
+        changes.update(allow=() if words == ["none"] else tuple(dict.fromkeys(words)))
+    if arguments.workspace_trust:
+        changes.update(trust=arguments.workspace_trust)
+    if (changes.get("allow") or arguments.workspace_trust) and not recorded.default_folder:
+        changes.update(default_folder=changes.get("folder") or recorded.folder or _absolute("."))
+    if folders := arguments.shell_readable:
+        changes.update(shell_readable=() if folders == ["none"] else tuple(map(_absolute, folders)))
+    return replace(recorded, **changes, shell_env=recorded.shell_env | dict(map(_variable, arguments.shell_env or ())))
+
+
+def _variable(given: str) -> tuple[str, str | None]:
+    name, equals, value = given.partition("=")
+    if not (name.isascii() and name.isidentifier()) or clean_text(value) != value:
+        raise UsageError("--shell-env takes NAME or NAME=VALUE, such as CI=1, in UTF-8.")
+    if value and (SECRET_NAME.search(name) or any(url_secrets(value))):
+        raise UsageError(f"A value of --shell-env is recorded, and this may be a key. Export it, and give only {name}.")
+    return name, value if equals else None
 
 
 def read_prompt(arguments: argparse.Namespace) -> str:
