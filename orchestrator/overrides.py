@@ -1,15 +1,16 @@
 """What flags change about an agent's workspace, and what a session keeps when they are left out."""
 
+import math
 import os
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from actors.errors import UsageError
 from actors.messages import Tier, clean_text, lowest
-from orchestrator.agent import DEFAULT_TURNS, Agent
+from orchestrator.agent import DEFAULT_OUTPUT_TOKENS, DEFAULT_TURNS, Agent
 from orchestrator.workspace import Workspace
 
-RUN_LIMITS = ("max_turns", "max_tokens", "max_seconds")
+RUN_LIMITS = ("max_turns", "max_tokens", "max_seconds", "max_output_tokens")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -30,6 +31,11 @@ class WorkspaceFlags:
     shell_env: dict[str, str | None] = field(default_factory=dict)
     delegate: bool | None = None
     memory: bool | None = None
+
+    def for_another_agent(self) -> "WorkspaceFlags":
+        """Only those that hold an agent back in ways that `Reach` doesn't."""
+        turned_off: dict[str, Any] = {name: False for name in ("delegate", "memory") if getattr(self, name) is False}
+        return WorkspaceFlags(**turned_off)
 
     def applied_to(self, workspace: Workspace | None) -> Workspace | None:
         changes = {name: value for name in _AS_NAMED if (value := getattr(self, name)) is not None}
@@ -65,6 +71,7 @@ class Reach:
     max_turns: int | None = None
     max_tokens: int | None = None
     max_seconds: float | None = None
+    max_output_tokens: int | None = None
 
     def after(self, agent: Agent[Any, Any]) -> "Reach":
         """That of `agent`. If it has no workspace, the last one is remembered."""
@@ -98,7 +105,9 @@ class Reach:
         limits = {name: value for name in RUN_LIMITS if (value := getattr(self, name)) is not None}
         if self.max_turns == DEFAULT_TURNS:
             del limits["max_turns"]
-        return {name: value for name, value in limits.items() if not 0 < (getattr(agent, name) or 0) <= value}
+        unset = {"max_output_tokens": DEFAULT_OUTPUT_TOKENS}
+        own = {name: getattr(agent, name) or unset.get(name, math.inf) for name in limits}
+        return {name: value for name, value in limits.items() if value < own[name]}
 
     def differences(self, other: "Reach") -> list[str]:
         return [each.name for each in fields(self) if getattr(self, each.name) != getattr(other, each.name)]

@@ -153,7 +153,7 @@ class Recipe:
         wanted = (self.memory or by_default) if self.workspace.memory is None else self.workspace.memory
         is_named = by_default or self.folder or self.workspace.folder
         scope = str(workspace.folder) if workspace and is_named else "default"
-        return [Memory(scope=scope)] if wanted and not has_own else []
+        return [Memory(scope=scope, per_allowance=True)] if wanted and not has_own else []
 
 
 _PLAIN = (

@@ -107,7 +107,9 @@ def recipe_from(arguments: argparse.Namespace, recorded: Recipe | None = None) -
         if recorded and (arguments.agent, changes["import_folder"]) != (recorded.agent, recorded.import_folder):
             changes.update(reach=recorded.last_reach(), within_reach=True)
         if arguments.agent != recipe.agent:
-            recipe = Recipe(checks=Checks(writable=recipe.checks.writable))
+            recipe = Recipe(
+                workspace=recipe.workspace.for_another_agent(), checks=Checks(writable=recipe.checks.writable)
+            )
     if arguments.deps:
         changes.update(deps=arguments.deps, deps_folder=_absolute("."))
     if arguments.model and recipe.model and not same_provider(arguments.model, recipe.model):

@@ -5,6 +5,8 @@ import site
 import sys
 from pathlib import Path
 
+import anyio
+
 import actors
 from orchestrator.tools.paths import route
 
@@ -20,8 +22,9 @@ def parts_of(environment: Path) -> list[Path]:
 def own_installation() -> list[Path]:
     """Where this process's interpreter, its libraries and the orchestrator itself are."""
     packages = [Path(__file__).parents[1], Path(actors.__file__).parent]
-    of_user = [Path(site.getusersitepackages())] if site.ENABLE_USER_SITE else []
-    return [*parts_of(Path(sys.prefix)), *parts_of(Path(sys.base_prefix)), *of_user, *packages]
+    libraries = [Path(anyio.__file__).parents[1]]  # After `pip install --target`, they can be anywhere.
+    libraries += [Path(site.getusersitepackages())] if site.ENABLE_USER_SITE else []
+    return [*parts_of(Path(sys.prefix)), *parts_of(Path(sys.base_prefix)), *libraries, *packages]
 
 
 def active_environment(workspace: Path) -> list[Path]:

@@ -59,7 +59,10 @@ def is_plain(folder: Path) -> bool:
 
 
 def _is_plain_config(path: Path) -> bool:
-    status, text = path.stat(), _text(path)
+    try:
+        status, text = path.stat(), _text(path)
+    except OSError:
+        return False
     if status.st_nlink != 1 or len(os.fsencode(text)) != status.st_size:
         return False
     allowed: list[str] = []

@@ -42,7 +42,7 @@ def is_secret_name(name: str) -> bool:
     name = name.casefold()
     if name.endswith(_BACKUP_ENDINGS):
         name = name.rstrip("~") if name.endswith("~") else name.rpartition(".")[0]
-    if is_template(name) or name == "cacert.pem":
+    if is_public(name):
         return False
     return (
         name in _SECRET_NAMES
@@ -55,8 +55,9 @@ def is_secret_name(name: str) -> bool:
     )
 
 
-def is_template(name: str) -> bool:
-    return name.casefold().endswith(_TEMPLATE_ENDINGS)
+def is_public(name: str) -> bool:
+    """Whether a file is a template or a list of certificate authorities, which only look like secrets."""
+    return name.casefold().endswith(_TEMPLATE_ENDINGS) or name.casefold() in ("cacert.pem", "ca-certificates.crt")
 
 
 def route(path: Path) -> tuple[Path, list[Path]]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
-from orchestrator.tools.paths import SECRET_FOLDERS, is_secret, is_secret_name, is_template, raise_if_passing
+from orchestrator.tools.paths import SECRET_FOLDERS, is_public, is_secret, is_secret_name, raise_if_passing
 
 _MAX_SECONDS = 5
 _CHEAP_SECONDS = 0.01
@@ -70,7 +70,7 @@ def _is_link_to_secret(link: Path, in_secret_folder: bool, root: Path) -> bool:
     target = Path(os.path.realpath(link))
     if os.path.isdir(target):  # A `.env` that is a folder is a virtual environment.
         return (in_secret_folder or link.name.casefold() in SECRET_FOLDERS) and not root.is_relative_to(target)
-    return os.path.isfile(target) and not is_template(target.name)
+    return os.path.isfile(target) and not is_public(target.name)
 
 
 def _has_other_names(entry: os.DirEntry[str]) -> bool:

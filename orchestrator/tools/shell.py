@@ -6,10 +6,11 @@ import re
 import signal
 import subprocess
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import anyio
 
@@ -20,7 +21,7 @@ from orchestrator.tools.boundary import Boundary
 from orchestrator.tools.environments import ACTIVE_VARIABLES
 from orchestrator.tools.function import tool
 from orchestrator.tools.sandbox import find_bubblewrap, sandbox_options
-from orchestrator.tools.survey import put_right, survey
+from orchestrator.tools.survey import Survey, put_right, survey
 from orchestrator.tools.tool import Tool, ToolContext, ToolError, ToolOutput
 
 _INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "LC_CTYPE", "TZ", *ACTIVE_VARIABLES)
@@ -50,8 +51,8 @@ def shell_tool(
                 return await _run(argv, boundary.root, environment, [*descriptors, info.fileno()], seconds, output)
             finally:
                 with anyio.CancelScope(shield=True):
-                    await _until_empty(info)
-                    undone += await in_tool_thread(put_right, boundary, found)
+                    info.seek(0)
+                    undone += await in_tool_thread(_clear_up, info.read(), boundary, found)
                 if undone:
                     log.warn("command_partly_undone", first=undone[0], count=len(undone))
 
@@ -153,13 +154,16 @@ async def _wait(process: "subprocess.Popen[bytes]") -> int:
     return status
 
 
-async def _until_empty(info: IO[bytes]) -> None:
-    """Wait for a killed sandbox's first process, which the kernel ends only after all the others."""
-    info.seek(0)
-    first = re.search(rb'"child-pid": *(\d+)', info.read())
-    with anyio.move_on_after(_DRAIN_SECONDS), contextlib.suppress(FileNotFoundError, ProcessLookupError):
-        while first and b"\nState:\tZ" not in Path("/proc", first[1].decode(), "status").read_bytes():
-            await anyio.sleep(0.001)
+def _clear_up(info: bytes, boundary: Boundary, found: Survey) -> list[str]:
+    """First wait for the killed sandbox's first process, which the kernel ends only after all the others."""
+    first = re.search(rb'"child-pid": *(\d+)', info)
+    deadline = time.monotonic() + _DRAIN_SECONDS
+    with contextlib.suppress(OSError):
+        while first and time.monotonic() < deadline:
+            if b"\nState:\tZ" in Path("/proc", first[1].decode(), "status").read_bytes():
+                break
+            time.sleep(0.001)
+    return put_right(boundary, found)
 
 
 async def _collect(pipe: int, output: _Output) -> None:

@@ -170,10 +170,11 @@ def _disable(boundary: Boundary, repository: Path) -> None:
 
 def _set_aside(boundary: Boundary, path: Path, link_to: str | None = None) -> str:
     name = f"{path.name}.disabled-{secrets.token_hex(4)}"
-    with boundary.folder(path.parent.relative_to(boundary.root)) as folder:
+    # Another command may be moving things meanwhile.
+    with contextlib.suppress(FileNotFoundError), boundary.folder(path.parent.relative_to(boundary.root)) as folder:
         if not (mode := os.fstat(folder).st_mode) & stat.S_IWUSR:
             os.fchmod(folder, mode | stat.S_IWUSR)
-        with contextlib.suppress(FileNotFoundError):
+        if os.path.lexists(path):
             os.rename(path.name, name, src_dir_fd=folder, dst_dir_fd=folder)
         if link_to is not None:
             os.symlink(link_to, path.name, dir_fd=folder)

@@ -10,7 +10,7 @@ import orjson
 import pytest
 
 from actors.codec import Decoder
-from orchestrator import Agent, UsageError, Workspace, WorkspaceLimits
+from orchestrator import Agent, Memory, UsageError, Workspace, WorkspaceLimits
 from orchestrator.recipe import Recipe, recipe_of
 from orchestrator.testing import Call
 from tests.cli.process import command, data
@@ -65,8 +65,18 @@ def test_a_flag_beside_an_agent_changes_only_what_it_names(ours, flags, changes)
 
 def test_a_workspace_is_not_made_or_furnished_by_what_was_turned_off(ours):
     assert built(MODEL, ["--allow", "none"]).workspace is None
-    agent = built([*MODEL, "--no-delegate", "--no-memory"], ["-C", "."])
-    assert not agent.tools and not agent.sources
+    for later in (["-C", "."], ["--agent", "ours:plain", "-C", "."]):
+        agent = built([*MODEL, "--no-delegate", "--no-memory"], later)
+        assert not agent.tools and not agent.sources
+
+
+def test_the_commands_notes_belong_to_its_folder_and_stay_within_an_allowance(ours):
+    assert built([*MODEL, "-C", "pull"]).sources == (Memory(scope=str(Path("pull").resolve()), per_allowance=True),)
+
+
+@pytest.mark.parametrize(("before", "after"), [("100", 100), ("20000", None)])
+def test_another_agent_keeps_a_cap_on_replies_only_if_it_is_lower(ours, before, after):
+    assert built([*MODEL, "--max-output-tokens", before], BOLD).max_output_tokens == after
 
 
 @pytest.mark.parametrize(
