@@ -28,7 +28,7 @@ from orchestrator.jobs import intake, rows, submitting
 from orchestrator.jobs.job import Submission
 from orchestrator.jobs.jobs import JOB_CONCURRENCY
 from orchestrator.jobs.lines import read_lines
-from orchestrator.jobs.spec import Reading
+from orchestrator.jobs.spec import Reading, Spec
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.recipe import Recipe
 from orchestrator.running.opening import MAX_KEY_CHARACTERS, check_key, new_id
@@ -104,7 +104,7 @@ def _submit(arguments: argparse.Namespace) -> int:
                 items = read_lines(file, arguments.each, reading.template, reading.key_field, may_be_whole=is_briefed)
                 if not old and arguments.name is None:
                     items = await _unless_submitted_elsewhere(orch, items)
-                if not old and arguments.trust is None:
+                if arguments.trust is None and (not old or (kept and _was_never_asked(kept))):
                     _check_trust_may_be_assumed(agent)
             submission = await orch.jobs.submit(
                 agent,
@@ -135,6 +135,11 @@ def _missing_deps(orch: Orchestrator, agent: Agent[Any, Any]) -> str | None:
     except UsageError as error:
         return f"Only a worker that has deps can run this job. {error}"
     return None
+
+
+def _was_never_asked(kept: Spec) -> bool:
+    """A job whose agent could change nothing may have its trust only by default."""
+    return kept.trust == "operator" and not kept.recipe.last_reach().allow
 
 
 def _check_trust_may_be_assumed(agent: Agent[Any, Any]) -> None:

@@ -1,6 +1,6 @@
 """How a job's items are to be run. It names code, endpoints and a ceiling, so it is stored sealed."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import partial
 
 import orjson
@@ -37,7 +37,12 @@ class Spec:
     trust: Tier
     forked: bool
     images: tuple[Image, ...]
-    reading: Reading = field(default=Reading(), compare=False)
+    reading: Reading = Reading()
+
+    def runs_like(self, other: "Spec") -> bool:
+        """Leaves aside how the items were read, and what building the agent notes in its recipe."""
+        recipe = replace(self.recipe, reach=other.recipe.reach, checks=other.recipe.checks)
+        return replace(self, recipe=recipe, reading=other.reading) == other
 
 
 _decode: Decoder[Spec] = Decoder(Spec, "the job's settings")

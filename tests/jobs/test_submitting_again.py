@@ -1,14 +1,18 @@
 """A submission that is repeated completes the first, and keeps whatever it leaves out."""
 
+import json
 import signal
 from pathlib import Path
 
+import anyio
 import pytest
 
+from orchestrator import Orchestrator
 from orchestrator.testing import offline
 from tests.cli.process import command, data
 from tests.cli.simulated import MODEL
 from tests.jobs.batches import AGENT, echo, finish, items_of, results, submit_and_stop, submit_file
+from tests.record.records import Stored
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(32)
 LINES = ("jobs", "submit", "--each", "-", "--name", "n")
@@ -57,6 +61,31 @@ def test_a_new_batch_for_an_agent_that_may_write_must_name_its_trust(simulate):
     assert data("jobs", "list")["jobs"] == []
     job_id = data(*words, "--trust", "operator", input='"a"')["job_id"]
     assert data(*words, input='"b"')["job_id"] == job_id
+
+
+def test_a_batch_must_name_its_trust_when_its_agent_is_first_allowed_to_write(simulate):
+    simulate(echo)
+    command(*LINES, *MODEL, input='"a"')
+    assert "--trust untrusted" in command(*LINES, "--allow", "write", input='"a"', code=2).stderr
+
+
+def test_the_same_settings_as_an_earlier_release_stored_them_start_no_item_over(simulate):
+    simulate(echo)
+    job_id = submit_file(1, "--max-usd-each", "0.000001")
+    command("worker", "--exit-when-idle")
+
+    async def store_without_newer_fields():
+        async with Orchestrator() as orch:
+            record = Stored(orch._engine.adapters.record.location)
+            spec = json.loads(record.sql("SELECT body FROM job_specs")[0][0])
+            del spec["reading"], spec["recipe"]["reach"], spec["recipe"]["checks"]
+            seal = orch._engine.adapters.trust.seal(b"job" + job_id.encode() + (body := json.dumps(spec).encode()))
+            record.sql("UPDATE job_specs SET seal = ?, body = ?", seal, body)
+            record.sql("UPDATE jobs SET seal = ?", seal)
+
+    anyio.run(store_without_newer_fields)
+    submit_file(1)
+    assert data("jobs", "show", job_id)["counts"] == {"budget_exhausted": 1}
 
 
 def test_taking_a_job_over_refuses_a_trust_that_it_would_ignore(simulate):
