@@ -35,6 +35,7 @@ class Conversation:
         self._count = quirks.tokenizer
         self.blocks: list[Block] = []  # stays empty for a protocol with no breakpoints
         self.wants_usage = True
+        self._in_blocks = 0
 
     def add_tool(self, name: str, description: str | None, parameters: dict[str, Any] | None) -> None:
         self.request.tools.append(ReceivedTool(name, description or "", parameters or {}))
@@ -89,6 +90,19 @@ class Conversation:
             if waiting:
                 raise Invalid(unanswered.format(", ".join(waiting)))
             calls = message.calls
+        if self.quirks.alternating_roles:
+            self._check_alternation()
+
+    def add_block(self, identity: object, ttl: str | None, *, continues_run: bool = False) -> None:
+        """End a block of the cache, which holds all that was counted since the last one."""
+        self.blocks.append(Block(identity, self.request.context_tokens - self._in_blocks, ttl, continues_run))
+        self._in_blocks = self.request.context_tokens
+
+    def _check_alternation(self) -> None:
+        """As Mistral's templates do on llama.cpp, which answers 500. Calls and their results are passed over."""
+        roles = [message.role for message in self.request.messages if message.role != "tool" and not message.calls]
+        if any((role == "user") != (index % 2 == 0) for index, role in enumerate(roles)):
+            raise Invalid("Jinja Exception: conversation roles must alternate user and assistant roles.", status=500)
 
     def _message(self, role: Role, new_message: bool = False) -> ReceivedMessage:
         messages = self.request.messages

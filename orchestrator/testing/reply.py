@@ -23,6 +23,9 @@ class Reply:
     reports_usage: bool
     capped: bool
     chunks: int
+    before_search: str | None
+    stops_for_calls: bool
+    repeats_calls: bool
     charge: Mapping[str, object] = field(default_factory=dict)  # OpenRouter's fields beside the counts
 
     def pieces(self, text: str) -> list[str]:
@@ -35,7 +38,8 @@ def compose(step: Say, conversation: Conversation, cached: CacheUse) -> Reply:
     serial = request.id.removeprefix("req_")
     parts = [step.reasoning, step.text, *(call.arguments_json for call in step.calls)]
     reasoning_tokens = _given(step.reasoning_tokens, count_tokens(step.reasoning))
-    visible_tokens = count_tokens(step.text) + sum(count_tokens(call.name + call.arguments_json) for call in step.calls)
+    visible_tokens = count_tokens((step.before_search or "") + step.text)
+    visible_tokens += sum(count_tokens(call.name + call.arguments_json) for call in step.calls)
     output_tokens = _given(step.output_tokens, max(reasoning_tokens + visible_tokens, 1))
 
     cap = request.max_output_tokens
@@ -44,6 +48,10 @@ def compose(step: Say, conversation: Conversation, cached: CacheUse) -> Reply:
         parts = _beginning(parts, sum(map(len, parts)) * cap // output_tokens)
         capped, output_tokens = True, cap
     reasoning, text, *arguments = parts
+    if step.reasoning and (form := conversation.quirks.thinking_in_text):
+        opening = "<think>\n" if form == "tags" else ""
+        closing = "\n</think>\n\n" if reasoning == step.reasoning else ""
+        reasoning, text = "", opening + reasoning + closing + text
     calls = [
         ReceivedCall(f"call_{serial}_{index}", call.name, arguments_json)
         for index, (call, arguments_json) in enumerate(zip(step.calls, arguments, strict=True))
@@ -73,11 +81,14 @@ def compose(step: Say, conversation: Conversation, cached: CacheUse) -> Reply:
         service_tier=step.service_tier,
         reasoning=reasoning,
         text=text,
-        calls=calls,
+        calls=[] if step.drop_calls else calls,
         usage=usage,
         reports_usage=conversation.wants_usage and not step.omit_usage,
         capped=capped,
         chunks=step.chunks,
+        before_search=step.before_search,
+        stops_for_calls=bool(calls) or step.drop_calls,
+        repeats_calls=conversation.quirks.repeats_calls,
     )
 
 

@@ -5,6 +5,7 @@ import secrets
 import threading
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import cycle
 
 import anyio
 import orjson
@@ -20,9 +21,12 @@ from orchestrator.testing.received import ReceivedRequest
 from orchestrator.testing.reply import Reply, compose
 from orchestrator.testing.script import Cut, Reject, Say, Script, as_action, as_function
 from orchestrator.testing.wire import anthropic, gemini, openai_chat, openai_responses
-from orchestrator.testing.wire.protocol import Json, Mark, Wire
+from orchestrator.testing.wire.protocol import Json, Mark, Wire, data_event
 
 GATE_POLL_SECONDS = 0.005
+
+_EVENT_STREAM = {"content-type": "text/event-stream; charset=utf-8"}
+_FILLERS = (b"data: null\n\n", b"data: : keepalive\n\n", b": ping\n\n", b"data:\n\n", b"data: {}\n\n")
 
 
 class Responder:
@@ -68,7 +72,7 @@ class Responder:
             conversation = self._read(wire, request)
         except Invalid as invalid:
             self.invoice.requests.append(request)
-            await self._reject(exchange, wire, request, Reject(invalid.status, str(invalid)), invalid.code)
+            await self._reject(exchange, wire, request, Reject(invalid.status, str(invalid), code=invalid.code))
             return
         self.invoice.requests.append(request)
         cached = self._cache.look_up(request.model, conversation.blocks)
@@ -127,9 +131,7 @@ class Responder:
             return as_action(await step)
         return as_action(step)
 
-    async def _reject(
-        self, exchange: Exchange, wire: Wire, request: ReceivedRequest, step: Reject, code: str | None = None
-    ) -> None:
+    async def _reject(self, exchange: Exchange, wire: Wire, request: ReceivedRequest, step: Reject) -> None:
         request.status, request.error = step.status, step.message
         self.invoice.announce()
         if step.delay_seconds:
@@ -137,18 +139,24 @@ class Responder:
         headers = {wire.REQUEST_ID_HEADER: request.id}
         if step.retry_after_seconds is not None:
             headers["retry-after"] = f"{step.retry_after_seconds:g}"
-        _write_json(exchange, step.status, headers, wire.error(step.status, step.message, code))
+        error = wire.error(step.status, step.message, step.code)
+        if not self._quirks.errors_in_stream:
+            _write_json(exchange, step.status, headers, error)
+            return
+        exchange.begin(200, headers | _EVENT_STREAM)
+        exchange.write(b"event: error\n" + data_event(error))
+        exchange.end()
 
     async def _stream(
         self, exchange: Exchange, wire: Wire, request: ReceivedRequest, step: Say, reply: Reply, cached: CacheUse
     ) -> None:
         await anyio.sleep(step.delay_seconds)
         self._cache.store(cached)
-        exchange.begin(200, {"content-type": "text/event-stream; charset=utf-8", wire.REQUEST_ID_HEADER: request.id})
-        gate = step.gate
+        exchange.begin(200, {**_EVENT_STREAM, wire.REQUEST_ID_HEADER: request.id})
+        gate, fillers = step.gate, cycle(_FILLERS)
         for event in wire.stream(reply):
             if isinstance(event, bytes):
-                exchange.write(event)
+                exchange.write(next(fillers) + event if self._quirks.filler else event)
                 continue
             if gate and event is not Mark.AFTER_ARGUMENTS:
                 await exchange.flush()

@@ -45,6 +45,7 @@ class Say:
     _: KW_ONLY
     calls: Sequence[Call] = ()
     reasoning: str = ""
+    before_search: str | None = None  # the provider searches the web between this text and `text`
 
     input_tokens: int | None = None  # uncached
     cache_read_tokens: int | None = None
@@ -54,6 +55,7 @@ class Say:
     reasoning_tokens: int | None = None  # a part of the output
 
     ignore_cap: bool = False
+    drop_calls: bool = False  # the stop reason says that there are calls, and none comes
     omit_usage: bool = False  # billed all the same
     served_model: str | None = None
     service_tier: str | None = None
@@ -65,7 +67,8 @@ class Say:
     gate: threading.Event | None = None  # holds the stream after its first text, or before its end, until set
 
     def __post_init__(self) -> None:
-        _require(isinstance(self.text, str) and isinstance(self.reasoning, str), "A reply's text must be a string")
+        texts = (self.text, self.reasoning, self.before_search or "")
+        _require(all(isinstance(text, str) for text in texts), "A reply's text must be a string")
         is_list = isinstance(self.calls, Sequence) and all(isinstance(call, Call) for call in self.calls)
         _require(is_list, "calls must be a list, such as [Call('find_order', number=7)]")
         try:
@@ -87,6 +90,7 @@ class Reject:
     status: int
     message: str = "The request was rejected."
     _: KW_ONLY
+    code: str | None = None  # such as "insufficient_quota", in the protocols whose errors have one
     retry_after_seconds: float | None = None
     delay_seconds: float = 0
 

@@ -24,7 +24,7 @@ async def test_a_server_that_cuts_the_input_counts_only_what_it_kept(model):
     assert [ending.usage.all_input_tokens for ending in endings] == [4096, 7]
 
 
-@pytest.mark.parametrize("mistake", [{"tokenizer": "nfkc"}, {"kept_input_tokens": 0}])
+@pytest.mark.parametrize("mistake", [{"tokenizer": "nfkc"}, {"kept_input_tokens": 0}, {"thinking_in_text": True}])
 def test_a_wrong_quirk_is_refused_where_it_is_written(mistake):
     with pytest.raises(UsageError, match=next(iter(mistake))):
         Quirks(**mistake)

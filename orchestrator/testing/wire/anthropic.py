@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from orchestrator.testing.cache import LIFE_SECONDS, MAX_BREAKPOINTS, Block
+from orchestrator.testing.cache import LIFE_SECONDS, MAX_BREAKPOINTS
 from orchestrator.testing.conversation import Conversation, Invalid
 from orchestrator.testing.received import ReceivedRequest, Role
 from orchestrator.testing.reply import Reply
@@ -32,16 +32,15 @@ def read(body: Json, conversation: Conversation) -> None:
     request.model, request.max_output_tokens = body["model"], body["max_tokens"]
     if "anthropic-version" not in request.headers:
         raise Invalid("anthropic-version: header is required")
-    counted, last_kind = 0, None
+    last_kind = None
 
     def end_block(place: object, block: Json) -> None:
-        nonlocal counted, last_kind
+        nonlocal last_kind
         content = {key: value for key, value in block.items() if key != "cache_control"}
         kind = block.get("type")
         continues_run = kind == last_kind and kind in ("tool_use", "tool_result")
-        tokens = request.context_tokens - counted
-        conversation.blocks.append(Block((place, content), tokens, _ttl(block), continues_run))
-        counted, last_kind = request.context_tokens, kind
+        conversation.add_block((place, content), ttl_of(block), continues_run=continues_run)
+        last_kind = kind
 
     for tool in body.get("tools") or ():
         conversation.add_tool(tool["name"], tool.get("description"), tool.get("input_schema"))
@@ -67,9 +66,9 @@ def read(body: Json, conversation: Conversation) -> None:
         unanswered="messages: `tool_use` ids were found without `tool_result` blocks immediately after: {}.",
         unexpected="messages: unexpected `tool_use_id` found in `tool_result` blocks: {}.",
     )
-    if ttl := _ttl(body):
+    if ttl := ttl_of(body):
         conversation.blocks[-1] = replace(conversation.blocks[-1], ttl=ttl)
-    _check_breakpoints([block.ttl for block in conversation.blocks if block.ttl])
+    check_breakpoints(conversation)
 
 
 def _read_block(conversation: Conversation, role: Role, block: Json, *, new_message: bool) -> None:
@@ -84,6 +83,8 @@ def _read_block(conversation: Conversation, role: Role, block: Json, *, new_mess
             if not (block.get("signature") or block.get("data")):
                 raise Invalid("messages: Invalid `signature` in `thinking` block")
             conversation.add_reasoning(block.get("thinking", ""))
+        case "server_tool_use" | "web_search_tool_result", "assistant":
+            conversation.add_reasoning("")
         case "tool_use", "assistant":
             if not isinstance(block["input"], dict):
                 raise Invalid("messages: tool_use.input: Input should be a valid dictionary")
@@ -117,7 +118,7 @@ def _text(block: Json) -> str:
     return text
 
 
-def _ttl(holder: Json) -> str | None:
+def ttl_of(holder: Json) -> str | None:
     control = holder.get("cache_control")
     if control is None:
         return None
@@ -127,7 +128,8 @@ def _ttl(holder: Json) -> str | None:
     return ttl
 
 
-def _check_breakpoints(ttls: list[str]) -> None:
+def check_breakpoints(conversation: Conversation) -> None:
+    ttls = [block.ttl for block in conversation.blocks if block.ttl]
     if len(ttls) > MAX_BREAKPOINTS:
         raise Invalid(f"A maximum of {MAX_BREAKPOINTS} blocks with cache_control may be provided. Found {len(ttls)}.")
     if ttls != sorted(ttls, key=LIFE_SECONDS.__getitem__, reverse=True):
@@ -173,7 +175,7 @@ def stream(reply: Reply) -> Events:
                 yield mark
         yield named_event("content_block_stop", index=index)
     yield Mark.BEFORE_END
-    stop_reason = "max_tokens" if reply.capped else "tool_use" if reply.calls else "end_turn"
+    stop_reason = "max_tokens" if reply.capped else "tool_use" if reply.stops_for_calls else "end_turn"
     ending: Json = {"delta": {"stop_reason": stop_reason, "stop_sequence": None}}
     if reply.reports_usage:
         ending["usage"] = counts | {"output_tokens": usage.output_tokens, **reply.charge}
@@ -191,6 +193,13 @@ def _content(reply: Reply) -> list[tuple[Json, list[Json], Mark | None]]:
             {"type": "signature_delta", "signature": f"signature_{reply.id}"},
         ]
         content.append(({"type": "thinking", "thinking": "", "signature": ""}, deltas, None))
+    if reply.before_search is not None:
+        search = f"srvtoolu_{reply.id}"
+        content += [
+            ({"type": "text", "text": ""}, [{"type": "text_delta", "text": reply.before_search}], None),
+            ({"type": "server_tool_use", "id": search, "name": "web_search", "input": {"query": "news"}}, [], None),
+            ({"type": "web_search_tool_result", "tool_use_id": search, "content": []}, [], None),
+        ]
     if reply.text:
         deltas = [{"type": "text_delta", "text": piece} for piece in reply.pieces(reply.text)]
         content.append(({"type": "text", "text": ""}, deltas, Mark.AFTER_TEXT))
@@ -198,7 +207,7 @@ def _content(reply: Reply) -> list[tuple[Json, list[Json], Mark | None]]:
         deltas = [{"type": "input_json_delta", "partial_json": piece} for piece in reply.pieces(call.arguments_json)]
         block = {"type": "tool_use", "id": call.id, "name": call.name, "input": {}}
         content.append((block, deltas, Mark.AFTER_ARGUMENTS))
-    return content
+    return content + content[-len(reply.calls) :] if reply.repeats_calls and reply.calls else content
 
 
 def error(status: int, message: str, code: str | None) -> Json:

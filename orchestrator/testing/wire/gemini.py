@@ -60,7 +60,7 @@ def read(body: Json, conversation: Conversation) -> None:
                 )
             elif _field(part, "inlineData") or _field(part, "fileData"):
                 conversation.add_image(role, new_message=position == 0)
-            elif part.get("thought"):
+            elif part.get("thought") or "toolCall" in part or "toolResponse" in part:
                 conversation.add_reasoning(part.get("text", ""))
             else:
                 conversation.add_text(role, part["text"], new_message=position == 0)
@@ -107,7 +107,7 @@ def stream(reply: Reply) -> Events:
         "serviceTier": reply.service_tier,
     }
 
-    def chunk(part: Json, counts: Json = provisional, **ending: str) -> bytes:
+    def chunk(part: Json, counts: Json = provisional, **ending: object) -> bytes:
         candidate = {"content": {"role": "model", "parts": [part]}, "index": 0, **ending}
         data: Json = {"candidates": [candidate], "modelVersion": reply.model, "responseId": f"req_{reply.id}"}
         if reply.reports_usage:
@@ -118,16 +118,24 @@ def stream(reply: Reply) -> Events:
     if reply.reasoning:
         signature["thoughtSignature"] = base64.b64encode(f"signature_{reply.id}".encode()).decode()
         yield chunk({"text": reply.reasoning, "thought": True})
+    if reply.before_search is not None:
+        yield chunk({"text": reply.before_search})
+        for side in ("toolCall", "toolResponse"):
+            yield chunk({side: {"id": reply.id, "toolType": "GOOGLE_SEARCH_WEB"}})
+        yield chunk({"text": ""}, groundingMetadata={"webSearchQueries": ["news"]})
     for piece in reply.pieces(reply.text):
         yield chunk({"text": piece})
         yield Mark.AFTER_TEXT
-    finish_reason = "STOP"
+    finish_reason = "MALFORMED_FUNCTION_CALL" if reply.stops_for_calls and not reply.calls else "STOP"
     for call in reply.calls:
         arguments = _object(call.arguments_json)
         if arguments is None:  # calls arrive whole or not at all
             finish_reason = "MALFORMED_FUNCTION_CALL"
             break
-        yield chunk({"functionCall": {"name": call.name, "args": arguments}, **signature})
+        function = {"name": call.name, "args": arguments}
+        yield chunk({"functionCall": function | ({"id": call.id} if reply.repeats_calls else {}), **signature})
+        if reply.repeats_calls:
+            yield chunk({"functionCall": function | {"id": call.id}})
         yield Mark.AFTER_ARGUMENTS
         signature = {}
     yield Mark.BEFORE_END

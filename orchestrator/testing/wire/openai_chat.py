@@ -5,6 +5,7 @@ import time
 from orchestrator.testing.conversation import Conversation, Invalid
 from orchestrator.testing.received import ReceivedRequest
 from orchestrator.testing.reply import Reply
+from orchestrator.testing.wire.anthropic import check_breakpoints, ttl_of
 from orchestrator.testing.wire.protocol import Events, Json, Mark, data_event
 
 NAME = "openai-chat"
@@ -21,13 +22,22 @@ def read(body: Json, conversation: Conversation) -> None:
     conversation.wants_usage = request.path.startswith("/mistral/") or bool(
         (body.get("stream_options") or {}).get("include_usage")
     )
+    # OpenRouter passes markers on to Claude, which caches nothing without them.
+    caches = request.path.startswith("/openrouter/") and "claude" in request.model
     for tool in body.get("tools") or ():
+        if "function" not in tool:  # One that the provider runs.
+            continue
         function = tool["function"]
         conversation.add_tool(function["name"], function.get("description"), function.get("parameters"))
+        if caches:
+            conversation.add_block(function, ttl_of(tool))
     for index, message in enumerate(body["messages"]):
         if message.get("content") in (None, []) and not message.get("tool_calls"):
             raise Invalid(f"Invalid value for 'messages[{index}].content': expected a string or a non-empty array.")
         _read_message(conversation, message)
+        if caches:
+            _add_block(conversation, message)
+    check_breakpoints(conversation)
     conversation.finish(
         unanswered="An assistant message with 'tool_calls' must be followed by tool messages responding to each "
         "'tool_call_id'. The following tool_call_ids did not have response messages: {}",
@@ -57,6 +67,18 @@ def _read_message(conversation: Conversation, message: Json) -> None:
         raise Invalid(f"Invalid value: '{role}' is not a role.", code="invalid_value")
 
 
+def _add_block(conversation: Conversation, message: Json) -> None:
+    content = message.get("content") or ""
+    parts = [{"text": content}] if isinstance(content, str) else content
+    identity = [
+        message["role"],
+        [part.get("text") or part.get("image_url") for part in parts],
+        message.get("tool_calls"),
+    ]
+    is_run = message["role"] == "tool" and len(conversation.request.messages[-1].results) > 1
+    conversation.add_block(identity, ttl_of(parts[-1]), continues_run=is_run)
+
+
 def check_window(request: ReceivedRequest, window_tokens: int) -> None:
     tokens, cap = request.context_tokens, request.max_output_tokens or 0
     if tokens + cap > window_tokens:
@@ -83,6 +105,9 @@ def stream(reply: Reply) -> Events:
     yield chunk({"role": "assistant", "content": "" if reply.text else None})
     if reply.reasoning:
         yield chunk({"reasoning_content": reply.reasoning})
+    if reply.before_search is not None:
+        yield chunk({"content": reply.before_search})
+        yield chunk({"executed_tools": [{"index": 0, "type": "search", "arguments": "{}"}]})  # as Groq tells it
     for piece in reply.pieces(reply.text):
         yield chunk({"content": piece})
         yield Mark.AFTER_TEXT
@@ -92,8 +117,11 @@ def stream(reply: Reply) -> Events:
         for piece in reply.pieces(call.arguments_json):
             yield chunk({"tool_calls": [{"index": index, "function": {"arguments": piece}}]})
             yield Mark.AFTER_ARGUMENTS
+    for index, call in enumerate(reply.calls if reply.repeats_calls else ()):
+        function = {"name": call.name, "arguments": call.arguments_json}
+        yield chunk({"tool_calls": [{"index": index, "id": call.id, "type": "function", "function": function}]})
     yield Mark.BEFORE_END
-    yield chunk({}, "length" if reply.capped else "tool_calls" if reply.calls else "stop")
+    yield chunk({}, "length" if reply.capped else "tool_calls" if reply.stops_for_calls else "stop")
     if reply.reports_usage:
         usage = reply.usage
         counts = {

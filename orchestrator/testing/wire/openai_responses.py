@@ -43,6 +43,8 @@ def read(body: Json, conversation: Conversation) -> None:
                 if index + 1 == len(items) or items[index + 1].get("role") == "user":
                     raise Invalid("Item of type 'reasoning' was provided without its required following item.")
                 conversation.add_reasoning("".join(part["text"] for part in item["summary"]))
+            case "web_search_call":
+                conversation.add_reasoning("")
             case kind:
                 raise Invalid(f"Invalid value: '{kind}' is not an input item's type.", code="invalid_value")
     conversation.finish(
@@ -96,6 +98,22 @@ def stream(reply: Reply) -> Events:
         output.append(item)
         return event("output_item.done", output_index=len(output) - 1, item=item)
 
+    def message(text: str) -> Events:
+        if not text:
+            return
+        part = {"type": "output_text", "text": text, "annotations": []}
+        item: Json = {"id": f"msg_{reply.id}_{len(output)}", "type": "message", "role": "assistant"}
+        item |= {"status": status, "content": [part]}
+        place = {"item_id": item["id"], "output_index": len(output), "content_index": 0}
+        yield added(item, status="in_progress", content=[])
+        yield event("content_part.added", **place, part=part | {"text": ""})
+        for piece in reply.pieces(text):
+            yield event("output_text.delta", **place, delta=piece, logprobs=[])
+            yield Mark.AFTER_TEXT
+        yield event("output_text.done", **place, text=text, logprobs=[])
+        yield event("content_part.done", **place, part=part)
+        yield done(item)
+
     response: Json = {"id": f"resp_{reply.id}", "object": "response", "created_at": int(time.time())}
     response |= {"model": reply.model, "status": "in_progress", "service_tier": "auto", "output": [], "usage": None}
     response |= {"error": None, "incomplete_details": None}
@@ -108,18 +126,12 @@ def stream(reply: Reply) -> Events:
         item: Json = {"id": f"rs_{reply.id}", "type": "reasoning", "summary": summary}
         yield added(item, summary=[])
         yield done(item | {"encrypted_content": f"encrypted_{reply.id}"})
-    if reply.text:
-        part = {"type": "output_text", "text": reply.text, "annotations": []}
-        item = {"id": f"msg_{reply.id}", "type": "message", "role": "assistant", "status": status, "content": [part]}
-        place = {"item_id": item["id"], "output_index": len(output), "content_index": 0}
-        yield added(item, status="in_progress", content=[])
-        yield event("content_part.added", **place, part=part | {"text": ""})
-        for piece in reply.pieces(reply.text):
-            yield event("output_text.delta", **place, delta=piece, logprobs=[])
-            yield Mark.AFTER_TEXT
-        yield event("output_text.done", **place, text=reply.text, logprobs=[])
-        yield event("content_part.done", **place, part=part)
-        yield done(item)
+    if reply.before_search is not None:
+        yield from message(reply.before_search)
+        item = {"id": f"ws_{reply.id}", "type": "web_search_call", "status": "completed"}
+        yield added(item, status="in_progress")
+        yield done(item | {"action": {"type": "search", "query": "news"}})
+    yield from message(reply.text)
     for call in reply.calls:
         item = {"id": f"fc_{call.id}", "type": "function_call", "status": status, "call_id": call.id}
         item |= {"name": call.name, "arguments": call.arguments_json}
@@ -130,6 +142,10 @@ def stream(reply: Reply) -> Events:
             yield Mark.AFTER_ARGUMENTS
         yield event("function_call_arguments.done", **place, arguments=call.arguments_json)
         yield done(item)
+        if reply.repeats_calls:
+            yield event("output_item.done", output_index=len(output) - 1, item=item)
+    if reply.stops_for_calls and not reply.calls:  # This protocol has no such stop reason, so a call is only begun.
+        yield added({"type": "function_call", "call_id": f"call_{reply.id}", "name": "dropped", "arguments": ""})
 
     yield Mark.BEFORE_END
     response |= {"status": status, "output": output, "service_tier": reply.service_tier or "default"}
