@@ -50,7 +50,9 @@ def check_decoders(data):
     assert not isinstance(ending, Metered) or ending.usage.is_evidence
     refusal(protocol, 400, {}, body, "")
     if reply := ending.reply:
-        assert reply.text == shown == split_shown
+        assert shown == split_shown
+        # Thinking with no opening tag has been shown by the time that its end gives it away.
+        assert reply.text == shown or ("</think>" in shown and shown.endswith(reply.text))
         assert decode_item(encode(reply)) == reply
         results = [ToolResults(tuple(ToolResult(call.id, call.name, "ok") for call in reply.calls))]
         for each in (reply, replace(reply, origin="elsewhere")):
@@ -98,5 +100,13 @@ def seeds():
     error = b'event: error\r\ndata: {"message": "busy", "code": 503, "details": [{"retryDelay": "7s"}]}\r\n\r\n'
     for number, protocol in enumerate(wire.MODELS):
         start, end = wire.stream(protocol, "a\ud83d", "\ude00")
-        for body in (start + end, start + error, wire.sse(*events[number]), json.dumps(plain[number]).encode()):
+        thought = b"".join(wire.stream(protocol, " <thi", "nk>a</th", "ink>\n", "b"))
+        for body in (
+            start + end,
+            thought,
+            b"data: null\n\n" + start + end,
+            start + error,
+            wire.sse(*events[number]),
+            json.dumps(plain[number]).encode(),
+        ):
             yield bytes([(32, 9, 10, 239)[number]]) + body  # A byte that the splitter skips, and names the protocol.

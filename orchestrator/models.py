@@ -1,6 +1,7 @@
 """What is known of particular models. It goes stale, so it is data, and all of it is here."""
 
 import re
+from typing import Any
 
 # The names that docs, the demo and messages give as examples.
 CURRENT = {
@@ -10,6 +11,13 @@ CURRENT = {
 }
 CURRENT_CHEAP = "anthropic:claude-haiku-5-5"
 EXAMPLE = CURRENT["anthropic"]
+_CURRENT_ELSEWHERE = {
+    "openai-chat": CURRENT["openai"],
+    "openrouter": "openrouter:anthropic/claude-sonnet-5.6",
+    "groq": "groq:openai/gpt-oss-120b",
+    "deepseek": "deepseek:deepseek-flash",
+    "mistral": "mistral:mistral-medium-latest",
+}
 
 # Windows that the price list leaves out. Where its entry spans several releases, this is the smallest of theirs.
 WINDOWS = {
@@ -55,7 +63,70 @@ _IMAGE_TOKENS = (
     (r"gpt-[56]", 36_100),
 )
 
+# Families, as patterns that `is_of` looks for in a name.
+_GPT_5_6_ON = r"\bgpt-(5\.[6-9]|[6-9])"
+RUNS_OWN_TOOLS = r":online\b|-search-(preview|api)|deep-?research|^(groq/)?compound|(^|[/-])sonar"
+PICKS_A_MODEL = r"^openrouter/auto|@preset/"
+HAS_HIDDEN_SETTINGS = r"@preset/"  # Which may turn on a search.
+TAKES_ANY_ORDER_OF_ROLES = r"claude|gemini|\bgpt-\d|^o\d"  # No chat template lies behind these.
+ENCRYPTS_REASONING = r"^(o\d|gpt-[5-9])(?!.*chat)"
+CACHES_ONLY_AT_MARKERS = r"claude"
+# These match a cache by key and by breakpoint. From GPT-6.2, `instructions` come after the input and are never cached.
+CACHES_BY_KEY = _GPT_5_6_ON
+NO_CHAT_TOOLS_WHILE_THINKING = _GPT_5_6_ON
+# Their chat templates write the opening tag of the thinking, when thinking is on.
+MAY_BEGIN_IN_THINKING = (
+    r"deepseek-(r1|v3\.[1-9]|v4)|\bqwq|\bqwen-?3\.[5-9]|-thinking|glm-(4\.[7-9]|[5-9])|minimax-m[2-9]"
+)
+# The first match counts.
+_LEAST_THINKING: tuple[tuple[str, dict[str, Any]], ...] = (
+    (r"claude-(fable|mythos|(opus|sonnet)-5[.-][5-9]\b)", {"reasoning_effort": "low"}),
+    (r"gemini-2\.5-pro", {"thinking_tokens": 128}),
+    (r"gemini-(3[.\d]*-pro|3\.[7-9]-flash(?!-lite)|4-)", {"reasoning_effort": "low"}),
+    (r"gpt-5-pro", {"reasoning_effort": "high"}),
+    (r"gpt-5\.\d-(pro|chat)", {"reasoning_effort": "medium"}),
+    (r"gpt-5(-mini|-nano)?(-\d{4}|$)", {"reasoning_effort": "minimal"}),
+    (r"gpt-6[.\d]*-astra|gpt-6\.[1-9]-sol|gpt-oss|(^|/)o[134]\b", {"reasoning_effort": "low"}),
+)
+
+# How models open and close their thinking, which a server with no parser for it leaves in the text.
+THINKING_TAGS = {
+    **{f"<{name}>": f"</{name}>" for name in ("think", "thinking", "thought", "seed:think", "mm:think")},
+    "[THINK]": "[/THINK]",
+    "◁think▷": "◁/think▷",
+    "<|START_THINKING|>": "<|END_THINKING|>",
+    "<|begin_of_thought|>": "<|end_of_thought|>",
+    "<|channel>thought": "<channel|>",
+    "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",
+}
+# How a tool call begins or ends in the text, when the server's parser has missed it.
+CALL_OPENINGS = ("<tool_call>\n", "<tool_call>{", "<function=", "[TOOL_CALLS]", "<|python_tag|>")
+CALL_CLOSINGS = (
+    "</tool_call>",
+    "<tool_call|>",
+    "</function_calls>",
+    "</minimax:tool_call>",
+    "</parameter>\n</function>",
+    "<|tool_calls_section_end|>",
+    "<\uff5ctool\u2581calls\u2581end\uff5c>",
+)
+
 
 def image_token_bound(model: str) -> int | None:
     """None where no bound is known."""
     return next((tokens for family, tokens in _IMAGE_TOKENS if re.search(family, model.lower())), None)
+
+
+def current_model(provider: str) -> str | None:
+    """A name to offer in place of one that the provider doesn't know. None for a server of the user's own models."""
+    return CURRENT.get(provider) or _CURRENT_ELSEWHERE.get(provider)
+
+
+def is_of(family: str, model: str) -> bool:
+    """Whether a model is in one of the families above."""
+    return re.search(family, model.lower()) is not None
+
+
+def least_thinking(model: str) -> dict[str, Any] | None:
+    """The settings that come nearest to no thinking, for a model that refuses to turn it off."""
+    return next((settings for family, settings in _LEAST_THINKING if is_of(family, model)), None)

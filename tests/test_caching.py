@@ -6,12 +6,16 @@ from itertools import pairwise
 
 import pytest
 
+from actors.messages import Prompt
 from orchestrator import Agent, ModelSettings, tool
 from orchestrator.testing import Call, Prices, Say, SimulatedProvider, offline
 from orchestrator.testing.offline import OfflineOrchestrator
+from tests.providers import sdk_types
+from tests.providers.wire import body_of, encoder_for
 
 pytestmark = pytest.mark.anyio
 MODEL = "anthropic:claude-sonnet-4-5"
+ROUTED = "openrouter:anthropic/claude-sonnet-5.6"
 CHEAP = "anthropic:claude-haiku-4-5"
 PRICES = {MODEL: Prices("3", "15", "0.30", "3.75"), CHEAP: Prices("1", "5", "0.10", "1.25")}
 DOCUMENT = "abc " * 30_000
@@ -40,7 +44,9 @@ def prefix_of(request):
     return re.sub(rb'\],"(max_\w+|generationConfig)":[^\]]*$', b"", body)
 
 
-@pytest.mark.parametrize("model", [MODEL, "openai:gpt-5", "openai-chat:gpt-5", "gemini:gemini-2.5-flash"])
+@pytest.mark.parametrize(
+    "model", [MODEL, ROUTED, "openai:gpt-5", "openai:gpt-6.2-sol", "openai-chat:gpt-5", "gemini:gemini-2.5-flash"]
+)
 async def test_each_request_begins_with_the_last_across_turns_a_restart_and_a_fork(model, tmp_path, repository):
     def agent():
         return Agent(model, instructions="Help.", tools=[look], workspace=repository)
@@ -64,10 +70,11 @@ async def test_each_request_begins_with_the_last_across_turns_a_restart_and_a_fo
         assert later.startswith(earlier + b",")
 
 
-async def test_each_turn_reads_all_that_the_last_one_sent_even_after_many_calls():
+@pytest.mark.parametrize("model", [MODEL, ROUTED])
+async def test_each_turn_reads_all_that_the_last_one_sent_even_after_many_calls(model):
     wide = Say(calls=[Call("look", number=number) for number in range(30)])
     async with offline([wide, wide, "Done.", "Yes."]) as orch:
-        session = await orch.start(Agent(MODEL, tools=[look]), max_usd="5")
+        session = await orch.start(Agent(model, tools=[look]), max_usd="5")
         await session.run(DOCUMENT)
         await session.run("Sure?")
 
@@ -75,9 +82,49 @@ async def test_each_turn_reads_all_that_the_last_one_sent_even_after_many_calls(
         assert later.cache_read_tokens == earlier.all_input_tokens
 
 
-async def test_cache_false_sets_no_breakpoint():
+@pytest.mark.parametrize("instructions", ["", DOCUMENT], ids=["tools", "instructions"])
+async def test_sessions_share_the_cached_head_of_a_claude_at_openrouter(instructions):
+    def wordy() -> str:
+        return ""
+
+    wordy.__doc__ = DOCUMENT[:8000]
     async with offline("Yes.") as orch:
-        await (await orch.start(Agent(MODEL, settings=ModelSettings(cache=False)))).run(DOCUMENT)
+        for prompt in ("One?", "Two?"):
+            await (await orch.start(Agent(ROUTED, instructions=instructions, tools=[tool(wordy)]), max_usd="5")).run(
+                prompt
+            )
+
+    usage = orch.provider.requests[1].usage
+    assert usage.cache_read_tokens == usage.all_input_tokens - 1
+
+
+@pytest.mark.parametrize("model", ["openai:gpt-6.2-sol", "openai-chat:gpt-6.2-sol"])
+def test_newer_gpts_get_instructions_first_with_a_breakpoint_and_a_key_for_them(model):
+    encoder = encoder_for(model)
+    first, second, other = (
+        body_of(encoder, Prompt(prompt), system=system, cache=True)
+        for system, prompt in [("Help.", "One?"), ("Help.", "Two?"), ("Hinder.", "One?")]
+    )
+    sdk_types.check(encoder.route.protocol, first)
+    (part,) = (first.get("input") or first["messages"])[0]["content"]
+    assert (part["text"], part["prompt_cache_breakpoint"]) == ("Help.", {"mode": "explicit"})
+    assert first["prompt_cache_key"] == second["prompt_cache_key"] != other["prompt_cache_key"]
+    assert "prompt_cache" not in str(body_of(encoder_for(model, cache=False), system="Help.", cache=True))
+
+
+async def test_gpt_6_2_gets_no_instructions_field_which_would_follow_the_input():
+    async with offline("Yes.") as orch:
+        await (await orch.start(Agent("openai:gpt-6.2-sol", instructions="Help."))).run("Well?")
+
+    body = orch.provider.requests[0].json
+    assert "instructions" not in body
+    assert body["input"][0] == {"role": "developer", "content": "Help."}
+
+
+@pytest.mark.parametrize("model", [MODEL, ROUTED])
+async def test_cache_false_sets_no_breakpoint(model):
+    async with offline("Yes.") as orch:
+        await (await orch.start(Agent(model, settings=ModelSettings(cache=False)))).run(DOCUMENT)
 
     assert b"cache_control" not in orch.provider.requests[0].body
 

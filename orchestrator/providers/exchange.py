@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 import anyio
 
 from actors.dispatch.endings import Ending, Failure, NeverSent
-from actors.ports import Progress, Route
+from actors.ports import Progress
 from orchestrator.machine import NO_DESCRIPTORS
+from orchestrator.providers.advice import Asked
 from orchestrator.providers.decoders.decoder import Decoder
 from orchestrator.providers.failures import refusal, scrub
 from orchestrator.providers.slot import Post, ProxyRefused, Slot
@@ -24,17 +25,18 @@ MAX_ERROR_SECONDS = 30.0
 class Exchange:
     """A slot's `Listener`. One cancel scope is the connect timeout, the deadline and the wait after the last event."""
 
-    def __init__(self, route: Route, key: str, decoder: Decoder, progress: Progress, timeout_seconds: float) -> None:
+    def __init__(self, asked: Asked, key: str, decoder: Decoder, progress: Progress) -> None:
         self.read_to_end = False
         self.headers: dict[str, str] = {}
-        self._route = route
+        self._asked = asked
+        self._route = asked.route
         self._key = key
         self._keyless = StreamWithout(key) if len(key) >= MIN_REAL_KEY_CHARACTERS else None
         self._decoder = decoder
         self._progress = progress
-        self._timeout_seconds = timeout_seconds
+        self._timeout_seconds = asked.settings.timeout_seconds
         now = anyio.current_time()
-        self._deadline = now + timeout_seconds
+        self._deadline = now + self._timeout_seconds
         self._scope = anyio.CancelScope(deadline=min(self._deadline, now + CONNECT_SECONDS))
         self._sent = self._answering = self._lingering = False
         self._status = 0
@@ -55,7 +57,8 @@ class Exchange:
         if not self._sent:
             return NeverSent(self._unreachable(error))
         if self._status >= 300:
-            return refusal(self._route.protocol, self._status, self.headers, bytes(self._error_body), self._request_id)
+            said = bytes(self._error_body)
+            return refusal(self._route.protocol, self._status, self.headers, said, self._request_id, self._asked)
         text, ending = self._decoder.finish(None if self.read_to_end else self._interruption(error), self._request_id)
         if self._keyless:
             text = self._keyless.feed(text) + (self._keyless.held if ending.reply else "")

@@ -8,23 +8,14 @@ from dataclasses import replace
 from typing import Any
 
 from actors.dispatch.endings import Failure, FailureKind, Lost, Rejected
+from orchestrator.providers import advice, wordings
+from orchestrator.providers.advice import Asked
 from orchestrator.providers.wire_json import Json, load
 
 MAX_MESSAGE_CHARACTERS = 2000
 
-_OVERFLOW = re.compile(
-    r"context[_ ](length|window|size)[_ ](has been |is |was )?exceeded|exceed_context_size|maximum context length"
-    r"|prompt (is )?too long|input is too long|maximum prompt length|request_too_large"
-    r"|exceeds? (the )?(\S+ ){0,2}context (limit|window|size|length)|longer than the model's context length"
-    r"|input token count.{0,40} exceeds the maximum|reduce the length of the messages|exceeded model token limit",
-    re.IGNORECASE,
-)
-_BAD_KEY = re.compile(r"API_KEY_INVALID|API key (not valid|expired)")
-_NO_CREDIT = re.compile(
-    r"credit balance is too low|specified (workspace )?API usage limits|billing_(error|hard_limit_reached|not_active)"
-    r"|blocked_api_access"
-)
 _MASKED_KEY = re.compile(r"(?<![\w-])[\w-]+\*{3,}[\w-]*")
+_STATUS = re.compile(r"[0-9]{3}")  # LiteLLM gives it as text.
 # An error inside a stream has no status of its own, only one of these names.
 _STATUS_OF_NAME = {
     "authentication_error": 401,
@@ -40,6 +31,7 @@ _STATUS_OF_NAME = {
     "timeout_error": 504,
     "overloaded_error": 529,
 }
+_LASTING = ("context_overflow", "no_credit")  # Asking again changes nothing, whatever the status.
 _NEXT_STEP: dict[FailureKind, str] = {
     "authentication": "Check the key and what it may access.",
     "no_credit": "Add credit to the provider's account, or raise its spending limit.",
@@ -48,23 +40,24 @@ _NEXT_STEP: dict[FailureKind, str] = {
 }
 
 
-def refusal(protocol: str, status: int, headers: Mapping[str, str], body: bytes, request_id: str) -> Rejected | Lost:
+def refusal(
+    protocol: str, status: int, headers: Mapping[str, str], body: bytes, request_id: str, asked: Asked | None = None
+) -> Rejected | Lost:
     """The ending of a response that is not a success. Only the protocol's own error shows that no model ran."""
     error = _own_error(protocol, status, body) if status >= 400 else None
-    advice = _not_found(protocol) if status == 404 else ""
     if error is not None:
-        failure = _classify(error, status, f"The provider answered HTTP {status}", advice)
+        failure = _classify(error, status, f"The provider answered HTTP {status}", protocol, asked)
     elif status < 400:
         message = f"The server answered HTTP {status}, and no redirect is followed. Set the base URL to the final one."
         failure = Failure("provider_error", message)
     else:
         lead = f"The server answered HTTP {status} without this protocol's error reply"
-        failure = _classify({}, status, lead, advice or "Check the base URL, and any proxy or gateway on the way.")
+        failure = _classify({}, status, lead, protocol, asked)
     transient = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), failure.transient)
     wait = _retry_after(headers)
     failure = replace(
         failure,
-        transient=transient and failure.kind != "context_overflow",
+        transient=transient and failure.kind not in _LASTING,
         retry_after_seconds=failure.retry_after_seconds if wait is None else wait,
     )
     return Lost(failure, None, request_id) if error is None else Rejected(status, failure, request_id)
@@ -74,7 +67,7 @@ def failure_in_reply(error: object) -> Failure:
     """An error that came under HTTP 200."""
     fields: Json = error if isinstance(error, dict) else {"message": error}
     codes = [fields.get(name) for name in ("status_code", "code", "type")]
-    statuses = (code if isinstance(code, int) else _STATUS_OF_NAME.get(str(code), 0) for code in codes)
+    statuses = (int(code) if _STATUS.fullmatch(code) else _STATUS_OF_NAME.get(code, 0) for code in map(str, codes))
     status = next((status for status in statuses if 400 <= status < 600), 400)
     if fields.get("code") == "tool_use_failed":  # Groq's model wrote a bad call, which it may not do again.
         status = 500
@@ -91,12 +84,6 @@ def scrub(text: str, key: str) -> str:
     if "***" in text:
         text = _MASKED_KEY.sub("[key]", text)
     return text if text.isprintable() else "".join(char if char.isprintable() else " " for char in text)
-
-
-def _not_found(protocol: str) -> str:
-    """The SDKs differ on whether a base URL has the API's version, and either slip gives a 404."""
-    rule = "usually ends in /v1" if protocol.startswith("openai") else "leaves out the API's version, such as /v1"
-    return f"Check the model's name, and the base URL, which for this provider {rule}."
 
 
 def _own_error(protocol: str, status: int, body: bytes) -> Json | None:
@@ -120,24 +107,34 @@ def _own_error(protocol: str, status: int, body: bytes) -> Json | None:
     return {**document, "message": said} if said and status < 500 else None
 
 
-def _classify(error: Json, status: int, lead: str, next_step: str = "") -> Failure:
+def _classify(error: Json, status: int, lead: str, protocol: str = "", asked: Asked | None = None) -> Failure:
     said = str(error.get("message") or error.get("code") or error.get("type") or "").strip()
     if isinstance(metadata := error.get("metadata"), dict) and metadata.get("raw"):  # OpenRouter's upstream error
         said = f"{said}: {metadata['raw']}"
-    evidence = f"{error.get('code')} {error.get('type')} {said[:MAX_MESSAGE_CHARACTERS]}"
-    kind: FailureKind = "provider_error"
-    if status == 429:
-        kind = "rate_limited"
-    elif _OVERFLOW.search(evidence):
-        kind = "context_overflow"
-    elif status == 402 or _NO_CREDIT.search(evidence):
-        kind = "no_credit"
-    elif status in (401, 403) or _BAD_KEY.search(evidence):
-        kind = "authentication"
-    transient = kind != "context_overflow" and (status in (408, 409, 429) or status >= 500)
-    next_step = next_step or _NEXT_STEP.get(kind, "It may pass." if transient else "Check the model and settings.")
+    evidence = f"{error.get('code')} {error.get('type')} {said}"[:MAX_MESSAGE_CHARACTERS]
+    kind, change = _kind(status, evidence), ""
+    if over := wordings.OVER_A_MINUTE.search(evidence):  # No wait is long enough, so the request has to shrink.
+        change = advice.for_limit_per_minute(asked, int(over[1]), int(over[2]))
+        kind = "provider_error" if change else "context_overflow"
+    elif kind == "provider_error" and (status in (404, 410) or wordings.NO_SUCH_MODEL.search(evidence)):
+        change = advice.for_missing_model(protocol, asked, status)
+    elif kind == "provider_error" and status in (400, 422):
+        change = advice.for_setting(asked, evidence)
+    transient = kind not in _LASTING and not over and (status in (408, 409, 429) or status >= 500)
+    usual = _NEXT_STEP.get(kind, "It may pass." if transient else "Check the model and settings.")
+    next_step = change or (usual if error else "Check the base URL, and any proxy or gateway on the way.")
     cause = f"{lead}: {said.rstrip('.')}" if said else lead
     return Failure(kind, f"{cause}. {next_step}", transient, _retry_delay(error.get("details")))
+
+
+def _kind(status: int, evidence: str) -> FailureKind:
+    if status == 402 or (wordings.NO_CREDIT.search(evidence) and not wordings.ONLY_A_RATE.search(evidence)):
+        return "no_credit"
+    if status == 429:
+        return "rate_limited"
+    if wordings.OVERFLOW.search(evidence) and not wordings.RATE_LIMIT.search(evidence):
+        return "context_overflow"
+    return "authentication" if status in (401, 403) or wordings.BAD_KEY.search(evidence) else "provider_error"
 
 
 def _retry_delay(details: Any) -> float | None:

@@ -1,6 +1,5 @@
 """The `Provider` port over HTTP: an encoder, a decoder and a connection, and the only holder of a key."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,19 +8,20 @@ from urllib.parse import urlsplit
 from actors.dispatch.endings import Ending, Metered, NeverSent, Rejected
 from actors.messages import Message, Reply, ToolCall, ToolSpec
 from actors.ports import Progress, Request, Route
+from orchestrator import models
+from orchestrator.providers.advice import Asked
 from orchestrator.providers.connections import Connections
-from orchestrator.providers.encoders.encoder import Encoder
+from orchestrator.providers.decoders.decoder import Decoder, Source
+from orchestrator.providers.decoders.thinking import Unopened
+from orchestrator.providers.encoders.encoder import Encoder, has_tools
 from orchestrator.providers.exchange import Exchange
 from orchestrator.providers.failures import scrub
 from orchestrator.providers.presets import PRESETS
 from orchestrator.providers.protocols import DECODERS, ENCODERS
-from orchestrator.providers.routes import is_openrouter
+from orchestrator.providers.routes import is_first_party, is_makers_own, is_openrouter
 from orchestrator.providers.slot import Post
 from orchestrator.redaction import MIN_REAL_KEY_CHARACTERS, REMOVED, Secrets, keep_from_logs, proxy_secrets
 from orchestrator.settings import ModelSettings
-
-_RUNS_OWN_TOOLS = re.compile(r":online\b|-search-(preview|api)|deep-research|^(groq/)?compound|^(perplexity/)?sonar")
-_PICKS_A_MODEL = re.compile(r"^openrouter/auto|@preset/")
 
 
 class HttpProvider:
@@ -30,7 +30,10 @@ class HttpProvider:
         self.unbounded = _unbounded(route, settings)
         self._key = key
         self._is_openrouter = is_openrouter(route)
-        self._timeout_seconds = settings.timeout_seconds
+        self._has_template = not is_makers_own(route)
+        self._has_outside_text = _has_outside_text(route, settings)
+        self._unopened = _unopened(route, settings)
+        self._settings = settings
         self._encoder = ENCODERS[route.protocol](route, settings)
         self._keep_alive = (
             False if settings.keep_alive is None and route.provider == "llamacpp" else settings.keep_alive
@@ -63,8 +66,10 @@ class HttpProvider:
     async def send(self, request: Request, progress: Progress) -> Ending:
         encoder, post = self._encoder, self._post
         body = partial(encoder.body, request.head, request.messages, request.max_output_tokens)
-        decoder = DECODERS[self.route.protocol](encoder.origin, request.max_output_tokens, self._is_openrouter)
-        exchange = Exchange(self.route, self._key, decoder, progress, self._timeout_seconds)
+        may_leave_calls = self._has_template and has_tools(request.head)
+        source = Source(self._is_openrouter, self._has_outside_text, may_leave_calls, self._unopened)
+        decoder = DECODERS[self.route.protocol](encoder.origin, request.max_output_tokens, source)
+        exchange = Exchange(Asked(self.route, self._settings, request.max_output_tokens), self._key, decoder, progress)
         slot = await self._connections.take(self._destination)
         try:
             ending = await exchange.run(slot, post, body)
@@ -74,6 +79,8 @@ class HttpProvider:
             await self._connections.close_idle()
         if isinstance(ending, Rejected):
             ending = self._learn(ending, encoder)
+        elif self._has_template and not isinstance(ending, NeverSent) and ending.reply:
+            self._learn_thinking(decoder, ending.reply)
         return self._scrubbed(ending)
 
     def _is_reusable(self, exchange: Exchange) -> bool:
@@ -84,12 +91,20 @@ class HttpProvider:
 
     def _learn(self, ending: Rejected, used: Encoder) -> Rejected:
         """When the server refuses the form of a request and there is another, the next attempt uses that."""
-        corrected = used.corrected(ending.failure.message) if ending.status in (400, 422) else None
+        # llama.cpp answers 500 when its chat template refuses a request.
+        corrected = used.corrected(ending.failure.message) if ending.status in (400, 422, 500) else None
         if corrected is None or ending.failure.kind != "provider_error":
             return ending
         self._encoder = corrected
         self._post = self._make_post()
         return replace(ending, failure=replace(ending.failure, transient=True, retry_after_seconds=0.0))
+
+    def _learn_thinking(self, decoder: Decoder, reply: Reply) -> None:
+        """A template that opened the thinking once will do so again, and then the stream can be held until it ends."""
+        if decoder.thinking.was_unopened:
+            self._unopened = "always"
+        elif reply.stop == "end" and reply.text.strip():
+            self._unopened = "rarely"
 
     def _scrubbed(self, ending: Ending) -> Ending:
         if ending.failure is not None:
@@ -122,12 +137,30 @@ def _without(key: str, reply: Reply) -> Reply:
     )
 
 
+def _unopened(route: Route, settings: ModelSettings) -> Unopened:
+    """How likely a first reply is to begin inside its thinking. Hosted providers send that apart themselves."""
+    if is_makers_own(route):
+        return "never"
+    is_hosted = is_first_party(route) and not PRESETS[route.provider].local
+    may_think = settings.reasoning_effort != "none" and models.is_of(models.MAY_BEGIN_IN_THINKING, route.model)
+    return "perhaps" if may_think and not is_hosted else "rarely"
+
+
+def _has_outside_text(route: Route, settings: ModelSettings) -> bool:
+    """Whether text from elsewhere may reach the model with no sign of it in the reply."""
+    if any(models.is_of(family, route.model) for family in (models.RUNS_OWN_TOOLS, models.HAS_HIDDEN_SETTINGS)):
+        return True
+    # Chat Completions has no part for a provider's tool, and an MCP server's descriptions come in without any call.
+    kinds = (f"{tool.get('type')} {list(tool)}".lower() for tool in settings.provider_tools)
+    return any(route.protocol == "openai-chat" or "mcp" in kind for kind in kinds)
+
+
 def _unbounded(route: Route, settings: ModelSettings) -> str | None:
     if settings.provider_tools:
         return "a provider-side tool (provider_tools)"
-    if _RUNS_OWN_TOOLS.search(route.model):
+    if models.is_of(models.RUNS_OWN_TOOLS, route.model):
         return f"the provider-side tools that {route.model} runs"
-    if _PICKS_A_MODEL.search(route.model):
+    if models.is_of(models.PICKS_A_MODEL, route.model):
         return f"the choice of model and tools that {route.model} leaves to the provider"
     if f".{urlsplit(route.endpoint).hostname}".endswith(".x.ai") and route.protocol == "openai-chat":
         return "xAI's output cap, which leaves out reasoning and tool calls"

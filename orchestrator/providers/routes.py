@@ -60,6 +60,11 @@ def is_first_party(route: Route) -> bool:
     return f".{host}".endswith(f".{own}")
 
 
+def is_makers_own(route: Route) -> bool:
+    """Whether Anthropic, OpenAI or Google serves the route. No chat template or tool-call parser lies between."""
+    return route.provider in ("anthropic", "openai", "openai-chat", "gemini") and is_first_party(route)
+
+
 def is_openrouter(route: Route) -> bool:
     """Whether OpenRouter serves the route, under its own name or as another protocol's base URL."""
     return route.provider == "openrouter" or f".{urlsplit(route.endpoint).hostname}".endswith(".openrouter.ai")

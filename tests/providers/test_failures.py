@@ -5,7 +5,7 @@ from email.utils import formatdate
 import pytest
 
 from actors.dispatch.endings import Lost, Rejected
-from orchestrator.providers.failures import MAX_MESSAGE_CHARACTERS, refusal, scrub
+from orchestrator.providers.failures import MAX_MESSAGE_CHARACTERS, failure_in_reply, refusal, scrub
 
 
 def refused(status, message="No", headers=None, **fields):
@@ -41,10 +41,51 @@ def test_a_status_is_transient_as_in_the_sdks(status, kind, transient):
         "This model's maximum context length is 131072 tokens.",
         "The input token count (34000) exceeds the maximum number of tokens allowed (32768).",
         "request (3012 tokens) exceeds the available context size (2048 tokens)",
+        "Prompt exceeds max length",
+        "Input does not fit in context length. The input has 359277 tokens, but the context length only supports 4096",
+        "The number of tokens to keep from the initial prompt is greater than the context length",
+        "Trying to keep the first 111490 tokens when context the overflows.",
+        "Input length 131393 exceeds the maximum allowed input length of 131040 tokens.",
+        "The input (9000 tokens) is longer than the model's context length (8192 tokens).",
+        "The decoder prompt (length 9000) is longer than the maximum model length of 8192.",
+        "Prompt has 256468 tokens, but the configured context size is 256000 tokens",
+        "prompt token count of 130000 exceeds the limit of 128000",
+        "invalid params, context window exceeds limit",
+        "Range of input length should be [1, 30720]",
+        "litellm.ContextWindowExceededError",
+        "Input validation error: `inputs` tokens + `max_new_tokens` must be <= 4096.",
     ],
 )
 def test_overflow_is_known_in_each_provider_s_words(message):
     assert refused(400, message).failure.kind == "context_overflow"
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "kind"),
+    [
+        (429, "Your prepayment credits are depleted.", "no_credit"),
+        (429, "Insufficient balance or no resource package. Please recharge.", "no_credit"),
+        (400, "Budget has been exceeded! Current cost: 52.9, Max budget: 50.0", "no_credit"),
+        (403, "Key limit exceeded (total limit).", "no_credit"),
+        (429, "You exceeded your current quota, please check your plan and billing details.", "rate_limited"),
+        (429, "insufficient_quota: Allocated quota exceeded, please increase your quota limit.", "rate_limited"),
+        (429, "Rate limit reached on tokens per minute (TPM): Limit 5000, Used 4747, Requested 900.", "rate_limited"),
+        (503, "Throttling: the input would exceed your tokens per minute.", "provider_error"),
+        (400, "Invalid 'input[2].call_id': string too long.", "provider_error"),
+    ],
+)
+def test_an_empty_account_a_rate_and_an_overflow_are_told_apart(status, message, kind):
+    failure = refused(status, message).failure
+    assert (failure.kind, failure.transient) == (kind, kind != "no_credit" and status != 400)
+
+
+def test_no_header_makes_an_empty_account_worth_another_attempt():
+    assert not refused(429, headers={"x-should-retry": "true"}, type="insufficient_quota").failure.transient
+
+
+def test_an_error_in_a_stream_may_give_its_status_as_text_or_be_for_credit():
+    assert failure_in_reply({"message": "Busy", "code": "503"}).transient
+    assert failure_in_reply({"message": "No", "code": "insufficient_quota"}).kind == "no_credit"
 
 
 @pytest.mark.parametrize(

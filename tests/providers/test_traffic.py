@@ -17,6 +17,19 @@ from tests.providers.wire import MODELS, body_of, decode, encoder_for
 TRAFFIC = Path(__file__).parents[3] / "shared" / "traffic"
 NAMES = sorted(f"{path.parent.name}/{path.stem}" for path in TRAFFIC.glob("*/*.json"))
 pytestmark = pytest.mark.skipif(not NAMES, reason="the recorded traffic is not in ../shared/traffic")
+# The recordings' own notes glue the text on the two sides of a provider's tool together. These end the first side.
+BEFORE_A_TOOL = {
+    "anthropic/stream-server-code-execution-thinking": ["right away!"],
+    "anthropic/stream-server-text-editor": ["at the same time!", "let me view it!"],
+    "anthropic/stream-server-web-search": ["September 17, 2025)."],
+    "anthropic/stream-tool-use-after-server-tool-search": ["rate information."],
+}
+
+
+def expected_text(name, text):
+    for ending in BEFORE_A_TOOL.get(name, ()):
+        text = text.replace(ending, f"{ending}\n\n", 1)
+    return "" if name == "openai-chat/huggingface-length" else text  # The cap cut it inside <think>.
 
 
 def recording(name):
@@ -62,7 +75,8 @@ def test_a_recording_gives_its_usage_text_and_calls_however_it_is_split(name):
             assert bool(ending.modifiers) == ("server" in name or "flex" in name)
         else:
             assert (type(ending), ending.failure.kind) == (Lost, "usage_missing")
-        assert ending.reply.text == shown == expected["text"]
+        assert ending.reply.text == shown == expected_text(name, expected["text"])
+        assert (ending.reply.tier == "untrusted") == ("server" in name and "tool-search" not in name)
         calls = [{"name": call.name, "arguments": json.loads(call.arguments)} for call in ending.reply.calls]
         assert calls == expected["tool_calls"]
         assert len({call.id for call in ending.reply.calls} - {""}) == len(calls)

@@ -1,11 +1,11 @@
 """Reads Anthropic Messages."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from actors.messages import Stop
 from actors.usage import Usage
-from orchestrator.providers.decoders.decoder import Decoder, RawCall, count, has_counts, string
+from orchestrator.providers.decoders.calls import RawCall
+from orchestrator.providers.decoders.decoder import ANY_SOURCE, Decoder, Source, count, has_counts, string
 from orchestrator.providers.wire_json import Json, is_object, load
 
 _STOPS: dict[str, Stop] = {
@@ -20,11 +20,12 @@ _STREAMED_FIELDS = {"thinking_delta": "thinking", "signature_delta": "signature"
 
 
 class AnthropicDecoder(Decoder):
-    def __init__(self, origin: str, max_output_tokens: int, from_openrouter: bool = False) -> None:
-        super().__init__(origin, max_output_tokens, from_openrouter)
+    def __init__(self, origin: str, max_output_tokens: int, source: Source = ANY_SOURCE) -> None:
+        super().__init__(origin, max_output_tokens, source)
         self._blocks: list[Json] = []
         self._positions: dict[int, int] = {}  # Of the latest block with each index, in case a server reuses one.
         self._pieces: dict[tuple[int, str], list[str]] = {}
+        self._calls: dict[int, RawCall] = {}  # By the position of the block.
         self._counts_are_final = False
 
     def _event(self, event: Json) -> None:
@@ -67,37 +68,57 @@ class AnthropicDecoder(Decoder):
             raise TypeError
         self._positions[index] = len(self._blocks)
         self._blocks.append(self._limits.keep(block))
-        if block["type"] == "text":
-            self._say(block.get("text") or "")
-        elif block["type"] in ("server_tool_use", "mcp_tool_use"):
-            self._modifiers.add(f"server_tool={'mcp' if block['type'] == 'mcp_tool_use' else block.get('name')}")
+        kind = block["type"]
+        if kind == "text":  # Citations cut one sentence into several of these.
+            self._say(block.get("text"))
+            self._has_outside_text |= bool(block.get("citations"))
+        elif kind in ("thinking", "redacted_thinking"):
+            self._note_thinking()
+        else:
+            self._is_parted = True
+            self._has_outside_text |= kind.endswith("_tool_result") and not kind.startswith("tool_search")
+        if kind == "tool_use":
+            self._calls[self._positions[index]] = RawCall(block.get("id"), block.get("name"), index, source=block)
+        elif kind in ("server_tool_use", "mcp_tool_use"):
+            self._note_server_tool("mcp" if kind == "mcp_tool_use" else block.get("name"))
 
     def _delta(self, index: int, delta: Json) -> None:
-        kind, position = delta["type"], self._positions[index]
+        kind = delta["type"]
+        if kind == "text_delta" and index not in self._positions:  # Some proxies leave out the block's start.
+            self._start_block(index, {"type": "text"})
+        position = self._positions[index]
         if kind == "text_delta":
             self._say(delta["text"])
-            self._pieces.setdefault((position, "text"), []).append(delta["text"])
+            self._pieces.setdefault((position, "text"), []).append(delta["text"] or "")
         elif field := _STREAMED_FIELDS.get(kind):
-            self._pieces.setdefault((position, field), []).append(string(delta[field]))
+            self._pieces.setdefault((position, field), []).append(string(delta[field] or ""))
         elif kind == "citations_delta":
+            self._has_outside_text = True
             block = self._blocks[position]
             block["citations"] = block.get("citations") or []
             block["citations"].append(self._limits.keep(delta["citation"]))
 
     def _stopped(self, reason: str) -> None:
-        self._stop = _STOPS.get(reason)
+        self._stop, self._owes_a_call = _STOPS.get(reason), reason == "tool_use"
         if self._stop is None:
             self._fail({"message": f"it stopped with {reason}"})
 
-    def _content(self) -> tuple[Iterable[RawCall], object]:
+    def _content(self) -> tuple[list[RawCall], object]:
         for (position, field), pieces in self._pieces.items():
             block = self._blocks[position]
-            block[field] = (block.get(field) or "") + "".join(pieces)
-        calls, echoed = [], []
+            if field == "partial_json" and block["type"] in ("tool_use", "text"):
+                call = self._calls.setdefault(position, RawCall())  # Under a text block, it has lost its name.
+                call.pieces, call.is_streamed = list(filter(None, pieces)), True
+            else:
+                block[field] = (block.get(field) or "") + "".join(pieces)
+        told = [call if call.pieces else call.add(call.source.get("input")) for call in self._calls.values()]
+        calls, echoed = self._distinct(told), []
+        kept = {id(call.source) for call in calls}
         for block in self._blocks:
             arguments = block.pop("partial_json", "")
             if block["type"] == "tool_use":
-                calls.append((block.get("id"), block.get("name"), arguments or block.get("input")))
+                if id(block) not in kept:
+                    continue
                 block = {name: value for name, value in block.items() if name not in ("id", "name", "input")}
             elif is_object(self._limits.keep_text(arguments)):
                 block["input"] = load(arguments.encode())
@@ -119,7 +140,7 @@ class AnthropicDecoder(Decoder):
             self._modifiers.add(f"inference_geo={counts['inference_geo']}")
         for name, uses in (counts.get("server_tool_use") or {}).items():
             if uses:
-                self._modifiers.add(f"server_tool={name.removesuffix('_requests')}")
+                self._note_server_tool(name.removesuffix("_requests"))
         for iteration in counts.get("iterations") or ():
             if iteration.get("type") != "message":  # Other kinds are left out of the counts above them.
                 self._modifiers.add(f"iteration={iteration.get('type')}")

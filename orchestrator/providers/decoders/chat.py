@@ -1,14 +1,21 @@
 """Reads Chat Completions, from OpenAI and from every server that imitates it."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any
 
 from actors.messages import Stop
 from actors.usage import Usage
-from orchestrator.providers.decoders.decoder import Decoder, RawCall, count, has_counts, inclusive_usage, string
-from orchestrator.providers.decoders.limits import Limits
-from orchestrator.providers.wire_json import Json, dump, is_object, present
+from orchestrator.providers.decoders.calls import RawCall
+from orchestrator.providers.decoders.decoder import (
+    ANY_SOURCE,
+    Decoder,
+    Source,
+    count,
+    has_counts,
+    inclusive_usage,
+    string,
+)
+from orchestrator.providers.decoders.fragments import Fragments
+from orchestrator.providers.wire_json import Json, present
 
 _STOPS: dict[str, Stop] = {
     "length": "length",
@@ -17,33 +24,21 @@ _STOPS: dict[str, Stop] = {
     "content_filter": "refusal",
     "sensitive": "refusal",
     "refusal": "refusal",
+    "safety": "refusal",
+    "recitation": "refusal",
 }
-_FAILED = frozenset({"error", "abort", "network_error", "insufficient_system_resource"})
+_FAILED = frozenset({"error", "abort", "network_error", "insufficient_system_resource", "repetition"})
+_CALLING = frozenset({"tool_calls", "tool_call", "tool_use", "function_call"})
 _DETAIL_TEXT = {"reasoning.text": "text", "reasoning.summary": "summary"}
 
 
-@dataclass(slots=True)
-class _Call:
-    id: Any = ""
-    name: str = ""
-    arguments: list[str] = field(default_factory=list)
-    extra_content: Any = None
-
-    def is_followed_by(self, call_id: Any, name: str, arguments: str, limits: Limits) -> bool:
-        """Whether a fragment starts another call. Some servers give every call the same index, or none."""
-        if not (name and self.name):
-            return False
-        if name != self.name or (call_id and self.id and call_id != self.id):
-            return True
-        # Servers that give no id either send each call whole.
-        return arguments.startswith("{") and len(self.arguments) == 1 and is_object(limits.keep_text(self.arguments[0]))
-
-
 class ChatDecoder(Decoder):
-    def __init__(self, origin: str, max_output_tokens: int, from_openrouter: bool = False) -> None:
-        super().__init__(origin, max_output_tokens, from_openrouter)
-        self._calls: list[_Call] = []
-        self._open_calls: dict[object, _Call] = {}
+    def __init__(self, origin: str, max_output_tokens: int, source: Source = ANY_SOURCE) -> None:
+        super().__init__(origin, max_output_tokens, source)
+        self._fragments = Fragments(self._limits)
+        self._older_fragments = Fragments(self._limits)  # Of `function_call`, which some servers fill as well.
+        self._summed_up: list[Json] = []
+        self._has_deltas = False
         self._reasoning: dict[str, list[str]] = {}
         self._details: list[tuple[Json, list[str]]] = []
         self._extra_content: Any = None
@@ -56,18 +51,27 @@ class ChatDecoder(Decoder):
         self._response_id = self._response_id or event.get("id")
         self._tier = event.get("service_tier") or self._tier
         if choices := event.get("choices"):
-            choice = choices[0]
-            if delta := choice.get("delta") or choice.get("message"):
+            choice = choices[0] or {}
+            if delta := choice.get("delta"):
+                self._has_deltas = True
                 self._delta(delta)
+            if "message" in choice:
+                self._message(choice["message"] or {})
             if choice.get("error"):
                 self._fail(choice["error"])
             if reason := choice.get("finish_reason"):
-                self._stopped(reason)
+                self._stopped(string(reason).lower(), choice.get("native_finish_reason"))
+                self._note_sources(event)
         elif event.get("object") == "error":
             self._fail(event)
+        elif not event.get("error"):
+            self._note_aside(event.get("base_resp") or event)
+            self._note_sources(event)
         if event.get("error"):
             self._fail(event["error"])
         if counts := event.get("usage") or ("x_groq" in event and (event["x_groq"] or {}).get("usage")):
+            if self._counts_are_final and self._counts and not counts.get("prompt_tokens"):
+                return  # Some proxies close with empty counts after the real ones.
             self._counts = counts
             has_stopped = bool(self._stop or self._failure)
             self._has_running_totals |= not has_stopped
@@ -89,26 +93,44 @@ class ChatDecoder(Decoder):
             self._counts_are_final = True
         self._end()
 
-    def _stopped(self, reason: str) -> None:
-        if reason in _FAILED:
+    def _stopped(self, reason: str, upstream_reason: object) -> None:
+        self._owes_a_call |= reason in _CALLING or "malformed_function_call" in f"{reason} {upstream_reason}".lower()
+        if reason in _FAILED or "context_window" in reason or "context_length" in reason:
             self._fail({"message": f"it stopped with {reason}", "code": 500})
         elif self._stop in (None, "end"):
             self._stop = "refusal" if self._refused else _STOPS.get(reason, "end")
+
+    def _note_sources(self, event: Json) -> None:
+        """Perplexity and Z.ai list what they found beside the choices, by the last event at the latest."""
+        if "citations" in event or "search_results" in event or "web_search" in event:
+            self._has_outside_text |= any(map(event.get, ("citations", "search_results", "web_search")))
+
+    def _message(self, message: Json) -> None:
+        """After deltas, a whole message sums them up, and only what they lacked is new."""
+        if not self._has_deltas:
+            self._delta(message)
+            return
+        self._summed_up = message.get("tool_calls") or self._summed_up
+        self._has_outside_text |= bool(message.get("annotations"))
+        if not self._text:
+            self._delta({"content": message.get("content")})
 
     def _delta(self, delta: Json) -> None:
         for name, value in delta.items():
             if not value:
                 continue
             if name == "content":
-                if isinstance(value, str):
-                    self._text.append(value)
-                else:
+                if not isinstance(value, str):
                     self._parts(value)
+                elif self._is_parted:
+                    self._say(value)
+                else:
+                    self._text.append(value)
             elif name in ("reasoning_content", "reasoning"):
                 self._reasoning.setdefault(name, []).append(string(value))
+                self._note_thinking()
             elif name == "tool_calls":
-                for fragment in value:
-                    self._call_fragment(fragment)
+                self._fragments.add(value)
             elif name == "refusal":
                 self._refused = True
                 self._say(value)
@@ -121,38 +143,29 @@ class ChatDecoder(Decoder):
         if name == "reasoning_details":
             for detail in value:
                 self._detail(detail)
+            self._note_thinking()
+        elif name == "function_call":
+            self._older_fragments.add([{"function": value}])
+        elif name in ("annotations", "citations"):
+            self._has_outside_text = True
         elif name == "extra_content":
             self._extra_content = value
         elif name == "executed_tools":
-            self._modifiers.update(f"server_tool={tool.get('type')}" for tool in self._limits.keep(value))
+            self._is_parted = True
+            for tool in self._limits.keep(value):
+                self._note_server_tool(tool.get("type"))
 
     def _parts(self, parts: list[Json]) -> None:
         for part in parts:
             if part["type"] == "text":
                 self._say(part["text"])
             elif part["type"] == "thinking":
+                self._note_thinking()
                 thoughts = part["thinking"]
                 pieces = [thoughts] if isinstance(thoughts, str) else [piece.get("text", "") for piece in thoughts]
                 self._reasoning.setdefault("thinking", []).extend(map(string, filter(None, pieces)))
                 if part.get("signature"):
                     self._reasoning["thinking_signature"] = [string(part["signature"])]
-
-    def _call_fragment(self, fragment: Json) -> None:
-        function = fragment.get("function") or {}
-        call_id, name, arguments = fragment.get("id"), function.get("name") or "", function.get("arguments") or ""
-        if not isinstance(arguments, str):
-            arguments = dump(arguments).decode()
-        call = self._open_calls.get(fragment.get("index"))
-        if call is None or call.is_followed_by(call_id, name, arguments, self._limits):
-            call = self._open_calls[fragment.get("index")] = _Call()
-            self._calls.append(self._limits.keep(call))
-        if call_id and not call.id:
-            call.id = self._limits.keep(call_id)
-        call.name = call.name or string(name)
-        if extra_content := fragment.get("extra_content"):
-            call.extra_content = self._limits.keep(extra_content)
-        if arguments:
-            call.arguments.append(arguments)
 
     def _detail(self, detail: Json) -> None:
         """A signature covers a whole block of reasoning, so the block's streamed pieces are put together again."""
@@ -167,7 +180,15 @@ class ChatDecoder(Decoder):
                 fields[key] = self._limits.keep(value)
         pieces.append(string(detail.get(name) or ""))
 
-    def _content(self) -> tuple[Iterable[RawCall], object]:
+    def _calls(self) -> list[RawCall]:
+        calls = self._distinct(self._fragments.calls)
+        if self._summed_up and len(self._summed_up) >= len(calls):
+            summary = Fragments(self._limits)
+            summary.add([{**call, "index": index} for index, call in enumerate(self._summed_up)])
+            calls = self._distinct(summary.calls)
+        return calls or self._distinct(self._older_fragments.calls)
+
+    def _content(self) -> tuple[list[RawCall], object]:
         native: Json = {name: "".join(pieces) for name, pieces in self._reasoning.items()}
         if self._details:
             native.pop("reasoning", None)  # The details hold the same text.
@@ -177,9 +198,12 @@ class ChatDecoder(Decoder):
             ]
         if self._extra_content:
             native["extra_content"] = self._extra_content
-        if any(call.extra_content for call in self._calls):
-            native["call_extras"] = [call.extra_content for call in self._calls]
-        return [(call.id, call.name, "".join(call.arguments)) for call in self._calls], native
+        calls = self._calls()
+        if any(call.source for call in calls):
+            native["call_extras"] = [call.source.get("extra_content") for call in calls]
+        if calls and self.thinking.length and not self.thinking.was_unopened:
+            native["content"] = "".join(self._text)  # Models that think between calls go on from that thinking.
+        return calls, native
 
     def _final_usage(self, interrupted: bool) -> Usage | None:
         counts = self._counts
@@ -197,9 +221,9 @@ class ChatDecoder(Decoder):
             self._modifiers.add("image_output_tokens")
         for name, uses in (counts.get("server_tool_use_details") or counts.get("server_tool_use") or {}).items():
             if uses:
-                self._modifiers.add(f"server_tool={name.removesuffix('_requests')}")
+                self._note_server_tool(name.removesuffix("_requests"))
         if counts.get("num_sources_used") or counts.get("num_search_queries"):
-            self._modifiers.add("server_tool=web_search")
+            self._note_server_tool("web_search")
         other_reads = (
             count(counts, name) for name in ("prompt_cache_hit_tokens", "num_cached_tokens", "cached_tokens")
         )

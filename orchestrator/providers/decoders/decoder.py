@@ -1,16 +1,18 @@
 """What all decoders share: visible text, tool calls, and the choice between metered and lost."""
 
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from actors.dispatch.endings import Failure, Lost, Metered
-from actors.messages import Reply, Stop, ToolCall, clean_text
+from actors.messages import Reply, Stop, Tier, clean_text
 from actors.usage import Usage
+from orchestrator import models
+from orchestrator.providers.decoders.calls import RawCall, distinct, tool_calls
 from orchestrator.providers.decoders.charges import reported_microusd
 from orchestrator.providers.decoders.events import EventSplitter
 from orchestrator.providers.decoders.limits import Limits, Oversize
+from orchestrator.providers.decoders.thinking import Thinking, Unopened
 from orchestrator.providers.failures import failure_in_reply
 from orchestrator.providers.presets import STANDARD_TIERS
 from orchestrator.providers.wire_json import Json, dump, is_shallow
@@ -28,23 +30,43 @@ _USAGE_CUT = Failure("usage_missing", "The stream broke off before its final tok
 _TOO_MANY_CALLS = Failure(
     "provider_error", f"The reply had more than {MAX_CALLS:,} tool calls, so none was run. Ask for fewer at a time."
 )
+_DROPPED_CALL = Failure(
+    "provider_error",
+    "The model tried to call a tool, but the server passed on no call. "
+    "If that goes on, check that the server's tool-call parser and chat template suit this model.",
+    transient=True,
+)
 
-RawCall = tuple[Any, Any, Any]  # id, name and arguments, as they came
+
+class Source(NamedTuple):
+    """What is known of a reply before it comes."""
+
+    is_openrouter: bool = False
+    has_outside_text: bool = False  # The provider may search or fetch, and leave no trace of that in the reply.
+    may_leave_calls_in_text: bool = False
+    unopened: Unopened = "rarely"
+
+
+ANY_SOURCE = Source()
 
 
 class Decoder(ABC):
     """Reads one successful response, streamed or plain. Neither `feed` nor `finish` raises, whatever the bytes."""
 
-    def __init__(self, origin: str, max_output_tokens: int, from_openrouter: bool = False) -> None:
+    def __init__(self, origin: str, max_output_tokens: int, source: Source = ANY_SOURCE) -> None:
         self.concluded = False  # The outcome is known, or an error came: little more is worth waiting for.
         self.malformed: Failure | None = None
         self._origin = origin
-        self._from_openrouter = from_openrouter
+        self._source = source
         self._limits = Limits(max_output_tokens)
         self._splitter = EventSplitter()
         self._began = False
         self._ended = False
         self._text: list[str] = []
+        self.thinking = Thinking(self._text, source.unopened)
+        self._is_parted = False  # Something other than text has come since the last text.
+        self._owes_a_call = False
+        self._has_outside_text = source.has_outside_text
         self._shown = 0
         self._half_pair = ""
         self._stop: Stop | None = None  # Set once the reply is whole.
@@ -73,8 +95,10 @@ class Decoder(ABC):
         try:
             if not self._ended:
                 self._read_rest(interruption)
-            ending = self._ending(interruption, request_id or _name(self._response_id))
-            return self._new_text() + clean_text(self._half_pair), ending
+            if self._stop == "paused" and self._is_parted:  # The next reply's text goes on from this one's.
+                self._text.append(self._gap(""))
+            text = self._new_text() + clean_text(self._half_pair + self.thinking.finish(self._stop == "end"))
+            return text, self._ending(interruption, request_id or _name(self._response_id))
         except _WRONG_SHAPE as error:
             return "", Lost(self._give_up(error), None, request_id)
 
@@ -91,7 +115,7 @@ class Decoder(ABC):
         """None if the counts are absent or provisional. Also notes the modifiers that come with them."""
 
     @abstractmethod
-    def _content(self) -> tuple[Iterable[RawCall], object]:
+    def _content(self) -> tuple[list[RawCall], object]:
         """The calls of a whole reply, and what else must be echoed, if anything."""
 
     def _done(self) -> None:
@@ -102,7 +126,35 @@ class Decoder(ABC):
         self._ended = self.concluded = True
 
     def _say(self, text: object) -> None:
-        self._text.append(string(text))
+        if text is None or not (text := string(text)):
+            return
+        if self._is_parted:
+            self._is_parted = False
+            text = self._gap(text) + text
+        self._text.append(text)
+
+    def _gap(self, text: str) -> str:
+        """What it takes to have a blank line between the text so far and `text`."""
+        if not self._text:
+            return ""
+        before, after = "".join(self._text[-2:])[-2:], text[:2]
+        return "\n" * (2 - (len(before) - len(before.rstrip("\n"))) - (len(after) - len(after.lstrip("\n"))))
+
+    def _note_thinking(self) -> None:
+        """The server sends thinking apart from the text, so the text doesn't begin inside it."""
+        self.thinking.unopened = "never"
+
+    def _note_server_tool(self, name: object) -> None:
+        self._modifiers.add(f"server_tool={name}")
+        # A search among the request's own tools is the one kind that brings nothing in.
+        self._has_outside_text |= not str(name).startswith("tool_search")
+
+    def _note_aside(self, aside: object) -> None:
+        """Take what is no part of the protocol. It is filler, unless it is a refusal in words that we know."""
+        if isinstance(aside, dict):
+            aside = aside.get("message") or aside.get("msg") or aside.get("detail") or aside.get("status_msg")
+        if isinstance(aside, str) and not self._text and failure_in_reply(aside).kind != "provider_error":
+            self._fail(aside)
 
     def _fail(self, error: object) -> None:
         self._failure = self._failure or failure_in_reply(error)
@@ -113,33 +165,48 @@ class Decoder(ABC):
             self._modifiers.add(f"service_tier={name}")
 
     def _read(self, data: bytes) -> None:
-        if len(data) < 16 and (word := data.strip()) in (b"", b"[DONE]"):
-            if word:
-                self._done()
+        if len(data) < 16 and data.strip() == b"[DONE]":
+            self._done()
             return
-        self._began = True
-        self._event(self._limits.parse(data))
+        try:
+            event = self._limits.parse(data)
+        except Oversize:
+            raise
+        except ValueError:
+            event = None
+        if isinstance(event, dict):
+            self._began = True
+            self._event(event)
+        elif b"\n" in data:  # The server left out the blank lines between its events.
+            for line in data.split(b"\n"):
+                if not self._ended:
+                    self._read(line)
+        elif b"{" in data:  # A damaged event may have held a part of the reply.
+            raise ValueError
+        elif b" " in data.strip():
+            self._note_aside(data.decode("utf-8", "replace"))
 
     def _read_rest(self, interruption: Failure | None) -> None:
         for data in self._splitter.close():
-            if self._splitter.is_plain:
-                self._began = True
             try:
-                document = self._limits.parse(data)
+                if self._splitter.is_plain:
+                    self._read_plain(data)
+                else:
+                    self._read(data)
             except Oversize:
                 raise
-            except ValueError:
-                if data.strip() == b"[DONE]":
-                    self._done()
+            except ValueError:  # It was cut.
                 return
-            self._began = True
-            if not self._splitter.is_plain:
-                self._event(document)
-                continue
+        if not (self._began or self._failure) and interruption is None and self._splitter.is_plain is not None:
+            raise TypeError
+
+    def _read_plain(self, data: bytes) -> None:
+        self._began = True
+        document = self._limits.parse(data)
+        self._note_aside(document)
+        if self._failure is None:
             self._whole(document)
-            if self._stop is None and self._failure is None:
-                raise TypeError
-        if not self._began and interruption is None and self._splitter.is_plain is not None:
+        if self._stop is None and self._failure is None:
             raise TypeError
 
     def _new_text(self) -> str:
@@ -147,6 +214,8 @@ class Decoder(ABC):
             return ""
         text = self._half_pair + "".join(self._text[self._shown :])
         self._shown = len(self._text)
+        if not self.thinking.is_over:
+            text = self.thinking.feed(text)
         if text.isascii():
             return text
         self._half_pair = text[-1] if "\ud800" <= text[-1] <= "\udbff" else ""
@@ -168,8 +237,10 @@ class Decoder(ABC):
             usage = None
         if self._stop is None and self._failure is None:
             return Lost(interruption or _CUT, None, request_id)
-        text = self._limits.keep_text(clean_text("".join(self._text)))
+        text = self._limits.keep_text(clean_text("".join(self._text)[self.thinking.length :]))
         reply = self._reply(text, "error" if self._failure or self._stop is None else self._stop)
+        if reply.stop == "end" and not reply.calls and (self._owes_a_call or self._is_a_call(text)):
+            self._failure, reply = _DROPPED_CALL, self._reply(text, "error")
         if len(reply.calls) > MAX_CALLS:
             self._failure, reply = _TOO_MANY_CALLS, self._reply(text, "error")
         if usage is None or not usage.is_evidence:
@@ -177,19 +248,32 @@ class Decoder(ABC):
                 return Lost(self._failure, None, request_id)
             return Lost(_USAGE_CUT if interruption and not self._ended else _NO_USAGE, reply, request_id)
         modifiers = tuple(sorted(map(_name, self._modifiers)))
-        reported = reported_microusd(self._counts, self._from_openrouter)
+        reported = reported_microusd(self._counts, self._source.is_openrouter)
         return Metered(usage, reply, _name(self._model), modifiers, self._failure, request_id, reported)
 
+    def _is_a_call(self, text: str) -> bool:
+        """Whether the text is a tool call in the model's own markup. A sentence may end by naming such a tag."""
+        if not self._source.may_leave_calls_in_text:
+            return False
+        text = text.strip()
+        closing = next(filter(text.endswith, models.CALL_CLOSINGS), "")
+        return text.startswith(models.CALL_OPENINGS) or bool(closing and not text.endswith(f" {closing}"))
+
     def _reply(self, text: str, stop: Stop) -> Reply:
+        has_searched = self._has_outside_text or _runs_own_tools(_name(self._model)[:512])  # A router may pick one.
+        tier: Tier = "untrusted" if has_searched else "operator"
         if stop not in ("end", "paused"):
             # Half a call, or reasoning without its signature, would make every later request invalid.
-            return Reply(text, (), stop, "", self._origin)
+            return Reply(text, (), stop, "", self._origin, tier=tier)
         raw_calls, native = self._content()
-        calls = _calls(raw_calls) if stop == "end" else ()
-        for call in calls:
-            self._limits.keep_text(call.arguments)
+        calls = tool_calls(raw_calls) if stop == "end" else ()
         echoed = dump(native).decode() if native else ""
-        return Reply(text, calls, stop, echoed if is_shallow(echoed) else "", self._origin)
+        return Reply(text, calls, stop, echoed if is_shallow(echoed) else "", self._origin, tier=tier)
+
+    def _distinct(self, told: list[RawCall]) -> list[RawCall]:
+        for call in told:
+            self._limits.keep_text("".join(call.pieces))
+        return distinct(told, self._limits)
 
 
 def string(value: object) -> str:
@@ -222,15 +306,9 @@ def inclusive_usage(prompt: int, read: int, written: int, output: int, total: in
     return Usage(uncached, read, written, 0, output, min(output, max(reasoning, hidden)))
 
 
-def _calls(raw_calls: Iterable[RawCall]) -> tuple[ToolCall, ...]:
-    calls: dict[str, ToolCall] = {}
-    for given_id, name, arguments in raw_calls:
-        call_id = clean_text(str(given_id or ""))
-        if not call_id or call_id in calls:
-            call_id = f"call_{os.urandom(12).hex()}"
-        text = arguments if isinstance(arguments, str) else dump(arguments or {}).decode()
-        calls[call_id] = ToolCall(call_id, clean_text(name or ""), clean_text(text) if text.strip() else "{}")
-    return tuple(calls.values())
+@lru_cache(256)
+def _runs_own_tools(model: str) -> bool:
+    return models.is_of(models.RUNS_OWN_TOOLS, model)
 
 
 def _name(value: object) -> str:

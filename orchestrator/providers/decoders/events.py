@@ -1,6 +1,7 @@
 """Cuts a response body into JSON documents: the data of each server-sent event, or the whole of a plain reply."""
 
 from orchestrator.providers.decoders.limits import MAX_EVENT_BYTES, Oversize
+from orchestrator.providers.wire_json import dump
 
 _LEADING = b"\xef\xbb\xbf \t\r\n"
 
@@ -74,6 +75,8 @@ class EventSplitter:
                     raise _oversize()
             elif line in (b"event: error", b"event:error"):
                 self._is_error = True
+            elif line.startswith((b"error:", b'{"error"')):  # Errors that some servers write outside any event.
+                events.append(_as_error(line.removeprefix(b"error:")))
         return events
 
     def _hold(self, piece: bytes) -> None:
@@ -84,6 +87,8 @@ class EventSplitter:
 
 def _as_error(data: bytes) -> bytes:
     """Some servers say that an event is an error in its name alone."""
+    if not data.lstrip().startswith(b"{"):
+        return dump({"error": {"message": data.decode("utf-8", "replace").strip(' "')}})
     return data if b'"error"' in data else b'{"error":%b}' % data
 
 

@@ -1,30 +1,32 @@
 """Reads Gemini's generateContent."""
 
-from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
 from actors.usage import Usage
-from orchestrator.providers.decoders.decoder import Decoder, RawCall, count, has_counts
+from orchestrator.providers.decoders.calls import RawCall
+from orchestrator.providers.decoders.decoder import ANY_SOURCE, Decoder, Source, count, has_counts
 from orchestrator.providers.wire_json import Json
 
 _REFUSALS = ("SAFETY", "RECITATION", "LANGUAGE", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR")
 # The model wrote a bad call, which it may not do on another attempt.
 _SLIPS = ("MALFORMED_FUNCTION_CALL", "UNEXPECTED_TOOL_CALL", "MALFORMED_RESPONSE")
+_TOOL_PARTS = frozenset({"functionCall", "executableCode", "codeExecutionResult", "toolCall", "toolResponse"})
 
 
 class GeminiDecoder(Decoder):
-    def __init__(self, origin: str, max_output_tokens: int, from_openrouter: bool = False) -> None:
-        super().__init__(origin, max_output_tokens, from_openrouter)
+    def __init__(self, origin: str, max_output_tokens: int, source: Source = ANY_SOURCE) -> None:
+        super().__init__(origin, max_output_tokens, source)
         self._parts: list[Json] = []
-        self._has_call = False
+        self._calls: list[RawCall] = []
+        self._signed: dict[str, Json] = {}
         self._counts_are_final = False
 
     def _event(self, event: Json) -> None:
         self._model = event.get("modelVersion") or self._model
         self._response_id = event.get("responseId") or self._response_id
         if candidates := event.get("candidates"):
-            self._candidate(candidates[0])
+            self._candidate(candidates[0] or {})
         elif (event.get("promptFeedback") or {}).get("blockReason"):
             self._stop = "refusal"
         elif event.get("error"):
@@ -38,22 +40,23 @@ class GeminiDecoder(Decoder):
             self._event(event)
 
     def _candidate(self, candidate: Json) -> None:
-        for part in (candidate.get("content") or {}).get("parts") or ():
+        for position, part in enumerate((candidate.get("content") or {}).get("parts") or ()):
             self._parts.append(self._limits.keep(part))
-            self._has_call = self._has_call or "functionCall" in part
             if part.get("text") != "":
                 self._counts_are_final = False
-            if "text" in part and not part.get("thought"):
+            if part.get("thought"):
+                self._note_thinking()
+            elif "text" in part:
                 self._say(part["text"])
-            elif "executableCode" in part:
-                self._modifiers.add("server_tool=code_execution")
+            if not _TOOL_PARTS.isdisjoint(part):
+                self._tool_part(part, position)
         if candidate.get("groundingMetadata"):
-            self._modifiers.add("server_tool=grounding")
+            self._note_server_tool("grounding")
         if candidate.get("urlContextMetadata"):
-            self._modifiers.add("server_tool=url_context")
+            self._note_server_tool("url_context")
         reason = candidate.get("finishReason")
         # A whole call to a tool that doesn't exist is a turn like any other: the model can be told of its mistake.
-        if reason == "STOP" or (reason == "UNEXPECTED_TOOL_CALL" and self._has_call):
+        if reason == "STOP" or (reason == "UNEXPECTED_TOOL_CALL" and self._calls):
             self._stop = "end"
         elif reason in ("MAX_TOKENS", "CONTINUATION"):
             self._stop = "length"
@@ -62,21 +65,33 @@ class GeminiDecoder(Decoder):
         elif reason and reason != "FINISH_REASON_UNSPECIFIED":
             self._fail({"message": f"it stopped with {reason}", "code": 500 if reason in _SLIPS else 400})
 
-    def _content(self) -> tuple[Iterable[RawCall], object]:
-        calls: list[RawCall] = []
+    def _tool_part(self, part: Json, position: int) -> None:
+        if call := part.get("functionCall"):
+            # With no id, only a signature tells a call that comes again from a second one just like it.
+            signed = self._signed.setdefault(str(part.get("thoughtSignature")), part)
+            if not (part.get("thoughtSignature") and signed is not part and signed == part):
+                place = position if call.get("id") else len(self._parts)
+                self._calls.append(RawCall(call.get("id"), call.get("name"), place, source=part).add(call.get("args")))
+        elif part.get("executableCode"):
+            self._note_server_tool("code_execution")
+        elif part.get("toolCall") or part.get("toolResponse"):
+            self._has_outside_text = True
+        self._is_parted |= any(map(part.get, _TOOL_PARTS))
+
+    def _content(self) -> tuple[list[RawCall], object]:
+        calls = self._distinct(self._calls)
+        kept = {id(call.source) for call in calls}
         echoed: list[Json] = []
         # A signature belongs to the very part that it came on, so only unsigned text is joined.
         for unsigned, run in groupby(self._parts, key=_unsigned_text):
             if unsigned:
-                if text := "".join(part["text"] for part in run):
+                if text := "".join(part["text"] or "" for part in run):
                     echoed.append({"text": text, "thought": True} if unsigned == "thought" else {"text": text})
                 continue
             for part in run:
-                if "functionCall" in part:
-                    call = part["functionCall"]
-                    calls.append((call.get("id"), call.get("name"), call.get("args")))
+                if id(part) in kept:
                     echoed.append({**part, "functionCall": {}})
-                elif part:
+                elif part and "functionCall" not in part:
                     echoed.append(part)
         is_plain = all(part.keys() <= {"text", "functionCall", "thought"} for part in echoed)
         return calls, None if is_plain else echoed

@@ -38,6 +38,13 @@ class Limits:
         if self._read_bytes > self._max_bytes:
             raise Oversize(f"it passed the limit of {self._max_bytes // 2**20} MiB without ending")
 
+    def reread(self, pieces: list[str]) -> str:
+        """Join text that is read once more. It counts again, so that repeats can't make the work grow by squares."""
+        text = "".join(pieces)
+        self._read_bytes += len(text) + len(pieces)
+        self.read(b"")
+        return text
+
     def parse(self, data: bytes) -> Any:
         if len(data) > self._max_values:
             unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")

@@ -1,28 +1,51 @@
 """Reads OpenAI Responses."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from actors.usage import Usage
-from orchestrator.providers.decoders.decoder import Decoder, RawCall, count, has_counts, inclusive_usage
+from orchestrator.providers.decoders.calls import RawCall
+from orchestrator.providers.decoders.decoder import (
+    ANY_SOURCE,
+    Decoder,
+    Source,
+    count,
+    has_counts,
+    inclusive_usage,
+    string,
+)
 from orchestrator.providers.wire_json import Json, present
 
 _TERMINAL = {"response.completed": "completed", "response.incomplete": "incomplete", "response.failed": "failed"}
 
 
 class ResponsesDecoder(Decoder):
-    def __init__(self, origin: str, max_output_tokens: int, from_openrouter: bool = False) -> None:
-        super().__init__(origin, max_output_tokens, from_openrouter)
+    def __init__(self, origin: str, max_output_tokens: int, source: Source = ANY_SOURCE) -> None:
+        super().__init__(origin, max_output_tokens, source)
         self._max_output_tokens = max_output_tokens
         self._items: list[Json] = []
         self._response: Json = {}
+        # A call is told up to three times: as it is written, when it is done, and in the whole response.
+        self._written: list[RawCall] = []
+        self._writing: dict[object, RawCall] = {}
+        self._done_calls: list[RawCall] = []
+        self._done_at: dict[object, Json] = {}
 
     def _event(self, event: Json) -> None:
         kind = event.get("type")
         if kind in ("response.output_text.delta", "response.refusal.delta"):
             self._say(event["delta"])
+        elif kind == "response.function_call_arguments.delta":
+            if call := self._writing.get(event.get("output_index")):
+                call.add(string(event["delta"] or ""))
+        elif kind == "response.function_call_arguments.done":
+            if (call := self._writing.get(event.get("output_index"))) and event.get("arguments"):
+                call.pieces = [string(event["arguments"])]
+        elif kind == "response.output_item.added":
+            self._item_added(event["item"], event.get("output_index"))
         elif kind == "response.output_item.done":
-            self._items.append(self._limits.keep(event["item"]))
+            self._item_done(self._limits.keep(event["item"]), event.get("output_index"))
+        elif kind == "response.output_text.annotation.added":
+            self._has_outside_text = True
         elif kind == "response.created":
             self._response_id = event["response"].get("id")
         elif kind in _TERMINAL:
@@ -36,6 +59,34 @@ class ResponsesDecoder(Decoder):
         else:
             self._fail(document["error"])
 
+    def _item_added(self, item: Json, index: object) -> None:
+        self._note_item(item)
+        if item.get("type") == "function_call":
+            self._writing[index] = _call(self._limits.keep(item), index)
+            self._written.append(self._writing[index])
+
+    def _item_done(self, item: Json, index: object) -> None:
+        self._note_item(item)
+        self._items.append(item)
+        if item.get("type") == "function_call":
+            place = item.get("id", len(self._items)) if index is None else index
+            if index is None or self._done_at.get(index) != item:  # A repeat may have no id to be known by.
+                self._done_calls.append(_call(item, place, "{}"))
+            self._done_at[index] = item
+
+    def _note_item(self, item: Json) -> None:
+        kind = string(item.get("type"))
+        if kind == "reasoning":
+            self._note_thinking()
+            return
+        self._is_parted = True
+        if kind == "message":
+            self._has_outside_text |= any(part.get("annotations") for part in item.get("content") or ())
+        elif kind != "function_call" and kind.endswith("_call"):
+            self._note_server_tool(kind.removesuffix("_call"))
+        else:
+            self._has_outside_text |= kind.startswith(("mcp_", "openrouter:"))
+
     def _conclude(self, response: Json, status: str) -> None:
         self._end()
         self._model, self._response_id = response.get("model"), response.get("id")
@@ -45,12 +96,12 @@ class ResponsesDecoder(Decoder):
         self._response = response
         if len(output := response.get("output") or []) > len(self._items):
             self._items = output
-        if not all(isinstance(item["type"], str) for item in self._items):
-            raise TypeError
+        is_unsaid = not self._text
+        for item in self._items:
+            self._note_item(item)
+            for part in (item.get("content") or ()) if is_unsaid and item["type"] == "message" else ():
+                self._say(part.get("text") or part.get("refusal"))
         parts = [part for item in self._items if item["type"] == "message" for part in item.get("content") or ()]
-        if not any(self._text):
-            for part in parts:
-                self._say(part.get("text") or part.get("refusal") or "")
         if response.get("error") or status in ("failed", "cancelled"):
             self._fail(response.get("error") or {"message": f"it marked the response {status}"})
         elif status == "incomplete":
@@ -64,13 +115,24 @@ class ResponsesDecoder(Decoder):
             at_cap = isinstance(counts, dict) and counts.get("output_tokens") == self._max_output_tokens
             self._stop = "length" if at_cap and "incomplete_details" not in response else "end"
 
-    def _content(self) -> tuple[Iterable[RawCall], object]:
-        items = self._items
-        calls = [
-            (item.get("call_id"), item.get("name"), item.get("arguments"))
-            for item in items
-            if item["type"] == "function_call"
-        ]
+    def _calls(self) -> list[RawCall]:
+        """The fullest of the three tellings. They are not added up, since a proxy may give each its own ids."""
+        output = enumerate(self._response.get("output") or ())
+        final = [_call(item, index, "{}") for index, item in output if item.get("type") == "function_call"]
+        written, done, final = map(self._distinct, (self._written, self._done_calls, final))
+        calls = max(done, final, written, key=len)
+        latest = {str(call.id): call.pieces for call in written + done + final if call.arguments not in ("", "{}")}
+        if all(call.id for call in calls) and len({str(call.id) for call in calls}) == len(calls):
+            for call in calls:
+                call.pieces = latest.get(str(call.id), call.pieces)
+        # Of a call that was only announced, not even the lack of arguments is known.
+        self._owes_a_call = not all(call.pieces for call in calls)
+        return [] if self._owes_a_call else calls
+
+    def _content(self) -> tuple[list[RawCall], object]:
+        calls = self._calls()
+        sources = iter([call.source for call in calls])
+        items = list(filter(None, (next(sources, None) if it["type"] == "function_call" else it for it in self._items)))
         # Nothing is stored at the provider, so reasoning that carries no content can't be referred to.
         kept = [it for it in items if it["type"] != "reasoning" or it.get("encrypted_content") or it.get("content")]
         lacks_reasoning = len(kept) < len(items)
@@ -90,9 +152,6 @@ class ResponsesDecoder(Decoder):
             self._modifiers.add("cache_write_ttl=12h")
         if count(inputs, "audio_tokens") or count(outputs, "audio_tokens"):
             self._modifiers.add("audio_tokens")
-        for item in self._items:
-            if item["type"] != "function_call" and item["type"].endswith("_call"):
-                self._modifiers.add(f"server_tool={item['type'].removesuffix('_call')}")
         return inclusive_usage(
             prompt=count(counts, "input_tokens"),
             read=count(inputs, "cached_tokens"),
@@ -101,6 +160,10 @@ class ResponsesDecoder(Decoder):
             total=count(counts, "total_tokens"),
             reasoning=count(outputs, "reasoning_tokens"),
         )
+
+
+def _call(item: Json, place: object, if_empty: str = "") -> RawCall:
+    return RawCall(item.get("call_id"), item.get("name"), place, source=item).add(item.get("arguments") or if_empty)
 
 
 def _echo(item: Json, lacks_reasoning: bool) -> Json:

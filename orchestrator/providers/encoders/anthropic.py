@@ -10,6 +10,7 @@ import orjson
 from actors.messages import Prompt, Reply, ToolCall, ToolResults, ToolSpec
 from actors.ports import Route
 from orchestrator.providers.encoders.encoder import (
+    CACHE_MARKER,
     Encoder,
     thinking_budget,
     valid_arguments,
@@ -25,7 +26,6 @@ API_VERSION = "2023-06-01"
 MIN_THINKING_TOKENS = 1024
 
 _ID = re.compile(r"[a-zA-Z0-9_-]{1,64}")
-_BREAKPOINT = {"type": "ephemeral"}
 _TOOL_CHOICES = {"auto": "auto", "required": "any", "none": "none"}
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"
 _STALE_THINKING = re.compile("bound to a different conversation|prefix_mismatch_behavior")
@@ -61,7 +61,7 @@ class AnthropicEncoder(Encoder):
         ] + [dict(tool) for tool in settings.provider_tools]
         blocks: list[Json] = [{"type": "text", "text": system}] if system else []
         if cache and (prefix := blocks or declared):  # The cache reads tools first, then the system prompt.
-            prefix[-1]["cache_control"] = _BREAKPOINT
+            prefix[-1]["cache_control"] = CACHE_MARKER
         return present(
             model=self.route.model,
             stream=True,
@@ -102,7 +102,7 @@ class AnthropicEncoder(Encoder):
     def _mark(self, value: Json) -> None:
         for block in reversed(value["content"]):
             if block["type"] not in ("thinking", "redacted_thinking"):
-                block["cache_control"] = _BREAKPOINT
+                block["cache_control"] = CACHE_MARKER
                 return
 
     def _tail(self, max_output_tokens: int) -> Json:

@@ -3,22 +3,25 @@
 import copy
 import re
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 from urllib.parse import urlsplit
 
 from actors.messages import Prompt, Reply, ToolCall, ToolResults, ToolSpec
 from actors.ports import Route
+from orchestrator import models
+from orchestrator.providers.advice import TOOLS_NEED_NO_THINKING
 from orchestrator.providers.encoders.encoder import (
+    CACHE_MARKER,
     Encoder,
     data_url,
+    has_tools,
     result_text,
     thinking_budget,
     valid_arguments,
     valid_id,
     valid_name,
 )
-from orchestrator.providers.wire_json import Json, dump, present
+from orchestrator.providers.wire_json import Json, present
 from orchestrator.settings import ModelSettings
 
 _OLD_CAP, _NEW_CAP = "max_tokens", "max_completion_tokens"
@@ -45,7 +48,6 @@ _REFUSED_FIELD = re.compile(
 _IDS = {"openai": (re.compile(r".{1,40}"), 24), "mistral": (re.compile(r"[a-zA-Z0-9]{9}"), 9)}
 _ANY_ID = (re.compile(r".+"), 24)
 _STANDARD_TIER = {"groq": "on_demand", "mistral": "standard_only"}
-_BRIDGE = b'{"role":"assistant","content":"OK"}'
 
 
 class ChatEncoder(Encoder):
@@ -58,42 +60,46 @@ class ChatEncoder(Encoder):
         dialects = (dialect for domain, dialect in _DIALECT_OF_DOMAIN.items() if host.endswith(f".{domain}"))
         self._dialect = next(dialects, route.provider)
         self._cap_fields: tuple[str, ...] = _CAP_FIELDS.get(self._dialect, (_OLD_CAP, _NEW_CAP))
+        self._has_markers = self._dialect == "openrouter" and models.is_of(models.CACHES_ONLY_AT_MARKERS, route.model)
+        # A server of open models may be given any name for one, such as a hosted model's.
+        self._alternates = not (self._dialect == "openai" or self._has_markers)
+        self._can_stop_thinking = settings.reasoning_effort is None and models.least_thinking(route.model) is None
+        self._tools_stop_thinking = (
+            self._can_stop_thinking
+            and self._dialect == "openai"
+            and models.is_of(models.NO_CHAT_TOOLS_WHILE_THINKING, route.model)
+        )
         if settings.thinking_tokens is not None and self._dialect != "openrouter":
             self._refuse("thinking_tokens", "Use reasoning_effort.")
         if settings.thinking_tokens is not None and settings.reasoning_effort is not None:
             self._refuse("both thinking_tokens and reasoning_effort", "Leave one out.")
 
     def corrected(self, complaint: str) -> Encoder | None:
-        if len(self._cap_fields) == 1 or _NEW_CAP not in complaint or not _REFUSED_FIELD.search(complaint):
-            return super().corrected(complaint)
         corrected = copy.copy(self)
-        # A server that names both knows the newer field, which covers reasoning too.
-        corrected._cap_fields = (_NEW_CAP if _OLD_CAP in complaint else _OLD_CAP,)
+        if len(self._cap_fields) > 1 and _NEW_CAP in complaint and _REFUSED_FIELD.search(complaint):
+            # A server that names both knows the newer field, which covers reasoning too.
+            corrected._cap_fields = (_NEW_CAP if _OLD_CAP in complaint else _OLD_CAP,)
+        elif self._can_stop_thinking and not self._tools_stop_thinking and TOOLS_NEED_NO_THINKING.search(complaint):
+            corrected._tools_stop_thinking = True
+        else:
+            return super().corrected(complaint)
         return corrected
 
     def body(self, head: bytes, messages: Sequence[bytes], max_output_tokens: int) -> bytes:
-        if self._dialect == "mistral":  # It refuses a user's turn straight after a tool's.
-            bridged = list(messages[:1])
-            for before, message in pairwise(messages):
-                if before.startswith(b'{"role":"tool"') and message.startswith(b'{"role":"user"'):
-                    bridged.append(_BRIDGE)
-                bridged.append(message)
-            messages = bridged
-        return super().body(head if messages else head.removesuffix(b","), messages, max_output_tokens)
-
-    def head(self, system: str, tools: Sequence[ToolSpec], cache: bool) -> bytes:
-        head = super().head(system, tools, cache)
-        return b'%b{"role":"system","content":%b},' % (head, dump(system)) if system.strip() else head
+        body = super().body(head, messages, max_output_tokens)
+        return b'%b,"reasoning_effort":"none"}' % body[:-1] if self._tools_stop_thinking and has_tools(head) else body
 
     def _head(self, system: str, tools: Sequence[ToolSpec], cache: bool) -> Json:
         settings = self._settings
-        declared = [
+        declared: list[Json] = [
             {
                 "type": "function",
                 "function": {"name": tool.name, "description": tool.description, "parameters": tool.parameters},
             }
             for tool in tools
         ] + [dict(tool) for tool in settings.provider_tools]
+        if cache and self._has_markers and tools and not system:
+            declared[len(tools) - 1]["cache_control"] = CACHE_MARKER
         return present(
             model=self.route.model,
             stream=True,
@@ -106,7 +112,24 @@ class ChatEncoder(Encoder):
             reasoning_effort=None if self._dialect == "openrouter" else settings.reasoning_effort,
             tools=declared,
             tool_choice=settings.tool_choice if declared else None,
+            prompt_cache_key=self._cache_key(system, declared, cache),
         )
+
+    def _system_message(self, system: str, cache: bool) -> Json:
+        if not self._has_markers:
+            return {"role": "system", "content": self._system_part(system, cache)}
+        message = {"role": "system", "content": self._text(system)}
+        if cache:
+            self._mark(message)
+        return message
+
+    def _text(self, text: str) -> str | list[Json]:
+        """A marker goes on a part. With or without one, a message has the same form."""
+        return [{"type": "text", "text": text if text.strip() else "(no output)"}] if self._has_markers else text
+
+    def _mark(self, value: Json) -> None:
+        if self._has_markers and value["content"] and value["content"][-1]["type"] == "text":
+            value["content"][-1]["cache_control"] = CACHE_MARKER
 
     def _service_tier(self) -> str | None:
         if self._settings.service_tier is None and self.route.provider not in ("openai-chat", "mistral"):
@@ -115,7 +138,7 @@ class ChatEncoder(Encoder):
 
     def _prompt(self, prompt: Prompt) -> list[Json]:
         if not prompt.images:
-            return [{"role": "user", "content": prompt.text}]
+            return [{"role": "user", "content": self._text(prompt.text)}]
         parts: list[Json] = [{"type": "image_url", "image_url": {"url": data_url(image)}} for image in prompt.images]
         if prompt.text.strip():
             parts.append({"type": "text", "text": prompt.text})
@@ -125,6 +148,8 @@ class ChatEncoder(Encoder):
         if not (reply.calls or reply.text.strip()):
             return []
         message: Json = {"role": "assistant", "content": reply.text if reply.text.strip() else None, **(native or {})}
+        if isinstance(message["content"], str):
+            message["content"] = self._text(message["content"])
         thinking, signature = message.pop("thinking", ""), message.pop("thinking_signature", None)
         if thinking or signature:
             thought = present(type="thinking", thinking=[{"type": "text", "text": thinking}], signature=signature)
@@ -147,7 +172,7 @@ class ChatEncoder(Encoder):
 
     def _results(self, results: ToolResults) -> list[Json]:
         return [
-            {"role": "tool", "tool_call_id": self._id(result.call_id), "content": result_text(result)}
+            {"role": "tool", "tool_call_id": self._id(result.call_id), "content": self._text(result_text(result))}
             for result in results.results
         ]
 

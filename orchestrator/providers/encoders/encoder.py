@@ -6,6 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NoReturn
 
 import orjson
@@ -13,13 +14,15 @@ import orjson
 from actors.errors import UsageError
 from actors.messages import Image, Message, Prompt, Reply, ToolCall, ToolResult, ToolResults, ToolSpec
 from actors.ports import Route
-from orchestrator.providers.encoders import repeated_ids
+from orchestrator import models
+from orchestrator.providers.encoders import alternation, repeated_ids
 from orchestrator.providers.encoders.schemas import acceptable
 from orchestrator.providers.presets import STANDARD_TIERS
-from orchestrator.providers.routes import is_first_party
+from orchestrator.providers.routes import is_first_party, is_makers_own
 from orchestrator.providers.wire_json import Json, dump, is_object
 from orchestrator.settings import ModelSettings
 
+CACHE_MARKER = {"type": "ephemeral"}
 _NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
 
 
@@ -28,23 +31,27 @@ class Encoder(ABC):
 
     path: str
     _messages_field: str
+    _text_type = "text"
     _renames_repeated_ids = False
 
     def __init__(self, route: Route, settings: ModelSettings) -> None:
         self.route = route
         self.origin = f"{route.name}@{route.endpoint}"
-        self._settings = settings
+        self._settings = _with_least_thinking(route.model, settings)
+        self._alternates = not (is_makers_own(route) or models.is_of(models.TAKES_ANY_ORDER_OF_ROLES, route.model))
 
     def headers(self, key: str) -> dict[str, str]:
         return {"authorization": f"Bearer {key}"} if key else {}
 
     def head(self, system: str, tools: Sequence[ToolSpec], cache: bool) -> bytes:
+        system, cache = system if system.strip() else "", cache and self._settings.cache
         try:
             tools = [replace(tool, parameters=acceptable(tool.parameters)) for tool in tools]
-            fields = dump(self._head(system if system.strip() else "", tools, cache and self._settings.cache))
+            fields = dump(self._head(system, tools, cache))
         except (TypeError, RecursionError) as error:
             raise UsageError(f"A tool's schema is not plain JSON ({error}). Change its parameters.") from None
-        return b'%b%b"%b":[' % (fields[:-1], b"" if fields == b"{}" else b",", self._messages_field.encode())
+        head = b'%b%b"%b":[' % (fields[:-1], b"" if fields == b"{}" else b",", self._messages_field.encode())
+        return b"%b%b," % (head, dump(first)) if system and (first := self._system_message(system, cache)) else head
 
     def message(self, message: Message, breakpoint: bool) -> bytes:
         if isinstance(message, Prompt):
@@ -59,17 +66,27 @@ class Encoder(ABC):
         return dump(values)[1:-1]
 
     def body(self, head: bytes, messages: Sequence[bytes], max_output_tokens: int) -> bytes:
+        if self._alternates and len(messages) > 1:
+            messages = alternation.alternating(messages, self._bridge, self._text_type)
         if self._renames_repeated_ids:
             messages = list(repeated_ids.with_distinct_ids(messages))
+        head = head if messages else head.removesuffix(b",")
         return b"".join((head, b",".join(messages), b"],", dump(self._tail(max_output_tokens))[1:]))
 
     def corrected(self, complaint: str) -> "Encoder | None":
         """An encoder whose requests avoid what the server has just refused, if there is one."""
-        if self._renames_repeated_ids or not repeated_ids.COMPLAINT.search(complaint):
-            return None
         corrected = copy.copy(self)
-        corrected._renames_repeated_ids = True
+        if not self._renames_repeated_ids and repeated_ids.COMPLAINT.search(complaint):
+            corrected._renames_repeated_ids = True
+        elif not self._alternates and alternation.COMPLAINT.search(complaint):
+            corrected._alternates = True
+        else:
+            return None
         return corrected
+
+    @cached_property
+    def _bridge(self) -> bytes:
+        return self.message(Reply("OK"), False)
 
     @abstractmethod
     def _head(self, system: str, tools: Sequence[ToolSpec], cache: bool) -> Json: ...
@@ -86,6 +103,22 @@ class Encoder(ABC):
     @abstractmethod
     def _tail(self, max_output_tokens: int) -> Json: ...
 
+    def _system_message(self, system: str, cache: bool) -> Json | None:
+        """The system prompt as a first message, where it is not a field of the head."""
+        return None
+
+    def _cache_key(self, system: str, tools: list[Json], cache: bool) -> str | None:
+        """Requests that share a head share a key, so that forks and a job's items read one cache."""
+        if not (cache and models.is_of(models.CACHES_BY_KEY, self.route.model)):
+            return None
+        return hashlib.sha256(dump([system, tools])).hexdigest()[:32]
+
+    def _system_part(self, system: str, cache: bool) -> str | list[Json]:
+        """OpenAI's own breakpoint follows the last message, so without this one no other conversation would hit."""
+        if not (cache and is_makers_own(self.route) and models.is_of(models.CACHES_BY_KEY, self.route.model)):
+            return system
+        return [{"type": self._text_type, "text": system, "prompt_cache_breakpoint": {"mode": "explicit"}}]
+
     def _mark(self, value: Json) -> None:
         """Put a cache breakpoint at the end of a message, in a protocol that has them."""
         return
@@ -99,6 +132,20 @@ class Encoder(ABC):
 
     def _refuse(self, setting: str, advice: str) -> NoReturn:
         raise UsageError(f"{self.route.name} can't take {setting}. {advice}")
+
+
+def _with_least_thinking(model: str, settings: ModelSettings) -> ModelSettings:
+    """No thinking, asked of a model that always thinks, becomes as little as it takes."""
+    effort = None if settings.reasoning_effort == "none" else settings.reasoning_effort
+    wants_none = settings.reasoning_effort == "none" or settings.thinking_tokens == 0
+    if not wants_none or (least := models.least_thinking(model)) is None:
+        return settings
+    without = replace(settings, reasoning_effort=effort, thinking_tokens=None)
+    return without if effort else replace(without, **least)
+
+
+def has_tools(head: bytes) -> bool:
+    return b'"tools":[' in head  # Inside a string, the quotes would be escaped.
 
 
 def with_calls(

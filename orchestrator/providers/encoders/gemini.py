@@ -24,11 +24,15 @@ class GeminiEncoder(Encoder):
     def __init__(self, route: Route, settings: ModelSettings) -> None:
         super().__init__(route, settings)
         self.path = f"/v1beta/models/{quote(route.model, safe='')}:streamGenerateContent?alt=sse"
+        self._alternates = False  # Servers of open models don't speak this protocol.
         if settings.thinking_tokens is not None and settings.reasoning_effort is not None:
             self._refuse("both thinking_tokens and reasoning_effort", "Leave one out.")
 
     def headers(self, key: str) -> dict[str, str]:
         return {"x-goog-api-key": key} if key else {}
+
+    def corrected(self, complaint: str) -> None:
+        return None
 
     def _head(self, system: str, tools: Sequence[ToolSpec], cache: bool) -> Json:
         settings = self._settings

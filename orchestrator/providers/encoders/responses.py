@@ -6,6 +6,7 @@ from typing import Any
 
 from actors.messages import Prompt, Reply, ToolCall, ToolResults, ToolSpec
 from actors.ports import Route
+from orchestrator import models
 from orchestrator.providers.encoders.encoder import (
     Encoder,
     data_url,
@@ -19,15 +20,16 @@ from orchestrator.providers.wire_json import Json, present
 from orchestrator.settings import ModelSettings
 
 _ID = re.compile(r"[a-zA-Z0-9_-]{1,64}")
-_REASONING_MODEL = re.compile(r"(o\d|gpt-[5-9])(?!.*chat)")
 
 
 class ResponsesEncoder(Encoder):
     path = "/responses"
     _messages_field = "input"
+    _text_type = "input_text"
 
     def __init__(self, route: Route, settings: ModelSettings) -> None:
         super().__init__(route, settings)
+        self._has_developer_message = models.is_of(models.CACHES_BY_KEY, route.model)
         if settings.stop:
             self._refuse("stop", f"Leave it out, or use openai-chat:{route.model}.")
         if settings.thinking_tokens is not None:
@@ -47,7 +49,7 @@ class ResponsesEncoder(Encoder):
             for tool in tools
         ] + [dict(tool) for tool in settings.provider_tools]
         # Models that don't reason have refused to be asked for encrypted reasoning.
-        reasons = settings.reasoning_effort or _REASONING_MODEL.match(self.route.model)
+        reasons = settings.reasoning_effort or models.is_of(models.ENCRYPTS_REASONING, self.route.model)
         return present(
             model=self.route.model,
             stream=True,
@@ -59,7 +61,13 @@ class ResponsesEncoder(Encoder):
             reasoning=present(effort=settings.reasoning_effort),
             tools=declared,
             tool_choice=settings.tool_choice if declared else None,
-            instructions=system,
+            prompt_cache_key=self._cache_key(system, declared, cache),
+            instructions=None if self._has_developer_message else system,
+        )
+
+    def _system_message(self, system: str, cache: bool) -> Json | None:
+        return (
+            {"role": "developer", "content": self._system_part(system, cache)} if self._has_developer_message else None
         )
 
     def _prompt(self, prompt: Prompt) -> list[Json]:
