@@ -5,7 +5,8 @@ from typing import Any
 from actors.messages import Stop
 from actors.usage import Usage
 from orchestrator.providers.decoders.calls import RawCall
-from orchestrator.providers.decoders.decoder import ANY_SOURCE, Decoder, Source, count, has_counts, string
+from orchestrator.providers.decoders.counts import count, has_counts
+from orchestrator.providers.decoders.decoder import ANY_SOURCE, Decoder, Source, string
 from orchestrator.providers.wire_json import Json, is_object, load
 
 _STOPS: dict[str, Stop] = {

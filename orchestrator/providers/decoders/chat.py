@@ -5,15 +5,8 @@ from typing import Any
 from actors.messages import Stop
 from actors.usage import Usage
 from orchestrator.providers.decoders.calls import RawCall
-from orchestrator.providers.decoders.decoder import (
-    ANY_SOURCE,
-    Decoder,
-    Source,
-    count,
-    has_counts,
-    inclusive_usage,
-    string,
-)
+from orchestrator.providers.decoders.counts import count, has_counts, inclusive_usage
+from orchestrator.providers.decoders.decoder import ANY_SOURCE, Decoder, Source, string
 from orchestrator.providers.decoders.fragments import Fragments
 from orchestrator.providers.wire_json import Json, present
 

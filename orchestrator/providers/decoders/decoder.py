@@ -1,5 +1,6 @@
 """What all decoders share: visible text, tool calls, and the choice between metered and lost."""
 
+import re
 from abc import ABC, abstractmethod
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -19,6 +20,8 @@ from orchestrator.providers.wire_json import Json, dump, is_shallow
 
 MAX_CALLS = 1_000
 
+_BRACE = ord("{")
+_LINE = re.compile(rb".+")
 # What reading JSON of the wrong shape raises.
 _WRONG_SHAPE = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 _CUT = Failure("stream_cut", "The reply ended before it was complete.", transient=True)
@@ -165,26 +168,25 @@ class Decoder(ABC):
             self._modifiers.add(f"service_tier={name}")
 
     def _read(self, data: bytes) -> None:
-        if len(data) < 16 and data.strip() == b"[DONE]":
-            self._done()
+        if _BRACE not in data:
+            if (words := data.strip()).endswith(b"[DONE]"):
+                self._done()
+            elif b" " in words:
+                self._note_aside(words.decode("utf-8", "replace"))
             return
         try:
             event = self._limits.parse(data)
         except Oversize:
             raise
         except ValueError:
-            event = None
-        if isinstance(event, dict):
-            self._began = True
-            self._event(event)
-        elif b"\n" in data:  # The server left out the blank lines between its events.
-            for line in data.split(b"\n"):
+            if b"\n" not in data:
+                raise  # It is no filler: a damaged event may have held a part of the reply.
+            for line in _LINE.finditer(data):  # The server left out the blank lines between its events.
                 if not self._ended:
-                    self._read(line)
-        elif b"{" in data:  # A damaged event may have held a part of the reply.
-            raise ValueError
-        elif b" " in data.strip():
-            self._note_aside(data.decode("utf-8", "replace"))
+                    self._read(line[0])
+            return
+        self._began = True
+        self._event(event)
 
     def _read_rest(self, interruption: Failure | None) -> None:
         for data in self._splitter.close():
@@ -280,30 +282,6 @@ def string(value: object) -> str:
     if not isinstance(value, str):
         raise TypeError
     return value
-
-
-def count(counts: Json | None, name: str) -> int:
-    """A count that may be left out when it is zero."""
-    value = counts.get(name) if counts else None
-    if value is None:
-        return 0
-    if type(value) not in (int, float) or value < 0 or value % 1:
-        raise ValueError(name)
-    return int(value)
-
-
-def has_counts(counts: Json | None, *names: str) -> bool:
-    return counts is not None and all(counts.get(name) is not None for name in names)
-
-
-def inclusive_usage(prompt: int, read: int, written: int, output: int, total: int, reasoning: int) -> Usage:
-    """Disjoint classes from OpenAI-style counts, whose prompt includes what the cache read and wrote."""
-    # OpenRouter can count, and charge, the same tokens as both read and written.
-    uncached = prompt - read - written if read + written <= prompt else prompt - max(read, written)
-    # Some servers leave reasoning out of the output, and show it only in the total.
-    hidden = max(0, total - prompt - output)
-    output += hidden
-    return Usage(uncached, read, written, 0, output, min(output, max(reasoning, hidden)))
 
 
 @lru_cache(256)

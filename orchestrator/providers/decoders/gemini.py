@@ -5,7 +5,8 @@ from typing import Any
 
 from actors.usage import Usage
 from orchestrator.providers.decoders.calls import RawCall
-from orchestrator.providers.decoders.decoder import ANY_SOURCE, Decoder, Source, count, has_counts
+from orchestrator.providers.decoders.counts import count, has_counts
+from orchestrator.providers.decoders.decoder import ANY_SOURCE, Decoder, Source
 from orchestrator.providers.wire_json import Json
 
 _REFUSALS = ("SAFETY", "RECITATION", "LANGUAGE", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR")

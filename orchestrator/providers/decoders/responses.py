@@ -4,15 +4,8 @@ from typing import Any
 
 from actors.usage import Usage
 from orchestrator.providers.decoders.calls import RawCall
-from orchestrator.providers.decoders.decoder import (
-    ANY_SOURCE,
-    Decoder,
-    Source,
-    count,
-    has_counts,
-    inclusive_usage,
-    string,
-)
+from orchestrator.providers.decoders.counts import count, has_counts, inclusive_usage
+from orchestrator.providers.decoders.decoder import ANY_SOURCE, Decoder, Source, string
 from orchestrator.providers.wire_json import Json, present
 
 _TERMINAL = {"response.completed": "completed", "response.incomplete": "incomplete", "response.failed": "failed"}
