@@ -56,8 +56,6 @@ def _prepare(module_name: str, folder: str, name: str, *, is_path: bool) -> None
     here = PathFinder.find_spec(top, [folder])
     if here is None:
         return
-    if here.submodule_search_locations:  # A namespace package's own list would follow `sys.path`.
-        here.submodule_search_locations = list(here.submodule_search_locations)
     other = importlib.util.find_spec(top)
     is_on_path = other is not None and not _places(other).isdisjoint(_places(here))
     if other and not is_on_path and not is_path:

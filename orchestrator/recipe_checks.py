@@ -12,7 +12,6 @@ from orchestrator.import_guard import guard_imports
 from orchestrator.named_code import imported_files
 from orchestrator.tools.mcp import McpServer
 from orchestrator.tools.paths import route
-from orchestrator.tools.protected import changed_near, server_files, server_scripts
 from orchestrator.workspace import Workspace
 
 
@@ -56,6 +55,8 @@ class Checks:
 def _with_servers(
     check: FileCheck | None, servers: Sequence[McpServer], folder: str, writable: tuple[str, ...], flags: str
 ) -> FileCheck | None:
+    from orchestrator.tools.protected import changed_near, server_files, server_scripts
+
     for server in servers:
         if files := _within((folder, *writable), server_files(server)):
             for script in _within(writable, server_scripts(server)):

@@ -10,17 +10,14 @@ from typing import TYPE_CHECKING, Any
 from actors.errors import UsageError
 from actors.messages import Tier
 from actors.ports import Source
-from orchestrator.file_check import FileCheck
 from orchestrator.home import PathArg
-from orchestrator.import_guard import guard_imports
-from orchestrator.tools.boundary import Boundary
 from orchestrator.tools.function import check_tier
 from orchestrator.tools.paths import existing_folder
-from orchestrator.tools.secret_links import SecretLinks
 from orchestrator.tools.tool import Tool
 
 if TYPE_CHECKING:
     from orchestrator.sources.instructions import Instructions
+    from orchestrator.tools.boundary import Boundary
 
 PERMISSIONS = ("write", "edit", "shell")
 SOURCES = ("instructions", "skills", "outlines")
@@ -114,6 +111,10 @@ class Workspace:
 
         `beside` has the agent's other tools and its sources, whose files are kept from these tools too.
         """
+        from orchestrator.file_check import FileCheck
+        from orchestrator.import_guard import guard_imports
+
+        # First, since the tools import libraries of their own.
         guard_imports(self.folder, closed=self.trust == "untrusted", check=FileCheck() if self.allow else None)
         from orchestrator.sources.nested import with_nested_instructions
         from orchestrator.tools.reading import reading_tools
@@ -154,10 +155,12 @@ class Workspace:
             Outlines(self.folder, self.trust, home=home, **self._ceilings("outlines")),
         )
 
-    def _boundary(self, home: Path, record: PathArg | None, beside: list[object]) -> Boundary:
+    def _boundary(self, home: Path, record: PathArg | None, beside: list[object]) -> "Boundary":
         from orchestrator.sources.memory import Memory
+        from orchestrator.tools.boundary import Boundary
         from orchestrator.tools.mcp import McpServer
         from orchestrator.tools.protected import protected_paths, watch_scripts
+        from orchestrator.tools.secret_links import SecretLinks
 
         variable = os.environ.get("ORCHESTRATOR_RECORD", "").strip()
         notes = [each.path for each in beside if isinstance(each, Memory)]

@@ -104,8 +104,9 @@ def recipe_from(arguments: argparse.Namespace, recorded: Recipe | None = None) -
     changes: dict[str, Any] = {}
     if arguments.agent:
         changes.update(agent=arguments.agent, import_folder=_absolute("."))
-        if recorded and (arguments.agent, changes["import_folder"]) != (recorded.agent, recorded.import_folder):
-            changes.update(reach=recorded.last_reach(), within_reach=True)
+        is_another = (arguments.agent, changes["import_folder"]) != (recipe.agent, recipe.import_folder)
+        if is_another and (recipe.agent or recipe.model):
+            changes.update(reach=recipe.last_reach(), within_reach=True)
         if arguments.agent != recipe.agent:
             recipe = Recipe(
                 workspace=recipe.workspace.for_another_agent(), checks=Checks(writable=recipe.checks.writable)

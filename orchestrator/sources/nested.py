@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from actors.context.estimate import clip
 from actors.context.history import History, newest_first
 from actors.context.transcript import Transcript
 from actors.messages import ToolResult, ToolResults, clean_text
@@ -59,9 +60,13 @@ class _Nested:
         claimed |= blocks
         added = "".join(f'\n\n<instructions folder="{folder}">\n{blocks[folder]}{_END}' for folder in sorted(blocks))
         room = ctx.max_result_bytes - len(added.encode())
-        if added and tool.idempotent and len(output.text.encode()) > room:
-            output = await tool.run(replace(ctx, max_result_bytes=room), arguments)  # A shorter page.
-        return replace(output, text=output.text + added)
+        text = output.text
+        if added and len(text.encode()) > room:
+            if tool.idempotent:  # A shorter page still says where to go on.
+                text = (await tool.run(replace(ctx, max_result_bytes=room), arguments)).text
+            else:
+                text = clip(text, room // 2)
+        return replace(output, text=text + added)
 
     def _folders(self, paths: Iterable[str]) -> list[Path]:
         """Those with instructions among the paths and above them, each path's nearest first."""

@@ -70,6 +70,15 @@ def test_a_path_names_the_file_even_if_a_module_of_that_name_is_installed(simula
     assert provider.requests[0].system.startswith("Be brief.")
 
 
+@pytest.mark.parametrize("reference", ["shop.agents:agent", "shop/agents.py:agent"])
+@pytest.mark.parametrize("package", [{}, {"shop/__init__.py": ""}])
+def test_an_agent_in_a_package_imports_its_own_and_the_folders_modules(simulate, reference, package):
+    provider = simulate("Done.")
+    write(Path(), TRAPS | PROJECT | package | {"shop/agents.py": "from . import own\n" + AGENT, "shop/own.py": ""})
+    command("resume", data("run", "Go.", "--agent", reference)["session_id"], "More.", cwd="/")
+    assert provider.requests[-1].system.startswith("Be brief.")
+
+
 def test_a_folder_that_is_no_workspace_is_open_to_libraries(simulate):
     late = "import pkgutil; agent = lambda: pkgutil.resolve_name('words:TEXT')"
     own = f"from orchestrator import Agent, tool\n{late}\nagent = Agent('{SONNET}', tools=[tool(agent, name='find')])"

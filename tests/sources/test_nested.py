@@ -4,6 +4,7 @@ import pytest
 
 from orchestrator import Agent, Workspace, WorkspaceLimits
 from orchestrator.testing import Call, Say, offline
+from tests.parts import program_path
 from tests.sources.support import write
 
 pytestmark = pytest.mark.anyio
@@ -83,3 +84,20 @@ async def test_they_lead_to_no_secret_and_a_dependency_gives_none(root):
     [result] = await results_of(Workspace(root), Call("list", path="web/node_modules/x"))
     assert "may hold secrets" in result
     assert "hunter2" not in result and "Their rule." not in result
+
+
+async def test_a_command_that_names_the_folder_brings_them_whole(root):
+    program_path("bwrap")
+    write(root, {"web/AGENTS.md": "Web rule. " * 350})
+    [result] = await results_of(
+        Workspace(root, ["shell"]), Call("shell", command="cd web; seq 9999"), window_tokens=16_000
+    )
+    assert result.count("Web rule.") == 350 and "[Exit code 0.]" in result
+
+
+async def test_they_come_again_once_compaction_has_removed_them(root):
+    async with offline([READ, "Long. " * 2_000, "Fine.", "A summary.", READ, "Done."]) as orch:
+        session = await orch.start(Agent(MODEL, workspace=root))
+        for step in (session.run("One."), session.run("Two."), session.compact(), session.run("Three.")):
+            assert (await step).outcome == "completed"
+    assert [b"Web rule." in request.body for request in orch.provider.requests[-2:]] == [False, True]
