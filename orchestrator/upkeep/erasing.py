@@ -10,9 +10,10 @@ from actors.context.transcript import Exposed, Transcript, decode_item
 from actors.errors import UnverifiedRecord
 from actors.messages import Tier
 from orchestrator.errors import SessionBusy
+from orchestrator.jobs import copies as job_copies
 from orchestrator.jobs import rows as job_rows
 from orchestrator.record import sessions
-from orchestrator.record.sql import Sql
+from orchestrator.record.sql import Row, Sql
 from orchestrator.running.engine import Engine
 from orchestrator.running.stops import ALLOWANCE_PREFIX
 from orchestrator.upkeep.erasing_notes import erase_notes
@@ -37,15 +38,10 @@ async def erase(engine: Engine, tree: str, account: str, purge: bool) -> Erased:
 
 
 def _erase(sql: Sql, account: str, home: Path) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    seed = "tree" if account.startswith(ALLOWANCE_PREFIX) else "id"
-    rows = sql.query(
-        f"WITH RECURSIVE family (member) AS (SELECT id FROM sessions WHERE {seed} = ? "
-        "UNION SELECT id FROM sessions, family WHERE parent = member), "
-        "readers (member) AS (SELECT member FROM family UNION SELECT id FROM sessions, readers WHERE base = member) "
-        "SELECT id, owner, base, erased, id IN (SELECT member FROM family) FROM sessions "
-        "WHERE id IN (SELECT member FROM readers) ORDER BY created_at_us",
-        (account,),
-    )
+    same_items = job_copies.sessions_of_same_items(sql, account)
+    found = [row for each in (account, *same_items) for row in _family_and_readers(sql, each)]
+    members = {session_id for session_id, *_, in_family in found if in_family}
+    rows: list[Row] = list({row[0]: (*row[:-1], row[0] in members) for row in found}.values())
     for session_id, owner, *_ in rows:
         if owner and sql.is_alive(owner):
             raise SessionBusy(
@@ -61,10 +57,25 @@ def _erase(sql: Sql, account: str, home: Path) -> tuple[tuple[str, ...], tuple[s
     # First, since only the transcripts say which notes they are.
     erase_notes(sql, unerased, home)
     _remove_text(sql, family, unerased)
+    job_rows.erase(sql, same_items)  # An item that waits to begin has its prompt, and no session yet.
     sql.flush()
     for row in tiers:
         sql.defer("INSERT INTO transcripts VALUES (?, ?, ?)", row)
-    return family, tuple(session_id for session_id, *_, in_family in rows if not in_family)
+    heirs = [session_id for session_id, *_, in_family in rows if not in_family]
+    return family, (*heirs, *job_copies.sessions_of_later_jobs(sql, account))
+
+
+def _family_and_readers(sql: Sql, account: str) -> Sequence[Row]:
+    """The sessions under an account and those that began from them. A row's last column says if it is under it."""
+    seed = "tree" if account.startswith(ALLOWANCE_PREFIX) else "id"
+    return sql.query(
+        f"WITH RECURSIVE family (member) AS (SELECT id FROM sessions WHERE {seed} = ? "
+        "UNION SELECT id FROM sessions, family WHERE parent = member), "
+        "readers (member) AS (SELECT member FROM family UNION SELECT id FROM sessions, readers WHERE base = member) "
+        "SELECT id, owner, base, erased, id IN (SELECT member FROM family) FROM sessions "
+        "WHERE id IN (SELECT member FROM readers) ORDER BY created_at_us",
+        (account,),
+    )
 
 
 def _falls_in_tier(sql: Sql, session_id: str) -> list[tuple[int, bytes]]:
