@@ -130,7 +130,8 @@ class ChatDecoder(Decoder):
             else:
                 self._annotation(name, value)
                 continue
-            self._counts = {}  # Counts that came before more output were a running total.
+            if self._counts:  # Counts that came before more output were a running total.
+                self._counts = {}
 
     def _annotation(self, name: str, value: Any) -> None:
         if name == "reasoning_details":

@@ -129,8 +129,10 @@ class Decoder(ABC):
         self._ended = self.concluded = True
 
     def _say(self, text: object) -> None:
-        if text is None or not (text := string(text)):
+        if not text:
             return
+        if not isinstance(text, str):
+            raise TypeError
         if self._is_parted:
             self._is_parted = False
             text = self._gap(text) + text
@@ -212,10 +214,10 @@ class Decoder(ABC):
             raise TypeError
 
     def _new_text(self) -> str:
-        if self._shown == len(self._text):
+        if not (new := len(self._text) - self._shown):
             return ""
-        text = self._half_pair + "".join(self._text[self._shown :])
-        self._shown = len(self._text)
+        text = self._half_pair + (self._text[-1] if new == 1 else "".join(self._text[-new:]))
+        self._shown += new
         if not self.thinking.is_over:
             text = self.thinking.feed(text)
         if text.isascii():
