@@ -5,7 +5,7 @@ from functools import partial
 import anyio
 import pytest
 
-from orchestrator import Agent, Workspace, tool
+from orchestrator import Agent, Workspace, delegate, tool
 from orchestrator.models import EXAMPLE
 from orchestrator.testing import Call, offline
 
@@ -89,6 +89,36 @@ async def test_sessions_that_race_for_an_approved_call_run_it_once(opened, agent
                 for racer in racers:
                     tasks.start_soon(racer.run)
             assert len(paid) == amount
+
+
+@pytest.mark.parametrize("hops", [1, 2])
+@pytest.mark.parametrize("fork", [False, True])
+async def test_a_sub_agents_call_is_taken_over_and_its_finished_sibling_is_not_run_again(
+    opened, agent, paid, fork, hops
+):
+    def script(request):
+        if request.messages[-1].role != "user" or request.prompt == "Easy":
+            return "Done."
+        tasks = {"Lead": ["Easy", "Middle"], "Middle": ["Pay."]}.get(request.prompt)
+        return (
+            Call("delegate", tasks=[{"prompt": each, "fork": fork} for each in tasks])
+            if tasks
+            else Call("pay", amount=700)
+        )
+
+    lead = Agent(EXAMPLE, tools=[*agent.tools, delegate()])
+    async with opened(script) as orch:
+        old = new = await orch.start(lead, max_usd=2)
+        [approval] = (await old.run("Lead")).approvals
+        for _ in range(hops - 1):
+            new = await orch.start(lead, max_usd=2, history=new.id)
+            assert [each.id for each in (await new.run()).approvals] == [approval.id]
+        await orch.decide(approval, approve=True)
+        new = await orch.start(lead, max_usd=2, history=new.id)
+        assert ((await new.run()).text, paid) == ("Done.", [700])
+        assert [each.prompt for each in orch.provider.requests[4:]] == ["Pay.", "Middle", "Lead"]
+        await old.run()
+    assert paid == [700]
 
 
 async def test_a_new_prompt_that_drops_an_approved_call_says_so(agent, paid):

@@ -25,11 +25,12 @@ from orchestrator.events import Compacted, Event, OnEvent, check_listener
 from orchestrator.loop import run_agent
 from orchestrator.output import OutputType
 from orchestrator.record import sessions
+from orchestrator.record.sql import Sql
 from orchestrator.result import Result
 from orchestrator.running.briefing import brief
 from orchestrator.running.compacting import compact_for_forks
 from orchestrator.running.forecast import Forecast
-from orchestrator.running.journal import Journal
+from orchestrator.running.journal import Journal, load_journal
 from orchestrator.running.opening import check_agent, new_id
 from orchestrator.running.run import Run
 from orchestrator.running.runs import Activity
@@ -71,6 +72,8 @@ class _Base:
 
 
 class FanOut:
+    """A child whose key one of `earlier_groups` has goes on from that group's child, and repeats none of its work."""
+
     def __init__(
         self,
         seat: Seat,
@@ -82,6 +85,7 @@ class FanOut:
     ) -> None:
         check_agent(agent)
         check_listener(on_event)
+        self.earlier_groups: Sequence[str] = ()
         self._seat = seat
         self._handle = handle
         self._agent = agent
@@ -178,12 +182,14 @@ class FanOut:
         for index, (task, key) in queue:
             if self._error:
                 return
-            run = await self._child_run(group, base if task.forked else None, task.max_microusd, key, self._on_event)
+            begun = await self._begun(key) if self.earlier_groups else None
+            start = begun or (base if task.forked else None)
+            run = await self._child_run(group, start, task.max_microusd, key, self._on_event)
             run.forecast, run.siblings_rank = self._forecast, self._rank
             run.on_answering = None if self._warm.is_set() else self._warm.set
             if base.compacted and task.forked:
                 run.emit(replace(base.compacted, session_id=run.id))
-            body = partial(self._body, prompt=task.prompt, gathered=base.gathered if task.forked else None)
+            body = partial(self._body, prompt=None if begun else task.prompt, gathered=start and start.gathered)
             result = self._results[index] = await run.perform(body)
             if result.outcome == "completed":
                 self._forecast.learn(run.spent_microusd)
@@ -191,6 +197,17 @@ class FanOut:
             # Those left send nothing, but each needs a session to resume, and many share a commit.
             if self._activity.cancelled_because and self._worker_count < _WORKERS_ONCE_CANCELLED:
                 self._add_worker(workers, queue, group, base)
+
+    async def _begun(self, key: str | None) -> _Base | None:
+        def find(sql: Sql) -> _Base | None:
+            ids = [new_id("s_", group, key) for group in self.earlier_groups]
+            usable = [each for each in ids if sessions.exists(sql, each) and not sessions.is_erased(sql, each)]
+            for row in (sessions.find(sql, each) for each in usable):
+                if (journal := load_journal(sql, row)).prompted or row.base in ids:
+                    return _Base(row.id, journal, None)
+            return None
+
+        return await self._seat.engine.adapters.record.read(find)
 
     async def _child_run(
         self, group: str, base: _Base | None, max_microusd: int | None, key: str | None, on_event: OnEvent | None

@@ -74,15 +74,13 @@ class Calls:
             return
         is_fork = run.row.parent is not None and (await run.consult(partial(sessions.is_fork, row=run.row))).worked
         for call in inherited:
-            state = run.transcript.call_states.get(call.id)
+            state, tool = run.transcript.call_states.get(call.id), run.kit.tools.get(call.name)
             if is_fork:
                 run.add(ToolResult(call.id, call.name, _INHERITED, tier="operator"))
-            elif not isinstance(state, Deferred):
-                await self._give_up(call, withdraws=False)
-            elif has_prompt and await self._decision(state.approval_id) == "approved":
+            elif has_prompt and isinstance(state, Deferred) and await self._decision(state.approval_id) == "approved":
                 await self._run_calls([call], window_tokens, fresh=False)
-            elif has_prompt:
-                await self._give_up(call, withdraws=False)
+            elif has_prompt or (isinstance(state, Postponed) and not (tool and tool.idempotent)):
+                await self._give_up(call, withdraws=False)  # The old session may yet run it.
 
     async def drop_open(self) -> None:
         """Answer what a new prompt would otherwise leave hanging."""

@@ -2,21 +2,26 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from actors.budget.judge import Refused
 from actors.context.estimate import clip
+from actors.context.transcript import decode_item
 from actors.errors import UsageError
-from actors.messages import lowest
+from actors.messages import Reply, lowest
 from actors.money import Dollars, parse_usd
 from orchestrator.agent import Agent, Model
 from orchestrator.prompts import make_prompt
 from orchestrator.providers.routes import split_model
+from orchestrator.record import sessions
+from orchestrator.record.sessions import SessionRow
+from orchestrator.record.sql import Sql
 from orchestrator.result import Result, Stopped
 from orchestrator.running import stops
 from orchestrator.running.fan_out import FanOut, Task
-from orchestrator.running.opening import optional_usd
+from orchestrator.running.opening import new_id, optional_usd
 from orchestrator.tools.calls import ApprovalsPending
 from orchestrator.tools.function import tool
 from orchestrator.tools.nested_json import unquoted
@@ -83,6 +88,9 @@ def delegate(
             raise ToolError(f"Give between 1 and {max_width} tasks in one turn. This call was not run.")
         fan_out = FanOut(seat, type(ctx.session), sub_agent(ctx.session.agent), ctx.deps, None, None)
         key = f"{journal.reply_position}/{len(earlier)}"
+        if journal.reply_position < 0:
+            groups = partial(_earlier_groups, row=seat.row, index=len(earlier))
+            fan_out.earlier_groups = await seat.engine.adapters.record.read(groups)
         results = await fan_out.run([as_task(task, ctx) for task in tasks], GROUP_PREFIX, key, None, None)
         _stop_with_interrupted(results, seat)
         if waiting := [approval for result in results for approval in result.approvals]:
@@ -92,6 +100,18 @@ def delegate(
         return ToolOutput(text, lowest(*(result.tier for result in results)))
 
     return hand_over
+
+
+def _earlier_groups(sql: Sql, row: SessionRow, index: int) -> list[str]:
+    """For a call that came with the history: the groups that it may have made in earlier sessions, newest first."""
+    groups: list[str] = []
+    position = -1
+    while row.base and position < 0:
+        stored = reversed(sessions.items(sql, row.base, 0, row.base_length))
+        position = next((at for at, body in stored if isinstance(decode_item(body), Reply)), -1)
+        groups.append(new_id(GROUP_PREFIX, row.base, f"{position}/{index}"))
+        row = sessions.find(sql, row.base)
+    return groups
 
 
 def _stop_with_interrupted(results: list[Result[Any]], seat: "Seat") -> None:
