@@ -29,14 +29,16 @@ def had_new_settings(sql: Sql, job_id: str) -> bool:
     return bool(sql.query("SELECT 1 FROM job_waits WHERE job = ? AND position = ?", (job_id, _NEW_SETTINGS)))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Arrival:
     """One submission to a job. `token` tells it from others of the same process."""
 
     job_id: str
     token: str = field(default_factory=partial(secrets.token_hex, 4))
+    has_marked: bool = False
 
     def mark(self, sql: Sql, *, new_settings: bool) -> None:
+        self.has_marked = True
         row = (self.job_id, _NEW_SETTINGS if new_settings else _SAME_SETTINGS, f"{sql.owner} {self.token}")
         sql.execute("INSERT INTO job_waits VALUES (?, ?, ?) ON CONFLICT DO NOTHING", row)
 

@@ -93,7 +93,7 @@ async def in_parts(
 ) -> Merged:
     """Saves the job, and commits one `part` after another until one says that it was the last.
 
-    `equal_seal` is that of the same settings as another release, or another key, has sealed them.
+    `equal_seal` is that of the same settings as they were stored before, perhaps by another release.
     """
     arrival = arrivals.Arrival(job.id)
 
@@ -122,8 +122,9 @@ async def in_parts(
             await anyio.sleep(_PAUSE_SECONDS)
             is_done = await record.transact(later)
     except BaseException:
-        with anyio.CancelScope(shield=True), suppress(RecordError):
-            await record.transact(arrival.give_up)
+        if arrival.has_marked:
+            with anyio.CancelScope(shield=True), suppress(RecordError):
+                await record.transact(arrival.give_up)
         raise
     return merged
 
