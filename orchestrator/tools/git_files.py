@@ -89,9 +89,10 @@ def linked_folders(worktree: Path) -> list[Path]:
     claimed.append(own / _text(own / "gitdir").strip())
     if not os.path.isfile(worktree / ".git") or str(worktree / ".git") not in map(os.path.realpath, claimed):
         return []
-    if os.path.realpath(shared) not in (os.path.realpath(own), os.path.realpath(own / "../..")):
+    real, real_shared = Path(os.path.realpath(own)), Path(os.path.realpath(shared))
+    if real.is_relative_to(worktree) or real_shared not in (real, real.parent.parent):
         return []
-    return [shared, own]
+    return [shared, own] if is_git_folder(names_in(shared)) else []
 
 
 def repositories_over(folder: Path) -> Iterator[Path]:

@@ -164,5 +164,11 @@ async def test_a_git_file_shows_no_repository_that_does_not_name_it(folder, tmp_
     (stranger / ".git").write_text("gitdir: own")
     (stranger / "own").mkdir()
     (stranger / "own" / "gitdir").write_text(f"{stranger}/.git")
-    (stranger / "own" / "commondir").write_text(f"{folder}/.git")
-    assert await text(tools_of(stranger)["shell"], command="test -e ../work") == "[Exit code 1.]"
+    for shared in (f"{folder}/.git", "../.."):
+        (stranger / "own" / "commondir").write_text(shared)
+        assert await text(tools_of(stranger)["shell"], command="test -e ../work") == "[Exit code 1.]"
+
+
+async def test_git_reads_a_submodule_that_is_the_workspace(folder):
+    git(folder, "-c", "protocol.file.allow=always", "submodule", "add", "./vendor/lib", "part")
+    assert await text(tools_of(folder / "part")["shell"], command="git log --format=%s") == "First\n[Exit code 0.]"
