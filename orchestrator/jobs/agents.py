@@ -9,6 +9,7 @@ from typing import Any
 from actors.budget.accounts import Statement
 from actors.errors import UsageError
 from orchestrator.agent import Agent, Retry
+from orchestrator.import_guard import is_installed
 from orchestrator.jobs.spec import Spec
 from orchestrator.recipe import Recipe, recipe_of
 from orchestrator.running.adapters import Adapters
@@ -71,5 +72,5 @@ def _check_not_shadowed(reference: str, folder: Path) -> None:
         loaded = getattr(sys.modules.get(".".join(parts)), "__file__", None)
         path = folder.joinpath(*parts)
         own = [file.resolve() for file in (path / "__init__.py", path.with_suffix(".py")) if file.exists()]
-        if loaded and own and Path(loaded).resolve() not in own:
+        if loaded and own and not is_installed(loaded) and Path(loaded).resolve() not in own:
             raise UsageError(f"It has already imported {loaded}, so it can't import {own[0]}. Start another worker.")

@@ -84,11 +84,12 @@ def test_nothing_is_sent_until_the_job_or_the_worker_has_deps(simulate):
     assert [results(job["job_id"])[0]["text"] for job in (without, named)] == ["9", "7"]
 
 
+@pytest.mark.parametrize("prompt", ["Pay.", "Delegate."])
 @pytest.mark.parametrize("decision", [True, False, None])
-async def test_a_waiting_call_is_never_dropped_when_its_job_is_taken_over(record, decision):
+async def test_a_waiting_call_is_never_dropped_when_its_job_is_taken_over(record, prompt, decision):
     agents = payer(paid := [])
     async with offline(paying, record=record.location) as orch:
-        await finish(orch, old := await orch.jobs.submit(agents["payer"], "Pay.", max_usd=1), agents=agents)
+        await finish(orch, old := await orch.jobs.submit(agents["payer"], prompt, max_usd=1), agents=agents)
         if decision is not None:
             await orch.decide((await orch.approvals())[0], approve=decision)
         job = await finish(orch, await orch.jobs.carry_on(old.job_id, max_usd=2), agents=agents)
@@ -100,13 +101,12 @@ async def test_a_waiting_call_is_never_dropped_when_its_job_is_taken_over(record
         assert (job.state, paid) == ("completed", [] if decision is False else [700])
 
 
-async def test_an_approved_call_that_stays_with_the_old_jobs_sub_agent_is_named_in_the_result():
-    agents = payer(paid := [])
-    async with offline(paying) as orch:
-        await finish(orch, old := await orch.jobs.submit(agents["payer"], "Delegate.", max_usd=1), agents=agents)
-        approval = await orch.decide((await orch.approvals())[0], approve=True)
-        await finish(orch, new := await orch.jobs.carry_on(old.job_id, max_usd=2), agents=agents)
-        assert paid == [] and approval.id in (await items_of(orch, new))[0].result.warnings[0]
+def test_a_worker_takes_an_installed_module_as_the_submission_did(simulate):
+    simulate(echo)
+    Path("string.py").write_text("")
+    command("jobs", "submit", "hi", *MODEL, "--deps", "string:digits")
+    command("worker", "--exit-when-idle")
+    assert data("jobs", "list")["jobs"][0]["state"] == "completed"
 
 
 async def test_an_item_that_stopped_before_its_prompt_is_sent_it_by_the_next_job():
