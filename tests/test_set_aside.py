@@ -141,3 +141,20 @@ async def test_a_keyed_fan_out_pays_for_each_reply_once_when_the_database_restar
         results = await session.fan_out(prompts, key="batch")
         assert [result.text for result in results] == [f"Done {prompt}" for prompt in prompts]
         assert (len(orch.provider.requests), (await session.cost()).usd) == (6, orch.provider.invoice_usd)
+
+
+async def test_a_call_whose_reply_landed_in_an_outage_runs_when_the_session_goes_on(postgres, cluster):
+    gate, pay = threading.Event(), tool(lambda: "Paid.", name="pay")
+    async with offline([Say("Paying.", calls=[Call("pay")], gate=gate), "Done."], record=postgres.location) as orch:
+        session = await orch.start(Agent(EXAMPLE, tools=[pay]), max_usd=1)
+        async with session.stream("Pay.") as events:
+            await orch.provider.await_requests(1)
+            cluster.stop()
+            try:
+                gate.set()
+                with pytest.raises(RecordError):
+                    await events.result()
+            finally:
+                await anyio.to_thread.run_sync(cluster.start)
+        assert (await session.run()).text == "Done."
+    assert orch.provider.requests[1].tool_results[0].text == "Paid."

@@ -150,6 +150,13 @@ class Asker:
         run, terms = self._run, target.terms
         # Providers refuse a cap that, with the input, passes the window.
         room = max(MIN_OUTPUT_TOKENS, target.window_tokens - ready.estimate.tokens * 11 // 10)
+        answer: Answer[Ended | NotAdmitted] = Answer()
+        watcher = RunWatcher(run, speaks=not question.aside)
+
+        def sets_aside(reply: Reply) -> bool:
+            # After a failed commit the reply is stored later. Its calls would then pass for ones that may have run.
+            return answer.abandoned or (watcher.is_silent and bool(reply.calls))
+
         admit = Admit(
             request_id=f"r_{secrets.token_hex(10)}",
             tree=run.tree,
@@ -167,9 +174,9 @@ class Asker:
             ),
             max_output_tokens=min(target.max_output_tokens, room) if terms else target.max_output_tokens,
             patience_ms=int(patience_seconds * 1000),
-            watcher=(watcher := RunWatcher(run, speaks=not question.aside)),
-            keep=run.keeper(question.as_item, watcher.is_silent),
-            answer=Answer(),
+            watcher=watcher,
+            keep=run.keeper(question.as_item, sets_aside),
+            answer=answer,
             card_stands=partial(card_stands, run.engine.adapters, target),
             expects_microusd=run.forecast.rest_microusd(run.spent_microusd) if run.forecast else None,
             progress_microusd=run.activity.progress_microusd,

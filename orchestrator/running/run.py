@@ -162,16 +162,16 @@ class Run:
         self.journal.absorb(position, item)
 
     def keeper(
-        self, as_item: Callable[[Reply], Item | None], has_gone: Callable[[], bool]
+        self, as_item: Callable[[Reply], Item | None], sets_aside: Callable[[Reply], bool]
     ) -> Callable[[Sql, Reply], None]:
         """Stores the coming reply at the transcript's next position, in the transaction that books its cost.
 
-        If its caller `has_gone` by then, the reply is set aside for the next run.
+        A reply that it `sets_aside` then stays out of the transcript until a run with no prompt takes it.
         """
         position = self.journal.length
 
         def keep(sql: Sql, reply: Reply) -> None:
-            if (item := as_item(reply)) and has_gone():
+            if (item := as_item(reply)) and sets_aside(reply):
                 sessions.set_aside(sql, self.id, position, encode(item))
             elif item:
                 self._store(position, encode(item), sql)

@@ -31,6 +31,7 @@ class RunWatcher:
     def fall_silent(self) -> None:
         self._run = None
 
+    @property
     def is_silent(self) -> bool:
         return self._run is None
 

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.anyio
 
 
 @tool(approval=True)
-async def refund(ctx: ToolContext[str], order: int) -> str:
+async def refund(ctx: ToolContext[str | None], order: int) -> str:
     """Refund an order."""
     return f"Refunded {order} for {ctx.deps}."
 
