@@ -11,8 +11,12 @@ OVERFLOW = _any_of(
     r"context[_ ]?(length|window|size|limit)[_ ]?(has been |is |was )?(exceed|overflow|reached)",
     r"exceed_context_size|request_too_large|maximum (context|prompt|model) length|context overflow",
     r"(prompt|input|conversation) (is |was )?too (long|large)",
-    r"(exceed(s|ed)?|(greater|longer|larger) than|not fit (in|into|within)) (\S+ ){0,4}context",
-    r"(prompt|input)\b.{0,60}\bexceeds? (\S+ ){0,4}(length|tokens|max_model_len|max_seq_len)",
+    # Servers written in Go say "context deadline" and "context canceled" of a timeout.
+    r"(exceed(s|ed)?|(greater|longer|larger) than|not fit (in|into|within)) (\S+ ){0,4}context(?! deadline| cancel)",
+    # "input[3].name" is one field of the request.
+    r"(prompt|input)\b(?!\[|\.\w).{0,60}\bexceeds? (\S+ ){0,4}(length|tokens|max_model_len|max_seq_len)",
+    r"(prompt|input) tokens exceed|too many input tokens|context length is only|exceed max message tokens",
+    r"number of tokens in the prompt cannot exceed",
     r"(input|prompt) token count.{0,40} exceeds|exceeded model token limit",
     r"reduce the length of the messages|configured context size|range of input length",
     r"when context (the )?overflows|n_keep: \d+ ?>= ?n_ctx|reached context length",
@@ -24,7 +28,7 @@ NO_CREDIT = _any_of(
     r"billing_(error|hard_limit_reached|not_active)|specified (workspace )?API usage limits",
     r"credit balance is too low|credits are depleted|out of credits|no credits remaining|used all available credits",
     r"(exceed|reach)\w* (\S+ ){0,5}spend(ing)? (cap|limit)|spend(ing)?[_ ](cap|limit)[_ ](\w+ ){0,2}(exceed|reach)",
-    r"budget[_ ](has been )?exceeded|ExceededBudget|key limit exceeded",
+    r"(?<!retry )(?<!thinking )budget[_ ](has been )?exceeded|ExceededBudget|key limit exceeded",
 )
 # Alibaba gives its limit per minute the code that OpenAI gives an empty account.
 ONLY_A_RATE = _any_of(r"allocated quota exceeded", r"model-studio/error-code#token-limit")

@@ -53,6 +53,11 @@ def test_a_status_is_transient_as_in_the_sdks(status, kind, transient):
         "invalid params, context window exceeds limit",
         "Range of input length should be [1, 30720]",
         "litellm.ContextWindowExceededError",
+        "Input tokens exceed the configured limit of 272000 tokens. Your messages resulted in 300000 tokens.",
+        "You passed 9000 input tokens. However, the model's context length is only 8192 tokens.",
+        "Too many input tokens. Max input tokens: 8192, request input token count: 9000",
+        "too many tokens: total number of tokens in the prompt cannot exceed 4081",
+        "Total tokens of image and text exceed max message tokens",
         "Input validation error: `inputs` tokens + `max_new_tokens` must be <= 4096.",
     ],
 )
@@ -72,6 +77,10 @@ def test_overflow_is_known_in_each_provider_s_words(message):
         (429, "Rate limit reached on tokens per minute (TPM): Limit 5000, Used 4747, Requested 900.", "rate_limited"),
         (503, "Throttling: the input would exceed your tokens per minute.", "provider_error"),
         (400, "Invalid 'input[2].call_id': string too long.", "provider_error"),
+        (400, "Invalid 'input[3].name': string exceeds maximum length 64", "provider_error"),
+        (500, "context deadline exceeded (Client.Timeout or context cancellation while reading", "provider_error"),
+        (504, "rpc error: code = DeadlineExceeded desc = context deadline exceeded", "provider_error"),
+        (503, "Upstream failed: retry budget exceeded", "provider_error"),
     ],
 )
 def test_an_empty_account_a_rate_and_an_overflow_are_told_apart(status, message, kind):
