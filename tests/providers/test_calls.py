@@ -240,7 +240,10 @@ async def test_a_call_left_in_the_text_is_never_the_answer_of_an_agent_with_tool
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("answer", ["A call ends with </tool_call>", "```\n<tool_call>{}</tool_call>\n```"])
+@pytest.mark.parametrize(
+    "answer",
+    ["A call ends with </tool_call>", "Qwen writes <tool_call>...</tool_call>", "```\n<tool_call>{}</tool_call>\n```"],
+)
 async def test_an_answer_about_call_markup_is_an_answer(answer):
     async with offline(answer) as orch:
         assert (await (await orch.start(paying_agent("ollama:m", []))).run("Explain.")).text == answer

@@ -58,6 +58,12 @@ def test_thinking_before_the_answer_is_left_out_however_it_is_split(protocol, th
         "Like this:\n```\ndraft\n</think>\n```",
         '{"raw": "draft.</think>answer"}',
         "text.split('</think>')",
+        "Its reasoning ends with this tag:\n\n</think>\n\nThe rest is the answer.",
+        "The closing tag is:\n</think>",
+        "Split on the tag.\n\n    </think>\n\nKeep the rest.",
+        "Like this.\n~~~\ndraft\n</think>\nanswer\n~~~",
+        "re.sub(r'(?s).*?</think>\\s*', '', text)",
+        "The log has 'Done.</think>Paris' in line 3.",
         "\n  <thinker>Kant</thinker>",
         "<",
         "[1]",
@@ -80,6 +86,11 @@ def test_thinking_that_never_ends_is_no_answer(finish):
 @pytest.mark.parametrize("thinking", [f"{DRAFT}\n</think>\n\n", "So two.</think>", "```\n1\n```</think>", "</think>\n"])
 def test_thinking_with_no_opening_tag_is_not_the_replys_text(protocol, thinking):
     assert decode(protocol, *stream(protocol, *thinking, "Two"))[0].reply.text == "Two"
+
+
+@pytest.mark.parametrize("thinking", ["The user's word is 'two'.", "They said 'add!' and it's 2.", "So: two.\n"])
+def test_quotes_and_colons_in_thinking_with_no_opening_tag_do_not_keep_it(thinking):
+    assert decode("openai-chat", *stream("openai-chat", thinking, "</think>Two"))[0].reply.text == "Two"
 
 
 def test_a_closing_tag_is_text_when_the_server_sends_thinking_apart():

@@ -59,7 +59,7 @@ class RawCall:
 
 
 def distinct(told: Iterable[RawCall], limits: Limits) -> list[RawCall]:
-    """Each call once, with its final arguments. Calls with different ids or places stay apart, however alike."""
+    """Each call once, with its final arguments. Calls that share neither id nor place stay apart, however alike."""
     calls: list[RawCall] = []
     by_id: dict[str, RawCall] = {}
     by_place: dict[str, RawCall] = {}

@@ -261,7 +261,8 @@ class Decoder(ABC):
             return False
         text = text.strip()
         closing = next(filter(text.endswith, models.CALL_CLOSINGS), "")
-        return text.startswith(models.CALL_OPENINGS) or bool(closing and not text.endswith(f" {closing}"))
+        is_named = text.removesuffix(closing).endswith((" ", "...", "…"))
+        return text.startswith(models.CALL_OPENINGS) or bool(closing and not is_named)
 
     def _reply(self, text: str, stop: Stop) -> Reply:
         has_searched = self._has_outside_text or _runs_own_tools(_name(self._model)[:512])  # A router may pick one.

@@ -16,6 +16,8 @@ _LONGEST = max(map(len, THINKING_TAGS))
 _SPACE = re.compile(r"\s*")
 _END_OF_A_THOUGHT = re.compile(r"(^|\n|[.!?。]) *\Z|(\w|[]})\"]|```)\Z")
 _REST_OF_A_SENTENCE = re.compile(r" [a-z]|[',.)]")
+# What comes before a tag that is an example: a colon, the indent of code, or a single quote that is still open.
+_LEAD_TO_AN_EXAMPLE = re.compile(r"(:\s*|\n( {4}|\t)[ \t]*|[\s(=\[][rbf]?'[^'\n]*)\Z")
 
 
 class Thinking:
@@ -83,11 +85,15 @@ class Thinking:
         return self._answer()
 
     def _look_back(self) -> None:
-        """Nothing foretold this thinking, so it has been streamed. It can still be kept out of the reply."""
+        """Nothing foretold this thinking, so it has been streamed. It can still be kept out of the reply.
+
+        A mistake here drops the start of an answer, so a tag that may be an example stays.
+        """
         text = "".join(self._pieces)
-        found = text.find(_CLOSING)
+        if (found := text.find(_CLOSING)) < 0 or not _closes(text, found):
+            return
         end = found + len(_CLOSING)
-        if found >= 0 and _closes(text, found) and not _REST_OF_A_SENTENCE.match(text, end):
+        if not (_LEAD_TO_AN_EXAMPLE.search(text, max(0, found - 200), found) or _REST_OF_A_SENTENCE.match(text, end)):
             self.length, self.was_unopened = _after_space(text, end), True
 
     def _answer(self) -> str:
@@ -102,7 +108,7 @@ def _after_space(text: str, at: int) -> int:
 
 def _closes(text: str, at: int) -> bool:
     """Whether the closing tag at `at` ends thinking, as opposed to being quoted, spoken of or a part of code."""
-    before = text[:at]
+    before = text[:at].replace("\n~~~", "\n```")
     line = before.rpartition("\n")[2].replace("```", "")
     is_quoted = before.count("```") % 2 or line.count("`") % 2 or (line.count('"') - line.count('\\"')) % 2
     return not is_quoted and _OPENING not in before and bool(_END_OF_A_THOUGHT.search(before[-16:]))
