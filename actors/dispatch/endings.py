@@ -26,12 +26,16 @@ FailureKind = Literal[
 
 @dataclass(frozen=True, slots=True)
 class Failure:
-    """Why no whole reply came. `message` is for people: the cause and the next step, and never a key."""
+    """Why no whole reply came. `message` is for people: the cause and the next step, and never a key.
+
+    `is_over_account_limit` says that the request alone is larger than the account allows, so another model may take it.
+    """
 
     kind: FailureKind
     message: str
     transient: bool = False
     retry_after_seconds: float | None = None
+    is_over_account_limit: bool = False
 
 
 @dataclass(frozen=True, slots=True)

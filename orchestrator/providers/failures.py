@@ -124,7 +124,7 @@ def _classify(error: Json, status: int, lead: str, protocol: str = "", asked: As
     usual = _NEXT_STEP.get(kind, "It may pass." if transient else "Check the model and settings.")
     next_step = change or (usual if error else "Check the base URL, and any proxy or gateway on the way.")
     cause = f"{lead}: {said.rstrip('.')}" if said else lead
-    return Failure(kind, f"{cause}. {next_step}", transient, _retry_delay(error.get("details")))
+    return Failure(kind, f"{cause}. {next_step}", transient, _retry_delay(error.get("details")), over is not None)
 
 
 def _kind(status: int, evidence: str) -> FailureKind:
