@@ -85,6 +85,14 @@ def move(sql: Sql, approval_id: str, session_id: str) -> None:
     )
 
 
+def blank(sql: Sql, approval_id: str) -> None:
+    """Erase its text and withdraw it. The row stays, so that a job's item that waits for it goes on."""
+    sql.execute(
+        "UPDATE approvals SET arguments = ?, note = NULL, decision = coalesce(decision, 'withdrawn') WHERE id = ?",
+        (b"", approval_id),
+    )
+
+
 def _approval(row: Sequence[object]) -> Approval:
     approval_id, session_id, tool, arguments, asked_at_ms = row[:5]
     assert isinstance(arguments, bytes) and isinstance(asked_at_ms, int)

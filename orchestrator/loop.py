@@ -22,6 +22,7 @@ from orchestrator.running.compacting import Compactor
 from orchestrator.running.run import Run
 from orchestrator.running.warnings import warnings_of
 from orchestrator.tools.calls import Calls
+from orchestrator.tools.open_calls import drop_open, settle_inherited
 
 MAX_FAILED_TURNS = 6
 MAX_OUTPUT_RETRIES = 2
@@ -96,11 +97,12 @@ class Loop:
             self._calls.check_deps()
         window_tokens = self._asker.target().window_tokens
         run.emit(Started(run.id, prompt.text if prompt else None))
-        await self._calls.settle_inherited(window_tokens, has_prompt=prompt is not None)
+        run_calls = partial(self._calls.run_some, window_tokens=window_tokens, fresh=False)
+        await settle_inherited(run, run_calls, has_prompt=prompt is not None)
         if prompt:
             if run.transcript.awaits_reply:
                 run.write(partial(sessions.drop_set_aside, session_id=run.id))
-            await self._calls.drop_open()
+            await drop_open(run)
             await self._brief(prompt, gathered)
             if not run.journal.prompted:
                 run.write(partial(sessions.set_title, session_id=run.id, title=prompt.text[:80]))

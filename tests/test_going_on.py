@@ -158,3 +158,77 @@ async def test_an_erased_history_of_unknown_tier_counts_as_untrusted(opened, rec
         await orch.erase(old.id)
         record.sql("DELETE FROM transcripts WHERE session = ?", old.id)
         assert (await new.run("Hi.")).tier == "untrusted"
+
+
+def delegating(request):
+    if request.messages[-1].role != "user" or request.prompt == "Never mind.":
+        return "Done."
+    return Call("delegate", tasks=[{"prompt": "Pay."}]) if request.prompt == "Lead." else Call("pay", amount=700)
+
+
+async def taken_over(orch, agent, prompt):
+    """Two sessions, and the undecided approval that has gone from the first to the second."""
+    lead = Agent(EXAMPLE, tools=[*agent.tools, delegate()])
+    old = await orch.start(lead)
+    await old.run(prompt)
+    new = await orch.start(lead, history=old.id)
+    [approval] = (await new.run()).approvals
+    return old, new, approval
+
+
+@pytest.mark.parametrize("prompt", ["Pay.", "Lead."])
+async def test_only_the_session_that_has_an_approval_withdraws_it(opened, agent, prompt):
+    async with opened(delegating) as orch:
+        old, new, approval = await taken_over(orch, agent, prompt)
+        await old.run("Never mind.")
+        assert await orch.approvals() == [approval]
+        await new.run("Never mind.")
+        assert await orch.approvals() == []
+
+
+async def test_a_new_prompt_drops_an_approved_call_that_the_session_had_taken_over(agent, paid):
+    async with offline(delegating) as orch:
+        _, new, approval = await taken_over(orch, agent, "Pay.")
+        await orch.decide(approval, approve=True)
+        [warning] = (await new.run("Never mind.")).warnings
+    assert approval.id in warning and paid == []
+
+
+@pytest.mark.parametrize("prompt", ["Pay.", "Lead."])
+async def test_no_warning_says_to_ask_again_for_a_call_that_ran_elsewhere(agent, paid, prompt):
+    async with offline(delegating) as orch:
+        old, new, approval = await taken_over(orch, agent, prompt)
+        await orch.decide(approval, approve=True)
+        await new.run()
+        assert ((await old.run("Never mind.")).warnings, paid) == ((), [700])
+
+
+@pytest.mark.parametrize("prompt", [None, "Never mind."])
+async def test_a_call_that_an_erased_session_ran_does_not_pass_for_one_that_never_ran(agent, paid, prompt):
+    async with offline(delegating) as orch:
+        old, new, approval = await taken_over(orch, agent, "Pay.")
+        await orch.decide(approval, approve=True)
+        await new.run()
+        await orch.erase(new.id)
+        await old.run(prompt)
+        assert "may have taken effect" in (await old.messages())[2].results[0].text and paid == [700]
+
+
+@pytest.mark.parametrize("prompt", ["Pay.", "Lead."])
+async def test_erasing_a_session_erases_the_arguments_of_a_call_that_was_taken_over(opened, record, agent, prompt):
+    async with opened(delegating) as orch:
+        old, *_ = await taken_over(orch, agent, prompt)
+        await orch.erase(old.id)
+        assert await orch.approvals() == []
+        assert [bytes(each) for (each,) in record.sql("SELECT arguments FROM approvals")] == [b""]
+
+
+async def test_a_job_says_that_its_items_leave_their_historys_approved_call(agent, paid):
+    async with offline(paying) as orch:
+        old, approval = await waiting(orch, agent)
+        await orch.decide(approval, approve=True)
+        [notice] = (await orch.jobs.submit(agent, "Go on.", agent_name="payer", max_usd=1, history=old.id)).notices
+        await orch.jobs.work(agents={"payer": agent}, until_idle=True)
+        assert f"orchestrator resume {old.id}" in notice and paid == []
+        await old.run()
+    assert paid == [700]

@@ -75,3 +75,16 @@ async def test_erasing_finds_a_note_whose_call_has_no_result_and_spares_one_that
         record.sql("DELETE FROM transcripts WHERE session = ? AND position >= ?", session.id, last - 1)
         await orch.erase(session.id)
     assert await memory.notes() == [older]
+
+
+async def test_erasing_finds_the_notes_of_a_session_whose_history_was_erased_before(record, tmp_path):
+    memory = Memory(tmp_path / "notes.db")
+    agent = Agent(EXAMPLE, sources=[memory])
+    async with offline(noting, record=record.location) as orch:
+        chain = [await orch.start(agent)]
+        for prompt in ("Find nothing", "Find nothing", f"Save {NOTE}"):
+            await chain[-1].run(prompt)
+            chain.append(await orch.start(agent, history=chain[-1].id))
+        for session, notes_left in zip(chain, (1, 1, 0), strict=False):
+            await orch.erase(session.id)
+            assert len(await memory.notes()) == notes_left

@@ -51,9 +51,13 @@ class Approved:
 
 @dataclass(frozen=True, slots=True)
 class Exposed:
-    """The session draws on text that no item holds: a server's tool descriptions, or the session that called it."""
+    """The session draws on text that no item holds: a server's tool descriptions, or the session that called it.
+
+    An erased transcript has only these. There, `notes` is what its briefing had, for the sessions that inherited that.
+    """
 
     tier: Tier
+    notes: tuple[str, str] | None = None
     kind: Literal["exposed"] = "exposed"
 
 

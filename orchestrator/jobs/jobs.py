@@ -95,6 +95,11 @@ class Jobs:
             session = await orch.start(agent, max_usd=max_usd, key=job_id, allowance=allowance, history=history)
             if history is not None and session._seat.row.base != (await orch._find(history)).id:
                 remarks.append("The job keeps the history that it began with. For another, give another --name.")
+            elif history is not None and (await session._seat.journal()).transcript.open_calls:
+                remarks.append(
+                    f"Session {history} has calls with no result. No item runs them, even if they are approved. "
+                    f"To run them: orchestrator resume {history}"
+                )
             spec = Spec(
                 session_id=session.id,
                 owner=owner,

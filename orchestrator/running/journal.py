@@ -4,11 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from actors.context.history import History, messages_of
-from actors.context.transcript import Deferred, Item, Summary, Transcript, decode_item
+from actors.context.transcript import Item, Summary, Transcript, decode_item
 from actors.errors import UnverifiedRecord
 from actors.messages import Message, Prompt, Reply
-from orchestrator import approvals
-from orchestrator.approvals import Approval, Decision
 from orchestrator.record import sessions
 from orchestrator.record.sessions import SessionRow
 from orchestrator.record.sql import Sql
@@ -73,18 +71,3 @@ def load_messages(sql: Sql, row: SessionRow) -> list[Message]:
         if not isinstance(item := decode_item(body), Summary):
             transcript.apply(item)
     return messages_of(transcript.history)
-
-
-def take_over(sql: Sql, waiting: Deferred, session_id: str) -> tuple[Approval, Decision | None, str] | None:
-    """Look up a waiting call's approval, and make it this session's if the one that has it can't have run the call.
-
-    Sessions that share a history share its waiting calls, and only the one that has the approval may run it.
-    """
-    approvals.lock(sql, waiting.approval_id)
-    found = approvals.look_up(sql, waiting.approval_id)
-    if found and (holder := found[0].session_id) != session_id and not sessions.is_running(sql, holder):
-        states = load_journal(sql, sessions.find(sql, holder)).transcript.call_states
-        if states.get(waiting.call_id) == waiting:
-            approvals.move(sql, waiting.approval_id, session_id)
-            return approvals.look_up(sql, waiting.approval_id)
-    return found

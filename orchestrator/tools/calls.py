@@ -14,31 +14,26 @@ from actors.context.transcript import Approved, Deferred, Postponed
 from actors.errors import RecordError, ShuttingDown
 from actors.messages import Tier, ToolCall, ToolResult, clean_text, lowest
 from orchestrator import approvals
-from orchestrator.approvals import Approval, Decision
+from orchestrator.approvals import Approval
 from orchestrator.errors import UnreadableResult, WrongThread
 from orchestrator.events import ToolCalled, ToolReturned
 from orchestrator.machine import now_ms
 from orchestrator.pricing.keys import Keyring
-from orchestrator.record import sessions
 from orchestrator.record.moments import moment
 from orchestrator.redaction import Secrets, environment_secrets, without_own_keys
 from orchestrator.result import Stopped
 from orchestrator.running import stops
-from orchestrator.running.journal import take_over
 from orchestrator.running.run import Caller, Run, calling
 from orchestrator.task_groups import first_cause, ungrouped
 from orchestrator.tools.deps import checked_deps
 from orchestrator.tools.mcp import McpServer
 from orchestrator.tools.nested_json import unquoted
+from orchestrator.tools.open_calls import MAY_HAVE_RUN, TAKEN_OVER, take_over
 from orchestrator.tools.tool import Tool, ToolContext, ToolError, ToolOutput
 
 MAX_PARALLEL_CALLS = 32
 MAX_RESULT_TOKENS = 25_000
 
-_MAY_HAVE_RUN = "This call was interrupted. It may or may not have taken effect, and it was not run again."
-_INHERITED = "This call is the parent session's, and its result goes there. You are a fork: do only the task below."
-_NOT_RUN = "This call was not run: the user moved on before it was approved or begun."
-_TAKEN_OVER = "Another session with this history took this call over. It may have taken effect, and was not run here."
 _BROKEN = "This call may have taken effect, but a fault in the tool's code lost its result."
 
 
@@ -64,61 +59,12 @@ class Calls:
         if not self._has_checked_deps:
             self._deps, self._has_checked_deps = checked_deps(self._run.agent, self._run.kit, self._deps), True
 
-    async def settle_inherited(self, window_tokens: int, *, has_prompt: bool) -> None:
-        """Deal with open calls that came with the history. A fork never runs its parent's.
-
-        A session that goes on from another takes over those that wait for approval, and follows their decisions.
-        """
-        run = self._run
-        if run.journal.reply_position >= 0 or not (inherited := run.transcript.open_calls):
-            return
-        is_fork = run.row.parent is not None and (await run.consult(partial(sessions.is_fork, row=run.row))).worked
-        for call in inherited:
-            state, tool = run.transcript.call_states.get(call.id), run.kit.tools.get(call.name)
-            if is_fork:
-                run.add(ToolResult(call.id, call.name, _INHERITED, tier="operator"))
-            elif has_prompt and isinstance(state, Deferred) and await self._decision(state.approval_id) == "approved":
-                await self._run_calls([call], window_tokens, fresh=False)
-            elif has_prompt or (isinstance(state, Postponed) and not (tool and tool.idempotent)):
-                await self._give_up(call, withdraws=False)  # The old session may yet run it.
-
-    async def drop_open(self) -> None:
-        """Answer what a new prompt would otherwise leave hanging."""
-        for call in self._run.transcript.open_calls:
-            await self._give_up(call, withdraws=True)
-
-    async def _give_up(self, call: ToolCall, *, withdraws: bool) -> None:
-        run = self._run
-        match run.transcript.call_states.get(call.id):
-            case Deferred(approval_id=approval_id):
-                text, unanswered = _NOT_RUN, [approval_id]
-            case Postponed(approval_ids=approval_ids):
-                text, unanswered = _MAY_HAVE_RUN if approval_ids else _NOT_RUN, list(approval_ids)
-            case _:
-                text, unanswered = _MAY_HAVE_RUN, []
-        for approval_id in unanswered:
-            found = (await run.consult(partial(approvals.look_up, approval_id=approval_id))).worked
-            if found and text == _NOT_RUN and found[0].session_id != run.id and withdraws:
-                text = _TAKEN_OVER
-            elif found and found[1] == "approved":
-                run.warnings.append(
-                    f"A call to {found[0].tool} was approved ({approval_id}), and the session went on without "
-                    "running it. If it is still wanted, ask for it again."
-                )
-            elif withdraws:
-                run.write(partial(approvals.close, approval_id=approval_id, decision="withdrawn"))
-        run.add(ToolResult(call.id, call.name, text, is_error=True, tier="operator"))
-
-    async def _decision(self, approval_id: str) -> Decision | None:
-        found = (await self._run.consult(partial(approvals.look_up, approval_id=approval_id))).worked
-        return found[1] if found else None
-
     async def run(self, window_tokens: int, *, fresh: bool) -> None:
         """`fresh` calls came in this run, so none of them can have run before."""
         if calls := self._run.transcript.open_calls:
-            await self._run_calls(calls, window_tokens, fresh=fresh)
+            await self.run_some(calls, window_tokens, fresh=fresh)
 
-    async def _run_calls(self, calls: list[ToolCall], window_tokens: int, *, fresh: bool) -> None:
+    async def run_some(self, calls: list[ToolCall], window_tokens: int, *, fresh: bool) -> None:
         self.check_deps()
         run, unstarted = self._run, deque(calls)
         # All of one turn's results together leave most of the window free.
@@ -205,7 +151,7 @@ class Calls:
         if isinstance(state, Deferred):
             await self._follow_decision(state)
         elif not (fresh or was_put_off or (tool and tool.idempotent)):
-            return ToolOutput(_MAY_HAVE_RUN, is_error=True)
+            return ToolOutput(MAY_HAVE_RUN, is_error=True)
         if tool is None:
             raise ToolError(f"There is no tool named {call.name}. The tools are: {', '.join(run.kit.tools) or 'none'}.")
         written = unquoted(call.arguments, tool.spec.parameters)
@@ -228,11 +174,13 @@ class Calls:
     async def _follow_decision(self, state: Deferred) -> None:
         """Returns only if the call is approved."""
         run = self._run
-        found = (await run.consult(partial(take_over, waiting=state, session_id=run.id))).worked
-        approval, decision, note = found or (None, "withdrawn", "")
-        if approval and approval.session_id != run.id and decision != "denied":
-            raise ToolError(_TAKEN_OVER)
-        if approval and decision is None:
+        found = (await run.consult(partial(take_over, approval_id=state.approval_id, session_id=run.id))).worked
+        if found is None:  # It was erased with the session that took it over.
+            raise ToolError(TAKEN_OVER)
+        approval, decision, note = found
+        if approval.session_id != run.id and decision != "denied":
+            raise ToolError(TAKEN_OVER)
+        if decision is None:
             raise ApprovalsPending([approval])
         if decision != "approved":
             raise ToolError(f"The user denied this call. {note}".strip())

@@ -1,14 +1,16 @@
 """Removing what was said in sessions, while their accounts stay."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from actors.codec import encode
-from actors.context.transcript import Exposed, Transcript, decode_item
+from actors.context.briefing import Briefing
+from actors.context.transcript import Deferred, Exposed, Transcript, decode_item
 from actors.errors import UnverifiedRecord
-from actors.messages import Tier
+from orchestrator import approvals
 from orchestrator.errors import SessionBusy
 from orchestrator.jobs import copies as job_copies
 from orchestrator.jobs import rows as job_rows
@@ -52,16 +54,19 @@ def _erase(sql: Sql, account: str, home: Path) -> tuple[tuple[str, ...], tuple[s
         sql.defer("UPDATE sessions SET erasures = erasures + 1 WHERE id = ?", (session_id,))
     family = tuple(session_id for session_id, *_, in_family in rows if in_family)
     unerased = [session_id for session_id, _, _, erased, in_family in rows if in_family and not erased]
-    bases = {base for _, _, base, _, in_family in rows if not in_family}
-    tiers = [(each, *fall) for each in unerased if each in bases for fall in _falls_in_tier(sql, each)]
+    heirs = {session_id: base for session_id, _, base, _, in_family in rows if not in_family}
+    bases = set(heirs.values())
+    kept = [(each, *item) for each in unerased if each in bases for item in _kept_for_heirs(sql, each)]
+    if heirs:
+        inherited = {base for _, _, base, *_ in rows}
+        _blank_approvals(sql, [each for each in unerased if each in inherited])
     # First, since only the transcripts say which notes they are.
     erase_notes(sql, unerased, home)
     _remove_text(sql, family, unerased)
     job_rows.erase(sql, same_items)  # An item that waits to begin has its prompt, and no session yet.
     sql.flush()
-    for row in tiers:
+    for row in kept:
         sql.defer("INSERT INTO transcripts VALUES (?, ?, ?)", row)
-    heirs = [session_id for session_id, *_, in_family in rows if not in_family]
     return family, (*heirs, *job_copies.sessions_of_later_jobs(sql, account))
 
 
@@ -78,21 +83,32 @@ def _family_and_readers(sql: Sql, account: str) -> Sequence[Row]:
     )
 
 
-def _falls_in_tier(sql: Sql, session_id: str) -> list[tuple[int, bytes]]:
-    """The items that an erased transcript keeps, so that the tier of a session that went on from it can't rise.
+def _kept_for_heirs(sql: Sql, session_id: str) -> list[tuple[int, bytes]]:
+    """What a session that went on from this one still needs: each fall in tier, and where its notes are saved.
 
-    A damaged transcript keeps none, and such sessions then count as untrusted.
+    A damaged transcript keeps nothing, and such sessions then count as untrusted.
     """
-    transcript, falls = Transcript(), dict[Tier, int]()
+    transcript, notes, kept = Transcript(), None, dict[int, Exposed]()
     try:
-        for body in sessions.inherited_items(sql, sessions.find(sql, session_id)):
-            transcript.apply(decode_item(body))
-        for position, body in sessions.items(sql, session_id, 0):
-            transcript.apply(decode_item(body))
-            falls.setdefault(transcript.tier, position)
+        inherited = sessions.inherited_items(sql, sessions.find(sql, session_id))
+        for position, body in (*((0, body) for body in inherited), *sessions.items(sql, session_id, 0)):
+            transcript.apply(item := decode_item(body))
+            if isinstance(item, Briefing | Exposed):
+                notes = item.notes or notes
+            if (now := Exposed(transcript.tier, notes)) != next(reversed(kept.values()), None):
+                kept[position] = now
     except UnverifiedRecord:
         return []
-    return [(position, encode(Exposed(tier))) for tier, position in (falls or {transcript.tier: 0}).items()]
+    return [(position, encode(item)) for position, item in (kept or {0: Exposed(transcript.tier)}).items()]
+
+
+def _blank_approvals(sql: Sql, session_ids: Sequence[str]) -> None:
+    """Of the calls that these sessions made. One that another session took over still has their arguments."""
+    for session_id in session_ids:
+        for _, body in sessions.items(sql, session_id, 0):
+            with suppress(UnverifiedRecord):
+                if isinstance(item := decode_item(body), Deferred):
+                    approvals.blank(sql, item.approval_id)
 
 
 def _remove_text(sql: Sql, session_ids: Sequence[str], unerased: Sequence[str]) -> None:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from actors.context.briefing import Briefing
-from actors.context.transcript import decode_item
+from actors.context.transcript import Exposed, decode_item
 from actors.errors import UnverifiedRecord
 from actors.messages import Reply, ToolResult
 from orchestrator.record import sessions
@@ -40,7 +40,7 @@ def _saved_notes(sql: Sql, row: SessionRow, default_path: Path) -> Iterator[tupl
     for number, body in enumerate([*inherited, *(body for _, body in sessions.items(sql, row.id, 0))]):
         with suppress(UnverifiedRecord):
             item = decode_item(body)
-            if isinstance(item, Briefing) and item.notes:
+            if isinstance(item, Briefing | Exposed) and item.notes:
                 path, scope = Path(item.notes[0]), item.notes[1]
             elif number < len(inherited):
                 continue
