@@ -133,7 +133,7 @@ class Session(Generic[Deps, Output]):
         once: bool = False,
     ) -> EventStream[Any]:
         """`run`, as events: `async with session.stream(prompt) as events: async for event in events: ...`"""
-        self._engine.runs.check_room()
+        self._seat.engine.runs.check_room()  # Any thread may make a stream, for the event loop to open.
         return EventStream(self._seat.engine.tasks, self._prepare(prompt, deps, output, images, trust, once))
 
     # fmt: off
@@ -251,7 +251,7 @@ class Session(Generic[Deps, Output]):
     async def messages(self) -> list[Message]:
         """The whole conversation, with what it was forked from and what compaction has replaced."""
         await self._statement()  # What this orchestrator has posted is durable after this.
-        return await self._seat.engine.adapters.record.read(partial(load_messages, row=self._seat.row))
+        return await self._engine.adapters.record.read(partial(load_messages, row=self._seat.row))
 
     async def children(self) -> list[SessionInfo]:
         return await list_sessions(self._engine, self.id, None)

@@ -71,6 +71,7 @@ class Engine:
             )
 
     def tasks(self) -> TaskGroup:
+        self.check_thread()
         if not self.is_open:
             raise shutting_down()
         return self._tasks

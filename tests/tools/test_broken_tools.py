@@ -47,6 +47,8 @@ async def test_a_sub_agents_broken_tool_reaches_the_developer():
         *(lambda orch, session, name=name: getattr(session, name)() for name in ("cancel", "children", "compact")),
         lambda orch, session: session.fan_out(["Hi."]),
         lambda orch, session: orch.sessions(),
+        lambda orch, session: session.messages(),
+        lambda orch, session: session.stream("Hi.").__aenter__(),
     ],
 )
 async def test_a_second_event_loop_in_a_sync_tool_is_refused(use):
@@ -69,3 +71,10 @@ async def test_a_sync_tool_can_use_its_session_as_the_message_says():
     async with offline([Call("ask"), "Done."]) as orch:
         await (await orch.start(Agent(EXAMPLE, tools=[ask]))).run("Ask.")
     assert orch.provider.requests[1].tool_results[0].text == "known"
+
+
+def test_a_sync_program_can_stream_through_a_portal(anyio_backend):
+    with anyio.from_thread.start_blocking_portal(anyio_backend) as portal:
+        enter = portal.wrap_async_context_manager
+        with enter(offline("Hello.")) as orch, enter(portal.call(orch.start, Agent(EXAMPLE)).stream("Hi.")) as events:
+            assert portal.call(events.result).text == "Hello."
