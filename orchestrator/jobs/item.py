@@ -7,6 +7,7 @@ from typing import Any
 
 import orjson
 
+from actors.budget.judge import Refused
 from actors.codec import Decoder
 from orchestrator.agent import Agent
 from orchestrator.events import Event, Replied, Retrying
@@ -19,6 +20,7 @@ from orchestrator.record import sessions
 from orchestrator.record.sessions import SessionRow
 from orchestrator.record.sql import Sql
 from orchestrator.result import Result, Stopped, make_result
+from orchestrator.running import stops
 from orchestrator.running.engine import Engine
 from orchestrator.running.opening import Place, open_session
 from orchestrator.running.seat import Seat
@@ -125,9 +127,11 @@ async def _open(engine: Engine, work: Assignment, claim: Claim, begun: Seat | No
 
 
 async def _under_unknown_cost(session: Session[Any, Any], result: Result[Any]) -> Ending:
-    closed = [ceiling.id for ceiling in await session.ceilings() if ceiling.closed]
-    if closed == [session.id]:
-        return Ending("cost_unknown", _stored(result))
+    closed = {ceiling.id: ceiling.closed for ceiling in await session.ceilings() if ceiling.closed}
+    if list(closed) == [session.id]:
+        # The run's own message may give amounts, and a stored result is not sealed.
+        message = stops.refused(session.id, Refused(closed[session.id], session.id)).message
+        return Ending("cost_unknown", _stored(replace(result, message=message)))
     if closed or result.reason == "billing_evidence_missing":
         return Ending()
     raise Trouble(result.message)

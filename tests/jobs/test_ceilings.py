@@ -126,3 +126,10 @@ async def test_a_sub_agent_stopped_by_a_closed_ceiling_finishes_after_the_reconc
         await orch.reconcile(job.session_id, write_off=True)
         assert (await finish(orch, job, agents={"lead": agent})).state == "completed"
         assert orch.provider.requests[-1].tool_results[0].text == "Task 1: completed\nwhole answer"
+
+
+async def test_an_items_stored_message_gives_no_amount():
+    async with offline(Say("Long.", output_tokens=50_000, ignore_cap=True)) as orch:
+        await finish(orch, job := await orch.jobs.submit(AGENT, "Go.", max_usd_each=5))
+        [item] = await items_of(orch, job)
+    assert item.result.cost_usd == orch.provider.invoice_usd and "$" not in item.result.message
