@@ -83,7 +83,8 @@ class Asker:
                 continue
             if run.engine.draining.is_set():
                 raise stops.cancelled(run.id, "shutting_down")
-            if failure.kind == "context_overflow":
+            is_the_accounts = failure.kind == "no_credit" or failure.is_over_account_limit
+            if failure.kind == "context_overflow" and not (is_the_accounts and len(self._models) > 1):
                 raise ContextOverflow("failed", failure.kind, failure.message)
             attempts, losses = attempts + 1, losses + was_lost
             give_up_at = give_up_at or anyio.current_time() + retry.max_seconds
@@ -91,7 +92,7 @@ class Asker:
             delay = max(failure.retry_after_seconds or 0, backoff * random.uniform(0.75, 1))
             spent = attempts == retry.attempts or anyio.current_time() + delay > give_up_at
             if not failure.transient or spent or losses >= MAX_LOSSES_FOR_ONE_REPLY:
-                if not (failure.transient or failure.kind == "no_credit") or len(self._models) == 1:
+                if not (failure.transient or is_the_accounts) or len(self._models) == 1:
                     raise stops.failed(run.id, failure)
                 del self._models[0]
                 attempts, losses, give_up_at, delay = 0, 0, None, 0

@@ -132,6 +132,13 @@ async def test_a_cap_above_the_limit_per_minute_names_one_that_fits(status):
     assert (await run(script, Agent("groq:m", max_output_tokens=7500)))[0].text == "Fine."
 
 
+@pytest.mark.parametrize("requested", [9_000, 90_000])
+async def test_a_request_above_the_limit_per_minute_goes_to_the_fallback(requested):
+    script = [Reject(429, PER_MINUTE.format(requested), code="rate_limit_exceeded"), "Fine."]
+    result, requests = await run(script, Agent("openai:first", fallback=["anthropic:second"]))
+    assert (result.text, [request.model for request in requests]) == ("Fine.", ["first", "second"])
+
+
 async def test_an_input_above_the_limit_per_minute_is_overflow():
     with SimulatedProvider(Reject(413, PER_MINUTE.format(20_000), code="rate_limit_exceeded")) as simulated:
         assert (await ending_from(simulated, "groq:m")).failure.kind == "context_overflow"
