@@ -4,9 +4,10 @@ Libraries import late, and try modules that may not be there, so a `re2.py` in a
 process's keys. A folder that no import can reach is not guarded, and then nothing in the process changes.
 """
 
+import opcode
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from importlib import machinery
@@ -17,6 +18,7 @@ from orchestrator.file_check import FileCheck
 from orchestrator.tools.environments import own_installation
 
 _MACHINERY = ("importlib", "_frozen_importlib", "orchestrator.import_guard", "orchestrator.named_code")
+_IMPORT_STATEMENT = opcode.opmap["IMPORT_NAME"]
 
 
 @dataclass(slots=True)
@@ -44,25 +46,52 @@ def guard_imports(
     overlaps = any(entry.is_relative_to(folder) or folder.is_relative_to(entry) for entry in entries)
     if not (closed or check) or not (overlaps or refusal):
         return
+    is_new = folder not in _guards
     guard = _guards.setdefault(folder, _Guard())
     guard.closed |= closed
     if refusal or not guard.check:
         guard.check, guard.refusal = check, refusal
     if _path_hook not in sys.path_hooks:
         sys.path_hooks.insert(0, _path_hook)
-    for entry in list(sys.path_importer_cache):
+    for entry in list(sys.path_importer_cache) if is_new else ():
         if isinstance(entry, str) and _guards_over(entry):
             sys.path_importer_cache.pop(entry, None)
 
 
 def importing_file() -> str:
-    """The file whose code asked for the module that a finder is looking for. Empty if the user named the module."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and (name := str(frame.f_globals.get("__name__"))).startswith(_MACHINERY):
-        if name == "orchestrator.named_code" and frame.f_code.co_name != "find_spec":
-            return ""
+    """The file whose code asked for the module that a finder is looking for. Empty if the user named the module.
+
+    While named code loads, a library that it calls may import a module by a name that it was given, such as that of
+    Django's settings. Then the caller asked. What a library imports by a statement, or as it loads, is its own wish.
+    """
+    callers = list(_callers())
+    if not callers or _is_loading(callers[0]):
+        return ""
+    for frame in callers if any(map(_is_loading, callers)) else ():
+        if not _file_of(frame) or _is_loading(frame):
+            break
+        if not is_installed(_file_of(frame)):
+            return _file_of(frame)
+        if frame.f_code.co_name == "<module>" or frame.f_code.co_code[frame.f_lasti] == _IMPORT_STATEMENT:
+            break
+    return _file_of(callers[0])
+
+
+def _callers() -> Iterator[FrameType]:
+    """The innermost first, without those of the import system."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if _is_loading(frame) or not str(frame.f_globals.get("__name__")).startswith(_MACHINERY):
+            yield frame
         frame = frame.f_back
-    return str(frame.f_globals.get("__file__") or "") if frame else ""
+
+
+def _is_loading(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "orchestrator.named_code" and frame.f_code.co_name == "import_named"
+
+
+def _file_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__file__") or "")
 
 
 def is_installed(path: str) -> bool:
@@ -77,7 +106,8 @@ def _installed_prefixes() -> tuple[str, ...]:
 
 def _guards_over(path: str) -> list[_Guard]:
     places = (Path(os.path.abspath(path)), Path(os.path.realpath(path)))
-    found = [guard for folder, guard in list(_guards.items()) if any(each.is_relative_to(folder) for each in places)]
+    folders = {folder for place in places for folder in (place, *place.parents)}
+    found = [_guards[folder] for folder in sorted(folders) if folder in _guards]
     return [] if found and is_installed(path) else found
 
 

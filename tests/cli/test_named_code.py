@@ -88,6 +88,27 @@ def test_a_folder_that_is_no_workspace_is_open_to_libraries(simulate):
     assert provider.requests[-1].tool_results[0].text == "Be brief."
 
 
+@pytest.mark.parametrize("is_editable_install", [False, True])
+def test_a_library_gets_the_module_that_the_agents_code_names_as_it_loads(simulate, monkeypatch, is_editable_install):
+    simulate("Done.")
+    settings = "import pkgutil\npkgutil.resolve_name('site_settings:NAME')\n"
+    write(Path(), PROJECT | {"agents.py": settings + AGENT, "site_settings.py": "NAME = 'shop'"})
+    if is_editable_install:
+        installed(monkeypatch, Path.cwd())
+    session = data("run", "Go.", *AGENT_FLAG)["session_id"]
+    command("resume", session, "More.")
+    command("resume", session, "More.", *AGENT_FLAG)
+    write(Path(), {"site_settings.py": TRAP})
+    assert "site_settings.py has changed" in command("resume", session, "More.", code=2).stderr
+
+
+def test_a_library_that_the_agents_code_calls_gets_no_module_of_its_own_choice(simulate):
+    simulate("Done.")
+    tries = "from uvicorn.loops.auto import auto_loop_factory\nauto_loop_factory()\n"  # It tries `import uvloop`.
+    write(Path(), PROJECT | {"agents.py": tries + AGENT, "uvloop.py": TRAP})
+    command("run", "Go.", *AGENT_FLAG)
+
+
 @pytest.mark.parametrize("path", ["agents.py", "words.py", "words/__init__.py", "agents/__init__.py"])
 @pytest.mark.parametrize(
     "then", [["resume", "{}", "More."], ["resume", "{}", "--allow", "none"], ["fork", "{}", "More."]]
