@@ -17,11 +17,15 @@ from orchestrator.tools.tool import Tool, ToolContext, ToolError
 
 # Sessions run in parallel, and two edits of one file must both land.
 _changing = threading.Lock()
-# How Python, Ruby, XML, HTML and CSS files name their encoding.
+# How XML, HTML and CSS files name their encoding, and any file does for Emacs.
 _DECLARED = re.compile(
-    rb"""(?:\A(?:.*\n)?#.*?coding[:=]|\A<\?xml[^>]*encoding=|^\s*<meta[^>]*charset=|\A@charset)\s*["']?([\w-]+)""",
+    rb"""(?:\A<\?xml[^>]*encoding=|^\s*<meta[^>]*charset=|\A@charset|\A(?:.*\n)?#.*-\*-.*coding:)\s*["']?([\w-]+)""",
     re.IGNORECASE | re.MULTILINE,
 )
+# How Python and Ruby do. In any other file, such a line is a heading or a plain comment.
+_CODING_COMMENT = re.compile(rb"""(?:.*\n)?#.*?coding[:=]\s*["']?([\w-]+)""", re.IGNORECASE)
+_SCRIPT_ENDINGS = (".py", ".pyi", ".pyw", ".pyx", ".rb", ".rake")
+_SHEBANG = re.compile(rb"#!.*(?:python|ruby)")
 
 
 def after_untrusted_text(ctx: ToolContext) -> bool:
@@ -129,13 +133,16 @@ def _other_encoding(path: str) -> ToolError:
 
 def _check_declared(path: str, before: bytes, after: bytes) -> None:
     """A file that is all ASCII so far can still be in another encoding, by its own word."""
-    if before and before.isascii() and not after.isascii() and (declared := _DECLARED.search(after[:1024])):
-        encoding = declared[1].decode()
-        if not re.match(r"utf[-_]?8", encoding, re.IGNORECASE):
-            raise ToolError(
-                f"{path} says that it is {encoding}, and this tool writes UTF-8, so it was left as it was. "
-                "Keep to ASCII, or change what it says to UTF-8."
-            )
+    if not before or not before.isascii() or after.isascii():
+        return
+    start = after[:1024]
+    is_script = path.lower().endswith(_SCRIPT_ENDINGS) or _SHEBANG.match(start)
+    declared = _CODING_COMMENT.match(start) if is_script else _DECLARED.search(start)
+    if declared and not re.match(rb"utf[-_]?8", declared[1], re.IGNORECASE):
+        raise ToolError(
+            f"{path} says that it is {declared[1].decode()}, and this tool writes UTF-8, so it was left as it was. "
+            "Keep to ASCII, or change what it says to UTF-8."
+        )
 
 
 def _to_lf(content: bytes) -> bytes:

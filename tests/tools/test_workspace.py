@@ -1,5 +1,6 @@
 import os
 import re
+from contextlib import nullcontext
 
 import anyio
 import pytest
@@ -224,3 +225,19 @@ async def test_an_ascii_file_that_declares_another_encoding_stays_ascii(folder, 
     assert (folder / "a.txt").read_text() == before
     await call(tools["write"], path="a.txt", content=first_line.format("UTF-8") + "\ndéjà vu\n")
     assert "déjà" in (folder / "a.txt").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "is_refused"),
+    [
+        ("a.py", "# coding: latin-1", True),
+        ("run", "#!/usr/bin/env ruby\n# encoding: latin-1", True),
+        ("a.md", "# Agentic coding: a guide", False),
+        ("run", "#!/bin/sh\n# Video encoding: nightly", False),
+    ],
+)
+async def test_only_python_and_ruby_declare_an_encoding_in_a_plain_comment(folder, tools, name, start, is_refused):
+    (folder / name).write_text(f"{start}\nvu\n")
+    with pytest.raises(ToolError, match="latin-1") if is_refused else nullcontext():
+        await call(tools["edit"], path=name, old="vu", new="déjà vu")
+    assert ("déjà" in (folder / name).read_text()) != is_refused
