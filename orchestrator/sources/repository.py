@@ -2,14 +2,14 @@
 
 import os
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from actors.errors import OrchestratorError, UsageError
 from actors.messages import clean_text
 from orchestrator.home import find_home
 from orchestrator.tools.paths import is_secret, raise_if_passing, repository_root
-from orchestrator.tools.secret_links import Linked, find_linked
+from orchestrator.tools.secret_links import Linked, SecretLinks
 
 
 class Unreadable(OrchestratorError):
@@ -56,7 +56,13 @@ class Repository:
 
     @cached_property
     def _linked(self) -> Linked:
-        return find_linked(self.root)
+        return _secret_links(self.root).find()
+
+
+@lru_cache(maxsize=64)
+def _secret_links(root: Path) -> SecretLinks:
+    """Shared, so that a large tree is not walked again for every session."""
+    return SecretLinks(root)
 
 
 def real_path(path: Path) -> Path:

@@ -17,13 +17,20 @@ _COMMAND = re.compile(
     r"core\.(fsmonitor|pager|editor|sshcommand|askpass|gitproxy)|(pager|filter|hook)\..*"
     r"|.*\.(textconv|command|cmd|driver|external|program|helper|editor|difffilter)"
 )
-# What `git init` and `git clone` write, and a committer's name.
+# What `git init` and `git clone` write, and what scripts and tests commonly add that can't name a program.
 _PLAIN_SETTINGS = {
     "core": "repositoryformatversion filemode bare logallrefupdates ignorecase symlinks precomposeunicode autocrlf",
     "extensions": "objectformat refstorage",
     "user": "name email",
     "remote": "url fetch tagopt",
     "branch": "remote merge",
+    "init": "defaultbranch",
+    "commit": "gpgsign",
+    "tag": "gpgsign",
+    "gc": "auto autodetach",
+    "maintenance": "auto",
+    "pull": "rebase ff",
+    "push": "default autosetupremote",
 }
 _PLAIN_LINE = re.compile(r'\[(?P<section>[a-z]+)(?: "[\w./-]+")?\]|\t(?P<name>[A-Za-z]+) = [^\\"\r\0]*|')
 # These lead to other settings, or hold commands for `--continue`.

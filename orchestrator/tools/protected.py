@@ -77,7 +77,7 @@ def check_scripts(server: McpServer) -> None:
     """Before a server is started, which it may be again at any call."""
     for script in server_scripts(server):
         if script in _watched and (path := changed_near(script, _watched[script])):
-            raise UsageError(f"{path} has changed, and the server could load it. Read it, then start anew.")
+            raise UsageError(f"{path} has changed, and the server could load it. Read it, then restart this program.")
 
 
 def changed_near(script: Path, check: FileCheck) -> str | None:

@@ -40,7 +40,7 @@ class SecretLinks:
         with self._lock:
             if asked > self._good_until:
                 began = time.monotonic()
-                found = find_linked(self._root)
+                found = _find_linked(self._root)
                 # A target stays a secret once it is known, since a command can remove the link while it runs.
                 self._found = Linked(found.targets | self._found.targets, found.names)
                 seconds = time.monotonic() - began
@@ -48,19 +48,20 @@ class SecretLinks:
             return self._found
 
 
-def find_linked(root: Path) -> Linked:
+def _find_linked(root: Path) -> Linked:
     targets: set[Path] = set()
     names: set[Path] = set()
-    inodes: dict[int, str] = {}
+    inodes: set[int] = set()
     for entry, in_secret_folder in _entries(root):
         if entry.is_symlink():
             if _is_link_to_secret(path := Path(entry.path), in_secret_folder, root):
                 names.add(path)
                 targets.add(Path(os.path.realpath(path)))
         elif (in_secret_folder or is_secret_name(entry.name)) and _has_other_names(entry):
-            inodes[entry.inode()] = entry.path
+            inodes.add(entry.inode())
     if inodes:
-        targets.update(Path(entry.path) for entry, _ in _entries(root) if entry.inode() in inodes)
+        others = (entry for entry, _ in _entries(root) if entry.inode() in inodes and not is_secret_name(entry.name))
+        targets.update(Path(entry.path) for entry in others)
     return Linked(frozenset(targets), frozenset(names))
 
 
@@ -70,12 +71,14 @@ def _is_link_to_secret(link: Path, in_secret_folder: bool, root: Path) -> bool:
     target = Path(os.path.realpath(link))
     if os.path.isdir(target):  # A `.env` that is a folder is a virtual environment.
         return (in_secret_folder or link.name.casefold() in SECRET_FOLDERS) and not root.is_relative_to(target)
-    return os.path.isfile(target) and not is_public(target.name)
+    is_hidden_anyway = target.is_relative_to(root) and is_secret_name(target.name)
+    return os.path.isfile(target) and not is_public(target.name) and not is_hidden_anyway
 
 
 def _has_other_names(entry: os.DirEntry[str]) -> bool:
     try:
-        return entry.is_file() and entry.stat().st_nlink > 1
+        # pnpm links all files of the same content, so an empty `.npmrc` would stand for every empty file.
+        return entry.is_file() and entry.stat().st_nlink > 1 and entry.stat().st_size > 0
     except FileNotFoundError:
         return False
 

@@ -11,7 +11,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from orchestrator.tools.boundary import Boundary
-from orchestrator.tools.git_files import is_git_folder, is_plain, names_in, repositories_over, used_by_git
+from orchestrator.tools.git_files import (
+    is_git_folder,
+    is_plain,
+    linked_folders,
+    names_in,
+    repositories_over,
+    used_by_git,
+)
 from orchestrator.tools.paths import SECRET_FOLDERS, is_secret_name, raise_if_passing, route
 from orchestrator.tools.tool import ToolError
 
@@ -52,6 +59,9 @@ def survey(boundary: Boundary) -> Survey:
         if root in real.parents and not boundary.is_private(str(real)) and path not in linked.names:
             (found.read_only if os.path.exists(real) else found.absent).add(real)
     found.read_only |= repositories & {root}
+    # No command can change these, so a change there is the user's own, and stays.
+    found.absent = {path for path in found.absent if found.read_only.isdisjoint(path.parents)}
+    found.links = {link: target for link, target in found.links.items() if found.read_only.isdisjoint(link.parents)}
     found.placed |= {*found.read_only, *found.links}
     return found
 
@@ -123,7 +133,7 @@ def put_right(boundary: Boundary, found: Survey) -> list[str]:
     root, said = boundary.root, []
     kept = {link for link, target in found.links.items() if os.path.islink(link) and os.readlink(link) == target}
     for repository in _new_repositories(root, {*found.read_only, *found.hidden, *kept}):
-        if os.path.lexists(repository) and not is_plain(repository):
+        if os.path.lexists(repository) and not (is_plain(repository) or _is_harmless_file(repository, found)):
             _disable(boundary, repository)
             said.append(
                 f"The new repository {repository.relative_to(root)} has hooks or settings that git could run "
@@ -157,6 +167,24 @@ def _new_repositories(root: Path, known: Iterable[Path]) -> list[Path]:
         found.update(_repositories(folder, entries))
         waiting += [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
     return sorted((path for path in found if str(path) not in skipped), reverse=True)
+
+
+def _is_harmless_file(repository: Path, found: Survey) -> bool:
+    """Whether a `.git` file is an empty marker, as in uv's cache, or that of the user's new worktree or submodule.
+
+    Those have a new folder inside a `.git` that commands can't write, so only the user can have added it.
+    """
+    try:
+        status = os.lstat(repository)
+    except OSError:
+        return False
+    if repository.name != ".git" or not stat.S_ISREG(status.st_mode) or status.st_nlink != 1:
+        return False
+    if not (folders := linked_folders(repository.parent)):
+        return status.st_size == 0
+    own, links = route(folders[-1])
+    is_in_git = any(folder.name == ".git" and folder in found.read_only for folder in own.parents)
+    return is_in_git and own not in found.read_only and not links
 
 
 def _disable(boundary: Boundary, repository: Path) -> None:

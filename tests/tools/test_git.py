@@ -3,6 +3,7 @@
 # ruff: noqa: E501
 
 import os
+import shutil
 import subprocess
 
 import anyio
@@ -88,6 +89,45 @@ async def test_a_command_that_is_cancelled_or_leaves_a_process_is_checked_too(fo
         tasks.cancel_scope.cancel()
     os.close(pipe)
     assert not users_git_runs_the_trap(folder)
+
+
+async def test_what_the_user_does_with_git_during_a_command_stays(folder, tmp_path):
+    (tmp_path / "pipes").mkdir()
+    os.mkfifo(ready := tmp_path / "pipes" / "ready")
+    (hook := folder / ".git" / "hooks" / "pre-push").symlink_to("/bin/false")
+    shell = tools_of(folder, shell_readable=[ready.parent])["shell"]
+    pipe = os.open(ready, os.O_RDWR | os.O_NONBLOCK)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(lambda: call(shell, command=f"echo >{ready}; sleep 100"))
+        await anyio.wait_readable(pipe)
+        git(folder, "worktree", "add", "trees/fix")
+        git(folder, "-c", "protocol.file.allow=always", "submodule", "add", "./vendor/lib", "part")
+        git(folder, "sparse-checkout", "set", "docs")
+        hook.unlink()
+        tasks.cancel_scope.cancel()
+    os.close(pipe)
+    assert not list(folder.rglob("*.disabled-*"))
+    assert not os.path.lexists(hook)
+
+
+async def test_a_command_cannot_revive_a_worktree_that_the_user_deleted(folder):
+    git(folder, "config", "core.hooksPath", "hooks")
+    git(folder, "worktree", "add", "old")
+    shutil.rmtree(folder / "old")
+    hook = f"mkdir hooks && {MAKE_SCRIPT} && mv trap hooks/pre-commit"
+    await call(
+        tools_of(folder)["shell"], command=f"mkdir old; cd old; echo gitdir: ../.git/worktrees/old >.git; {hook}"
+    )
+    assert not users_git_runs_the_trap(folder)
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["git config commit.gpgsign false && git config init.defaultBranch main && git config gc.auto 0", "rm -r .git; : >.git"],
+)  # fmt: skip
+async def test_a_new_git_that_can_run_nothing_stays(folder, command):
+    assert await text(tools_of(folder)["shell"], command=f"git init -q new; cd new; {command}") == "[Exit code 0.]"
+    assert os.listdir(folder / "new") == [".git"]
 
 
 async def test_a_plain_new_repository_stays_and_a_disabled_one_is_reported(folder):

@@ -169,6 +169,24 @@ async def test_a_link_that_is_no_secret_hides_nothing(folder, tools):
     assert await text(tools["search"], pattern="TOKEN") == ".env.example:1:TOKEN=\npython/lib.py:1:TOKEN = 1"
 
 
+async def test_a_link_that_gives_no_secret_away_can_be_changed(folder, tools):
+    write(folder, {".env.staging": "TOKEN=hunter2", "packages/a/.npmrc": "", "packages/b/index.js": ""})
+    (folder / ".env.local").symlink_to(".env")
+    os.link(folder / "packages/a/.npmrc", folder / "packages/b/empty.js")
+    command = "ln -sf .env.staging .env.local && cat .env.local && rm -r packages/b"
+    assert await text(tools["shell"], command=command) == "[Exit code 0.]"
+    assert os.readlink(folder / ".env.local") == ".env.staging"
+
+
+async def test_sessions_share_a_slow_search_for_links(folder, monkeypatch):
+    write(folder, {"AGENTS.md": "See @a.txt"})
+    monkeypatch.setattr("orchestrator.tools.secret_links._CHEAP_SECONDS", -1)
+    monkeypatch.setattr("orchestrator.tools.secret_links._REUSE_FACTOR", 10**9)
+    await load(Instructions(folder))
+    monkeypatch.delattr("orchestrator.tools.secret_links._find_linked")
+    assert "one\ntwo" in "".join(texts(await load(Instructions(folder))))
+
+
 async def test_ordinary_code_can_be_changed(folder):
     edits = [Call("write", path="src/json.py", content="one"), Call("edit", path="src/json.py", old="one", new="two")]
     agent = Agent(MODEL, workspace=Workspace(folder, ["write", "edit", "shell"]))
