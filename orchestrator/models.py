@@ -114,7 +114,7 @@ CALL_CLOSINGS = (
 
 def image_token_bound(model: str) -> int | None:
     """None where no bound is known."""
-    return next((tokens for family, tokens in _IMAGE_TOKENS if re.search(family, model.lower())), None)
+    return next((tokens for family, tokens in _IMAGE_TOKENS if is_of(family, model)), None)
 
 
 def current_model(provider: str) -> str | None:

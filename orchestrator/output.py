@@ -40,13 +40,14 @@ class OutputType(Generic[T]):
         Nothing is picked out of prose, where a `[]` or a number may mean anything.
         """
         answer = text.lstrip("\ufeff").strip()
-        if _syntax_problem(answer) and (blocks := list(_fenced(answer))):
+        if (problem := _syntax_problem(answer)) and (blocks := list(_fenced(answer))):
             if len(blocks) > 1:
                 raise InvalidOutput("The answer holds more than one fenced block.")
             language, answer = blocks[0]
             if language not in ("", "json", "jsonc", "json5"):
                 raise InvalidOutput("The answer's fenced block is not marked as JSON.")
-        if problem := _syntax_problem(answer):
+            problem = _syntax_problem(answer)
+        if problem:
             raise InvalidOutput(f"The answer is not valid JSON: {problem}.")
         return self._validate(answer)
 

@@ -97,7 +97,7 @@ def make_result(
         reason=stopped.reason,
         message=stopped.message,
         usage=statement.usage,
-        max_usd=to_usd(statement.ceilings[0].max_microusd) if statement.ceilings else None,
+        max_usd=max_usd_of(statement),
         stopped_by=stopped.stopped_by,
         **cost_fields(_cost_of_run(stopped.reason, statement.cost)),
         tier=tier,
@@ -116,6 +116,11 @@ def _cost_of_run(reason: str | None, cost: Cost) -> Cost:
     if reason == "no_verified_rate_card" and isinstance(cost, KnownCost):
         return UnknownCost("no_verified_rate_card", cost.microusd)
     return cost
+
+
+def max_usd_of(statement: Statement) -> Decimal | None:
+    """The account's own ceiling or, if it has none, the nearest above it."""
+    return to_usd(statement.ceilings[0].max_microusd) if statement.ceilings else None
 
 
 def cost_fields(cost: Cost) -> dict[str, Any]:

@@ -262,7 +262,7 @@ class Session(Generic[Deps, Output]):
 
     async def compact(self, *, on_event: OnEvent | None = None) -> Result[None]:
         """Replace the older messages with a lossy summary, which is metered like any request."""
-        self._engine.check_thread()
+        self._seat.engine.check_thread()
         return await Run(self._seat, self, on_event).perform(compact_now, records_outcome=False)
 
     @property

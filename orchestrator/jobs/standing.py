@@ -2,19 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from decimal import Decimal
 from functools import partial
 from typing import Any
 
 from actors.budget.accounts import UNVERIFIED, Statement
 from actors.budget.judge import Refused
-from actors.money import to_usd
 from orchestrator.jobs import arrivals, rows
 from orchestrator.jobs.job import Item, ItemState, Job, JobState
 from orchestrator.jobs.rows import JobRow
 from orchestrator.record.moments import moment
 from orchestrator.record.sql import Sql, as_bytes
-from orchestrator.result import Result, Stopped, cost_fields, result_under
+from orchestrator.result import Result, Stopped, cost_fields, max_usd_of, result_under
 from orchestrator.running import stops
 from orchestrator.running.engine import Engine
 from orchestrator.running.opening import new_id
@@ -73,16 +71,12 @@ async def with_verified_costs(
 
     def verified(result: Result[Any], session: str) -> Result[Any]:
         statement = _if_its_own(job, now[session])
-        return replace(result_under(result, statement), session_id=session, max_usd=_max_usd(statement))
+        return replace(result_under(result, statement), session_id=session, max_usd=max_usd_of(statement))
 
     return [
         replace(item, result=item.result and verified(item.result, session))
         for item, session in zip(items, sessions, strict=True)
     ]
-
-
-def _max_usd(statement: Statement) -> Decimal | None:
-    return to_usd(statement.ceilings[0].max_microusd) if statement.ceilings else None
 
 
 def _if_its_own(job: JobRow, statement: Statement) -> Statement:
@@ -135,7 +129,7 @@ def _job(job: JobRow, counts: Mapping[ItemState, int], statement: Statement, arr
         finished=sum(count for state, count in counts.items() if state not in rows.UNFINISHED),
         counts=counts,
         usage=statement.usage,
-        max_usd=_max_usd(statement),
+        max_usd=max_usd_of(statement),
         stopped_by=stopped.stopped_by if stopped else None,
         **cost_fields(statement.cost),
     )

@@ -68,7 +68,7 @@ class Run:
         "tree",
         "under_way",
         "warnings",
-    )  # fmt: skip
+    )
     kit: Kit
 
     def __init__(

@@ -14,10 +14,9 @@ import orjson
 
 from actors.budget.accounts import UNVERIFIED, Statement
 from actors.errors import UnverifiedRecord
-from actors.money import to_usd
 from actors.ports import Trust
 from orchestrator.record import sessions
-from orchestrator.result import cost_fields
+from orchestrator.result import cost_fields, max_usd_of
 from orchestrator.running.engine import Engine
 from orchestrator.serialise import to_json
 from orchestrator.server.run_rows import Chunk, Progress, RunRow
@@ -104,5 +103,4 @@ def _checked(trust: Trust, run: RunRow, number: int, stored: bytes, statement: S
 
 
 def _figures(statement: Statement) -> dict[str, Any]:
-    max_usd = to_usd(statement.ceilings[0].max_microusd) if statement.ceilings else None
-    return {"usage": statement.usage, "max_usd": max_usd, **cost_fields(statement.cost)}
+    return {"usage": statement.usage, "max_usd": max_usd_of(statement), **cost_fields(statement.cost)}

@@ -17,6 +17,7 @@ from orchestrator.threads import in_source_thread
 from orchestrator.tools.function import check_tier, tool
 from orchestrator.tools.tool import Tool, ToolContext, ToolError, ToolOutput
 
+NOTES_FILE = "memory.db"
 DEFAULT_SCOPE = "default"
 SAVE_TOOL = "save_note"
 SAVED_AS = "Saved as note "
@@ -140,4 +141,4 @@ def _check_text(role: str, *values: object) -> None:
 
 
 def note_file(path: Path | None) -> NoteFile:
-    return NoteFile(Path(os.path.expanduser(path)) if path else find_home() / "memory.db")
+    return NoteFile(Path(os.path.expanduser(path)) if path else find_home() / NOTES_FILE)

@@ -87,7 +87,7 @@ def delegate(
         if not tasks or width > max_width:
             raise ToolError(f"Give between 1 and {max_width} tasks in one turn. This call was not run.")
         fan_out = FanOut(seat, type(ctx.session), sub_agent(ctx.session.agent), ctx.deps, None, None)
-        key = f"{journal.reply_position}/{len(earlier)}"
+        key = _group_key(journal.reply_position, len(earlier))
         if journal.reply_position < 0:
             groups = partial(_earlier_groups, row=seat.row, index=len(earlier))
             fan_out.earlier_groups = await seat.engine.adapters.record.read(groups)
@@ -102,6 +102,10 @@ def delegate(
     return hand_over
 
 
+def _group_key(reply_position: int, call_index: int) -> str:
+    return f"{reply_position}/{call_index}"
+
+
 def _earlier_groups(sql: Sql, row: SessionRow, index: int) -> list[str]:
     """For a call that came with the history: the groups that it may have made in earlier sessions, newest first."""
     groups: list[str] = []
@@ -109,7 +113,7 @@ def _earlier_groups(sql: Sql, row: SessionRow, index: int) -> list[str]:
     while row.base and position < 0:
         stored = reversed(sessions.items(sql, row.base, 0, row.base_length))
         position = next((at for at, body in stored if isinstance(decode_item(body), Reply)), -1)
-        groups.append(new_id(GROUP_PREFIX, row.base, f"{position}/{index}"))
+        groups.append(new_id(GROUP_PREFIX, row.base, _group_key(position, index)))
         row = sessions.find(sql, row.base)
     return groups
 

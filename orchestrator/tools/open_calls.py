@@ -60,9 +60,10 @@ def take_over(sql: Sql, approval_id: str, session_id: str) -> tuple[Approval, De
 
 async def _give_up(run: Run, call: ToolCall) -> None:
     match run.transcript.call_states.get(call.id):
+        case Deferred(approval_id=approval_id) if await _is_approved_elsewhere(run, approval_id):
+            text, asked = TAKEN_OVER, []
         case Deferred(approval_id=approval_id):
-            text = TAKEN_OVER if await _is_approved_elsewhere(run, approval_id) else _NOT_RUN
-            asked = [approval_id] if text == _NOT_RUN else []
+            text, asked = _NOT_RUN, [approval_id]
         case Postponed(approval_ids=approval_ids):
             text, asked = MAY_HAVE_RUN if approval_ids else _NOT_RUN, list(approval_ids)
         case _:

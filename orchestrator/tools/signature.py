@@ -99,13 +99,11 @@ class Signature:
 
 def _needed_deps(annotation: object, function: Callable[..., object]) -> str | None:
     """The name of the `Deps` in `ToolContext[Deps]`, unless None would do for it."""
-    if isinstance(annotation, str):
-        written = _CONTEXT_ANNOTATION.fullmatch(annotation)
-        deps = written[2] if written else _globals_of(function).get(annotation)
-        if not written:  # An alias of the whole type.
-            deps = next(iter(typing.get_args(deps)), None)
-    else:
-        deps = next(iter(typing.get_args(annotation)), None)
+    if isinstance(annotation, str) and (written := _CONTEXT_ANNOTATION.fullmatch(annotation)):
+        deps = written[2]
+    else:  # Any other text names an alias of the whole type.
+        whole = _globals_of(function).get(annotation) if isinstance(annotation, str) else annotation
+        deps = next(iter(typing.get_args(whole)), None)
     if isinstance(deps, str | typing.ForwardRef):
         name = (deps if isinstance(deps, str) else deps.__forward_arg__).strip("'\" ")
         if name not in _globals_of(function):

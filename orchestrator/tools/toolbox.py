@@ -18,7 +18,7 @@ from actors.ports import Source
 from actors.runtime import shutting_down
 from orchestrator.agent import Agent
 from orchestrator.sources.gather import check_source
-from orchestrator.sources.memory import Memory
+from orchestrator.sources.memory import NOTES_FILE, Memory
 from orchestrator.tools.function import tool
 from orchestrator.tools.mcp import McpServer, McpUnavailable
 from orchestrator.tools.tool import Tool, Toolset
@@ -133,7 +133,7 @@ class Toolbox:
         from orchestrator.sources.skills import Skills
 
         if isinstance(source, Memory) and source.path is None:
-            return replace(source, path=self._home / "memory.db")
+            return replace(source, path=self._home / NOTES_FILE)
         if isinstance(source, Instructions | Skills | Outlines) and source.home is None:
             return replace(source, home=self._home)
         return source

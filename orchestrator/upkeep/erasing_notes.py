@@ -12,7 +12,7 @@ from actors.messages import Reply, ToolResult
 from orchestrator.record import sessions
 from orchestrator.record.sessions import SessionRow
 from orchestrator.record.sql import Sql
-from orchestrator.sources.memory import SAVE_TOOL, SAVED_AS
+from orchestrator.sources.memory import NOTES_FILE, SAVE_TOOL, SAVED_AS
 from orchestrator.sources.notes import NoteFile, note_id
 from orchestrator.tools.tool import ToolError
 
@@ -23,7 +23,7 @@ def erase_notes(sql: Sql, session_ids: Sequence[str], home: Path) -> None:
     for session_id in sessions.mentioning(sql, session_ids, f'"name":"{SAVE_TOOL}"'.encode()):
         row = sessions.find(sql, session_id)
         began_ms = row.created_at_us // 1_000
-        for path, note in _saved_notes(sql, row, home / "memory.db"):
+        for path, note in _saved_notes(sql, row, home / NOTES_FILE):
             since_ms[path][note] = min(began_ms, since_ms[path].get(note, began_ms))
     for path, notes in since_ms.items():
         NoteFile(path).delete_saved_since(notes)
