@@ -6,8 +6,8 @@ from statistics import median
 
 import anyio
 
-from actors.budget.book import Book
 from actors.budget.entries import Booked, Held, Opened
+from actors.budget.stored_ledger import StoredLedger
 from actors.metering.projection import Sample
 from benchmarks.contenders import ours
 from benchmarks.instant import URL, USAGE, InstantProviders
@@ -59,7 +59,7 @@ async def build_trees(sizes):
             return book.ledger.account(book.tree).totals.spent_microusd
 
         for entries in sizes:
-            book = Book((await orch.start(agent, max_usd=ours.ROOMY_USD)).id, adapters.trust)
+            book = StoredLedger((await orch.start(agent, max_usd=ours.ROOMY_USD)).id, adapters.trust)
             numbers = range(-(-entries // _ENTRIES_PER_SESSION))
             # The last two sessions come after the checkpoint, so each tree has as long a tail to verify.
             batches = [numbers[:-2][start : start + 500] for start in range(0, len(numbers), 500)]

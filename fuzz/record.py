@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 
-from actors.budget.book import CHECKPOINT_EVERY_ENTRIES, Book, Chain
 from actors.budget.entries import (
     Booked,
     CeilingSet,
@@ -18,6 +17,7 @@ from actors.budget.entries import (
     decode_entry,
 )
 from actors.budget.ledger import Ledger
+from actors.budget.stored_ledger import CHECKPOINT_EVERY_ENTRIES, Book, Chain
 from actors.codec import encode
 from actors.context.briefing import Briefing
 from actors.context.history import newest_first

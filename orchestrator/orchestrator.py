@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Self, overload
 import anyio
 
 from actors.budget.accounts import UNVERIFIED
-from actors.budget.asks import SetAllowance, Tighten
 from actors.budget.entries import Period
+from actors.budget.messages import SetAllowance, Tighten
 from actors.context.transcript import Transcript
 from actors.errors import ShuttingDown, UnverifiedRecord, UsageError
 from actors.messages import clean_text

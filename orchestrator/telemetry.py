@@ -14,7 +14,7 @@ import anyio
 from opentelemetry import context
 from opentelemetry.trace import INVALID_SPAN, Span, SpanKind, StatusCode, TracerProvider, set_span_in_context
 
-from actors.budget.asks import Admit, Ended
+from actors.budget.messages import Admit, Ended
 from actors.cost import Cost, KnownCost, UnknownCost
 from actors.dispatch.endings import Lost, Metered, Rejected
 from actors.errors import UsageError

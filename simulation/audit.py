@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import trio
 
-from actors.budget.book import Book, Chain
 from actors.budget.entries import Booked, CeilingSet, Entry, Held, Opened, Released, Unpriced, WentMissing, WrittenOff
 from actors.budget.ledger import Ledger
+from actors.budget.stored_ledger import Chain, StoredLedger
 from actors.cost import Cost, KnownCost
 from actors.errors import UnverifiedRecord
 from simulation.cards import Keys
@@ -110,7 +110,7 @@ class Audit:
 
     def check_reopened(self, tree: str) -> None:
         """Opening a tree from its checkpoint gives what the whole chain gives."""
-        book = Book(tree, Keys())
+        book = StoredLedger(tree, Keys())
         try:
             book.begin(Change(self._disk, ""), len(self._disk.ledgers[tree]))
             accounts = [node.id for node in self.nodes.values() if node.tree == tree]

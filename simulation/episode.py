@@ -12,7 +12,7 @@ from unittest.mock import patch
 import trio
 import trio.testing
 
-from actors.budget.asks import Reconcile, SetAllowance, Tighten
+from actors.budget.messages import Reconcile, SetAllowance, Tighten
 from actors.errors import RecordError, ShuttingDown, UsageError
 from actors.metering.projection import Sample
 from actors.metering.reconciliation import Reconciliation

@@ -8,12 +8,12 @@ from typing import Any
 from unittest.mock import patch
 
 from actors.budget.accounts import Loss, Totals
-from actors.budget.book import Book
-from actors.budget.clerk import Cycle, _Desk
+from actors.budget.cycle import Cycle, _CycleWork
 from actors.budget.entries import Held
-from actors.budget.lanes import Lane
 from actors.budget.ledger import Ledger
+from actors.budget.stored_ledger import StoredLedger
 from actors.budget.supervisor import Supervisor
+from actors.budget.throttle import Throttle
 from actors.errors import RecordError
 from simulation import audit
 from simulation.episode import Outcome, simulate
@@ -66,7 +66,7 @@ def _write_every_loss_off(real: Any, ledger: Ledger, loss: Loss) -> None:
     real(ledger, replace(loss, state="written_off"))
 
 
-def _forget_changes(real: Any, book: Book, in_use: Any) -> None:
+def _forget_changes(real: Any, book: StoredLedger, in_use: Any) -> None:
     real(book, in_use)
     book.ledger.changed &= {book.tree}
 
@@ -93,12 +93,12 @@ PLANTS = (
     Plant("the ledger counts a loss as free", audit.KNOWN, Ledger, "_lose", _nothing),
     Plant("the ledger leaves losses out of its upper bound", audit.BRACKETS, Ledger, "_count_loss", _leave_no_bound),
     Plant("the ledger writes off losses by itself", audit.AFTER_LOSS, Ledger, "_lose", _write_every_loss_off),
-    Plant("a checkpoint leaves out earlier changes", audit.REPLAY, Book, "end", _forget_changes),
+    Plant("a checkpoint leaves out earlier changes", audit.REPLAY, StoredLedger, "end", _forget_changes),
     Plant("the supervisor ignores a failed commit", audit.DURABLE, Supervisor, "__init__", _ignore_failed_commits),
     Plant("the supervisor drops endings when a commit fails", audit.EVIDENCE, Supervisor, "_recover", _drop_endings),
     Plant("the supervisor misses a late loss", audit.AFTER_LOSS, Supervisor, "_closing_ceilings", lambda *_: set()),
     Plant("the supervisor crashes without telling callers", audit.ENDS, Supervisor, "_close", _close_in_silence),
-    Plant("the supervisor lets a dead owner's holds stand", audit.EVIDENCE, _Desk, "_lose_dead_holds", _nothing),
-    Plant("the supervisor withdraws no unsent hold", audit.AFTER_STOP, _Desk, "_is_shut_out", _nothing),
-    Plant("the supervisor doesn't count the slots it takes", audit.SLOTS, Lane, "take", _nothing),
+    Plant("the supervisor lets a dead owner's holds stand", audit.EVIDENCE, _CycleWork, "_lose_dead_holds", _nothing),
+    Plant("the supervisor withdraws no unsent hold", audit.AFTER_STOP, _CycleWork, "_is_shut_out", _nothing),
+    Plant("the supervisor doesn't count the slots it takes", audit.SLOTS, Throttle, "take", _nothing),
 )  # fmt: skip

@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
-from actors.budget.asks import Consult, Drain, Open, Reconcile, Report, SetAllowance, Stop, Tighten
 from actors.budget.ledger import Ledger
+from actors.budget.messages import AccountReport, Consult, Drain, Open, Reconcile, SetAllowance, Stop, Tighten
 from actors.budget.supervisor import Supervisor
 from actors.context.actor import context_actor
 from actors.errors import ShuttingDown
@@ -69,8 +69,8 @@ class Process:
 
     async def consult(
         self, tree: str, account: str, change: Open | Tighten | SetAllowance | Reconcile | None = None
-    ) -> Report:
-        answer: Answer[Report] = Answer()
+    ) -> AccountReport:
+        answer: Answer[AccountReport] = Answer()
         self.mailbox.post(Consult(tree, account, answer, change))
         return await answer.receive()
 
@@ -130,4 +130,4 @@ class Process:
         self.audit.committed(change, self.name, draining=asked_at > self._drained_at, live=self._live_ledger)
 
     def _live_ledger(self, tree: str) -> Ledger:
-        return self._supervisor._clerk._books[tree].ledger
+        return self._supervisor._cycles._books[tree].ledger

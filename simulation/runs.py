@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import trio
 
-from actors.budget.asks import Abandon, Admit, Ended, Open, RunEnded, SetAllowance, Write
-from actors.budget.judge import CardExpired, NotAdmitted, Refused
+from actors.budget.admission import CardExpired, NotAdmitted, Refused
+from actors.budget.messages import Abandon, Admit, Ended, Open, RunEnded, SetAllowance, Write
 from actors.context.actor import Assemble, Ready
 from actors.context.assembly import Preamble
 from actors.context.history import History

@@ -7,7 +7,7 @@ from functools import partial
 import anyio
 import pytest
 
-from actors.budget.clerk import Clerk
+from actors.budget.cycle import CycleRunner
 from actors.context.compaction import NOTICE, SUMMARISER
 from orchestrator import Agent, Compacted, Finished, Passage, Section, UsageError, delegate
 from orchestrator.testing import Call, Say, offline
@@ -141,8 +141,8 @@ async def test_an_async_listener_is_refused_since_nothing_would_await_it():
 
 async def test_a_cancelled_fan_out_stops_many_children_at_a_time_and_sends_no_more(monkeypatch):
     gate, commits = threading.Event(), []
-    work = Clerk.work
-    monkeypatch.setattr(Clerk, "work", lambda *arguments: commits.append(work(*arguments)))
+    work = CycleRunner.work
+    monkeypatch.setattr(CycleRunner, "work", lambda *arguments: commits.append(work(*arguments)))
     async with offline(Say("Slow.", gate=gate)) as orch:
         session = await orch.start(Agent(MODEL), max_usd=5)
         async with anyio.create_task_group() as tasks:

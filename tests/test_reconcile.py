@@ -11,7 +11,7 @@ from pathlib import Path
 import anyio
 import pytest
 
-from actors.budget.lanes import FIRST_REST_MS, LONGEST_REST_MS, LOSSES_BEFORE_REST, Lane, Slots
+from actors.budget.throttle import FIRST_REST_MS, LONGEST_REST_MS, LOSSES_BEFORE_REST, Lane, Slots
 from actors.dispatch.endings import Failure, Lost, Metered
 from orchestrator import Agent, NotFound, Reply, Retry, Usage, UsageError
 from orchestrator.cli.main import main

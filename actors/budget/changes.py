@@ -1,8 +1,8 @@
 """Which entry, if any, a requested change to an account becomes."""
 
-from actors.budget.asks import Open, Reconcile, SetAllowance, Tighten
 from actors.budget.entries import Booked, CeilingSet, Entry, Opened, WrittenOff
 from actors.budget.ledger import Ledger
+from actors.budget.messages import Open, Reconcile, SetAllowance, Tighten
 from actors.errors import UsageError
 from actors.ports import Trust
 

@@ -66,7 +66,7 @@ class Settlement:
         return self.ending.reply if isinstance(self.ending, Lost) else None
 
     @property
-    def keeps_place(self) -> bool:
+    def keeps_reserve(self) -> bool:
         """Whether a run under way is likely to ask again, after its tools or after a backoff."""
         admit, reply = self.flight.admit, self.whole_reply
         return not admit.answer.abandoned and (bool(reply.calls) if reply else not admit.starts_run)

@@ -14,10 +14,10 @@ from weakref import WeakSet
 import anyio
 from anyio.abc import TaskGroup
 
-from actors.budget.asks import Abandon, Admit, Ask, Consult, Drain, RunEnded, Stop, Write
-from actors.budget.clerk import Clerk, Cycle
-from actors.budget.judge import Refused
-from actors.budget.line import Line
+from actors.budget.admission import Refused
+from actors.budget.cycle import Cycle, CycleRunner
+from actors.budget.messages import Abandon, Admit, Ask, Consult, Drain, RunEnded, Stop, Write
+from actors.budget.queue import RequestQueue
 from actors.budget.settlement import Settlement
 from actors.dispatch.actor import CANCELLED, Flight
 from actors.dispatch.endings import Ending, Metered, NeverSent
@@ -47,8 +47,8 @@ class Supervisor:
         self._record = record
         self._metering = metering
         self._now_ms = now_ms
-        self._line = Line(max_in_flight, max_in_all)
-        self._clerk = Clerk(self._line, trust, now_ms)
+        self._queue = RequestQueue(max_in_flight, max_in_all)
+        self._cycles = CycleRunner(self._queue, trust, now_ms)
         self._flights: dict[str, Flight] = {}
         self._unsent: list[Flight] = []
         self._settlements: list[Settlement] = []
@@ -88,16 +88,16 @@ class Supervisor:
             case Admit() if self._draining:
                 ask.answer.send(Refused("shutting_down"))
             case Admit():
-                self._clerk.run_started(ask.tree, ask.account)
-                self._line.add(ask)
+                self._cycles.run_started(ask.tree, ask.account)
+                self._queue.add(ask)
             case Consult() | Write():
                 self._asks.append(ask)
             case RunEnded():
-                self._clerk.run_ended(ask.tree, ask.account)
-                self._line.places.give_up(ask.tree, ask.account)
+                self._cycles.run_ended(ask.tree, ask.account)
+                self._queue.reserves.give_up(ask.tree, ask.account)
                 self._stirred_trees.add(ask.tree)
             case Abandon():
-                self._line.remove(ask.tree, ask.request_id)
+                self._queue.remove(ask.tree, ask.request_id)
                 self._stirred_trees.add(ask.tree)
                 flight = self._flights.get(ask.request_id)
                 # Under a ceiling or in a drain, a request that has left is read to its end, for its usage.
@@ -115,7 +115,7 @@ class Supervisor:
 
     def _admit_no_more(self) -> None:
         self._draining = True
-        for admit in self._line.remove_all():
+        for admit in self._queue.remove_all():
             admit.answer.send(Refused("shutting_down"))
 
     async def _take_endings(self) -> None:
@@ -134,9 +134,9 @@ class Supervisor:
     def _settle(self, settlement: Settlement) -> None:
         admit = settlement.flight.admit
         self._flights.pop(admit.request_id, None)
-        lane = self._line.lanes.of(admit.provider.route)
-        lane.give_back()
-        lane.learn(settlement.ending, settlement.is_written_off, self._now_ms())
+        throttle = self._queue.throttles.of(admit.provider.route)
+        throttle.give_back()
+        throttle.learn(settlement.ending, settlement.is_written_off, self._now_ms())
         self._settlements.append(settlement)
 
     async def _commit(self, dispatchers: TaskGroup) -> None:
@@ -145,8 +145,8 @@ class Supervisor:
         polling = anyio.current_time() >= self._next_poll
         if polling:
             self._next_poll = anyio.current_time() + POLL_SECONDS
-        trees = self._line.due_trees(self._now_ms(), polling=polling)
-        trees.update(tree for tree in self._stirred_trees if tree in self._line)
+        trees = self._queue.due_trees(self._now_ms(), polling=polling)
+        trees.update(tree for tree in self._stirred_trees if tree in self._queue)
         trees.update(settlement.flight.admit.tree for settlement in self._settlements)
         trees.update(ask.tree for ask in self._asks if isinstance(ask, Consult))
         # A tool's result is followed at once by a request, so a write alone waits for that commit or the next poll.
@@ -157,7 +157,7 @@ class Supervisor:
         cycle = Cycle(trees, self._settlements, self._asks, self._unsent.copy(), self._flights.values())
         self._settlements, self._asks = [], []
         try:
-            await self._record.transact(partial(self._clerk.work, cycle))
+            await self._record.transact(partial(self._cycles.work, cycle))
         except RecordError as error:
             self._recover(cycle, error)
         else:
@@ -212,7 +212,7 @@ class Supervisor:
 
     def _recover(self, cycle: Cycle, error: RecordError) -> None:
         """Everyone who waits gets the error. Evidence is kept, and is written before anything else is admitted."""
-        self._clerk.forget()
+        self._cycles.forget()
         for flight in self._unsent:
             if not flight.sent:
                 flight.stop()
@@ -222,7 +222,7 @@ class Supervisor:
         for admitted in cycle.admitted:
             self._settle(Settlement(Flight(*admitted), NeverSent(CANCELLED)))
         self.unwritten = error if self._settlements or self._asks else None
-        self._line.remove_all()
+        self._queue.remove_all()
         spared = {flight.admit.answer for flight in self._flights.values()}
         for answer in self._owed - spared:
             answer.fail(RecordError(*error.args))
@@ -230,9 +230,9 @@ class Supervisor:
     def _seconds_until_due(self) -> float:
         if self.unwritten:
             return RETRY_COMMIT_SECONDS
-        if self._settlements or self._line.has_room_to_fill(self._now_ms()):
+        if self._settlements or self._queue.has_room_to_fill(self._now_ms()):
             return 0
-        return POLL_SECONDS if self._line or self._asks else math.inf
+        return POLL_SECONDS if self._queue or self._asks else math.inf
 
     def _close(self) -> None:
         """Leave no one waiting, even after a crash. Holds left open are lost once the owner's lock goes."""

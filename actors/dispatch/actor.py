@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import anyio
 
-from actors.budget.asks import Admit
-from actors.budget.judge import Fits
+from actors.budget.admission import Fits
+from actors.budget.messages import Admit
 from actors.dispatch.endings import Ending, Failure, Lost, Metered, NeverSent, Rejected
 from actors.ports import Request
 from actors.runtime import Mailbox

@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from actors.budget.judge import Refused
+from actors.budget.admission import Refused
 from actors.codec import Decoder
 from orchestrator.agent import Agent
 from orchestrator.events import Event, Replied, Retrying

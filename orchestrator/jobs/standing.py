@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from actors.budget.accounts import UNVERIFIED, Statement
-from actors.budget.judge import Refused
+from actors.budget.admission import Refused
 from orchestrator.jobs import arrivals, rows
 from orchestrator.jobs.job import Item, ItemState, Job, JobState
 from orchestrator.jobs.rows import JobRow

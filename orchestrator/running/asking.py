@@ -8,8 +8,8 @@ from functools import partial
 
 import anyio
 
-from actors.budget.asks import Abandon, Admit, Ended
-from actors.budget.judge import MIN_OUTPUT_TOKENS, CardExpired, NotAdmitted, Refused, RouteRests, Unbounded
+from actors.budget.admission import MIN_OUTPUT_TOKENS, CardExpired, NotAdmitted, Refused, RouteRests, Unbounded
+from actors.budget.messages import Abandon, Admit, Ended
 from actors.context.actor import Assemble, Ready, UnderPressure
 from actors.context.assembly import Preamble
 from actors.context.history import History

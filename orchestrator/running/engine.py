@@ -13,7 +13,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from actors.budget.accounts import UNVERIFIED, Statement
-from actors.budget.asks import Ask, Consult, Drain, Open, Reconcile, Report, SetAllowance, Stop, Tighten
+from actors.budget.messages import AccountReport, Ask, Consult, Drain, Open, Reconcile, SetAllowance, Stop, Tighten
 from actors.budget.supervisor import Supervisor
 from actors.context.actor import context_actor
 from actors.dispatch.actor import Flight
@@ -88,9 +88,9 @@ class Engine:
         work: Callable[[Sql], object] | None = None,
         *,
         asks_in_flight: bool = False,
-    ) -> Report:
+    ) -> AccountReport:
         """Answered once it is durable, and with it all that was posted before."""
-        answer: Answer[Report] = Answer()
+        answer: Answer[AccountReport] = Answer()
         self.post(Consult(tree, account, answer, change, work, asks_in_flight))
         return await answer.receive()
 
@@ -99,7 +99,7 @@ class Engine:
 
     async def statements(self, accounts: Sequence[tuple[str, str]]) -> list[Statement]:
         """For each tree and account, in one commit. One that is damaged says so, and the others are still read."""
-        answers: list[Answer[Report]] = [Answer() for _ in accounts]
+        answers: list[Answer[AccountReport]] = [Answer() for _ in accounts]
         for (tree, account), answer in zip(accounts, answers, strict=True):
             self.post(Consult(tree, account, answer))
         statements = []

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 from anyio.abc import TaskGroup
 
-from actors.budget.asks import Open
+from actors.budget.messages import Open
 from actors.context.assembly import Preamble
 from actors.context.briefing import Briefing
 from actors.context.estimate import calibrate

@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from actors.budget.asks import Open, Report
+from actors.budget.messages import AccountReport, Open
 from actors.errors import UnverifiedRecord, UsageError
 from actors.money import Dollars, parse_usd
 from orchestrator.agent import Agent
@@ -56,7 +56,7 @@ def check_agent(agent: object) -> None:
 
 async def open_session(
     engine: Engine, agent: Agent[Any, Any], place: Place, max_microusd: int | None, key: str | None
-) -> tuple[SessionRow, Report]:
+) -> tuple[SessionRow, AccountReport]:
     check_agent(agent)
     session_id = new_id("s_", place.account, key)
     seal, recipe = engine.sealed_recipe(agent)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from actors.budget.asks import Report, RunEnded, Write
+from actors.budget.messages import AccountReport, RunEnded, Write
 from actors.budget.supervisor import POLL_SECONDS
 from actors.codec import encode
 from actors.context.transcript import Exposed, Item, Transcript
@@ -192,7 +192,7 @@ class Run:
     def write(self, work: Callable[[Sql], object]) -> None:
         self.engine.post(Write(work, self.tree))
 
-    async def consult(self, work: Callable[[Sql], object] | None = None) -> Report:
+    async def consult(self, work: Callable[[Sql], object] | None = None) -> AccountReport:
         return await self.engine.consult(self.tree, self.id, None, work)
 
     def emit(self, event: Event) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from actors.budget.asks import Report
+from actors.budget.messages import AccountReport
 from actors.errors import UnverifiedRecord
 from orchestrator.agent import Agent
 from orchestrator.record import sessions
@@ -54,7 +54,7 @@ class Seat:
         max_microusd: int | None,
         key: str | None,
         base_id: str | None = None,
-    ) -> tuple["Seat", Report]:
+    ) -> tuple["Seat", AccountReport]:
         """A fork of `base`, which is ours or `base_id`'s, or with none a fresh child. It is charged under `account`."""
         row = self.row
         journal = base.fork() if base else Journal()

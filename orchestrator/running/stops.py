@@ -1,6 +1,6 @@
 """Why a run stopped, in words that name the cause and the next step."""
 
-from actors.budget.judge import Refused
+from actors.budget.admission import Refused
 from actors.dispatch.endings import Failure
 from orchestrator.result import Stopped
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from actors.budget.judge import MIN_OUTPUT_TOKENS
+from actors.budget.admission import MIN_OUTPUT_TOKENS
 from actors.errors import NoVerifiedCard
 from actors.metering.projection import Terms
 from actors.ports import Provider

@@ -3,8 +3,8 @@
 from contextlib import suppress
 from decimal import Decimal
 
-from actors.budget.asks import Tighten
 from actors.budget.entries import Period
+from actors.budget.messages import Tighten
 from actors.errors import UnverifiedRecord
 from actors.money import Dollars, parse_usd
 from orchestrator.allowance import Allowance

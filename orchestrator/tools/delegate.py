@@ -6,7 +6,7 @@ from functools import partial
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
-from actors.budget.judge import Refused
+from actors.budget.admission import Refused
 from actors.context.estimate import clip
 from actors.context.transcript import decode_item
 from actors.errors import UsageError

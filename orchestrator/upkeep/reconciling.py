@@ -9,9 +9,9 @@ from typing import Literal
 import anyio
 
 from actors.budget.accounts import Loss
-from actors.budget.asks import Consult, Reconcile, Report
 from actors.budget.entries import Entry, Unpriced, WentMissing
 from actors.budget.ledger import Ledger
+from actors.budget.messages import AccountReport, Consult, Reconcile
 from actors.errors import UnverifiedRecord, UsageError
 from actors.metering.actor import NoPrice, checked_against, meter
 from actors.metering.projection import Projection, Sample
@@ -126,7 +126,7 @@ async def reconcile(engine: Engine, tree: str, chosen: Sequence[LostRequest], us
     """Signs and records, in one commit. A request whose own usage has come in meanwhile is left out."""
     projections = [None if usage is None else price(engine, lost, usage) for lost in chosen]
     signed = await anyio.to_thread.run_sync(_sign, engine, tree, chosen, usage)
-    answers: list[Answer[Report]] = [Answer() for _ in chosen]
+    answers: list[Answer[AccountReport]] = [Answer() for _ in chosen]
     for reconciliation, projection, answer in zip(signed, projections, answers, strict=True):
         engine.post(Consult(tree, tree, answer, Reconcile(reconciliation, projection)))
     done = []

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from actors.budget.accounts import UNVERIFIED
-from actors.budget.book import Book, Chain
 from actors.budget.entries import Entry
 from actors.budget.ledger import Ledger
+from actors.budget.stored_ledger import Chain, StoredLedger
 from actors.cost import Cost
 from actors.errors import UnverifiedRecord
 from actors.ports import Trust
@@ -59,7 +59,7 @@ def _fold_page(chain: Chain, ledger: Ledger, account: str, trust: Trust | None, 
     if sql.entries(chain.tree, chain.seq, 1):
         return False
     if trust:
-        book = Book(chain.tree, trust)
+        book = StoredLedger(chain.tree, trust)
         book.begin(sql, chain.seq)
         if book.ledger.path(account) != ledger.path(account):
             raise UnverifiedRecord("the checkpoint doesn't match the entries")

@@ -9,13 +9,13 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
-from actors.budget import book
-from actors.budget.asks import Admit, Consult, Open, Reconcile, SetAllowance, Tighten
-from actors.budget.clerk import Clerk, Cycle
+from actors.budget import stored_ledger
+from actors.budget.admission import NotAdmitted
+from actors.budget.cycle import Cycle, CycleRunner
 from actors.budget.entries import Booked, Held, Opened, Released
-from actors.budget.judge import NotAdmitted
 from actors.budget.ledger import Ledger
-from actors.budget.line import Line
+from actors.budget.messages import Admit, Consult, Open, Reconcile, SetAllowance, Tighten
+from actors.budget.queue import RequestQueue
 from actors.budget.settlement import Settlement
 from actors.dispatch.endings import Failure, Lost, Metered, NeverSent, Rejected
 from actors.errors import UnverifiedRecord, UsageError
@@ -54,8 +54,8 @@ def priced(microusd):
 class Process:
     def __init__(self, owner, now_ms):
         self.owner = owner
-        self.line = Line(1_000)
-        self.clerk = Clerk(self.line, KEYS, now_ms)
+        self.queue = RequestQueue(1_000)
+        self.cycles = CycleRunner(self.queue, KEYS, now_ms)
         self.waiters, self.flights, self.endings, self.changes = [], [], [], []
 
 
@@ -116,7 +116,7 @@ class Books(RuleBasedStateMachine):
             self.process.waiters.append(request)
             bound = None if card in ("none", "unbounded") else input_tokens
             answer = SimpleNamespace(request=request.id, abandoned=True)
-            self.process.line.add(
+            self.process.queue.add(
                 Admit(
                     request.id,
                     "root",
@@ -141,7 +141,7 @@ class Books(RuleBasedStateMachine):
     @precondition(lambda self: self.process.waiters)
     @rule(pick=picks)
     def abandon(self, pick):
-        self.process.line.remove("root", self.process.waiters.pop(pick % len(self.process.waiters)).id)
+        self.process.queue.remove("root", self.process.waiters.pop(pick % len(self.process.waiters)).id)
 
     @precondition(lambda self: self.process.flights)
     @rule(pick=picks, share=st.sampled_from([100, 100, 50, 1, 101]), commit=commits)
@@ -185,7 +185,7 @@ class Books(RuleBasedStateMachine):
         if event == "other process":
             self.process, self.other = self.other, self.process
         elif event == "reopen":
-            self.process.clerk.forget()
+            self.process.cycles.forget()
         else:
             self.now_ms += 86_400_000
         self.commit()
@@ -197,7 +197,7 @@ class Books(RuleBasedStateMachine):
         self.disk.owners.remove(self.process.owner)
         self.process.owner += "+"
         self.disk.owners.add(self.process.owner)
-        self.process.line.remove_all()
+        self.process.queue.remove_all()
         self.process.waiters.clear()
         self.process, self.other = self.other, self.process
         self.commit()
@@ -211,9 +211,9 @@ class Books(RuleBasedStateMachine):
         looks = [Consult("root", account, ("look", account)) for account in model.parents]
         # Each ending is given twice, as after a commit that landed and was reported failed.
         cycle = Cycle({"root"}, [settlement for settlement, _ in process.endings] * 2, changes + looks, [], [])
-        process.line.due_trees(self.now_ms, polling=True)
+        process.queue.due_trees(self.now_ms, polling=True)
         transaction = Change(self.disk, process.owner)
-        process.clerk.work(cycle, transaction)
+        process.cycles.work(cycle, transaction)
         transaction.land()
         answers = {getattr(answer, "request", answer): value for answer, value in cycle.answers}
 
@@ -229,7 +229,7 @@ class Books(RuleBasedStateMachine):
             self.check(ask.account, answers[ask.answer].statement)
         self.check_admission(cycle, answers)
 
-        reopened = book.Book("root", KEYS)
+        reopened = stored_ledger.StoredLedger("root", KEYS)
         reopened.begin(Change(self.disk, ""), len(self.disk.ledgers["root"]))
         for account in model.parents:
             self.check(account, reopened.ledger.statement(account, self.now_ms))
@@ -299,7 +299,7 @@ class Books(RuleBasedStateMachine):
 
 
 def test_the_ledger_and_admission_agree_with_the_model(monkeypatch):
-    monkeypatch.setattr(book, "CHECKPOINT_EVERY_ENTRIES", 3)
+    monkeypatch.setattr(stored_ledger, "CHECKPOINT_EVERY_ENTRIES", 3)
     quick = settings(
         max_examples=EXAMPLES,
         stateful_step_count=40,
@@ -364,7 +364,7 @@ def test_entries_that_cannot_follow_each_other_are_an_unverified_record(entries)
 
 
 def test_accounts_that_left_memory_come_back_from_the_checkpoint():
-    disk, whole, kept = Disk(), Ledger(), book.Book("root", KEYS)
+    disk, whole, kept = Disk(), Ledger(), stored_ledger.StoredLedger("root", KEYS)
     entries = [Opened(0, "root", None, None), *(Opened(0, f"s{number}", "root", 50) for number in range(600))]
     for number in range(600):
         entries += [replace(HOLD, request=f"r{number}", account=f"s{number}"), Booked(0, f"r{number}", priced(number))]

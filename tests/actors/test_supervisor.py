@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import anyio
 import pytest
 
-from actors.budget.asks import Abandon, Admit, Consult, Drain, Open, Stop, Tighten
+from actors.budget.messages import Abandon, Admit, Consult, Drain, Open, Stop, Tighten
 from actors.budget.supervisor import Supervisor
 from actors.dispatch.endings import Lost, Metered, NeverSent
 from actors.errors import RecordError, ShuttingDown

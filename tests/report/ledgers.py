@@ -5,8 +5,8 @@ import sqlite3
 from contextlib import closing
 from itertools import count
 
-from actors.budget.book import Book
 from actors.budget.entries import Booked, Held, Opened, WentMissing
+from actors.budget.stored_ledger import StoredLedger
 from actors.metering.projection import Projection
 from actors.usage import Usage
 from orchestrator import Agent, Retry
@@ -56,7 +56,7 @@ async def write_ledger(orch, entries):
     adapters, tree = orch._engine.adapters, entries[0].account
 
     def write(sql):
-        book = Book(tree, adapters.trust)
+        book = StoredLedger(tree, adapters.trust)
         book.begin(sql, 0)
         for entry in sorted(entries, key=lambda entry: entry.at_ms):
             book.write(entry)

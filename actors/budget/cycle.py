@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from actors.budget.asks import Admit, Consult, Ended, Open, Report, Write
-from actors.budget.book import Book
+from actors.budget.admission import Fits, MustWait, Refused, refusal
 from actors.budget.changes import entry_for
 from actors.budget.entries import CeilingSet, Held, Opened, WentMissing
-from actors.budget.judge import Fits, MustWait, Refused, refusal
-from actors.budget.line import Line
+from actors.budget.messages import AccountReport, Admit, Consult, Ended, Open, Write
+from actors.budget.queue import RequestQueue
 from actors.budget.settlement import Settlement
+from actors.budget.stored_ledger import StoredLedger
 from actors.dispatch.actor import Flight
 from actors.errors import OrchestratorError, RecordError, UnverifiedRecord
 from actors.ports import Transaction, Trust
@@ -41,13 +41,13 @@ class Cycle:
     ceilings_set: set[str] = field(default_factory=set)
 
 
-class Clerk:
-    def __init__(self, line: Line, trust: Trust, now_ms: Callable[[], int]) -> None:
-        self._line = line
+class CycleRunner:
+    def __init__(self, queue: RequestQueue, trust: Trust, now_ms: Callable[[], int]) -> None:
+        self._queue = queue
         self._trust = trust
         self._now_ms = now_ms
         self._owner = ""
-        self._books: dict[str, Book] = {}
+        self._books: dict[str, StoredLedger] = {}
         self._running: dict[str, set[str]] = {}
         self._idle: OrderedDict[str, None] = OrderedDict()
 
@@ -71,9 +71,9 @@ class Clerk:
             self._owner = tx.owner
             self.forget()
         last_seqs = tx.lock_trees(sorted(cycle.trees | {ask.tree for ask in cycle.asks}))
-        desk = _Desk(cycle, tx, self._line, self._trust, self._now_ms())
+        desk = _CycleWork(cycle, tx, self._queue, self._trust, self._now_ms())
         for tree in sorted(cycle.trees):
-            book = self._books.pop(tree) if tree in self._books else Book(tree, self._trust)
+            book = self._books.pop(tree) if tree in self._books else StoredLedger(tree, self._trust)
             desk.open_book(book, last_seqs[tree])
         desk.work()
         for tree, book in desk.books.items():
@@ -89,19 +89,19 @@ class Clerk:
             self._books.pop(self._idle.popitem(last=False)[0], None)
 
 
-class _Desk:
+class _CycleWork:
     """The books of one transaction. A damaged tree is set aside, and the others go on."""
 
-    def __init__(self, cycle: Cycle, tx: Transaction, line: Line, trust: Trust, at_ms: int) -> None:
-        self.books: dict[str, Book] = {}
+    def __init__(self, cycle: Cycle, tx: Transaction, queue: RequestQueue, trust: Trust, at_ms: int) -> None:
+        self.books: dict[str, StoredLedger] = {}
         self._damaged: dict[str, str] = {}
         self._cycle = cycle
         self._tx = tx
-        self._line = line
+        self._queue = queue
         self._trust = trust
         self._at_ms = at_ms
 
-    def open_book(self, book: Book, last_seq: int) -> None:
+    def open_book(self, book: StoredLedger, last_seq: int) -> None:
         try:
             book.begin(self._tx, last_seq)
             self.books[book.tree] = book
@@ -121,8 +121,8 @@ class _Desk:
         cycle.withdrawn = [each for each in cycle.unsent if self._is_shut_out(each)]
         for tree, damage in self._damaged.items():
             refused = Refused("unverified_record", tree, damage)
-            cycle.answers.extend((ask.answer, refused) for ask in self._line.remove_all(tree))
-        for admit, verdict in self._line.decide({tree: book.ledger for tree, book in self.books.items()}, self._at_ms):
+            cycle.answers.extend((ask.answer, refused) for ask in self._queue.remove_all(tree))
+        for admit, verdict in self._queue.decide({tree: book.ledger for tree, book in self.books.items()}, self._at_ms):
             match verdict:
                 case Fits():
                     self._hold(admit, verdict)
@@ -131,7 +131,7 @@ class _Desk:
                 case _:
                     cycle.answers.append((admit.answer, verdict))
 
-    def _book(self, tree: str) -> Book:
+    def _book(self, tree: str) -> StoredLedger:
         if tree in self._damaged:
             raise UnverifiedRecord(self._damaged[tree])
         return self.books[tree]
@@ -147,14 +147,14 @@ class _Desk:
             return Refused("unverified_record", admit.tree, str(error))
         if reply := settlement.whole_reply:
             admit.keep(self._tx, reply)
-        if settlement.keeps_place and flight.ceilings and (bound := flight.fits.bound_microusd):
-            self._line.places.keep(admit.tree, admit.account, flight.ceilings, bound, self._at_ms)
+        if settlement.keeps_reserve and flight.ceilings and (bound := flight.fits.bound_microusd):
+            self._queue.reserves.keep(admit.tree, admit.account, flight.ceilings, bound, self._at_ms)
         closed = refusal(ceilings, self._at_ms) if settlement.may_close else None
         if closed:
             closed = Refused(closed.reason, closed.stopped_by, settlement.why_closed)
         return Ended(settlement.ending, flight.fits.lowered_by, closed, settlement.microusd)
 
-    def _lose_dead_holds(self, book: Book) -> None:
+    def _lose_dead_holds(self, book: StoredLedger) -> None:
         dead = {owner for owner in book.ledger.owners if owner != self._tx.owner and not self._tx.is_alive(owner)}
         for hold in [hold for hold in book.ledger.holds.values() if hold.owner in dead] if dead else ():
             with suppress(UnverifiedRecord):  # The hold then stands, and its account says that it is damaged.
@@ -172,7 +172,7 @@ class _Desk:
         except UnverifiedRecord:
             return True
 
-    def _consult(self, ask: Consult) -> Report | Exception:
+    def _consult(self, ask: Consult) -> AccountReport | Exception:
         try:
             book = self._book(ask.tree)
             entry = ask.change and entry_for(ask.change, ask.account, book.ledger, self._trust, self._at_ms)
@@ -186,7 +186,7 @@ class _Desk:
                 self._cycle.ceilings_set.add(entry.account)
             lineage = tuple(account.id for account in book.ledger.path(ask.account))
             in_flight = ask.asks_in_flight and ask.account in self._accounts_in_flight
-            return Report(book.ledger.statement(ask.account, self._at_ms), lineage, created, worked, in_flight)
+            return AccountReport(book.ledger.statement(ask.account, self._at_ms), lineage, created, worked, in_flight)
         except RecordError:
             raise
         except OrchestratorError as error:
@@ -200,7 +200,7 @@ class _Desk:
 
     def _hold(self, admit: Admit, fits: Fits) -> None:
         if admit.owner != self._tx.owner:
-            self._line.lanes.of(admit.provider.route).give_back()
+            self._queue.throttles.of(admit.provider.route).give_back()
             lost_lock = RecordError("This process lost its lock on the record during the run. Run the session again.")
             self._cycle.answers.append((admit.answer, lost_lock))
             return
@@ -209,7 +209,7 @@ class _Desk:
         ceilings = tuple(each.id for each in path if each.max_microusd is not None)
         self._cycle.admitted.append((admit, fits, tuple(each.id for each in path), ceilings))
         if (later_microusd := (admit.expects_microusd or 0) - (fits.bound_microusd or 0)) > 0:
-            self._line.places.later_requests.make(admit.account, ceilings, later_microusd)
+            self._queue.reserves.later_requests.make(admit.account, ceilings, later_microusd)
         book.write(
             Held(
                 self._at_ms,

@@ -2,11 +2,11 @@
 
 from types import SimpleNamespace
 
-from actors.budget.asks import Admit
+from actors.budget.admission import Fits, MustWait, Refused, RouteRests
 from actors.budget.entries import Booked, Held, Opened, WentMissing
-from actors.budget.judge import Fits, MustWait, Refused, RouteRests
 from actors.budget.ledger import Ledger
-from actors.budget.line import Line
+from actors.budget.messages import Admit
+from actors.budget.queue import RequestQueue
 from actors.dispatch.endings import Failure, Rejected
 from tests.actors.test_ledger import PROVIDER, TERMS, priced
 
@@ -15,14 +15,14 @@ class Desk:
     """Every request has a worst case of 1,000."""
 
     def __init__(self, *accounts, slots=100):
-        self.ledger, self.line = Ledger(), Line(slots)
-        self.lane = self.line.lanes.of(PROVIDER.route)
+        self.ledger, self.queue = Ledger(), RequestQueue(slots)
+        self.throttle = self.queue.throttles.of(PROVIDER.route)
         for account, parent, limit in accounts:
             self.ledger.apply(Opened(0, account, parent, limit))
 
     def ask(self, request, account="root", rank=0, patience_ms=0):
         answer = SimpleNamespace()
-        self.line.add(
+        self.queue.add(
             Admit(
                 request,
                 "root",
@@ -44,12 +44,12 @@ class Desk:
 
     def book(self, request, microusd):
         self.ledger.apply(Booked(0, request, priced(microusd)))
-        self.lane.give_back()
+        self.throttle.give_back()
 
     def decide(self, now_ms=0):
         verdicts = {}
-        self.line.due_trees(now_ms, polling=True)
-        for ask, verdict in self.line.decide({"root": self.ledger}, now_ms):
+        self.queue.due_trees(now_ms, polling=True)
+        for ask, verdict in self.queue.decide({"root": self.ledger}, now_ms):
             verdicts[ask.request_id] = verdict
             if isinstance(verdict, Fits):
                 self.ledger.apply(Held(0, ask.request_id, ask.account, "a", "", "card", verdict.bound_microusd))
@@ -63,7 +63,9 @@ def test_an_older_run_that_joins_a_queue_keeps_its_turn_when_the_one_behind_it_m
     desk.ask("young", "child", rank=2)
     assert desk.decide()["young"] == MustWait("root")
 
-    desk.line.places.keep("root", "other", ("child",), 1_000, now_ms=0)  # The young one no longer fits its own ceiling.
+    desk.queue.reserves.keep(
+        "root", "other", ("child",), 1_000, now_ms=0
+    )  # The young one no longer fits its own ceiling.
     desk.ask("old", rank=1)
     assert desk.decide() == {"old": MustWait("root")}
     desk.book("second", 0)
@@ -78,7 +80,7 @@ def test_a_request_that_queues_for_a_slot_does_not_sit_out_a_pause_longer_than_i
     assert list(desk.decide()) == ["first"]
 
     desk.book("first", 0)
-    desk.lane.learn(Rejected(429, Failure("rate_limited", "", True, retry_after_seconds=60)), False, now_ms=0)
+    desk.throttle.learn(Rejected(429, Failure("rate_limited", "", True, retry_after_seconds=60)), False, now_ms=0)
     assert desk.decide() == {"hurried": RouteRests("rate_limited", 60)}
     assert desk.decide(now_ms=59_999) == {}
     assert desk.decide(now_ms=60_000) == {"patient": Fits(600, 1_000)}
@@ -93,49 +95,49 @@ def test_a_loss_refuses_those_who_queue_for_a_slot_without_waiting_for_one():
     assert desk.decide() == {"second": Refused("billing_evidence_missing", "root")}
 
 
-def full_of_places(count):
+def full_of_reserves(count):
     """All the room is kept for runs that are in their tools, and as many new runs wait."""
     desk = Desk(("root", None, count * 1_000))
     for number in range(count):
-        desk.line.places.keep("root", f"in a tool {number}", ("root",), 1_000, now_ms=0)
+        desk.queue.reserves.keep("root", f"in a tool {number}", ("root",), 1_000, now_ms=0)
         desk.ask(f"new {number}", rank=number)
     assert set(desk.decide().values()) == {MustWait("root")}
     return desk
 
 
-def test_places_lapse_ever_faster_while_no_run_comes_back():
-    desk = full_of_places(20)
+def test_reserves_lapse_ever_faster_while_no_run_comes_back():
+    desk = full_of_reserves(20)
     started = [len(desk.decide(now_ms)) for now_ms in (999, 1_000, 1_999, 2_000, 3_000, 4_000, 5_000)]
     assert started == [0, 1, 0, 2, 4, 8, 5]
 
 
-def test_a_stalled_machine_loses_one_place_however_long_the_stall():
-    assert list(full_of_places(20).decide(now_ms=3_600_000)) == ["new 0"]
+def test_a_stalled_machine_loses_one_reserve_however_long_the_stall():
+    assert list(full_of_reserves(20).decide(now_ms=3_600_000)) == ["new 0"]
 
 
 def come_back_and_leave(desk, account, now_ms):
-    desk.line.places.give_up("root", account)
-    desk.line.places.keep("root", account, ("root",), 1_000, now_ms)
+    desk.queue.reserves.give_up("root", account)
+    desk.queue.reserves.keep("root", account, ("root",), 1_000, now_ms)
 
 
-def test_places_lapse_one_at_a_time_while_slow_runs_come_back():
-    desk = full_of_places(20)
+def test_reserves_lapse_one_at_a_time_while_slow_runs_come_back():
+    desk = full_of_reserves(20)
     for second in range(1, 6):
         assert len(desk.decide(second * 1_000)) == 1
         come_back_and_leave(desk, f"in a tool {10 + second}", second * 1_000)
 
 
 def test_a_run_with_quick_tools_does_not_slow_the_lapse_of_the_others():
-    desk, started = full_of_places(20), []
+    desk, started = full_of_reserves(20), []
     for now_ms in range(500, 4_001, 500):
         started.append(len(desk.decide(now_ms)))
         come_back_and_leave(desk, "in a tool 19", now_ms)
     assert started == [0, 1, 0, 2, 0, 4, 0, 8]
 
 
-def test_a_parents_place_never_delays_its_sub_agents():
+def test_a_parents_reserve_never_delays_its_sub_agents():
     desk = Desk(("root", None, 2_000), ("parent", "root", None), ("child", "parent", None))
-    desk.line.places.keep("root", "parent", ("root",), 1_000, now_ms=0)
+    desk.queue.reserves.keep("root", "parent", ("root",), 1_000, now_ms=0)
     desk.ledger.apply(Held(0, "other", "root", "a", "", "card", 2_000))
     desk.ask("sub", "child")
     assert desk.decide() == {"sub": MustWait("root")}

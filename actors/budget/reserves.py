@@ -11,10 +11,10 @@ from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 from itertools import islice
 
-PLACE_MS = 1_000
+RESERVE_MS = 1_000
 
 
-class Claims:
+class Amounts:
     """An amount for each account, and their sum under each ceiling."""
 
     def __init__(self) -> None:
@@ -39,38 +39,38 @@ class Claims:
 
 
 @dataclass(slots=True)
-class _TreePlaces:
+class _TreeReserves:
     due_ms: OrderedDict[str, int] = field(default_factory=OrderedDict)
-    last_lapse_ms: int = -PLACE_MS
+    last_lapse_ms: int = -RESERVE_MS
     next_lapse_count: int = 1
 
 
-class Places:
+class Reserves:
     def __init__(self) -> None:
-        self.next_requests = Claims()
-        self.later_requests = Claims()
-        self._trees: dict[str, _TreePlaces] = {}
+        self.next_requests = Amounts()
+        self.later_requests = Amounts()
+        self._trees: dict[str, _TreeReserves] = {}
 
     def keep(self, tree: str, account: str, ceilings: tuple[str, ...], microusd: int, now_ms: int) -> None:
         if tree not in self._trees:
-            self._trees[tree] = _TreePlaces()
-        self._trees[tree].due_ms[account] = now_ms + PLACE_MS
+            self._trees[tree] = _TreeReserves()
+        self._trees[tree].due_ms[account] = now_ms + RESERVE_MS
         self.next_requests.make(account, ceilings, microusd)
 
     def give_up(self, tree: str, account: str) -> None:
         self.later_requests.drop(account)
-        if (places := self._trees.get(tree)) and account in places.due_ms:
-            if places.due_ms[account] <= places.last_lapse_ms:  # It was slow, and worth waiting for.
-                places.next_lapse_count = max(1, places.next_lapse_count // 2)
+        if (reserves := self._trees.get(tree)) and account in reserves.due_ms:
+            if reserves.due_ms[account] <= reserves.last_lapse_ms:  # It was slow, and worth waiting for.
+                reserves.next_lapse_count = max(1, reserves.next_lapse_count // 2)
             self._remove(tree, account)
 
     def lapse(self, tree: str, now_ms: int) -> None:
-        places = self._trees.get(tree)
-        if not places or now_ms < places.last_lapse_ms + PLACE_MS:
+        reserves = self._trees.get(tree)
+        if not reserves or now_ms < reserves.last_lapse_ms + RESERVE_MS:
             return
-        oldest = islice(places.due_ms.items(), places.next_lapse_count)
+        oldest = islice(reserves.due_ms.items(), reserves.next_lapse_count)
         if overdue := [account for account, due_ms in oldest if due_ms <= now_ms]:
-            places.last_lapse_ms, places.next_lapse_count = now_ms, 2 * len(overdue)
+            reserves.last_lapse_ms, reserves.next_lapse_count = now_ms, 2 * len(overdue)
         for account in overdue:
             self._remove(tree, account)
 

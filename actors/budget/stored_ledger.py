@@ -59,7 +59,7 @@ class Chain:
         return orjson.dumps(("entry", self.tree, self.seq + 1, self.last_seal)) + body
 
 
-class Book:
+class StoredLedger:
     """Usable from `begin` to `end`, inside one transaction that has locked the tree."""
 
     _tx: Transaction

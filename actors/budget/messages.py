@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from actors.budget.accounts import Statement
+from actors.budget.admission import NotAdmitted, Refused
 from actors.budget.entries import Period
-from actors.budget.judge import NotAdmitted, Refused
 from actors.context.assembly import Assembled
 from actors.dispatch.endings import Ending
 from actors.messages import Reply
@@ -113,7 +113,7 @@ class Reconcile:
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class AccountReport:
     """`lineage` is the account and those above it. `worked` is what the ask's work returned.
 
     `in_flight` says, if that was asked, whether a request of the account's own has yet to end, in any process.
@@ -128,14 +128,14 @@ class Report:
 
 @dataclass(frozen=True, slots=True)
 class Consult:
-    """Report on an account, after `change` if there is one.
+    """AccountReport on an account, after `change` if there is one.
 
     With `Open`, `work` runs only if the account is new. If it raises, the change is not made.
     """
 
     tree: str
     account: str
-    answer: Answer[Report]
+    answer: Answer[AccountReport]
     change: Open | Tighten | SetAllowance | Reconcile | None = None
     work: Work | None = None
     asks_in_flight: bool = False

@@ -19,7 +19,7 @@ class Slots:
 
 
 @dataclass(slots=True, eq=False)
-class Lane:
+class Throttle:
     """`slots` are shared by the models of one provider's endpoint, and `all_slots` by every provider."""
 
     slots: Slots
@@ -69,16 +69,16 @@ class Lane:
             self.rests_until_ms, self.rest_reason = until_ms, reason
 
 
-class Lanes:
+class Throttles:
     def __init__(self, max_in_flight: int, max_in_all: int) -> None:
         self._all_slots = Slots(max_in_all)
         self._max_in_flight = max_in_flight
         self._slots: dict[tuple[str, str], Slots] = {}
-        self._lanes: dict[Route, Lane] = {}
+        self._throttles: dict[Route, Throttle] = {}
 
-    def of(self, route: Route) -> Lane:
-        lane = self._lanes.get(route)
-        if lane is None:
+    def of(self, route: Route) -> Throttle:
+        throttle = self._throttles.get(route)
+        if throttle is None:
             slots = self._slots.setdefault((route.provider, route.endpoint), Slots(self._max_in_flight))
-            lane = self._lanes[route] = Lane(slots, self._all_slots)
-        return lane
+            throttle = self._throttles[route] = Throttle(slots, self._all_slots)
+        return throttle
