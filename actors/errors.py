@@ -27,3 +27,18 @@ class UnpricedUsage(OrchestratorError):
 
 class ShuttingDown(OrchestratorError):
     """The orchestrator is not open, so it takes no more work."""
+
+
+class WrongThread(UsageError):
+    """An orchestrator or a session was used outside the event loop that opened it."""
+
+
+class CallerFault(OrchestratorError):
+    """An error in code that ran for one caller, such as its adapter or its write. It fails that caller alone."""
+
+    @classmethod
+    def of(cls, what: str, error: BaseException) -> "CallerFault":
+        """The message names only the error's type: its text could hold a header, and so a key."""
+        fault = cls(f"{what} failed with {type(error).__name__}.")
+        fault.__cause__ = error
+        return fault

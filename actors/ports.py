@@ -1,6 +1,7 @@
 """What the kernel asks of the world. The product supplies an adapter for each."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -104,10 +105,19 @@ class Transaction(Protocol):
     """One atomic, durable change to the record. Its methods block, and raise `RecordError`."""
 
     @property
-    def owner(self) -> str:
-        """Names the lock that shows this orchestrator to be alive. A lost lock's name is never used again."""
+    def process(self) -> str:
+        """The name of the lock that shows this orchestrator to be alive. A lost lock's name is never used again."""
 
-    def is_alive(self, owner: str) -> bool: ...
+    def is_alive(self, process: str) -> bool: ...
+
+    def flush(self) -> None:
+        """Send the writes that were put off."""
+
+    def savepoint(self) -> AbstractContextManager[None]:
+        """A block whose writes are all sent by its end, and are undone if it raises."""
+
+    def is_own_failure(self, error: BaseException) -> bool:
+        """Whether the error is the record's, such as a full disk, and not that of the statement which met it."""
 
     def lock_trees(self, trees: Sequence[str]) -> Mapping[str, int]:
         """Keep other writers out of these trees until the end, and give each one's last sequence number, or 0."""

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import anyio
 
-from actors.errors import ShuttingDown
+from actors.errors import CallerFault, OrchestratorError, ShuttingDown
 
 M = TypeVar("M")
 T = TypeVar("T")
@@ -17,35 +17,59 @@ def shutting_down() -> ShuttingDown:
 
 
 class Answer(Generic[T]):
-    """A one-slot channel. Sending never blocks, and only the first value or error counts."""
+    """A one-slot channel. Sending never blocks, and only the first value or error counts.
 
-    __slots__ = ("__weakref__", "_error", "_sent", "_value", "abandoned")
+    Notices may come before the value. `on_notice` gets each of them on the receiver's task, never on the sender's.
+    """
+
+    __slots__ = ("__weakref__", "_changed", "_error", "_is_sent", "_notices", "_on_notice", "_value", "abandoned")
     _value: T
 
-    def __init__(self) -> None:
-        self._sent = anyio.Event()
+    def __init__(self, on_notice: Callable[[Any], object] | None = None) -> None:
+        self._changed = anyio.Event()
+        self._is_sent = False
         self._error: Exception | None = None
+        self._on_notice = on_notice
+        self._notices: list[object] | None = None
         self.abandoned = False
 
     def send(self, value: T) -> None:
-        if not self._sent.is_set():
-            self._value = value
-            self._sent.set()
+        if not self._is_sent:
+            self._value, self._is_sent = value, True
+            self._changed.set()
 
     def fail(self, error: Exception) -> None:
-        if not self._sent.is_set():
-            self._error = error
-            self._sent.set()
+        if not self._is_sent:
+            self._error, self._is_sent = error, True
+            self._changed.set()
+
+    def notify(self, notice: object) -> None:
+        if self._on_notice and not (self._is_sent or self.abandoned):
+            self._notices = self._notices or []
+            self._notices.append(notice)
+            self._changed.set()
 
     async def receive(self) -> T:
         try:
-            await self._sent.wait()
+            await self._changed.wait()
+            while not self._is_sent:
+                self._changed = anyio.Event()
+                self._deliver_notices()
+                await self._changed.wait()
         except BaseException:
             self.abandoned = True
             raise
+        finally:
+            self._deliver_notices()
         if self._error is not None:
             raise self._error
         return self._value
+
+    def _deliver_notices(self) -> None:
+        if self._notices and self._on_notice:
+            notices, self._notices = self._notices, None
+            for notice in notices:
+                self._on_notice(notice)
 
 
 class Doorbell:
@@ -97,9 +121,10 @@ class Mailbox(Generic[M]):
 
 
 class Responder(Generic[M, T]):
-    """An actor that answers each question with `respond`. A fault fails that question alone."""
+    """An actor that answers each question with `respond`. A fault fails that question alone, and names `what`."""
 
-    def __init__(self, respond: Callable[[M], T]) -> None:
+    def __init__(self, what: str, respond: Callable[[M], T]) -> None:
+        self._what = what
         self._respond = respond
         self._mailbox: Mailbox[tuple[M, Answer[T]]] = Mailbox()
 
@@ -125,9 +150,11 @@ class Responder(Generic[M, T]):
         for question, answer in questions:
             try:
                 answer.send(self._respond(question))
-            except Exception as error:
+            except OrchestratorError as error:
                 answer.fail(error)
-            except BaseException:
+            except KeyboardInterrupt:
                 for _, unanswered in questions:
                     unanswered.fail(shutting_down())
                 raise
+            except BaseException as error:
+                answer.fail(CallerFault.of(self._what, error))

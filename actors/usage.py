@@ -29,7 +29,8 @@ class Usage:
     def is_evidence(self) -> bool:
         """All-zero or impossible counts prove nothing about a bill."""
         return (
-            0 < self.total_tokens < 2**40
+            type(self.total_tokens + self.cache_write_1h_tokens + self.reasoning_tokens) is int
+            and 0 < self.total_tokens < 2**40
             and min(self.input_tokens, self.cache_read_tokens) >= 0
             and 0 <= self.cache_write_1h_tokens <= self.cache_write_tokens
             and 0 <= self.reasoning_tokens <= self.output_tokens

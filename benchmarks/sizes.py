@@ -53,7 +53,7 @@ async def build_trees(sizes):
             for number in numbers:
                 book.write(Opened(at_ms, account := f"s_{number:016x}", book.tree, None))
                 for request in (f"r_{number:016x}{turn:04x}" for turn in range(_REQUESTS_PER_SESSION)):
-                    book.write(Held(at_ms, request, account, sql.owner, route.name, card, 1_000))
+                    book.write(Held(at_ms, request, account, sql.process, route.name, card, 1_000))
                     book.write(Booked(at_ms, request, adapters.pricing.project(Sample(request, card, at_ms, USAGE))))
             book.end([book.tree])
             return book.ledger.account(book.tree).totals.spent_microusd

@@ -23,10 +23,10 @@ class Allowance:
 
     async def cost(self) -> Cost:
         """Of all its conversations, in the current period."""
-        return (await self._engine.statement(self.id, self.id)).cost
+        return (await self._engine.budget.statement(self.id, self.id)).cost
 
     async def ceiling(self) -> Ceiling:
-        ceilings = (await self._engine.statement(self.id, self.id)).ceilings
+        ceilings = (await self._engine.budget.statement(self.id, self.id)).ceilings
         if not ceilings:
             raise UnverifiedRecord(f"The record of {self.id} can't be verified. Check the HMAC key, or restore it.")
         return Ceiling.of(ceilings[0])

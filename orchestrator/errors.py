@@ -12,10 +12,6 @@ class NotFound(UsageError):
     """The record has no session, approval or job of that name."""
 
 
-class WrongThread(UsageError):
-    """An orchestrator or a session was used outside the event loop that opened it."""
-
-
 class UnreadableResult(UsageError):
     """A tool ran, and returned something that no model can be given."""
 

@@ -132,6 +132,62 @@ def check_listener(on_event: OnEvent | None) -> None:
         raise UsageError("on_event takes a plain function, which is never awaited. To await, use `session.stream()`.")
 
 
+@dataclass(frozen=True, slots=True)
+class OwnListener:
+    """A listener of the library's own. It may be called on an actor's task, which spares each delta a task switch."""
+
+    hear: OnEvent
+
+    def __call__(self, event: Event) -> None:
+        self.hear(event)
+
+
+class EventBuffer:
+    """Events that wait for one reader. Adding never blocks, and a session's unread text is merged."""
+
+    def __init__(self) -> None:
+        self.listener = OwnListener(self._add)
+        self._unread: deque[Event] = deque()
+        self._unread_text: list[TextDelta] = []
+        self._doorbell = Doorbell()
+        self._is_closed = False
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._doorbell.ring()
+
+    async def next(self) -> Event | None:
+        """None once the buffer is closed and empty."""
+        while not (self._unread or self._unread_text):
+            if self._is_closed:
+                return None
+            await self._doorbell.wait()
+        if not self._unread:
+            self._merge_text()
+        return self._unread.popleft()
+
+    def take_all(self) -> list[Event]:
+        self._merge_text()
+        return [self._unread.popleft() for _ in range(len(self._unread))]
+
+    def _add(self, event: Event) -> None:
+        if isinstance(event, TextDelta):
+            if self._unread_text and self._unread_text[0].session_id != event.session_id:
+                self._merge_text()
+            self._unread_text.append(event)
+        else:
+            self._merge_text()
+            self._unread.append(event)
+        self._doorbell.ring()
+
+    def _merge_text(self) -> None:
+        if deltas := self._unread_text:
+            first = deltas[0]
+            merged = first if len(deltas) == 1 else TextDelta(first.session_id, "".join(each.text for each in deltas))
+            self._unread.append(merged)
+            self._unread_text = []
+
+
 class EventStream(Generic[Output]):
     """The events of one run, which goes on whether or not they are read; unread text is merged.
 
@@ -141,11 +197,9 @@ class EventStream(Generic[Output]):
     def __init__(self, tasks: Callable[[], TaskGroup], run: Callable[[OnEvent], Awaitable[Result[Output]]]) -> None:
         self._tasks = tasks
         self._run = run
-        self._unread: deque[Event] = deque()
-        self._unread_text: list[TextDelta] = []
-        self._doorbell = Doorbell()
+        self._events = EventBuffer()
+        self._began = anyio.Event()
         self._task: anyio.TaskHandle[None] | None = None
-        self._ended = False
         self._outcome: Result[Output] | Exception | None = None
 
     async def __aenter__(self) -> Self:
@@ -153,7 +207,7 @@ class EventStream(Generic[Output]):
             raise UsageError("A stream runs once. Call `session.stream()` again.")
         self._task = self._tasks().start_soon(self._produce)
         try:
-            await self._doorbell.wait()  # Until the run has begun, `session.cancel()` would miss it.
+            await self._began.wait()  # Until the run has begun, `session.cancel()` would miss it.
         except BaseException:
             self._task.cancel()
             raise
@@ -169,15 +223,9 @@ class EventStream(Generic[Output]):
 
     async def __anext__(self) -> Event:
         self._producer()
-        while not (self._unread or self._unread_text):
-            if self._ended:
-                if isinstance(self._outcome, Exception):
-                    raise self._outcome
-                raise StopAsyncIteration
-            await self._doorbell.wait()
-        if not self._unread:
-            self._merge_text()
-        return self._unread.popleft()
+        if event := await self._events.next():
+            return event
+        raise self._outcome if isinstance(self._outcome, Exception) else StopAsyncIteration
 
     async def result(self) -> Result[Output]:
         """Wait for the run to end."""
@@ -192,26 +240,10 @@ class EventStream(Generic[Output]):
         return self._task
 
     async def _produce(self) -> None:
-        self._doorbell.ring()
+        self._began.set()
         try:
-            self._outcome = await self._run(self._push)
+            self._outcome = await self._run(self._events.listener)
         except Exception as error:
             self._outcome = error
         finally:
-            self._ended = True
-            self._doorbell.ring()
-
-    def _push(self, event: Event) -> None:
-        if isinstance(event, TextDelta):
-            self._unread_text.append(event)
-        else:
-            self._merge_text()
-            self._unread.append(event)
-        self._doorbell.ring()
-
-    def _merge_text(self) -> None:
-        if deltas := self._unread_text:
-            first = deltas[0]
-            merged = first if len(deltas) == 1 else TextDelta(first.session_id, "".join(each.text for each in deltas))
-            self._unread.append(merged)
-            self._unread_text = []
+            self._events.close()

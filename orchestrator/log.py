@@ -1,6 +1,7 @@
 """Structured logs through the standard `orchestrator` logger. Nothing global is configured."""
 
 import logging
+import traceback
 from typing import Any
 
 
@@ -12,3 +13,9 @@ def warn(event: str, **fields: Any) -> None:
         logging.getLogger("orchestrator"), processors=[renderer], wrapper_class=structlog.stdlib.BoundLogger
     )
     logger.warning(event, **fields)
+
+
+def place_of(error: BaseException) -> str:
+    """Where it was raised, innermost first. The error's own text could hold a header, and so a key."""
+    frames = traceback.extract_tb(error.__traceback__)[-5:]
+    return " < ".join(f"{frame.filename}:{frame.lineno}" for frame in reversed(frames))

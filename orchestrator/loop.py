@@ -101,11 +101,11 @@ class Loop:
         await settle_inherited(run, run_calls, has_prompt=prompt is not None)
         if prompt:
             if run.transcript.awaits_reply:
-                run.write(partial(sessions.drop_set_aside, session_id=run.id))
+                run.budget.write(partial(sessions.drop_set_aside, session_id=run.id))
             await drop_open(run)
             await self._brief(prompt, gathered)
             if not run.journal.prompted:
-                run.write(partial(sessions.set_title, session_id=run.id, title=prompt.text[:80]))
+                run.budget.write(partial(sessions.set_title, session_id=run.id, title=prompt.text[:80]))
             run.add(prompt)
         else:
             took_reply = run.transcript.awaits_reply and await run.take_set_aside()

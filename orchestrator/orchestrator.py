@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Self, overload
 import anyio
 
 from actors.budget.accounts import UNVERIFIED
+from actors.budget.client import Budget
 from actors.budget.entries import Period
-from actors.budget.messages import SetAllowance, Tighten
 from actors.context.transcript import Transcript
 from actors.errors import ShuttingDown, UnverifiedRecord, UsageError
 from actors.messages import clean_text
@@ -135,7 +135,7 @@ class Orchestrator:
         place, journal = Place(above, above), Journal()
         if history is not None:
             old = await self._find(history)
-            statement = await self._engine.statement(old.tree, old.id)
+            statement = await self._engine.budget.statement(old.tree, old.id)
             if max_microusd is None and allowance is None and (statement.ceilings or statement is UNVERIFIED):
                 raise UsageError(
                     f"Session {old.id} had a ceiling, so going on from it needs a new one: give --max-usd."
@@ -163,7 +163,10 @@ class Orchestrator:
         engine, max_microusd = self._engine, optional_usd(max_usd)
         row = await self._find(session_id)
         try:
-            report = await engine.consult(row.tree, row.id, None if max_microusd is None else Tighten(max_microusd))
+            if max_microusd is None:
+                report = await engine.budget.report(row.tree, row.id)
+            else:
+                report = await engine.budget.tighten(row.tree, row.id, max_microusd)
             if agent is None:
                 agent = (await self.recipe(row.id)).build()
             else:
@@ -189,7 +192,7 @@ class Orchestrator:
             raise UsageError(f"An allowance's key can be at most {MAX_KEY_BYTES:,} bytes of UTF-8. Use a shorter one.")
         check_period(period)
         account = ALLOWANCE_PREFIX + key
-        await self._engine.consult(account, account, SetAllowance(parse_usd(max_usd), period))
+        await self._engine.budget.set_allowance(account, parse_usd(max_usd), period)
         return Allowance(account, key, period, self._engine)
 
     async def sessions(self, *, parent: str | None = None, limit: int | None = 100) -> list[SessionInfo]:
@@ -261,6 +264,11 @@ class Orchestrator:
         return await self._engine.adapters.record.transact(decide)
 
     @property
+    def budget(self) -> Budget:
+        """The budget's client, through which code that has no session can spend under a ceiling."""
+        return self._engine.budget
+
+    @property
     def jobs(self) -> "Jobs":
         """Work that waits in the record until a worker runs it."""
         from orchestrator.jobs.jobs import Jobs
@@ -271,7 +279,7 @@ class Orchestrator:
     def _engine(self) -> Engine:
         if self._running is None:
             raise ShuttingDown("The orchestrator is not open. Use it inside `async with Orchestrator() as orch:`.")
-        self._running.check_thread()
+        self._running.budget.check_thread()
         return self._running
 
     async def _find_account(self, name: str) -> tuple[str, str]:

@@ -262,12 +262,12 @@ class Session(Generic[Deps, Output]):
 
     async def compact(self, *, on_event: OnEvent | None = None) -> Result[None]:
         """Replace the older messages with a lossy summary, which is metered like any request."""
-        self._seat.engine.check_thread()
+        self._seat.engine.budget.check_thread()
         return await Run(self._seat, self, on_event).perform(compact_now, records_outcome=False)
 
     @property
     def _engine(self) -> Engine:
-        self._seat.engine.check_thread()
+        self._seat.engine.budget.check_thread()
         return self._seat.engine
 
     def _prepare(
@@ -296,7 +296,7 @@ class Session(Generic[Deps, Output]):
         return Session(seat, agent, report.statement, report.created, max_microusd)
 
     async def _statement(self) -> Statement:
-        return await self._seat.engine.statement(self._seat.row.tree, self.id)
+        return await self._seat.engine.budget.statement(self._seat.row.tree, self.id)
 
 
 async def _with_images(

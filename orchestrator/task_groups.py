@@ -1,5 +1,6 @@
 """Task groups whose errors come out as they were raised, not wrapped in a group."""
 
+import sys
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any
@@ -11,6 +12,20 @@ def first_cause(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return error
+
+
+def is_fault(error: BaseException) -> bool:
+    """Whether the code that raised this is at fault. A real cancellation and Ctrl-C are not faults.
+
+    Code may call a library's command line, which exits, or await an asyncio task that another has cancelled.
+    """
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(is_fault, error.exceptions))
+    if not isinstance(error, anyio.get_cancelled_exc_class()):
+        return not isinstance(error, KeyboardInterrupt | GeneratorExit)
+    asyncio = sys.modules.get("asyncio")
+    task = asyncio.current_task() if asyncio and isinstance(error, asyncio.CancelledError) else None
+    return task is not None and not task.cancelling()
 
 
 @contextmanager

@@ -14,7 +14,8 @@ import anyio
 from opentelemetry import context
 from opentelemetry.trace import INVALID_SPAN, Span, SpanKind, StatusCode, TracerProvider, set_span_in_context
 
-from actors.budget.messages import Admit, Ended
+from actors.budget.admission import Quote
+from actors.budget.messages import Ended
 from actors.cost import Cost, KnownCost, UnknownCost
 from actors.dispatch.endings import Lost, Metered, Rejected
 from actors.errors import UsageError
@@ -22,9 +23,9 @@ from actors.messages import ToolCall
 from actors.money import parse_usd
 from orchestrator import log
 from orchestrator.result import Result
+from orchestrator.running.attempt import Sent
 from orchestrator.running.opening import label
 from orchestrator.running.run import Run
-from orchestrator.running.watcher import Sent
 from orchestrator.settings import ModelSettings
 from orchestrator.tools.calls import ApprovalsPending
 from orchestrator.tools.tool import Tool, ToolOutput
@@ -82,26 +83,26 @@ class Tracer:
                 learned["error.type"] = "ToolError"
             return output
 
-    def chat(self, admit: Admit, settings: ModelSettings, sent: Sent, ended: Ended | None) -> None:
+    def chat(self, session_id: str, quote: Quote, settings: ModelSettings, sent: Sent, ended: Ended | None) -> None:
         """Made afterwards, so it times the request alone. With no `ended`, the caller left before the reply came."""
-        route = admit.provider.route
+        route = quote.route
         server = urlsplit(route.endpoint)
         attributes = {
             "gen_ai.provider.name": _provider_name(route.provider),
             "gen_ai.request.model": route.model,
-            "gen_ai.request.max_tokens": sent.max_output_tokens,
+            "gen_ai.request.max_tokens": sent.permit.max_output_tokens,
             "gen_ai.request.temperature": None if settings.temperature is None else float(settings.temperature),
             "gen_ai.request.top_p": None if settings.top_p is None else float(settings.top_p),
             "gen_ai.request.stream": True,
-            "gen_ai.conversation.id": admit.account,
+            "gen_ai.conversation.id": session_id,
             "server.address": server.hostname,
             "server.port": server.port or (443 if server.scheme == "https" else 80),
-            "orchestrator.request.id": admit.request_id,
+            "orchestrator.request.id": sent.permit.request_id,
             "orchestrator.request.waited_seconds": sent.waited_seconds,
         }
         span = self._start("chat", route.model, attributes, SpanKind.CLIENT, sent.at_ns)
         learned = _ending(ended) if ended else {"orchestrator.outcome": "cancelled"}
-        _finish(span, learned | _cost("orchestrator.cost", _cost_of_request(admit, sent, ended)))
+        _finish(span, learned | _cost("orchestrator.cost", _cost_of_request(quote, sent, ended)))
 
     @contextmanager
     def _current(self, operation: str, subject: str | None, attributes: Attributes) -> Iterator[Attributes]:
@@ -145,7 +146,9 @@ def _harmless() -> Iterator[None]:
     """The application's samplers and processors run in our task, and must not end a run that is being paid for."""
     try:
         yield
-    except Exception as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
         log.warn("tracing_failed", error=type(error).__name__)
 
 
@@ -169,14 +172,14 @@ def _ending(ended: Ended) -> Attributes:
     return attributes
 
 
-def _cost_of_request(admit: Admit, sent: Sent, ended: Ended | None) -> Cost:
+def _cost_of_request(quote: Quote, sent: Sent, ended: Ended | None) -> Cost:
     if ended and ended.microusd is not None:
         return KnownCost(ended.microusd)
-    if admit.terms is None:
+    if quote.terms is None:
         return UnknownCost("no_verified_rate_card")
     if ended and isinstance(ended.ending, Metered):
         return UnknownCost("unpriced_usage")
-    return UnknownCost("billing_evidence_missing" if ended else "usage_pending", 0, sent.bound_microusd)
+    return UnknownCost("billing_evidence_missing" if ended else "usage_pending", 0, sent.permit.bound_microusd)
 
 
 def _cost_of_session(result: Result[Any]) -> Cost:

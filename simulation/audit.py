@@ -24,11 +24,16 @@ REPLAY = "replay equals the live state"
 EVIDENCE = "evidence is kept"
 SLOTS = "no slot limit is passed"
 ENDS = "every waiter ends"
+ALONE = "a caller's fault fails that caller alone"
+
+# What a write that is at fault leaves behind, unless it is undone.
+HALF_WRITTEN = "half written"
 
 
 class Audit:
     def __init__(self, world: World, disk: Disk) -> None:
         self.bills: dict[str, Bill] = {}
+        self.asking: dict[str, Bill] = {}
         self.nodes: dict[str, Node] = {}
         self.losses: list[Bill] = []
         self.connecting: dict[Bill, None] = {}
@@ -83,7 +88,7 @@ class Audit:
                 for entry in chain.read_page(change):
                     replayed.apply(entry)
                     touched.update(dict.fromkeys(self._follow(entry, tree)))
-                    if isinstance(entry, Held) and (draining or entry.owner != change.owner):
+                    if isinstance(entry, Held) and (draining or entry.owner != change.process):
                         world.fail(AFTER_STOP, f"{entry.request} was admitted")
             except UnverifiedRecord as error:
                 return world.fail(REPLAY, f"{tree} can't be replayed: {error}")
@@ -91,6 +96,8 @@ class Audit:
                 self._check_pool(pool, replayed)
             ledger = live(tree)
             self._check_same(tree, ledger, replayed, [pool.node.id for pool in touched if pool.node.id in ledger.parts])
+        if HALF_WRITTEN in change.notes:
+            world.fail(ALONE, "part of a failed write was committed")
         for request in change.replies:
             if self.bills[request].state == "held":
                 world.fail(EVIDENCE, f"the reply to {request} was stored without its cost")
@@ -138,7 +145,7 @@ class Audit:
             self._world.fail(REPLAY, f"{tree} differs")
 
     def _bar(self, bill: Bill, change: Change) -> None:
-        if bill.owner != change.owner:
+        if bill.owner != change.process:
             bill.barred = (trio.current_time(), "its process found its lock gone")
         elif bill.pools[0].node.tree in change.trees and any(pool.closed for pool in bill.ceilings):
             bill.barred = (trio.current_time(), "its process found its ceiling closed")
@@ -158,6 +165,9 @@ class Audit:
             states["ceiling set below what is committed"] += entry.max_microusd < pool.committed
             node.limit = entry.max_microusd
             return [pool]
+        if isinstance(entry, Held):  # The client names requests. Each account has one run, which asks once at a time.
+            self.bills[entry.request] = self.asking[entry.account]
+            self.bills[entry.request].id = entry.request
         bill = self.bills[entry.request]
         match entry:
             case Held():

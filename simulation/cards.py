@@ -93,11 +93,13 @@ class Cards:
         model = MODELS[route.model]
         if not model.carded:
             raise NoVerifiedCard(route.name)
+        if self._world.injects("card replaced"):
+            return replace(model.terms, card_digest=f"another {model.name}")
         return replace(model.terms, valid_until_ms=at_ms + 100) if self._world.draws("card expiry") else model.terms
 
     def project(self, sample: Sample) -> Projection:
         if sample.modifiers:
             raise UnpricedUsage(sample.modifiers[0])
         if self._world.injects("pricing error"):
-            raise ZeroDivisionError
+            raise self._world.fault()
         return project(sample, self._keys)

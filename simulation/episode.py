@@ -1,5 +1,6 @@
 """One seed from start to finish: processes that come and go, an operator who interferes, and the closing audit."""
 
+import itertools
 import traceback
 from collections import Counter
 from collections.abc import Iterator
@@ -7,13 +8,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from random import Random
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import trio
 import trio.testing
 
-from actors.budget.messages import Reconcile, SetAllowance, Tighten
-from actors.errors import RecordError, ShuttingDown, UsageError
+from actors.errors import RecordError, ShuttingDown
 from actors.metering.projection import Sample
 from actors.metering.reconciliation import Reconciliation
 from simulation.audit import ENDS, EVIDENCE, Audit
@@ -22,7 +23,7 @@ from simulation.invoice import NO_BOUND, Bill
 from simulation.process import Process
 from simulation.record import Disk
 from simulation.runs import Forest, Run
-from simulation.world import World
+from simulation.world import Stray, World
 
 REQUESTS_PER_SEED = 400
 _WORK_SECONDS = 20
@@ -45,9 +46,9 @@ def simulate(seed: int) -> Outcome:
     episode = _Episode(World(seed))
     world = episode.world
     try:
-        with _seeded_scheduler(seed):
+        with _seeded(seed):
             trio.run(episode.play, clock=trio.testing.MockClock(autojump_threshold=0))
-    except Exception:
+    except (Exception, Stray, BaseExceptionGroup):
         world.violation = world.violation or f"no actor fails by itself:\n{traceback.format_exc()}"
     if not world.states["sent"]:
         world.violation = world.violation or "work gets done: no request was sent, so the checks prove nothing"
@@ -66,9 +67,14 @@ def simulate_many(first_seed: int, requests: int) -> Iterator[Outcome]:
 
 
 @contextmanager
-def _seeded_scheduler(seed: int) -> Iterator[None]:
-    """Trio shuffles the tasks that are ready. These two names are how its Hypothesis plugin makes that repeatable."""
-    with patch("trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING", True), patch("trio._core._run._r", Random(seed)):
+def _seeded(seed: int) -> Iterator[None]:
+    """The order of tasks and the ids of requests, made repeatable. The first two are as in trio's Hypothesis plugin."""
+    numbers = itertools.count()
+    with (
+        patch("trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING", True),
+        patch("trio._core._run._r", Random(seed)),
+        patch("actors.budget.client.secrets", SimpleNamespace(token_hex=lambda size: str(next(numbers)))),
+    ):
         yield
 
 
@@ -135,7 +141,7 @@ class _Episode:
             process.die()
         elif world.injects("lost lock"):
             process.record.drop_lock()
-        elif process.mailbox.is_open and world.injects("drain"):
+        elif process.budget.is_open and world.injects("drain"):
             await process.drain(world.random.choice((0, 0.03, 5)))
 
     async def _act_as_operator(self, process: Process) -> None:
@@ -145,10 +151,9 @@ class _Episode:
                 account = world.random.choice(tree.parents)[0]
                 invoice = self._audit.nodes[account].pools_above(world.now_ms())[0].invoice
                 ceiling = world.random.choice((0, invoice // 2, invoice + 50_000, invoice + 200_000, invoice + 500_000))
-                await process.consult(tree.id, account, Tighten(ceiling))
-            if isinstance(tree.genesis, SetAllowance) and world.injects("allowance change"):
-                ceiling = world.random.randrange(2 * tree.genesis.max_microusd)
-                await process.consult(tree.id, tree.id, replace(tree.genesis, max_microusd=ceiling))
+                await process.budget.tighten(tree.id, account, ceiling)
+            if tree.is_allowance and tree.ceiling and world.injects("allowance change"):
+                await process.budget.set_allowance(tree.id, world.random.randrange(2 * tree.ceiling), tree.period)
             while self._audit.losses and world.draws("reconciliation"):
                 await self._reconcile(process, self._audit.losses.pop())
 
@@ -159,18 +164,17 @@ class _Episode:
         word = Reconciliation(tree, bill.id, bill.usage if attests else None)
         word = replace(word, signature=keys.sign_as_operator(word.statement()))
         projection = project(Sample(bill.id, bill.model.name, world.now_ms(), bill.usage), keys) if attests else None
-        try:
-            await process.consult(tree, bill.account, Reconcile(word, projection))
-            world.faults["reconciliation"] += 1
-        except UsageError:
+        if any(await process.budget.reconcile([(word, projection)])):
             world.states["reconciliation refused"] += 1
+        else:
+            world.faults["reconciliation"] += 1
 
     async def _close_the_books(self, process: Process) -> None:
         """A last process, alone with the record, reports on every tree as a user would see it."""
         process.record.reliable = True
         for node in [node for node in self._audit.nodes.values() if node.parent is None]:
             before_ms = self.world.now_ms()
-            cost = (await process.consult(node.tree, node.id)).statement.cost
+            cost = (await process.budget.report(node.tree, node.id)).statement.cost
             if (pool := node.pools_above(before_ms)[0]) is node.pools_above(self.world.now_ms())[0]:
                 self._audit.check_cost(pool, cost)
             self._audit.check_reopened(node.tree)

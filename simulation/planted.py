@@ -11,10 +11,12 @@ from actors.budget.accounts import Loss, Totals
 from actors.budget.cycle import Cycle, _CycleWork
 from actors.budget.entries import Held
 from actors.budget.ledger import Ledger
+from actors.budget.reserves import RunId
 from actors.budget.stored_ledger import StoredLedger
 from actors.budget.supervisor import Supervisor
 from actors.budget.throttle import Throttle
 from actors.errors import RecordError
+from actors.runtime import Answer
 from simulation import audit
 from simulation.episode import Outcome, simulate
 
@@ -87,6 +89,15 @@ def _close_in_silence(real: Any, supervisor: Supervisor) -> None:
     supervisor.mailbox.close()
 
 
+def _notify_at_once(real: Any, answer: Answer[Any], notice: object) -> None:
+    real(answer, notice)
+    answer._deliver_notices()
+
+
+def _blame_everyone(real: Any, work: _CycleWork, run: RunId | None) -> Any:
+    return next(filter(None, (real(work, each) for each in list(work._faults))), None)
+
+
 PLANTS = (
     Plant("the ledger counts half of each hold", audit.BRACKETS, Ledger, "_count_hold", _hold_half),
     Plant("the ledger charges nothing for a write-off", audit.CEILING, Ledger, "_count_loss", _write_off_for_free),
@@ -101,4 +112,7 @@ PLANTS = (
     Plant("the supervisor lets a dead owner's holds stand", audit.EVIDENCE, _CycleWork, "_lose_dead_holds", _nothing),
     Plant("the supervisor withdraws no unsent hold", audit.AFTER_STOP, _CycleWork, "_is_shut_out", _nothing),
     Plant("the supervisor doesn't count the slots it takes", audit.SLOTS, Throttle, "take", _nothing),
+    Plant("a listener runs on the actor's task", audit.ALONE, Answer, "notify", _notify_at_once),
+    Plant("one run's failed write fails the others", audit.ALONE, _CycleWork, "_fault_of", _blame_everyone),
+    Plant("a run goes on after its write has failed", audit.ALONE, _CycleWork, "_fault_of", _nothing),
 )  # fmt: skip

@@ -1,19 +1,17 @@
 """One orchestrator: the real actors, wired to the simulated ports, and the ways in which it can end."""
 
-import itertools
 import math
 from collections import Counter
 from collections.abc import Awaitable, Callable
 
 import trio
 
+from actors.budget.client import Budget
 from actors.budget.ledger import Ledger
-from actors.budget.messages import AccountReport, Consult, Drain, Open, Reconcile, SetAllowance, Stop, Tighten
 from actors.budget.supervisor import Supervisor
 from actors.context.actor import context_actor
 from actors.errors import ShuttingDown
 from actors.metering.actor import metering_actor
-from actors.runtime import Answer
 from simulation.audit import EVIDENCE, Audit
 from simulation.cards import MODELS, Cards, Keys
 from simulation.provider import Endpoint
@@ -32,7 +30,6 @@ class Process:
         self.record = Connection(world, disk, writing, name, self._landed)
         self.max_in_flight = world.random.choice((2, 6, 1_000, 1_000))
         self.in_flight: Counter[str] = Counter()
-        self.ranks = itertools.count()
         self.notes: list[str] = []
         self.takes_runs = True
         self.is_ending = False
@@ -49,7 +46,8 @@ class Process:
         self.context = context_actor()
         self._metering = metering_actor(self.cards, keys)
         self._supervisor = Supervisor(self.record, keys, self._metering, self._now_ms, self.max_in_flight)
-        self.mailbox = self._supervisor.mailbox
+        self.budget = Budget(self._supervisor.mailbox, self.cards, self._now_ms)
+        self.groups = (None, None, None, self.budget.group(), self.budget.group())
 
     async def live(self, callers: Callable[["Process"], Awaitable[None]]) -> None:
         with self._life:
@@ -67,13 +65,6 @@ class Process:
             if missing := set(self.notes) - self.disk.notes:
                 self.world.fail(EVIDENCE, f"the write {min(missing)} was dropped")
 
-    async def consult(
-        self, tree: str, account: str, change: Open | Tighten | SetAllowance | Reconcile | None = None
-    ) -> AccountReport:
-        answer: Answer[AccountReport] = Answer()
-        self.mailbox.post(Consult(tree, account, answer, change))
-        return await answer.receive()
-
     def die(self) -> None:
         self.takes_runs, self.is_ending = False, True
         self._life.cancel()
@@ -82,15 +73,14 @@ class Process:
     async def drain(self, seconds: float) -> None:
         self.takes_runs = False
         self._drained_at = min(self._drained_at, trio.current_time())
-        landed: Answer[None] = Answer()
-        self.mailbox.post(Drain(landed))
+        landed = self.budget.drain()
         with trio.move_on_after(seconds) as patience:
             await landed.receive()
         if patience.cancelled_caught:
             self.world.states["drain ran out of time"] += 1
-            if self.mailbox.is_open and self.world.random.random() < 0.5:
+            if self.budget.is_open and self.world.random.random() < 0.5:
                 self.is_ending = True
-                self.mailbox.post(Drain(Answer(), cut=True))
+                self.budget.drain(cut=True)
             else:
                 self._callers.cancel()
 
@@ -112,8 +102,7 @@ class Process:
 
     def _stop(self) -> None:
         self.takes_runs, self.is_ending = False, True
-        if self.mailbox.is_open:
-            self.mailbox.post(Stop())
+        self.budget.stop()
 
     async def _act(self, name: str, actor: Callable[[], Awaitable[None]]) -> None:
         try:
@@ -130,4 +119,4 @@ class Process:
         self.audit.committed(change, self.name, draining=asked_at > self._drained_at, live=self._live_ledger)
 
     def _live_ledger(self, tree: str) -> Ledger:
-        return self._supervisor._cycles._books[tree].ledger
+        return self._supervisor.cycles.ledgers[tree].ledger

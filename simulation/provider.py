@@ -53,7 +53,7 @@ class Endpoint:
     def encode_message(self, message: Message, *, breakpoint: bool = False) -> bytes:
         self._process.tripwire()
         if self._world.injects("encoding error"):
-            raise UnicodeError
+            raise self._world.fault()
         return (message.results[0] if isinstance(message, ToolResults) else message).text.encode()
 
     async def send(self, request: Request, progress: Progress) -> Ending:
@@ -91,7 +91,7 @@ class Endpoint:
         if world.injects("connection refused"):
             return NeverSent(Failure("connection_failed", "Refused.", transient=True))
         if world.injects("dispatch crash before sending"):
-            raise KeyError
+            raise self._world.fault()
         progress.sending()
 
         fate = world.random.choice(_FATES)
@@ -132,7 +132,7 @@ class Endpoint:
             case "reply without usage":
                 return Metered(NO_USAGE, reply)
             case "dispatch crash after sending":
-                raise KeyError
+                raise self._world.fault()
             case "dispatch returns nonsense":
                 return cast(Any, None)  # type: ignore[no-any-return]
         return Metered(bill.usage, reply, modifiers=("service_tier=rush",) if fate == "unpriced usage" else ())

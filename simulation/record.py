@@ -1,7 +1,8 @@
 """The Record port in memory, shared by several processes, with commits that take time and can fail either way."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 import trio
@@ -14,31 +15,50 @@ T = TypeVar("T")
 
 
 class Disk:
-    """What is durable, and which owners hold their lock."""
+    """What is durable, and which processes hold their lock."""
 
     def __init__(self) -> None:
         self.ledgers: dict[str, list[Sealed]] = defaultdict(list)
         self.checkpoints: dict[tuple[str, str], Sealed] = {}
         self.replies: set[str] = set()
         self.notes: set[str] = set()
-        self.owners: set[str] = set()
+        self.processes: set[str] = set()
 
 
 class Change:
     """The Transaction port. Nothing reaches the disk before `land`."""
 
-    def __init__(self, disk: Disk, owner: str) -> None:
-        self.owner = owner
+    def __init__(self, disk: Disk, process: str) -> None:
+        self.process = process
         self.trees: Sequence[str] = ()
         self.appended: dict[str, list[Sealed]] = {}
         self.checkpoints: dict[tuple[str, str], Sealed] = {}
         self.replies: list[str] = []
         self.notes: list[str] = []
         self.parts_read = 0
+        self.is_poisoned = False  # By a write that was put off, and that the record will refuse.
         self._disk = disk
 
-    def is_alive(self, owner: str) -> bool:
-        return owner in self._disk.owners
+    def flush(self) -> None:
+        if self.is_poisoned:
+            raise ValueError("The record refuses a statement.")
+
+    @contextmanager
+    def savepoint(self) -> Iterator[None]:
+        replies, notes = len(self.replies), len(self.notes)
+        try:
+            yield
+            self.flush()
+        except BaseException:
+            del self.replies[replies:], self.notes[notes:]
+            self.is_poisoned = False
+            raise
+
+    def is_own_failure(self, error: BaseException) -> bool:
+        return False
+
+    def is_alive(self, process: str) -> bool:
+        return process in self._disk.processes
 
     def lock_trees(self, trees: Sequence[str]) -> Mapping[str, int]:
         self.trees = trees
@@ -76,27 +96,28 @@ class Connection:
     def __init__(
         self, world: World, disk: Disk, writing: trio.Lock, name: str, landed: Callable[[Change, float], None]
     ) -> None:
-        self.owner = name
+        self.process = name
         self.reliable = False
         self._world = world
         self._disk = disk
         self._writing = writing
         self._landed = landed
         self._ticks = world.random.choice(((0, 1), (1,), (1, 2), (1, 1, 2, 8)))
-        disk.owners.add(name)
+        disk.processes.add(name)
 
     def drop_lock(self) -> None:
-        self._disk.owners.discard(self.owner)
+        self._disk.processes.discard(self.process)
 
     async def transact(self, work: Callable[[Change], T]) -> T:
         world, asked_at = self._world, trio.current_time()
         async with self._writing:
             await trio.lowlevel.checkpoint_if_cancelled()
-            if self.owner not in self._disk.owners:
-                self.owner += "+"
-                self._disk.owners.add(self.owner)
-            change = Change(self._disk, self.owner)
+            if self.process not in self._disk.processes:
+                self.process += "+"
+                self._disk.processes.add(self.process)
+            change = Change(self._disk, self.process)
             result = work(change)
+            change.flush()
             if change.appended or change.notes:
                 await world.pause(*self._ticks)
                 await trio.lowlevel.checkpoint_if_cancelled()

@@ -1,22 +1,24 @@
-"""The callers: runs that grow random trees, ask for replies, retry, and now and then walk away."""
+"""The callers: runs that grow random trees, spend through the budget's client, and now and then fail or walk away."""
 
 import itertools
 import math
-from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import trio
 
-from actors.budget.admission import CardExpired, NotAdmitted, Refused
-from actors.budget.messages import Abandon, Admit, Ended, Open, RunEnded, SetAllowance, Write
+from actors.budget.admission import CardExpired, MustWait, NotAdmitted, Quote, Refused
+from actors.budget.entries import Period
+from actors.budget.messages import Ended
 from actors.context.actor import Assemble, Ready
-from actors.context.assembly import Preamble
+from actors.context.assembly import Assembled, Preamble
 from actors.context.history import History
-from actors.dispatch.endings import Metered
-from actors.errors import NoVerifiedCard, RecordError, ShuttingDown, UnverifiedRecord
-from actors.messages import Prompt, Reply, ToolResult, ToolResults
-from actors.runtime import Answer
-from simulation.audit import EVIDENCE, REPLAY
+from actors.dispatch.actor import Permit
+from actors.dispatch.endings import Ending, Metered
+from actors.errors import CallerFault, NoVerifiedCard, RecordError, ShuttingDown, UnverifiedRecord
+from actors.messages import Prompt, ToolResult, ToolResults
+from actors.ports import Request
+from simulation.audit import ALONE, DURABLE, EVIDENCE, HALF_WRITTEN, REPLAY
 from simulation.cards import MODELS
 from simulation.invoice import Bill
 from simulation.process import Process
@@ -34,10 +36,12 @@ _REFUSALS_BEFORE_A_NEW_TREE = 12
 
 @dataclass(slots=True, eq=False)
 class Tree:
-    """`parents` are the accounts that take children, with their depths."""
+    """One tree in use. `parents` are the accounts that take children, with their depths."""
 
     id: str
-    genesis: Open | SetAllowance
+    ceiling: int | None
+    is_allowance: bool = False
+    period: Period | None = None
     parents: list[tuple[str, int]] = field(default_factory=list)
     refusals: int = 0
 
@@ -63,134 +67,143 @@ class Forest:
         random = self._world.random
         ceiling = random.choice(_ROOT_CEILINGS)
         if ceiling and random.random() < 0.3:
-            return Tree(self.name("allowance"), SetAllowance(ceiling, random.choice(("day", "month", None))))
-        return Tree(self.name("tree"), Open(None, ceiling))
+            return Tree(self.name("allowance"), ceiling, True, random.choice(("day", "month", None)))
+        return Tree(self.name("tree"), ceiling)
 
 
 class Run:
-    """A new session's one run. It is its own requests' `Watcher`."""
+    """A new session's one run. It may be at fault itself, and must never be failed for another's fault."""
 
     def __init__(self, process: Process, forest: Forest) -> None:
         self._process = process
-        self._forest = forest
         self._world = world = process.world
         self._tree = forest.pick()
         self._id = forest.name("session")
-        self._rank = next(process.ranks)
-        self._owner = process.record.owner
+        self._budget = process.budget.new_run(world.random.choice(process.groups))
         self._endpoint = world.random.choices(process.endpoints, _SHARES)[0]
         self._cap = world.random.choice((100, 300, 1_000, 1_000, 3_000))
+        self._is_at_fault = False
+        self._has_bad_write = False
 
     async def perform(self) -> None:
-        world, process = self._world, self._process
+        world, process, completed = self._world, self._process, False
         seconds = world.random.randrange(30) * TICK_SECONDS if world.draws("cancel") else math.inf
+        self._task = trio.lowlevel.current_task()
         try:
             with trio.move_on_after(seconds) as scope:
                 await self._open()
-                await self._converse()
+                completed = await self._converse()
             world.faults["cancel"] += scope.cancelled_caught
-        except (RecordError, ShuttingDown, UnicodeError) as error:
+        except (RecordError, ShuttingDown, CallerFault) as error:
             world.states[f"caller got {type(error).__name__}"] += 1
+            if isinstance(error, CallerFault) and not self._is_at_fault and "Encoding" not in str(error):
+                world.fail(ALONE, f"{self._id} did no wrong, and was told: {error}")
         except UnverifiedRecord as error:
             world.fail(REPLAY, str(error))
         finally:
-            with suppress(ShuttingDown):
-                process.mailbox.post(Write(lambda change: change.notes.append(self._id)))
-                process.mailbox.post(RunEnded(self._tree.id, self._id))
+            self._budget.end(lambda change: change.notes.append(self._id), completed=completed)
+            if self._budget.process and process.budget.is_open:
                 process.notes.append(self._id)
 
-    def waiting(self, ceiling: str) -> None:
-        self._process.tripwire()
-        self._world.states["waited at the root" if ceiling == self._tree.id else "waited at a lower ceiling"] += 1
-
-    def lowered(self, ceiling: str, max_output_tokens: int) -> None:
-        self._process.tripwire()
-        self._world.states["output cap lowered"] += 1
-
-    def admitted(self, max_output_tokens: int, bound_microusd: int | None) -> None:
-        pass
-
-    def answering(self) -> None:
-        pass
-
-    def text(self, delta: str) -> None:
-        pass
-
     async def _open(self) -> None:
-        tree, random = self._tree, self._world.random
+        tree, random, budget = self._tree, self._world.random, self._process.budget
         if not tree.parents:
-            await self._process.consult(tree.id, tree.id, tree.genesis)
+            if tree.is_allowance and tree.ceiling:
+                await budget.set_allowance(tree.id, tree.ceiling, tree.period)
+            else:
+                await budget.open_account(tree.id, tree.id, max_microusd=tree.ceiling)
             tree.parents.append((tree.id, 1))
         parent, depth = random.choice(tree.parents)
-        await self._process.consult(tree.id, self._id, Open(parent, random.choice(_CHILD_CEILINGS)))
+        await budget.open_account(tree.id, self._id, parent=parent, max_microusd=random.choice(_CHILD_CEILINGS))
         if depth + 1 < _MAX_DEPTH and random.random() < 0.2:
             tree.parents.append((self._id, depth + 1))
+        await self._budget.begin(tree.id, self._id)
 
-    async def _converse(self) -> None:
+    async def _converse(self) -> bool:
         world = self._world
         history = History(None, Prompt("p" * world.random.choice((10, 200))))
-        for turn in range(world.random.choice((1, 3, 6, 10))):
-            verdict = await self._ask(history, starts_run=turn == 0)
+        for _ in range(world.random.choice((1, 3, 6, 10))):
+            verdict = await self._ask(history)
             if isinstance(verdict, CardExpired):
                 world.faults["card expiry"] += 1
                 continue
             if not isinstance(verdict, Ended):
                 world.states[f"refused: {verdict.reason}"] += 1
                 self._tree.refusals += 1
-                return
+                return False
             if isinstance(verdict.ending, Metered):
                 history = History(History(history, verdict.ending.reply), _RESULTS)
             await world.pause(0, 0, 0, 1, 4)
+            for fault in ("write raises", "write is refused at the flush"):
+                if world.injects(fault):
+                    self._is_at_fault = self._has_bad_write = True
+                    self._budget.write(partial(self._write_badly, fault))
+        return True
 
-    async def _ask(self, history: History, *, starts_run: bool) -> Ended | NotAdmitted:
-        process, endpoint = self._process, self._endpoint
+    def _write_badly(self, fault: str, change: Change) -> None:
+        change.notes.append(HALF_WRITTEN)
+        if fault == "write raises":
+            raise self._world.fault()
+        change.is_poisoned = True
+
+    async def _ask(self, history: History) -> Ended | NotAdmitted:
+        process, endpoint, world = self._process, self._endpoint, self._world
         ready = await process.context.ask(Assemble(endpoint, _PREAMBLE, history, None, None, cache=False))
         assert isinstance(ready, Ready)
         try:
-            terms = process.cards.terms(endpoint.route, self._world.now_ms())
+            terms = process.budget.terms(endpoint.route)
         except NoVerifiedCard:
             terms = None
-        bill = Bill(self._forest.name("request"), process.name, self._owner, self._id, endpoint.model)
-        process.audit.bills[bill.id] = bill
-
-        def keep(change: Change, reply: Reply) -> None:
-            change.replies.append(bill.id)
-
-        is_replaced = self._world.random.random() < 0.005
-
-        def card_stands() -> bool:
-            self._world.faults["card replaced"] += is_replaced
-            return not is_replaced
-
-        admit = Admit(
-            request_id=bill.id,
-            tree=self._tree.id,
-            account=self._id,
-            owner=self._owner,
-            rank=self._rank,
-            starts_run=starts_run,
-            provider=endpoint,
-            terms=terms,
-            request=ready.request,
-            input_bound_tokens=ready.request.input_bound_tokens(None) if terms and not endpoint.unbounded else None,
-            max_output_tokens=self._cap,
-            patience_ms=1_500,
-            watcher=self,
-            keep=keep,
-            answer=Answer(),
-            card_stands=card_stands,
-            expects_microusd=self._world.random.choice((None, None, None, 0, 20_000)),
-        )
-        process.mailbox.post(admit)
-        self._world.states["asked"] += 1
+        input_bound = ready.request.input_bound_tokens(None) if terms and not endpoint.unbounded else None
+        if world.injects("quote makes no sense"):
+            self._is_at_fault, input_bound = True, 2**70
+        bill = process.audit.asking[self._id] = Bill("", process.name, self._budget.process, self._id, endpoint.model)
+        can_be_stored = not world.draws("reply can't be stored")
+        world.states["asked"] += 1
         try:
-            verdict = await admit.answer.receive()
-        finally:
-            if admit.answer.abandoned and process.mailbox.is_open:
-                self._world.states["caller left " + ("in flight" if bill.sent else "before the first byte")] += 1
-                process.mailbox.post(Abandon(admit.tree, bill.id))
+            verdict = await self._budget.spend(
+                Quote(endpoint.route, terms, input_bound, self._cap, patience_ms=1_500),
+                partial(self._send, ready.request),
+                keep=partial(self._keep, bill, can_be_stored),
+                on_notice=self._hear,
+            )
+        except trio.Cancelled:
+            world.states["caller left " + ("in flight" if bill.sent else "before the first byte")] += 1
+            raise
+        except CallerFault:
+            if bill.state == "held":
+                world.fail(ALONE, f"{self._id} was failed before the cost of {bill.id} was booked")
+            raise
         self._check(bill, verdict)
         return verdict
+
+    async def _send(self, request: Assembled, permit: Permit) -> Ending:
+        if permit.request_id not in self._process.audit.bills:
+            self._world.fail(DURABLE, f"{permit.request_id} was started with no hold in the record")
+        if self._has_bad_write:
+            self._world.fail(ALONE, f"{permit.request_id} was started after a write of its run had failed")
+        self._world.states["output cap lowered"] += bool(permit.lowered_by)
+        encoded = Request(permit.request_id, request.head, request.messages(), permit.max_output_tokens)
+        return await self._endpoint.send(encoded, _Progress(permit))
+
+    def _keep(self, bill: Bill, can_be_stored: bool, change: Change, ending: Ending) -> None:
+        if isinstance(ending, Metered):
+            change.replies.append(bill.id)
+            if not can_be_stored:
+                self._is_at_fault = True
+                self._world.faults["reply can't be stored"] += 1
+                change.notes.append(HALF_WRITTEN)
+                raise self._world.fault()
+
+    def _hear(self, notice: MustWait | str) -> None:
+        world = self._world
+        if trio.lowlevel.current_task() is not self._task:
+            world.fail(ALONE, f"the listener of {self._id} ran on another task")
+        if isinstance(notice, MustWait):
+            world.states["waited at the root" if notice.ceiling == self._tree.id else "waited at a lower ceiling"] += 1
+        if world.injects("listener raises"):
+            self._is_at_fault = True
+            raise world.fault()
 
     def _check(self, bill: Bill, verdict: Ended | NotAdmitted) -> None:
         if isinstance(verdict, Refused) and verdict.reason == "unverified_record":
@@ -199,3 +212,10 @@ class Run:
             self._world.fail(EVIDENCE, f"{bill.id} was answered with {type(verdict).__name__} while {bill.state}")
         if bill.ending == "metered" and bill.id not in self._process.disk.replies:
             self._world.fail(EVIDENCE, f"the reply to {bill.id} was paid for and not stored")
+
+
+class _Progress:
+    """A permit as the provider's port takes it, with text going to the caller as notices."""
+
+    def __init__(self, permit: Permit) -> None:
+        self.sending, self.answering, self.text = permit.sending, permit.answering, permit.notify

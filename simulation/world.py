@@ -29,6 +29,12 @@ FAULTS = {
     "dispatch crash after sending": 0.005,
     "dispatch returns nonsense": 0.002,
     "cancel": 0.15,
+    "listener raises": 0.03,
+    "reply can't be stored": 0.01,
+    "write raises": 0.03,
+    "write is refused at the flush": 0.03,
+    "quote makes no sense": 0.003,
+    "card replaced": 0.005,
     "failed commit": 0.01,
     "commit lands but reports failure": 0.01,
     "context crash": 0.015,
@@ -43,8 +49,12 @@ FAULTS = {
 }
 
 
-class Crash(BaseException):
-    """Ends an actor's task, as KeyboardInterrupt would: no `except Exception` holds it back."""
+class Crash(KeyboardInterrupt):
+    """An actor's crash. Like Ctrl-C, it is no caller's fault, so no actor holds it back."""
+
+
+class Stray(BaseException):
+    """A caller's fault that `except Exception` misses, as it does a stray cancellation."""
 
 
 class World:
@@ -69,6 +79,9 @@ class World:
         if drawn := self.draws(fault):
             self.faults[fault] += 1
         return drawn
+
+    def fault(self) -> BaseException:
+        return self.random.choice((KeyError, Stray))()
 
     def now_ms(self) -> int:
         now = trio.current_time()

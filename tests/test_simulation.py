@@ -35,6 +35,7 @@ STATES = (
     "refused: bound_exceeded",
     "refused: max_usd",
     "refused: shutting_down",
+    "caller got CallerFault",
 )
 
 

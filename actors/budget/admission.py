@@ -6,8 +6,24 @@ from typing import Literal
 
 from actors.budget.accounts import Account, ClosedReason
 from actors.metering.projection import Terms
+from actors.ports import Route
 
 MIN_OUTPUT_TOKENS = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Quote:
+    """What a request could cost at worst, as its caller states it before it is sent.
+
+    `terms` are those of the route's card, and None if it has none. `input_bound_tokens` is None if nothing bounds the
+    input. `patience_ms` is how long the request will wait for a route that is resting.
+    """
+
+    route: Route
+    terms: Terms | None
+    input_bound_tokens: int | None
+    max_output_tokens: int
+    patience_ms: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,16 +86,15 @@ def refusal(ceilings: Sequence[Account], at_ms: int) -> Refused | None:
 
 def judge(
     ceilings: Sequence[Account],
-    terms: Terms | None,
-    input_bound_tokens: int | None,
-    max_output_tokens: int,
+    quote: Quote,
     at_ms: int,
     has_older_waiter: Callable[[str], bool],
-    kept_microusd: Callable[[str], int],
+    reserved_microusd: Callable[[str], int],
 ) -> Verdict:
-    """`ceilings` come lowest first. `kept_microusd` is room that this request must leave for older runs."""
+    """`ceilings` come lowest first. `reserved_microusd` is the room that this request must leave for others."""
     if refused := refusal(ceilings, at_ms):
         return refused
+    terms, input_bound_tokens, max_output_tokens = quote.terms, quote.input_bound_tokens, quote.max_output_tokens
     if terms is None or input_bound_tokens is None:
         if not ceilings:
             return Fits(max_output_tokens, None)
@@ -90,12 +105,12 @@ def judge(
         assert account.max_microusd is not None
         totals = account.under_ceiling(at_ms)
         left = account.max_microusd - totals.charged_microusd
-        kept = kept_microusd(account.id)
+        reserved = reserved_microusd(account.id)
         if has_older_waiter(account.id) or totals.unbounded_holds:
             return MustWait(account.id)
-        if totals.held_microusd + kept + bound <= left:
+        if totals.held_microusd + reserved + bound <= left:
             continue
-        if totals.holds or kept:
+        if totals.holds or reserved:
             return MustWait(account.id)
         cap = terms.affordable_output_tokens(input_bound_tokens, fits.max_output_tokens, left)
         if cap < MIN_OUTPUT_TOKENS:

@@ -2,16 +2,14 @@
 
 from actors.budget.entries import Booked, CeilingSet, Entry, Opened, WrittenOff
 from actors.budget.ledger import Ledger
-from actors.budget.messages import Open, Reconcile, SetAllowance, Tighten
+from actors.budget.messages import Change, Open, Reconcile, SetAllowance
 from actors.errors import UsageError
 from actors.ports import Trust
 
 MAX_DEPTH = 1_000
 
 
-def entry_for(
-    change: Open | Tighten | SetAllowance | Reconcile, account_id: str, ledger: Ledger, trust: Trust, at_ms: int
-) -> Entry | None:
+def entry_for(change: Change, account_id: str, ledger: Ledger, trust: Trust, at_ms: int) -> Entry | None:
     if isinstance(change, Reconcile):
         return _reconciling(change, ledger, trust, at_ms)
     account = ledger.find_account(account_id)

@@ -1,7 +1,11 @@
-"""One cycle's decisions, made inside one transaction: book the endings, make the changes, then admit.
+"""One cycle's decisions, made inside one transaction: book the endings, do the callers' work, then admit.
 
 This runs in the record's thread while the supervisor waits for it, so the two never touch their state at once.
 Nothing here answers anyone: answers are collected in the `Cycle`, and go out once it is durable.
+
+Callers' writes share the transaction, and one of them may be at fault. A savepoint for each would slow every commit, so
+a cycle is first tried with none. If a write raises, the transaction is rolled back before anything is admitted, and the
+supervisor runs the cycle again with `isolates` set. Then each write has a savepoint, and fails only its own caller.
 """
 
 from collections import OrderedDict
@@ -10,75 +14,91 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from actors.budget.admission import Fits, MustWait, Refused, refusal
 from actors.budget.changes import entry_for
 from actors.budget.entries import CeilingSet, Held, Opened, WentMissing
-from actors.budget.messages import AccountReport, Admit, Consult, Ended, Open, Write
+from actors.budget.messages import AccountReport, Admit, Consult, Ended, Open, Work, Write
 from actors.budget.queue import RequestQueue
-from actors.budget.settlement import Settlement
+from actors.budget.reserves import RunId
+from actors.budget.settlement import Flight, Settlement
 from actors.budget.stored_ledger import StoredLedger
-from actors.dispatch.actor import Flight
-from actors.errors import OrchestratorError, RecordError, UnverifiedRecord
+from actors.errors import CallerFault, OrchestratorError, RecordError, UnverifiedRecord
 from actors.ports import Transaction, Trust
 from actors.runtime import Answer
 
 IDLE_TREES_IN_MEMORY = 256
 
 
+class NeedsIsolation(Exception):
+    """The signal that rolls a cycle back, because some caller's write was at fault."""
+
+
 @dataclass(slots=True)
 class Cycle:
+    """One transaction's inputs and, from `answers` on, its results."""
+
     trees: set[str]
     settlements: list[Settlement]
     asks: list[Consult | Write]
     unsent: list[Flight]
     flights: Collection[Flight]
+    isolates: bool = False
 
     answers: list[tuple[Answer[Any], object]] = field(default_factory=list)
-    admitted: list[tuple[Admit, Fits, tuple[str, ...], tuple[str, ...]]] = field(default_factory=list)
-    waiting: list[tuple[Admit, str]] = field(default_factory=list)
+    admitted: list[Flight] = field(default_factory=list)
+    waiting: list[tuple[Admit, MustWait]] = field(default_factory=list)
     withdrawn: list[Flight] = field(default_factory=list)
     ceilings_set: set[str] = field(default_factory=set)
 
+    def isolating(self) -> "Cycle":
+        return Cycle(self.trees, self.settlements, self.asks, self.unsent, self.flights, isolates=True)
+
 
 class CycleRunner:
+    """What lasts from one cycle to the next: the ledgers in memory, and the runs whose writes have failed."""
+
     def __init__(self, queue: RequestQueue, trust: Trust, now_ms: Callable[[], int]) -> None:
+        self.ledgers: dict[str, StoredLedger] = {}
         self._queue = queue
         self._trust = trust
         self._now_ms = now_ms
-        self._owner = ""
-        self._books: dict[str, StoredLedger] = {}
+        self._process = ""
         self._running: dict[str, set[str]] = {}
         self._idle: OrderedDict[str, None] = OrderedDict()
+        self._faults: WeakKeyDictionary[RunId, str] = WeakKeyDictionary()
 
-    def run_started(self, tree: str, account: str) -> None:
-        self._running.setdefault(tree, set()).add(account)
-        self._idle.pop(tree, None)
+    def run_started(self, run: RunId) -> None:
+        self._running.setdefault(run.tree, set()).add(run.account)
+        self._idle.pop(run.tree, None)
 
-    def run_ended(self, tree: str, account: str) -> None:
-        accounts = self._running.get(tree, set())
-        accounts.discard(account)
+    def run_ended(self, run: RunId) -> None:
+        accounts = self._running.get(run.tree, set())
+        accounts.discard(run.account)
         if not accounts:
-            self._running.pop(tree, None)
-            self._set_idle(tree)
+            self._running.pop(run.tree, None)
+            self._set_idle(run.tree)
 
     def forget(self) -> None:
         """After a failed commit, memory may be ahead of the record."""
-        self._books.clear()
+        self.ledgers.clear()
 
     def work(self, cycle: Cycle, tx: Transaction) -> None:
-        if tx.owner != self._owner:  # After a lost lock, the record may be another server's copy.
-            self._owner = tx.owner
+        if tx.process != self._process:  # After a lost lock, the record may be another server's copy.
+            self._process = tx.process
             self.forget()
-        last_seqs = tx.lock_trees(sorted(cycle.trees | {ask.tree for ask in cycle.asks}))
-        desk = _CycleWork(cycle, tx, self._queue, self._trust, self._now_ms())
+        written = (ask.trees for ask in cycle.asks if isinstance(ask, Write))
+        last_seqs = tx.lock_trees(sorted(cycle.trees.union(*written)))
+        work = _CycleWork(cycle, tx, self._queue, self._trust, self._now_ms(), self._faults)
         for tree in sorted(cycle.trees):
-            book = self._books.pop(tree) if tree in self._books else StoredLedger(tree, self._trust)
-            desk.open_book(book, last_seqs[tree])
-        desk.work()
-        for tree, book in desk.books.items():
-            book.end(self._running.get(tree, ()))
-            self._books[tree] = book
+            # Taken out, so that a ledger whose transaction is rolled back is read from the record again.
+            stored = self.ledgers.pop(tree) if tree in self.ledgers else StoredLedger(tree, self._trust)
+            work.open_ledger(stored, last_seqs[tree])
+        work.run()
+        for tree, stored in work.ledgers.items():
+            stored.end(self._running.get(tree, ()))
+            self.ledgers[tree] = stored
             if tree not in self._running:
                 self._set_idle(tree)
 
@@ -86,107 +106,162 @@ class CycleRunner:
         self._idle[tree] = None
         self._idle.move_to_end(tree)
         if len(self._idle) > IDLE_TREES_IN_MEMORY:
-            self._books.pop(self._idle.popitem(last=False)[0], None)
+            self.ledgers.pop(self._idle.popitem(last=False)[0], None)
 
 
 class _CycleWork:
-    """The books of one transaction. A damaged tree is set aside, and the others go on."""
+    """The steps of one transaction. A damaged tree is set aside, and the others go on."""
 
-    def __init__(self, cycle: Cycle, tx: Transaction, queue: RequestQueue, trust: Trust, at_ms: int) -> None:
-        self.books: dict[str, StoredLedger] = {}
+    def __init__(
+        self,
+        cycle: Cycle,
+        tx: Transaction,
+        queue: RequestQueue,
+        trust: Trust,
+        at_ms: int,
+        faults: WeakKeyDictionary[RunId, str],
+    ) -> None:
+        self.ledgers: dict[str, StoredLedger] = {}
         self._damaged: dict[str, str] = {}
         self._cycle = cycle
         self._tx = tx
         self._queue = queue
         self._trust = trust
         self._at_ms = at_ms
+        self._faults = faults
 
-    def open_book(self, book: StoredLedger, last_seq: int) -> None:
+    def open_ledger(self, stored: StoredLedger, last_seq: int) -> None:
         try:
-            book.begin(self._tx, last_seq)
-            self.books[book.tree] = book
+            stored.begin(self._tx, last_seq)
+            self.ledgers[stored.tree] = stored
         except UnverifiedRecord as error:
-            self._damaged[book.tree] = str(error)
+            self._damaged[stored.tree] = str(error)
 
-    def work(self) -> None:
+    def run(self) -> None:
         cycle = self._cycle
         cycle.answers.extend((each.flight.admit.answer, self._settle(each)) for each in cycle.settlements)
-        for book in self.books.values():
-            self._lose_dead_holds(book)
+        for stored in self.ledgers.values():
+            self._lose_dead_holds(stored)
         for ask in cycle.asks:
-            if isinstance(ask, Write):
-                ask.work(self._tx)
-            else:
+            if isinstance(ask, Consult):
                 cycle.answers.append((ask.answer, self._consult(ask)))
+            elif ask.answer:
+                cycle.answers.append((ask.answer, self._write(ask)))
+            else:
+                self._write(ask)
+        self._perform(lambda tx: tx.flush())  # A write that the record put off must not fail after an admission.
         cycle.withdrawn = [each for each in cycle.unsent if self._is_shut_out(each)]
+        self._admit()
+
+    def _admit(self) -> None:
+        cycle, ledgers = self._cycle, {tree: stored.ledger for tree, stored in self.ledgers.items()}
         for tree, damage in self._damaged.items():
             refused = Refused("unverified_record", tree, damage)
             cycle.answers.extend((ask.answer, refused) for ask in self._queue.remove_all(tree))
-        for admit, verdict in self._queue.decide({tree: book.ledger for tree, book in self.books.items()}, self._at_ms):
+        for admit, verdict in self._queue.decide(ledgers, self._at_ms):
             match verdict:
                 case Fits():
                     self._hold(admit, verdict)
                 case MustWait():
-                    cycle.waiting.append((admit, verdict.ceiling))
+                    cycle.waiting.append((admit, verdict))
                 case _:
                     cycle.answers.append((admit.answer, verdict))
 
-    def _book(self, tree: str) -> StoredLedger:
+    def _stored(self, tree: str) -> StoredLedger:
         if tree in self._damaged:
             raise UnverifiedRecord(self._damaged[tree])
-        return self.books[tree]
+        return self.ledgers[tree]
 
-    def _settle(self, settlement: Settlement) -> Ended | Refused:
+    def _perform(self, work: Work, run: RunId | None = None, *, may_refuse: bool = False) -> Any:
+        """Do one caller's work. Raises `CallerFault`, or if the work `may_refuse`, its own `OrchestratorError`."""
+        try:
+            if not self._cycle.isolates:
+                return work(self._tx)
+            with self._tx.savepoint():
+                return work(self._tx)
+        except BaseException as error:
+            is_refusal = may_refuse and isinstance(error, OrchestratorError)
+            if is_refusal or isinstance(error, RecordError | KeyboardInterrupt) or self._tx.is_own_failure(error):
+                raise
+            if not self._cycle.isolates:
+                raise NeedsIsolation from None
+            fault = CallerFault.of("Writing to the record", error)
+            if run:
+                self._faults[run] = str(fault)  # The error itself would keep the run alive, through its frames.
+            raise fault from error
+
+    def _fault_of(self, run: RunId | None) -> CallerFault | None:
+        """After a failed write, a run's later ones would leave a gap, and its requests would rest on nothing."""
+        return CallerFault(self._faults[run]) if run and self._faults and run in self._faults else None
+
+    def _settle(self, settlement: Settlement) -> Ended | Refused | CallerFault:
         flight, admit = settlement.flight, settlement.flight.admit
         try:
-            book = self._book(admit.tree)
-            ceilings = book.ledger.ceilings(admit.account)
-            if entry := settlement.entry(book.ledger, self._at_ms):
-                book.write(entry)
+            stored = self._stored(admit.run.tree)
+            ceilings = stored.ledger.ceilings(admit.run.account)
+            if entry := settlement.entry(stored.ledger, self._at_ms):
+                stored.write(entry)
         except UnverifiedRecord as error:
-            return Refused("unverified_record", admit.tree, str(error))
-        if reply := settlement.whole_reply:
-            admit.keep(self._tx, reply)
+            return Refused("unverified_record", admit.run.tree, str(error))
+        if keep := admit.keep:
+            try:
+                self._perform(lambda tx: keep(tx, settlement.ending), admit.run)
+            except CallerFault as fault:
+                return fault
         if settlement.keeps_reserve and flight.ceilings and (bound := flight.fits.bound_microusd):
-            self._queue.reserves.keep(admit.tree, admit.account, flight.ceilings, bound, self._at_ms)
+            self._queue.reserves.keep(admit.run, flight.ceilings, bound, self._at_ms)
         closed = refusal(ceilings, self._at_ms) if settlement.may_close else None
         if closed:
             closed = Refused(closed.reason, closed.stopped_by, settlement.why_closed)
         return Ended(settlement.ending, flight.fits.lowered_by, closed, settlement.microusd)
 
-    def _lose_dead_holds(self, book: StoredLedger) -> None:
-        dead = {owner for owner in book.ledger.owners if owner != self._tx.owner and not self._tx.is_alive(owner)}
-        for hold in [hold for hold in book.ledger.holds.values() if hold.owner in dead] if dead else ():
+    def _lose_dead_holds(self, stored: StoredLedger) -> None:
+        tx, ledger = self._tx, stored.ledger
+        dead = {process for process in ledger.processes if process != tx.process and not tx.is_alive(process)}
+        for hold in [hold for hold in ledger.holds.values() if hold.owner in dead] if dead else ():
             with suppress(UnverifiedRecord):  # The hold then stands, and its account says that it is damaged.
-                book.write(WentMissing(self._at_ms, hold.request, "process_died"))
+                stored.write(WentMissing(self._at_ms, hold.request, "process_died"))
 
     def _is_shut_out(self, flight: Flight) -> bool:
-        if flight.admit.owner != self._tx.owner:
+        admit = flight.admit
+        if admit.process != self._tx.process:
             return True
-        if flight.admit.tree not in self._cycle.trees:
+        if admit.run.tree not in self._cycle.trees:
             return False
         try:
-            ledger = self._book(flight.admit.tree).ledger
-            hold = ledger.holds.get(flight.admit.request_id)
+            ledger = self._stored(admit.run.tree).ledger
+            hold = ledger.holds.get(admit.request_id)
             return not hold or any(each.under_ceiling(hold.at_ms).closed for each in ledger.ceilings(hold.account))
         except UnverifiedRecord:
             return True
 
-    def _consult(self, ask: Consult) -> AccountReport | Exception:
+    def _write(self, ask: Write) -> object:
         try:
-            book = self._book(ask.tree)
-            entry = ask.change and entry_for(ask.change, ask.account, book.ledger, self._trust, self._at_ms)
-            created = isinstance(entry, Opened)
+            return self._fault_of(ask.run) or self._perform(ask.work, ask.run, may_refuse=ask.answer is not None)
+        except RecordError:
+            raise
+        except OrchestratorError as error:
+            return error
+
+    def _consult(self, ask: Consult) -> AccountReport | Exception:
+        if fault := self._fault_of(ask.run):
+            return fault
+        try:
+            stored = self._stored(ask.tree)
+            entry = ask.change and entry_for(ask.change, ask.account, stored.ledger, self._trust, self._at_ms)
+            created, worked = isinstance(entry, Opened), None
             if not created:
-                book.ledger.path(ask.account)
-            worked = ask.work(self._tx) if ask.work and (created or not isinstance(ask.change, Open)) else None
+                stored.ledger.path(ask.account)
+            if ask.work and (created or not isinstance(ask.change, Open)):
+                worked = self._perform(ask.work, may_refuse=True)
             if entry:
-                book.write(entry)
+                stored.write(entry)
             if isinstance(entry, CeilingSet):
                 self._cycle.ceilings_set.add(entry.account)
-            lineage = tuple(account.id for account in book.ledger.path(ask.account))
+            lineage = tuple(account.id for account in stored.ledger.path(ask.account))
             in_flight = ask.asks_in_flight and ask.account in self._accounts_in_flight
-            return AccountReport(book.ledger.statement(ask.account, self._at_ms), lineage, created, worked, in_flight)
+            statement = stored.ledger.statement(ask.account, self._at_ms)
+            return AccountReport(statement, lineage, created, worked, self._tx.process, in_flight)
         except RecordError:
             raise
         except OrchestratorError as error:
@@ -195,28 +270,30 @@ class _CycleWork:
     @cached_property
     def _accounts_in_flight(self) -> set[str]:
         """Our own flights count even without a hold: after a lost lock they are booked as lost, and may still land."""
-        held = {hold.account for book in self.books.values() for hold in book.ledger.holds.values()}
-        return held | {flight.admit.account for flight in self._cycle.flights}
+        held = {hold.account for stored in self.ledgers.values() for hold in stored.ledger.holds.values()}
+        return held | {flight.admit.run.account for flight in self._cycle.flights}
 
     def _hold(self, admit: Admit, fits: Fits) -> None:
-        if admit.owner != self._tx.owner:
-            self._queue.throttles.of(admit.provider.route).give_back()
-            lost_lock = RecordError("This process lost its lock on the record during the run. Run the session again.")
-            self._cycle.answers.append((admit.answer, lost_lock))
+        error: Exception | None = self._fault_of(admit.run)
+        if admit.process != self._tx.process:
+            error = RecordError("This process lost its lock on the record during the run. Run the session again.")
+        if error:
+            self._queue.throttles.of(admit.quote.route).give_back()
+            self._cycle.answers.append((admit.answer, error))
             return
-        book, terms = self.books[admit.tree], admit.terms
-        path = book.ledger.path(admit.account)
+        stored, terms = self.ledgers[admit.run.tree], admit.quote.terms
+        path = stored.ledger.path(admit.run.account)
         ceilings = tuple(each.id for each in path if each.max_microusd is not None)
-        self._cycle.admitted.append((admit, fits, tuple(each.id for each in path), ceilings))
-        if (later_microusd := (admit.expects_microusd or 0) - (fits.bound_microusd or 0)) > 0:
-            self._queue.reserves.later_requests.make(admit.account, ceilings, later_microusd)
-        book.write(
+        self._cycle.admitted.append(Flight(admit, fits, tuple(each.id for each in path), ceilings))
+        if (later_microusd := (admit.priority.expects_microusd or 0) - (fits.bound_microusd or 0)) > 0:
+            self._queue.reserves.later_requests.set(admit.run, ceilings, later_microusd)
+        stored.write(
             Held(
                 self._at_ms,
                 admit.request_id,
-                admit.account,
-                admit.owner,
-                admit.provider.route.name,
+                admit.run.account,
+                admit.process,
+                admit.quote.route.name,
                 terms.card_digest if terms else None,
                 fits.bound_microusd,
                 bool(terms and terms.write_off_lost),

@@ -42,7 +42,7 @@ class Ledger:
     ) -> None:
         self._recall = recall
         self.holds = {hold.request: hold for hold in holds}
-        self.owners = Counter(hold.owner for hold in self.holds.values())
+        self.processes = Counter(hold.owner for hold in self.holds.values())
         self.revision = revision
         self.parts: dict[str, Part] = {}
         self.changed: set[str] = set()
@@ -166,9 +166,9 @@ class Ledger:
 
     def _count_hold(self, hold: Held, sign: int) -> list[Totals]:
         every = self._totals(hold)  # First, so that an account which can't be recalled leaves nothing half done.
-        self.owners[hold.owner] += sign
-        if not self.owners[hold.owner]:
-            del self.owners[hold.owner]
+        self.processes[hold.owner] += sign
+        if not self.processes[hold.owner]:
+            del self.processes[hold.owner]
         for totals in every:
             totals.holds += sign
             if hold.bound_microusd is None:

@@ -1,41 +1,33 @@
-"""The supervisor's messages: what it is asked, and what it answers."""
+"""The supervisor's messages: what the client asks of it, and what it answers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from actors.budget.accounts import Statement
-from actors.budget.admission import NotAdmitted, Refused
+from actors.budget.admission import NotAdmitted, Quote, Refused
 from actors.budget.entries import Period
-from actors.context.assembly import Assembled
+from actors.budget.policy import Priority
+from actors.budget.reserves import RunId
+from actors.dispatch.actor import Send
 from actors.dispatch.endings import Ending
-from actors.messages import Reply
-from actors.metering.projection import Projection, Terms
+from actors.metering.projection import Projection
 from actors.metering.reconciliation import Reconciliation
-from actors.ports import Provider
 from actors.runtime import Answer
 
 # Something to read or write in the same transaction as the ledger. The record's adapter decides the argument's type.
+# It may run twice, if a transaction is rolled back. To refuse, it raises an `OrchestratorError` before it writes.
 Work = Callable[[Any], Any]
-
-
-class Watcher(Protocol):
-    """Hears how a request is getting on. No method blocks."""
-
-    def waiting(self, ceiling: str) -> None: ...
-
-    def lowered(self, ceiling: str, max_output_tokens: int) -> None: ...
-
-    def admitted(self, max_output_tokens: int, bound_microusd: int | None) -> None: ...
-
-    def answering(self) -> None: ...
-
-    def text(self, delta: str) -> None: ...
+# A write that commits together with a request's ending.
+Keep = Callable[[Any, Ending], object]
 
 
 @dataclass(frozen=True, slots=True)
 class Ended:
-    """A request left, and its ending is durable. `closed` is set if that ending closed a ceiling."""
+    """The answer to a request that was admitted, once its ending is durable.
+
+    `closed` is set if that ending closed a ceiling. `microusd` is what it cost, and None if that is unknown.
+    """
 
     ending: Ending
     lowered_by: str | None
@@ -45,39 +37,21 @@ class Ended:
 
 @dataclass(frozen=True, slots=True)
 class Admit:
-    """`rank` orders runs by age. `starts_run` marks a run that has paid for nothing yet, and yields to the rest.
-
-    Of runs that are equally old, the one with the most `progress_microusd` goes first.
-    `owner` is the lock under which the run began; once that is lost, the run sends nothing more.
-    `keep` stores a whole reply in the transaction that books it, even if its caller has gone.
-    `patience_ms` is how long a resting route may take.
-    `card_stands` says whether `terms` still apply. `expects_microusd` is a fan-out's child's guess at the rest of its
-    run, for which it keeps room from other such children.
-    """
+    """A request that wants to leave. `process` names the lock under which its run began, and must still be ours."""
 
     request_id: str
-    tree: str
-    account: str
-    owner: str
-    rank: int
-    starts_run: bool
-    provider: Provider
-    terms: Terms | None
-    request: Assembled
-    input_bound_tokens: int | None
-    max_output_tokens: int
-    patience_ms: int
-    watcher: Watcher
-    keep: Callable[[Any, Reply], None]
+    run: RunId
+    process: str
+    priority: Priority
+    quote: Quote
+    send: Send
+    keep: Keep | None
     answer: Answer[Ended | NotAdmitted]
-    card_stands: Callable[[], bool] = lambda: True
-    expects_microusd: int | None = None
-    progress_microusd: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class Abandon:
-    """The caller of an `Admit` has gone."""
+    """Word that the caller of an `Admit` has gone."""
 
     tree: str
     request_id: str
@@ -112,23 +86,28 @@ class Reconcile:
     projection: Projection | None
 
 
+Change = Open | Tighten | SetAllowance | Reconcile
+
+
 @dataclass(frozen=True, slots=True)
 class AccountReport:
-    """`lineage` is the account and those above it. `worked` is what the ask's work returned.
+    """The answer to a `Consult`. `lineage` is the account and those above it, and `worked` what the work returned.
 
-    `in_flight` says, if that was asked, whether a request of the account's own has yet to end, in any process.
+    `process` names this process's lock on the record. `in_flight` says, if that was asked, whether a request of the
+    account's own has yet to end, in any process.
     """
 
     statement: Statement
     lineage: tuple[str, ...]
     created: bool
     worked: Any
+    process: str
     in_flight: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Consult:
-    """AccountReport on an account, after `change` if there is one.
+    """A request for a report on an account, after `change` if there is one.
 
     With `Open`, `work` runs only if the account is new. If it raises, the change is not made.
     """
@@ -136,23 +115,30 @@ class Consult:
     tree: str
     account: str
     answer: Answer[AccountReport]
-    change: Open | Tighten | SetAllowance | Reconcile | None = None
+    change: Change | None = None
     work: Work | None = None
+    run: RunId | None = None
     asks_in_flight: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Write:
-    """Unlike a `Consult`, this outlives a failed commit, so `work` must be safe to repeat. `tree` is locked for it."""
+    """Work on the rows of `trees`, which are locked for it.
 
+    With no `answer` it outlives a failed commit, so it must be safe to repeat. If it is at fault, its `run` fails.
+    """
+
+    trees: tuple[str, ...]
     work: Work
-    tree: str = ""
+    run: RunId | None = None
+    answer: Answer[Any] | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class RunEnded:
-    tree: str
-    account: str
+    """Word that a run will ask for nothing more."""
+
+    run: RunId
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,8 @@
-"""The requests that wait, and the order in which they are judged: runs under way, then new ones, each oldest first.
+"""The requests that wait, kept in the order that `policy.py` gives.
 
-A request waits at the lowest ceiling that it doesn't fit or, if it fits them all, for its route. Only the head of a
-queue is judged, so a release costs the same however many wait.
+A request waits in one place. That is the queue of the lowest ceiling that it doesn't fit or, if it fits them all, the
+queue of its route. Only the head of a queue is judged, so a release costs the same however many wait. When a ceiling
+is set or closes, all of its tree's requests are judged anew.
 """
 
 import heapq
@@ -10,6 +11,7 @@ import math
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from actors.budget.admission import CardExpired, Fits, MustWait, Refused, RouteRests, Verdict, judge
 from actors.budget.ledger import Ledger
@@ -24,7 +26,7 @@ class _Waiter:
     ask: Admit
     throttle: Throttle
     order: tuple[bool, int, int, int]
-    announced: bool = False
+    has_waited: bool = False
     gone: bool = False
 
     def __lt__(self, other: "_Waiter") -> bool:
@@ -63,11 +65,10 @@ class RequestQueue:
         return tree in self._trees
 
     def add(self, ask: Admit) -> None:
-        self.reserves.give_up(ask.tree, ask.account)
-        # An older run may be slower to its first request, and must not then take the money of those that have begun.
-        order = (ask.starts_run, ask.rank, -ask.progress_microusd, next(self._arrivals))
-        waiter = _Waiter(ask, self.throttles.of(ask.provider.route), order)
-        self._trees.setdefault(ask.tree, _TreeQueues()).waiters[ask.request_id] = waiter
+        for run in (ask.run, *ask.priority.above):
+            self.reserves.give_up(run)
+        waiter = _Waiter(ask, self.throttles.of(ask.quote.route), (*ask.priority.order, next(self._arrivals)))
+        self._trees.setdefault(ask.run.tree, _TreeQueues()).waiters[ask.request_id] = waiter
         self._unjudged.append(waiter)
 
     def remove(self, tree: str, request_id: str) -> None:
@@ -81,7 +82,7 @@ class RequestQueue:
         trees = [self._trees.get(tree, _TreeQueues())] if tree else self._trees.values()
         asks = [waiter.ask for queues in trees for waiter in queues.waiters.values()]
         for ask in asks:
-            self.remove(ask.tree, ask.request_id)
+            self.remove(ask.run.tree, ask.request_id)
         return asks
 
     def due_trees(self, now_ms: int, *, polling: bool) -> set[str]:
@@ -100,7 +101,7 @@ class RequestQueue:
             if not _head(queue) and not throttle.stalled_trees:
                 del self._throttle_queues[throttle]
         self._unjudged = [waiter for waiter in self._unjudged if not waiter.gone]
-        return due | {waiter.ask.tree for waiter in self._unjudged}
+        return due | {waiter.ask.run.tree for waiter in self._unjudged}
 
     def has_room_to_fill(self, now_ms: int) -> bool:
         return any(throttle.room(now_ms) for throttle in self._throttle_queues)
@@ -113,7 +114,7 @@ class RequestQueue:
         candidates: list[tuple[_Waiter, str]] = []
         for tree, ledger in ledgers.items():
             if queues := self._trees.get(tree):
-                self.reserves.lapse(tree, now_ms)
+                self.reserves.expire(tree, now_ms)
                 if queues.revision not in (None, ledger.revision):
                     self._start_over(queues)
                 queues.revision = ledger.revision
@@ -128,60 +129,52 @@ class RequestQueue:
             if waiter.gone:
                 continue
             ask = waiter.ask
-            queues = self._trees[ask.tree]
+            queues = self._trees[ask.run.tree]
             if waits_at and _head(queues.by_ceiling.get(waits_at, [])) is not waiter:
                 continue  # An older run has come in front of it.
             try:
-                verdict = self._judge(waiter, queues, ledgers[ask.tree], now_ms)
+                verdict = self._judge(waiter, queues, ledgers[ask.run.tree], now_ms)
             except UnverifiedRecord as error:
-                verdict = Refused("unverified_record", ask.tree, str(error))
+                verdict = Refused("unverified_record", ask.run.tree, str(error))
             if isinstance(verdict, Fits) and not waiter.throttle.room(now_ms):
                 rest_ms = waiter.throttle.rests_until_ms - now_ms
-                if rest_ms > ask.patience_ms:
+                if rest_ms > ask.quote.patience_ms:
                     verdict = RouteRests(waiter.throttle.rest_reason, -(-rest_ms // 1000))
                 elif waits_at and rest_ms <= 0:
                     # A slot is about to come free. If the head moved, the whole queue would follow it.
-                    waiter.throttle.stalled_trees.add(ask.tree)
+                    waiter.throttle.stalled_trees.add(ask.run.tree)
                     self._throttle_queues.setdefault(waiter.throttle, [])
                     continue
                 else:
                     self._leave(queues, waits_at, candidates)
                     heapq.heappush(self._throttle_queues.setdefault(waiter.throttle, []), waiter)
-                    waiter.throttle.least_patience_ms = min(waiter.throttle.least_patience_ms, ask.patience_ms)
+                    waiter.throttle.least_patience_ms = min(waiter.throttle.least_patience_ms, ask.quote.patience_ms)
                     continue
             if isinstance(verdict, MustWait):
                 if verdict.ceiling != waits_at:
                     self._leave(queues, waits_at, candidates)
                     heapq.heappush(queues.by_ceiling.setdefault(verdict.ceiling, []), waiter)
-                if waiter.announced:
+                if waiter.has_waited:
                     continue
-                waiter.announced = True
+                waiter.has_waited = True
             else:
                 self._leave(queues, waits_at, candidates)
-                self.remove(ask.tree, ask.request_id)
+                self.remove(ask.run.tree, ask.request_id)
                 if isinstance(verdict, Fits):
                     waiter.throttle.take()
             yield ask, verdict
 
     def _judge(self, waiter: _Waiter, queues: _TreeQueues, ledger: Ledger, now_ms: int) -> Verdict:
-        ask, reserves = waiter.ask, self.reserves
-        if ask.terms and ask.terms.valid_until_ms <= now_ms:
+        ask = waiter.ask
+        if (terms := ask.quote.terms) and terms.valid_until_ms <= now_ms:
             return CardExpired()
 
         def has_older_waiter(ceiling: str) -> bool:
             head = _head(queues.by_ceiling.get(ceiling, []))
             return head is not None and head < waiter
 
-        def kept_microusd(ceiling: str) -> int:
-            later = 0 if ask.expects_microusd is None else reserves.later_requests.under(ceiling)
-            return later + reserves.next_requests.under(ceiling) if later or ask.starts_run or waiter.announced else 0
-
-        for above in () if waiter.announced else ledger.path(ask.account)[1:]:
-            reserves.give_up(ask.tree, above.id)  # A run that waits for its sub-agents leaves them its room.
-        ceilings = ledger.ceilings(ask.account)
-        return judge(
-            ceilings, ask.terms, ask.input_bound_tokens, ask.max_output_tokens, now_ms, has_older_waiter, kept_microusd
-        )
+        reserved = partial(ask.priority.room_to_leave, self.reserves, has_waited=waiter.has_waited)
+        return judge(ledger.ceilings(ask.run.account), ask.quote, now_ms, has_older_waiter, reserved)
 
     def _leave(self, queues: _TreeQueues, ceiling: str, candidates: list[tuple[_Waiter, str]]) -> None:
         """Take the head off a ceiling's queue, and let the next one be judged."""
@@ -200,5 +193,5 @@ class RequestQueue:
         queues.by_ceiling.clear()
         for request_id, waiter in queues.waiters.items():
             waiter.gone = True
-            queues.waiters[request_id] = _Waiter(waiter.ask, waiter.throttle, waiter.order, waiter.announced)
+            queues.waiters[request_id] = _Waiter(waiter.ask, waiter.throttle, waiter.order, waiter.has_waited)
             self._unjudged.append(queues.waiters[request_id])

@@ -1,15 +1,34 @@
-"""What a request's ending means for the ledger."""
+"""An admitted request, and what its ending means for the ledger."""
 
+from actors.budget.admission import Fits
 from actors.budget.entries import Booked, Entry, Released, Unpriced, WentMissing
 from actors.budget.ledger import Ledger
-from actors.dispatch.actor import Flight
+from actors.budget.messages import Admit
+from actors.dispatch.actor import Dispatch
 from actors.dispatch.endings import Ending, Lost, Metered, NeverSent, Rejected
-from actors.messages import Reply
+from actors.messages import clean_text
 from actors.metering.actor import NoPrice, checked_against
 from actors.metering.projection import Projection
 from actors.money import format_usd
 
 NO_CARD = NoPrice("The request had no card.")
+
+
+class Flight:
+    """An admitted request, as the supervisor tracks it until its ending is booked.
+
+    `lineage` is its account and those above it. `ceilings` are those of them that are known to have a ceiling.
+    `dispatch` is its actor, once that has been started.
+    """
+
+    __slots__ = ("admit", "ceilings", "dispatch", "fits", "lineage")
+    dispatch: Dispatch
+
+    def __init__(self, admit: Admit, fits: Fits, lineage: tuple[str, ...], ceilings: tuple[str, ...]) -> None:
+        self.admit = admit
+        self.fits = fits
+        self.lineage = lineage
+        self.ceilings = ceilings
 
 
 class Settlement:
@@ -24,7 +43,7 @@ class Settlement:
 
     @property
     def is_free(self) -> bool:
-        terms = self.flight.admit.terms
+        terms = self.flight.admit.quote.terms
         if isinstance(self.ending, Rejected):
             return terms is not None and self.ending.status in terms.unbilled_statuses
         return isinstance(self.ending, NeverSent)
@@ -35,7 +54,7 @@ class Settlement:
 
     @property
     def is_written_off(self) -> bool:
-        terms = self.flight.admit.terms
+        terms = self.flight.admit.quote.terms
         return self.is_lost and bool(terms and terms.write_off_lost) and self.flight.fits.bound_microusd is not None
 
     @property
@@ -60,16 +79,11 @@ class Settlement:
         return f"A request cost {format_usd(self.price.microusd)}, more than its worst case of {hold}."
 
     @property
-    def whole_reply(self) -> Reply | None:
-        if isinstance(self.ending, Metered):
-            return None if self.ending.failure else self.ending.reply
-        return self.ending.reply if isinstance(self.ending, Lost) else None
-
-    @property
     def keeps_reserve(self) -> bool:
-        """Whether a run under way is likely to ask again, after its tools or after a backoff."""
-        admit, reply = self.flight.admit, self.whole_reply
-        return not admit.answer.abandoned and (bool(reply.calls) if reply else not admit.starts_run)
+        """Whether the request's run is under way, and so may ask again after its tools or a backoff."""
+        admit = self.flight.admit
+        has_paid = isinstance(self.ending, Metered | Lost) or not admit.priority.starts_run
+        return has_paid and not admit.answer.abandoned
 
     def entry(self, ledger: Ledger, at_ms: int) -> Entry | None:
         """None if the ledger already knows as much: a commit was repeated, or another process took us for dead."""
@@ -78,15 +92,15 @@ class Settlement:
             loss = ledger.loss(request)
             if loss is None or loss.unpriced or self.is_lost:
                 return None
-        if isinstance(ending, Metered):
-            if isinstance(self.price, Projection):
-                return Booked(at_ms, request, self.price)
-            why = self.price.why
-            return Unpriced(at_ms, request, ending.usage, why, ending.provider_request_id, ending.reported_microusd)
+        if isinstance(self.price, Projection):
+            return Booked(at_ms, request, self.price)
         if isinstance(ending, NeverSent):
             return Released(at_ms, request)
-        if isinstance(ending, Rejected):
-            if self.is_free:
-                return Released(at_ms, request, ending.status)
-            return WentMissing(at_ms, request, f"http_{ending.status}", ending.provider_request_id)
-        return WentMissing(at_ms, request, ending.failure.kind, ending.provider_request_id)
+        provider_request_id = clean_text(str(ending.provider_request_id))
+        if isinstance(ending, Metered):
+            return Unpriced(at_ms, request, ending.usage, self.price.why, provider_request_id, ending.reported_microusd)
+        if isinstance(ending, Lost):
+            return WentMissing(at_ms, request, ending.failure.kind, provider_request_id)
+        if self.is_free:
+            return Released(at_ms, request, ending.status)
+        return WentMissing(at_ms, request, f"http_{ending.status}", provider_request_id)

@@ -15,11 +15,11 @@ import anyio
 from anyio.abc import TaskGroup
 
 from actors.budget.admission import Refused
-from actors.budget.cycle import Cycle, CycleRunner
+from actors.budget.cycle import Cycle, CycleRunner, NeedsIsolation
 from actors.budget.messages import Abandon, Admit, Ask, Consult, Drain, RunEnded, Stop, Write
 from actors.budget.queue import RequestQueue
-from actors.budget.settlement import Settlement
-from actors.dispatch.actor import CANCELLED, Flight
+from actors.budget.settlement import Flight, Settlement
+from actors.dispatch.actor import CANCELLED, Dispatch
 from actors.dispatch.endings import Ending, Metered, NeverSent
 from actors.errors import RecordError
 from actors.metering.actor import MeteringActor
@@ -32,6 +32,8 @@ RETRY_COMMIT_SECONDS = 1.0
 
 
 class Supervisor:
+    """The budget's actor. Callers reach it through `Budget`, its client. `unwritten` is why evidence still waits."""
+
     def __init__(
         self,
         record: Record[Transaction],
@@ -43,12 +45,12 @@ class Supervisor:
     ) -> None:
         self.mailbox: Mailbox[Ask] = Mailbox()
         self.unwritten: RecordError | None = None
-        self._endings: Mailbox[tuple[Flight, Ending]] = Mailbox(self.mailbox.doorbell)
+        self._endings: Mailbox[tuple[str, Ending]] = Mailbox(self.mailbox.doorbell)
         self._record = record
         self._metering = metering
         self._now_ms = now_ms
         self._queue = RequestQueue(max_in_flight, max_in_all)
-        self._cycles = CycleRunner(self._queue, trust, now_ms)
+        self.cycles = CycleRunner(self._queue, trust, now_ms)
         self._flights: dict[str, Flight] = {}
         self._unsent: list[Flight] = []
         self._settlements: list[Settlement] = []
@@ -78,7 +80,7 @@ class Supervisor:
             self._close()
 
     def _take_asks(self, asks: list[Ask]) -> None:
-        self._owed.update(ask.answer for ask in asks if isinstance(ask, Admit | Consult))
+        self._owed.update(ask.answer for ask in asks if isinstance(ask, Admit | Consult | Write) and ask.answer)
         self._drains.extend(ask.answer for ask in asks if isinstance(ask, Drain))
         for ask in asks:
             self._take(ask)
@@ -88,30 +90,30 @@ class Supervisor:
             case Admit() if self._draining:
                 ask.answer.send(Refused("shutting_down"))
             case Admit():
-                self._cycles.run_started(ask.tree, ask.account)
+                self.cycles.run_started(ask.run)
                 self._queue.add(ask)
             case Consult() | Write():
                 self._asks.append(ask)
             case RunEnded():
-                self._cycles.run_ended(ask.tree, ask.account)
-                self._queue.reserves.give_up(ask.tree, ask.account)
-                self._stirred_trees.add(ask.tree)
+                self.cycles.run_ended(ask.run)
+                self._queue.reserves.give_up(ask.run)
+                self._stirred_trees.add(ask.run.tree)
             case Abandon():
                 self._queue.remove(ask.tree, ask.request_id)
                 self._stirred_trees.add(ask.tree)
                 flight = self._flights.get(ask.request_id)
                 # Under a ceiling or in a drain, a request that has left is read to its end, for its usage.
-                if flight and not (flight.sent and (flight.ceilings or self._draining)):
-                    flight.stop()
+                if flight and not (flight.dispatch.sent and (flight.ceilings or self._draining)):
+                    flight.dispatch.stop()
             case Drain():
                 self._admit_no_more()
                 for flight in self._flights.values() if ask.cut else ():
-                    flight.stop()
+                    flight.dispatch.stop()
             case Stop():
                 self._stopping = True
                 self._admit_no_more()
                 for flight in self._flights.values():
-                    flight.stop()
+                    flight.dispatch.stop()
 
     def _admit_no_more(self) -> None:
         self._draining = True
@@ -119,45 +121,52 @@ class Supervisor:
             admit.answer.send(Refused("shutting_down"))
 
     async def _take_endings(self) -> None:
-        endings = self._endings.take_all()
+        endings = [(self._flights[request_id], ending) for request_id, ending in self._endings.take_all()]
         now_ms = self._now_ms()
         samples = [
             Sample(flight.admit.request_id, terms.card_digest, now_ms, end.usage, end.served_model, end.modifiers)
             for flight, end in endings
-            if isinstance(end, Metered) and (terms := flight.admit.terms)
+            if isinstance(end, Metered) and (terms := flight.admit.quote.terms)
         ]
         prices = iter(await self._metering.ask(samples) if samples else ())
         for flight, ending in endings:
-            priced = isinstance(ending, Metered) and flight.admit.terms
+            priced = isinstance(ending, Metered) and flight.admit.quote.terms
             self._settle(Settlement(flight, ending, next(prices)) if priced else Settlement(flight, ending))
 
     def _settle(self, settlement: Settlement) -> None:
         admit = settlement.flight.admit
         self._flights.pop(admit.request_id, None)
-        throttle = self._queue.throttles.of(admit.provider.route)
+        throttle = self._queue.throttles.of(admit.quote.route)
         throttle.give_back()
         throttle.learn(settlement.ending, settlement.is_written_off, self._now_ms())
         self._settlements.append(settlement)
 
     async def _commit(self, dispatchers: TaskGroup) -> None:
-        self._unsent = [each for each in self._unsent if not each.sent and each.admit.request_id in self._flights]
+        self._unsent = [
+            each for each in self._unsent if not each.dispatch.sent and each.admit.request_id in self._flights
+        ]
         self._withdraw_under_closing_ceilings()
         polling = anyio.current_time() >= self._next_poll
         if polling:
             self._next_poll = anyio.current_time() + POLL_SECONDS
         trees = self._queue.due_trees(self._now_ms(), polling=polling)
         trees.update(tree for tree in self._stirred_trees if tree in self._queue)
-        trees.update(settlement.flight.admit.tree for settlement in self._settlements)
+        trees.update(settlement.flight.admit.run.tree for settlement in self._settlements)
         trees.update(ask.tree for ask in self._asks if isinstance(ask, Consult))
-        # A tool's result is followed at once by a request, so a write alone waits for that commit or the next poll.
-        must_write = self._asks and (polling or self._draining or self._stirred_trees)
+        # A request follows a tool's result at once, so a write that no one awaits joins that commit or the next poll.
+        is_awaited = any(ask.answer for ask in self._asks)
+        must_write = self._asks and (is_awaited or polling or self._draining or self._stirred_trees)
         self._stirred_trees.clear()
         if not trees and not must_write:
             return
         cycle = Cycle(trees, self._settlements, self._asks, self._unsent.copy(), self._flights.values())
         self._settlements, self._asks = [], []
         try:
-            await self._record.transact(partial(self._cycles.work, cycle))
+            try:
+                await self._record.transact(partial(self.cycles.work, cycle))
+            except NeedsIsolation:
+                cycle = cycle.isolating()
+                await self._record.transact(partial(self.cycles.work, cycle))
         except RecordError as error:
             self._recover(cycle, error)
         else:
@@ -168,42 +177,47 @@ class Supervisor:
 
     def _closing_ceilings(self) -> set[str]:
         """The accounts whose ceilings, old or new, will close when the endings so far are booked."""
-        for flight, ending in self._endings.take_all():
+        for request_id, ending in self._endings.take_all():
             if isinstance(ending, Metered):
-                self._endings.post((flight, ending))
+                self._post_ending(request_id, ending)
             else:
-                self._settle(Settlement(flight, ending))
+                self._settle(Settlement(self._flights[request_id], ending))
         return {account for each in self._settlements if each.may_close for account in each.flight.lineage}
 
     def _withdraw_under_closing_ceilings(self) -> set[str]:
         closing = self._closing_ceilings()
         if closing:
             for flight in self._unsent:
-                if not flight.sent and not closing.isdisjoint(flight.ceilings):
-                    flight.stop()
+                if not flight.dispatch.sent and not closing.isdisjoint(flight.ceilings):
+                    flight.dispatch.stop()
         return closing
 
     def _start_dispatch(self, cycle: Cycle, dispatchers: TaskGroup) -> None:
         for flight in self._flights.values() if cycle.ceilings_set else ():
             flight.ceilings += tuple(cycle.ceilings_set.intersection(flight.lineage).difference(flight.ceilings))
         for flight in cycle.withdrawn:
-            if not flight.sent:
-                flight.stop()
+            if not flight.dispatch.sent:
+                flight.dispatch.stop()
         closing = self._withdraw_under_closing_ceilings()
-        for admit, fits, lineage, ceilings in cycle.admitted:
-            flight = Flight(admit, fits, lineage, ceilings)
-            if admit.answer.abandoned or not closing.isdisjoint(ceilings):
+        for flight in cycle.admitted:
+            admit, fits = flight.admit, flight.fits
+            if admit.answer.abandoned or not closing.isdisjoint(flight.ceilings):
                 self._settle(Settlement(flight, NeverSent(CANCELLED)))
                 continue
-            if fits.lowered_by:
-                admit.watcher.lowered(fits.lowered_by, fits.max_output_tokens)
+            flight.dispatch = Dispatch(
+                admit.request_id, fits.max_output_tokens, fits.bound_microusd, fits.lowered_by, admit.answer
+            )
             self._flights[admit.request_id] = flight
             self._unsent.append(flight)
-            dispatchers.start_soon(flight.run, self._endings)
+            dispatchers.start_soon(flight.dispatch.run, admit.send, self._post_ending)
+
+    def _post_ending(self, request_id: str, ending: Ending) -> None:
+        if self._endings.is_open:
+            self._endings.post((request_id, ending))
 
     def _answer(self, cycle: Cycle) -> None:
-        for admit, ceiling in cycle.waiting:
-            admit.watcher.waiting(ceiling)
+        for admit, must_wait in cycle.waiting:
+            admit.answer.notify(must_wait)
         for answer, value in cycle.answers:
             if isinstance(value, Exception):
                 answer.fail(value)
@@ -212,15 +226,15 @@ class Supervisor:
 
     def _recover(self, cycle: Cycle, error: RecordError) -> None:
         """Everyone who waits gets the error. Evidence is kept, and is written before anything else is admitted."""
-        self._cycles.forget()
+        self.cycles.forget()
         for flight in self._unsent:
-            if not flight.sent:
-                flight.stop()
+            if not flight.dispatch.sent:
+                flight.dispatch.stop()
         self._settlements[:0] = cycle.settlements
-        self._asks[:0] = [ask for ask in cycle.asks if isinstance(ask, Write)]
+        self._asks[:0] = [ask for ask in cycle.asks if not ask.answer]
         # The commit may have happened though it was reported failed, so these holds may exist.
-        for admitted in cycle.admitted:
-            self._settle(Settlement(Flight(*admitted), NeverSent(CANCELLED)))
+        for flight in cycle.admitted:
+            self._settle(Settlement(flight, NeverSent(CANCELLED)))
         self.unwritten = error if self._settlements or self._asks else None
         self._queue.remove_all()
         spared = {flight.admit.answer for flight in self._flights.values()}

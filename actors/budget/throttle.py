@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
+from actors.backoff import backoff
 from actors.dispatch.endings import Ending, Lost, Metered, Rejected
 from actors.ports import Route
 
@@ -28,7 +29,7 @@ class Throttle:
     rests_until_ms: int = 0
     rest_reason: Literal["rate_limited", "repeated_losses"] = "rate_limited"
     losses_in_a_row: int = 0
-    next_rest_ms: int = FIRST_REST_MS
+    rests_in_a_row: int = 0
     least_patience_ms: float = math.inf  # Among the requests that queue for it.
     stalled_trees: set[str] = field(default_factory=set)
 
@@ -53,7 +54,7 @@ class Throttle:
     def learn(self, ending: Ending, written_off: bool, now_ms: int) -> None:
         """Written-off losses close nothing, so after several, one request at a time tries the route."""
         if isinstance(ending, Metered):
-            self.losses_in_a_row, self.next_rest_ms = 0, FIRST_REST_MS
+            self.losses_in_a_row = self.rests_in_a_row = 0
         if not isinstance(ending, Rejected | Lost):
             return
         if ending.failure.transient and (seconds := ending.failure.retry_after_seconds):
@@ -61,8 +62,9 @@ class Throttle:
         if written_off and ending.failure.kind != "cancelled":
             self.losses_in_a_row += 1
             if self.losses_in_a_row >= LOSSES_BEFORE_REST and now_ms >= self.rests_until_ms:
-                self._rest("repeated_losses", now_ms + self.next_rest_ms)
-                self.next_rest_ms = min(2 * self.next_rest_ms, LONGEST_REST_MS)
+                self.rests_in_a_row += 1
+                rest_ms = backoff(FIRST_REST_MS, LONGEST_REST_MS, self.rests_in_a_row)
+                self._rest("repeated_losses", now_ms + int(rest_ms))
 
     def _rest(self, reason: Literal["rate_limited", "repeated_losses"], until_ms: int) -> None:
         if until_ms > self.rests_until_ms:

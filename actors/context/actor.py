@@ -51,4 +51,4 @@ def context_actor() -> ContextActor:
             return UnderPressure(estimate)
         return Ready(assembler(ask.provider).assemble(ask.preamble, ask.history, ask.shared, cache=ask.cache), estimate)
 
-    return Responder(respond)
+    return Responder("Encoding the request", respond)

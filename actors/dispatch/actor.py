@@ -1,37 +1,75 @@
-"""One request in flight, and the wrapper that posts its ending whatever happens."""
+"""The dispatch actor: it runs one request's `send`, and posts the ending whatever happens."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from typing import Any, Protocol
 
 import anyio
 
-from actors.budget.admission import Fits
-from actors.budget.messages import Admit
 from actors.dispatch.endings import Ending, Failure, Lost, Metered, NeverSent, Rejected
-from actors.ports import Request
-from actors.runtime import Mailbox
+from actors.runtime import Answer
 
 CANCELLED = Failure("cancelled", "The request was stopped before its usage arrived.")
 _NO_USAGE = Failure("usage_missing", "The provider's reply had no usable token counts.")
 
 
-class _Withdrawn(Exception):
-    """Stops the provider just before its first byte."""
+class Permit(Protocol):
+    """Leave to send one request, whose hold is durable. No method blocks.
 
-
-class Flight:
-    """The dispatch actor of one admitted request. It is also the provider's `Progress`.
-
-    `lineage` is its account and those above it. `ceilings` are those of them that are known to have a ceiling.
+    The request must go out with `max_output_tokens` as its cap. `lowered_by` is the ceiling that lowered that, if any.
     """
 
-    __slots__ = ("_provider_request_id", "_scope", "admit", "ceilings", "fits", "lineage", "sent")
+    request_id: str
+    max_output_tokens: int
+    bound_microusd: int | None
+    lowered_by: str | None
 
-    def __init__(self, admit: Admit, fits: Fits, lineage: tuple[str, ...], ceilings: tuple[str, ...]) -> None:
-        self.admit = admit
-        self.fits = fits
-        self.lineage = lineage
-        self.ceilings = ceilings
+    def sending(self) -> None:
+        """Call just before the first byte of the request is written. If it raises, write nothing and let it pass."""
+
+    def answering(self, provider_request_id: str) -> None:
+        """Call when the provider names the request, so that it can be found on an invoice even if it is lost."""
+
+    def notify(self, notice: object) -> None:
+        """Hand something to the caller's `on_notice`, which runs on the caller's own task."""
+
+
+# Makes one attempt, and never retries.
+Send = Callable[[Permit], Awaitable[Ending]]
+
+
+class _Withdrawn(Exception):
+    """The signal that stops `send` just before its first byte."""
+
+
+class Dispatch:
+    """One admitted request's actor, which is also its `Permit`. `sent` says whether a byte has left."""
+
+    __slots__ = (
+        "_caller",
+        "_provider_request_id",
+        "_scope",
+        "bound_microusd",
+        "lowered_by",
+        "max_output_tokens",
+        "request_id",
+        "sent",
+    )
+
+    def __init__(
+        self,
+        request_id: str,
+        max_output_tokens: int,
+        bound_microusd: int | None,
+        lowered_by: str | None,
+        caller: Answer[Any],
+    ) -> None:
+        self.request_id = request_id
+        self.max_output_tokens = max_output_tokens
+        self.bound_microusd = bound_microusd
+        self.lowered_by = lowered_by
         self.sent = False
+        self._caller = caller
         self._provider_request_id = ""
         self._scope = anyio.CancelScope()
 
@@ -39,47 +77,37 @@ class Flight:
         self._scope.cancel()
 
     def sending(self) -> None:
-        if self._scope.cancel_called or self.admit.answer.abandoned:
+        if self._scope.cancel_called or self._caller.abandoned:
             raise _Withdrawn
         self.sent = True
 
     def answering(self, provider_request_id: str) -> None:
         self._provider_request_id = provider_request_id
-        self.admit.watcher.answering()
 
-    def text(self, delta: str) -> None:
-        self.admit.watcher.text(delta)
+    def notify(self, notice: object) -> None:
+        self._caller.notify(notice)
 
-    async def run(self, endings: "Mailbox[tuple[Flight, Ending]]") -> None:
+    async def run(self, send: Send, post: Callable[[str, Ending], None]) -> None:
         ending: Ending | None = None
-        admit = self.admit
         try:
-            if not admit.card_stands():  # It was revoked or replaced while the request waited.
-                raise _Withdrawn
             with self._scope:
-                admit.watcher.admitted(self.fits.max_output_tokens, self.fits.bound_microusd)
-                request = Request(
-                    admit.request_id, admit.request.head, admit.request.messages(), self.fits.max_output_tokens
-                )
-                ending = self._checked(await admit.provider.send(request, self))
+                ending = self._believed(_well_formed(await send(self)))
         except _Withdrawn:
             pass
-        except Exception as error:
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            # Even a cancellation stops here. The task ends at once, and a stray one would cancel every other request.
             # The error's own text could hold a header, and so a key.
             crash = Failure("crashed", f"The provider's adapter crashed with {type(error).__name__}.")
-            ending = self._checked(Lost(crash))
+            ending = self._believed(Lost(crash))
         finally:
-            if endings.is_open:
-                endings.post((self, ending or self._checked(Lost(CANCELLED))))
+            post(self.request_id, ending or self._believed(Lost(CANCELLED)))
 
-    def _checked(self, ending: Ending) -> Ending:
+    def _believed(self, ending: Ending) -> Ending:
         """Believe an ending only as far as what was seen here supports it."""
         match ending:
-            case Metered(usage=usage) if usage.is_evidence:
-                request = self.admit.request
-                reply = replace(ending.reply, usage=usage, request_digest=request.digest, request_guess=request.guess)
-                return replace(ending, reply=reply)
-            case Metered():
+            case Metered() if not ending.usage.is_evidence:
                 whole = None if ending.failure else ending.reply
                 return Lost(ending.failure or _NO_USAGE, whole, ending.provider_request_id)
             case NeverSent() if self.sent:
@@ -88,6 +116,25 @@ class Flight:
                 return NeverSent(ending.failure)
             case Lost(provider_request_id=""):
                 return replace(ending, provider_request_id=self._provider_request_id)
-            case NeverSent() | Rejected() | Lost():
-                return ending
+        return ending
+
+
+def _well_formed(ending: Ending) -> Ending:
+    """The supervisor reads these fields, so a wrong one must fail here, where it harms no other request."""
+    match ending:
+        case Metered(reported_microusd=None | int() as reported):
+            is_sound = abs(reported or 0) < 2**60 and (ending.failure is None or _is_failure(ending.failure))
+        case NeverSent() | Lost() | Rejected(status=int()):
+            is_sound = _is_failure(ending.failure)
+        case _:
+            is_sound = False
+    if not is_sound:
         raise TypeError("not an ending")
+    return ending
+
+
+def _is_failure(failure: object) -> bool:
+    match failure:
+        case Failure(kind=str(), message=str(), retry_after_seconds=None | int() | float() as seconds):
+            return failure.kind.isascii() and (seconds or 0) >= 0
+    return False

@@ -6,6 +6,8 @@ from typing import Literal
 from actors.messages import Reply
 from actors.usage import Usage
 
+NO_REPLY = Reply("")
+
 FailureKind = Literal[
     "authentication",
     "no_credit",
@@ -47,7 +49,7 @@ class Metered:
     """
 
     usage: Usage
-    reply: Reply
+    reply: Reply = NO_REPLY
     served_model: str = ""
     modifiers: tuple[str, ...] = ()
     failure: Failure | None = None

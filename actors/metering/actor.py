@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from actors.errors import UnpricedUsage
+from actors.messages import clean_text
 from actors.metering.projection import Projection, Sample, content_digest
 from actors.money import format_usd
 from actors.ports import Pricing, Trust
@@ -19,7 +20,7 @@ MeteringActor = Responder[Sequence[Sample], list[Projection | NoPrice]]
 
 
 def metering_actor(pricing: Pricing, trust: Trust) -> MeteringActor:
-    return Responder(lambda samples: [meter(sample, pricing, trust) for sample in samples])
+    return Responder("Metering", lambda samples: [meter(sample, pricing, trust) for sample in samples])
 
 
 def meter(sample: Sample, pricing: Pricing, trust: Trust) -> Projection | NoPrice:
@@ -29,8 +30,10 @@ def meter(sample: Sample, pricing: Pricing, trust: Trust) -> Projection | NoPric
             return projection
         return NoPrice("The pricing strategy's projection doesn't match its usage or its seal.")
     except UnpricedUsage as error:
-        return NoPrice(str(error))
-    except Exception as error:
+        return NoPrice(clean_text(str(error)))
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
         return NoPrice(f"The pricing strategy failed with {type(error).__name__}.")
 
 

@@ -129,6 +129,6 @@ def _decidable(sql: Sql, given: str, decision: str) -> str:
 async def _waiting_session(orch: Orchestrator, approval: Approval) -> str:
     """A sub-agent goes on when the session that delegated to it does."""
     row = await orch._find(approval.session_id)
-    while row.parent and (await orch._engine.consult(row.tree, row.id)).lineage[1].startswith(GROUP_PREFIX):
+    while row.parent and (await orch._engine.budget.report(row.tree, row.id)).lineage[1].startswith(GROUP_PREFIX):
         row = await orch._find(row.parent)
     return row.id

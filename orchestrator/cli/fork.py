@@ -83,7 +83,7 @@ async def _parent(orch: Orchestrator, session_id: str, arguments: argparse.Names
     agent = recipe_from(arguments, await orch.recipe(session_id)).build()
     await check_ready(orch, agent)
     row = await orch._find(session_id)
-    report = await orch._engine.consult(row.tree, row.id)
+    report = await orch._engine.budget.report(row.tree, row.id)
     return Session(Seat(orch._engine, row, report.lineage), agent, report.statement, False, None)
 
 

@@ -80,7 +80,7 @@ async def _reconcile(arguments: argparse.Namespace, orch: Orchestrator) -> int:
             done = await reconciling.reconcile(engine, tree, chosen, usage)
             lost = await orch.lost(account)
     # A statement has only an allowance's current period, and a loss may lie in an earlier one.
-    replayed, ceilings = await orch.replay(account), (await engine.statement(tree, account)).ceilings
+    replayed, ceilings = await orch.replay(account), (await engine.budget.statement(tree, account)).ceilings
     if arguments.output_format == "json":
         facts = {"id": account, "reconciled": done, "lost": lost}
         say_json(facts | replayed_costs(replayed) | {"ceilings": [Ceiling.of(state) for state in ceilings]})

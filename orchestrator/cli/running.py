@@ -110,13 +110,13 @@ async def settled(orch: Orchestrator, results: Sequence[Result[Any]]) -> list[Re
             note("Waiting for the usage of requests in flight.")
         await orch.drain()
         tree = (await orch._find(results[0].session_id)).tree
-        statements = await engine.statements([(tree, result.session_id) for result in results])
+        statements = await engine.budget.statements([(tree, result.session_id) for result in results])
     return [result_under(result, statement) for result, statement in zip(results, statements, strict=True)]
 
 
 async def shared_ceiling(session: Session[Any, Any], child_id: str) -> Ceiling | None:
     """Of the ceilings that a child shares with its siblings, a closed one, or else the one with least left."""
-    statement = await session._seat.engine.statement(session._seat.row.tree, child_id)
+    statement = await session._seat.engine.budget.statement(session._seat.row.tree, child_id)
     shared = [Ceiling.of(state) for state in statement.ceilings if state.account != child_id]
     return min(shared, key=lambda ceiling: (not ceiling.closed, ceiling.left_usd), default=None)
 

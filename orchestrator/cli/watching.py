@@ -5,12 +5,12 @@ from typing import TypeVar
 
 import anyio
 
-from actors.runtime import Doorbell
 from orchestrator.cli.output import data_stream, note, one_line, say
 from orchestrator.events import (
     CapLowered,
     Compacted,
     Event,
+    EventBuffer,
     OnEvent,
     Retrying,
     TextDelta,
@@ -24,12 +24,7 @@ T = TypeVar("T")
 
 async def watched(work: Callable[[OnEvent], Awaitable[T]], show: OnEvent) -> T:
     """`show` runs in a thread. If it fails, as when the reader has gone, the work is cancelled and spends no more."""
-    unshown: list[Event] = []
-    doorbell, done, failures = Doorbell(), anyio.Event(), list[Exception]()
-
-    def take(event: Event) -> None:
-        unshown.append(event)
-        doorbell.ring()
+    unshown, failures = EventBuffer(), list[Exception]()
 
     def show_all(events: Sequence[Event]) -> None:
         for event in events:
@@ -38,11 +33,8 @@ async def watched(work: Callable[[OnEvent], Awaitable[T]], show: OnEvent) -> T:
     async def keep_showing() -> None:
         try:
             with anyio.CancelScope(shield=True):
-                while unshown or not done.is_set():
-                    if not unshown:
-                        await doorbell.wait()
-                    batch, unshown[:] = unshown.copy(), []
-                    await anyio.to_thread.run_sync(show_all, batch)
+                while first := await unshown.next():
+                    await anyio.to_thread.run_sync(show_all, [first, *unshown.take_all()])
         except Exception as error:
             failures.append(error)
             tasks.cancel_scope.cancel()
@@ -50,12 +42,11 @@ async def watched(work: Callable[[OnEvent], Awaitable[T]], show: OnEvent) -> T:
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(keep_showing)
         try:
-            outcome = await work(take)
+            outcome = await work(unshown.listener)
         except Exception as error:  # Raised as it is, not wrapped in a group.
             failures.append(error)
         finally:
-            done.set()
-            doorbell.ring()
+            unshown.close()
     if failures:
         raise failures[0]
     return outcome

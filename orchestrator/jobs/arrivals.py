@@ -39,19 +39,19 @@ class Arrival:
 
     def mark(self, sql: Sql, *, new_settings: bool) -> None:
         self.has_marked = True
-        row = (self.job_id, _NEW_SETTINGS if new_settings else _SAME_SETTINGS, f"{sql.owner} {self.token}")
+        row = (self.job_id, _NEW_SETTINGS if new_settings else _SAME_SETTINGS, f"{sql.process} {self.token}")
         sql.execute("INSERT INTO job_waits VALUES (?, ?, ?) ON CONFLICT DO NOTHING", row)
 
     def give_up(self, sql: Sql) -> None:
         """For a submission that ends early in a process that lives on."""
         statement = f"UPDATE job_waits SET approval = ? WHERE job = ? AND {IS_MARK} AND approval = ?"
-        sql.execute(statement, (f" {self.token}", self.job_id, f"{sql.owner} {self.token}"))
+        sql.execute(statement, (f" {self.token}", self.job_id, f"{sql.process} {self.token}"))
 
     def finish(self, sql: Sql, *, is_repeat: bool) -> None:
         """Only a repeat makes up for a submission that was cut short. Other items under the same name don't."""
         for owner, token in _marks(sql, self.job_id):
             # One of this process may have been unable to give up. If it is still at work, it marks the job again.
-            if token == self.token or (is_repeat and (owner == sql.owner or not _is_at_work(sql, owner))):
+            if token == self.token or (is_repeat and (owner == sql.process or not _is_at_work(sql, owner))):
                 statement = f"DELETE FROM job_waits WHERE job = ? AND {IS_MARK} AND approval = ?"
                 sql.execute(statement, (self.job_id, f"{owner} {token}"))
 

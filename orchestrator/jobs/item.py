@@ -89,7 +89,9 @@ async def run_item(
     if result.outcome == "cost_unknown":
         return await _under_unknown_cost(session, result)
     if result.reason == "max_usd" and result.stopped_by != session.id:
-        return Ending(dry_at_microusd=room_microusd(await engine.statement(work.seat.row.tree, work.seat.row.id)))
+        return Ending(
+            dry_at_microusd=room_microusd(await engine.budget.statement(work.seat.row.tree, work.seat.row.id))
+        )
     if result.reason == "shutting_down":
         return Ending()
     if result.approvals:  # A run's own message says to resume it, which a worker does.

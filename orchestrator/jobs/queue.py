@@ -90,7 +90,7 @@ def claim(sql: Sql, job_id: str, token: str, most: int, *, may_take_suspect: boo
             sql.defer(
                 "UPDATE job_items SET state = 'running', worker = ?, claim = ?, result = NULL "
                 "WHERE job = ? AND position = ? AND state = 'queued'",
-                (sql.owner, token, job_id, position),
+                (sql.process, token, job_id, position),
             )
     columns = "position, generation, base, crashes, setbacks, prompt"
     found = sql.query(f"SELECT {columns} {taken}", (job_id, token))  # With ORDER BY, SQLite reads the whole job.

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import anyio
 
+from actors.backoff import backoff
 from actors.errors import OrchestratorError, RecordError, ShuttingDown
 from orchestrator import log
 from orchestrator.agent import Agent
@@ -26,6 +27,7 @@ from orchestrator.record import sessions
 from orchestrator.record.sql import Sql
 from orchestrator.running.engine import Engine
 from orchestrator.running.seat import Seat
+from orchestrator.task_groups import is_fault
 
 T = TypeVar("T")
 DepsFor = Callable[[str | None], Awaitable[object]]
@@ -46,7 +48,7 @@ class _Acquaintance:
     seal: str
     assignment: Assignment | None = None
     trouble: str | None = None
-    rest_seconds: float = 0
+    rests_in_a_row: int = 0
     rests_until: float = 0
     stopped_because: str | None = None
     parked_checked_at: float = -RECHECK_SECONDS
@@ -108,7 +110,7 @@ class Runner:
                 await self._record.transact(partial(queue.unpark, job_id=job.id, session_ids=reopened))
         if not (found.has_free_items or reopened):
             return False
-        statement = await self.engine.statement(job.tree, job.session)
+        statement = await self.engine.budget.statement(job.tree, job.session)
         if stopped := stoppage(job, statement):
             if stopped.reason == "unverified_record":  # Most often it is this worker that has the wrong key.
                 await self._rest(job.id, Trouble(stopped.message))
@@ -127,7 +129,9 @@ class Runner:
             check_can_send(self.engine.adapters, work.agent, work.spec, statement)
         except (RecordError, ShuttingDown):
             raise
-        except Exception as error:
+        except BaseException as error:
+            if not is_fault(error):
+                raise
             await self._rest(job.id, error)
             return False
         return True
@@ -185,11 +189,13 @@ class Runner:
         except (RecordError, SessionBusy, Overloaded, ShuttingDown):
             await self.pause(RECHECK_SECONDS)
             return Ending()
-        except Exception as error:
+        except BaseException as error:
+            if not is_fault(error):
+                raise
             await self._rest(job_id, error)
             return Ending(setback=True)
         if ending.state != "queued" and (known := self._jobs.get(job_id)):
-            known.trouble, known.rest_seconds = None, 0
+            known.trouble, known.rests_in_a_row = None, 0
         return ending
 
     async def _deps_of(self, work: Assignment) -> object:
@@ -212,7 +218,7 @@ class Runner:
         row = await self._record.read(partial(sessions.find, session_id=spec.session_id))
         return Assignment(spec, self._agents.of(spec), Seat(self.engine, row, (row.id,)))
 
-    async def _rest(self, job_id: str, error: Exception) -> None:
+    async def _rest(self, job_id: str, error: BaseException) -> None:
         """Leave the job to other workers for a while, and say why where `jobs show` will find it."""
         known, now = self._jobs.get(job_id), anyio.current_time()
         if known is None or now < known.rests_until:
@@ -221,8 +227,8 @@ class Runner:
         message = f"A worker can't run this job. {cause}"
         if message != known.trouble:
             log.warn("job_blocked", job=job_id, message=message)
-        known.rest_seconds = min(2 * known.rest_seconds, LONGEST_REST_SECONDS) or FIRST_REST_SECONDS
-        known.trouble, known.rests_until = message, now + known.rest_seconds
+        known.trouble, known.rests_in_a_row = message, known.rests_in_a_row + 1
+        known.rests_until = now + backoff(FIRST_REST_SECONDS, LONGEST_REST_SECONDS, known.rests_in_a_row)
         await self._note(job_id, message)
 
     def _note_outage(self, job_id: str, retrying: Retrying) -> None:

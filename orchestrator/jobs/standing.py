@@ -58,7 +58,7 @@ def _go_on(job: JobRow) -> str:
 async def reopened_sessions(engine: Engine, job: JobRow) -> list[str]:
     """Of the items that were parked under a closed ceiling of their own, and can now go on."""
     parked = await engine.adapters.record.read(partial(rows.parked_sessions, job_id=job.id))
-    statements = await engine.statements([(job.tree, session) for session in parked])
+    statements = await engine.budget.statements([(job.tree, session) for session in parked])
     return [session for session, statement in zip(parked, statements, strict=True) if not is_closed(statement)]
 
 
@@ -67,7 +67,7 @@ async def with_verified_costs(
 ) -> list[Item]:
     """A stored result is not sealed, so its figures come from the ledger's account of the item's session."""
     ended = [session for item, session in zip(items, sessions, strict=True) if item.result]
-    now = dict(zip(ended, await engine.statements([(job.tree, session) for session in ended]), strict=True))
+    now = dict(zip(ended, await engine.budget.statements([(job.tree, session) for session in ended]), strict=True))
 
     def verified(result: Result[Any], session: str) -> Result[Any]:
         statement = _if_its_own(job, now[session])
@@ -90,7 +90,7 @@ async def describe(engine: Engine, job_ids: Sequence[str]) -> list[Job]:
         return [(rows.find(sql, each), rows.counts(sql, each), arrivals.state(sql, each)) for each in ids]
 
     found = await engine.adapters.record.read(partial(read, ids=job_ids))
-    statements = await engine.statements([(job.tree, job.session) for job, *_ in found])
+    statements = await engine.budget.statements([(job.tree, job.session) for job, *_ in found])
     jobs = []
     for (job, counts, arriving), statement in zip(found, statements, strict=True):
         # Items and money are read one after the other. Work done in between must not pass for a job that has stopped.
@@ -98,7 +98,7 @@ async def describe(engine: Engine, job_ids: Sequence[str]) -> list[Job]:
             [again] = await engine.adapters.record.read(partial(read, ids=[job.id]))
             if again == (job, counts, arriving):
                 break
-            (job, counts, arriving), statement = again, await engine.statement(job.tree, job.session)
+            (job, counts, arriving), statement = again, await engine.budget.statement(job.tree, job.session)
         if "cost_unknown" in counts and (reopened := len(await reopened_sessions(engine, job))):
             counts["cost_unknown"] = max(0, counts["cost_unknown"] - reopened)
             counts["queued"] = counts.get("queued", 0) + reopened

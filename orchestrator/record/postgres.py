@@ -7,7 +7,7 @@ Writers can't deadlock, because each takes its locks in one order:
 2. Its trees, sorted. These are row locks, since the server's table of advisory locks holds only a few thousand.
 3. Rows that trees have in common, sorted (`Sql.defer_common`).
 
-The owner's lock belongs to the writing connection, so an owner that has lost it can commit nothing.
+A process's own lock belongs to its writing connection, so one that has lost it can commit nothing.
 """
 
 import itertools
@@ -30,7 +30,7 @@ from orchestrator.redaction import url_secrets
 
 T = TypeVar("T")
 
-# A lock with two keys can't collide with an owner's, which has one.
+# A lock with two keys can't collide with a process's, which has one.
 _LOCK_CLASS = int.from_bytes(b"orch")
 _RECORD_LOCK = f"{_LOCK_CLASS}, 0"
 # The server's own idle timer doesn't run inside a batch, so a writer that froze there is ended by one that waited.
@@ -54,15 +54,21 @@ _IS_ALIVE = "SELECT CASE WHEN pg_try_advisory_lock_shared($1) THEN NOT pg_adviso
 
 
 class _Transaction:
-    def __init__(self, db: psycopg.Connection[Any], owner: str, *, needs_lock: bool) -> None:
-        self.owner = owner
+    def __init__(self, db: psycopg.Connection[Any], process: str, *, needs_lock: bool) -> None:
+        self.process = process
         self._cursor = db.cursor()
         self._needs_lock = needs_lock
 
-    def is_alive(self, owner: str) -> bool:
-        if not re.fullmatch("[0-9a-f]{15}", owner):
+    def is_alive(self, process: str) -> bool:
+        if not re.fullmatch("[0-9a-f]{15}", process):
             return False
-        return bool(self._cursor.execute(_IS_ALIVE, (int(owner, 16),)).fetchall()[0][0])
+        return bool(self._cursor.execute(_IS_ALIVE, (int(process, 16),)).fetchall()[0][0])
+
+    def is_own_failure(self, error: BaseException) -> bool:
+        if isinstance(error, psycopg.errors.ProgramLimitExceeded):  # Such as a key too long for an index.
+            return False
+        own = psycopg.OperationalError | psycopg.InternalError | psycopg.errors.InsufficientPrivilege
+        return isinstance(error, own) or self._cursor.connection.closed
 
     def lock_trees(self, trees: Sequence[str]) -> Mapping[str, int]:
         self._lock_record("pg_advisory_xact_lock_shared")
@@ -164,8 +170,8 @@ class PostgresRecord:
     def __init__(self, url: str) -> None:
         self.secrets = url_secrets(url)
         self._link = Link(url)
-        self._owner = ""
-        self._writer = _Channel(self._link, "BEGIN ISOLATION LEVEL READ COMMITTED", self._become_owner)
+        self._process = ""
+        self._writer = _Channel(self._link, "BEGIN ISOLATION LEVEL READ COMMITTED", self._become_process)
         self._reader = _Channel(self._link, "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
 
     @property
@@ -192,13 +198,13 @@ class PostgresRecord:
 
     def _transact(self, work: Callable[[Sql], T]) -> T:
         with self._writer.transaction() as db:
-            return Sql(_Transaction(db, self._owner, needs_lock=True)).perform(work)
+            return Sql(_Transaction(db, self._process, needs_lock=True)).perform(work)
 
     def _read(self, work: Callable[[Sql], T]) -> T:
         with self._reader.transaction() as db:
-            return work(Sql(_Transaction(db, self._owner, needs_lock=False)))
+            return work(Sql(_Transaction(db, self._process, needs_lock=False)))
 
-    def _become_owner(self, db: psycopg.Connection[Any]) -> None:
+    def _become_process(self, db: psycopg.Connection[Any]) -> None:
         if not _tables(db):
             self._create(db)
         if "record_format" not in _tables(db):
@@ -209,7 +215,7 @@ class PostgresRecord:
         schema.check_version(db.execute("SELECT max(version) FROM record_format").fetchall()[0][0], self.location)
         key = 1 << 59 | secrets.randbits(59)
         db.execute("SELECT pg_advisory_lock($1)", (key,))
-        self._owner = f"{key:x}"
+        self._process = f"{key:x}"
 
     def _create(self, db: psycopg.Connection[Any]) -> None:
         if (encoding := db.info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):

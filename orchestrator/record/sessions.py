@@ -106,9 +106,9 @@ def _listed(sql: Sql, row: Row) -> Listed:
 def claim(sql: Sql, session_id: str) -> int:
     """Mark the session as running, and give its `erasures`. A claim of our own is stale: we know what we run."""
     owner, count = _unerased(sql, session_id)
-    if owner not in (None, sql.owner) and sql.is_alive(owner):
+    if owner not in (None, sql.process) and sql.is_alive(owner):
         raise SessionBusy(f"Session {session_id} is running in another process. Wait for it, or fork it.")
-    sql.execute("UPDATE sessions SET owner = ? WHERE id = ?", (sql.owner, session_id))
+    sql.execute("UPDATE sessions SET owner = ? WHERE id = ?", (sql.process, session_id))
     return int(count)
 
 
@@ -129,7 +129,7 @@ def release(sql: Sql, session_id: str, owner: str | None, outcome: str | None, r
     sql.defer(
         "UPDATE sessions SET owner = NULL, reason = CASE WHEN CAST(? AS TEXT) IS NULL THEN reason ELSE ? END, "
         "outcome = coalesce(?, outcome) WHERE id = ? AND owner = ?",
-        (outcome, reason, outcome, session_id, owner or sql.owner),
+        (outcome, reason, outcome, session_id, owner or sql.process),
     )
 
 
@@ -152,7 +152,7 @@ def recipe(sql: Sql, seal: str) -> bytes:
 
 def append_item(sql: Sql, session_id: str, owner: str, position: int, body: bytes) -> None:
     """Safe to repeat. A run that has lost its lock writes only while no one else has taken the session."""
-    if owner == sql.owner or sql.query("SELECT 1 FROM sessions WHERE id = ? AND owner = ?", (session_id, owner)):
+    if owner == sql.process or sql.query("SELECT 1 FROM sessions WHERE id = ? AND owner = ?", (session_id, owner)):
         sql.defer("INSERT INTO transcripts VALUES (?, ?, ?) ON CONFLICT DO NOTHING", (session_id, position, body))
 
 

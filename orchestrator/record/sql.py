@@ -1,6 +1,7 @@
 """What a database must offer to hold the record, and the kernel's `Transaction` on top of that."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 
 from actors.ports import Sealed
@@ -13,9 +14,11 @@ class Connection(Protocol):
     """An open transaction. Statements use `?` for their parameters, and failures raise `RecordError`."""
 
     @property
-    def owner(self) -> str: ...
+    def process(self) -> str: ...
 
-    def is_alive(self, owner: str) -> bool: ...
+    def is_alive(self, process: str) -> bool: ...
+
+    def is_own_failure(self, error: BaseException) -> bool: ...
 
     def lock_trees(self, trees: Sequence[str]) -> Mapping[str, int]: ...
 
@@ -31,11 +34,11 @@ class Sql:
     """One transaction. Deferred statements go out in batches, before the next other statement or the commit."""
 
     def __init__(self, connection: Connection) -> None:
-        self.owner = connection.owner
+        self.process = connection.process
         self._connection = connection
         self._deferred: dict[str, list[Row]] = {}
         self._common: set[tuple[str, tuple[Any, ...]]] = set()
-        self._alive = {self.owner: True}
+        self._alive = {self.process: True}
 
     def perform(self, work: Callable[["Sql"], T]) -> T:
         result = work(self)
@@ -65,10 +68,29 @@ class Sql:
         for statement, rows in deferred.items():
             self._connection.execute_many(statement, rows)
 
-    def is_alive(self, owner: str) -> bool:
-        if owner not in self._alive:
-            self._alive[owner] = self._connection.is_alive(owner)
-        return self._alive[owner]
+    @contextmanager
+    def savepoint(self) -> Iterator[None]:
+        self.execute("SAVEPOINT work")
+        common = self._common.copy()
+        try:
+            yield
+            self.flush()
+        except BaseException as error:
+            if self.is_own_failure(error):
+                raise
+            self._deferred, self._common = {}, common
+            self.execute("ROLLBACK TO SAVEPOINT work")
+            self.execute("RELEASE SAVEPOINT work")
+            raise
+        self.execute("RELEASE SAVEPOINT work")
+
+    def is_own_failure(self, error: BaseException) -> bool:
+        return self._connection.is_own_failure(error)
+
+    def is_alive(self, process: str) -> bool:
+        if process not in self._alive:
+            self._alive[process] = self._connection.is_alive(process)
+        return self._alive[process]
 
     def lock_trees(self, trees: Sequence[str]) -> Mapping[str, int]:
         return self._connection.lock_trees(trees) if trees else {}

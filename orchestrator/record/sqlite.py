@@ -38,10 +38,15 @@ class _Connection:
         self.db.text_factory = lambda text: text.decode(errors="replace")
         # asyncio's own cancellation can let go of the limiter while a thread still works.
         self.lock = threading.Lock()
-        self.owner = ""
+        self.process = ""
 
-    def is_alive(self, owner: str) -> bool:
-        return self._owners.is_alive(owner)
+    def is_alive(self, process: str) -> bool:
+        return self._owners.is_alive(process)
+
+    def is_own_failure(self, error: BaseException) -> bool:
+        """Plain SQLITE_ERROR is a statement's mistake, though Python calls it operational. A bare error is damage."""
+        is_operational = type(error) in (sqlite3.OperationalError, sqlite3.DatabaseError, sqlite3.InternalError)
+        return is_operational and getattr(error, "sqlite_errorcode", None) != sqlite3.SQLITE_ERROR
 
     def lock_trees(self, trees: Sequence[str]) -> Mapping[str, int]:
         """A writing transaction already has the whole file."""
@@ -111,7 +116,7 @@ class SqliteRecord:
             self._writer, self._reader, self._checkpointer = self._connect(), self._connect(), self._connect()
             with self._owners.opening():
                 self._prepare(self._writer)
-            self._writer.owner = self._owners.current()
+            self._writer.process = self._owners.current()
             self._reader.db.execute("PRAGMA query_only = ON")
 
     def _connect(self) -> _Connection:
@@ -136,7 +141,7 @@ class SqliteRecord:
         if self._log_is_full():
             self._checkpoint()
         with self._writer.transaction("IMMEDIATE"):
-            self._writer.owner = self._owners.current()
+            self._writer.process = self._owners.current()
             return Sql(self._writer).perform(work)
 
     def _log_is_full(self) -> bool:
@@ -164,7 +169,7 @@ class SqliteRecord:
 
     def _read(self, work: Callable[[Sql], T]) -> T:
         with self._reader.transaction("DEFERRED"):
-            self._reader.owner = self._writer.owner
+            self._reader.process = self._writer.process
             return work(Sql(self._reader))
 
     def _close(self) -> None:

@@ -24,7 +24,7 @@ _NO_CARD = UnknownCost("no_verified_rate_card")
 
 
 async def gather(engine: Engine, tree: str, account: str) -> Report:
-    ceilings = (await engine.statement(tree, account)).ceilings
+    ceilings = (await engine.budget.statement(tree, account)).ceilings
     reader = _Reader(account, Gauge(ceilings[0].account if ceilings else account))
     replayed = await replay(engine, tree, account, engine.adapters.trust, reader.visit)
     if replayed.problem:

@@ -1,15 +1,14 @@
 """Getting one reply: each attempt is assembled and admitted anew, with retries and then fallback models."""
 
 import random
-import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import anyio
 
-from actors.budget.admission import MIN_OUTPUT_TOKENS, CardExpired, NotAdmitted, Refused, RouteRests, Unbounded
-from actors.budget.messages import Abandon, Admit, Ended
+from actors.backoff import backoff
+from actors.budget.admission import MIN_OUTPUT_TOKENS, CardExpired, NotAdmitted, Quote, Refused, RouteRests, Unbounded
+from actors.budget.messages import Ended
 from actors.context.actor import Assemble, Ready, UnderPressure
 from actors.context.assembly import Preamble
 from actors.context.history import History
@@ -17,14 +16,13 @@ from actors.context.transcript import Item
 from actors.dispatch.endings import Failure, Lost, Metered
 from actors.messages import Reply
 from actors.money import to_usd
-from actors.runtime import Answer
 from orchestrator.agent import Model
 from orchestrator.events import Replied, Retrying
 from orchestrator.result import Stopped
 from orchestrator.running import stops
+from orchestrator.running.attempt import Attempt, whole_reply
 from orchestrator.running.run import Run
-from orchestrator.running.target import Target, card_stands, find_target
-from orchestrator.running.watcher import RunWatcher
+from orchestrator.running.target import Target, find_target
 
 MAX_LOSSES_FOR_ONE_REPLY = 4
 _DESCRIPTOR_WAIT_SECONDS = 0.2
@@ -88,8 +86,8 @@ class Asker:
                 raise ContextOverflow("failed", failure.kind, failure.message)
             attempts, losses = attempts + 1, losses + was_lost
             give_up_at = give_up_at or anyio.current_time() + retry.max_seconds
-            backoff = min(retry.max_delay_seconds, retry.first_delay_seconds * 2 ** min(attempts - 1, 30))
-            delay = max(failure.retry_after_seconds or 0, backoff * random.uniform(0.75, 1))
+            pause = backoff(retry.first_delay_seconds, retry.max_delay_seconds, attempts)
+            delay = max(failure.retry_after_seconds or 0, pause * random.uniform(0.75, 1))
             spent = attempts == retry.attempts or anyio.current_time() + delay > give_up_at
             if not failure.transient or spent or losses >= MAX_LOSSES_FOR_ONE_REPLY:
                 if not (failure.transient or is_the_accounts) or len(self._models) == 1:
@@ -123,79 +121,46 @@ class Asker:
         )
         if isinstance(ready, UnderPressure):
             return ready
-        verdict = await self._admit(question, target, ready, patience_seconds)
+        verdict = await self._spend(question, target, ready, patience_seconds)
         if not isinstance(verdict, Ended):
             return self._refused(verdict, target), False
 
         ending = verdict.ending
         closed = stops.refused(run.id, verdict.closed) if verdict.closed else None
-        if isinstance(ending, Metered | Lost):
-            run.count_paid(verdict.microusd or 0)
         if isinstance(ending, Metered):
             self.tokens += ending.usage.total_tokens
             if run.is_watched:
                 cost = None if verdict.microusd is None else to_usd(verdict.microusd)
                 run.emit(Replied(run.id, target.provider.route.name, ending.usage, cost))
-            if not ending.failure:
-                return Answered(ending.reply, verdict.lowered_by, closed)
-        elif isinstance(ending, Lost) and ending.reply:
-            return Answered(ending.reply, verdict.lowered_by, closed)
+        if reply := whole_reply(ending):
+            return Answered(reply, verdict.lowered_by, closed)
         if closed:
             raise closed
         assert ending.failure is not None
         return ending.failure, isinstance(ending, Lost) or (terms is not None and verdict.microusd != 0)
 
-    async def _admit(
+    async def _spend(
         self, question: Question, target: Target, ready: Ready, patience_seconds: float
     ) -> Ended | NotAdmitted:
-        run, terms = self._run, target.terms
+        run, terms, provider = self._run, target.terms, target.provider
         # Providers refuse a cap that, with the input, passes the window.
         room = max(MIN_OUTPUT_TOKENS, target.window_tokens - ready.estimate.tokens * 11 // 10)
-        answer: Answer[Ended | NotAdmitted] = Answer()
-        watcher = RunWatcher(run, speaks=not question.aside)
-
-        def sets_aside(reply: Reply) -> bool:
-            # After a failed commit the reply is stored later. Its calls would then pass for ones that may have run.
-            return answer.abandoned or (watcher.is_silent and bool(reply.calls))
-
-        admit = Admit(
-            request_id=f"r_{secrets.token_hex(10)}",
-            tree=run.tree,
-            account=run.id,
-            owner=run.owner,
-            rank=run.rank,
-            starts_run=not run.under_way,
-            provider=target.provider,
-            terms=terms,
-            request=ready.request,
-            input_bound_tokens=(
-                ready.request.input_bound_tokens(terms.image_tokens)
-                if terms and not target.provider.unbounded
-                else None
-            ),
-            max_output_tokens=min(target.max_output_tokens, room) if terms else target.max_output_tokens,
-            patience_ms=int(patience_seconds * 1000),
-            watcher=watcher,
-            keep=run.keeper(question.as_item, sets_aside),
-            answer=answer,
-            card_stands=partial(card_stands, run.engine.adapters, target),
-            expects_microusd=run.forecast.rest_microusd(run.spent_microusd) if run.forecast else None,
-            progress_microusd=run.activity.progress_microusd,
+        quote = Quote(
+            provider.route,
+            terms,
+            ready.request.input_bound_tokens(terms.image_tokens) if terms and not provider.unbounded else None,
+            min(target.max_output_tokens, room) if terms else target.max_output_tokens,
+            int(patience_seconds * 1000),
         )
-        run.streamed_tier = "untrusted" if target.provider.unbounded else "operator"
-        run.engine.post(admit)
-        run.activity.in_request = True
+        run.streamed_tier = "untrusted" if provider.unbounded else "operator"
+        attempt = Attempt(run, provider, ready.request, question.as_item, speaks=not question.aside)
         verdict: Ended | NotAdmitted | None = None
         try:
-            verdict = await admit.answer.receive()
+            verdict = await attempt.spend(quote)
             return verdict
         finally:
-            run.activity.in_request = False
-            watcher.fall_silent()
-            if admit.answer.abandoned and run.engine.is_open:
-                run.engine.post(Abandon(run.tree, admit.request_id))
-            if (tracer := run.engine.tracer) and watcher.sent and not isinstance(verdict, NotAdmitted):
-                tracer.chat(admit, target.model.settings, watcher.sent, verdict)
+            if (tracer := run.engine.tracer) and attempt.sent and not isinstance(verdict, NotAdmitted):
+                tracer.chat(run.id, quote, target.model.settings, attempt.sent, verdict)
 
     def _refused(self, refusal: NotAdmitted, target: Target) -> Failure:
         """A refusal that may pass is a failure like any other. The rest end the run."""

@@ -46,7 +46,7 @@ async def compact_for_forks(run: Run, gathered: Briefing | None) -> None:
     """Done once, by a fork that a fan-out's children are then forked from."""
     if run.journal.summarised:
         return
-    run.write(partial(sessions.set_title, session_id=run.id, title="(a summary for its siblings)"))
+    run.budget.write(partial(sessions.set_title, session_id=run.id, title="(a summary for its siblings)"))
     if gathered and gathered != run.transcript.briefing:
         run.add(gathered)
     await Compactor(run, Asker(run, run.agent.models)).compact(run.kit.preamble(run.transcript.briefing), "pressure")

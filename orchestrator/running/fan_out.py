@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 import anyio
 from anyio.abc import TaskGroup
 
-from actors.budget.messages import Open
 from actors.context.assembly import Preamble
 from actors.context.briefing import Briefing
 from actors.context.estimate import calibrate
@@ -29,7 +28,6 @@ from orchestrator.record.sql import Sql
 from orchestrator.result import Result
 from orchestrator.running.briefing import brief
 from orchestrator.running.compacting import compact_for_forks
-from orchestrator.running.forecast import Forecast
 from orchestrator.running.journal import Journal, load_journal
 from orchestrator.running.opening import check_agent, new_id
 from orchestrator.running.run import Run
@@ -94,8 +92,7 @@ class FanOut:
         self._on_event = on_event
         self._activity = Activity(seat.lineage)
         self._warm = anyio.Event()
-        self._forecast = Forecast()
-        self._rank = next(seat.engine.ranks)
+        self._runs = seat.engine.budget.group()
         self._worker_count = 0
         self._error: RecordError | None = None
         self._results: dict[int, Result[Any]] = {}
@@ -112,7 +109,9 @@ class FanOut:
         group = new_id(prefix, seat.row.id, key)
         with engine.runs.tracking(self._activity):
             journal = (await seat.current_journal()).snapshot()
-            opened = await engine.consult(seat.row.tree, group, Open(seat.row.id, max_microusd))
+            opened = await engine.budget.open_account(
+                seat.row.tree, group, parent=seat.row.id, max_microusd=max_microusd
+            )
             kit, transcript, gathered = await engine.toolbox.kit(self._agent, (seat.row.id,)), journal.transcript, None
             checked_deps(self._agent, kit, self._deps)
             if forked := [task.prompt.text[:200] for task in tasks[:100] if task.forked]:
@@ -185,14 +184,11 @@ class FanOut:
             begun = await self._begun(key) if self.earlier_groups else None
             start = begun or (base if task.forked else None)
             run = await self._child_run(group, start, task.max_microusd, key, self._on_event)
-            run.forecast, run.siblings_rank = self._forecast, self._rank
             run.on_answering = None if self._warm.is_set() else self._warm.set
             if base.compacted and task.forked:
                 run.emit(replace(base.compacted, session_id=run.id))
             body = partial(self._body, prompt=None if begun else task.prompt, gathered=start and start.gathered)
-            result = self._results[index] = await run.perform(body)
-            if result.outcome == "completed":
-                self._forecast.learn(run.spent_microusd)
+            self._results[index] = await run.perform(body)
             self._warm.set()
             # Those left send nothing, but each needs a session to resume, and many share a commit.
             if self._activity.cancelled_because and self._worker_count < _WORKERS_ONCE_CANCELLED:
@@ -212,11 +208,14 @@ class FanOut:
     async def _child_run(
         self, group: str, base: _Base | None, max_microusd: int | None, key: str | None, on_event: OnEvent | None
     ) -> Run:
-        rank = next(self._seat.engine.ranks)  # Taken now, so that earlier prompts count as older runs.
+        # Made before the session is, so that earlier prompts count as older runs. A summary is no like work.
+        budget = self._seat.engine.budget.new_run(None if key == _SUMMARY_KEY else self._runs)
         seat, report = await self._seat.child(
             self._agent, group, base.journal if base else None, max_microusd, key, base.id if base else None
         )
-        run = Run(seat, self._handle(seat, self._agent, report.statement, report.created, max_microusd), on_event, rank)
+        run = Run(
+            seat, self._handle(seat, self._agent, report.statement, report.created, max_microusd), on_event, budget
+        )
         if reason := self._activity.cancelled_because:
             run.activity.cancel(reason)
         return run

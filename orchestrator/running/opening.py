@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from actors.budget.messages import AccountReport, Open
+from actors.budget.messages import AccountReport
 from actors.errors import UnverifiedRecord, UsageError
 from actors.money import Dollars, parse_usd
 from orchestrator.agent import Agent
@@ -77,7 +77,9 @@ async def open_session(
         sessions.save_recipe(sql, seal, recipe)
 
     try:
-        report = await engine.consult(row.tree, row.id, Open(place.account, max_microusd), create)
+        report = await engine.budget.open_account(
+            row.tree, row.id, parent=place.account, max_microusd=max_microusd, work=create
+        )
     except UnverifiedRecord as error:
         raise UnverifiedRecord(
             f"The record of {row.tree} can't be verified: {error}. Check the HMAC key, or restore the record."

@@ -4,32 +4,34 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
 
-from actors.budget.messages import AccountReport, RunEnded, Write
+from actors.budget.client import BudgetRun
 from actors.budget.supervisor import POLL_SECONDS
 from actors.codec import encode
 from actors.context.transcript import Exposed, Item, Transcript
-from actors.errors import UnverifiedRecord
-from actors.messages import Reply, Tier, lowest
+from actors.errors import CallerFault, UnverifiedRecord
+from actors.messages import Tier, lowest
 from orchestrator import log
 from orchestrator.agent import Agent
-from orchestrator.events import Event, Finished, OnEvent, check_listener
+from orchestrator.events import Event, Finished, OnEvent, OwnListener, check_listener
 from orchestrator.record import sessions
 from orchestrator.record.sessions import SessionRow
 from orchestrator.record.sql import Sql
 from orchestrator.result import Result, Stopped, make_result
-from orchestrator.running.forecast import Forecast
 from orchestrator.running.journal import Journal
 from orchestrator.running.runs import Activity
 from orchestrator.running.seat import Seat
-from orchestrator.running.stops import cancelled, unverified
+from orchestrator.running.stops import cancelled, crashed, unverified
+from orchestrator.task_groups import is_fault
 from orchestrator.tools.toolbox import Kit
 
 if TYPE_CHECKING:
     from orchestrator.session import Session
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -51,61 +53,42 @@ class Run:
         "_seat",
         "activity",
         "agent",
+        "budget",
         "engine",
-        "forecast",
         "id",
         "journal",
         "kit",
+        "listener_is_ours",
         "on_answering",
         "output",
-        "owner",
         "session",
-        "siblings_rank",
-        "spent_microusd",
         "streamed",
         "streamed_tier",
         "text",
-        "tree",
-        "under_way",
         "warnings",
     )
     kit: Kit
 
     def __init__(
-        self,
-        seat: Seat,
-        session: "Session[Any, Any]",
-        on_event: OnEvent | None,
-        rank: int | None = None,
+        self, seat: Seat, session: "Session[Any, Any]", on_event: OnEvent | None, budget: BudgetRun | None = None
     ) -> None:
         check_listener(on_event)
         self.engine = engine = seat.engine
         self.id = seat.row.id
-        self.tree = seat.row.tree
         self.session = session
         self.agent: Agent[Any, Any] = session.agent
+        self.budget = budget or engine.budget.new_run()
         self.journal = Journal()
         self.on_answering: Callable[[], None] | None = None
-        self.forecast: Forecast | None = None
-        self.siblings_rank: int | None = None
-        self.spent_microusd = 0
-        self.owner = ""
         self.text = ""
         self.streamed: list[str] = []
         self.streamed_tier: Tier = "operator"
         self.output: object = None
         self.warnings: list[str] = []
+        self.activity = Activity(seat.lineage)
+        self.listener_is_ours = isinstance(on_event, OwnListener)
+        self._on_event = on_event.hear if isinstance(on_event, OwnListener) else on_event
         self._seat = seat
-        self._on_event = on_event
-        # Work that a running session hands down is as old as that session's run, and under way from the start.
-        above = next(filter(None, map(engine.runs.running, seat.lineage[1:])), None)
-        self.under_way = above is not None
-        self.activity = Activity(seat.lineage, above.rank if above else rank or next(engine.ranks))
-        self.activity.progress_microusd = above.progress_microusd if above else 0
-
-    @property
-    def rank(self) -> int:
-        return self.activity.rank
 
     @property
     def row(self) -> SessionRow:
@@ -142,71 +125,50 @@ class Run:
                 raise
             finally:
                 self._let_go(*recorded if records_outcome else (None, None))
-            statement = await self.engine.statement(self.tree, self.id)
+            statement = await self.engine.budget.statement(self.row.tree, self.id)
         text = self.text + "".join(self.streamed)
         result = make_result(self.id, text, self.output, stopped, statement, self.tier, self.warnings)
         self.emit(Finished(self.id, result))
         return result
 
-    def count_paid(self, microusd: int) -> None:
-        """Once under way, a fan-out's children are equally old, so the one that has come furthest goes first."""
-        self.under_way = True
-        self.spent_microusd += microusd
-        self.activity.progress_microusd += microusd
-        self.activity.rank = min(self.rank, self.siblings_rank or self.rank)
-
     def add(self, item: Item) -> None:
         """Append to the transcript. It is durable before the run's next request, without a commit of its own."""
         position = self.journal.length
-        self.write(partial(self._store, position, encode(item)))
+        self.budget.write(partial(self._store, position, encode(item)))
         self.journal.absorb(position, item)
-
-    def keeper(
-        self, as_item: Callable[[Reply], Item | None], sets_aside: Callable[[Reply], bool]
-    ) -> Callable[[Sql, Reply], None]:
-        """Stores the coming reply at the transcript's next position, in the transaction that books its cost.
-
-        A reply that it `sets_aside` then stays out of the transcript until a run with no prompt takes it.
-        """
-        position = self.journal.length
-
-        def keep(sql: Sql, reply: Reply) -> None:
-            if (item := as_item(reply)) and sets_aside(reply):
-                sessions.set_aside(sql, self.id, position, encode(item))
-            elif item:
-                self._store(position, encode(item), sql)
-
-        return keep
 
     async def take_set_aside(self) -> bool:
         """Take what an earlier run paid for and didn't wait for, once it has landed. Whether there was such a reply."""
         length = self.journal.length
         take = partial(sessions.take_set_aside, session_id=self.id, position=length)
         while True:
-            report = await self.engine.consult(self.tree, self.id, None, take, asks_in_flight=True)
+            report = await self.budget.report(take, asks_in_flight=True)
             self.journal.absorb_stored(report.worked)
             if report.worked or not report.in_flight:
                 return self.journal.length > length
             await anyio.sleep(POLL_SECONDS)
 
-    def write(self, work: Callable[[Sql], object]) -> None:
-        self.engine.post(Write(work, self.tree))
-
-    async def consult(self, work: Callable[[Sql], object] | None = None) -> AccountReport:
-        return await self.engine.consult(self.tree, self.id, None, work)
+    async def transact(self, work: Callable[[Sql], T]) -> T:
+        """Do `work` after the run's earlier writes, and give its value once they are all durable."""
+        worked: T = (await self.budget.report(work)).worked
+        return worked
 
     def emit(self, event: Event) -> None:
+        """A listener's fault is logged. It must not end a run that is being paid for."""
         if self._on_event:
             try:
                 self._on_event(event)
-            except Exception as error:  # It may be called from an actor, which a listener must not bring down.
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:
                 log.warn("on_event_failed", session=self.id, error=repr(error))
 
     async def _attempt(self, body: Callable[["Run"], Awaitable[None]]) -> Stopped | None:
         try:
             with self.activity.scope:
                 self.journal = await self._seat.journal()
-                self.owner, erasures, stored = (await self.consult(partial(self._claim, self.journal.length))).worked
+                claim = partial(self._claim, self.journal.length)
+                erasures, stored = (await self.budget.begin(self.row.tree, self.id, claim)).worked
                 self.journal = await self._seat.caught_up(self.journal, erasures, stored)
                 base, calls = self.row.base, [call.name for call in self.transcript.open_calls]
                 self.kit = await self.engine.toolbox.kit(self.agent, (self.id, base) if base else (self.id,), calls)
@@ -217,23 +179,32 @@ class Run:
             return stopped.with_traceback(None)
         except UnverifiedRecord as error:
             return unverified(self.id, str(error))
+        except BaseException as error:
+            # A stray cancellation or exit, as from a tool's `needs_approval`, would end the tasks around this one.
+            if not (isinstance(error, CallerFault) or (is_fault(error) and not isinstance(error, Exception))):
+                raise
+            self._seat.loaded = None  # It may have items that were never stored.
+            fault = error if isinstance(error, CallerFault) else CallerFault.of("Code that the run called", error)
+            log.warn("run_crashed", session=self.id, error=str(fault), at=log.place_of(fault.__cause__ or fault))
+            return crashed(self.id, fault)
         return cancelled(self.id, self.activity.cancelled_because or "cancelled")
 
     def _take_tier(self, tier: Tier) -> None:
         if lowest(tier, self.transcript.tier) != self.transcript.tier:
             self.add(Exposed(tier))
 
-    def _claim(self, known_length: int, sql: Sql) -> tuple[str, int, list[tuple[int, bytes]]]:
-        return sql.owner, sessions.claim(sql, self.id), sessions.items(sql, self.id, known_length)
+    def _claim(self, known_length: int, sql: Sql) -> tuple[int, list[tuple[int, bytes]]]:
+        return sessions.claim(sql, self.id), sessions.items(sql, self.id, known_length)
 
     def _store(self, position: int, body: bytes, sql: Sql) -> None:
-        sessions.append_item(sql, self.id, self.owner, position, body)
+        sessions.append_item(sql, self.id, self.budget.process, position, body)
 
     def _let_go(self, outcome: str | None, reason: str | None) -> None:
         """Only posts, so a cancelled caller waits for nothing. A later claim queues behind these messages."""
         self.engine.runs.release(self.id)
         if caller := calling.get():
             caller.heard = lowest(caller.heard, self.tier)
-        if self.engine.is_open:
-            self.write(partial(sessions.release, session_id=self.id, owner=self.owner, outcome=outcome, reason=reason))
-            self.engine.post(RunEnded(self.tree, self.id))
+        release = partial(
+            sessions.release, session_id=self.id, owner=self.budget.process, outcome=outcome, reason=reason
+        )
+        self.budget.end(release, completed=outcome == "completed")

@@ -14,8 +14,6 @@ class Activity:
     """`lineage` is the session's account and those above it."""
 
     lineage: tuple[str, ...]
-    rank: int = 0
-    progress_microusd: int = 0  # Its own spending, and that of the runs above it when it began.
     scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
     cancelled_because: str | None = None
     in_request: bool = False

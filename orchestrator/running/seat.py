@@ -36,7 +36,7 @@ class Seat:
     async def current_journal(self) -> Journal:
         """With what other handles and processes have added."""
         journal = await self.journal()
-        report = await self.engine.consult(self.row.tree, self.row.id, None, partial(self._newer, journal.length))
+        report = await self.engine.budget.report(self.row.tree, self.row.id, partial(self._newer, journal.length))
         return await self.caught_up(journal, *report.worked)
 
     async def caught_up(self, journal: Journal, erasures: int, newer: list[tuple[int, bytes]]) -> Journal:

@@ -2,6 +2,7 @@
 
 from actors.budget.admission import Refused
 from actors.dispatch.endings import Failure
+from actors.errors import CallerFault
 from orchestrator.result import Stopped
 
 ALLOWANCE_PREFIX = "allowance:"
@@ -24,6 +25,10 @@ def unverified(session_id: str, damage: str) -> Stopped:
 def failed(session_id: str, failure: Failure) -> Stopped:
     advice = f" To try again, run: orchestrator resume {session_id}" if failure.transient else ""
     return Stopped("failed", failure.kind, failure.message + advice)
+
+
+def crashed(session_id: str, fault: CallerFault) -> Stopped:
+    return Stopped("failed", "crashed", f"{fault} The log says where. Fix that, then: orchestrator resume {session_id}")
 
 
 def limit_reached(session_id: str, limit: str, value: float) -> Stopped:

@@ -46,16 +46,6 @@ def find_target(adapters: Adapters, agent: Agent[Any, Any], model: Model) -> Tar
     return Target(model, provider, terms, why_no_card, window_of(agent, terms), output_cap_of(agent, terms))
 
 
-def card_stands(adapters: Adapters, target: Target) -> bool:
-    """Whether the card that the target was found with is still its route's."""
-    if target.terms is None:
-        return True
-    try:
-        return adapters.pricing.terms(target.provider.route, now_ms()).card_digest == target.terms.card_digest
-    except NoVerifiedCard:
-        return False
-
-
 def input_room(window_tokens: int, max_output_tokens: int) -> int:
     """The window, less what is set aside for the reply."""
     return window_tokens - min(max_output_tokens, window_tokens // 4)

@@ -4,7 +4,6 @@ from contextlib import suppress
 from decimal import Decimal
 
 from actors.budget.entries import Period
-from actors.budget.messages import Tighten
 from actors.errors import UnverifiedRecord
 from actors.money import Dollars, parse_usd
 from orchestrator.allowance import Allowance
@@ -25,6 +24,6 @@ async def allowance_of(orch: Orchestrator, caller: str, max_usd: Dollars, period
     if max_usd is DEFAULT_ALLOWANCE:
         account = ALLOWANCE_PREFIX + key
         with suppress(UnverifiedRecord):  # It has no ledger yet. A damaged one raises again below.
-            await orch._engine.consult(account, account, Tighten(parse_usd(max_usd)))
+            await orch._engine.budget.tighten(account, account, parse_usd(max_usd))
             return Allowance(account, key, period, orch._engine)
     return await orch.allowance(key, max_usd=max_usd, period=period)

@@ -59,7 +59,7 @@ async def checked_progress(engine: Engine, run: RunRow, saved: Progress) -> Prog
 
 async def _statement(engine: Engine, session_id: str) -> Statement:
     row = await engine.adapters.record.read(partial(sessions.find, session_id=session_id))
-    return await engine.statement(row.tree, row.id)
+    return await engine.budget.statement(row.tree, row.id)
 
 
 def _has_dollars(event: bytes) -> bool:

@@ -1,6 +1,5 @@
 """Errors as clients see them. The library's own messages name paths and endpoints, so they go only to the log."""
 
-import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -77,8 +76,5 @@ def refusal_for(error: Exception) -> Refusal:
         case OrchestratorError():
             log.warn("request_failed", error=str(error))
         case _:
-            # The error's own text could hold a header, and so a key.
-            frames = traceback.extract_tb(error.__traceback__)[-5:]
-            at = " < ".join(f"{frame.filename}:{frame.lineno}" for frame in reversed(frames))
-            log.warn("request_crashed", error=type(error).__name__, at=at)
+            log.warn("request_crashed", error=type(error).__name__, at=log.place_of(error))
     return Refusal(500, "server_error", "The server failed. Its operator's log says why.")

@@ -14,7 +14,7 @@ import anyio
 from actors.errors import RecordError
 from actors.runtime import Answer, Doorbell
 from orchestrator import log
-from orchestrator.events import Event, Finished, OnEvent, Started
+from orchestrator.events import Event, Finished, OnEvent, OwnListener, Started
 from orchestrator.machine import now_ms
 from orchestrator.record.sql import Sql
 from orchestrator.result import Result
@@ -108,7 +108,7 @@ class Relay:
         with anyio.CancelScope(shield=True):
             try:
                 create = partial(run_rows.create, row=row, caller=caller)
-                if (await self._engine.consult(tree, row.session_id, None, create)).worked:
+                if (await self._engine.budget.report(tree, row.session_id, create)).worked:
                     await self._perform(Feed(row, self._limits.event_bytes), tree, perform, began)
                 began.send(False)
             except Exception as error:
@@ -136,7 +136,7 @@ class Relay:
         feed.add(Accepted(session_id, run_id))
         self._doorbell.ring()
         try:
-            result = await perform(hear)
+            result = await perform(OwnListener(hear))
             if result.outcome in ("failed", "cost_unknown"):
                 log.warn("run_stopped", run=run_id, session=session_id, outcome=result.outcome, why=result.message)
             for warning in result.warnings:
@@ -149,7 +149,7 @@ class Relay:
                 # Nothing ran, so the key is free for another try.
                 del self._feeds[run_id]
                 feed.show_ending()
-                await self._engine.consult(tree, session_id, None, partial(run_rows.forget, run_id=run_id))
+                await self._engine.budget.report(tree, session_id, partial(run_rows.forget, run_id=run_id))
                 raise refusal from None
         began.send(True)
 

@@ -48,7 +48,7 @@ def create(sql: Sql, row: RunRow, caller: str) -> bool:
         sql.execute(
             "INSERT INTO runs (id, session, caller, created_at_us, owner) VALUES (?, ?, ?, ?, ?) "
             "ON CONFLICT DO NOTHING",
-            (row.id, row.session_id, caller, row.created_at_us, sql.owner),
+            (row.id, row.session_id, caller, row.created_at_us, sql.process),
         )
     )
 

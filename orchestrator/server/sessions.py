@@ -89,7 +89,7 @@ async def _get_or_create(
         session = await create()
         row, status = session._seat.row, 201 if session.created else 200
         owned = Owned(row.id, visit.caller.id, kind, agent, key, row.created_at_us)
-        await visit.engine.consult(row.tree, row.id, None, partial(ownership.add, owned=owned))
+        await visit.engine.budget.report(row.tree, row.id, partial(ownership.add, owned=owned))
         owned = await _find_keyed(visit, key, agent) or owned  # Another request with this key may have come first.
     (view,) = await _views(visit, [(owned.id, owned.agent)])
     return json_response(view, status, visit.location(f"/sessions/{owned.id}"))
@@ -97,7 +97,7 @@ async def _get_or_create(
 
 async def _views(visit: Visit, named: Sequence[tuple[str, str | None]]) -> list[SessionView]:
     listed = await visit.read(lambda sql: [sessions.described(sql, session_id) for session_id, _ in named])
-    statements = await visit.engine.statements([(each.row.tree, each.row.id) for each in listed])
+    statements = await visit.engine.budget.statements([(each.row.tree, each.row.id) for each in listed])
     return [
         SessionView(
             each.row.id,

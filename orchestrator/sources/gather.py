@@ -11,6 +11,7 @@ from actors.messages import TIERS, clean_text
 from actors.ports import Source, SourceQuery
 from orchestrator import log
 from orchestrator.sources.room import Room, check_ceilings, one_line, size
+from orchestrator.task_groups import is_fault
 
 _BYTES_PER_TOKEN = 3  # Low for prose and about right for code, so the share is seldom passed.
 _WINDOW_SHARES = 4
@@ -76,7 +77,9 @@ async def _load(source: Source, prompt: str, share_bytes: int) -> Section:
     query = SourceQuery(prompt, max(0, min(source.max_bytes, share_bytes - _HEADING_BYTES)), source.max_entries)
     try:
         return _enforce(source.name, _checked(await source.load(query)), query)
-    except Exception as error:
+    except BaseException as error:
+        if not is_fault(error):
+            raise
         name, cause = _line(source.name), _line(_describe(error))
         log.warn("source_failed", source=name, error=cause)
         held_bytes = query.max_bytes and query.max_bytes + _HEADING_BYTES
@@ -108,7 +111,7 @@ def _enforce(name: str, section: Section, query: SourceQuery) -> Section:
     return Section(_line(name), heading, tuple(passages), tuple(map(_line, left_out)))
 
 
-def _describe(error: Exception) -> str:
+def _describe(error: BaseException) -> str:
     if isinstance(error, OrchestratorError):
         return str(error)
     # This goes in the record, and another library's message may quote a key, so give the place instead.

@@ -11,11 +11,11 @@ from anyio.lowlevel import checkpoint_if_cancelled
 
 from actors.context.estimate import clip
 from actors.context.transcript import Approved, Deferred, Postponed
-from actors.errors import RecordError, ShuttingDown
+from actors.errors import CallerFault, RecordError, ShuttingDown, WrongThread
 from actors.messages import Tier, ToolCall, ToolResult, clean_text, lowest
 from orchestrator import approvals
 from orchestrator.approvals import Approval
-from orchestrator.errors import UnreadableResult, WrongThread
+from orchestrator.errors import UnreadableResult
 from orchestrator.events import ToolCalled, ToolReturned
 from orchestrator.machine import now_ms
 from orchestrator.pricing.keys import Keyring
@@ -24,7 +24,7 @@ from orchestrator.redaction import Secrets, environment_secrets, without_own_key
 from orchestrator.result import Stopped
 from orchestrator.running import stops
 from orchestrator.running.run import Caller, Run, calling
-from orchestrator.task_groups import first_cause, ungrouped
+from orchestrator.task_groups import first_cause, is_fault, ungrouped
 from orchestrator.tools.deps import checked_deps
 from orchestrator.tools.mcp import McpServer
 from orchestrator.tools.nested_json import unquoted
@@ -80,7 +80,7 @@ class Calls:
                 else:
                     await self._run_together(unstarted, answer)
         finally:
-            for call in unstarted if fresh and run.engine.is_open else ():
+            for call in unstarted if fresh and run.engine.budget.is_open else ():
                 run.add(Postponed(call.id))
         if self._error:
             raise self._error
@@ -122,11 +122,11 @@ class Calls:
             if of_sub_agents := tuple(each.id for each in pending.waiting if each.session_id != run.id):
                 run.add(Postponed(call.id, of_sub_agents))
             return
-        except (RecordError, ShuttingDown, Stopped) as error:
+        except (CallerFault, RecordError, ShuttingDown, Stopped) as error:
             self._error = error
             return
         except BaseException as error:
-            if not _is_the_tools_own(error):
+            if not is_fault(error):
                 raise
             cause = first_cause(error)
             told = str(cause) if isinstance(cause, ToolError) else f"{type(cause).__name__}: {cause}"
@@ -159,7 +159,7 @@ class Calls:
         if not isinstance(state, Deferred | Approved) and tool.needs_approval(context, arguments):
             at_ms = now_ms()
             approval = Approval(f"a_{secrets.token_hex(8)}", run.id, call.name, written, moment(at_ms))
-            run.write(partial(approvals.ask, approval=approval, at_ms=at_ms))
+            run.budget.write(partial(approvals.ask, approval=approval, at_ms=at_ms))
             run.add(Deferred(call.id, approval.id))
             raise ApprovalsPending([approval])
         if tool.alone and self._change_waits:
@@ -168,13 +168,13 @@ class Calls:
             raise ApprovalsPending([])
         if was_put_off:  # The record must stop saying that it hasn't run before it does.
             run.add(Approved(call.id))
-            await run.consult()
+            await run.budget.report()
         return await tool.run(context, arguments)
 
     async def _follow_decision(self, state: Deferred) -> None:
         """Returns only if the call is approved."""
         run = self._run
-        found = (await run.consult(partial(take_over, approval_id=state.approval_id, session_id=run.id))).worked
+        found = await run.transact(partial(take_over, approval_id=state.approval_id, session_id=run.id))
         if found is None:  # It was erased with the session that took it over.
             raise ToolError(TAKEN_OVER)
         approval, decision, note = found
@@ -193,13 +193,3 @@ class Calls:
             values += trust.secrets if isinstance(trust, Keyring) else ()
             self._secrets = Secrets([*values, *(value for server in servers for value in server.secrets())])
         return self._secrets.remove(without_own_keys(text))
-
-
-def _is_the_tools_own(error: BaseException) -> bool:
-    """A tool may call a library's command line, which exits, or await an asyncio task that another has cancelled."""
-    if isinstance(error, Exception | SystemExit):
-        return True
-    import asyncio
-
-    task = asyncio.current_task() if isinstance(error, asyncio.CancelledError) else None
-    return task is not None and not task.cancelling()

@@ -30,7 +30,7 @@ async def settle_inherited(
     """
     if run.journal.reply_position >= 0 or not (inherited := run.transcript.open_calls):
         return
-    is_fork = run.row.parent is not None and (await run.consult(partial(sessions.is_fork, row=run.row))).worked
+    is_fork = run.row.parent is not None and await run.transact(partial(sessions.is_fork, row=run.row))
     for call in inherited:
         state, tool = run.transcript.call_states.get(call.id), run.kit.tools.get(call.name)
         if is_fork:
@@ -72,14 +72,14 @@ async def _give_up(run: Run, call: ToolCall) -> None:
         run.warnings += [
             f"A call to {each.tool} was approved ({each.id}), and the session went on without running it. "
             "If it is still wanted, ask for it again."
-            for each in (await run.consult(partial(_withdraw, approval_ids=asked, session_id=run.id))).worked
+            for each in await run.transact(partial(_withdraw, approval_ids=asked, session_id=run.id))
         ]
     run.add(ToolResult(call.id, call.name, text, is_error=True, tier="operator"))
 
 
 async def _is_approved_elsewhere(run: Run, approval_id: str) -> bool:
     """One that is missing was erased with the session that took it over, which may have run the call."""
-    found = (await run.consult(partial(approvals.look_up, approval_id=approval_id))).worked
+    found = await run.transact(partial(approvals.look_up, approval_id=approval_id))
     return found is None or (found[0].session_id != run.id and found[1] == "approved")
 
 

@@ -9,8 +9,11 @@ from weakref import ref
 
 import anyio
 
+from actors.backoff import backoff
+from actors.errors import CallerFault
 from actors.runtime import shutting_down
 from orchestrator import log
+from orchestrator.task_groups import is_fault
 from orchestrator.tools.mcp import McpUnavailable
 from orchestrator.tools.tool import Tool, Toolset
 
@@ -81,16 +84,16 @@ class Link:
             self._attempt.cancel()
 
     async def keep(self) -> None:
-        pause = FIRST_RETRY_SECONDS
+        failures = 0
         with self._attempt:
             try:
                 while failure := await self._hold():
                     self._latest, self._first_names = Listing(failure=failure), frozenset()
                     self._attempted.set()
                     self._attempted, self._wanted = anyio.Event(), anyio.Event()
+                    pause = backoff(FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS, failures := failures + 1)
                     with anyio.move_on_after(pause if isinstance(failure, McpUnavailable) else math.inf):
                         await self._wanted.wait()
-                    pause = min(2 * pause, LONGEST_RETRY_SECONDS)
             finally:
                 self.close()
 
@@ -103,9 +106,11 @@ class Link:
                 self._list(tuple(self._live))
                 self._attempted.set()
                 await self._closing.wait()
-        except Exception as error:
+        except BaseException as error:
+            if not is_fault(error):
+                raise
             if self._live is None:
-                return error
+                return error if isinstance(error, Exception) else CallerFault.of("Connecting a toolset", error)
             log.warn("toolset_failed", error=type(error).__name__)
         return None
 

@@ -34,7 +34,7 @@ class Erased:
 
 
 async def erase(engine: Engine, tree: str, account: str, purge: bool) -> Erased:
-    await engine.statement(tree, account)  # Runs that have ended here have let go of their sessions after this.
+    await engine.budget.statement(tree, account)  # Runs that have ended here have let go of their sessions after this.
     family, heirs = await engine.adapters.record.transact(partial(_erase, account=account, home=engine.adapters.home))
     return Erased(family, heirs, purge and await engine.adapters.record.purge())
 

@@ -27,7 +27,7 @@ class SessionInfo:
 
 async def list_sessions(engine: Engine, parent_id: str | None, limit: int | None) -> list[SessionInfo]:
     listed = await engine.adapters.record.read(partial(sessions.listed, parent=parent_id, limit=limit))
-    statements = await engine.statements([(each.row.tree, each.row.id) for each in listed])
+    statements = await engine.budget.statements([(each.row.tree, each.row.id) for each in listed])
     return [
         SessionInfo(
             each.row.id,

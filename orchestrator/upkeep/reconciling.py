@@ -11,13 +11,11 @@ import anyio
 from actors.budget.accounts import Loss
 from actors.budget.entries import Entry, Unpriced, WentMissing
 from actors.budget.ledger import Ledger
-from actors.budget.messages import AccountReport, Consult, Reconcile
 from actors.errors import UnverifiedRecord, UsageError
 from actors.metering.actor import NoPrice, checked_against, meter
 from actors.metering.projection import Projection, Sample
 from actors.metering.reconciliation import Reconciliation
 from actors.money import parse_usd, to_usd
-from actors.runtime import Answer
 from actors.usage import NO_USAGE, Usage
 from orchestrator.errors import NotFound
 from orchestrator.machine import now_ms
@@ -126,16 +124,12 @@ async def reconcile(engine: Engine, tree: str, chosen: Sequence[LostRequest], us
     """Signs and records, in one commit. A request whose own usage has come in meanwhile is left out."""
     projections = [None if usage is None else price(engine, lost, usage) for lost in chosen]
     signed = await anyio.to_thread.run_sync(_sign, engine, tree, chosen, usage)
-    answers: list[Answer[AccountReport]] = [Answer() for _ in chosen]
-    for reconciliation, projection, answer in zip(signed, projections, answers, strict=True):
-        engine.post(Consult(tree, tree, answer, Reconcile(reconciliation, projection)))
+    refusals = await engine.budget.reconcile(zip(signed, projections, strict=True))
     done = []
-    for lost, projection, answer in zip(chosen, projections, answers, strict=True):
-        try:
-            await answer.receive()
-        except UsageError:
-            if len(chosen) == 1:
-                raise
+    for lost, projection, refusal in zip(chosen, projections, refusals, strict=True):
+        if refusal and len(chosen) == 1:
+            raise refusal
+        if refusal:
             continue
         if projection:
             done.append(replace(lost, state="attested", attested_usd=to_usd(projection.microusd)))

@@ -36,7 +36,7 @@ class Replay:
 async def replay(engine: Engine, tree: str, account: str, trust: Trust | None, visit: Visit | None = None) -> Replay:
     """`visit` sees each entry just after the ledger has, in the record's thread."""
     if trust:
-        await engine.statement(tree, account)  # Records the holds of dead processes as lost.
+        await engine.budget.statement(tree, account)  # Records the holds of dead processes as lost.
     chain, ledger = Chain(tree, trust), Ledger()
     try:
         while not await engine.adapters.record.read(partial(_fold_page, chain, ledger, account, trust, visit)):

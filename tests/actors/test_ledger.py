@@ -10,12 +10,14 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
 from actors.budget import stored_ledger
-from actors.budget.admission import NotAdmitted
+from actors.budget.admission import NotAdmitted, Quote
 from actors.budget.cycle import Cycle, CycleRunner
 from actors.budget.entries import Booked, Held, Opened, Released
 from actors.budget.ledger import Ledger
 from actors.budget.messages import Admit, Consult, Open, Reconcile, SetAllowance, Tighten
+from actors.budget.policy import Priority
 from actors.budget.queue import RequestQueue
+from actors.budget.reserves import RunId
 from actors.budget.settlement import Settlement
 from actors.dispatch.endings import Failure, Lost, Metered, NeverSent, Rejected
 from actors.errors import UnverifiedRecord, UsageError
@@ -35,7 +37,7 @@ KEYS = Keys()
 RATES = (DearestRates(0, 1_000_000, 1_500_000), DearestRates(100, 2_000_000, 3_000_000))
 TERMS = Terms("card", 2**60, 200_000, 8_192, None, RATES, True, frozenset({429}), write_off_lost=False)
 CARDS = {"ordinary": TERMS, "write_off": replace(TERMS, write_off_lost=True), "unbounded": TERMS, "none": None}
-PROVIDER = SimpleNamespace(route=Route("test", "test", "test", "test"))
+ROUTE = Route("test", "test", "test", "test")
 USAGE = Usage(input_tokens=1, output_tokens=1)
 FAILURE = Failure("stream_cut", "Cut.")
 JANUARY_30_MS = 1_801_267_200_000
@@ -69,7 +71,7 @@ class Books(RuleBasedStateMachine):
         self.now_ms = JANUARY_30_MS
         self.disk = Disk()
         self.process, self.other = Process("a", lambda: self.now_ms), Process("b", lambda: self.now_ms)
-        self.disk.owners |= {"a", "b"}
+        self.disk.processes |= {"a", "b"}
         self.model = Model(None if limit is None else period)
         self.change("root", Open(None, None) if limit is None else SetAllowance(limit, period), True)
         for child in children:
@@ -116,25 +118,9 @@ class Books(RuleBasedStateMachine):
             self.process.waiters.append(request)
             bound = None if card in ("none", "unbounded") else input_tokens
             answer = SimpleNamespace(request=request.id, abandoned=True)
-            self.process.queue.add(
-                Admit(
-                    request.id,
-                    "root",
-                    request.account,
-                    request.owner,
-                    rank,
-                    starts_run,
-                    PROVIDER,
-                    CARDS[card],
-                    None,
-                    bound,
-                    cap,
-                    0,
-                    None,
-                    lambda sql, reply: None,
-                    answer,
-                )
-            )
+            quote, priority = Quote(ROUTE, CARDS[card], bound, cap), Priority(starts_run, rank)
+            run = RunId("root", request.account)
+            self.process.queue.add(Admit(request.id, run, request.owner, priority, quote, None, None, answer))
         if commit:
             self.commit()
 
@@ -148,7 +134,7 @@ class Books(RuleBasedStateMachine):
     def meter(self, pick, share, commit):
         flight = self.process.flights.pop(pick % len(self.process.flights))
         amount = (flight.fits.bound_microusd or 700) * share // 100
-        price = priced(amount) if flight.admit.terms else NoPrice("")
+        price = priced(amount) if flight.admit.quote.terms else NoPrice("")
         self.end(Settlement(flight, Metered(USAGE, Reply("")), price), ("booked", amount), commit)
 
     @precondition(lambda self: self.process.flights)
@@ -158,7 +144,7 @@ class Books(RuleBasedStateMachine):
         ending, effect = {
             "cut": (Lost(FAILURE), "lost"),
             "never sent": (NeverSent(FAILURE), "free"),
-            429: (Rejected(429, FAILURE), "free" if flight.admit.terms else "lost"),
+            429: (Rejected(429, FAILURE), "free" if flight.admit.quote.terms else "lost"),
             500: (Rejected(500, FAILURE), "lost"),
             "unpriced": (Metered(USAGE, Reply("")), "unpriced"),
         }[how]
@@ -194,9 +180,9 @@ class Books(RuleBasedStateMachine):
     @rule()
     def lose_lock(self):
         """Its requests are taken for lost, and their endings come late."""
-        self.disk.owners.remove(self.process.owner)
+        self.disk.processes.remove(self.process.owner)
         self.process.owner += "+"
-        self.disk.owners.add(self.process.owner)
+        self.disk.processes.add(self.process.owner)
         self.process.queue.remove_all()
         self.process.waiters.clear()
         self.process, self.other = self.other, self.process
@@ -220,7 +206,7 @@ class Books(RuleBasedStateMachine):
         for settlement, effect in process.endings:
             model.end(model.requests[settlement.flight.admit.request_id], *effect)
         for request in model.requests.values():
-            if request.state == "held" and request.owner not in self.disk.owners:
+            if request.state == "held" and request.owner not in self.disk.processes:
                 model.end(request, "lost")
         for ask in changes:
             assert self.follow(ask.account, ask.change) != isinstance(answers[ask.answer], UsageError)
@@ -275,7 +261,7 @@ class Books(RuleBasedStateMachine):
 
     def check_admission(self, cycle, answers):
         process, model = self.process, self.model
-        admitted = {admit.request_id: SimpleNamespace(admit=admit, fits=fits) for admit, fits, *_ in cycle.admitted}
+        admitted = {flight.admit.request_id: flight for flight in cycle.admitted}
         blocked = set()
         for request in sorted(process.waiters, key=lambda each: (each.starts_run, each.rank)):
             verdict, detail = model.verdict(request, self.now_ms, blocked)

@@ -1,14 +1,14 @@
 """The order of waiting, with no event loop."""
 
-from types import SimpleNamespace
-
-from actors.budget.admission import Fits, MustWait, Refused, RouteRests
+from actors.budget.admission import Fits, MustWait, Quote, Refused, RouteRests
 from actors.budget.entries import Booked, Held, Opened, WentMissing
 from actors.budget.ledger import Ledger
 from actors.budget.messages import Admit
+from actors.budget.policy import Priority
 from actors.budget.queue import RequestQueue
+from actors.budget.reserves import RunId
 from actors.dispatch.endings import Failure, Rejected
-from tests.actors.test_ledger import PROVIDER, TERMS, priced
+from tests.actors.test_ledger import ROUTE, TERMS, priced
 
 
 class Desk:
@@ -16,31 +16,20 @@ class Desk:
 
     def __init__(self, *accounts, slots=100):
         self.ledger, self.queue = Ledger(), RequestQueue(slots)
-        self.throttle = self.queue.throttles.of(PROVIDER.route)
+        self.throttle = self.queue.throttles.of(ROUTE)
+        self._runs = {}
         for account, parent, limit in accounts:
             self.ledger.apply(Opened(0, account, parent, limit))
 
-    def ask(self, request, account="root", rank=0, patience_ms=0):
-        answer = SimpleNamespace()
-        self.queue.add(
-            Admit(
-                request,
-                "root",
-                account,
-                "a",
-                rank,
-                True,
-                PROVIDER,
-                TERMS,
-                None,
-                100,
-                600,
-                patience_ms,
-                None,
-                None,
-                answer,
-            )
+    def run(self, account):
+        return self._runs.setdefault(account, RunId("root", account))
+
+    def ask(self, request, account="root", rank=0, patience_ms=0, above=()):
+        priority, quote = (
+            Priority(True, rank, above=tuple(map(self.run, above))),
+            Quote(ROUTE, TERMS, 100, 600, patience_ms),
         )
+        self.queue.add(Admit(request, self.run(account), "a", priority, quote, None, None, None))
 
     def book(self, request, microusd):
         self.ledger.apply(Booked(0, request, priced(microusd)))
@@ -52,7 +41,7 @@ class Desk:
         for ask, verdict in self.queue.decide({"root": self.ledger}, now_ms):
             verdicts[ask.request_id] = verdict
             if isinstance(verdict, Fits):
-                self.ledger.apply(Held(0, ask.request_id, ask.account, "a", "", "card", verdict.bound_microusd))
+                self.ledger.apply(Held(0, ask.request_id, ask.run.account, "a", "", "card", verdict.bound_microusd))
         return verdicts
 
 
@@ -64,7 +53,7 @@ def test_an_older_run_that_joins_a_queue_keeps_its_turn_when_the_one_behind_it_m
     assert desk.decide()["young"] == MustWait("root")
 
     desk.queue.reserves.keep(
-        "root", "other", ("child",), 1_000, now_ms=0
+        desk.run("other"), ("child",), 1_000, now_ms=0
     )  # The young one no longer fits its own ceiling.
     desk.ask("old", rank=1)
     assert desk.decide() == {"old": MustWait("root")}
@@ -99,13 +88,13 @@ def full_of_reserves(count):
     """All the room is kept for runs that are in their tools, and as many new runs wait."""
     desk = Desk(("root", None, count * 1_000))
     for number in range(count):
-        desk.queue.reserves.keep("root", f"in a tool {number}", ("root",), 1_000, now_ms=0)
+        desk.queue.reserves.keep(desk.run(f"in a tool {number}"), ("root",), 1_000, now_ms=0)
         desk.ask(f"new {number}", rank=number)
     assert set(desk.decide().values()) == {MustWait("root")}
     return desk
 
 
-def test_reserves_lapse_ever_faster_while_no_run_comes_back():
+def test_reserves_expire_ever_faster_while_no_run_comes_back():
     desk = full_of_reserves(20)
     started = [len(desk.decide(now_ms)) for now_ms in (999, 1_000, 1_999, 2_000, 3_000, 4_000, 5_000)]
     assert started == [0, 1, 0, 2, 4, 8, 5]
@@ -116,18 +105,18 @@ def test_a_stalled_machine_loses_one_reserve_however_long_the_stall():
 
 
 def come_back_and_leave(desk, account, now_ms):
-    desk.queue.reserves.give_up("root", account)
-    desk.queue.reserves.keep("root", account, ("root",), 1_000, now_ms)
+    desk.queue.reserves.give_up(desk.run(account))
+    desk.queue.reserves.keep(desk.run(account), ("root",), 1_000, now_ms)
 
 
-def test_reserves_lapse_one_at_a_time_while_slow_runs_come_back():
+def test_reserves_expire_one_at_a_time_while_slow_runs_come_back():
     desk = full_of_reserves(20)
     for second in range(1, 6):
         assert len(desk.decide(second * 1_000)) == 1
         come_back_and_leave(desk, f"in a tool {10 + second}", second * 1_000)
 
 
-def test_a_run_with_quick_tools_does_not_slow_the_lapse_of_the_others():
+def test_a_run_with_quick_tools_does_not_slow_the_expiry_of_the_others():
     desk, started = full_of_reserves(20), []
     for now_ms in range(500, 4_001, 500):
         started.append(len(desk.decide(now_ms)))
@@ -137,9 +126,9 @@ def test_a_run_with_quick_tools_does_not_slow_the_lapse_of_the_others():
 
 def test_a_parents_reserve_never_delays_its_sub_agents():
     desk = Desk(("root", None, 2_000), ("parent", "root", None), ("child", "parent", None))
-    desk.queue.reserves.keep("root", "parent", ("root",), 1_000, now_ms=0)
+    desk.queue.reserves.keep(desk.run("parent"), ("root",), 1_000, now_ms=0)
     desk.ledger.apply(Held(0, "other", "root", "a", "", "card", 2_000))
-    desk.ask("sub", "child")
+    desk.ask("sub", "child", above=["parent"])
     assert desk.decide() == {"sub": MustWait("root")}
     desk.book("other", 500)
     assert desk.decide() == {"sub": Fits(600, 1_000)}

@@ -65,7 +65,7 @@ async def test_a_taken_sequence_number_fails_the_whole_transaction(connect):
 
 async def test_work_that_raises_writes_nothing_and_keeps_the_owner(connect):
     database = await connect()
-    owner = await database.transact(lambda sql: sql.owner)
+    owner = await database.transact(lambda sql: sql.process)
 
     def fail(sql):
         append("a", sql)
@@ -74,7 +74,7 @@ async def test_work_that_raises_writes_nothing_and_keeps_the_owner(connect):
 
     with pytest.raises(KeyError, match="mine"):
         await database.transact(fail)
-    assert await database.transact(lambda sql: (seqs("a", sql), sql.owner)) == ([], owner)
+    assert await database.transact(lambda sql: (seqs("a", sql), sql.process)) == ([], owner)
 
 
 async def test_a_checkpoint_part_is_replaced_and_the_others_stay(connect):
@@ -141,7 +141,7 @@ async def test_one_transaction_locks_twenty_thousand_trees(connect):
 
 async def test_an_owner_is_alive_until_it_closes(connect):
     watcher, watched = await connect(), await connect()
-    owner = await watched.transact(lambda sql: sql.owner)
+    owner = await watched.transact(lambda sql: sql.process)
     for look in (watcher.read, watcher.transact):
         assert await look(lambda sql: [sql.is_alive(name) for name in (owner, "", "../x", "f" * 15)]) == [1, 0, 0, 0]
     await watched.aclose()
@@ -150,9 +150,9 @@ async def test_an_owner_is_alive_until_it_closes(connect):
 
 async def test_a_lost_lock_is_dead_to_all_and_its_name_is_never_used_again(connect, record):
     database = await connect()
-    old = await database.transact(lambda sql: sql.owner)
+    old = await database.transact(lambda sql: sql.process)
     record.break_locks()
-    new, old_is_alive = await database.transact(lambda sql: (sql.owner, sql.is_alive(old)))
+    new, old_is_alive = await database.transact(lambda sql: (sql.process, sql.is_alive(old)))
     assert new != old and not old_is_alive
     assert await (await connect()).read(lambda sql: (sql.is_alive(old), sql.is_alive(new))) == (False, True)
 

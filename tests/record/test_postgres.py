@@ -106,14 +106,14 @@ async def test_an_owner_that_loses_its_connection_commits_nothing_and_comes_back
     owners = []
 
     def cut_off(sql):
-        owners.append(sql.owner)
+        owners.append(sql.process)
         sql.append_entries("a", [Sealed(1, b"", "")])
         sql.flush()
         postgres.break_locks()
 
     with pytest.raises(RecordError, match="Check that the server is up"):
         await database.transact(cut_off)
-    owner, entries = await database.transact(lambda sql: (sql.owner, sql.entries("a", 0, 1)))
+    owner, entries = await database.transact(lambda sql: (sql.process, sql.entries("a", 0, 1)))
     assert entries == [] and len(owners) == 1 and owner != owners[0]
 
 
