@@ -28,6 +28,10 @@ def parse_usd(amount: Dollars, name: str = "max_usd") -> int:
     return microusd
 
 
+def optional_usd(amount: Dollars | None, name: str = "max_usd") -> int | None:
+    return None if amount is None else parse_usd(amount, name)
+
+
 def _read_text(text: str, name: str) -> Decimal:
     match = _AMOUNT.fullmatch(text.strip()) if len(text) <= 64 else None
     number = match["number"] if match else ""

@@ -15,7 +15,7 @@ from benchmarks.provider import LoopbackProvider
 from benchmarks.turns import memory_mb
 from benchmarks.work import CHARACTERS_PER_TURN, PROMPT
 from orchestrator import Orchestrator, Waiting
-from orchestrator.machine import now_ms
+from orchestrator.clock import Clock
 
 _REQUESTS_PER_SESSION = 10
 _ENTRIES_PER_SESSION = 1 + 2 * _REQUESTS_PER_SESSION
@@ -43,13 +43,13 @@ async def build_trees(sizes):
     ours.sign(URL)
     agent, trees = ours.make_agent(URL), []
     async with Orchestrator() as orch:
-        adapters = orch._engine.adapters
+        adapters = orch.engine.adapters
         route = adapters.providers.route(agent.model, URL, agent.settings)
-        card = adapters.pricing.terms(route, now_ms()).card_digest
+        card = adapters.pricing.terms(route, Clock().now_ms()).card_digest
 
         def add_sessions(book, numbers, sql):
             book.begin(sql, sql.lock_trees([book.tree])[book.tree])
-            at_ms = now_ms()
+            at_ms = Clock().now_ms()
             for number in numbers:
                 book.write(Opened(at_ms, account := f"s_{number:016x}", book.tree, None))
                 for request in (f"r_{number:016x}{turn:04x}" for turn in range(_REQUESTS_PER_SESSION)):

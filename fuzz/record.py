@@ -17,7 +17,7 @@ from actors.budget.entries import (
     decode_entry,
 )
 from actors.budget.ledger import Ledger
-from actors.budget.stored_ledger import CHECKPOINT_EVERY_ENTRIES, Book, Chain
+from actors.budget.stored_ledger import CHECKPOINT_EVERY_ENTRIES, Chain, StoredLedger
 from actors.codec import encode
 from actors.context.briefing import Briefing
 from actors.context.history import newest_first
@@ -70,7 +70,7 @@ class _Store:
 
 @cache
 def _written():
-    store, book = _Store(), Book("root", _Trust())
+    store, book = _Store(), StoredLedger("root", _Trust())
     book.begin(store, 0)
     for entry in _ENTRIES + _ENTRIES[-1:] * CHECKPOINT_EVERY_ENTRIES:
         book.write(entry)
@@ -104,7 +104,7 @@ def checkpoint_seeds():
 
 
 def _standing(store):
-    book = Book("root", _Trust())
+    book = StoredLedger("root", _Trust())
     book.begin(store, len(store.rows))
     return book.ledger.statement("child", 10), book.ledger.holds, book.ledger.loss("c"), book.ledger.loss("d")
 

@@ -52,6 +52,7 @@ from orchestrator.events import (
 )
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.result import Ceiling, Outcome, Result
+from orchestrator.running.listing import SessionInfo
 from orchestrator.session import Session
 from orchestrator.settings import ModelSettings
 from orchestrator.sources.memory import Memory
@@ -60,7 +61,6 @@ from orchestrator.tools.function import tool
 from orchestrator.tools.mcp import McpServer, load_mcp_servers
 from orchestrator.tools.tool import Tool, ToolContext, ToolError, ToolOutput
 from orchestrator.upkeep.erasing import Erased
-from orchestrator.upkeep.listing import SessionInfo
 from orchestrator.upkeep.reconciling import LostRequest
 from orchestrator.upkeep.replay import Replay
 from orchestrator.workspace import Workspace, WorkspaceLimits

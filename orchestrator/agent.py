@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from types import UnionType
-from typing import TYPE_CHECKING, Any, Generic
+from typing import Any, Generic
 from weakref import WeakKeyDictionary
 
 from actors.errors import UsageError
@@ -17,10 +17,6 @@ from orchestrator.result import Output
 from orchestrator.settings import ModelSettings
 from orchestrator.tools.tool import Deps, Tool, Toolset
 from orchestrator.workspace import Workspace
-
-if TYPE_CHECKING:
-    from orchestrator.recipe import Recipe
-    from orchestrator.tools.toolbox import Kit, Toolbox
 
 DEFAULT_OUTPUT_TOKENS = 8_192
 DEFAULT_TURNS = 200
@@ -92,7 +88,7 @@ class Agent(Generic[Deps, Output]):
     compaction: Compaction = field(default_factory=Compaction)
     context_window: int | None = None
     name: str | None = None
-    recipe: "Recipe | None" = field(default=None, repr=False)
+    recipe: object = field(default=None, repr=False)  # The `Recipe` that it was built from, if any.
 
     def __post_init__(self) -> None:
         for name, (kind, wanted) in _KINDS.items():
@@ -119,12 +115,15 @@ class Agent(Generic[Deps, Output]):
         return [self.fallback] if isinstance(self.fallback, str | Model) else self.fallback
 
     @cached_property
-    def _kits(self) -> "WeakKeyDictionary[Toolbox, Kit]":
-        """A tool may refer to its agent, so an orchestrator that held the kit would never free either."""
+    def cache(self) -> WeakKeyDictionary[Any, Any]:
+        """What each orchestrator has worked out for this agent.
+
+        It is kept here because a tool may refer to its agent, so an orchestrator that held it would never free either.
+        """
         return WeakKeyDictionary()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_kits"}
+        return {name: value for name, value in vars(self).items() if name != "cache"}
 
     def related(self, model: str | Model) -> Model:
         """A bare name of this agent's provider goes to this agent's endpoint."""
@@ -146,6 +145,16 @@ _KINDS: dict[str, tuple[type | UnionType, str]] = {
     "fallback": (Sequence | Model, "a model's name, a Model or a list of them"),
     "compaction": (Compaction, "a Compaction, such as Compaction(pressure=None) for none"),
 }
+
+
+def check_agent(agent: object) -> None:
+    if not isinstance(agent, Agent):
+        raise UsageError(f"Expected an Agent, such as Agent('{EXAMPLE}'). Got {type(agent).__name__}.")
+
+
+def label(agent: Agent[Any, Any]) -> str:
+    """What lists and spans call the agent."""
+    return "".join(character for character in (agent.name or agent.model)[:200] if character.isprintable())
 
 
 def check_count(name: str, value: object) -> None:

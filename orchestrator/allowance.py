@@ -35,3 +35,9 @@ class Allowance:
 def check_period(period: object) -> None:
     if period not in ("month", "day", None):
         raise UsageError(f'period must be "month", "day" or None. Got {period!r}.')
+
+
+def id_of(allowance: Allowance | None) -> str | None:
+    if allowance is not None and not isinstance(allowance, Allowance):
+        raise UsageError("allowance takes what `await orch.allowance(key, max_usd=...)` gives.")
+    return allowance.id if allowance else None

@@ -13,7 +13,6 @@ from actors.errors import NoVerifiedCard
 from actors.messages import Message, Prompt, Tier, ToolResults, lowest
 from actors.metering.projection import Terms
 from orchestrator.agent import Agent
-from orchestrator.machine import now_ms
 from orchestrator.running.briefing import brief
 from orchestrator.running.engine import Engine
 from orchestrator.running.target import input_room, output_cap_of, window_of
@@ -131,7 +130,7 @@ def _terms(engine: Engine, agent: Agent[Any, Any]) -> Terms | None:
         return None
     try:
         route = engine.adapters.providers.route(agent.model, agent.base_url, agent.settings)
-        return engine.adapters.pricing.terms(route, now_ms())
+        return engine.adapters.pricing.terms(route, engine.clock.now_ms())
     except NoVerifiedCard:
         return None
 

@@ -12,6 +12,10 @@ class NotFound(UsageError):
     """The record has no session, approval or job of that name."""
 
 
+class NotYours(NotFound):
+    """A server's caller has no such thing. Its one argument says what: a session, a run, a job or an approval."""
+
+
 class UnreadableResult(UsageError):
     """A tool ran, and returned something that no model can be given."""
 

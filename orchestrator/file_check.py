@@ -12,7 +12,7 @@ from pathlib import Path
 class FileCheck:
     """The SHA-256 of each file that was read at `named_at_ns`. Any other file must be older than that."""
 
-    named_at_ns: int = field(default_factory=time.time_ns, compare=False)
+    named_at_ns: int = field(default_factory=time.time_ns, compare=False)  # noqa: TID251 - compared with files' times
     digests: dict[str, str] = field(default_factory=dict)
 
     def including(self, paths: Iterable[str | Path]) -> "FileCheck":

@@ -4,6 +4,7 @@ Libraries import late, and try modules that may not be there, so a `re2.py` in a
 process's keys. A folder that no import can reach is not guarded, and then nothing in the process changes.
 """
 
+import inspect
 import opcode
 import os
 import sys
@@ -79,7 +80,7 @@ def importing_file() -> str:
 
 def _callers() -> Iterator[FrameType]:
     """The innermost first, without those of the import system."""
-    frame: FrameType | None = sys._getframe()
+    frame = inspect.currentframe()
     while frame:
         if _is_loading(frame) or not str(frame.f_globals.get("__name__")).startswith(_MACHINERY):
             yield frame

@@ -1,6 +1,8 @@
 """The agent loop: assemble, ask, run tools, repeat."""
 
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,16 +12,18 @@ from actors.context.actor import UnderPressure
 from actors.context.briefing import Briefing
 from actors.context.transcript import GO_ON
 from actors.errors import UsageError
-from actors.messages import Prompt, ToolResults
+from actors.messages import Prompt, Tier, ToolResults
+from orchestrator.agent import Agent
 from orchestrator.events import Started
-from orchestrator.output import InvalidOutput, OutputType
+from orchestrator.output import InvalidOutput, OutputType, output_type
+from orchestrator.prompts import ImageArg, load_images, make_prompt
 from orchestrator.record import sessions
 from orchestrator.result import Stopped
 from orchestrator.running import stops
 from orchestrator.running.asking import Answered, Asker, ContextOverflow, Question
 from orchestrator.running.briefing import brief
 from orchestrator.running.compacting import Compactor
-from orchestrator.running.run import Run
+from orchestrator.running.run import Body, Run
 from orchestrator.running.warnings import warnings_of
 from orchestrator.tools.calls import Calls
 from orchestrator.tools.open_calls import drop_open, settle_inherited
@@ -31,6 +35,34 @@ MAX_EMPTY_RETRIES = 2
 _WAS_EMPTY = Prompt(
     "Your reply had no text and no tool call. Go on with the task, or give your answer.", automatic=True
 )
+
+
+def prompted_body(
+    agent: Agent[Any, Any],
+    text: str | None,
+    deps: object,
+    output: type[Any] | Mapping[str, Any] | None,
+    images: Sequence[ImageArg],
+    trust: Tier,
+    once: bool,
+) -> Body:
+    """What a run with this prompt does. The arguments are those of `Session.run`, and are checked now."""
+    typed = output_of(agent, output)
+    if text is None and images:
+        raise UsageError("Images go with a prompt. Give one.")
+    prompt = None if text is None else make_prompt(text, typed, trust)
+
+    async def body(run: Run) -> None:
+        # Images are read inside the run, so that `cancel()` reaches it meanwhile.
+        whole = replace(prompt, images=await load_images(images)) if prompt and images else prompt
+        await run_agent(run, whole, once, deps, typed)
+
+    return body
+
+
+def output_of(agent: Agent[Any, Any], output: type[Any] | Mapping[str, Any] | None) -> OutputType[Any] | None:
+    kind = agent.output if output is None else output
+    return None if kind is None else output_type(kind)
 
 
 async def run_agent(

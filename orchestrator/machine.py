@@ -1,15 +1,10 @@
-"""What the product reads off the machine: its clock, its limit on open files, and its shortages."""
+"""What the product reads off the machine: its limit on open files, and its shortages."""
 
 import errno
 import resource
-import time
 
 NO_DESCRIPTORS = frozenset({errno.EMFILE, errno.ENFILE})
 _PASSING = NO_DESCRIPTORS | {errno.ENOMEM, errno.EAGAIN, errno.ESTALE, errno.ETIMEDOUT}
-
-
-def now_ms() -> int:
-    return time.time_ns() // 1_000_000
 
 
 def descriptor_limit() -> int:

@@ -1,48 +1,46 @@
 """The orchestrator: it owns the actors and the record, and is where sessions start."""
 
-from collections.abc import Sequence
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, overload
 
 import anyio
 
-from actors.budget.accounts import UNVERIFIED
 from actors.budget.client import Budget
 from actors.budget.entries import Period
 from actors.context.transcript import Transcript
-from actors.errors import ShuttingDown, UnverifiedRecord, UsageError
+from actors.errors import ShuttingDown, UsageError
 from actors.messages import clean_text
-from actors.money import Dollars, parse_usd
+from actors.money import Dollars, optional_usd, parse_usd
 from actors.ports import Pricing, Trust
 from actors.usage import Usage
-from orchestrator import approvals, log
 from orchestrator.agent import Agent, check_count
-from orchestrator.allowance import MAX_KEY_BYTES, Allowance, check_period
+from orchestrator.allowance import MAX_KEY_BYTES, Allowance, check_period, id_of
 from orchestrator.approvals import Approval
+from orchestrator.clock import Clock
 from orchestrator.context_report import ContextReport, report_context
-from orchestrator.errors import NotFound
 from orchestrator.home import PathArg, find_home
+from orchestrator.ids import ALLOWANCE_PREFIX, check_key
 from orchestrator.pricing.cards import load_pricing
 from orchestrator.pricing.keys import load_trust
 from orchestrator.providers.pool import Providers
-from orchestrator.recipe import Recipe, unseal_recipe
-from orchestrator.record import sessions
+from orchestrator.recipe import Recipe
+from orchestrator.record import approvals
 from orchestrator.record.location import find_record
 from orchestrator.record.sessions import SessionRow
 from orchestrator.record.sql import Database
 from orchestrator.result import Output
-from orchestrator.running.adapters import Adapters, ProviderPool, make_tracer
+from orchestrator.running import opening
+from orchestrator.running.adapters import Adapters, ProviderPool
+from orchestrator.running.building import build_agent
 from orchestrator.running.engine import Engine
-from orchestrator.running.journal import Journal
-from orchestrator.running.opening import Place, check_agent, check_key, open_session, optional_usd, record_agent
-from orchestrator.running.seat import Seat
-from orchestrator.running.stops import ALLOWANCE_PREFIX
+from orchestrator.running.listing import SessionInfo, list_sessions
+from orchestrator.running.tracing import Tracer
 from orchestrator.session import Session
 from orchestrator.task_groups import ungrouped
 from orchestrator.tools.tool import Deps
 from orchestrator.upkeep import erasing, reconciling
-from orchestrator.upkeep.listing import SessionInfo, list_sessions
 from orchestrator.upkeep.replay import Replay, replay
 
 if TYPE_CHECKING:
@@ -57,6 +55,7 @@ class Orchestrator:
 
     `max_in_flight` bounds the requests to each provider, and by default fits the limit on open files. Past `max_runs`
     at once, a new run raises `Overloaded`. Leaving waits up to `drain_seconds` for what is in flight.
+    `clock` gives the seconds since 1970 in place of `time.time`, for a test that needs another date.
     """
 
     def __init__(
@@ -71,17 +70,19 @@ class Orchestrator:
         max_in_flight: int | None = None,
         max_runs: int = 20_000,
         tracer_provider: "TracerProvider | None" = None,
+        clock: Callable[[], float] | None = None,
     ) -> None:
         check_count("max_in_flight", max_in_flight)
         check_count("max_runs", max_runs)
         if not (isinstance(drain_seconds, int | float) and drain_seconds >= 0):
             raise UsageError(f"drain_seconds must be a number, zero or more. Got {drain_seconds!r}.")
         self._home = find_home(home)
+        self._clock = Clock(clock)
         self._given = (record, pricing, trust, providers)
         self._drain_seconds = drain_seconds
         self._max_in_flight = max_in_flight
         self._max_runs = max_runs
-        self._tracer = None if tracer_provider is None else make_tracer(tracer_provider)
+        self._tracer = None if tracer_provider is None else _span_maker(tracer_provider)
         self._running: Engine | None = None
         self._stack = AsyncExitStack()
 
@@ -92,18 +93,18 @@ class Orchestrator:
         trust = trust or load_trust(self._home)
         pricing = pricing or load_pricing(self._home, trust)
         record = find_record(record, self._home)
-        adapters = Adapters(self._home, record, trust, pricing, providers or Providers(), self._tracer)
+        adapters = Adapters(self._home, record, trust, pricing, providers or Providers(), self._clock, self._tracer)
         async with AsyncExitStack() as stack:
             stack.push_async_callback(adapters.aclose)
             await adapters.record.open()
             self._stack = stack.pop_all()
         tasks = await self._stack.enter_async_context(anyio.create_task_group())
-        self._running = Engine(adapters, tasks, self._max_in_flight, self._max_runs)
+        self._running = Engine(adapters, tasks, Session, self._max_in_flight, self._max_runs)
         return self
 
     async def __aexit__(self, *_: object) -> None:
         """The block's own exception is kept from the task group, so that it comes out unwrapped."""
-        engine = self._engine
+        engine = self.engine
         with ungrouped():
             async with self._stack:
                 with anyio.CancelScope(shield=True):
@@ -116,7 +117,7 @@ class Orchestrator:
 
     async def drain(self) -> None:
         """Admit nothing more, and wait up to `drain_seconds`. Runs end as `cancelled`, and can be resumed."""
-        await self._engine.drain(self._drain_seconds)
+        await self.engine.drain(self._drain_seconds)
 
     async def start(
         self,
@@ -128,25 +129,12 @@ class Orchestrator:
         history: str | None = None,
     ) -> Session[Deps, Output]:
         """A new session. With a `key` it is get-or-create. `history` is the id of a session to go on from."""
-        max_microusd = optional_usd(max_usd)
-        if allowance is not None and not isinstance(allowance, Allowance):
-            raise UsageError("allowance takes what `await orch.allowance(key, max_usd=...)` gives.")
-        above = allowance.id if allowance else None
-        place, journal = Place(above, above), Journal()
-        if history is not None:
-            old = await self._find(history)
-            statement = await self._engine.budget.statement(old.tree, old.id)
-            if max_microusd is None and allowance is None and (statement.ceilings or statement is UNVERIFIED):
-                raise UsageError(
-                    f"Session {old.id} had a ceiling, so going on from it needs a new one: give --max-usd."
-                )
-            base = Journal()
-            with suppress(NotFound):  # An erased history is refused below, unless the key finds a session.
-                base = await Seat(self._engine, old, ()).journal()
-            place, journal = Place(above, above, None, old.id, base.length), base.fork()
-        row, report = await open_session(self._engine, agent, place, max_microusd, key)
-        seat = Seat(self._engine, row, report.lineage, journal if report.created else None)
-        return _said(Session(seat, agent, report.statement, report.created, max_microusd), max_microusd)
+        max_microusd, above = optional_usd(max_usd), id_of(allowance)
+        return Session(
+            await opening.start(
+                self.engine, agent, max_microusd=max_microusd, key=key, allowance_id=above, history=history
+            )
+        )
 
     @overload
     async def resume(
@@ -160,30 +148,11 @@ class Orchestrator:
         self, session_id: str, agent: Agent[Any, Any] | None = None, *, max_usd: Dollars | None = None
     ) -> Session[Any, Any]:
         """A recorded session. `max_usd` can only tighten its ceiling. With no agent, the recorded settings are used."""
-        engine, max_microusd = self._engine, optional_usd(max_usd)
-        row = await self._find(session_id)
-        try:
-            if max_microusd is None:
-                report = await engine.budget.report(row.tree, row.id)
-            else:
-                report = await engine.budget.tighten(row.tree, row.id, max_microusd)
-            if agent is None:
-                agent = (await self.recipe(row.id)).build()
-            else:
-                check_agent(agent)
-                await record_agent(engine, row, agent)
-        except UnverifiedRecord as error:
-            damaged = Seat(engine, row, (row.id,), damage=str(error))
-            return Session(damaged, agent or Agent(row.agent), UNVERIFIED, False, None)
-        return _said(
-            Session(Seat(engine, row, report.lineage), agent, report.statement, False, max_microusd), max_microusd
-        )
+        return Session(await opening.resume(self.engine, session_id, agent, build_agent, optional_usd(max_usd)))
 
     async def recipe(self, session_id: str) -> Recipe:
         """The settings that the session's agent was recorded with."""
-        row = await self._find(session_id)
-        body = await self._engine.adapters.record.read(partial(sessions.recipe, seal=row.recipe))
-        return unseal_recipe(row.recipe, body, self._engine.adapters.trust)
+        return await opening.recorded_recipe(self.engine, await self._find(session_id))
 
     async def allowance(self, key: str, *, max_usd: Dollars, period: Period | None = "month") -> Allowance:
         """Get or create a ceiling for `start(allowance=)`. A new `max_usd` is recorded, and applies at once."""
@@ -192,29 +161,29 @@ class Orchestrator:
             raise UsageError(f"An allowance's key can be at most {MAX_KEY_BYTES:,} bytes of UTF-8. Use a shorter one.")
         check_period(period)
         account = ALLOWANCE_PREFIX + key
-        await self._engine.budget.set_allowance(account, parse_usd(max_usd), period)
-        return Allowance(account, key, period, self._engine)
+        await self.engine.budget.set_allowance(account, parse_usd(max_usd), period)
+        return Allowance(account, key, period, self.engine)
 
     async def sessions(self, *, parent: str | None = None, limit: int | None = 100) -> list[SessionInfo]:
         """The newest sessions that have no parent, or the children of `parent`, oldest first."""
         check_count("limit", limit)
-        return await list_sessions(self._engine, parent and (await self._find(parent)).id, limit)
+        return await list_sessions(self.engine, parent and (await self._find(parent)).id, limit)
 
     async def replay(self, session_id: str, *, trust: bool = True) -> Replay:
         """Verify the session's whole tree and work its cost out again. Without trust the cost is unverified."""
         tree, account = await self._find_account(session_id)
-        return await replay(self._engine, tree, account, self._engine.adapters.trust if trust else None)
+        return await replay(self.engine, tree, account, self.engine.adapters.trust if trust else None)
 
     async def report(self, session_id: str) -> "Report":
         """Cost by agent and model, and what caching saved, from a verified replay. Takes `allowance.id` too."""
         from orchestrator.report.gather import gather
 
-        return await gather(self._engine, *await self._find_account(session_id))
+        return await gather(self.engine, *await self._find_account(session_id))
 
     async def lost(self, session_id: str) -> list[reconciling.LostRequest]:
         """The lost and unpriced requests of the session's whole tree, written off or not. Takes `allowance.id` too."""
         tree, _ = await self._find_account(session_id)
-        return await reconciling.lost_requests(self._engine, tree)
+        return await reconciling.lost_requests(self.engine, tree)
 
     async def reconcile(
         self,
@@ -231,24 +200,24 @@ class Orchestrator:
         """
         attested = reconciling.attested_usage(write_off, usage, not_billed)
         tree, _ = await self._find_account(session_id)
-        chosen = reconciling.choose(await reconciling.lost_requests(self._engine, tree), request, attested)
-        return await reconciling.reconcile(self._engine, tree, chosen, attested)
+        chosen = reconciling.choose(await reconciling.lost_requests(self.engine, tree), request, attested)
+        return await reconciling.reconcile(self.engine, tree, chosen, attested)
 
     async def erase(self, session_id: str, *, purge: bool = True) -> erasing.Erased:
         """Remove the text of a session and its descendants, or with `allowance.id` of all under it. Accounts stay.
 
         To `purge`, a SQLite file is rewritten while writers wait. To erase many, purge only with the last.
         """
-        return await erasing.erase(self._engine, *await self._find_account(session_id), purge)
+        return await erasing.erase(self.engine, *await self._find_account(session_id), purge)
 
     async def context(self, agent: Agent[Any, Any]) -> ContextReport:
         """The context that a new session of this agent would begin with."""
-        return await report_context(self._engine, agent, Transcript())
+        return await report_context(self.engine, agent, Transcript())
 
     async def approvals(self, session_id: str | None = None) -> list[Approval]:
         """The calls that wait for a decision: all, or those of one session and its descendants."""
         session_id = session_id and (await self._find(session_id)).id
-        return await self._engine.adapters.record.read(partial(approvals.pending, session_id=session_id))
+        return await self.engine.record.read(partial(approvals.pending, session_id=session_id))
 
     async def decide(self, approval: Approval | str, *, approve: bool, note: str = "") -> Approval:
         """The session's next `run()` follows the decision. The model is told the `note` of a denial."""
@@ -261,45 +230,42 @@ class Orchestrator:
             decision="approved" if approve else "denied",
             note=clean_text(note),
         )
-        return await self._engine.adapters.record.transact(decide)
+        return await self.engine.record.transact(decide)
 
     @property
     def budget(self) -> Budget:
         """The budget's client, through which code that has no session can spend under a ceiling."""
-        return self._engine.budget
+        return self.engine.budget
 
     @property
     def jobs(self) -> "Jobs":
         """Work that waits in the record until a worker runs it."""
         from orchestrator.jobs.jobs import Jobs
 
-        return Jobs(self)
+        return Jobs(self.engine)
 
     @property
-    def _engine(self) -> Engine:
+    def is_open(self) -> bool:
+        return self._running is not None
+
+    @property
+    def engine(self) -> Engine:
+        """What the server and the commands are built on. Programs need none of it, and it may change in any release."""
         if self._running is None:
             raise ShuttingDown("The orchestrator is not open. Use it inside `async with Orchestrator() as orch:`.")
         self._running.budget.check_thread()
         return self._running
 
     async def _find_account(self, name: str) -> tuple[str, str]:
-        """The tree and the account of a session or an allowance."""
-        if not (isinstance(name, str) and name.lstrip().lower().startswith(ALLOWANCE_PREFIX)):
-            row = await self._find(name)
-            return row.tree, row.id
-        key = name.lstrip()[len(ALLOWANCE_PREFIX) :]
-        tree = ALLOWANCE_PREFIX + key
-        if not await self._engine.adapters.record.read(partial(sessions.has_ledger, tree=tree)):
-            raise NotFound(f"No allowance has the key {key[:80]!r}. Check its spelling; letter case counts.")
-        return tree, tree
+        return await opening.find_account(self.engine, name)
 
     async def _find(self, session_id: str) -> SessionRow:
-        if not isinstance(session_id, str):
-            raise UsageError(f"Expected a session's id, such as session.id. Got a {type(session_id).__name__}.")
-        return await self._engine.adapters.record.read(partial(sessions.find, session_id=session_id.strip().lower()))
+        return await opening.find_row(self.engine, session_id)
 
 
-def _said(session: Session[Deps, Output], asked_microusd: int | None) -> Session[Deps, Output]:
-    if session.notice and asked_microusd is not None:
-        log.warn("ceiling_kept", session=session.id, notice=session.notice)
-    return session
+def _span_maker(provider: "TracerProvider") -> Tracer:
+    try:
+        from orchestrator.telemetry import SpanMaker
+    except ImportError:
+        raise UsageError('Tracing needs the telemetry extra. In a clone, run: pip install ".[telemetry]"') from None
+    return SpanMaker(provider)

@@ -1,32 +1,29 @@
 """A session: one conversation, its account, and the sessions below it."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from functools import partial
 from typing import Any, Generic, TypeVar, overload
 
-from actors.budget.accounts import Statement
 from actors.cost import Cost
 from actors.errors import UsageError
-from actors.messages import Message, Prompt, Tier
-from actors.money import Dollars, format_usd, to_usd
-from orchestrator.agent import Agent
+from actors.messages import Message, Tier
+from actors.money import Dollars, optional_usd, to_usd
+from orchestrator.agent import Agent, check_agent
 from orchestrator.context_report import ContextReport, report_context
 from orchestrator.events import EventStream, OnEvent
-from orchestrator.loop import run_agent
-from orchestrator.output import output_type
-from orchestrator.prompts import ImageArg, load_images, make_prompt
+from orchestrator.loop import output_of, prompted_body
+from orchestrator.prompts import ImageArg, make_prompt
 from orchestrator.result import Ceiling, Output, Result
+from orchestrator.running import opening
 from orchestrator.running.compacting import compact_now
 from orchestrator.running.engine import Engine
 from orchestrator.running.fan_out import FanOut, Task
 from orchestrator.running.journal import load_messages
-from orchestrator.running.opening import check_agent, optional_usd
-from orchestrator.running.run import Run
-from orchestrator.running.seat import Seat
+from orchestrator.running.listing import SessionInfo, list_sessions
+from orchestrator.running.run import Body, Run
+from orchestrator.running.state import SessionState
 from orchestrator.tools.tool import Deps
-from orchestrator.upkeep.listing import SessionInfo, list_sessions
 
 T = TypeVar("T")
 D = TypeVar("D")
@@ -34,40 +31,42 @@ Schema = Mapping[str, Any]
 
 
 class Session(Generic[Deps, Output]):
-    """A handle: the record has the session, and dropping the handle frees its memory.
+    """A handle on one conversation. The record has the session, and dropping the handle frees its memory."""
 
-    `created` is False if a key or an id found it. `notice` then says if the recorded ceiling was kept.
-    """
+    __slots__ = ("_state",)
 
-    __slots__ = ("_max_microusd", "_seat", "agent", "created", "notice")
-
-    def __init__(
-        self, seat: Seat, agent: Agent[Deps, Output], statement: Statement, created: bool, asked_microusd: int | None
-    ) -> None:
-        self._seat = seat
-        own = [ceiling.max_microusd for ceiling in statement.ceilings if ceiling.account == seat.row.id]
-        self._max_microusd = own[0] if own else None
-        self.agent = agent
-        self.created = created
-        self.notice: str | None = None
-        if own and asked_microusd != own[0]:
-            self.notice = f"The recorded ceiling of {format_usd(own[0])} stays."
-            if asked_microusd is not None:
-                self.notice += (
-                    f" It can't be raised; for a new one, run: orchestrator run --from {self.id} --max-usd USD"
-                )
+    def __init__(self, state: SessionState) -> None:
+        self._state = state
 
     def __repr__(self) -> str:
         return f"<Session {self.id}>"
 
     @property
     def id(self) -> str:
-        return self._seat.row.id
+        return self._state.row.id
+
+    @property
+    def agent(self) -> Agent[Deps, Output]:
+        return self._state.agent
+
+    @agent.setter
+    def agent(self, agent: Agent[Deps, Output]) -> None:
+        self._state.agent = agent
+
+    @property
+    def created(self) -> bool:
+        """False if a key or an id found it."""
+        return self._state.created
+
+    @property
+    def notice(self) -> str | None:
+        """Says so if the recorded ceiling was kept."""
+        return self._state.notice
 
     @property
     def max_usd(self) -> Decimal | None:
         """The session's own ceiling when this handle was made. `ceilings()` gives all that apply now."""
-        return None if self._max_microusd is None else to_usd(self._max_microusd)
+        return None if self._state.max_microusd is None else to_usd(self._state.max_microusd)
 
     # fmt: off
     @overload
@@ -103,7 +102,7 @@ class Session(Generic[Deps, Output]):
         `on_event` is called for each event and must not block.
         """
         self._engine.runs.check_room()
-        return await self._prepare(prompt, deps, output, images, trust, once)(on_event)
+        return await self._perform(prompted_body(self.agent, prompt, deps, output, images, trust, once), on_event)
 
     # fmt: off
     @overload
@@ -133,8 +132,9 @@ class Session(Generic[Deps, Output]):
         once: bool = False,
     ) -> EventStream[Any]:
         """`run`, as events: `async with session.stream(prompt) as events: async for event in events: ...`"""
-        self._seat.engine.runs.check_room()  # Any thread may make a stream, for the event loop to open.
-        return EventStream(self._seat.engine.tasks, self._prepare(prompt, deps, output, images, trust, once))
+        self._state.engine.runs.check_room()  # Any thread may make a stream, for the event loop to open.
+        body = prompted_body(self.agent, prompt, deps, output, images, trust, once)
+        return EventStream(self._state.engine.tasks, partial(self._perform, body))
 
     # fmt: off
     @overload
@@ -230,9 +230,9 @@ class Session(Generic[Deps, Output]):
             raise UsageError("fan_out takes a list of prompts. For one prompt, use fork() and run().")
         agent, each = agent or self.agent, optional_usd(max_usd_each, "max_usd_each")
         check_agent(agent)
-        typed = _output_of(agent, output)
+        typed = output_of(agent, output)
         tasks = [Task(make_prompt(prompt, typed, trust), not fresh, each) for prompt in prompts]
-        fan_out = FanOut(self._seat, Session, agent, deps, typed, on_event)
+        fan_out = FanOut(self._state, agent, deps, typed, on_event)
         tracer, work = self._engine.tracer, fan_out.run(tasks, "fan_out:", key, optional_usd(max_usd), concurrency)
         return await (tracer.fan_out(self.id, len(tasks), work) if tracer else work)
 
@@ -242,70 +242,40 @@ class Session(Generic[Deps, Output]):
 
     async def cost(self) -> Cost:
         """Of the session and its descendants so far."""
-        return (await self._statement()).cost
+        return (await self._state.statement()).cost
 
     async def ceilings(self) -> list[Ceiling]:
         """Every ceiling over the session, its own first."""
-        return [Ceiling.of(state) for state in (await self._statement()).ceilings]
+        return [Ceiling.of(state) for state in (await self._state.statement()).ceilings]
 
     async def messages(self) -> list[Message]:
         """The whole conversation, with what it was forked from and what compaction has replaced."""
-        await self._statement()  # What this orchestrator has posted is durable after this.
-        return await self._engine.adapters.record.read(partial(load_messages, row=self._seat.row))
+        await self._state.statement()  # What this orchestrator has posted is durable after this.
+        return await self._engine.record.read(partial(load_messages, row=self._state.row))
 
     async def children(self) -> list[SessionInfo]:
         return await list_sessions(self._engine, self.id, None)
 
     async def context(self) -> ContextReport:
-        journal = await self._seat.current_journal()
-        return await report_context(self._engine, self.agent, journal.transcript, self._seat.row.allowance_id)
+        journal = await self._state.current_journal()
+        return await report_context(self._engine, self.agent, journal.transcript, self._state.row.allowance_id)
 
     async def compact(self, *, on_event: OnEvent | None = None) -> Result[None]:
         """Replace the older messages with a lossy summary, which is metered like any request."""
-        self._seat.engine.budget.check_thread()
-        return await Run(self._seat, self, on_event).perform(compact_now, records_outcome=False)
+        self._state.engine.budget.check_thread()
+        return await Run(self._state, on_event, session=self).perform(compact_now, records_outcome=False)
 
     @property
     def _engine(self) -> Engine:
-        self._seat.engine.budget.check_thread()
-        return self._seat.engine
+        self._state.engine.budget.check_thread()
+        return self._state.engine
 
-    def _prepare(
-        self,
-        text: str | None,
-        deps: object,
-        output: type[Any] | Schema | None,
-        images: Sequence[ImageArg],
-        trust: Tier,
-        once: bool,
-    ) -> Callable[[OnEvent | None], Awaitable[Result[Any]]]:
-        typed = _output_of(self.agent, output)
-        if text is None and images:
-            raise UsageError("Images go with a prompt. Give one.")
-        prompt = None if text is None else make_prompt(text, typed, trust)
-        go = partial(run_agent, prompt=prompt, once=once, deps=deps, output=typed)
-        body = partial(_with_images, go, prompt, images) if prompt and images else go
-        return lambda on_event: Run(self._seat, self, on_event).perform(body)
+    def _perform(self, body: Body, on_event: OnEvent | None) -> Awaitable[Result[Any]]:
+        return Run(self._state, on_event, session=self).perform(body)
 
     async def _child(
         self, agent: Agent[Any, Any] | None, max_usd: Dollars | None, key: str | None, *, forked: bool
     ) -> "Session[Any, Any]":
         agent, max_microusd = agent or self.agent, optional_usd(max_usd)
-        base = await self._seat.current_journal() if forked else None
-        seat, report = await self._seat.child(agent, self.id, base, max_microusd, key)
-        return Session(seat, agent, report.statement, report.created, max_microusd)
-
-    async def _statement(self) -> Statement:
-        return await self._seat.engine.budget.statement(self._seat.row.tree, self.id)
-
-
-async def _with_images(
-    go: Callable[..., Awaitable[None]], prompt: Prompt, images: Sequence[ImageArg], run: Run
-) -> None:
-    """They are read inside the run, so that `cancel()` reaches it meanwhile."""
-    await go(run, prompt=replace(prompt, images=await load_images(images)))
-
-
-def _output_of(agent: Agent[Any, Any], output: type[Any] | Schema | None) -> Any:
-    kind = agent.output if output is None else output
-    return None if kind is None else output_type(kind)
+        base = opening.Base(self.id, await self._state.current_journal()) if forked else None
+        return Session(await opening.child(self._state, agent, base=base, max_microusd=max_microusd, key=key))

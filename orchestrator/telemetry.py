@@ -22,10 +22,10 @@ from actors.errors import UsageError
 from actors.messages import ToolCall
 from actors.money import parse_usd
 from orchestrator import log
+from orchestrator.agent import Agent, label
+from orchestrator.record.sessions import SessionRow
 from orchestrator.result import Result
-from orchestrator.running.attempt import Sent
-from orchestrator.running.opening import label
-from orchestrator.running.run import Run
+from orchestrator.running.tracing import Sent
 from orchestrator.settings import ModelSettings
 from orchestrator.tools.calls import ApprovalsPending
 from orchestrator.tools.tool import Tool, ToolOutput
@@ -36,21 +36,23 @@ _PROVIDER_NAMES = {"openai-chat": "openai", "gemini": "gcp.gemini", "mistral": "
 _FINISH_REASONS = {"end": "stop", "refusal": "content_filter"}
 
 
-class Tracer:
+class SpanMaker:
+    """The `Tracer` that writes to an OpenTelemetry tracer provider."""
+
     def __init__(self, provider: TracerProvider) -> None:
         if not callable(getattr(provider, "get_tracer", None)):
             raise UsageError(f"tracer_provider takes an OpenTelemetry TracerProvider. Got {type(provider).__name__}.")
         self._tracer = provider.get_tracer("orchestrator")
 
-    async def agent(self, run: Run, parent_id: str | None, work: Awaitable[Result[Any]]) -> Result[Any]:
-        provider, _, model = run.agent.model.partition(":")
-        name = label(run.agent) if run.agent.name else None
+    async def agent(self, agent: Agent[Any, Any], row: SessionRow, work: Awaitable[Result[Any]]) -> Result[Any]:
+        provider, _, model = agent.model.partition(":")
+        name = label(agent) if agent.name else None
         attributes = {
             "gen_ai.provider.name": _provider_name(provider),
             "gen_ai.request.model": model.strip(),
             "gen_ai.agent.name": name,
-            "gen_ai.conversation.id": run.id,
-            "orchestrator.session.parent_id": parent_id,
+            "gen_ai.conversation.id": row.id,
+            "orchestrator.session.parent_id": row.parent,
         }
         with self._current("invoke_agent", name, attributes) as learned:
             result = await work
@@ -69,13 +71,15 @@ class Tracer:
         with self._current("invoke_workflow", "fan_out", attributes):
             return await work
 
-    async def tool(self, run: Run, call: ToolCall, tool: Tool[Any] | None, work: Awaitable[ToolOutput]) -> ToolOutput:
+    async def tool(
+        self, session_id: str, call: ToolCall, tool: Tool[Any] | None, work: Awaitable[ToolOutput]
+    ) -> ToolOutput:
         name = call.name if tool else "unknown"  # A name that the model made up is the model's text.
         attributes = {
             "gen_ai.tool.name": name,
             "gen_ai.tool.call.id": call.id,
             "gen_ai.tool.type": "function",
-            "gen_ai.conversation.id": run.id,
+            "gen_ai.conversation.id": session_id,
         }
         with self._current("execute_tool", name, attributes) as learned:
             output = await work
@@ -100,14 +104,16 @@ class Tracer:
             "orchestrator.request.id": sent.permit.request_id,
             "orchestrator.request.waited_seconds": sent.waited_seconds,
         }
-        span = self._start("chat", route.model, attributes, SpanKind.CLIENT, sent.at_ns)
+        # A span's times are the system's, whatever clock the orchestrator has.
+        at_ns = time.time_ns() - int((time.monotonic() - sent.at_seconds) * 1e9)  # noqa: TID251
+        span = self._start("chat", route.model, attributes, SpanKind.CLIENT, at_ns)
         learned = _ending(ended) if ended else {"orchestrator.outcome": "cancelled"}
         _finish(span, learned | _cost("orchestrator.cost", _cost_of_request(quote, sent, ended)))
 
     @contextmanager
     def _current(self, operation: str, subject: str | None, attributes: Attributes) -> Iterator[Attributes]:
         """What the block adds to the dictionary goes on the span as it ends."""
-        span = self._start(operation, subject, attributes, SpanKind.INTERNAL, time.time_ns())
+        span = self._start(operation, subject, attributes, SpanKind.INTERNAL, None)
         learned: Attributes = {}
         token = context.attach(set_span_in_context(span))
         try:
@@ -125,7 +131,9 @@ class Tracer:
             context.detach(token)
             _finish(span, learned)
 
-    def _start(self, operation: str, subject: str | None, attributes: Attributes, kind: SpanKind, at_ns: int) -> Span:
+    def _start(
+        self, operation: str, subject: str | None, attributes: Attributes, kind: SpanKind, at_ns: int | None
+    ) -> Span:
         name = f"{operation} {subject}" if subject else operation
         given = _given({"gen_ai.operation.name": operation} | attributes)
         with _harmless():

@@ -23,7 +23,7 @@ def reserved_port():
 def midday(monkeypatch, tmp_path_factory):
     """The product's clock starts at the next noon in UTC, in child processes too, so no allowance renews."""
     ahead_ns = (_DAY_NS // 2 - time.time_ns()) % _DAY_NS
-    monkeypatch.setattr("orchestrator.machine.time", SimpleNamespace(time_ns=lambda: time.time_ns() + ahead_ns))
+    monkeypatch.setattr("orchestrator.clock.time", SimpleNamespace(time_ns=lambda: time.time_ns() + ahead_ns))
     folder = tmp_path_factory.mktemp("midday")
     (folder / "sitecustomize.py").write_text(
         f"import time\ntime.time_ns = lambda real=time.time_ns: real() + {ahead_ns}\n"

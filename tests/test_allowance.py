@@ -27,24 +27,23 @@ class Clock:
         month = datetime.now(UTC).replace(day=1, hour=0, minute=0, second=0, microsecond=0)
         self.now = (month + timedelta(days=63)).replace(day=1) - TICK
 
-    def time_ns(self):
-        return (self.now - datetime.fromtimestamp(0, UTC)) // TICK * 10**6
+    def __call__(self):
+        return self.now.timestamp()
 
 
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
     """The machine's own zone is far from UTC, so a period by local time would show."""
-    monkeypatch.setattr("orchestrator.machine.time", clock := Clock())
     with monkeypatch.context() as zone:
         zone.setenv("TZ", "FAR-14")
         time.tzset()
-        yield clock
+        yield Clock()
     time.tzset()
 
 
 @pytest.fixture
-def opened(record, tmp_path):
-    return partial(offline, record=record.location, home=tmp_path)
+def opened(record, tmp_path, clock):
+    return partial(offline, record=record.location, home=tmp_path, clock=clock)
 
 
 async def chat(orch, allowance, **options):

@@ -99,7 +99,7 @@ async def test_a_reply_that_lands_after_ctrl_c_is_kept_and_its_calls_run_on_resu
         session = await orch.start(agent, max_usd=1)
         async with session.stream("Lead" if delegated else "Send") as events:
             await orch.provider.await_requests(1 + delegated)
-            orch._engine.interrupt()
+            orch.engine.interrupt()
             await session.cost()
             gate.set()
             assert ((await events.result()).reason, sent) == ("shutting_down", [])

@@ -1,7 +1,7 @@
 """The commands that read an allowance's whole ledger give every period's cost, whichever period it is now."""
 
+from contextlib import asynccontextmanager
 from decimal import Decimal
-from types import SimpleNamespace
 
 import anyio
 import pytest
@@ -18,25 +18,25 @@ PAID_USD = Decimal("0.0045")
 DAYS = ("2025-01-01", "2025-01-02")
 
 
-async def spend_at(orch, hours, monkeypatch):
-    """One request at each of these hours, counted from the start of the first day."""
-    clock = SimpleNamespace(time_ns=lambda: NEW_YEAR_MS * 10**6)
-    with monkeypatch.context() as patch:
-        patch.setattr("orchestrator.machine.time", clock)
+@asynccontextmanager
+async def spent_at(hours, script, **options):
+    """An orchestrator that has made one request at each of these hours, counted from the start of the first day."""
+    now_ms = NEW_YEAR_MS
+    async with offline(script, clock=lambda: now_ms / 1000, **options) as orch:
         await orch.context(AGENT)  # Its card is signed now, so that it is valid on both days.
         allowance = await orch.allowance("acme", max_usd=1, period="day")
         for hour in hours:
-            clock.time_ns = lambda hour=hour: (NEW_YEAR_MS + hour * HOUR_MS) * 10**6
+            now_ms = NEW_YEAR_MS + hour * HOUR_MS
             await (await orch.start(AGENT, allowance=allowance)).run("Hi.")
+        yield orch
 
 
 @pytest.fixture
-def lost_usd(tmp_path, monkeypatch):
+def lost_usd(tmp_path):
     """Long ago, the allowance had a reply on one day, and a reply and a loss on the next."""
 
     async def spend():
-        async with offline([PAID, PAID, Cut("Half")], home=tmp_path / "home") as orch:
-            await spend_at(orch, (12, 36, 37), monkeypatch)
+        async with spent_at((12, 36, 37), [PAID, PAID, Cut("Half")], home=tmp_path / "home") as orch:
             return (await orch.lost(ALLOWANCE))[0].bound_usd
 
     return anyio.run(spend)
@@ -67,8 +67,7 @@ def test_reconciling_an_earlier_day_shows_in_the_whole_cost(lost_usd):
 
 
 @pytest.mark.anyio
-async def test_a_report_charges_the_period_that_the_ledger_did_when_a_clock_steps_back(monkeypatch):
-    async with offline([PAID, PAID]) as orch:
-        await spend_at(orch, (25, 23), monkeypatch)
+async def test_a_report_charges_the_period_that_the_ledger_did_when_a_clock_steps_back():
+    async with spent_at((25, 23), [PAID, PAID]) as orch:
         by_period = [(name, share.cost.usd) for name, share in (await orch.report(ALLOWANCE)).by_period]
     assert by_period == [(day, PAID_USD) for day in DAYS]

@@ -11,9 +11,9 @@ from pathlib import Path
 import anyio
 import pytest
 
-from actors.budget.throttle import FIRST_REST_MS, LONGEST_REST_MS, LOSSES_BEFORE_REST, Lane, Slots
+from actors.budget.throttle import FIRST_REST_MS, LONGEST_REST_MS, LOSSES_BEFORE_REST, Slots, Throttle
 from actors.dispatch.endings import Failure, Lost, Metered
-from orchestrator import Agent, NotFound, Reply, Retry, Usage, UsageError
+from orchestrator import Agent, NotFound, Retry, Usage, UsageError
 from orchestrator.cli.main import main
 from orchestrator.testing import Cut, Reject, Say, offline
 
@@ -171,13 +171,14 @@ async def test_write_offs_use_up_the_ceiling_and_never_pass_it():
 
 
 @in_each_loop
-async def test_repeated_losses_rest_the_route_before_they_eat_the_ceiling(monkeypatch):
+async def test_repeated_losses_rest_the_route_before_they_eat_the_ceiling():
+    frozen = datetime.now(UTC).timestamp()
     impatient = Agent(AGENT.model, max_output_tokens=1000, retry=Retry(max_seconds=0.1, first_delay_seconds=0.001))
     async with offline(
-        lambda request: Cut("Half") if "sonnet" in request.model else "Whole.", write_off_lost=True
+        lambda request: Cut("Half") if "sonnet" in request.model else "Whole.",
+        write_off_lost=True,
+        clock=lambda: frozen,
     ) as orch:
-        frozen_ms = int(datetime.now(UTC).timestamp() * 1000) + 60_000
-        monkeypatch.setattr("orchestrator.machine.time", type("Clock", (), {"time_ns": lambda: frozen_ms * 10**6}))
         root = await orch.start(impatient, max_usd=10)
         results = await root.fan_out(["Hi."] * 30, concurrency=1)
         assert len(orch.provider.requests) == LOSSES_BEFORE_REST
@@ -187,22 +188,22 @@ async def test_repeated_losses_rest_the_route_before_they_eat_the_ceiling(monkey
         other_route = await root.spawn(agent=Agent("anthropic:claude-haiku-4-5"))
         assert (await other_route.run("Hi.")).outcome == "completed"
 
-        frozen_ms += FIRST_REST_MS
+        frozen += FIRST_REST_MS / 1000
         await root.fan_out(["Hi."] * 30)
         assert len(orch.provider.requests) == LOSSES_BEFORE_REST + 2
 
 
 def test_a_lane_s_rests_double_to_a_limit_with_one_probe_between_and_a_reply_ends_them():
-    lane, now_ms, rests = Lane(Slots(100), Slots(100)), 0, []
+    throttle, now_ms, rests = Throttle(Slots(100), Slots(100)), 0, []
     for _ in range(LOSSES_BEFORE_REST + 12):
-        lane.learn(Lost(Failure("stream_cut", "", transient=True)), True, now_ms)
-        if not lane.room(now_ms):
-            rests.append(lane.rests_until_ms - now_ms)
-            now_ms = lane.rests_until_ms
-            assert lane.room(now_ms) == 1
+        throttle.learn(Lost(Failure("stream_cut", "", transient=True)), True, now_ms)
+        if not throttle.room(now_ms):
+            rests.append(throttle.rests_until_ms - now_ms)
+            now_ms = throttle.rests_until_ms
+            assert throttle.room(now_ms) == 1
     assert rests == [min(FIRST_REST_MS * 2**number, LONGEST_REST_MS) for number in range(13)]
-    lane.learn(Metered(Reply("Whole."), Usage(output_tokens=1)), False, now_ms)
-    assert lane.room(now_ms) == 100
+    throttle.learn(Metered(Usage(output_tokens=1)), False, now_ms)
+    assert throttle.room(now_ms) == 100
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import pytest
 
 from orchestrator import Agent, tool
 from orchestrator.cli.main import main
+from orchestrator.clock import Clock
 from orchestrator.sources.memory import note_file
 from orchestrator.testing import Call, Cut, offline
 from tests.server.serving import MODEL, workers
@@ -42,7 +43,7 @@ def test_commands_give_every_time_in_one_form(record, monkeypatch, capsys):
             return job.job_id, (await (await orch.start(Agent(MODEL), max_usd=1)).run("Hi.")).session_id
 
     job_id, session_id = anyio.run(fill)
-    note_file(None).save("scope", "A note.", "operator", 10)
+    note_file(None).save("scope", "A note.", "operator", 10, Clock().now_ms())
     monkeypatch.setenv("ORCHESTRATOR_RECORD", record.location)
     for words, names in {
         "sessions": {"created_at"},

@@ -3,7 +3,6 @@
 import threading
 import time
 from collections import Counter
-from types import SimpleNamespace
 
 import anyio
 import pytest
@@ -17,12 +16,19 @@ pytestmark = pytest.mark.anyio
 PRICES = Prices(input=0, output=15)  # A turn of 1,400 tokens costs $0.021, and its hold is $0.123.
 
 
+class StillClock:
+    """It moves only when a test moves it, so the machine's speed lets no reserve expire."""
+
+    def __init__(self):
+        self.seconds = time.time()
+
+    def __call__(self):
+        return self.seconds
+
+
 @pytest.fixture
-def clock(monkeypatch):
-    """The product's clock moves only when a test moves it, so the machine's speed lapses no place."""
-    clock = SimpleNamespace(now_ns=time.time_ns(), time_ns=lambda: clock.now_ns)
-    monkeypatch.setattr("orchestrator.machine.time", clock)
-    return clock
+def clock():
+    return StillClock()
 
 
 def five_turns(request, gate=None):
@@ -39,10 +45,10 @@ async def test_money_finishes_work_instead_of_starting_it(stall_seconds, clock):
         nonlocal steps
         steps += 1
         if steps % 100 == 0:
-            clock.now_ns += stall_seconds * 10**9
+            clock.seconds += stall_seconds
         return "ok"
 
-    async with offline(five_turns, prices=PRICES) as orch:
+    async with offline(five_turns, prices=PRICES, clock=clock) as orch:
         root = await orch.start(Agent(MODEL, tools=[step]), max_usd=50)
         results = await root.fan_out(prompts(1_000))
         assert orch.provider.invoice_usd <= 50
@@ -73,7 +79,7 @@ async def test_older_runs_that_are_slow_to_begin_take_no_money_from_runs_under_w
         session = await root.spawn(agent=Agent(MODEL, tools=[step], sources=sources))
         results.append(await session.run(prompt, on_event=hear))
 
-    async with offline(lambda request: five_turns(request, all_waiting), prices=PRICES) as orch:
+    async with offline(lambda request: five_turns(request, all_waiting), prices=PRICES, clock=clock) as orch:
         root = await orch.start(Agent(MODEL), max_usd=5)  # Room for 40 holds, and money for 47 runs.
         async with anyio.create_task_group() as runs:
             for prompt in prompts(60):
@@ -94,7 +100,7 @@ async def test_an_overloaded_provider_costs_no_finished_work(turn, clock):
         attempts[request.prompt] += request.turn == turn
         return Reject(529) if request.turn == turn and attempts[request.prompt] < 3 else five_turns(request)
 
-    async with offline(script, prices=PRICES) as orch:
+    async with offline(script, prices=PRICES, clock=clock) as orch:
         root = await orch.start(Agent(MODEL, tools=[step], retry=Retry(first_delay_seconds=0.05)), max_usd=5)
         results = await root.fan_out(prompts(100))
     assert outcomes(results)["completed", None] == 47
@@ -105,7 +111,7 @@ async def test_a_fan_out_finishes_runs_that_cost_many_times_their_hold(turns, ma
     def script(request):
         return Say(calls=[Call("step")] if request.turn < turns - 1 else (), text="ok", output_tokens=1_400)
 
-    async with offline(script, prices=PRICES) as orch:
+    async with offline(script, prices=PRICES, clock=clock) as orch:
         root = await orch.start(Agent(MODEL, tools=[step], max_output_tokens=1_500), max_usd=max_usd)
         results = await root.fan_out(prompts(100))
     # A turn costs $0.021. All 100 fit at first, and what is left after that turn can finish 34, 44 and 100 at most.
@@ -130,7 +136,7 @@ async def test_siblings_that_fell_behind_take_no_money_from_those_further_on(clo
         if len(waiting) == 50:
             slow_ones_wait.set()
 
-    async with offline(script, prices=PRICES) as orch:
+    async with offline(script, prices=PRICES, clock=clock) as orch:
         root = await orch.start(Agent(MODEL, tools=[step], max_output_tokens=1_500), max_usd=5)
         results = await root.fan_out(prompts(100), on_event=hear)
     assert outcomes(results)["completed", None] >= 30  # After 100 first turns, what is left can finish 34.

@@ -7,14 +7,15 @@ from functools import partial
 
 from actors.errors import UsageError
 from actors.messages import clean_text
-from orchestrator import approvals
 from orchestrator.approvals import Approval
 from orchestrator.cli.ids import find_session, job_above
 from orchestrator.cli.output import add_output_format, say, say_json
 from orchestrator.cli.running import run_with_orchestrator
 from orchestrator.errors import NotFound
 from orchestrator.orchestrator import Orchestrator
+from orchestrator.record import approvals
 from orchestrator.record.sql import Sql
+from orchestrator.running import opening
 from orchestrator.tools.delegate import GROUP_PREFIX
 
 # Python calls these printable, but they show as nothing: fillers, joiners and variation selectors.
@@ -92,7 +93,7 @@ def _decide(arguments: argparse.Namespace) -> int:
     decision = "approved" if arguments.approve else "denied"
 
     async def decide(orch: Orchestrator) -> int:
-        read = orch._engine.adapters.record.read
+        read = orch.engine.record.read
         decided, to_resume, jobs = [], dict[str, None](), dict[str, None]()
         for approval_id in await read(lambda sql: [_decidable(sql, given, decision) for given in arguments.ids]):
             approval = await orch.decide(approval_id, approve=arguments.approve, note=arguments.note)
@@ -128,7 +129,7 @@ def _decidable(sql: Sql, given: str, decision: str) -> str:
 
 async def _waiting_session(orch: Orchestrator, approval: Approval) -> str:
     """A sub-agent goes on when the session that delegated to it does."""
-    row = await orch._find(approval.session_id)
-    while row.parent and (await orch._engine.budget.report(row.tree, row.id)).lineage[1].startswith(GROUP_PREFIX):
-        row = await orch._find(row.parent)
+    row = await opening.find_row(orch.engine, approval.session_id)
+    while row.parent and (await orch.engine.budget.report(row.tree, row.id)).lineage[1].startswith(GROUP_PREFIX):
+        row = await opening.find_row(orch.engine, row.parent)
     return row.id

@@ -25,6 +25,8 @@ from orchestrator.cli.run import check_ready, concerning, read_images
 from orchestrator.cli.running import DRAIN_SECONDS, EXIT_CODES, run_with_orchestrator
 from orchestrator.home import find_home
 from orchestrator.orchestrator import Orchestrator
+from orchestrator.running import opening
+from orchestrator.running.building import build_agent
 from orchestrator.session import Session
 from orchestrator.task_groups import alongside
 from orchestrator.threads import in_source_thread
@@ -59,7 +61,7 @@ def _chat(arguments: argparse.Namespace) -> int:
     async def chat(orch: Orchestrator) -> int:
         session = await _open_session(orch, arguments)
         history = ChatHistory(find_home())
-        earlier = await history.prompts(orch._engine.adapters.record) if sys.stdin.isatty() else []
+        earlier = await history.prompts(orch.engine.record) if sys.stdin.isatty() else []
         with open_lines(earlier, COMMANDS) as lines, concerning(session.id):
             return await Chat(orch, session, lines, open_screen(), history).hold()
 
@@ -69,7 +71,7 @@ def _chat(arguments: argparse.Namespace) -> int:
 async def _open_session(orch: Orchestrator, arguments: argparse.Namespace) -> Session[Any, Any]:
     given = arguments.history if arguments.id is None else arguments.id
     earlier = None if given is None else await find_session(orch, given)
-    agent: Agent[Any, Any] = recipe_from(arguments, await orch.recipe(earlier) if earlier else None).build()
+    agent: Agent[Any, Any] = build_agent(recipe_from(arguments, await orch.recipe(earlier) if earlier else None))
     await check_ready(orch, agent)
     if earlier and arguments.id is not None:
         return await orch.resume(earlier, agent, max_usd=arguments.max_usd)
@@ -99,7 +101,7 @@ class Chat:
             async with alongside(lambda: self._obey(signals)):
                 await self._greet()
                 await self._converse()
-                was_stopped = self._orch._engine.draining.is_set()
+                was_stopped = self._orch.engine.draining.is_set()
                 await self._leave()
         if was_stopped:
             return EXIT_CODES["cancelled"]
@@ -112,7 +114,7 @@ class Chat:
                 signal.signal(signal.SIGHUP, signal.SIG_IGN)
                 signal.raise_signal(signal.SIGTERM)
             elif self._is_leaving:
-                await self._orch._engine.drain(0)
+                await self._orch.engine.drain(0)
             else:
                 await self._turns.session.cancel()
 
@@ -138,7 +140,7 @@ class Chat:
                 self._screen.answer(messages[-1].text)
 
     async def _converse(self) -> None:
-        while not (self._is_leaving or self._orch._engine.draining.is_set()):
+        while not (self._is_leaving or self._orch.engine.draining.is_set()):
             line, self._turns.unread = self._turns.unread or await self._lines.read(), None
             if line is None:
                 return
@@ -160,7 +162,7 @@ class Chat:
             case "/compact", None:
                 await turns.compact()
             case "/cost", None:
-                screen.show(await _describe_cost(turns.session))
+                screen.show(await _describe_cost(self._orch, turns.session))
             case "/fork", prompt:
                 child = await turns.session.fork()
                 self._parents.append(turns.session)
@@ -209,8 +211,8 @@ def _as_typed(path: str) -> str:
     return path if os.path.exists(path) else re.sub(r"\\(.)", r"\1", path.strip("'\""))
 
 
-async def _describe_cost(session: Session[Any, Any]) -> str:
-    statement = await session._statement()
+async def _describe_cost(orch: Orchestrator, session: Session[Any, Any]) -> str:
+    statement = await orch.engine.budget.statement(*await opening.find_account(orch.engine, session.id))
     usage = statement.usage
     lines = [
         f"Cost     {statement.cost}, for {session.id} and its descendants",

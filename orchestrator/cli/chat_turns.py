@@ -101,7 +101,7 @@ class Turns:
 
     async def _conclude(self, result: Result[Any]) -> None:
         self.exit_code = self.exit_code or exit_code(result)
-        if self._orch._engine.draining.is_set():
+        if self._orch.engine.draining.is_set():
             return  # The chat is ending, and says its own last word.
         for warning in result.warnings:
             if warning not in self._warned:

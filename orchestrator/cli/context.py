@@ -15,7 +15,8 @@ from orchestrator.cli.watching import Narrator, watched
 from orchestrator.context_report import ContextReport, report_context
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.recipe import Recipe
-from orchestrator.running.seat import Seat
+from orchestrator.running import opening
+from orchestrator.running.building import build_agent
 
 
 def configure_context(parser: argparse.ArgumentParser) -> None:
@@ -52,19 +53,19 @@ def _new_agent(arguments: argparse.Namespace) -> Agent[Any, Any]:
         arguments.folder = "."
     recipe = recipe_from(arguments)
     if recipe.model or recipe.agent:
-        return recipe.build()
+        return build_agent(recipe)
     # A recipe insists on a model, and a folder's sources need none.
-    return replace(replace(recipe, model="none").build(), model="")
+    return replace(build_agent(replace(recipe, model="none")), model="")
 
 
 async def _of_session(orch: Orchestrator, arguments: argparse.Namespace) -> ContextReport:
     """Flags show what a change would give. Unlike resuming, this records none of them."""
-    row = await orch._find(await find_session(orch, arguments.id))
+    row = await opening.find_row(orch.engine, await find_session(orch, arguments.id))
     recipe = recipe_from(arguments, await orch.recipe(row.id))
-    agent = (Recipe(model=recipe.model) if recipe.needs_python else recipe).build()
-    journal = await Seat(orch._engine, row, ()).current_journal()
+    agent = build_agent(Recipe(model=recipe.model) if recipe.needs_python else recipe)
+    journal = await (await opening.borrow(orch.engine, row.id, agent)).current_journal()
     return await report_context(
-        orch._engine, agent, journal.transcript, row.allowance_id, is_stand_in=recipe.needs_python
+        orch.engine, agent, journal.transcript, row.allowance_id, is_stand_in=recipe.needs_python
     )
 
 
@@ -72,13 +73,13 @@ def _compact(arguments: argparse.Namespace) -> int:
     async def compact(orch: Orchestrator) -> int:
         session_id = await find_session(orch, arguments.id)
         with concerning(session_id):
-            agent = recipe_from(arguments, await orch.recipe(session_id)).build()
+            agent = build_agent(recipe_from(arguments, await orch.recipe(session_id)))
             await check_ready(orch, agent, runs_tools=False)
             session = await orch.resume(session_id, agent, max_usd=arguments.max_usd)
             if arguments.output_format == "json":
                 result = await session.compact()
             else:
-                narrator = Narrator(typed=False, interrupted=orch._engine.draining.is_set)
+                narrator = Narrator(typed=False, interrupted=orch.engine.draining.is_set)
                 result = await watched(lambda take: session.compact(on_event=take), narrator)
             [result] = await settled(orch, [result])
         print_result(result, arguments.output_format)

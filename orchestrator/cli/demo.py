@@ -106,7 +106,7 @@ async def _play(as_text: bool) -> list[Scene]:
 
 async def _fan_out(orch: OfflineOrchestrator, session: Session[Any, Any]) -> Scene:
     prompts = [f"Review module_{number}.py" for number in range(1, AGENTS + 1)]
-    results = await with_progress(session, AGENTS, lambda on_event: session.fan_out(prompts, on_event=on_event))
+    results = await with_progress(orch, AGENTS, lambda on_event: session.fan_out(prompts, on_event=on_event))
     done = sum(result.outcome == "completed" for result in results)
     stopped = sum(result.reason == "max_usd" for result in results)
     cost, provider = await session.cost(), orch.provider

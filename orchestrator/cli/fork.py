@@ -32,7 +32,8 @@ from orchestrator.cli.watching import watched
 from orchestrator.events import OnEvent
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.result import Ceiling, Result
-from orchestrator.running.seat import Seat
+from orchestrator.running import opening
+from orchestrator.running.building import build_agent
 from orchestrator.session import Session
 
 MAX_PROMPTS = 100_000
@@ -80,11 +81,9 @@ def _read_prompts(given: list[str]) -> list[str]:
 
 async def _parent(orch: Orchestrator, session_id: str, arguments: argparse.Namespace) -> Session[Any, Any]:
     """A handle with the forks' agent. `orch.resume` would record that agent as the parent's own."""
-    agent = recipe_from(arguments, await orch.recipe(session_id)).build()
+    agent = build_agent(recipe_from(arguments, await orch.recipe(session_id)))
     await check_ready(orch, agent)
-    row = await orch._find(session_id)
-    report = await orch._engine.budget.report(row.tree, row.id)
-    return Session(Seat(orch._engine, row, report.lineage), agent, report.statement, False, None)
+    return Session(await opening.borrow(orch.engine, session_id, agent))
 
 
 async def _fan_out(
@@ -104,14 +103,14 @@ async def _fan_out(
         results = await settled(orch, await watched(fan_out, say_json))
         say_json({"results": results, "type": "results"})
     else:
-        results = await settled(orch, await with_progress(session, len(prompts), fan_out))
+        results = await settled(orch, await with_progress(orch, len(prompts), fan_out))
         if arguments.output_format == "json":
             say_json({"results": results})
         else:
-            ceiling = await shared_ceiling(session, results[0].session_id)
+            ceiling = await shared_ceiling(orch, results[0].session_id)
             _print_answers(prompts, results)
             _print_summary(session.id, results, ceiling)
-    return 130 if orch._engine.interrupted else next(filter(None, map(exit_code, results)), 0)
+    return 130 if orch.engine.interrupted else next(filter(None, map(exit_code, results)), 0)
 
 
 def _print_answers(prompts: Sequence[str], results: Sequence[Result[Any]]) -> None:

@@ -4,12 +4,13 @@ import re
 from functools import partial
 
 from actors.errors import UsageError
-from orchestrator.jobs import rows
-from orchestrator.jobs.rows import JobRow
+from orchestrator.ids import ALLOWANCE_PREFIX
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.record import sessions
+from orchestrator.record.jobs import rows
+from orchestrator.record.jobs.rows import JobRow
 from orchestrator.record.sql import Sql
-from orchestrator.running.stops import ALLOWANCE_PREFIX
+from orchestrator.running import opening
 
 SESSION_HELP = "a session's id, or a unique beginning of it"
 ACCOUNT_HELP = "a session's or a job's id, or a unique beginning of it; or allowance:KEY"
@@ -35,14 +36,14 @@ async def find_session(orch: Orchestrator, given: str, *, or_job: bool = False) 
             )
         return job.session if job else sessions.find(sql, found).id
 
-    return await orch._engine.adapters.record.read(find)
+    return await orch.engine.record.read(find)
 
 
 async def find_account(orch: Orchestrator, given: str, *, whole: bool = False) -> str:
     """A session, a job's session or an allowance. `whole` is for a change that no one is asked to confirm."""
     if given.lstrip().lower().startswith(ALLOWANCE_PREFIX):
-        return (await orch._find_account(given))[1]
-    found = await orch._engine.adapters.record.read(partial(_completed, given=given, usual_kind="s"))
+        return (await opening.find_account(orch.engine, given))[1]
+    found = await orch.engine.record.read(partial(_completed, given=given, usual_kind="s"))
     if whole and given.strip().lower() not in (found, found[2:]):
         raise UsageError(f"Nothing was changed: with --yes, give the whole id. {given.strip()} begins {found}.")
     return await find_session(orch, found, or_job=True)
@@ -61,7 +62,7 @@ async def find_job(orch: Orchestrator, given: str) -> str:
         advice = f"It is part of job {above.id}." if above else "List jobs with: orchestrator jobs list"
         raise UsageError(f"{found} is a session, not a job. {advice}")
 
-    return await orch._engine.adapters.record.read(find)
+    return await orch.engine.record.read(find)
 
 
 def job_above(sql: Sql, session_id: str) -> JobRow | None:

@@ -12,9 +12,9 @@ from orchestrator.cli.ids import find_job
 from orchestrator.cli.jobs_submit import configure_submit
 from orchestrator.cli.output import add_output_format, note, one_line, printable, say, say_json, table
 from orchestrator.cli.running import EXIT_CODES, answer_of, cost_of, print_warnings, run_with_orchestrator
-from orchestrator.jobs import rows
 from orchestrator.jobs.job import Job
 from orchestrator.orchestrator import Orchestrator
+from orchestrator.record.jobs import rows
 from orchestrator.result import Result
 
 _Action = Callable[[argparse.Namespace, Orchestrator], Awaitable[int]]
@@ -126,7 +126,7 @@ async def _with_bar(changes: AsyncIterator[Job]) -> Job:
 async def _print(orch: Orchestrator, job: Job, output_format: str) -> None:
     """A job of one item comes with that item's result."""
     results = [item.result async for item in orch.jobs.results(job.job_id)] if job.total == 1 else [None]
-    warned = await orch._engine.adapters.record.read(partial(rows.count_with_warnings, job_id=job.job_id))
+    warned = await orch.engine.record.read(partial(rows.count_with_warnings, job_id=job.job_id))
     if output_format == "json":
         say_json({**_as_dict(job), "items_with_warnings": warned, "result": results[0]})
         return

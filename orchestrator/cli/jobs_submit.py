@@ -24,14 +24,16 @@ from orchestrator.cli.arguments import (
 from orchestrator.cli.ids import find_job, find_session, is_job_id
 from orchestrator.cli.output import add_output_format, note, say, say_json
 from orchestrator.cli.running import run_with_orchestrator
-from orchestrator.jobs import intake, rows, submitting
+from orchestrator.ids import MAX_KEY_CHARACTERS, check_key, new_id
+from orchestrator.jobs import submitting
 from orchestrator.jobs.job import Submission
 from orchestrator.jobs.jobs import JOB_CONCURRENCY
 from orchestrator.jobs.lines import read_lines
 from orchestrator.jobs.spec import Reading, Spec
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.recipe import Recipe
-from orchestrator.running.opening import MAX_KEY_CHARACTERS, check_key, new_id
+from orchestrator.record.jobs import intake, rows
+from orchestrator.running.building import build_agent
 from orchestrator.tools.deps import checked_deps
 from orchestrator.workspace import Workspace
 
@@ -82,7 +84,7 @@ def _submit(arguments: argparse.Namespace) -> int:
     prompt = read_prompt(arguments) if arguments.each is None or arguments.prompt is not None else None
 
     async def submit(orch: Orchestrator) -> int:
-        adapters = orch._engine.adapters
+        adapters = orch.engine.adapters
         history = None if arguments.history is None else await find_session(orch, arguments.history)
         old = await adapters.record.read(partial(rows.look_up, job_id=new_id("j_", None, name))) if name else None
         kept = await submitting.settings_to_keep(adapters, old.id) if old else None
@@ -90,7 +92,7 @@ def _submit(arguments: argparse.Namespace) -> int:
             recorded = kept.recipe
         else:
             recorded = await orch.recipe(history) if history else Recipe()
-        agent = recipe_from(arguments, recorded).build()
+        agent = build_agent(recipe_from(arguments, recorded))
         missing = _missing_deps(orch, agent)
         with ExitStack() as stack:
             items = reading = None
@@ -118,7 +120,7 @@ def _submit(arguments: argparse.Namespace) -> int:
                 images=arguments.image,
                 trust=arguments.trust,
                 rerun_changed=arguments.rerun_changed,
-                _reading=reading,
+                reading=reading,
             )
         if missing:
             submission = replace(submission, notices=(*submission.notices, missing))
@@ -129,7 +131,7 @@ def _submit(arguments: argparse.Namespace) -> int:
 
 def _missing_deps(orch: Orchestrator, agent: Agent[Any, Any]) -> str | None:
     """No refusal, since a worker may have deps of its own."""
-    kit = orch._engine.toolbox.own_kit(agent)
+    kit = orch.engine.toolbox.own_kit(agent)
     try:
         checked_deps(agent, kit, None)
     except UsageError as error:
@@ -180,7 +182,7 @@ async def _unless_submitted_elsewhere(
     orch: Orchestrator, items: Iterator[tuple[str, str]]
 ) -> Iterator[tuple[str, str]]:
     """A file that was moved or renamed must not quietly get a second ceiling, and be paid for again."""
-    record = orch._engine.adapters.record
+    record = orch.engine.record
     first = list(islice(items, _ITEMS_COMPARED))
     if other := await record.read(partial(intake.job_with_any, items=first)):
         raise UsageError(

@@ -86,8 +86,8 @@ def _parse(words: list[str], output_format: str) -> argparse.Namespace:
         parser.error(f"There is no command {name!r}{f'; the nearest is {alike[0]}' if alike else ''}")
     command = commands.choices[name]
     getattr(importlib.import_module(f"orchestrator.cli.{COMMANDS[name][0]}"), f"configure_{name}")(command)
-    for actions in command._actions:
-        if isinstance(actions, argparse._SubParsersAction):
+    for actions in command._actions:  # noqa: SLF001 - argparse has no public way to list a parser's commands.
+        if isinstance(actions, argparse._SubParsersAction):  # noqa: SLF001
             words = _command_first(words)
             if not words or (words[0].startswith("-") and words[0] not in ("-h", "--help")):
                 words = ["list", *words]

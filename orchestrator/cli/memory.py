@@ -6,7 +6,7 @@ from pathlib import Path
 from actors.errors import UsageError
 from actors.messages import clean_text
 from orchestrator.cli.output import add_output_format, say, say_json
-from orchestrator.record.moments import moment
+from orchestrator.clock import moment
 from orchestrator.sources.memory import note_file
 from orchestrator.sources.notes import Note
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import anyio
 from rich.console import Console, Group
@@ -17,8 +17,8 @@ from actors.errors import OrchestratorError
 from orchestrator.cli.output import one_line
 from orchestrator.cli.running import shared_ceiling
 from orchestrator.events import Event, Finished, OnEvent, Replied, Retrying, Started, TextDelta, ToolCalled, Waiting
+from orchestrator.orchestrator import Orchestrator
 from orchestrator.result import Ceiling
-from orchestrator.session import Session
 from orchestrator.task_groups import alongside
 
 T = TypeVar("T")
@@ -97,7 +97,7 @@ def bar(max_usd: Decimal, spent_usd: Decimal, held_usd: Decimal = Decimal(0)) ->
     return Text.assemble(("█" * spent, "green"), ("▒" * (taken - spent), "yellow"), ("░" * (_BAR_CELLS - taken), "dim"))
 
 
-async def with_progress(session: Session[Any, Any], total: int, fan_out: Callable[[OnEvent | None], Awaitable[T]]) -> T:
+async def with_progress(orch: Orchestrator, total: int, fan_out: Callable[[OnEvent | None], Awaitable[T]]) -> T:
     """The view is on stderr, if that is a terminal, and is gone at the end."""
     if not sys.stderr.isatty():
         return await fan_out(None)
@@ -107,7 +107,7 @@ async def with_progress(session: Session[Any, Any], total: int, fan_out: Callabl
         while True:
             try:
                 if board.rows:
-                    board.ceiling = await shared_ceiling(session, next(iter(board.rows)))
+                    board.ceiling = await shared_ceiling(orch, next(iter(board.rows)))
                     live.update(board.render(console.height), refresh=True)
             except OrchestratorError:
                 return  # The fan-out meets the same fault, and reports it.

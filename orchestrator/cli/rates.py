@@ -14,8 +14,8 @@ from actors.errors import UsageError
 from orchestrator.cli.confirming import add_yes, confirmed
 from orchestrator.cli.output import add_output_format, note, say, say_json
 from orchestrator.cli.rates_views import card_json, card_text, differences_text
+from orchestrator.clock import Clock
 from orchestrator.home import find_home
-from orchestrator.machine import now_ms
 from orchestrator.models import EXAMPLE
 from orchestrator.pricing import keys
 from orchestrator.pricing.card import RATE_CLASSES, Card
@@ -75,8 +75,8 @@ def _configure_sign(parser: argparse.ArgumentParser) -> None:
 def _sign(arguments: argparse.Namespace) -> int:
     home, route = find_home(), find_route(arguments.model, arguments.base_url, arguments.option)
     given = (read_card_file(arguments.file) if arguments.file else {}) | read_flags(vars(arguments))
-    in_use = card_in_use(home, route, now_ms())
-    draft = draft_cards(route, renew(home, route, given) if arguments.renew else given, now_ms(), in_use)
+    in_use = card_in_use(home, route, Clock().now_ms())
+    draft = draft_cards(route, renew(home, route, given) if arguments.renew else given, Clock().now_ms(), in_use)
     note("\n".join([*draft.notes, *(card_text(card, "draft") for card in draft.cards)]))
     if in_use:
         note(differences_text(in_use, draft.cards[0], renewing=arguments.renew))
@@ -97,7 +97,7 @@ def _report(arguments: argparse.Namespace, cards: Sequence[Card], verb: str) -> 
 
 
 def _timing(card: Card) -> str:
-    at_ms = now_ms()
+    at_ms = Clock().now_ms()
     return "not_yet_valid" if at_ms < card.valid_from_ms else "active" if at_ms < card.valid_until_ms else "expired"
 
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from actors.money import format_usd, to_usd
+from orchestrator.clock import moment
 from orchestrator.pricing.card import RATE_CLASSES, Card, format_moment
-from orchestrator.record.moments import moment
 
 
 def card_json(card: Card, state: str) -> dict[str, Any]:

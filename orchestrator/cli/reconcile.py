@@ -16,6 +16,7 @@ from orchestrator.cli.replay_views import replayed_costs, replayed_text
 from orchestrator.cli.running import run_with_orchestrator
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.result import Ceiling
+from orchestrator.running import opening
 from orchestrator.upkeep import reconciling
 from orchestrator.upkeep.reconciling import LostRequest
 from orchestrator.upkeep.replay import Replay
@@ -62,11 +63,11 @@ def _given_usage(arguments: argparse.Namespace) -> Usage | None:
 
 
 async def _reconcile(arguments: argparse.Namespace, orch: Orchestrator) -> int:
-    given, engine = _given_usage(arguments), orch._engine
+    given, engine = _given_usage(arguments), orch.engine
     signs = bool(arguments.write_off or arguments.not_billed or given)
     if not signs and (arguments.request or arguments.yes):
         raise UsageError("Say what to sign: --write-off, --not-billed, or --input-tokens and --output-tokens.")
-    tree, account = await orch._find_account(await find_account(orch, arguments.id, whole=arguments.yes))
+    tree, account = await opening.find_account(orch.engine, await find_account(orch, arguments.id, whole=arguments.yes))
     lost, done = await orch.lost(account), []
     if signs:
         usage = reconciling.attested_usage(arguments.write_off, given, arguments.not_billed)
@@ -95,7 +96,7 @@ def _question(orch: Orchestrator, chosen: Sequence[LostRequest], usage: Usage | 
     if usage == NO_USAGE:
         return f"Attest that nothing was billed for {_counted(chosen)}?"
     (lost,) = chosen
-    usd = to_usd(reconciling.price(orch._engine, lost, usage).microusd)
+    usd = to_usd(reconciling.price(orch.engine, lost, usage).microusd)
     if lost.bound_usd is not None and usd > lost.bound_usd:
         note(f"${usd} is above the request's bound of ${lost.bound_usd}, so the ceilings above it close for good.")
     return f"Attest this usage, which comes to ${usd}?"

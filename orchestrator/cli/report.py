@@ -10,8 +10,8 @@ from actors.money import to_usd
 from orchestrator.cli.ids import ACCOUNT_HELP, find_account
 from orchestrator.cli.output import add_output_format, note, one_line, say, say_json
 from orchestrator.cli.running import EXIT_CODES, run_with_orchestrator
+from orchestrator.clock import moment
 from orchestrator.orchestrator import Orchestrator
-from orchestrator.record.moments import moment
 from orchestrator.report import wording
 from orchestrator.report.figures import NOTHING, Report, Share
 from orchestrator.result import cost_fields

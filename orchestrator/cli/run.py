@@ -24,6 +24,7 @@ from orchestrator.cli.watching import Narrator, watched
 from orchestrator.events import Event, Finished
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.prompts import check_prompt, checked_images
+from orchestrator.running.building import build_agent
 from orchestrator.session import Session
 from orchestrator.tools.deps import checked_deps
 
@@ -53,13 +54,13 @@ def _add_common(parser: argparse.ArgumentParser) -> None:
 
 def _run(arguments: argparse.Namespace) -> int:
     # Before stdin is read, so that a wrong flag doesn't wait for it.
-    fresh = recipe_from(arguments).build() if arguments.history is None else None
+    fresh = build_agent(recipe_from(arguments)) if arguments.history is None else None
     prompt = read_prompt(arguments) if fresh else read_optional_prompt(arguments)
     images = read_images(prompt, arguments.image)
 
     async def run(orch: Orchestrator) -> int:
         history = None if fresh else await find_session(orch, arguments.history)
-        agent = fresh or recipe_from(arguments, await orch.recipe(history or "")).build()
+        agent = fresh or build_agent(recipe_from(arguments, await orch.recipe(history or "")))
         await check_ready(orch, agent)
         session = await orch.start(agent, max_usd=arguments.max_usd, history=history)
         return await _perform(orch, session, prompt, images, arguments.output_format)
@@ -74,7 +75,7 @@ def _resume(arguments: argparse.Namespace) -> int:
     async def resume(orch: Orchestrator) -> int:
         session_id = await find_session(orch, arguments.id)
         with concerning(session_id):
-            agent = recipe_from(arguments, await orch.recipe(session_id)).build()
+            agent = build_agent(recipe_from(arguments, await orch.recipe(session_id)))
         await check_ready(orch, agent, runs_tools=prompt is not None)
         session = await orch.resume(session_id, agent, max_usd=arguments.max_usd)
         if session.notice:
@@ -86,7 +87,7 @@ def _resume(arguments: argparse.Namespace) -> int:
 
 async def check_ready(orch: Orchestrator, agent: Agent[Any, Any], *, runs_tools: bool = True) -> None:
     """Find a wrong model, a missing key or deps, or a broken tool before a session is made or its settings change."""
-    engine, summariser = orch._engine, agent.compaction.model
+    engine, summariser = orch.engine, agent.compaction.model
     for model in (*agent.models, *([agent.related(summariser)] if summariser else [])):
         engine.adapters.providers.connect(model.name, model.base_url, model.settings)
     kit = await engine.toolbox.kit(agent)
@@ -116,7 +117,7 @@ def read_images(prompt: str | None, paths: list[str]) -> list[bytes]:
 async def _perform(
     orch: Orchestrator, session: Session[Any, Any], prompt: str | None, images: list[bytes], output_format: str
 ) -> int:
-    engine = orch._engine
+    engine = orch.engine
     narrator = Narrator(typed=session.agent.output is not None, interrupted=lambda: engine.interrupted)
     run = partial(session.run, prompt, images=images)
     with concerning(session.id), until_reported():

@@ -16,8 +16,8 @@ from orchestrator.cli.tracing import tracing_from_environment
 from orchestrator.jobs.job import Job
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.result import Ceiling, Outcome, Result, result_under
+from orchestrator.running import opening
 from orchestrator.serialise import to_json
-from orchestrator.session import Session
 from orchestrator.task_groups import alongside
 
 if TYPE_CHECKING:
@@ -83,12 +83,12 @@ async def _obey(signals: AsyncIterator[int], orch: Orchestrator, working: anyio.
         async with anyio.create_task_group() as slow:
             if wait_seconds:
                 slow.start_soon(say_waiting)
-            await orch._engine.drain(wait_seconds)
+            await orch.engine.drain(wait_seconds)
             slow.cancel_scope.cancel()
         working.deadline = anyio.current_time() + _LAST_WORD_SECONDS
 
     await anext(signals)
-    orch._engine.interrupt()
+    orch.engine.interrupt()
     if sys.stderr.isatty():
         note("")  # Ends the line that has the terminal's ^C.
     async with anyio.create_task_group() as tasks:
@@ -104,19 +104,19 @@ async def settled(orch: Orchestrator, results: Sequence[Result[Any]]) -> list[Re
     """The results, with their cost once every request has ended. The orchestrator runs nothing after this."""
     if all(result.cost_status == "known" for result in results):
         return list(results)
-    engine = orch._engine
+    engine = orch.engine
     with anyio.CancelScope(shield=True):
         if not engine.draining.is_set() and any(result.cost_reason == "usage_pending" for result in results):
             note("Waiting for the usage of requests in flight.")
         await orch.drain()
-        tree = (await orch._find(results[0].session_id)).tree
+        tree = (await opening.find_row(orch.engine, results[0].session_id)).tree
         statements = await engine.budget.statements([(tree, result.session_id) for result in results])
     return [result_under(result, statement) for result, statement in zip(results, statements, strict=True)]
 
 
-async def shared_ceiling(session: Session[Any, Any], child_id: str) -> Ceiling | None:
+async def shared_ceiling(orch: Orchestrator, child_id: str) -> Ceiling | None:
     """Of the ceilings that a child shares with its siblings, a closed one, or else the one with least left."""
-    statement = await session._seat.engine.budget.statement(session._seat.row.tree, child_id)
+    statement = await orch.engine.budget.statement(*await opening.find_account(orch.engine, child_id))
     shared = [Ceiling.of(state) for state in statement.ceilings if state.account != child_id]
     return min(shared, key=lambda ceiling: (not ceiling.closed, ceiling.left_usd), default=None)
 

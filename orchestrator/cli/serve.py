@@ -17,11 +17,12 @@ from orchestrator.agent import Agent
 from orchestrator.cli.arguments import add_agent_arguments, add_ceiling_argument, recipe_from
 from orchestrator.cli.output import add_output_format, note, say, say_json
 from orchestrator.cli.running import run_with_orchestrator
+from orchestrator.ids import ALLOWANCE_PREFIX
 from orchestrator.jobs.submitting import check_cards
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.record import sessions
 from orchestrator.record.sql import Sql
-from orchestrator.running.stops import ALLOWANCE_PREFIX
+from orchestrator.running.building import build_agent
 
 if TYPE_CHECKING:
     from orchestrator.server import Service
@@ -60,9 +61,9 @@ def _serve(arguments: argparse.Namespace) -> int:
     offer = partial(Offer, max_usd=arguments.max_usd, trust="operator", shared=True)  # There is only one caller.
 
     async def command(orch: Orchestrator) -> int:
-        orch._engine.secrets.append(token)
+        orch.engine.secrets.append(token)
         for agent in agents.values():
-            check_cards(orch._engine.adapters, agent, has_ceiling=True)
+            check_cards(orch.engine.adapters, agent, has_ceiling=True)
         period = arguments.period or await _recorded_period(orch)
         service = Service(
             {name: offer(agent) for name, agent in agents.items()},
@@ -92,16 +93,14 @@ async def _recorded_period(orch: Orchestrator) -> Period:
     def has_allowance(period: Period, sql: Sql) -> bool:
         return sessions.has_ledger(sql, ALLOWANCE_PREFIX + allowance_key(_CALLER, period))
 
-    is_daily = await orch._engine.adapters.record.read(
-        lambda sql: has_allowance("day", sql) and not has_allowance("month", sql)
-    )
+    is_daily = await orch.engine.record.read(lambda sql: has_allowance("day", sql) and not has_allowance("month", sql))
     return "day" if is_daily else "month"
 
 
 def _agents(arguments: argparse.Namespace) -> dict[str, Agent[Any, Any]]:
     agents = {}
     if arguments.agent or not arguments.offer:
-        agent = recipe_from(arguments).build()
+        agent = build_agent(recipe_from(arguments))
         agents[agent.name or "default"] = agent
     for offer in arguments.offer:
         name, _, reference = (part.strip() for part in offer.partition("="))
@@ -109,7 +108,7 @@ def _agents(arguments: argparse.Namespace) -> dict[str, Agent[Any, Any]]:
             raise UsageError(f"--offer takes NAME=MODULE:NAME, such as support=app.agents:support. Got {offer!r}.")
         if name in agents:
             raise UsageError(f"Two agents are named {name}. Give each a name of its own.")
-        agents[name] = recipe_from(argparse.Namespace(**vars(arguments) | {"agent": reference})).build()
+        agents[name] = build_agent(recipe_from(argparse.Namespace(**vars(arguments) | {"agent": reference})))
     return agents
 
 
@@ -162,9 +161,9 @@ async def _serve_until_drained(service: "Service", listener: socket.socket) -> N
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(serve)
         try:
-            await service.orchestrator._engine.draining.wait()
+            await service.orchestrator.engine.draining.wait()
             server.should_exit = True
-            await service.orchestrator._engine.runs.wait_until_none()
+            await service.orchestrator.engine.runs.wait_until_none()
             with anyio.CancelScope(shield=True):
                 await _last_words(service, server.server_state.connections)
         finally:
@@ -178,5 +177,5 @@ async def _last_words(service: "Service", connections: Collection[object]) -> No
     waited_seconds = 0.0
     while connections and waited_seconds < _LAST_WORDS_SECONDS:
         await anyio.sleep(_POLL_SECONDS)
-        if not (service._relay and service._relay.has_ending_to_show):
+        if not service.has_ending_to_show:
             waited_seconds += _POLL_SECONDS

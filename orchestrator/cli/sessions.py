@@ -8,12 +8,12 @@ from orchestrator.cli.ids import ACCOUNT_HELP, find_account, find_session
 from orchestrator.cli.output import add_output_format, note, one_line, say, say_json, table
 from orchestrator.cli.replay_views import replayed_costs, replayed_text
 from orchestrator.cli.running import EXIT_CODES, run_with_orchestrator
-from orchestrator.jobs import rows
 from orchestrator.jobs.standing import describe
 from orchestrator.orchestrator import Orchestrator
+from orchestrator.record.jobs import rows
 from orchestrator.report.wording import UNVERIFIED_ADVICE
 from orchestrator.result import cost_fields
-from orchestrator.upkeep.listing import SessionInfo
+from orchestrator.running.listing import SessionInfo
 
 
 def configure_sessions(parser: argparse.ArgumentParser) -> None:
@@ -56,8 +56,8 @@ def _sessions(arguments: argparse.Namespace) -> int:
 
 async def _with_jobs(orch: Orchestrator, listed: list[SessionInfo]) -> list[tuple[SessionInfo, str | None]]:
     """Each with its job's id. A job's session never runs, so it is shown in the job's state."""
-    found = await orch._engine.adapters.record.read(lambda sql: [rows.of_session(sql, each.id) for each in listed])
-    jobs = {job.session_id: job for job in await describe(orch._engine, [row.id for row in found if row])}
+    found = await orch.engine.record.read(lambda sql: [rows.of_session(sql, each.id) for each in listed])
+    jobs = {job.session_id: job for job in await describe(orch.engine, [row.id for row in found if row])}
     return [
         (each if each.state == "erased" else replace(each, state=job.state, reason=job.reason), job.job_id)
         if (job := jobs.get(each.id))

@@ -17,6 +17,7 @@ from orchestrator.cli.tracing import tracing_from_environment
 from orchestrator.jobs.jobs import WORKER_CONCURRENCY
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.recipe import Recipe
+from orchestrator.running.building import build_agent
 from orchestrator.task_groups import alongside
 
 
@@ -62,7 +63,7 @@ async def _run(
 ) -> dict[str, str]:
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         async with orch, alongside(partial(_drain_on_signal, signals, orch, arguments.drain_seconds)):
-            note(f"Working on the jobs in {orch._engine.adapters.record.location}.")
+            note(f"Working on the jobs in {orch.engine.record.location}.")
             try:
                 troubles = await orch.jobs.work(
                     agents=agents,
@@ -72,7 +73,7 @@ async def _run(
                     temporal=arguments.temporal,
                     task_queue=arguments.task_queue,
                 )
-                return {} if orch._engine.draining.is_set() else troubles
+                return {} if orch.engine.draining.is_set() else troubles
             finally:
                 await orch.drain()
 
@@ -82,15 +83,15 @@ async def _drain_on_signal(signals: AsyncIterator[int], orch: Orchestrator, seco
     await anext(signals)
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(orch.drain)
-        await orch._engine.draining.wait()
+        await orch.engine.draining.wait()
         note(f"Stopping. Waiting up to {seconds:g} s for what is in flight; a second signal stops waiting.")
         await anext(signals)
-        await orch._engine.drain(0)
+        await orch.engine.drain(0)
 
 
 def _named_agent(given: str) -> tuple[str, Agent[Any, Any]]:
     name, equals, reference = given.rpartition("=")
     if equals and not name:
         raise UsageError(f"--agent takes NAME=MODULE:NAME or MODULE:NAME. Got {given!r}.")
-    agent = Recipe(agent=reference, import_folder=os.getcwd()).build()
+    agent = build_agent(Recipe(agent=reference, import_folder=os.getcwd()))
     return name or agent.name or reference.rpartition(":")[2], agent

@@ -1,5 +1,6 @@
 """Jobs: prompts that wait in the record until a worker runs them, under one ceiling."""
 
-from orchestrator.jobs.job import Item, ItemState, Job, JobState, Submission
+from orchestrator.jobs.job import Item, Job, Submission
+from orchestrator.record.jobs.rows import ItemState, JobState
 
 __all__ = ["Item", "ItemState", "Job", "JobState", "Submission"]

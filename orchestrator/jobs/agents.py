@@ -8,12 +8,12 @@ from typing import Any
 
 from actors.budget.accounts import Statement
 from actors.errors import UsageError
-from orchestrator.agent import Agent, Retry
+from orchestrator.agent import Agent, Retry, check_agent
 from orchestrator.import_guard import is_installed
 from orchestrator.jobs.spec import Spec
 from orchestrator.recipe import Recipe, recipe_of
 from orchestrator.running.adapters import Adapters
-from orchestrator.running.opening import check_agent
+from orchestrator.running.building import build_agent
 from orchestrator.running.target import find_target
 
 # No one is there to run a job again, so an agent that has the default `retry` gets this one.
@@ -61,7 +61,7 @@ def _build(recipe: Recipe) -> Agent[Any, Any]:
         _check_not_shadowed(recipe.agent, Path(recipe.import_folder))
     if recipe.deps and (folder := recipe.deps_folder or recipe.import_folder):
         _check_not_shadowed(recipe.deps, Path(folder))
-    return recipe.build()
+    return build_agent(recipe)
 
 
 def _check_not_shadowed(reference: str, folder: Path) -> None:

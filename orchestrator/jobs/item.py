@@ -8,23 +8,20 @@ from typing import Any
 import orjson
 
 from actors.budget.admission import Refused
+from actors.budget.policy import RunGroup
 from actors.codec import Decoder
-from orchestrator.agent import Agent
-from orchestrator.events import Event, Replied, Retrying
+from orchestrator.events import Event, OwnListener, Replied, Retrying
 from orchestrator.jobs import agents
-from orchestrator.jobs.intake import session_key
-from orchestrator.jobs.queue import MAX_CRASHES, Claim, Ending
 from orchestrator.jobs.spec import Spec
 from orchestrator.jobs.standing import room_microusd
-from orchestrator.record import sessions
-from orchestrator.record.sessions import SessionRow
-from orchestrator.record.sql import Sql
+from orchestrator.loop import prompted_body
+from orchestrator.record.jobs.claims import MAX_CRASHES, Claim, Ending
+from orchestrator.record.jobs.intake import session_key
 from orchestrator.result import Result, Stopped, make_result
-from orchestrator.running import stops
+from orchestrator.running import opening, stops
 from orchestrator.running.engine import Engine
-from orchestrator.running.opening import Place, open_session
-from orchestrator.running.seat import Seat
-from orchestrator.session import Session
+from orchestrator.running.run import Run
+from orchestrator.running.state import SessionState
 
 MAX_SETBACKS = 3
 MAX_REFUSALS_IN_A_ROW = 20
@@ -40,22 +37,26 @@ class Trouble(Exception):
 
 @dataclass(slots=True)
 class Assignment:
-    """What a worker needs to run any item of one job. `seat` is that of the job's session.
+    """What a worker needs to run any item of one job. `session` is the job's own, with the agent that the items use.
 
-    `refusals` counts the items that the provider has refused since it last answered one.
+    `runs` is the items' group in the budget. `refusals` counts the items that the provider has refused since it last
+    answered one.
     """
 
     spec: Spec
-    agent: Agent[Any, Any]
-    seat: Seat
+    session: SessionState
+    runs: RunGroup
     refusals: int = 0
 
 
 async def run_item(
     engine: Engine, work: Assignment, claim: Claim, deps: object, on_retry: Callable[[Retrying], None]
 ) -> Ending:
-    begun = await _begun(engine, claim.base) if claim.base else None
-    session = await _open(engine, work, claim, begun)
+    job, spec, budget = work.session, work.spec, engine.budget.new_run(work.runs)
+    begun = await opening.begun(engine, [claim.base]) if claim.base else None
+    base = begun or (opening.Base(job.row.id, await job.journal()) if spec.forked else None)
+    key = session_key(claim.position, claim.generation)
+    session = await opening.child(job, job.agent, base=base, max_microusd=spec.each_microusd, key=key)
     if claim.crashes >= MAX_CRASHES:
         message = f"{claim.crashes} workers died while they ran this item. Fix the cause, then submit it again."
         return await _failed(session, "worker_crashed", message)
@@ -71,8 +72,10 @@ async def run_item(
 
     # An item that an earlier job began has its prompt in the history that it goes on from.
     prompt = None if begun else claim.prompt
-    images = [] if begun else [base64.b64decode(image.base64) for image in work.spec.images]
-    result = await session.run(prompt, deps=deps, images=images, trust=work.spec.trust, once=True, on_event=hear)
+    images = [] if begun else [base64.b64decode(image.base64) for image in spec.images]
+    body = prompted_body(job.agent, prompt, deps, None, images, spec.trust, once=True)
+    engine.runs.check_room()
+    result = await Run(session, OwnListener(hear), budget=budget).perform(body)
     if result.outcome == "failed" and result.reason in _FAULTS_OF_THE_WORKER:
         raise Trouble(result.message)
     if result.outcome == "failed" and result.reason == "provider_error" and not in_outage:
@@ -80,7 +83,7 @@ async def run_item(
         # An item is spared only once, so that a job of nothing but bad items still ends.
         if work.refusals > MAX_REFUSALS_IN_A_ROW and not claim.setbacks:
             raise Trouble(f"The provider refused over {MAX_REFUSALS_IN_A_ROW} items in a row. {result.message}")
-    retry = work.agent.retry
+    retry = job.agent.retry
     if result.outcome == "failed" and in_outage and (retry is agents.PATIENT or retry is agents.FALLING_BACK):
         if retry is agents.FALLING_BACK and result.cost_reason != "billing_evidence_missing":
             raise Trouble(f"Its model and every fallback failed. {result.message}")
@@ -88,10 +91,8 @@ async def run_item(
             return Ending(setback=True)
     if result.outcome == "cost_unknown":
         return await _under_unknown_cost(session, result)
-    if result.reason == "max_usd" and result.stopped_by != session.id:
-        return Ending(
-            dry_at_microusd=room_microusd(await engine.budget.statement(work.seat.row.tree, work.seat.row.id))
-        )
+    if result.reason == "max_usd" and result.stopped_by != session.row.id:
+        return Ending(dry_at_microusd=room_microusd(await job.statement()))
     if result.reason == "shutting_down":
         return Ending()
     if result.approvals:  # A run's own message says to resume it, which a worker does.
@@ -105,43 +106,22 @@ async def run_item(
         return await _failed(session, "invalid_output", f"The output can't be stored as JSON: {error}.")
 
 
-async def _begun(engine: Engine, session_id: str) -> Seat | None:
-    """The item's session in an earlier job, if that has the item's prompt: its own, or from a job before it."""
-
-    def find(sql: Sql) -> SessionRow | None:
-        return None if sessions.is_erased(sql, session_id) else sessions.find(sql, session_id)
-
-    if (row := await engine.adapters.record.read(find)) is None:
-        return None
-    journal = await (seat := Seat(engine, row, ())).journal()
-    went_on = row.base not in (None, row.parent) and journal.transcript.history is not None
-    return seat if journal.prompted or went_on else None
-
-
-async def _open(engine: Engine, work: Assignment, claim: Claim, begun: Seat | None) -> Session[Any, Any]:
-    job, each = work.seat.row, work.spec.each_microusd
-    base = begun or (work.seat if work.spec.forked else None)
-    place = Place(job.tree, job.id, job.id)
-    if base:
-        place = replace(place, base=base.row.id, base_length=(await base.journal()).length)
-    row, report = await open_session(engine, work.agent, place, each, session_key(claim.position, claim.generation))
-    return Session(Seat(engine, row, report.lineage), work.agent, report.statement, report.created, each)
-
-
-async def _under_unknown_cost(session: Session[Any, Any], result: Result[Any]) -> Ending:
-    closed = {ceiling.id: ceiling.closed for ceiling in await session.ceilings() if ceiling.closed}
-    if list(closed) == [session.id]:
+async def _under_unknown_cost(session: SessionState, result: Result[Any]) -> Ending:
+    closed = {each.account: each.closed for each in (await session.statement()).ceilings if each.closed}
+    if list(closed) == [session.row.id]:
         # The run's own message may give amounts, and a stored result is not sealed.
-        message = stops.refused(session.id, Refused(closed[session.id], session.id)).message
+        message = stops.refused(session.row.id, Refused(closed[session.row.id], session.row.id)).message
         return Ending("cost_unknown", _stored(replace(result, message=message)))
     if closed or result.reason == "billing_evidence_missing":
         return Ending()
     raise Trouble(result.message)
 
 
-async def _failed(session: Session[Any, Any], reason: str, message: str) -> Ending:
+async def _failed(session: SessionState, reason: str, message: str) -> Ending:
     stopped = Stopped("failed", reason, message)
-    return Ending("failed", _stored(make_result(session.id, "", None, stopped, await session._statement(), "operator")))
+    return Ending(
+        "failed", _stored(make_result(session.row.id, "", None, stopped, await session.statement(), "operator"))
+    )
 
 
 def _stored(result: Result[Any]) -> bytes:

@@ -8,10 +8,8 @@ from typing import Any, Literal
 
 from actors.cost import UnknownReason
 from actors.usage import Usage
-from orchestrator.result import Outcome, Result
-
-JobState = Literal["queued", "running"] | Outcome
-ItemState = JobState | Literal["moved", "erased"]
+from orchestrator.record.jobs.rows import ItemState, JobState
+from orchestrator.result import Result
 
 
 @dataclass(frozen=True, slots=True)

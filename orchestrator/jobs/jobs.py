@@ -10,13 +10,13 @@ import anyio
 
 from actors.errors import RecordError, UsageError
 from actors.messages import TIERS, Tier
-from actors.money import Dollars
-from orchestrator.agent import Agent, check_count
-from orchestrator.allowance import Allowance
-from orchestrator.jobs import intake, rows, submitting
+from actors.money import Dollars, optional_usd
+from orchestrator.agent import Agent, check_agent, check_count
+from orchestrator.allowance import Allowance, id_of
+from orchestrator.ids import check_key, new_id
+from orchestrator.jobs import submitting
 from orchestrator.jobs.item import decode_result
 from orchestrator.jobs.job import Item, Job, Submission
-from orchestrator.jobs.rows import JobRow
 from orchestrator.jobs.runner import POLL_SECONDS, DepsFor, Runner
 from orchestrator.jobs.spec import Reading, Spec
 from orchestrator.jobs.spool import Items, Spool
@@ -24,12 +24,15 @@ from orchestrator.jobs.standing import describe, with_verified_costs
 from orchestrator.jobs.worker import Worker
 from orchestrator.prompts import ImageArg, check_prompt, load_images
 from orchestrator.recipe import Recipe, recipe_of
+from orchestrator.record.jobs import intake, rows
+from orchestrator.record.jobs.rows import JobRow
 from orchestrator.record.sql import as_bytes
-from orchestrator.running.opening import check_agent, check_key, new_id, optional_usd
+from orchestrator.running import opening
+from orchestrator.running.building import build_agent
+from orchestrator.running.engine import Engine
 
 if TYPE_CHECKING:
     from orchestrator.jobs.temporal_worker import TemporalWorker
-    from orchestrator.orchestrator import Orchestrator
 
 JOB_CONCURRENCY = 32
 WORKER_CONCURRENCY = 256
@@ -40,8 +43,8 @@ _PAGE_ITEMS = 200
 class Jobs:
     """Wherever an `owner` is given, anyone else's job raises `NotFound`."""
 
-    def __init__(self, orch: "Orchestrator") -> None:
-        self._orch = orch
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
 
     async def submit(
         self,
@@ -60,18 +63,19 @@ class Jobs:
         images: Sequence[ImageArg] | None = None,
         trust: Tier | None = None,
         rerun_changed: bool = False,
-        _reading: Reading | None = None,
+        reading: Reading | None = None,
     ) -> Submission:
         """Queue one `prompt`, or `items`: prompts, (key, prompt) pairs, or a mapping from keys to prompts.
 
         With a `key` it is get-or-create, for each `owner` apart. Only a worker that was given an agent called
         `agent_name` runs the job; that is `agent.name` by default, for an agent that can't be recorded.
         Each item begins with the conversation of session `history`, and is sent the `images`. A job that is found
-        keeps each setting that is left out. A new one's `trust` is `operator`.
+        keeps each setting that is left out. A new one's `trust` is `operator`. `reading` is kept for the command.
         """
-        orch, adapters = self._orch, self._orch._engine.adapters
-        agent = agent.build() if isinstance(agent, Recipe) else agent
+        engine, adapters = self._engine, self._engine.adapters
+        agent = build_agent(agent) if isinstance(agent, Recipe) else agent
         agent_name, each_microusd = _name_for_workers(agent, agent_name), optional_usd(max_usd_each, "max_usd_each")
+        max_microusd, allowance_id = optional_usd(max_usd), id_of(allowance)
         items = _one_or_many(prompt, items)
         _check_options(concurrency, owner, trust)
         attached = await load_images(images or ())
@@ -79,37 +83,39 @@ class Jobs:
         old = await adapters.record.read(partial(rows.look_up, job_id=job_id))
         kept, remarks = None, []
         if old:
-            session_id = new_id("s_", getattr(allowance, "id", None), job_id)
+            session_id = new_id("s_", allowance_id, job_id)
             await adapters.record.read(partial(intake.check_same_session, job=old, session_id=session_id))
             if kept := await submitting.settings_to_keep(adapters, job_id):
                 each_microusd = kept.each_microusd if each_microusd is None else each_microusd
                 attached = kept.images if images is None else attached
-                trust, _reading = trust or kept.trust, _reading or kept.reading
+                trust, reading = trust or kept.trust, reading or kept.reading
             else:
                 trust = trust or "untrusted"
                 remarks.append(f"The job's settings didn't match their seal, so none was kept. Its trust is {trust}.")
-        has_ceiling = any(limit is not None for limit in (optional_usd(max_usd), each_microusd, allowance))
+        has_ceiling = any(limit is not None for limit in (max_microusd, each_microusd, allowance))
         submitting.check_cards(adapters, agent, has_ceiling=has_ceiling)
         with SpooledTemporaryFile(2**20) as file:
             await anyio.to_thread.run_sync((spool := Spool(file)).fill, items)
-            session = await orch.start(agent, max_usd=max_usd, key=job_id, allowance=allowance, history=history)
-            if history is not None and session._seat.row.base != (await orch._find(history)).id:
+            session = await opening.start(
+                engine, agent, max_microusd=max_microusd, key=job_id, allowance_id=allowance_id, history=history
+            )
+            if history is not None and session.row.base != (await opening.find_row(engine, history)).id:
                 remarks.append("The job keeps the history that it began with. For another, give another --name.")
-            elif history is not None and (await session._seat.journal()).transcript.open_calls:
+            elif history is not None and (await session.journal()).transcript.open_calls:
                 remarks.append(
                     f"Session {history} has calls with no result. No item runs them, even if they are approved. "
                     f"To run them: orchestrator resume {history}"
                 )
             spec = Spec(
-                session_id=session.id,
+                session_id=session.row.id,
                 owner=owner,
                 agent_name=agent_name,
                 recipe=recipe_of(agent),
                 each_microusd=each_microusd,
                 trust=trust or "operator",
-                forked=session._seat.row.base is not None,
+                forked=session.row.base is not None,
                 images=attached,
-                reading=_reading or Reading(),
+                reading=reading or Reading(),
             )
             concurrency = concurrency or (old.concurrency if old else JOB_CONCURRENCY)
             job, body = submitting.job_row(job_id, session, key, concurrency, spec, adapters)
@@ -122,15 +128,15 @@ class Jobs:
         """Move what a job has not finished to a new job, under a new ceiling. Repeating it finds that same job."""
         if max_usd is None:
             raise UsageError("Going on from a job needs a new ceiling: give max_usd.")
-        return await submitting.carry_on(self._orch, await self._find(job_id, owner), max_usd)
+        return await submitting.carry_on(self._engine, await self._find(job_id, owner), max_usd)
 
     async def get(self, job_id: str, *, owner: str | None = None) -> Job:
-        return (await describe(self._orch._engine, [(await self._find(job_id, owner)).id]))[0]
+        return (await describe(self._engine, [(await self._find(job_id, owner)).id]))[0]
 
     async def results(self, job_id: str, *, owner: str | None = None, after: int = 0) -> AsyncGenerator[Item, None]:
         """Every item whose position is above `after`, in the order of submission. Positions begin at 1."""
         job = await self._find(job_id, owner)
-        read = self._orch._engine.adapters.record.read
+        read = self._engine.record.read
         next_page = partial(rows.page, job_id=job.id, limit=_PAGE_ITEMS, columns="key, state, result, generation")
         while page := await read(partial(next_page, after=max(0, min(after, 2**30)))):
             items = [
@@ -138,7 +144,7 @@ class Jobs:
                 for position, key, state, result, _ in page
             ]
             sessions = [intake.item_session_id(job, position, generation) for position, *_, generation in page]
-            for item in await with_verified_costs(self._orch._engine, job, items, sessions):
+            for item in await with_verified_costs(self._engine, job, items, sessions):
                 yield item
             after = page[-1][0]
 
@@ -164,7 +170,7 @@ class Jobs:
     async def cancel(self, job_id: str, *, owner: str | None = None) -> Job:
         """Nothing more starts, and every worker stops its runs of the job. Finished items keep their results."""
         job = await self._find(job_id, owner)
-        await self._orch._engine.adapters.record.transact(partial(rows.cancel, job_id=job.id))
+        await self._engine.record.transact(partial(rows.cancel, job_id=job.id))
         return await self.get(job.id)
 
     async def work(
@@ -184,7 +190,7 @@ class Jobs:
         Gives the jobs that this worker could not run, each with the reason.
         """
         check_count("concurrency", concurrency)
-        runner = Runner(self._orch._engine, agents or {}, deps, deps_for)
+        runner = Runner(self._engine, agents or {}, deps, deps_for)
         if temporal is None and task_queue is not None:
             raise UsageError("A task queue is Temporal's. Give its address too, with --temporal HOST:PORT.")
         worker = (
@@ -197,15 +203,15 @@ class Jobs:
         """The newest first."""
         check_count("limit", limit)
         _check_options(None, owner, None)
-        engine = self._orch._engine
-        found = await engine.adapters.record.read(partial(rows.newest, owner=owner, limit=limit))
+        engine = self._engine
+        found = await engine.record.read(partial(rows.newest, owner=owner, limit=limit))
         return await describe(engine, [job.id for job in found])
 
     async def _find(self, job_id: str, owner: str | None) -> JobRow:
         if not isinstance(job_id, str):
             raise UsageError(f"Expected a job's id, such as submission.job_id. Got a {type(job_id).__name__}.")
         find = partial(rows.find, job_id=job_id.strip().lower(), owner=owner)
-        return await self._orch._engine.adapters.record.read(find)
+        return await self._engine.record.read(find)
 
 
 def _on_temporal(runner: Runner, concurrency: int, address: str, task_queue: str | None) -> "TemporalWorker":

@@ -16,17 +16,16 @@ from orchestrator import log
 from orchestrator.agent import Agent
 from orchestrator.errors import Overloaded, SessionBusy
 from orchestrator.events import Retrying
-from orchestrator.jobs import queue, rows
 from orchestrator.jobs.agents import Agents, check_can_send
 from orchestrator.jobs.item import Assignment, Trouble, run_item
-from orchestrator.jobs.queue import Claim, Ending, OpenJob
-from orchestrator.jobs.rows import JobRow
 from orchestrator.jobs.spec import read_spec
 from orchestrator.jobs.standing import reopened_sessions, stoppage
-from orchestrator.record import sessions
+from orchestrator.record.jobs import claims, rows
+from orchestrator.record.jobs.claims import Claim, Ending, OpenJob
+from orchestrator.record.jobs.rows import JobRow
 from orchestrator.record.sql import Sql
+from orchestrator.running import opening
 from orchestrator.running.engine import Engine
-from orchestrator.running.seat import Seat
 from orchestrator.task_groups import is_fault
 
 T = TypeVar("T")
@@ -69,15 +68,13 @@ class Runner:
     ) -> None:
         self.engine = engine
         self.turns: set[Turn] = set()
-        self._record = engine.adapters.record
+        self._record = engine.record
         self._agents = Agents(agents)
         self._deps = deps
         self._deps_for = deps_for
         self._jobs: dict[str, _Acquaintance] = {}
         self._stopped_jobs = 0
         self._claiming = anyio.Lock()
-        self._unwritten: dict[Turn, Ending] = {}
-        self._writing = anyio.Lock()
 
     @property
     def troubles(self) -> dict[str, str]:
@@ -88,7 +85,7 @@ class Runner:
         turns = list(self.turns)
 
         def read(sql: Sql) -> tuple[list[OpenJob], set[tuple[str, int]]]:
-            return queue.open_jobs(sql), queue.standing_claims(sql) if turns else set()
+            return claims.open_jobs(sql), claims.standing_claims(sql) if turns else set()
 
         jobs, standing = await self._record.read(read)
         for turn in turns:
@@ -107,7 +104,7 @@ class Runner:
         if found.has_parked_items and now >= known.parked_checked_at + RECHECK_SECONDS:
             known.parked_checked_at = now
             if reopened := await reopened_sessions(self.engine, job):
-                await self._record.transact(partial(queue.unpark, job_id=job.id, session_ids=reopened))
+                await self._record.transact(partial(claims.unpark, job_id=job.id, session_ids=reopened))
         if not (found.has_free_items or reopened):
             return False
         statement = await self.engine.budget.statement(job.tree, job.session)
@@ -123,10 +120,10 @@ class Runner:
             return False
         known.stopped_because = None
         if job.dry_at_microusd is not None:
-            await self._record.transact(partial(queue.refill, job_id=job.id, dry_at_microusd=job.dry_at_microusd))
+            await self._record.transact(partial(claims.refill, job_id=job.id, dry_at_microusd=job.dry_at_microusd))
         try:
             known.assignment = work = known.assignment or await self._assign(job)
-            check_can_send(self.engine.adapters, work.agent, work.spec, statement)
+            check_can_send(self.engine.adapters, work.session.agent, work.spec, statement)
         except (RecordError, ShuttingDown):
             raise
         except BaseException as error:
@@ -145,14 +142,15 @@ class Runner:
             if known.trouble:  # One item finds out whether it has passed.
                 most = min(most, int(not any(turn.claim.job_id == job.id for turn in self.turns)))
             take = partial(
-                queue.claim,
+                claims.claim,
                 job_id=job.id,
                 token=secrets.token_hex(8),
                 most=most,
                 may_take_suspect=not any(turn.claim.is_suspect for turn in self.turns),
             )
-            claims = await self._persistently(lambda sql: take(sql) if _has_seal(sql, job) else []) if most else []
-            turns = [Turn(claim, known.assignment, anyio.CancelScope()) for claim in claims or ()]
+            commit = partial(self._record.transact, lambda sql: take(sql) if _has_seal(sql, job) else [])
+            taken = await self._persistently(commit) if most else []
+            turns = [Turn(claim, known.assignment, anyio.CancelScope()) for claim in taken or ()]
             self.turns.update(turns)
         return turns
 
@@ -172,14 +170,10 @@ class Runner:
         return ending
 
     async def _end(self, turn: Turn, ending: Ending, give_up_at: float = math.inf) -> None:
-        """All the endings that wait go in one commit, so a slow disk delays each of them once."""
-        self._unwritten[turn] = ending
-        async with self._writing:
-            if turn in self._unwritten:
-                endings = self._unwritten.copy()
-                await self._persistently(partial(_end_all, endings=endings), give_up_at)
-                for each in endings:
-                    del self._unwritten[each]
+        end = partial(claims.end, claim=turn.claim, ending=ending)
+        await self._persistently(
+            partial(self.engine.budget.commit, [turn.assignment.session.row.tree], end), give_up_at
+        )
 
     async def _attempt(self, turn: Turn) -> Ending:
         job_id, work = turn.claim.job_id, turn.assignment
@@ -215,8 +209,8 @@ class Runner:
 
     async def _assign(self, job: JobRow) -> Assignment:
         spec = await read_spec(self.engine.adapters, job.id)
-        row = await self._record.read(partial(sessions.find, session_id=spec.session_id))
-        return Assignment(spec, self._agents.of(spec), Seat(self.engine, row, (row.id,)))
+        session = await opening.borrow(self.engine, spec.session_id, self._agents.of(spec))
+        return Assignment(spec, session, self.engine.budget.group())
 
     async def _rest(self, job_id: str, error: BaseException) -> None:
         """Leave the job to other workers for a while, and say why where `jobs show` will find it."""
@@ -238,22 +232,19 @@ class Runner:
 
     async def _note(self, job_id: str, message: str) -> None:
         with suppress(RecordError):
-            await self._record.transact(partial(queue.note_trouble, job_id=job_id, message=message))
+            await self._record.transact(partial(claims.note_trouble, job_id=job_id, message=message))
 
-    async def _persistently(self, work: Callable[[Sql], T], give_up_at: float = math.inf) -> T | None:
+    async def _persistently(self, commit: Callable[[], Awaitable[T]], give_up_at: float = math.inf) -> T | None:
         """A slow record is always waited for. A failing one is given up on only on the way out."""
         while True:
             try:
-                return await self._record.transact(work)
+                return await commit()
+            except ShuttingDown:
+                return None
             except RecordError:
                 if self.engine.draining.is_set() or anyio.current_time() >= give_up_at:
                     return None
             await self.pause(RECHECK_SECONDS)
-
-
-def _end_all(sql: Sql, endings: Mapping[Turn, Ending]) -> None:
-    for turn, ending in endings.items():
-        queue.end(sql, turn.claim, ending)
 
 
 def _has_seal(sql: Sql, job: JobRow) -> bool:

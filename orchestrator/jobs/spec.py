@@ -9,8 +9,8 @@ from actors.codec import Decoder
 from actors.errors import UnverifiedRecord
 from actors.messages import Image, Tier
 from actors.ports import Trust
-from orchestrator.jobs import rows
 from orchestrator.recipe import Recipe
+from orchestrator.record.jobs import rows
 from orchestrator.running.adapters import Adapters
 
 

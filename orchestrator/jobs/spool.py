@@ -8,8 +8,8 @@ from typing import IO
 
 from actors.errors import UsageError
 from actors.messages import clean_text
+from orchestrator.ids import check_key
 from orchestrator.prompts import check_prompt
-from orchestrator.running.opening import check_key
 
 MAX_ITEMS = 1_000_000
 

@@ -7,15 +7,15 @@ from typing import Any
 
 from actors.budget.accounts import UNVERIFIED, Statement
 from actors.budget.admission import Refused
-from orchestrator.jobs import arrivals, rows
-from orchestrator.jobs.job import Item, ItemState, Job, JobState
-from orchestrator.jobs.rows import JobRow
-from orchestrator.record.moments import moment
+from orchestrator.clock import moment
+from orchestrator.ids import new_id
+from orchestrator.jobs.job import Item, Job
+from orchestrator.record.jobs import arrivals, rows
+from orchestrator.record.jobs.rows import ItemState, JobRow, JobState
 from orchestrator.record.sql import Sql, as_bytes
 from orchestrator.result import Result, Stopped, cost_fields, max_usd_of, result_under
 from orchestrator.running import stops
 from orchestrator.running.engine import Engine
-from orchestrator.running.opening import new_id
 
 PARTIAL = (
     "The job is partial: a submission was cut short, so it lacks items, and none will start. "
@@ -57,7 +57,7 @@ def _go_on(job: JobRow) -> str:
 
 async def reopened_sessions(engine: Engine, job: JobRow) -> list[str]:
     """Of the items that were parked under a closed ceiling of their own, and can now go on."""
-    parked = await engine.adapters.record.read(partial(rows.parked_sessions, job_id=job.id))
+    parked = await engine.record.read(partial(rows.parked_sessions, job_id=job.id))
     statements = await engine.budget.statements([(job.tree, session) for session in parked])
     return [session for session, statement in zip(parked, statements, strict=True) if not is_closed(statement)]
 
@@ -89,13 +89,13 @@ async def describe(engine: Engine, job_ids: Sequence[str]) -> list[Job]:
     def read(sql: Sql, ids: Sequence[str]) -> list[tuple[JobRow, dict[ItemState, int], arrivals.State | None]]:
         return [(rows.find(sql, each), rows.counts(sql, each), arrivals.state(sql, each)) for each in ids]
 
-    found = await engine.adapters.record.read(partial(read, ids=job_ids))
+    found = await engine.record.read(partial(read, ids=job_ids))
     statements = await engine.budget.statements([(job.tree, job.session) for job, *_ in found])
     jobs = []
     for (job, counts, arriving), statement in zip(found, statements, strict=True):
         # Items and money are read one after the other. Work done in between must not pass for a job that has stopped.
         while "queued" in counts and "running" not in counts and stoppage(job, statement):
-            [again] = await engine.adapters.record.read(partial(read, ids=[job.id]))
+            [again] = await engine.record.read(partial(read, ids=[job.id]))
             if again == (job, counts, arriving):
                 break
             (job, counts, arriving), statement = again, await engine.budget.statement(job.tree, job.session)

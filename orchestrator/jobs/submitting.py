@@ -2,24 +2,21 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from actors.errors import UnverifiedRecord, UsageError
-from actors.money import Dollars
-from orchestrator.agent import Agent
-from orchestrator.jobs import arrivals, intake, rows
-from orchestrator.jobs.intake import Merged
+from actors.money import Dollars, format_usd, parse_usd
+from orchestrator.agent import Agent, label
 from orchestrator.jobs.job import Submission
-from orchestrator.jobs.rows import JobRow
 from orchestrator.jobs.spec import Spec, read_spec, seal_spec
 from orchestrator.jobs.standing import PARTIAL
-from orchestrator.machine import now_ms
+from orchestrator.record.jobs import arrivals, intake, rows
+from orchestrator.record.jobs.intake import Merged
+from orchestrator.record.jobs.rows import JobRow
+from orchestrator.running import opening
 from orchestrator.running.adapters import Adapters
-from orchestrator.running.opening import label
-from orchestrator.session import Session
-
-if TYPE_CHECKING:
-    from orchestrator.orchestrator import Orchestrator
+from orchestrator.running.engine import Engine
+from orchestrator.running.state import SessionState
 
 
 def check_cards(adapters: Adapters, agent: Agent[Any, Any], *, has_ceiling: bool) -> None:
@@ -27,7 +24,7 @@ def check_cards(adapters: Adapters, agent: Agent[Any, Any], *, has_ceiling: bool
     for model in agent.models:
         route = adapters.providers.route(model.name, model.base_url, model.settings)
         if has_ceiling:
-            adapters.pricing.terms(route, now_ms())
+            adapters.pricing.terms(route, adapters.clock.now_ms())
 
 
 async def settings_to_keep(adapters: Adapters, job_id: str) -> Spec | None:
@@ -39,17 +36,25 @@ async def settings_to_keep(adapters: Adapters, job_id: str) -> Spec | None:
 
 
 def job_row(
-    job_id: str, session: Session[Any, Any], key: str | None, concurrency: int, spec: Spec, adapters: Adapters
+    job_id: str, session: SessionState, key: str | None, concurrency: int, spec: Spec, adapters: Adapters
 ) -> tuple[JobRow, bytes]:
     seal, body = seal_spec(job_id, spec, adapters.trust)
-    agent, tree = label(session.agent), session._seat.row.tree
+    agent, tree = label(session.agent), session.row.tree
     return JobRow(
-        job_id, session.id, tree, key, spec.owner, spec.agent_name or agent, now_ms(), concurrency, seal
+        job_id,
+        session.row.id,
+        tree,
+        key,
+        spec.owner,
+        spec.agent_name or agent,
+        adapters.clock.now_ms(),
+        concurrency,
+        seal,
     ), body
 
 
-async def carry_on(orch: "Orchestrator", old: JobRow, max_usd: Dollars) -> Submission:
-    adapters = orch._engine.adapters
+async def carry_on(engine: Engine, old: JobRow, max_usd: Dollars) -> Submission:
+    adapters = engine.adapters
     spec = await read_spec(adapters, old.id)
     if old.tree != old.session:
         raise UsageError(f"Job {old.id} is under an allowance. Raise that, or submit what is left as a new job.")
@@ -62,18 +67,19 @@ async def carry_on(orch: "Orchestrator", old: JobRow, max_usd: Dollars) -> Submi
         raise UsageError(f"Job {old.id} has no unfinished item. To try failed ones again, repeat its submission.")
     job_id = intake.successor_id(old.id)
     stand_in = Agent[Any, Any](spec.recipe.model or old.agent, name=old.agent, recipe=spec.recipe)
-    session = await orch.start(stand_in, max_usd=max_usd, key=job_id, history=old.session if spec.forked else None)
-    job, body = job_row(job_id, session, None, old.concurrency, replace(spec, session_id=session.id), adapters)
+    history = old.session if spec.forked else None
+    session = await opening.start(engine, stand_in, max_microusd=parse_usd(max_usd), key=job_id, history=history)
+    job, body = job_row(job_id, session, None, old.concurrency, replace(spec, session_id=session.row.id), adapters)
     move = partial(intake.move, old=old, job=job)
     return submission(job, session, await intake.in_parts(adapters.record, job, body, move))
 
 
-def submission(job: JobRow, session: Session[Any, Any], merged: Merged, *remarks: str) -> Submission:
+def submission(job: JobRow, session: SessionState, merged: Merged, *remarks: str) -> Submission:
     notices = [*remarks, PARTIAL] if merged.is_partial else [*remarks]
     if session.notice:
         notices.append(
-            f"The recorded ceiling of ${session.max_usd} stays. Once it is used up, to go on under a new one: "
-            f"orchestrator jobs submit --from {job.id} --max-usd USD"
+            f"The recorded ceiling of {format_usd(session.max_microusd or 0)} stays. "
+            f"Once it is used up, to go on under a new one: orchestrator jobs submit --from {job.id} --max-usd USD"
         )
     if merged.was_cancelled:
         notices.append("The job had been cancelled, and now goes on.")

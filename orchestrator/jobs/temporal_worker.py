@@ -21,12 +21,12 @@ from temporalio.worker import Worker
 from actors.errors import OrchestratorError, RecordError, ShuttingDown
 from orchestrator import log
 from orchestrator.errors import Overloaded
-from orchestrator.jobs import queue, rows
-from orchestrator.jobs.intake import session_key
-from orchestrator.jobs.rows import JobRow
+from orchestrator.ids import new_id
 from orchestrator.jobs.runner import POLL_SECONDS, RECHECK_SECONDS, Runner
 from orchestrator.jobs.temporal_workflow import CANCEL_JOB, LANE, RUN_ITEM, Lane
-from orchestrator.running.opening import new_id
+from orchestrator.record.jobs import claims, rows
+from orchestrator.record.jobs.intake import session_key
+from orchestrator.record.jobs.rows import JobRow
 
 HEARTBEAT_SECONDS = 1.0
 OPEN_LANES_EVERY_SECONDS = 2.0
@@ -53,7 +53,7 @@ class TemporalWorker:
 
     def __init__(self, runner: Runner, concurrency: int, address: str, task_queue: str | None) -> None:
         self._runner = runner
-        self._record = runner.engine.adapters.record
+        self._record = runner.engine.record
         self._concurrency = concurrency
         self._address = address
         # Installations that share a namespace have different keys, and so never take each other's work.
@@ -103,7 +103,7 @@ class TemporalWorker:
     async def _run_errand(self, errand: _Errand) -> None:
         runner = self._runner
         try:
-            for found in await self._record.read(partial(queue.open_jobs, only=errand.job_id)):
+            for found in await self._record.read(partial(claims.open_jobs, only=errand.job_id)):
                 for turn in await runner.claim(found.job, 1) if await runner.can_start(found) else ():
                     key = session_key(turn.claim.position, turn.claim.generation)
                     errand.session_id = new_id("s_", found.job.session, key)

@@ -9,8 +9,8 @@ from pathlib import Path
 from actors.errors import UsageError
 from actors.money import Dollars, parse_usd
 from actors.ports import Route
+from orchestrator.clock import Clock
 from orchestrator.home import PathArg, find_home
-from orchestrator.machine import now_ms
 from orchestrator.models import image_token_bound
 from orchestrator.pricing.card import RATE_CLASSES, UNBILLED_STATUSES, Card, Rates, per_million, with_cache_read
 from orchestrator.pricing.files import changing, replace_file
@@ -101,7 +101,7 @@ def sign_card(
     """
     route = model if isinstance(model, Route) else find_route(model, base_url, _listed(options))
     base = PriceTier(0, input, output, cache_read, cache_write, cache_write_1h)
-    from_ms = now_ms() - CLOCK_SKEW_MS if valid_from is None else moment_ms(valid_from, "valid_from")
+    from_ms = Clock().now_ms() - CLOCK_SKEW_MS if valid_from is None else moment_ms(valid_from, "valid_from")
     card = Card(
         route=route,
         version=1,
@@ -130,7 +130,7 @@ def sign_cards(home: Path, drafts: Sequence[Card]) -> list[Card]:
         cards = RatesSource(home / RATES_FILE).read()
         key = open_signing_key(home)
         ensure_hmac_key(home)
-        verify, at_ms = partial(signed_by, (key.public_key,)), now_ms()
+        verify, at_ms = partial(signed_by, (key.public_key,)), Clock().now_ms()
         for draft in drafts:
             earlier = [index for index, signed in enumerate(cards) if signed.card.route == draft.route]
             for index in earlier:

@@ -155,7 +155,7 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
 
     try:
         date = parsedate_tz(value)
-        return max(0.0, mktime_tz(date) - time.time()) if date else None
+        return max(0.0, mktime_tz(date) - time.time()) if date else None  # noqa: TID251 - the provider's date
     except (ValueError, OverflowError):
         return None
 

@@ -7,6 +7,8 @@ from actors.codec import encode
 from actors.context.transcript import Exposed
 from actors.errors import UnverifiedRecord
 from orchestrator.errors import NotFound, SessionBusy
+from orchestrator.ids import ALLOWANCE_PREFIX
+from orchestrator.record import processes
 from orchestrator.record.sql import Row, Sql, as_bytes
 
 _BATCH = 100
@@ -32,7 +34,7 @@ class SessionRow:
     @property
     def allowance_id(self) -> str | None:
         """A tree is named by its first session, or by the allowance that all its sessions spend from."""
-        return None if self.tree.startswith("s_") else self.tree
+        return self.tree if self.tree.startswith(ALLOWANCE_PREFIX) else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +100,7 @@ def described(sql: Sql, session_id: str) -> Listed:
 def _listed(sql: Sql, row: Row) -> Listed:
     title, owner, outcome, reason, erased = row[9:]
     if owner:
-        outcome, reason = "running" if sql.is_alive(owner) else "interrupted", None
+        outcome, reason = "running" if processes.is_live(sql, owner) else "interrupted", None
     state = "erased" if erased else outcome or "new"
     return Listed(SessionRow(*row[:9]), as_bytes(title or b"").decode(errors="replace"), state, reason)
 
@@ -106,7 +108,7 @@ def _listed(sql: Sql, row: Row) -> Listed:
 def claim(sql: Sql, session_id: str) -> int:
     """Mark the session as running, and give its `erasures`. A claim of our own is stale: we know what we run."""
     owner, count = _unerased(sql, session_id)
-    if owner not in (None, sql.process) and sql.is_alive(owner):
+    if processes.claim_of(sql, owner) == "held":
         raise SessionBusy(f"Session {session_id} is running in another process. Wait for it, or fork it.")
     sql.execute("UPDATE sessions SET owner = ? WHERE id = ?", (sql.process, session_id))
     return int(count)
@@ -219,7 +221,7 @@ def is_fork(sql: Sql, row: SessionRow) -> bool:
 
 def is_running(sql: Sql, session_id: str) -> bool:
     rows = sql.query("SELECT owner FROM sessions WHERE id = ? AND owner IS NOT NULL", (session_id,))
-    return bool(rows) and sql.is_alive(rows[0][0])
+    return bool(rows) and processes.is_live(sql, rows[0][0])
 
 
 def is_erased(sql: Sql, session_id: str) -> bool:

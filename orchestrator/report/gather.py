@@ -11,7 +11,6 @@ from actors.budget.entries import Booked, CeilingSet, Entry, Held, Opened, Relea
 from actors.budget.ledger import Ledger
 from actors.cost import KnownCost, UnknownCost
 from actors.money import to_usd
-from orchestrator.machine import now_ms
 from orchestrator.record import sessions
 from orchestrator.record.sessions import Listed
 from orchestrator.report.figures import NOTHING, AccountLine, Report, RequestLine, Share, known_microusd
@@ -29,8 +28,8 @@ async def gather(engine: Engine, tree: str, account: str) -> Report:
     replayed = await replay(engine, tree, account, engine.adapters.trust, reader.visit)
     if replayed.problem:
         return Report(account, replayed.problem, Share(UNVERIFIED.cost))
-    listed = await engine.adapters.record.read(partial(sessions.in_tree, tree=tree))
-    return await anyio.to_thread.run_sync(reader.report, listed, replayed.entries, now_ms())
+    listed = await engine.record.read(partial(sessions.in_tree, tree=tree))
+    return await anyio.to_thread.run_sync(reader.report, listed, replayed.entries, engine.clock.now_ms())
 
 
 class _Reader:

@@ -1,20 +1,16 @@
-"""What stands behind one orchestrator's ports, and the defaults that depend on the machine."""
+"""What stands behind one orchestrator's ports."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import anyio
 
-from actors.errors import UsageError
 from actors.ports import Pricing, Provider, Route, Trust
+from orchestrator.clock import Clock
 from orchestrator.record.sql import Database
+from orchestrator.running.tracing import Tracer
 from orchestrator.settings import ModelSettings
-
-if TYPE_CHECKING:
-    from opentelemetry.trace import TracerProvider
-
-    from orchestrator.telemetry import Tracer
 
 
 class ProviderPool(Protocol):
@@ -34,7 +30,8 @@ class Adapters:
     trust: Trust
     pricing: Pricing
     providers: ProviderPool
-    tracer: "Tracer | None" = None
+    clock: Clock
+    tracer: Tracer | None = None
 
     async def aclose(self) -> None:
         with anyio.CancelScope(shield=True):
@@ -42,11 +39,3 @@ class Adapters:
                 await self.providers.aclose()
             finally:
                 await self.record.aclose()
-
-
-def make_tracer(provider: "TracerProvider") -> "Tracer":
-    try:
-        from orchestrator.telemetry import Tracer
-    except ImportError:
-        raise UsageError('Tracing needs the telemetry extra. In a clone, run: pip install ".[telemetry]"') from None
-    return Tracer(provider)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from actors.budget.admission import MustWait, NotAdmitted, Quote
 from actors.budget.messages import Ended
@@ -17,15 +17,7 @@ from orchestrator.events import CapLowered, Event, TextDelta, Waiting
 from orchestrator.record import sessions
 from orchestrator.record.sql import Sql
 from orchestrator.running.run import Run
-
-
-@dataclass(frozen=True, slots=True)
-class Sent:
-    """When and how a request left, for its span."""
-
-    permit: Permit
-    at_ns: int
-    waited_seconds: float
+from orchestrator.running.tracing import Sent
 
 
 class Attempt:
@@ -97,7 +89,7 @@ class Attempt:
         if permit.lowered_by and not self._is_over:
             self._tell(CapLowered(self._run.id, permit.lowered_by, permit.max_output_tokens))
         if self._run.engine.tracer:
-            self.sent = Sent(permit, time.time_ns(), time.monotonic() - self._asked_at)
+            self.sent = Sent(permit, now := time.monotonic(), now - self._asked_at)
         encoded = Request(permit.request_id, request.head, request.messages(), permit.max_output_tokens)
         ending = await self._provider.send(encoded, self)
         if not (isinstance(ending, Metered) and ending.usage.is_evidence):

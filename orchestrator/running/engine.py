@@ -2,7 +2,6 @@
 
 import math
 import sys
-import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -18,7 +17,7 @@ from actors.metering.actor import metering_actor
 from actors.runtime import shutting_down
 from orchestrator import log
 from orchestrator.agent import Agent
-from orchestrator.machine import descriptors_for_requests, now_ms
+from orchestrator.machine import descriptors_for_requests
 from orchestrator.recipe import recipe_of, seal_recipe
 from orchestrator.running.adapters import Adapters
 from orchestrator.running.runs import Runs
@@ -29,11 +28,26 @@ _WIND_DOWN_SECONDS = 10
 
 
 class Engine:
-    def __init__(self, adapters: Adapters, tasks: TaskGroup, max_in_flight: int | None, max_runs: int) -> None:
+    """The parts of an open orchestrator, for the layers that are built on it: jobs, the server and the commands.
+
+    `make_session` gives the handle that a tool sees as `ctx.session`, for a run whose caller holds none.
+    """
+
+    def __init__(
+        self,
+        adapters: Adapters,
+        tasks: TaskGroup,
+        make_session: Callable[[Any], Any],
+        max_in_flight: int | None,
+        max_runs: int,
+    ) -> None:
         self.adapters = adapters
+        self.record = adapters.record
+        self.clock = adapters.clock
+        self.make_session = make_session
         self.tracer = adapters.tracer
         self.context = context_actor()
-        self.toolbox = Toolbox(adapters.home, adapters.record.location, tasks)
+        self.toolbox = Toolbox(adapters.home, adapters.record.location, adapters.clock, tasks)
         self.runs = Runs(max_runs)
         self.draining = anyio.Event()
         self.interrupted = False
@@ -41,11 +55,10 @@ class Engine:
         self._tasks = tasks
         self._metering = metering_actor(adapters.pricing, adapters.trust)
         slots = (max_in_flight, sys.maxsize) if max_in_flight else (DEFAULT_IN_FLIGHT, descriptors_for_requests())
-        self._supervisor = Supervisor(adapters.record, adapters.trust, self._metering, now_ms, *slots)
-        self.budget = Budget(self._supervisor.mailbox, adapters.pricing, now_ms)
+        self._supervisor = Supervisor(adapters.record, adapters.trust, self._metering, self.clock.now_ms, *slots)
+        self.budget = Budget(self._supervisor.mailbox, adapters.pricing, self.clock.now_ms)
         self._supervisor_ended = anyio.Event()
         self._recipes: WeakKeyDictionary[Agent[Any, Any], tuple[str, bytes]] = WeakKeyDictionary()
-        self._last_created_us = 0
         self._drain_deadline = math.inf
         _keep_ctrl_c_from_actors()
         for actor in (self.context.run, self._metering.run, self._supervise):
@@ -61,11 +74,6 @@ class Engine:
         if agent not in self._recipes:
             self._recipes[agent] = seal_recipe(recipe_of(agent), self.adapters.trust)
         return self._recipes[agent]
-
-    def creation_time_us(self) -> int:
-        """Never the same twice, so that children list in the order in which they were made."""
-        self._last_created_us = max(self._last_created_us + 1, time.time_ns() // 1_000)
-        return self._last_created_us
 
     def interrupt(self) -> None:
         """For Ctrl-C: tools stop now, and a run that awaits a reply keeps it and goes no further."""

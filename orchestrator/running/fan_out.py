@@ -7,7 +7,7 @@ from functools import partial
 from hashlib import sha256
 from heapq import nlargest
 from itertools import repeat
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
@@ -19,26 +19,23 @@ from actors.context.history import History
 from actors.context.transcript import Transcript
 from actors.errors import RecordError
 from actors.messages import Prompt
-from orchestrator.agent import Agent, check_count
+from orchestrator.agent import Agent, check_agent, check_count
 from orchestrator.events import Compacted, Event, OnEvent, check_listener
+from orchestrator.ids import new_id
 from orchestrator.loop import run_agent
 from orchestrator.output import OutputType
 from orchestrator.record import sessions
-from orchestrator.record.sql import Sql
 from orchestrator.result import Result
+from orchestrator.running import opening
 from orchestrator.running.briefing import brief
 from orchestrator.running.compacting import compact_for_forks
-from orchestrator.running.journal import Journal, load_journal
-from orchestrator.running.opening import check_agent, new_id
+from orchestrator.running.opening import Base
 from orchestrator.running.run import Run
 from orchestrator.running.runs import Activity
-from orchestrator.running.seat import Seat
+from orchestrator.running.state import SessionState
 from orchestrator.running.target import Target, find_target, pressure_tokens
 from orchestrator.task_groups import ungrouped
 from orchestrator.tools.deps import checked_deps
-
-if TYPE_CHECKING:
-    from orchestrator.session import Session
 
 # Providers cache no shorter prefix, so below this nothing is gained by letting one child go first.
 WARM_ABOVE_TOKENS = 1_024
@@ -57,14 +54,12 @@ _Queue = Iterator[tuple[int, tuple[Task, str | None]]]
 
 
 @dataclass(frozen=True, slots=True)
-class _Base:
-    """The session whose history the forks begin with.
+class _Base(Base):
+    """The history that the forks begin with.
 
     `gathered` is their briefing, if it differs from the session's. `compacted` is set if it was summarised for them.
     """
 
-    id: str
-    journal: Journal
     gathered: Briefing | None
     compacted: Compacted | None = None
 
@@ -74,8 +69,7 @@ class FanOut:
 
     def __init__(
         self,
-        seat: Seat,
-        handle: "type[Session[Any, Any]]",
+        parent: SessionState,
         agent: Agent[Any, Any],
         deps: object,
         output: OutputType[Any] | None,
@@ -84,15 +78,14 @@ class FanOut:
         check_agent(agent)
         check_listener(on_event)
         self.earlier_groups: Sequence[str] = ()
-        self._seat = seat
-        self._handle = handle
+        self._parent = parent
         self._agent = agent
         self._deps = deps
         self._body = partial(run_agent, once=True, deps=deps, output=output)
         self._on_event = on_event
-        self._activity = Activity(seat.lineage)
+        self._activity = Activity(parent.lineage)
         self._warm = anyio.Event()
-        self._runs = seat.engine.budget.group()
+        self._runs = parent.engine.budget.group()
         self._worker_count = 0
         self._error: RecordError | None = None
         self._results: dict[int, Result[Any]] = {}
@@ -102,24 +95,28 @@ class FanOut:
     ) -> list[Result[Any]]:
         """The group's account is named `prefix` and an id."""
         check_count("concurrency", concurrency)
-        seat, engine = self._seat, self._seat.engine
+        parent, engine = self._parent, self._parent.engine
         engine.runs.check_room()
         if not tasks:
             return []
-        group = new_id(prefix, seat.row.id, key)
+        group = new_id(prefix, parent.row.id, key)
         with engine.runs.tracking(self._activity):
-            journal = (await seat.current_journal()).snapshot()
+            journal = (await parent.current_journal()).snapshot()
             opened = await engine.budget.open_account(
-                seat.row.tree, group, parent=seat.row.id, max_microusd=max_microusd
+                parent.row.tree, group, parent=parent.row.id, max_microusd=max_microusd
             )
-            kit, transcript, gathered = await engine.toolbox.kit(self._agent, (seat.row.id,)), journal.transcript, None
+            kit, transcript, gathered = (
+                await engine.toolbox.kit(self._agent, (parent.row.id,)),
+                journal.transcript,
+                None,
+            )
             checked_deps(self._agent, kit, self._deps)
             if forked := [task.prompt.text[:200] for task in tasks[:100] if task.forked]:
                 # A parent that has had no prompt gives no topic, so the forks' own prompts are the topic together.
                 topic = Prompt("\n".join(forked))
-                gathered = await brief(kit, seat.row.allowance_id, transcript, topic, self._target().window_tokens)
+                gathered = await brief(kit, parent.row.allowance_id, transcript, topic, self._target().window_tokens)
                 gathered = gathered or transcript.briefing  # Or each fork would try a failed source again.
-            base, preamble = _Base(seat.row.id, journal, gathered), kit.preamble(gathered or transcript.briefing)
+            base, preamble = _Base(parent.row.id, journal, gathered), kit.preamble(gathered or transcript.briefing)
             crowded = self._would_each_compact(preamble, transcript, tasks)
             if crowded and (opened.created or await self._has_summary(group)):
                 base = await self._summarised(base, group)
@@ -140,7 +137,7 @@ class FanOut:
         return [self._results[index] for index in range(len(tasks))]
 
     def _target(self) -> Target:
-        return find_target(self._seat.engine.adapters, self._agent, self._agent.models[0])
+        return find_target(self._parent.engine.adapters, self._agent, self._agent.models[0])
 
     def _would_each_compact(self, preamble: Preamble, transcript: Transcript, tasks: Sequence[Task]) -> bool:
         """Whether two or more forks would begin by summarising the history that they share."""
@@ -154,7 +151,7 @@ class FanOut:
     async def _has_summary(self, group: str) -> bool:
         """A repeated fan-out buys none that the first did without: its children have their histories already."""
         session_id = new_id("s_", group, _SUMMARY_KEY)
-        return await self._seat.engine.adapters.record.read(partial(sessions.exists, session_id=session_id))
+        return await self._parent.engine.record.read(partial(sessions.exists, session_id=session_id))
 
     async def _summarised(self, base: _Base, group: str) -> _Base:
         """One more fork pays for the summary, so the parent keeps its whole history, and may be running."""
@@ -181,41 +178,29 @@ class FanOut:
         for index, (task, key) in queue:
             if self._error:
                 return
-            begun = await self._begun(key) if self.earlier_groups else None
-            start = begun or (base if task.forked else None)
-            run = await self._child_run(group, start, task.max_microusd, key, self._on_event)
+            earlier = [new_id("s_", each, key) for each in self.earlier_groups]
+            begun = await opening.begun(self._parent.engine, earlier) if earlier else None
+            forked = base if task.forked and not begun else None
+            run = await self._child_run(group, begun or forked, task.max_microusd, key, self._on_event)
             run.on_answering = None if self._warm.is_set() else self._warm.set
             if base.compacted and task.forked:
                 run.emit(replace(base.compacted, session_id=run.id))
-            body = partial(self._body, prompt=None if begun else task.prompt, gathered=start and start.gathered)
+            body = partial(self._body, prompt=None if begun else task.prompt, gathered=forked and forked.gathered)
             self._results[index] = await run.perform(body)
             self._warm.set()
             # Those left send nothing, but each needs a session to resume, and many share a commit.
             if self._activity.cancelled_because and self._worker_count < _WORKERS_ONCE_CANCELLED:
                 self._add_worker(workers, queue, group, base)
 
-    async def _begun(self, key: str | None) -> _Base | None:
-        def find(sql: Sql) -> _Base | None:
-            ids = [new_id("s_", group, key) for group in self.earlier_groups]
-            usable = [each for each in ids if sessions.exists(sql, each) and not sessions.is_erased(sql, each)]
-            for row in (sessions.find(sql, each) for each in usable):
-                if (journal := load_journal(sql, row)).prompted or row.base in ids:
-                    return _Base(row.id, journal, None)
-            return None
-
-        return await self._seat.engine.adapters.record.read(find)
-
     async def _child_run(
-        self, group: str, base: _Base | None, max_microusd: int | None, key: str | None, on_event: OnEvent | None
+        self, group: str, base: Base | None, max_microusd: int | None, key: str | None, on_event: OnEvent | None
     ) -> Run:
         # Made before the session is, so that earlier prompts count as older runs. A summary is no like work.
-        budget = self._seat.engine.budget.new_run(None if key == _SUMMARY_KEY else self._runs)
-        seat, report = await self._seat.child(
-            self._agent, group, base.journal if base else None, max_microusd, key, base.id if base else None
+        budget = self._parent.engine.budget.new_run(None if key == _SUMMARY_KEY else self._runs)
+        state = await opening.child(
+            self._parent, self._agent, base=base, account=group, max_microusd=max_microusd, key=key
         )
-        run = Run(
-            seat, self._handle(seat, self._agent, report.statement, report.created, max_microusd), on_event, budget
-        )
+        run = Run(state, on_event, budget=budget)
         if reason := self._activity.cancelled_because:
             run.activity.cancel(reason)
         return run

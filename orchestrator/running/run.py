@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import anyio
 
@@ -15,7 +15,6 @@ from actors.context.transcript import Exposed, Item, Transcript
 from actors.errors import CallerFault, UnverifiedRecord
 from actors.messages import Tier, lowest
 from orchestrator import log
-from orchestrator.agent import Agent
 from orchestrator.events import Event, Finished, OnEvent, OwnListener, check_listener
 from orchestrator.record import sessions
 from orchestrator.record.sessions import SessionRow
@@ -23,26 +22,25 @@ from orchestrator.record.sql import Sql
 from orchestrator.result import Result, Stopped, make_result
 from orchestrator.running.journal import Journal
 from orchestrator.running.runs import Activity
-from orchestrator.running.seat import Seat
+from orchestrator.running.state import SessionState
 from orchestrator.running.stops import cancelled, crashed, unverified
 from orchestrator.task_groups import is_fault
 from orchestrator.tools.toolbox import Kit
 
-if TYPE_CHECKING:
-    from orchestrator.session import Session
-
 T = TypeVar("T")
+Body = Callable[["Run"], Awaitable[None]]
 
 
 @dataclass(slots=True)
-class Caller:
-    """A tool call under way. The runs that it starts take its `tier`, and its result takes the lowest of theirs."""
+class CallUnderWay:
+    """A tool call of `run`. The runs that it starts take its `tier`, and its result takes the lowest of theirs."""
 
+    run: "Run"
     tier: Tier
     heard: Tier = "operator"
 
 
-calling: ContextVar[Caller | None] = ContextVar("calling", default=None)
+calling: ContextVar[CallUnderWay | None] = ContextVar("calling", default=None)
 
 
 class Run:
@@ -50,7 +48,7 @@ class Run:
 
     __slots__ = (
         "_on_event",
-        "_seat",
+        "_session",
         "activity",
         "agent",
         "budget",
@@ -61,7 +59,7 @@ class Run:
         "listener_is_ours",
         "on_answering",
         "output",
-        "session",
+        "state",
         "streamed",
         "streamed_tier",
         "text",
@@ -70,13 +68,14 @@ class Run:
     kit: Kit
 
     def __init__(
-        self, seat: Seat, session: "Session[Any, Any]", on_event: OnEvent | None, budget: BudgetRun | None = None
+        self, state: SessionState, on_event: OnEvent | None, *, budget: BudgetRun | None = None, session: object = None
     ) -> None:
         check_listener(on_event)
-        self.engine = engine = seat.engine
-        self.id = seat.row.id
-        self.session = session
-        self.agent: Agent[Any, Any] = session.agent
+        self.state = state
+        self.engine = engine = state.engine
+        self.id = state.row.id
+        self.agent = state.agent
+        self._session = session
         self.budget = budget or engine.budget.new_run()
         self.journal = Journal()
         self.on_answering: Callable[[], None] | None = None
@@ -85,14 +84,19 @@ class Run:
         self.streamed_tier: Tier = "operator"
         self.output: object = None
         self.warnings: list[str] = []
-        self.activity = Activity(seat.lineage)
+        self.activity = Activity(state.lineage)
         self.listener_is_ours = isinstance(on_event, OwnListener)
         self._on_event = on_event.hear if isinstance(on_event, OwnListener) else on_event
-        self._seat = seat
+
+    @property
+    def session(self) -> Any:
+        """The handle that tools get: the caller's own, if it has one."""
+        self._session = self._session or self.engine.make_session(self.state)
+        return self._session
 
     @property
     def row(self) -> SessionRow:
-        return self._seat.row
+        return self.state.row
 
     @property
     def transcript(self) -> Transcript:
@@ -107,11 +111,11 @@ class Run:
     def is_watched(self) -> bool:
         return self._on_event is not None
 
-    async def perform(self, body: Callable[["Run"], Awaitable[None]], *, records_outcome: bool = True) -> Result[Any]:
+    async def perform(self, body: Body, *, records_outcome: bool = True) -> Result[Any]:
         work, tracer = self._perform(body, records_outcome), self.engine.tracer
-        return await (tracer.agent(self, self._seat.row.parent, work) if tracer else work)
+        return await (tracer.agent(self.agent, self.row, work) if tracer else work)
 
-    async def _perform(self, body: Callable[["Run"], Awaitable[None]], records_outcome: bool) -> Result[Any]:
+    async def _perform(self, body: Body, records_outcome: bool) -> Result[Any]:
         runs = self.engine.runs
         runs.claim(self.id, self.activity)
         stopped: Stopped | None = None
@@ -125,7 +129,7 @@ class Run:
                 raise
             finally:
                 self._let_go(*recorded if records_outcome else (None, None))
-            statement = await self.engine.budget.statement(self.row.tree, self.id)
+            statement = await self.state.statement()
         text = self.text + "".join(self.streamed)
         result = make_result(self.id, text, self.output, stopped, statement, self.tier, self.warnings)
         self.emit(Finished(self.id, result))
@@ -163,13 +167,13 @@ class Run:
             except BaseException as error:
                 log.warn("on_event_failed", session=self.id, error=repr(error))
 
-    async def _attempt(self, body: Callable[["Run"], Awaitable[None]]) -> Stopped | None:
+    async def _attempt(self, body: Body) -> Stopped | None:
         try:
             with self.activity.scope:
-                self.journal = await self._seat.journal()
+                self.journal = await self.state.journal()
                 claim = partial(self._claim, self.journal.length)
                 erasures, stored = (await self.budget.begin(self.row.tree, self.id, claim)).worked
-                self.journal = await self._seat.caught_up(self.journal, erasures, stored)
+                self.journal = await self.state.caught_up(self.journal, erasures, stored)
                 base, calls = self.row.base, [call.name for call in self.transcript.open_calls]
                 self.kit = await self.engine.toolbox.kit(self.agent, (self.id, base) if base else (self.id,), calls)
                 self._take_tier(lowest(self.kit.tier, caller.tier) if (caller := calling.get()) else self.kit.tier)
@@ -183,7 +187,7 @@ class Run:
             # A stray cancellation or exit, as from a tool's `needs_approval`, would end the tasks around this one.
             if not (isinstance(error, CallerFault) or (is_fault(error) and not isinstance(error, Exception))):
                 raise
-            self._seat.loaded = None  # It may have items that were never stored.
+            self.state.loaded = None  # It may have items that were never stored.
             fault = error if isinstance(error, CallerFault) else CallerFault.of("Code that the run called", error)
             log.warn("run_crashed", session=self.id, error=str(fault), at=log.place_of(fault.__cause__ or fault))
             return crashed(self.id, fault)

@@ -3,9 +3,8 @@
 from actors.budget.admission import Refused
 from actors.dispatch.endings import Failure
 from actors.errors import CallerFault
+from orchestrator.ids import ALLOWANCE_PREFIX
 from orchestrator.result import Stopped
-
-ALLOWANCE_PREFIX = "allowance:"
 
 
 def cancelled(session_id: str, reason: str) -> Stopped:

@@ -8,7 +8,6 @@ from actors.errors import NoVerifiedCard
 from actors.metering.projection import Terms
 from actors.ports import Provider
 from orchestrator.agent import DEFAULT_OUTPUT_TOKENS, Agent, Model
-from orchestrator.machine import now_ms
 from orchestrator.running.adapters import Adapters
 
 ASSUMED_WINDOW_TOKENS = 128_000
@@ -40,7 +39,7 @@ def find_target(adapters: Adapters, agent: Agent[Any, Any], model: Model) -> Tar
     provider = adapters.providers.connect(model.name, model.base_url, model.settings)
     terms, why_no_card = None, ""
     try:
-        terms = adapters.pricing.terms(provider.route, now_ms())
+        terms = adapters.pricing.terms(provider.route, adapters.clock.now_ms())
     except NoVerifiedCard as error:
         why_no_card = str(error)
     return Target(model, provider, terms, why_no_card, window_of(agent, terms), output_cap_of(agent, terms))

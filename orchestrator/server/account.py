@@ -6,7 +6,7 @@ from starlette.responses import Response
 
 from actors.errors import UsageError
 from actors.money import to_usd
-from orchestrator.server import ownership
+from orchestrator.record import ownership
 from orchestrator.server.bodies import Count, Decision
 from orchestrator.server.refusals import Refusal
 from orchestrator.server.views import Agents, AgentView, Approvals, CostView, Spending
@@ -15,7 +15,7 @@ from orchestrator.server.visit import Visit, json_response
 
 async def list_agents(visit: Visit) -> Response:
     """The agents on offer, each with the highest ceiling of one of its sessions."""
-    offers = visit.terms.offers.items()
+    offers = visit.policy.offers.items()
     return json_response(
         Agents([AgentView(name, each.description, to_usd(each.max_microusd)) for name, each in offers])
     )

@@ -7,8 +7,8 @@ from actors.budget.entries import Period
 from actors.errors import UnverifiedRecord
 from actors.money import Dollars, parse_usd
 from orchestrator.allowance import Allowance
+from orchestrator.ids import ALLOWANCE_PREFIX
 from orchestrator.orchestrator import Orchestrator
-from orchestrator.running.stops import ALLOWANCE_PREFIX
 
 # Told from an amount that was named by its identity.
 DEFAULT_ALLOWANCE = Decimal("20.00")
@@ -24,6 +24,6 @@ async def allowance_of(orch: Orchestrator, caller: str, max_usd: Dollars, period
     if max_usd is DEFAULT_ALLOWANCE:
         account = ALLOWANCE_PREFIX + key
         with suppress(UnverifiedRecord):  # It has no ledger yet. A damaged one raises again below.
-            await orch._engine.budget.tighten(account, account, parse_usd(max_usd))
-            return Allowance(account, key, period, orch._engine)
+            await orch.engine.budget.tighten(account, account, parse_usd(max_usd))
+            return Allowance(account, key, period, orch.engine)
     return await orch.allowance(key, max_usd=max_usd, period=period)

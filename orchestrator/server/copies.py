@@ -16,14 +16,20 @@ from actors.budget.accounts import UNVERIFIED, Statement
 from actors.errors import UnverifiedRecord
 from actors.ports import Trust
 from orchestrator.record import sessions
+from orchestrator.record.run_rows import Chunk, Progress, RunRow
 from orchestrator.result import cost_fields, max_usd_of
 from orchestrator.running.engine import Engine
 from orchestrator.serialise import to_json
-from orchestrator.server.run_rows import Chunk, Progress, RunRow
+from orchestrator.server.refusals import Problem, not_found
+from orchestrator.server.views import Aborted
 
 _WITH_DOLLARS = ("replied", "finished")
 # A known cost has no reason, and nothing ever prices a request that had no card.
 _FINAL_REASONS = (None, "no_verified_rate_card")
+_CUT_BY = {
+    "death": Problem("interrupted", "The run's process stopped. To go on, run the session again with no prompt."),
+    "erasure": not_found("run").problem,
+}
 _ENDING = 0  # Other events are numbered from 1.
 
 
@@ -38,14 +44,16 @@ def sealed_ending(trust: Trust, run: RunRow) -> RunRow:
 
 async def checked_runs(engine: Engine, runs: Sequence[RunRow]) -> list[RunRow]:
     """One session's runs, as the record gave them, made fit to show."""
+    runs = [_with_ending(run) for run in runs]
     if not any(run.ending and _has_dollars(run.ending) for run in runs):
-        return list(runs)
+        return runs
     statement = await _statement(engine, runs[0].session_id)
     return [_checked_ending(engine.adapters.trust, run, statement) for run in runs]
 
 
 async def checked_progress(engine: Engine, run: RunRow, saved: Progress) -> Progress:
     """Events that the record gave, made fit to show."""
+    saved = Progress(saved.events, saved.ended and _with_ending(saved.ended))
     priced = {number for number, event in saved.events if _has_dollars(event)}
     if not priced and not (saved.ended and saved.ended.ending and _has_dollars(saved.ended.ending)):
         return saved
@@ -57,8 +65,12 @@ async def checked_progress(engine: Engine, run: RunRow, saved: Progress) -> Prog
     return Progress(events, saved.ended and _checked_ending(trust, saved.ended, statement))
 
 
+def _with_ending(run: RunRow) -> RunRow:
+    return replace(run, ending=to_json(Aborted(run.session_id, _CUT_BY[run.cut_by]))) if run.cut_by else run
+
+
 async def _statement(engine: Engine, session_id: str) -> Statement:
-    row = await engine.adapters.record.read(partial(sessions.find, session_id=session_id))
+    row = await engine.record.read(partial(sessions.find, session_id=session_id))
     return await engine.budget.statement(row.tree, row.id)
 
 

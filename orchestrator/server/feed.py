@@ -4,16 +4,17 @@ from dataclasses import replace
 
 import anyio
 
+from orchestrator.record.run_rows import Chunk, Progress, RunRow
 from orchestrator.running.runs import Activity
 from orchestrator.serialise import to_json
-from orchestrator.server.run_rows import Chunk, Progress, RunRow
 
 
 class Feed:
     """Events are numbered from 1. The run never waits for a reader: one that falls behind reads the record."""
 
-    def __init__(self, row: RunRow, max_bytes: int) -> None:
+    def __init__(self, row: RunRow, tree: str, max_bytes: int) -> None:
         self.row = row
+        self.tree = tree
         self.is_over = False
         self._max_bytes = max_bytes
         self._unsaved: list[bytes] = []

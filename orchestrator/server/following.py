@@ -9,10 +9,10 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from actors.errors import OrchestratorError
+from orchestrator.record.run_rows import Progress, RunRow
 from orchestrator.serialise import to_json
 from orchestrator.server.refusals import invalid
 from orchestrator.server.relay import Relay
-from orchestrator.server.run_rows import Progress, RunRow
 from orchestrator.server.views import Gap
 from orchestrator.task_groups import alongside
 

@@ -8,12 +8,12 @@ from starlette.responses import Response
 
 from actors.errors import UsageError
 from orchestrator.agent import Agent
-from orchestrator.jobs import rows
+from orchestrator.ids import new_id
 from orchestrator.jobs.job import Item
-from orchestrator.jobs.rows import JobRow
 from orchestrator.jobs.standing import describe
-from orchestrator.running.opening import new_id
-from orchestrator.server import ownership
+from orchestrator.record import ownership
+from orchestrator.record.jobs import rows
+from orchestrator.record.jobs.rows import JobRow
 from orchestrator.server.bodies import ItemPage, NewJob, Page
 from orchestrator.server.refusals import RETRY_SOON, Refusal, key_in_use
 from orchestrator.server.views import Items, Jobs, JobView, shown_result
@@ -22,21 +22,21 @@ from orchestrator.server.visit import Visit, ceiling, json_response
 
 async def submit_job(visit: Visit, body: NewJob) -> Response:
     """Queue prompts, each for a session of its own, under one ceiling. A key that you have used gives that job."""
-    caller, terms = visit.caller, visit.terms
+    caller, policy = visit.caller, visit.policy
     name, offer = visit.offer(body.agent)
     max_usd = ceiling(offer, body.max_usd)
     each = None if body.max_usd_each is None else ceiling(offer, body.max_usd_each)
     if not isinstance(offer.agent, Agent):
         raise Refusal(409, "no_jobs", "This agent takes no jobs. Use a session.")
-    if caller.deps is not None and terms.jobs_lack_deps:
+    if caller.deps is not None and policy.jobs_lack_deps:
         raise UsageError("A job outlives its request, and so its caller's deps. Give the service `job_deps=`.")
     key = ownership.private_key(caller.id, "job", body.key)
     if key and (old := await visit.read(partial(rows.look_up, job_id=new_id("j_", caller.id, key)))):
         if old.agent != name:
             raise key_in_use(old.agent)
         return await _shown(visit, old.id, 200)
-    if await visit.read(partial(ownership.open_jobs, caller=caller.id)) >= terms.limits.jobs_per_caller:
-        message = f"You have {terms.limits.jobs_per_caller:,} unfinished jobs. Wait for one, or cancel one."
+    if await visit.read(partial(ownership.open_jobs, caller=caller.id)) >= policy.limits.jobs_per_caller:
+        message = f"You have {policy.limits.jobs_per_caller:,} unfinished jobs. Wait for one, or cancel one."
         raise Refusal(429, "too_many_jobs", message, RETRY_SOON)
     submission = await visit.orchestrator.jobs.submit(
         offer.agent,

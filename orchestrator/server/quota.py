@@ -2,7 +2,6 @@
 
 from collections import Counter
 
-from orchestrator.machine import now_ms
 from orchestrator.server.bodies import Body, NewJob, NewRun
 from orchestrator.server.refusals import Refusal
 
@@ -17,8 +16,8 @@ class Quota:
         self._day = 0
         self._used: Counter[str] = Counter()
 
-    def charge(self, caller: str, body: Body) -> None:
-        day, seconds = divmod(now_ms() // 1000, _DAY_SECONDS)
+    def charge(self, caller: str, body: Body, now_ms: int) -> None:
+        day, seconds = divmod(now_ms // 1000, _DAY_SECONDS)
         if day != self._day:
             self._day, self._used = day, Counter()
         prompts = body.prompts if isinstance(body, NewJob) else [body.prompt if isinstance(body, NewRun) else None]

@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 
 from actors.errors import OrchestratorError, RecordError, ShuttingDown, UnverifiedRecord
 from orchestrator import log
-from orchestrator.errors import NotFound, Overloaded, SessionBusy
+from orchestrator.errors import NotFound, NotYours, Overloaded, SessionBusy
 
 RETRY_SOON = {"Retry-After": "1"}
 
@@ -59,6 +59,8 @@ def refusal_for(error: Exception) -> Refusal:
         case HTTPException():
             codes = {401: "unauthenticated", 403: "forbidden", 404: "not_found", 405: "method_not_allowed"}
             return Refusal(error.status_code, codes.get(error.status_code, "refused"), str(error.detail), error.headers)
+        case NotYours():
+            return not_found(str(error))
         case NotFound():
             return not_found("session")
         case SessionBusy():

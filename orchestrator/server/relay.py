@@ -11,19 +11,19 @@ from typing import Any
 
 import anyio
 
-from actors.errors import RecordError
+from actors.errors import RecordError, ShuttingDown
 from actors.runtime import Answer, Doorbell
 from orchestrator import log
 from orchestrator.events import Event, Finished, OnEvent, OwnListener, Started
-from orchestrator.machine import now_ms
+from orchestrator.record import run_rows
+from orchestrator.record.run_rows import Progress, RunRow
 from orchestrator.record.sql import Sql
 from orchestrator.result import Result
 from orchestrator.running.engine import Engine
-from orchestrator.server import copies, run_rows
+from orchestrator.server import copies
 from orchestrator.server.feed import Feed
 from orchestrator.server.policy import Limits
 from orchestrator.server.refusals import RETRY_SOON, Refusal, refusal_for, shutting_down
-from orchestrator.server.run_rows import Progress, RunRow
 from orchestrator.server.views import Aborted, Accepted, shown_event
 
 TICK_SECONDS = 0.2
@@ -35,7 +35,7 @@ Perform = Callable[[OnEvent], Awaitable[Result[Any]]]
 class Relay:
     def __init__(self, engine: Engine, limits: Limits) -> None:
         self._engine = engine
-        self._record = engine.adapters.record
+        self._record = engine.record
         self._limits = limits
         self._feeds: dict[str, Feed] = {}
         self._running: Counter[str] = Counter()
@@ -109,7 +109,7 @@ class Relay:
             try:
                 create = partial(run_rows.create, row=row, caller=caller)
                 if (await self._engine.budget.report(tree, row.session_id, create)).worked:
-                    await self._perform(Feed(row, self._limits.event_bytes), tree, perform, began)
+                    await self._perform(Feed(row, tree, self._limits.event_bytes), perform, began)
                 began.send(False)
             except Exception as error:
                 began.fail(error)
@@ -119,7 +119,7 @@ class Relay:
                     del self._running[caller]
                 self._doorbell.ring()
 
-    async def _perform(self, feed: Feed, tree: str, perform: Perform, began: Answer[bool]) -> None:
+    async def _perform(self, feed: Feed, perform: Perform, began: Answer[bool]) -> None:
         run_id, session_id = feed.row.id, feed.row.session_id
         started = False
 
@@ -149,7 +149,7 @@ class Relay:
                 # Nothing ran, so the key is free for another try.
                 del self._feeds[run_id]
                 feed.show_ending()
-                await self._engine.budget.report(tree, session_id, partial(run_rows.forget, run_id=run_id))
+                await self._engine.budget.commit([feed.tree], partial(run_rows.forget, run_id=run_id))
                 raise refusal from None
         began.send(True)
 
@@ -184,13 +184,14 @@ class Relay:
             return
         trust = self._engine.adapters.trust
         is_saved = await self._write(
+            partial(self._engine.budget.commit, {feed.tree for feed in (*ended, *(feed for feed, _ in chunks))}),
             partial(
                 run_rows.save,
                 chunks=[copies.sealed_chunk(trust, feed.row, chunk) for feed, chunk in chunks],
                 ended=[copies.sealed_ending(trust, feed.row) for feed in ended],
-                now_ms=now_ms(),
+                now_ms=self._engine.clock.now_ms(),
                 max_bytes=self._limits.event_bytes,
-            )
+            ),
         )
         for feed in ended:
             feed.show_ending()
@@ -217,18 +218,19 @@ class Relay:
             self._feeds[run_id].cancel()
 
     async def _expire(self) -> None:
-        await self._write(partial(run_rows.expire, before_ms=now_ms() - int(self._limits.event_seconds * 1000)))
+        before_ms = self._engine.clock.now_ms() - int(self._limits.event_seconds * 1000)
+        await self._write(self._record.transact, partial(run_rows.expire, before_ms=before_ms))
 
-    async def _write(self, work: Callable[[Sql], None]) -> bool:
+    async def _write(self, commit: Callable[[Any], Awaitable[None]], work: Callable[[Sql], None]) -> bool:
         try:
-            await self._record.transact(work)
-        except RecordError as error:
+            await commit(work)
+        except (RecordError, ShuttingDown) as error:
             self._note(error)
         else:
             self._record_failed = False
         return not self._record_failed
 
-    def _note(self, error: RecordError) -> None:
+    def _note(self, error: Exception) -> None:
         if not self._record_failed:
             log.warn("record_failed", error=str(error), effect="other workers see this one's runs late")
         self._record_failed = True

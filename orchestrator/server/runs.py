@@ -10,17 +10,19 @@ from starlette.responses import Response
 from actors.errors import UsageError
 from orchestrator import log
 from orchestrator.agent import Agent
+from orchestrator.clock import moment
 from orchestrator.events import OnEvent
-from orchestrator.record.moments import moment
+from orchestrator.ids import new_id
+from orchestrator.record import ownership, run_rows
+from orchestrator.record.run_rows import RunRow
 from orchestrator.result import Result
-from orchestrator.running.opening import new_id
-from orchestrator.server import copies, ownership, run_rows
+from orchestrator.server import copies
 from orchestrator.server.bodies import NewRun, Page
 from orchestrator.server.following import EventsResponse, last_event_id, wait_for_ending
 from orchestrator.server.refusals import Refusal
-from orchestrator.server.run_rows import RunRow
 from orchestrator.server.views import Runs, RunView
 from orchestrator.server.visit import Visit, json_response
+from orchestrator.session import Session
 from orchestrator.tools.deps import checked_deps
 
 
@@ -31,21 +33,21 @@ async def start_run(visit: Visit, body: NewRun) -> Response:
     after = last_event_id(visit.request.headers.get("last-event-id", ""))
     session, offer = await visit.resume(await visit.owned())
     await visit.allowance()
-    if body.prompt is None and (await session._seat.journal()).transcript.history is None:
+    if body.prompt is None and (await session.journal()).transcript.history is None:
         raise Refusal(409, "nothing_to_continue", "The session has nothing to continue. Give a prompt.")
 
     async def perform(on_event: OnEvent) -> Result[Any]:
         try:
-            return await session.run(body.prompt, deps=visit.caller.deps, trust=offer.trust, on_event=on_event)
+            return await Session(session).run(body.prompt, deps=visit.caller.deps, trust=offer.trust, on_event=on_event)
         except UsageError:
             await _refuse_without_deps(visit, session.agent)
             raise
 
-    run_id = new_id("run_", session.id, ownership.private_key(visit.caller.id, "run", body.key))
-    run = RunRow(run_id, session.id, visit.engine.creation_time_us())
+    run_id = new_id("run_", session.row.id, ownership.private_key(visit.caller.id, "run", body.key))
+    run = RunRow(run_id, session.row.id, visit.engine.clock.unique_us())
     if body.key is not None and await visit.read(partial(run_rows.exists, run_id=run_id)):
         run = await _find(visit, run_id)
-    elif await visit.relay.start(run, session._seat.row.tree, visit.caller.id, perform):
+    elif await visit.relay.start(run, session.row.tree, visit.caller.id, perform):
         after = 0
     else:
         run = await _find(visit, run_id)
@@ -110,7 +112,7 @@ async def _find(visit: Visit, run_id: str) -> RunRow:
 def _events(visit: Visit, run: RunRow, after: int | None, *, cancel_if_left: bool) -> Response:
     if after is None:
         return Response(status_code=204)  # What stops a browser's EventSource from asking again.
-    return EventsResponse(visit.relay, run, after, visit.terms.limits.stall_seconds, cancel_if_left=cancel_if_left)
+    return EventsResponse(visit.relay, run, after, visit.policy.limits.stall_seconds, cancel_if_left=cancel_if_left)
 
 
 def _view(run: RunRow) -> RunView:

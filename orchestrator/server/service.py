@@ -20,9 +20,9 @@ from actors.money import Dollars, parse_usd
 from orchestrator import log
 from orchestrator.agent import Agent
 from orchestrator.allowance import check_period
+from orchestrator.ids import check_key
 from orchestrator.jobs.runner import DepsFor
 from orchestrator.orchestrator import Orchestrator
-from orchestrator.running.opening import check_key
 from orchestrator.server.allowances import DEFAULT_ALLOWANCE
 from orchestrator.server.bodies import Body, read_body, read_query
 from orchestrator.server.openapi import describe
@@ -33,7 +33,7 @@ from orchestrator.server.quota import Quota
 from orchestrator.server.refusals import RETRY_SOON, Failure, Refusal, refusal_for, shutting_down
 from orchestrator.server.relay import Relay
 from orchestrator.server.views import Health
-from orchestrator.server.visit import Terms, Visit, json_response, root_path
+from orchestrator.server.visit import Policy, Visit, json_response, root_path
 
 _NO_LIFESPAN = (
     "The service has not been started, as a mounted app gets no lifespan of its own. "
@@ -72,7 +72,7 @@ class Service:
         parse_usd(allowance, "allowance")
         offers = {name: each if isinstance(each, Offer) else Offer(each) for name, each in agents.items()}
         self.orchestrator = orchestrator or Orchestrator()
-        self._terms = Terms(offers, allowance, period, limits or Limits(), run_jobs and job_deps is None)
+        self.policy = Policy(offers, allowance, period, limits or Limits(), run_jobs and job_deps is None)
         self._run_jobs = run_jobs
         self._job_deps = job_deps
         self._authenticate = authenticate
@@ -80,7 +80,7 @@ class Service:
         self._relay: Relay | None = None
         self._has_started = False
         self._requests: Counter[str] = Counter()
-        self._quota = Quota(self._terms.limits.daily_bytes_per_caller)
+        self._quota = Quota(self.policy.limits.daily_bytes_per_caller)
         endpoints: dict[str, dict[str, ASGIApp]] = {
             "/health": dict.fromkeys(("GET", "HEAD"), _public(self._health)),
             "/openapi.json": {"GET": _public(lambda request: describe(root_path(request)))},
@@ -89,6 +89,11 @@ class Service:
             endpoints.setdefault(operation.path, {})[operation.method] = partial(self._answer, operation)
         routes = [Route(path, _ByMethod(methods)) for path, methods in endpoints.items()]
         self._router = Router(routes, redirect_slashes=False, default=_no_such_path, lifespan=self.lifespan)
+
+    @property
+    def has_ending_to_show(self) -> bool:
+        """Whether a run has ended, and its clients have yet to be told."""
+        return self._relay is not None and self._relay.has_ending_to_show
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._router(scope, receive, send)
@@ -99,14 +104,14 @@ class Service:
         if self._relay:
             raise UsageError("This service has been started already. Enter its lifespan once.")
         async with AsyncExitStack() as stack:
-            if self.orchestrator._running is None:
+            if not self.orchestrator.is_open:
                 await stack.enter_async_context(self.orchestrator)
-            self._relay = relay = Relay(self.orchestrator._engine, self._terms.limits)
-            self._purger = Purger(self.orchestrator._engine.adapters.record)
-            self.orchestrator._engine.tasks().start_soon(self._purger.run)
+            self._relay = relay = Relay(self.orchestrator.engine, self.policy.limits)
+            self._purger = Purger(self.orchestrator.engine.record)
+            self.orchestrator.engine.tasks().start_soon(self._purger.run)
             self._has_started = True
             worker_ended = anyio.Event()
-            self.orchestrator._engine.tasks().start_soon(self._work, worker_ended)
+            self.orchestrator.engine.tasks().start_soon(self._work, worker_ended)
             try:
                 yield
             finally:
@@ -120,7 +125,7 @@ class Service:
                         self._relay = None
 
     async def _work(self, ended: anyio.Event) -> None:
-        agents = {name: offer.agent for name, offer in self._terms.offers.items() if isinstance(offer.agent, Agent)}
+        agents = {name: offer.agent for name, offer in self.policy.offers.items() if isinstance(offer.agent, Agent)}
         try:
             with anyio.CancelScope(shield=True):  # Draining ends it.
                 if self._run_jobs:
@@ -132,7 +137,7 @@ class Service:
         if not self._has_started:
             log.warn("service_not_started", fix=_NO_LIFESPAN)
             raise Refusal(503, "not_started", _NO_LIFESPAN, RETRY_SOON)
-        if self._relay is None or (for_new_work and self.orchestrator._engine.draining.is_set()):
+        if self._relay is None or (for_new_work and self.orchestrator.engine.draining.is_set()):
             raise shutting_down()
         return self._relay
 
@@ -147,7 +152,7 @@ class Service:
                 relay = self._started(for_new_work=operation.starts_work)
                 caller = await self._identify(request)
                 stack.enter_context(self._counted(caller))
-                visit = Visit(request, caller, self._terms, self.orchestrator, relay, self._purger)
+                visit = Visit(request, caller, self.policy, self.orchestrator, relay, self._purger)
                 response = await self._handle(operation, visit)
             except ClientDisconnect:
                 return
@@ -159,9 +164,9 @@ class Service:
         if operation.takes is None:
             return await operation.handle(visit)
         if issubclass(operation.takes, Body):
-            body = await read_body(visit.request, operation.takes, self._terms.limits)
+            body = await read_body(visit.request, operation.takes, self.policy.limits)
             if operation.starts_work:
-                self._quota.charge(visit.caller.id, body)
+                self._quota.charge(visit.caller.id, body, visit.engine.clock.now_ms())
             return await operation.handle(visit, body)
         return await operation.handle(visit, read_query(visit.request, operation.takes))
 
@@ -181,7 +186,7 @@ class Service:
 
     @contextmanager
     def _counted(self, caller: Caller) -> Iterator[None]:
-        if self._requests[caller.id] >= (most := self._terms.limits.requests_per_caller):
+        if self._requests[caller.id] >= (most := self.policy.limits.requests_per_caller):
             raise Refusal(429, "too_many_requests", f"You have {most:,} requests open. Close some.", RETRY_SOON)
         self._requests[caller.id] += 1
         try:

@@ -2,21 +2,21 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import Any
 
 from starlette.responses import Response
 
-from orchestrator.record import sessions
-from orchestrator.record.moments import moment
+from actors.money import parse_usd
+from orchestrator.clock import moment
+from orchestrator.record import ownership, sessions
+from orchestrator.record.ownership import Kind, Owned
 from orchestrator.result import Ceiling
+from orchestrator.running import opening
 from orchestrator.running.journal import load_messages
-from orchestrator.server import ownership
+from orchestrator.running.state import SessionState
 from orchestrator.server.bodies import NewFork, NewSession, Page
-from orchestrator.server.ownership import Kind, Owned
 from orchestrator.server.refusals import key_in_use
 from orchestrator.server.views import CostView, Messages, Sessions, SessionView, shown_messages
 from orchestrator.server.visit import Visit, ceiling, json_response
-from orchestrator.session import Session
 
 
 async def create_session(visit: Visit, body: NewSession) -> Response:
@@ -24,9 +24,11 @@ async def create_session(visit: Visit, body: NewSession) -> Response:
     name, offer = visit.offer(body.agent)
     max_usd, key = ceiling(offer, body.max_usd), ownership.private_key(visit.caller.id, "session", body.key)
 
-    async def start() -> Session[Any, Any]:
+    async def start() -> SessionState:
         agent, allowance = offer.agent_for(visit.caller), await visit.allowance()
-        return await visit.orchestrator.start(agent, max_usd=max_usd, key=key, allowance=allowance)
+        return await opening.start(
+            visit.engine, agent, max_microusd=parse_usd(max_usd), key=key, allowance_id=allowance.id
+        )
 
     return await _get_or_create(visit, "session", name, key, start)
 
@@ -36,8 +38,13 @@ async def fork_session(visit: Visit, body: NewFork) -> Response:
     owned = await visit.owned()
     parent, _ = await visit.resume(owned)
     name, offer = visit.offer(owned.agent if body.agent is None else body.agent)
-    max_usd, key = ceiling(offer, body.max_usd), ownership.private_key(visit.caller.id, parent.id, body.key)
-    fork = partial(parent.fork, agent=offer.agent_for(visit.caller), max_usd=max_usd, key=key)
+    max_usd, key = ceiling(offer, body.max_usd), ownership.private_key(visit.caller.id, parent.row.id, body.key)
+    agent = offer.agent_for(visit.caller)
+
+    async def fork() -> SessionState:
+        base = opening.Base(parent.row.id, await parent.current_journal())
+        return await opening.child(parent, agent, base=base, max_microusd=parse_usd(max_usd), key=key)
+
     return await _get_or_create(visit, "fork", name, key, fork)
 
 
@@ -82,14 +89,14 @@ async def _find_keyed(visit: Visit, key: str | None, agent: str) -> Owned | None
 
 
 async def _get_or_create(
-    visit: Visit, kind: Kind, agent: str, key: str | None, create: Callable[[], Awaitable[Session[Any, Any]]]
+    visit: Visit, kind: Kind, agent: str, key: str | None, create: Callable[[], Awaitable[SessionState]]
 ) -> Response:
     status = 200
     if (owned := await _find_keyed(visit, key, agent)) is None:
         session = await create()
-        row, status = session._seat.row, 201 if session.created else 200
+        row, status = session.row, 201 if session.created else 200
         owned = Owned(row.id, visit.caller.id, kind, agent, key, row.created_at_us)
-        await visit.engine.budget.report(row.tree, row.id, partial(ownership.add, owned=owned))
+        await visit.engine.budget.commit([row.tree], partial(ownership.add, owned=owned))
         owned = await _find_keyed(visit, key, agent) or owned  # Another request with this key may have come first.
     (view,) = await _views(visit, [(owned.id, owned.agent)])
     return json_response(view, status, visit.location(f"/sessions/{owned.id}"))

@@ -12,9 +12,10 @@ from actors.messages import Message, Prompt, Reply, ToolCall
 from actors.usage import Usage
 from orchestrator.approvals import Approval
 from orchestrator.events import Event, Finished, ToolReturned
-from orchestrator.jobs.job import Item, Job, JobState
+from orchestrator.ids import ALLOWANCE_PREFIX
+from orchestrator.jobs.job import Item, Job
+from orchestrator.record.jobs.rows import JobState
 from orchestrator.result import Ceiling, Outcome, Result, cost_fields
-from orchestrator.running.stops import ALLOWANCE_PREFIX
 from orchestrator.server.refusals import Problem
 
 # A failed tool's text may be an exception's, with a path or a query in it.

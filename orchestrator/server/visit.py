@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 from urllib.parse import quote
 
 from starlette.requests import Request
@@ -14,17 +14,19 @@ from actors.budget.entries import Period
 from actors.money import MICROUSD_PER_USD, Dollars, format_usd, to_usd
 from orchestrator.allowance import Allowance
 from orchestrator.orchestrator import Orchestrator
+from orchestrator.record import ownership
+from orchestrator.record.ownership import Owned
 from orchestrator.record.sql import Sql
+from orchestrator.running import opening
+from orchestrator.running.building import build_agent
 from orchestrator.running.engine import Engine
+from orchestrator.running.state import SessionState
 from orchestrator.serialise import to_json
-from orchestrator.server import ownership
 from orchestrator.server.allowances import allowance_of
-from orchestrator.server.ownership import Owned
 from orchestrator.server.policy import Caller, Limits, Offer
 from orchestrator.server.purger import Purger
 from orchestrator.server.refusals import Refusal
 from orchestrator.server.relay import Relay
-from orchestrator.session import Session
 
 T = TypeVar("T")
 
@@ -35,7 +37,7 @@ def json_response(value: object, status: int = 200, headers: Mapping[str, str] |
 
 
 @dataclass(frozen=True, slots=True)
-class Terms:
+class Policy:
     """What the service holds every caller to."""
 
     offers: Mapping[str, Offer]
@@ -49,14 +51,14 @@ class Terms:
 class Visit:
     request: Request
     caller: Caller
-    terms: Terms
+    policy: Policy
     orchestrator: Orchestrator
     relay: Relay
     purger: Purger
 
     @property
     def engine(self) -> Engine:
-        return self.orchestrator._engine
+        return self.orchestrator.engine
 
     @property
     def id(self) -> str:
@@ -67,17 +69,17 @@ class Visit:
         return {"Location": root_path(self.request) + path}
 
     async def read(self, work: Callable[[Sql], T]) -> T:
-        return await self.engine.adapters.record.read(work)
+        return await self.engine.record.read(work)
 
     async def allowance(self) -> Allowance:
         """Asking for it also records a limit that the host has changed."""
-        given = self.terms.allowance if self.caller.allowance is None else self.caller.allowance
+        given = self.policy.allowance if self.caller.allowance is None else self.caller.allowance
         if isinstance(given, Allowance):
             return given
-        return await allowance_of(self.orchestrator, self.caller.id, given, self.terms.period)
+        return await allowance_of(self.orchestrator, self.caller.id, given, self.policy.period)
 
     def offer(self, name: str | None) -> tuple[str, Offer]:
-        offers = self.terms.offers
+        offers = self.policy.offers
         if name is None and len(offers) == 1:
             name = next(iter(offers))
         if name is None or name not in offers:
@@ -87,16 +89,16 @@ class Visit:
     async def owned(self) -> Owned:
         return await self.read(partial(ownership.find, caller=self.caller.id, session_id=self.id))
 
-    async def resume(self, owned: Owned) -> tuple[Session[Any, Any], Offer]:
+    async def resume(self, owned: Owned) -> tuple[SessionState, Offer]:
         """The session in the path, under what is on offer today."""
         if owned.id != self.id or owned.kind == "job":
             raise Refusal(409, "not_runnable", "This session is run by its parent or its job.")
-        if (offer := self.terms.offers.get(owned.agent)) is None:
+        if (offer := self.policy.offers.get(owned.agent)) is None:
             raise Refusal(409, "agent_withdrawn", "This session's agent is no longer on offer. Start a new session.")
-        agent, most = offer.agent_for(self.caller), to_usd(offer.max_microusd)
-        session = await self.orchestrator.resume(owned.id, agent)
-        if session.max_usd is not None and session.max_usd > most:
-            session = await self.orchestrator.resume(owned.id, agent, max_usd=most)
+        resume = partial(opening.resume, self.engine, owned.id, offer.agent_for(self.caller), build_agent)
+        session = await resume()
+        if session.max_microusd is not None and session.max_microusd > offer.max_microusd:
+            session = await resume(offer.max_microusd)
         return session, offer
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -10,6 +10,7 @@ from actors.context.briefing import Passage, Section
 from actors.errors import OrchestratorError, UsageError
 from actors.messages import Tier, clean_text, lowest
 from actors.ports import SourceQuery
+from orchestrator.clock import Clock
 from orchestrator.home import find_home
 from orchestrator.sources.notes import Note, NoteFile
 from orchestrator.sources.room import Room, check_ceilings
@@ -42,6 +43,7 @@ class Memory:
     max_entries: int = 8
     max_note_bytes: int = 4 * 1024
     max_notes: int = 10_000
+    clock: Clock = field(default_factory=Clock, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.scope is None:
@@ -78,7 +80,9 @@ class Memory:
         if len(text.encode()) > self.max_note_bytes:
             raise UsageError(f"A note holds at most {self.max_note_bytes:,} bytes. Shorten it, or save it in parts.")
         tier = lowest(tier, "workspace")
-        return await in_source_thread(note_file(self.path).save, self._scope, text, tier, self.max_notes)
+        return await in_source_thread(
+            note_file(self.path).save, self._scope, text, tier, self.max_notes, self.clock.now_ms()
+        )
 
     async def search(self, query: str, limit: int = 8) -> list[Note]:
         """The notes that share words with `query`, the most relevant first."""

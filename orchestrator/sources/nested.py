@@ -51,7 +51,7 @@ class _Nested:
         paths = _paths(tool.spec.name, arguments, output.text)
         if not paths or not (folders := await in_tool_thread(self._folders, paths)):
             return output
-        transcript = (await ctx.session._seat.journal()).transcript
+        transcript = ctx.transcript
         assert transcript.history
         claimed = self._in_this_turn.setdefault(transcript.history, {})
         had = dict(_delivered(transcript))

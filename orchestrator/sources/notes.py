@@ -2,7 +2,6 @@
 
 import sqlite3
 import threading
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -44,9 +43,9 @@ class NoteFile:
 
     path: Path
 
-    def save(self, scope: str, text: str, tier: Tier, max_notes: int) -> Note:
+    def save(self, scope: str, text: str, tier: Tier, max_notes: int, at_ms: int) -> Note:
         """Saving the same text again gives the first note, unchanged."""
-        note = Note(note_id(scope, text), scope, text, tier, time.time_ns() // 1_000_000)
+        note = Note(note_id(scope, text), scope, text, tier, at_ms)
         with self._transaction(write=True, create=True) as db:
             assert db
             if row := db.execute(f"SELECT {_NOTE} FROM notes WHERE scope = ? AND id = ?", (scope, note.id)).fetchone():

@@ -9,12 +9,13 @@ from typing import Any
 from actors.errors import NoVerifiedCard
 from actors.metering.projection import Projection, Sample, Terms
 from actors.ports import Route
+from orchestrator.clock import moment
 from orchestrator.home import PathArg
 from orchestrator.machine import descriptors_for_requests
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.pricing.cards import load_pricing
 from orchestrator.pricing.keys import load_trust
-from orchestrator.pricing.signing import PriceTier, sign_card
+from orchestrator.pricing.signing import CLOCK_SKEW_MS, PriceTier, sign_card
 from orchestrator.providers.pool import Providers
 from orchestrator.settings import ModelSettings
 from orchestrator.testing.prices import DEFAULT_PRICES, IMAGE_TOKENS, Prices
@@ -96,7 +97,11 @@ class _CardsOnDemand:
 
     def terms(self, route: Route, at_ms: int) -> Terms:
         if route not in self._signed:
-            sign_simulated_card(self._home, route, self._provider, write_off_lost=self._write_off_lost)
+            # From the orchestrator's time, which may be a test's own.
+            valid_from = moment(at_ms - CLOCK_SKEW_MS)
+            sign_simulated_card(
+                self._home, route, self._provider, write_off_lost=self._write_off_lost, valid_from=valid_from
+            )
             self._signed.add(route)
             self._load()
         return self._pricing.terms(route, at_ms)

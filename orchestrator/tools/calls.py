@@ -13,17 +13,16 @@ from actors.context.estimate import clip
 from actors.context.transcript import Approved, Deferred, Postponed
 from actors.errors import CallerFault, RecordError, ShuttingDown, WrongThread
 from actors.messages import Tier, ToolCall, ToolResult, clean_text, lowest
-from orchestrator import approvals
 from orchestrator.approvals import Approval
+from orchestrator.clock import moment
 from orchestrator.errors import UnreadableResult
 from orchestrator.events import ToolCalled, ToolReturned
-from orchestrator.machine import now_ms
 from orchestrator.pricing.keys import Keyring
-from orchestrator.record.moments import moment
+from orchestrator.record import approvals
 from orchestrator.redaction import Secrets, environment_secrets, without_own_keys
 from orchestrator.result import Stopped
 from orchestrator.running import stops
-from orchestrator.running.run import Caller, Run, calling
+from orchestrator.running.run import CallUnderWay, Run, calling
 from orchestrator.task_groups import first_cause, is_fault, ungrouped
 from orchestrator.tools.deps import checked_deps
 from orchestrator.tools.mcp import McpServer
@@ -111,11 +110,13 @@ class Calls:
     async def _answer(self, call: ToolCall, tier: Tier, max_tokens: int, fresh: bool) -> None:
         run = self._run
         tool = run.kit.tools.get(call.name)
-        context = ToolContext(self._deps, run.session, call.id, tier, 2 * max_tokens, run.row.allowance_id)
-        token = calling.set(caller := Caller(tier))
+        context = ToolContext(
+            self._deps, run.session, call.id, tier, 2 * max_tokens, run.row.allowance_id, run.transcript
+        )
+        token = calling.set(caller := CallUnderWay(run, tier))
         try:
             work, tracer = self._call(call, tool, context, fresh), run.engine.tracer
-            output = await (tracer.tool(run, call, tool, work) if tracer else work)
+            output = await (tracer.tool(run.id, call, tool, work) if tracer else work)
         except ApprovalsPending as pending:
             self._waiting += pending.waiting
             self._change_waits |= self._goes_alone(call)
@@ -157,7 +158,7 @@ class Calls:
         written = unquoted(call.arguments, tool.spec.parameters)
         arguments = tool.parse(written)
         if not isinstance(state, Deferred | Approved) and tool.needs_approval(context, arguments):
-            at_ms = now_ms()
+            at_ms = run.engine.clock.now_ms()
             approval = Approval(f"a_{secrets.token_hex(8)}", run.id, call.name, written, moment(at_ms))
             run.budget.write(partial(approvals.ask, approval=approval, at_ms=at_ms))
             run.add(Deferred(call.id, approval.id))
@@ -189,7 +190,7 @@ class Calls:
         if self._secrets is None:
             engine = self._run.engine
             trust, servers = engine.adapters.trust, [it for it in self._run.agent.tools if isinstance(it, McpServer)]
-            values = [*environment_secrets(), *engine.secrets, *engine.adapters.record.secrets]
+            values = [*environment_secrets(), *engine.secrets, *engine.record.secrets]
             values += trust.secrets if isinstance(trust, Keyring) else ()
             self._secrets = Secrets([*values, *(value for server in servers for value in server.secrets())])
         return self._secrets.remove(without_own_keys(text))

@@ -4,31 +4,31 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from actors.budget.admission import Refused
 from actors.context.estimate import clip
 from actors.context.transcript import decode_item
 from actors.errors import UsageError
 from actors.messages import Reply, lowest
-from actors.money import Dollars, parse_usd
+from actors.money import Dollars, optional_usd, parse_usd
 from orchestrator.agent import Agent, Model
+from orchestrator.ids import new_id
 from orchestrator.prompts import make_prompt
 from orchestrator.providers.routes import split_model
+from orchestrator.recipe import built_from
 from orchestrator.record import sessions
 from orchestrator.record.sessions import SessionRow
 from orchestrator.record.sql import Sql
 from orchestrator.result import Result, Stopped
 from orchestrator.running import stops
 from orchestrator.running.fan_out import FanOut, Task
-from orchestrator.running.opening import new_id, optional_usd
+from orchestrator.running.run import calling
+from orchestrator.running.state import SessionState
 from orchestrator.tools.calls import ApprovalsPending
 from orchestrator.tools.function import tool
 from orchestrator.tools.nested_json import unquoted
 from orchestrator.tools.tool import Tool, ToolContext, ToolError, ToolOutput
-
-if TYPE_CHECKING:
-    from orchestrator.running.seat import Seat
 
 GROUP_PREFIX = "delegate:"
 
@@ -55,7 +55,8 @@ def delegate(
         if model is None:
             return agent
         to = agent.related(model)
-        recipe = agent.recipe and replace(agent.recipe, model=to.name, base_url=to.base_url)
+        recipe = built_from(agent)
+        recipe = recipe and replace(recipe, model=to.name, base_url=to.base_url)
         return replace(agent, model=to.name, base_url=to.base_url, settings=to.settings, recipe=recipe)
 
     def as_task(task: SubTask, ctx: ToolContext[Any]) -> Task:
@@ -74,10 +75,11 @@ def delegate(
         With fork true a sub-agent sees this conversation; otherwise it sees only its prompt. What they spend comes
         out of your budget; max_usd limits one of them.
         """
-        seat: Seat = ctx.session._seat
-        if sum(account.startswith(GROUP_PREFIX) for account in seat.lineage) >= max_depth:
+        under_way = calling.get()
+        assert under_way  # Only a run calls a tool.
+        parent, journal = under_way.run.state, under_way.run.journal
+        if sum(account.startswith(GROUP_PREFIX) for account in parent.lineage) >= max_depth:
             raise ToolError("Sub-agents can't be nested any deeper. Do this task yourself.")
-        journal = await seat.journal()
         earlier = list(takewhile(lambda call: call.id != ctx.call_id, journal.transcript.calls))
         width = len(tasks)
         for call in earlier:
@@ -86,13 +88,13 @@ def delegate(
                 width += len(hand_over.parse(arguments)["tasks"]) if call.name == "delegate" else 0
         if not tasks or width > max_width:
             raise ToolError(f"Give between 1 and {max_width} tasks in one turn. This call was not run.")
-        fan_out = FanOut(seat, type(ctx.session), sub_agent(ctx.session.agent), ctx.deps, None, None)
+        fan_out = FanOut(parent, sub_agent(parent.agent), ctx.deps, None, None)
         key = _group_key(journal.reply_position, len(earlier))
         if journal.reply_position < 0:
-            groups = partial(_earlier_groups, row=seat.row, index=len(earlier))
-            fan_out.earlier_groups = await seat.engine.adapters.record.read(groups)
+            groups = partial(_earlier_groups, row=parent.row, index=len(earlier))
+            fan_out.earlier_groups = await parent.engine.record.read(groups)
         results = await fan_out.run([as_task(task, ctx) for task in tasks], GROUP_PREFIX, key, None, None)
-        _stop_with_interrupted(results, seat)
+        _stop_with_interrupted(results, parent)
         if waiting := [approval for result in results for approval in result.approvals]:
             raise ApprovalsPending(waiting)
         share = ctx.max_result_bytes // (2 * len(results))
@@ -118,15 +120,15 @@ def _earlier_groups(sql: Sql, row: SessionRow, index: int) -> list[str]:
     return groups
 
 
-def _stop_with_interrupted(results: list[Result[Any]], seat: "Seat") -> None:
+def _stop_with_interrupted(results: list[Result[Any]], parent: SessionState) -> None:
     """What stops the parent too leaves the call open, so that its sub-agents go on when the parent does."""
     for result in results:
         if result.reason == "shutting_down":
-            raise stops.cancelled(seat.row.id, "shutting_down")
+            raise stops.cancelled(parent.row.id, "shutting_down")
         if result.reason == "broken_tool":
             raise Stopped("failed", result.reason, result.message)
-        if result.reason == "billing_evidence_missing" and result.stopped_by in seat.lineage:
-            raise stops.refused(seat.row.id, Refused("billing_evidence_missing", result.stopped_by))
+        if result.reason == "billing_evidence_missing" and result.stopped_by in parent.lineage:
+            raise stops.refused(parent.row.id, Refused("billing_evidence_missing", result.stopped_by))
 
 
 def _describe(number: int, result: Result[Any]) -> str:

@@ -4,12 +4,13 @@ from typing import Any
 
 from actors.errors import UsageError
 from orchestrator.agent import Agent
+from orchestrator.recipe import built_from
 from orchestrator.tools.toolbox import Kit
 
 
 def checked_deps(agent: Agent[Any, Any], kit: Kit, given: object) -> object:
     """What was given, or else what the agent's settings name. Raises `UsageError` if a tool needs deps and has none."""
-    deps = agent.recipe.load_deps() if given is None and agent.recipe else given
+    deps = recipe.load_deps() if given is None and (recipe := built_from(agent)) else given
     needy = next((tool for tool in kit.tools.values() if tool.deps_type), None) if deps is None else None
     if needy:
         raise UsageError(

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import re
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Concatenate, Protocol, overload
 
@@ -89,9 +88,9 @@ def tool(
 
     # Postponed annotations may name a class that is local to the caller.
     def decorate(function: Callable[..., object], /) -> Tool[Any]:
-        return build(function, sys._getframe(1).f_locals)
+        return build(function, _callers_names())
 
-    return decorate if function is None else build(function, sys._getframe(1).f_locals)
+    return decorate if function is None else build(function, _callers_names())
 
 
 def check_tier(trust: object) -> None:
@@ -176,3 +175,10 @@ async def _run(
             f"It returned a {type(value).__name__} object that can't be written as JSON. Return text or JSON data: "
             "decode any bytes, or save them and return the file's name."
         ) from None
+
+
+def _callers_names() -> dict[str, Any]:
+    """The local names of the code that called our caller."""
+    frame = inspect.currentframe()
+    caller = frame and frame.f_back and frame.f_back.f_back
+    return caller.f_locals if caller else {}

@@ -109,7 +109,8 @@ class McpServer:
         The list changes when the server's does.
         """
         # Through a copy, so that the connection keeps alive no server that the program has dropped.
-        return replace(self)._connect()
+        copy: McpServer = replace(self)
+        return copy._connect()
 
     @asynccontextmanager
     async def _connect(self) -> AsyncIterator[Sequence[Tool[Any]]]:

@@ -8,9 +8,8 @@ from functools import partial
 
 from actors.context.transcript import Deferred, Postponed
 from actors.messages import ToolCall, ToolResult
-from orchestrator import approvals
 from orchestrator.approvals import Approval, Decision
-from orchestrator.record import sessions
+from orchestrator.record import approvals, sessions
 from orchestrator.record.sql import Sql
 from orchestrator.running.journal import load_journal
 from orchestrator.running.run import Run

@@ -2,11 +2,12 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, Protocol, runtime_checkable
 
 from typing_extensions import TypeVar
 
+from actors.context.transcript import Transcript
 from actors.errors import OrchestratorError, UsageError
 from actors.messages import TIERS, Tier, ToolSpec
 
@@ -27,7 +28,7 @@ class ToolContext(Generic[Deps_co]):
     """`tier` is the lowest tier of any text in the session: whatever the model wrote may derive from it.
 
     A result longer than `max_result_bytes` is clipped to fit the window. `allowance_id` is that of the allowance
-    that the session spends from, if any.
+    that the session spends from, if any. `transcript` is for the library's own tools; others use `session.messages()`.
     """
 
     deps: Deps_co
@@ -36,6 +37,7 @@ class ToolContext(Generic[Deps_co]):
     tier: Tier = "operator"
     max_result_bytes: int = 64 * 1024
     allowance_id: str | None = None
+    transcript: Transcript = field(default_factory=Transcript, repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from copy import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary, ref
+from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 import anyio
 from anyio.abc import TaskGroup
@@ -17,6 +17,7 @@ from actors.messages import Tier, clean_text, lowest
 from actors.ports import Source
 from actors.runtime import shutting_down
 from orchestrator.agent import Agent
+from orchestrator.clock import Clock
 from orchestrator.sources.gather import check_source
 from orchestrator.sources.memory import NOTES_FILE, Memory
 from orchestrator.tools.function import tool
@@ -55,11 +56,19 @@ class Kit:
             preamble = self._preambles[briefing] = Preamble(system, briefing.untrusted_text(), specs)
         return preamble
 
+    def with_served(self, listings: tuple[Listing, ...]) -> "Kit":
+        if listings not in self._served:
+            if len(self._served) >= _MAX_KITS_OF_AN_AGENT:
+                del self._served[next(iter(self._served))]
+            self._served[listings] = _with_served(self, listings)
+        return self._served[listings]
+
 
 class Toolbox:
     """A toolset stays connected until the orchestrator closes, or until nothing else refers to it."""
 
-    def __init__(self, home: Path, record: str, tasks: TaskGroup) -> None:
+    def __init__(self, home: Path, record: str, clock: Clock, tasks: TaskGroup) -> None:
+        self._clock = clock
         self._home = home
         self._record = record
         self._tasks = tasks
@@ -85,17 +94,14 @@ class Toolbox:
         if failure := _fatal_failure(own, listings, calls):
             # The link keeps the error, and must not keep this run's frames through it.
             raise copy(failure) if isinstance(failure, McpUnavailable | UsageError) else failure
-        if listings not in own._served:
-            if len(own._served) >= _MAX_KITS_OF_AN_AGENT:
-                del own._served[next(iter(own._served))]
-            own._served[listings] = _with_served(own, listings)
-        return own._served[listings]
+        return own.with_served(listings)
 
     def own_kit(self, agent: Agent[Any, Any]) -> Kit:
         """Without the tools of its toolsets, so nothing is started."""
-        if self not in agent._kits:
-            agent._kits[self] = self._make_kit(agent)
-        return agent._kits[self]
+        kits: WeakKeyDictionary[Toolbox, Kit] = agent.cache
+        if self not in kits:
+            kits[self] = self._make_kit(agent)
+        return kits[self]
 
     def close(self) -> None:
         self._closed = True
@@ -132,8 +138,10 @@ class Toolbox:
         from orchestrator.sources.outlines import Outlines
         from orchestrator.sources.skills import Skills
 
-        if isinstance(source, Memory) and source.path is None:
-            return replace(source, path=self._home / NOTES_FILE)
+        if isinstance(source, Memory):
+            return replace(
+                source, path=self._home / NOTES_FILE if source.path is None else source.path, clock=self._clock
+            )
         if isinstance(source, Instructions | Skills | Outlines) and source.home is None:
             return replace(source, home=self._home)
         return source

@@ -10,14 +10,12 @@ from actors.codec import encode
 from actors.context.briefing import Briefing
 from actors.context.transcript import Deferred, Exposed, Transcript, decode_item
 from actors.errors import UnverifiedRecord
-from orchestrator import approvals
 from orchestrator.errors import SessionBusy
-from orchestrator.jobs import copies as job_copies
-from orchestrator.jobs import rows as job_rows
-from orchestrator.record import sessions
+from orchestrator.record import approvals, erasing, processes, sessions
+from orchestrator.record.jobs import copies as job_copies
+from orchestrator.record.jobs import rows as job_rows
 from orchestrator.record.sql import Row, Sql
 from orchestrator.running.engine import Engine
-from orchestrator.running.stops import ALLOWANCE_PREFIX
 from orchestrator.upkeep.erasing_notes import erase_notes
 
 
@@ -35,23 +33,22 @@ class Erased:
 
 async def erase(engine: Engine, tree: str, account: str, purge: bool) -> Erased:
     await engine.budget.statement(tree, account)  # Runs that have ended here have let go of their sessions after this.
-    family, heirs = await engine.adapters.record.transact(partial(_erase, account=account, home=engine.adapters.home))
-    return Erased(family, heirs, purge and await engine.adapters.record.purge())
+    family, heirs = await engine.record.transact(partial(_erase, account=account, home=engine.adapters.home))
+    return Erased(family, heirs, purge and await engine.record.purge())
 
 
 def _erase(sql: Sql, account: str, home: Path) -> tuple[tuple[str, ...], tuple[str, ...]]:
     same_items = job_copies.sessions_of_same_items(sql, account)
-    found = [row for each in (account, *same_items) for row in _family_and_readers(sql, each)]
+    found = [row for each in (account, *same_items) for row in erasing.family_and_readers(sql, each)]
     members = {session_id for session_id, *_, in_family in found if in_family}
     rows: list[Row] = list({row[0]: (*row[:-1], row[0] in members) for row in found}.values())
     for session_id, owner, *_ in rows:
-        if owner and sql.is_alive(owner):
+        if processes.is_live(sql, owner):
             raise SessionBusy(
                 f"Session {session_id} is running with text that would be erased, so nothing was. "
                 "Wait for it or cancel it, then erase again."
             )
-        # A handle that loaded its history before this finds the count changed, and loads it again.
-        sql.defer("UPDATE sessions SET erasures = erasures + 1 WHERE id = ?", (session_id,))
+        erasing.count_erasure(sql, session_id)
     family = tuple(session_id for session_id, *_, in_family in rows if in_family)
     unerased = [session_id for session_id, _, _, erased, in_family in rows if in_family and not erased]
     heirs = {session_id: base for session_id, _, base, _, in_family in rows if not in_family}
@@ -62,25 +59,10 @@ def _erase(sql: Sql, account: str, home: Path) -> tuple[tuple[str, ...], tuple[s
         _blank_approvals(sql, [each for each in unerased if each in inherited])
     # First, since only the transcripts say which notes they are.
     erase_notes(sql, unerased, home)
-    _remove_text(sql, family, unerased)
+    erasing.remove_text(sql, family, unerased)
     job_rows.erase(sql, same_items)  # An item that waits to begin has its prompt, and no session yet.
-    sql.flush()
-    for row in kept:
-        sql.defer("INSERT INTO transcripts VALUES (?, ?, ?)", row)
+    erasing.leave_items(sql, kept)
     return family, (*heirs, *job_copies.sessions_of_later_jobs(sql, account))
-
-
-def _family_and_readers(sql: Sql, account: str) -> Sequence[Row]:
-    """The sessions under an account and those that began from them. A row's last column says if it is under it."""
-    seed = "tree" if account.startswith(ALLOWANCE_PREFIX) else "id"
-    return sql.query(
-        f"WITH RECURSIVE family (member) AS (SELECT id FROM sessions WHERE {seed} = ? "
-        "UNION SELECT id FROM sessions, family WHERE parent = member), "
-        "readers (member) AS (SELECT member FROM family UNION SELECT id FROM sessions, readers WHERE base = member) "
-        "SELECT id, owner, base, erased, id IN (SELECT member FROM family) FROM sessions "
-        "WHERE id IN (SELECT member FROM readers) ORDER BY created_at_us",
-        (account,),
-    )
 
 
 def _kept_for_heirs(sql: Sql, session_id: str) -> list[tuple[int, bytes]]:
@@ -109,21 +91,3 @@ def _blank_approvals(sql: Sql, session_ids: Sequence[str]) -> None:
             with suppress(UnverifiedRecord):
                 if isinstance(item := decode_item(body), Deferred):
                     approvals.blank(sql, item.approval_id)
-
-
-def _remove_text(sql: Sql, session_ids: Sequence[str], unerased: Sequence[str]) -> None:
-    """Every table that holds a session's text has a statement here."""
-    job_rows.erase(sql, session_ids)
-    for session_id in session_ids:
-        sql.defer("DELETE FROM run_events WHERE run IN (SELECT id FROM runs WHERE session = ?)", (session_id,))
-    sql.flush()
-    for statement in (
-        # With no owner, a run that has lost its lock and still goes on can store nothing.
-        "UPDATE sessions SET erased = 1, title = NULL, owner = NULL WHERE id = ?",
-        "DELETE FROM approvals WHERE session = ?",
-        "DELETE FROM runs WHERE session = ?",
-    ):
-        for session_id in session_ids:
-            sql.defer(statement, (session_id,))
-    for session_id in unerased:
-        sql.defer("DELETE FROM transcripts WHERE session = ?", (session_id,))

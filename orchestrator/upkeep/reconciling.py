@@ -17,10 +17,9 @@ from actors.metering.projection import Projection, Sample
 from actors.metering.reconciliation import Reconciliation
 from actors.money import parse_usd, to_usd
 from actors.usage import NO_USAGE, Usage
+from orchestrator.clock import moment
 from orchestrator.errors import NotFound
-from orchestrator.machine import now_ms
 from orchestrator.pricing.keys import PUBLIC_VARIABLE, Keyring, sign_reconciliation
-from orchestrator.record.moments import moment
 from orchestrator.running.engine import Engine
 from orchestrator.upkeep.replay import replay
 
@@ -111,7 +110,7 @@ def choose(lost: Sequence[LostRequest], names: str | Sequence[str] | None, usage
 
 def price(engine: Engine, lost: LostRequest, usage: Usage) -> Projection:
     """Under the card that admitted the request. Unless nothing was billed, it must reach what the provider charged."""
-    sample = Sample(lost.request_id, lost.card_digest, now_ms(), usage)
+    sample = Sample(lost.request_id, lost.card_digest, engine.clock.now_ms(), usage)
     priced = meter(sample, engine.adapters.pricing, engine.adapters.trust)
     if lost.reported_usd is not None and usage != NO_USAGE:
         priced = checked_against(parse_usd(lost.reported_usd), priced)

@@ -39,7 +39,7 @@ async def replay(engine: Engine, tree: str, account: str, trust: Trust | None, v
         await engine.budget.statement(tree, account)  # Records the holds of dead processes as lost.
     chain, ledger = Chain(tree, trust), Ledger()
     try:
-        while not await engine.adapters.record.read(partial(_fold_page, chain, ledger, account, trust, visit)):
+        while not await engine.record.read(partial(_fold_page, chain, ledger, account, trust, visit)):
             pass
         folded = ledger.account(account)
     except UnverifiedRecord as error:

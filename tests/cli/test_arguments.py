@@ -9,6 +9,7 @@ import pytest
 from orchestrator import Agent
 from orchestrator.cli.arguments import add_agent_arguments, recipe_from
 from orchestrator.cli.main import COMMANDS, main
+from orchestrator.running.building import build_agent
 from tests.cli.process import command
 from tests.cli.simulated import HAIKU, MODEL, SONNET, simulate_fixture  # noqa: F401
 
@@ -51,7 +52,7 @@ def test_flags_override_only_what_they_name(tmp_path, monkeypatch):
     monkeypatch.chdir("/")
     assert recipe(recorded=first) == first
     flags = ["--allow", "none", "--compaction-model", HAIKU, "--context-window", "9000", "--reasoning-effort", "HIGH"]
-    agent = recipe(*flags, recorded=first).build()
+    agent = build_agent(recipe(*flags, recorded=first))
     assert (agent.workspace.folder, agent.workspace.allow, agent.workspace.trust) == (tmp_path, (), "untrusted")
     assert (agent.compaction.model, agent.context_window, agent.settings.reasoning_effort) == (HAIKU, 9000, "high")
     assert not agent.sources
@@ -63,8 +64,8 @@ def test_flags_override_only_what_they_name(tmp_path, monkeypatch):
 )
 def test_another_providers_model_does_not_inherit_the_endpoint(first):
     recorded = recipe(*first)
-    assert recipe("--model", HAIKU, recorded=recorded).build().base_url == "https://gateway.example"
-    assert recipe("--model", "openai:gpt-5", recorded=recorded).build().base_url is None
+    assert build_agent(recipe("--model", HAIKU, recorded=recorded)).base_url == "https://gateway.example"
+    assert build_agent(recipe("--model", "openai:gpt-5", recorded=recorded)).base_url is None
 
 
 def test_deps_are_the_named_object_and_are_kept():

@@ -10,8 +10,8 @@ import pytest
 
 from actors.errors import NoVerifiedCard
 from orchestrator.cli.main import main
+from orchestrator.clock import Clock
 from orchestrator.home import find_home
-from orchestrator.machine import now_ms
 from orchestrator.pricing.cards import load_pricing
 from orchestrator.pricing.keys import load_trust
 from orchestrator.pricing.signing import PriceTier, sign_card
@@ -47,7 +47,7 @@ def cards(rates, line="list"):
 
 
 def terms(route):
-    return load_pricing(find_home(), load_trust(find_home())).terms(route, now_ms())
+    return load_pricing(find_home(), load_trust(find_home())).terms(route, Clock().now_ms())
 
 
 def test_sign_shows_the_matched_model_and_its_rates(rates):

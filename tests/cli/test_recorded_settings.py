@@ -12,6 +12,7 @@ import pytest
 from actors.codec import Decoder
 from orchestrator import Agent, Memory, UsageError, Workspace, WorkspaceLimits
 from orchestrator.recipe import Recipe, recipe_of
+from orchestrator.running.building import build_agent
 from orchestrator.testing import Call
 from tests.cli.process import command, data
 from tests.cli.simulated import MODEL, SONNET, simulate_fixture  # noqa: F401
@@ -38,7 +39,7 @@ def ours(tmp_path, monkeypatch):
 def built(*commands, recorded=None):
     """The agent after each command has taken the last one's settings from the record."""
     for words in commands:
-        agent = recipe(*words, recorded=recorded).build()
+        agent = build_agent(recipe(*words, recorded=recorded))
         recorded = Decoder(Recipe, "recipe")(orjson.dumps(recipe_of(agent)))
     return agent
 

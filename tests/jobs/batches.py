@@ -73,7 +73,7 @@ def results(job_id):
 
 
 _PAUSING = """
-from orchestrator.jobs import intake
+from orchestrator.record.jobs import intake
 intake.PART_ITEMS, intake._PAUSE_SECONDS = 5, 3_600
 import runpy; runpy.run_module("orchestrator", run_name="__main__")
 """

@@ -36,11 +36,11 @@ async def test_work_done_while_a_job_is_being_read_does_not_pass_for_a_stop():
         job = await orch.jobs.submit(AGENT, items=tickets(10), max_usd=5, concurrency=1)
 
         async def statements_after_a_stall(accounts):
-            del orch._engine.budget.statements
+            del orch.engine.budget.statements
             await orch.jobs.work(until_idle=True)
-            return await orch._engine.budget.statements(accounts)
+            return await orch.engine.budget.statements(accounts)
 
-        orch._engine.budget.statements = statements_after_a_stall
+        orch.engine.budget.statements = statements_after_a_stall
         paused = await orch.jobs.get(job.job_id)
         assert (paused.state, paused.counts) == ("cost_unknown", {"completed": 3, "queued": 7})
 

@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 from orchestrator import UsageError
-from orchestrator.jobs import intake
+from orchestrator.record.jobs import intake
 from orchestrator.testing import offline
 from tests.jobs.batches import AGENT, echo, finish, items_of, tickets
 
@@ -21,7 +21,7 @@ def small_parts(monkeypatch):
 
 @contextmanager
 def after_the_first_part(orch, action):
-    record = orch._engine.adapters.record
+    record = orch.engine.record
 
     async def transact(work):
         done = await type(record).transact(record, work)

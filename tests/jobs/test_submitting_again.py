@@ -76,10 +76,10 @@ def test_the_same_settings_as_an_earlier_release_stored_them_start_no_item_over(
 
     async def store_without_newer_fields():
         async with Orchestrator() as orch:
-            record = Stored(orch._engine.adapters.record.location)
+            record = Stored(orch.engine.record.location)
             spec = json.loads(record.sql("SELECT body FROM job_specs")[0][0])
             del spec["reading"], spec["recipe"]["reach"], spec["recipe"]["checks"]
-            seal = orch._engine.adapters.trust.seal(b"job" + job_id.encode() + (body := json.dumps(spec).encode()))
+            seal = orch.engine.adapters.trust.seal(b"job" + job_id.encode() + (body := json.dumps(spec).encode()))
             record.sql("UPDATE job_specs SET seal = ?, body = ?", seal, body)
             record.sql("UPDATE jobs SET seal = ?", seal)
 

@@ -207,7 +207,7 @@ async def test_draining_keeps_the_replies_in_flight_and_queues_the_rest(tmp_path
             tasks.start_soon(lambda: orch.jobs.work(agents={"lead": lead}))
             await orch.provider.await_requests(2)
             tasks.start_soon(orch.drain)
-            await orch._engine.draining.wait()
+            await orch.engine.draining.wait()
             gate.set()
         stopped = await orch.jobs.get(job.job_id)
         assert (stopped.state, stopped.cost_usd) == ("queued", orch.provider.invoice_usd)

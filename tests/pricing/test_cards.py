@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from actors.errors import NoVerifiedCard, UnpricedUsage, UsageError
 from actors.metering.projection import Sample, content_digest
 from actors.usage import Usage
-from orchestrator.machine import now_ms
+from orchestrator.clock import Clock
 from orchestrator.pricing.cards import load_pricing
 from orchestrator.pricing.keys import load_trust
 from orchestrator.pricing.signing import PriceTier, revoke_cards, sign_card, sign_cards
@@ -34,12 +34,12 @@ def pricing(home):
 
 
 def price(home, card, usage, **reported):
-    return pricing(home).project(Sample("request", card.digest, now_ms(), usage, **reported)).microusd
+    return pricing(home).project(Sample("request", card.digest, Clock().now_ms(), usage, **reported)).microusd
 
 
 def refusal(home, route=ROUTE, at_ms=None):
     with pytest.raises(NoVerifiedCard) as caught:
-        pricing(home).terms(route, at_ms or now_ms())
+        pricing(home).terms(route, at_ms or Clock().now_ms())
     return str(caught.value)
 
 
@@ -51,7 +51,7 @@ def edit(home, change):
 
 def test_hold_of_a_request_that_may_pass_a_tier_uses_the_doubled_rates(home):
     sign(home, tiers=[DOUBLED])
-    terms = pricing(home).terms(ROUTE, now_ms())
+    terms = pricing(home).terms(ROUTE, Clock().now_ms())
     assert terms.worst_case_microusd(200_000, 1_000) == 615_000
     assert terms.worst_case_microusd(200_001, 1_000) == 1_230_006
 
@@ -86,7 +86,7 @@ def test_one_hour_writes_and_reasoning_are_not_counted_twice(home):
 def test_price_is_the_exact_sum_rounded_up_once_and_never_above_the_hold(home):
     card = sign(home, input="0.333333", output="1.000001", cache_read="0.000007", cache_write="0.4")
     prices = pricing(home)
-    terms = prices.terms(ROUTE, now_ms())
+    terms = prices.terms(ROUTE, Clock().now_ms())
 
     @settings(derandomize=True, max_examples=200, database=None, deadline=None)
     @given(*[st.integers(0, 10**7)] * 4)
@@ -215,11 +215,11 @@ def test_all_zero_card_prices_everything_at_zero(home):
 
 def test_terms_carry_the_dearest_input_rate_and_what_softens_a_loss(home):
     sign(home, cache_read=1, cache_write=4, cache_write_1h=9, write_off_lost=True, unbilled_statuses=[])
-    terms = pricing(home).terms(ROUTE, now_ms())
+    terms = pricing(home).terms(ROUTE, Clock().now_ms())
     assert (terms.rates[0].input_rate, terms.prices_cache) == (4_000_000, True)
     assert (terms.write_off_lost, terms.unbilled_statuses) == (True, frozenset())
     sign(home, cache_read=1)
-    terms = pricing(home).terms(ROUTE, now_ms())
+    terms = pricing(home).terms(ROUTE, Clock().now_ms())
     assert (terms.prices_cache, terms.write_off_lost, terms.output_limit_tokens) == (False, False, 1_000_000)
     assert terms.unbilled_statuses == {400, 401, 402, 403, 404, 413, 422, 429, 503, 529}
 
@@ -278,14 +278,14 @@ def test_card_for_a_later_date_takes_over_on_that_date(home):
 def test_running_process_sees_a_new_card_and_a_revocation_within_a_second(home, pass_a_second):
     prices = pricing(home)
     first = sign(home)
-    assert prices.terms(ROUTE, now_ms()).card_digest == first.digest
+    assert prices.terms(ROUTE, Clock().now_ms()).card_digest == first.digest
     second = sign(home, input=4)
     pass_a_second()
-    assert (prices.terms(ROUTE, now_ms()).card_digest, second.version) == (second.digest, 2)
+    assert (prices.terms(ROUTE, Clock().now_ms()).card_digest, second.version) == (second.digest, 2)
     revoke_cards(home, lambda card: True)
     pass_a_second()
     with pytest.raises(NoVerifiedCard, match="was revoked"):
-        prices.terms(ROUTE, now_ms())
+        prices.terms(ROUTE, Clock().now_ms())
 
 
 def test_request_settles_under_the_card_that_admitted_it(home):
@@ -297,12 +297,12 @@ def test_request_settles_under_the_card_that_admitted_it(home):
 
 def test_request_in_flight_settles_after_the_home_files_are_lost(home, pass_a_second):
     card, prices = sign(home), pricing(home)
-    prices.terms(ROUTE, now_ms())
+    prices.terms(ROUTE, Clock().now_ms())
     for path in home.iterdir():
         path.unlink()
     pass_a_second()
     with pytest.raises(NoVerifiedCard):
-        prices.terms(ROUTE, now_ms())
+        prices.terms(ROUTE, Clock().now_ms())
     assert prices.project(Sample("request", card.digest, 0, Usage(input_tokens=1))).microusd == 3
 
 
@@ -325,7 +325,7 @@ def test_tampered_card_admits_nothing_and_prices_nothing(home, change):
     assert "tampered" in refusal(home)
     with pytest.raises(UnpricedUsage):
         price(home, card, Usage(input_tokens=1))
-    assert sign(home).digest == pricing(home).terms(ROUTE, now_ms()).card_digest
+    assert sign(home).digest == pricing(home).terms(ROUTE, Clock().now_ms()).card_digest
 
 
 def test_no_edit_brings_back_a_revoked_or_superseded_card(home):
@@ -404,7 +404,7 @@ def test_one_name_is_a_list_of_one_and_a_date_is_in_utc(home):
 def test_a_card_under_another_letter_case_is_named(home):
     sign_card(home, "openai:Qwen3", input=1, output=1, context_window=9)
     with pytest.raises(NoVerifiedCard, match="signed as openai:Qwen3"):
-        pricing(home).terms(resolve_route("openai:qwen3"), now_ms())
+        pricing(home).terms(resolve_route("openai:qwen3"), Clock().now_ms())
 
 
 def test_processes_that_sign_at_once_lose_no_card(home):
@@ -424,4 +424,4 @@ def test_processes_that_sign_at_once_lose_no_card(home):
         signer.communicate()
     prices = pricing(home)
     routes = [resolve_route(f"openai:{name}{n}") for name in "abcd" for n in range(5)]
-    assert len({prices.terms(route, now_ms()).card_digest for route in routes}) == 20
+    assert len({prices.terms(route, Clock().now_ms()).card_digest for route in routes}) == 20

@@ -10,7 +10,7 @@ from actors.errors import NoVerifiedCard, UsageError
 from actors.metering.projection import Sample
 from actors.metering.reconciliation import Reconciliation
 from actors.usage import Usage
-from orchestrator.machine import now_ms
+from orchestrator.clock import Clock
 from orchestrator.pricing.cards import load_pricing
 from orchestrator.pricing.keys import load_trust, rotate_hmac_key, sign_reconciliation
 from orchestrator.pricing.signing import rotate_signing_key, sign_card
@@ -86,7 +86,7 @@ def test_home_that_cannot_be_made_says_what_to_set(tmp_path):
 def test_running_needs_no_signing_key_and_signing_does(home):
     card = sign(home)
     (home / "signing.key").unlink()
-    assert load_pricing(home, load_trust(home)).terms(card.route, now_ms()) == card.terms
+    assert load_pricing(home, load_trust(home)).terms(card.route, Clock().now_ms()) == card.terms
     with pytest.raises(UsageError, match="rates rotate signing"):
         sign(home)
     with pytest.raises(UsageError, match="Only the operator"):
@@ -131,7 +131,7 @@ def test_replaced_signing_key_changes_no_past_cost(home):
     trust = load_trust(home)
     pricing = load_pricing(home, trust)
     assert trust.verify_operator(signed.statement(), signed.signature)
-    assert pricing.terms(active.route, now_ms()) == active.terms
+    assert pricing.terms(active.route, Clock().now_ms()) == active.terms
     assert pricing.project(Sample("request", superseded.digest, 0, Usage(input_tokens=1))).microusd == 2
 
 
@@ -144,7 +144,7 @@ def test_retired_signing_key_signs_no_new_card(home, tmp_path):
     cheap = sign(copy, input=0)
     pricing = load_pricing(home, load_trust(home), {"ORCHESTRATOR_RATES": str(copy / "rates.json")})
     with pytest.raises(NoVerifiedCard, match="another key"):
-        pricing.terms(cheap.route, now_ms())
+        pricing.terms(cheap.route, Clock().now_ms())
 
 
 def test_loading_the_ports_imports_no_slow_library():

@@ -21,7 +21,7 @@ def check(protocol, body):
         from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming as Params
     else:
         from openai.types.responses.response_create_params import ResponseCreateParamsStreaming as Params
-    assert _fits(body, Params), [name for name in body if not _fits(body[name], _fields(Params).get(name))]
+    assert fits(body, Params), [name for name in body if not fits(body[name], _fields(Params).get(name))]
     return None
 
 
@@ -38,24 +38,24 @@ def _fields(kind):
     return typing_extensions.get_type_hints(kind, include_extras=True)
 
 
-def _fits(value, kind):
+def fits(value, kind):
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (typing.Required, typing.NotRequired, typing.Annotated):
-        return _fits(value, arguments[0])
+        return fits(value, arguments[0])
     if origin in (typing.Union, types.UnionType):
-        return any(_fits(value, option) for option in arguments)
+        return any(fits(value, option) for option in arguments)
     if origin in (typing.Literal, typing_extensions.Literal):
         return value in arguments
     if origin in (dict, collections.abc.Mapping):
         return isinstance(value, dict)
     if origin is not None:
-        return isinstance(value, list) and all(_fits(item, arguments[0]) for item in value)
+        return isinstance(value, list) and all(fits(item, arguments[0]) for item in value)
     if typing_extensions.is_typeddict(kind):
         fields = _fields(kind)
         required = {name for name, field in fields.items() if typing.get_origin(field) is typing.Required}
         return (
             isinstance(value, dict)
             and required <= value.keys() <= fields.keys()
-            and all(_fits(item, fields[name]) for name, item in value.items())
+            and all(fits(item, fields[name]) for name, item in value.items())
         )
     return isinstance(kind, type) and isinstance(value, int | float if kind is float else kind)

@@ -54,7 +54,7 @@ async def test_thinking_bound_to_an_earlier_prefix_is_dropped_on_the_retry(serve
     assert headers["anthropic-beta"] == "thinking-binding-controls-2026-08-01"
     thinking = second.pop("thinking")
     assert thinking == {"type": "adaptive", "block_binding": {"prefix_mismatch_behavior": "drop_block"}}
-    assert sdk_types._fits(thinking, BetaThinkingConfigParam)
+    assert sdk_types.fits(thinking, BetaThinkingConfigParam)
     assert first == second
 
 

@@ -36,7 +36,7 @@ async def test_no_one_can_write_while_the_log_is_copied_into_the_file(tmp_path):
                 seen.append((path.stat().st_size, "free"))
 
         for record in records:
-            for connection in record._connections:
+            for connection in record._connections:  # noqa: SLF001 - only they see each statement
                 connection.db.set_trace_callback(look)
         for number in range(20):
             await write(records[number % 2], number)

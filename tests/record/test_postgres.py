@@ -132,7 +132,8 @@ async def test_a_writer_frozen_in_a_batch_is_ended_by_one_that_has_waited_for_it
     seen = []
 
     def wait_for_locks(how_long):
-        other._writer._db.execute(f"SET lock_timeout = '{how_long}'")  # In a transaction, this would itself wait.
+        # In a transaction, this would itself wait.
+        other._writer._db.execute(f"SET lock_timeout = '{how_long}'")  # noqa: SLF001
 
     async def wait_twice():
         wait_for_locks("1s")

@@ -53,7 +53,7 @@ def request(account, at_ms, took_ms, microusd, model=HAIKU):
 
 async def write_ledger(orch, entries):
     """The first entry opens the tree, whose id is returned."""
-    adapters, tree = orch._engine.adapters, entries[0].account
+    adapters, tree = orch.engine.adapters, entries[0].account
 
     def write(sql):
         book = StoredLedger(tree, adapters.trust)

@@ -54,7 +54,7 @@ async def make_reports(home):
 def reports(tmp_path_factory):
     """The clock takes a step each time it is read, so the charts are the same on a machine of any speed."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("orchestrator.machine.time", SimpleNamespace(time_ns=count(time.time_ns(), 20 * 10**6).__next__))
+        patch.setattr("orchestrator.clock.time", SimpleNamespace(time_ns=count(time.time_ns(), 20 * 10**6).__next__))
         return anyio.run(make_reports, tmp_path_factory.mktemp("home"))
 
 

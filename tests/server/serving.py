@@ -119,8 +119,8 @@ class Client:
 
     def set_limits(self, **limits):
         """From now on, for a limit too tight to set the test up under."""
-        terms = self.service._terms
-        self.service._terms = replace(terms, limits=replace(terms.limits, **limits))
+        policy = self.service.policy
+        self.service.policy = replace(policy, limits=replace(policy.limits, **limits))
 
     async def settled_cost(self):
         return await self.once("/cost", lambda spending: spending["cost"]["cost_reason"] != "usage_pending")

@@ -177,9 +177,9 @@ async def test_unfinished_jobs_are_limited_and_can_be_cancelled(tmp_path):
         assert [job["id"] for job in (await client.get(f"/jobs?after={second['id']}"))["jobs"]] == [first["id"]]
 
 
-async def test_what_one_caller_stores_in_a_day_is_limited(tmp_path, monkeypatch):
-    monkeypatch.setattr("orchestrator.server.quota.now_ms", lambda: 1_000)
-    async with workers(tmp_path, "Hi.", limits=Limits(daily_bytes_per_caller=3_000)) as (_, ada):
+async def test_what_one_caller_stores_in_a_day_is_limited(tmp_path):
+    seconds, limits = 20_000 * 86_400 + 1, Limits(daily_bytes_per_caller=3_000)
+    async with workers(tmp_path, "Hi.", limits=limits, orchestrator={"clock": lambda: seconds}) as (_, ada):
         session, full = await ada.session(), (429, "too_much_stored")
         assert await ada.refusal("POST", f"{session}/runs", {"prompt": "x" * 2_000}) == full
         assert await ada.refusal("POST", "/jobs", {"prompts": ["a", "b"]}) == full
@@ -187,7 +187,7 @@ async def test_what_one_caller_stores_in_a_day_is_limited(tmp_path, monkeypatch)
         assert (await ada.send("POST", "/sessions", {})).headers["Retry-After"] == "86399"
         assert len((await ada.get("/sessions"))["sessions"]) == 1
         await ada.calling_as("bob").session()
-        monkeypatch.setattr("orchestrator.server.quota.now_ms", lambda: 86_400_000)
+        seconds += 86_399
         await ada.session()
 
 

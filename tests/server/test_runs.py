@@ -177,7 +177,7 @@ async def test_shutting_down_books_what_is_in_flight_and_another_worker_has_the_
         run_id, seen = await first.leave_in_mid_reply(await first.session())
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(first.stop)
-            await first.service.orchestrator._engine.draining.wait()
+            await first.service.orchestrator.engine.draining.wait()
             gate.set()
         assert text_of(seen + await second.events(run_id, seen[-1].id)) == LONG_TEXT
         assert (await second.get("/cost"))["cost"]["cost_usd"] == provider.invoice_usd

@@ -47,8 +47,8 @@ async def test_words_match_across_spellings_scripts_and_long_prompts(note, promp
 @example('NEAR(a b) AND NOT scope: "x" OR')
 def test_any_text_is_safe_as_a_query(query):
     file = note_file(None)
-    file.save("ours", "zebra", "workspace", 10)
-    file.save("theirs", "zebra secret", "workspace", 10)
+    file.save("ours", "zebra", "workspace", 10, 0)
+    file.save("theirs", "zebra secret", "workspace", 10, 0)
     assert [note.text for note in file.search("ours", f"zebra {query}", 10)] == ["zebra"]
 
 
@@ -110,7 +110,7 @@ async def test_deletion_removes_the_text_from_the_disk(home):
 def test_several_processes_save_into_a_new_file_at_once():
     program = (
         "import sys; from orchestrator.sources.memory import note_file\n"
-        "for n in range(20): note_file(None).save('default', f'zebra {sys.argv[1]} {n}', 'workspace', 100)"
+        "for n in range(20): note_file(None).save('default', f'zebra {sys.argv[1]} {n}', 'workspace', 100, 0)"
     )
     writers = [subprocess.Popen([sys.executable, "-c", program, name]) for name in "abc"]
     assert [writer.wait() for writer in writers] == [0, 0, 0]

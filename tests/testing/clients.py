@@ -160,7 +160,7 @@ class Chat(Responses):
             ),
             reply.model,
             reply.service_tier,
-            stream._response.headers["x-request-id"],
+            stream._response.headers["x-request-id"],  # noqa: SLF001 - the SDK gives no other way
             [message],
         )
 

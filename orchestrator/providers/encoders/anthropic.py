@@ -49,7 +49,7 @@ class AnthropicEncoder(Encoder):
         # Newer models bind thinking to all that came before it, which compaction or a fork's own tools will change.
         if self._drops_stale_thinking or not _STALE_THINKING.search(complaint):
             return super().corrected(complaint)
-        corrected = copy.copy(self)
+        corrected: AnthropicEncoder = copy.copy(self)
         corrected._drops_stale_thinking = True
         return corrected
 

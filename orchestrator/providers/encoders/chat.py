@@ -75,7 +75,7 @@ class ChatEncoder(Encoder):
             self._refuse("both thinking_tokens and reasoning_effort", "Leave one out.")
 
     def corrected(self, complaint: str) -> Encoder | None:
-        corrected = copy.copy(self)
+        corrected: ChatEncoder = copy.copy(self)
         if len(self._cap_fields) > 1 and _NEW_CAP in complaint and _REFUSED_FIELD.search(complaint):
             # A server that names both knows the newer field, which covers reasoning too.
             corrected._cap_fields = (_NEW_CAP if _OLD_CAP in complaint else _OLD_CAP,)

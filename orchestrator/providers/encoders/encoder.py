@@ -75,7 +75,7 @@ class Encoder(ABC):
 
     def corrected(self, complaint: str) -> "Encoder | None":
         """An encoder whose requests avoid what the server has just refused, if there is one."""
-        corrected = copy.copy(self)
+        corrected: Encoder = copy.copy(self)
         if not self._renames_repeated_ids and repeated_ids.COMPLAINT.search(complaint):
             corrected._renames_repeated_ids = True
         elif not self._alternates and alternation.COMPLAINT.search(complaint):

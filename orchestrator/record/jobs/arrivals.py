@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
 
+from orchestrator.record import processes
 from orchestrator.record.sql import Sql
 
 IS_MARK = "position <= 0"
@@ -22,7 +23,7 @@ def state(sql: Sql, job_id: str) -> State | None:
     """None for a job that is whole."""
     if not (marks := _marks(sql, job_id)):
         return None
-    return "under_way" if any(_is_at_work(sql, owner) for owner, _ in marks) else "cut_short"
+    return "under_way" if any(processes.is_live(sql, owner) for owner, _ in marks) else "cut_short"
 
 
 def had_new_settings(sql: Sql, job_id: str) -> bool:
@@ -51,7 +52,7 @@ class Arrival:
         """Only a repeat makes up for a submission that was cut short. Other items under the same name don't."""
         for owner, token in _marks(sql, self.job_id):
             # One of this process may have been unable to give up. If it is still at work, it marks the job again.
-            if token == self.token or (is_repeat and (owner == sql.process or not _is_at_work(sql, owner))):
+            if token == self.token or (is_repeat and (owner == sql.process or not processes.is_live(sql, owner))):
                 statement = f"DELETE FROM job_waits WHERE job = ? AND {IS_MARK} AND approval = ?"
                 sql.execute(statement, (self.job_id, f"{owner} {token}"))
 
@@ -59,7 +60,3 @@ class Arrival:
 def _marks(sql: Sql, job_id: str) -> list[tuple[str, str]]:
     found = sql.query(f"SELECT approval FROM job_waits WHERE job = ? AND {IS_MARK}", (job_id,))
     return [str(each).partition(" ")[::2] for (each,) in found]
-
-
-def _is_at_work(sql: Sql, owner: str) -> bool:
-    return bool(owner) and sql.is_alive(owner)

@@ -6,18 +6,18 @@ from contextlib import suppress
 from dataclasses import astuple, dataclass, field
 from hashlib import sha256
 from itertools import islice
+from typing import Protocol
 
 import anyio
 
 from actors.errors import RecordError, UsageError
 from actors.messages import clean_text
 from orchestrator.errors import NotFound
-from orchestrator.jobs import arrivals, rows
-from orchestrator.jobs.rows import JobRow
-from orchestrator.jobs.spool import Spool
+from orchestrator.ids import new_id
 from orchestrator.record import sessions
+from orchestrator.record.jobs import arrivals, rows
+from orchestrator.record.jobs.rows import JobRow
 from orchestrator.record.sql import Database, Row, Sql
-from orchestrator.running.opening import new_id
 
 LEFT_STATES = (*rows.UNFINISHED, "cancelled")
 PART_ITEMS = 50_000
@@ -44,6 +44,14 @@ def item_session_id(job: JobRow, position: int, generation: int) -> str:
 def successor_id(job_id: str) -> str:
     """Of the job that takes over what this one leaves."""
     return new_id("j_", job_id, "carried on")
+
+
+class Prompts(Protocol):
+    """The items of one submission. `numbers` has the key of each that is still to go in, with its number."""
+
+    numbers: dict[str, int]
+
+    def prompt(self, number: int) -> bytes: ...
 
 
 @dataclass(slots=True)
@@ -129,7 +137,7 @@ async def in_parts(
     return merged
 
 
-def merge(sql: Sql, merged: Merged, job: JobRow, spool: Spool, *, rerun_changed: bool) -> bool:
+def merge(sql: Sql, merged: Merged, job: JobRow, spool: Prompts, *, rerun_changed: bool) -> bool:
     """The job is read through once. Looking each key up is quadratic on a PostgreSQL table with no statistics yet.
 
     Each part first reads on from the last, so it meets what another submission has added in between.

@@ -1,10 +1,10 @@
-"""Where a session stands in its orchestrator: its row, its place in the tree, and its transcript once loaded."""
+"""What an orchestrator knows of one session. Only `opening.py` makes these."""
 
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from actors.budget.messages import AccountReport
+from actors.budget.accounts import Statement
 from actors.errors import UnverifiedRecord
 from orchestrator.agent import Agent
 from orchestrator.record import sessions
@@ -12,24 +12,34 @@ from orchestrator.record.sessions import SessionRow
 from orchestrator.record.sql import Sql
 from orchestrator.running.engine import Engine
 from orchestrator.running.journal import Journal, load_journal
-from orchestrator.running.opening import Place, open_session
 
 
 @dataclass(slots=True, eq=False)
-class Seat:
-    """`lineage` is the session's account and those above it. `damage` is why its ledger could not be verified."""
+class SessionState:
+    """An open session: its row, its agent and its transcript, once that is loaded. A `Session` is a handle on one.
+
+    `lineage` is its account and those above it. `max_microusd` is its own ceiling when it was opened, and `notice` says
+    if that was kept instead of the one that was asked for. `damage` is why its ledger could not be verified.
+    """
 
     engine: Engine
     row: SessionRow
+    agent: Agent[Any, Any]
     lineage: tuple[str, ...]
+    created: bool = False
+    max_microusd: int | None = None
+    notice: str | None = None
     loaded: Journal | None = None
     damage: str | None = None
+
+    async def statement(self) -> Statement:
+        return await self.engine.budget.statement(self.row.tree, self.row.id)
 
     async def journal(self) -> Journal:
         if self.damage:
             raise UnverifiedRecord(self.damage)
         if self.loaded is None:
-            journal = await self.engine.adapters.record.read(partial(load_journal, row=self.row))
+            journal = await self.engine.record.read(partial(load_journal, row=self.row))
             self.loaded = self.loaded or journal
         return self.loaded
 
@@ -45,22 +55,6 @@ class Seat:
             return await self.journal()
         journal.absorb_stored(newer)
         return journal
-
-    async def child(
-        self,
-        agent: Agent[Any, Any],
-        account: str,
-        base: Journal | None,
-        max_microusd: int | None,
-        key: str | None,
-        base_id: str | None = None,
-    ) -> tuple["Seat", AccountReport]:
-        """A fork of `base`, which is ours or `base_id`'s, or with none a fresh child. It is charged under `account`."""
-        row = self.row
-        journal = base.fork() if base else Journal()
-        place = Place(row.tree, account, row.id, (base_id or row.id) if base else None, base.length if base else 0)
-        child, report = await open_session(self.engine, agent, place, max_microusd, key)
-        return Seat(self.engine, child, report.lineage, journal if report.created else None), report
 
     def _newer(self, known_length: int, sql: Sql) -> tuple[int, list[tuple[int, bytes]]]:
         return sessions.erasures(sql, self.row.id), sessions.items(sql, self.row.id, known_length)

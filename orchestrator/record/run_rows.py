@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
+from orchestrator.errors import NotYours
+from orchestrator.record import processes
 from orchestrator.record.sql import Row, Sql, as_bytes
-from orchestrator.serialise import to_json
-from orchestrator.server.refusals import Problem, not_found
-from orchestrator.server.views import Aborted
-
-INTERRUPTED = Problem("interrupted", "The run's process stopped. To go on, run the session again with no prompt.")
 
 _SELECT = "SELECT id, session, created_at_us, owner, events, ending FROM runs"
 _CHUNKS_PER_READ = 64
@@ -16,13 +14,17 @@ _CHUNKS_PER_READ = 64
 
 @dataclass(frozen=True, slots=True)
 class RunRow:
-    """`ending` is the JSON of the last event. `events` counts those before it, once the run has ended."""
+    """One run of the HTTP service. `ending` is the JSON of its last event, and `events` counts those before that.
+
+    `cut_by` says why a run that is over has no ending: its process died, or its session was erased.
+    """
 
     id: str
     session_id: str
     created_at_us: int
     events: int = 0
     ending: bytes | None = None
+    cut_by: Literal["death", "erasure"] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +66,7 @@ def exists(sql: Sql, run_id: str) -> bool:
 def find(sql: Sql, run_id: str, caller: str) -> RunRow:
     rows = run_id.isprintable() and sql.query(f"{_SELECT} WHERE id = ? AND caller = ?", (run_id, caller))
     if not rows:
-        raise not_found("run")
+        raise NotYours("run")
     return _row(sql, rows[0])
 
 
@@ -107,8 +109,7 @@ def expire(sql: Sql, before_ms: int) -> None:
 def progress(sql: Sql, run: RunRow, after: int) -> Progress:
     rows = sql.query(f"{_SELECT} WHERE id = ?", (run.id,))
     if not rows:
-        gone = Aborted(run.session_id, not_found("run").problem)
-        return Progress((), RunRow(run.id, run.session_id, run.created_at_us, 0, to_json(gone)))
+        return Progress((), RunRow(run.id, run.session_id, run.created_at_us, cut_by="erasure"))
     chunks = sql.query(
         "SELECT last_number, body FROM run_events WHERE run = ? AND last_number > ? ORDER BY last_number LIMIT ?",
         (run.id, after, _CHUNKS_PER_READ),
@@ -118,11 +119,10 @@ def progress(sql: Sql, run: RunRow, after: int) -> Progress:
         lines = as_bytes(body).split(b"\n")
         events += enumerate(lines, last_number - len(lines) + 1)
     row = _row(sql, rows[0])
-    return Progress(events, row if row.ending and len(chunks) < _CHUNKS_PER_READ else None)
+    return Progress(events, row if (row.ending or row.cut_by) and len(chunks) < _CHUNKS_PER_READ else None)
 
 
 def _row(sql: Sql, row: Row) -> RunRow:
     run_id, session_id, created_at_us, owner, events, ending = row
-    if ending is None and not sql.is_alive(owner):
-        ending = to_json(Aborted(session_id, INTERRUPTED))
-    return RunRow(run_id, session_id, created_at_us, events, ending and as_bytes(ending))
+    is_cut = ending is None and not processes.is_live(sql, owner)
+    return RunRow(run_id, session_id, created_at_us, events, ending and as_bytes(ending), "death" if is_cut else None)

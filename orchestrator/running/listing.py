@@ -5,8 +5,8 @@ from datetime import datetime
 from functools import partial
 
 from actors.cost import Cost
+from orchestrator.clock import moment
 from orchestrator.record import sessions
-from orchestrator.record.moments import moment
 from orchestrator.running.engine import Engine
 
 
@@ -26,7 +26,7 @@ class SessionInfo:
 
 
 async def list_sessions(engine: Engine, parent_id: str | None, limit: int | None) -> list[SessionInfo]:
-    listed = await engine.adapters.record.read(partial(sessions.listed, parent=parent_id, limit=limit))
+    listed = await engine.record.read(partial(sessions.listed, parent=parent_id, limit=limit))
     statements = await engine.budget.statements([(each.row.tree, each.row.id) for each in listed])
     return [
         SessionInfo(

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from orchestrator.jobs import rows
-from orchestrator.jobs.intake import item_session_id, successor_id
-from orchestrator.jobs.rows import JobRow
+from orchestrator.record.jobs import rows
+from orchestrator.record.jobs.intake import item_session_id, successor_id
+from orchestrator.record.jobs.rows import JobRow
 from orchestrator.record.sessions import is_erased
 from orchestrator.record.sql import Sql
 

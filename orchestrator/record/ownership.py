@@ -6,12 +6,12 @@ from typing import Literal
 
 import orjson
 
-from orchestrator import approvals
 from orchestrator.approvals import Approval
-from orchestrator.jobs import rows as job_rows
-from orchestrator.jobs.rows import JobRow
+from orchestrator.errors import NotYours
+from orchestrator.record import approvals
+from orchestrator.record.jobs import rows as job_rows
+from orchestrator.record.jobs.rows import JobRow
 from orchestrator.record.sql import Sql
-from orchestrator.server.refusals import not_found
 
 Kind = Literal["session", "fork", "job"]
 
@@ -56,7 +56,7 @@ def find(sql: Sql, caller: str, session_id: str, what: str = "session") -> Owned
     ):
         if session_id.isprintable() and (rows := sql.query(f"{_ABOVE} {nearest}", (session_id, caller))):
             return Owned(*rows[0])
-    raise not_found(what)
+    raise NotYours(what)
 
 
 def newest(sql: Sql, caller: str, kind: Kind, after: str, limit: int) -> list[Owned]:
@@ -99,14 +99,14 @@ def pending_approvals(sql: Sql, caller: str, limit: int) -> list[Approval]:
 def check_approval(sql: Sql, caller: str, approval_id: str) -> None:
     found = approval_id.isprintable() and approvals.look_up(sql, approval_id)
     if not found:
-        raise not_found("approval")
+        raise NotYours("approval")
     find(sql, caller, found[0].session_id, "approval")
 
 
 def find_job(sql: Sql, caller: str, job_id: str) -> JobRow:
     job = job_rows.look_up(sql, job_id)
     if job is None or job.owner != caller:
-        raise not_found("job")
+        raise NotYours("job")
     return job
 
 

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from orchestrator.jobs import arrivals, rows
-from orchestrator.jobs.job import ItemState
-from orchestrator.jobs.rows import JobRow
+from orchestrator.record.jobs import arrivals, rows
+from orchestrator.record.jobs.rows import ItemState, JobRow
 from orchestrator.record.sql import Sql, as_bytes
 
 # A worker runs one suspect at a time, so an item that kills workers takes no other item past this count.
@@ -67,10 +66,9 @@ def open_jobs(sql: Sql, only: str | None = None) -> list[OpenJob]:
     jobs = []
     for *columns, claimed, queued, parked, decided, is_partial in found:
         job = JobRow(*columns)
-        workers = rows.workers(sql, job.id) if claimed else []
-        alive = [count for worker, count in workers if sql.is_alive(worker)]
-        has_free = bool(queued or decided or len(alive) < len(workers))
-        jobs.append(OpenJob(job, sum(alive), has_free and not is_partial, bool(parked and not is_partial)))
+        live, dead = rows.running(sql, job.id) if claimed else (0, {})
+        has_free = bool(queued or decided or dead)
+        jobs.append(OpenJob(job, live, has_free and not is_partial, bool(parked and not is_partial)))
     return jobs
 
 
@@ -102,17 +100,14 @@ def claim(sql: Sql, job_id: str, token: str, most: int, *, may_take_suspect: boo
 
 def _free_items(sql: Sql, job_id: str) -> int:
     """Queue what dead workers held and what a decision has woken. Gives the number still running."""
-    running = 0
-    for worker, count in rows.workers(sql, job_id):
-        if sql.is_alive(worker):
-            running += count
-        else:
-            sql.execute(
-                "UPDATE job_items SET state = 'queued', claim = NULL, crashes = crashes + 1, "
-                f"is_suspect = CASE WHEN crashes + 1 >= {SUSPECT_AFTER_CRASHES} THEN 1 ELSE 0 END "
-                "WHERE state = 'running' AND job = ? AND worker = ?",
-                (job_id, worker),
-            )
+    running, dead = rows.running(sql, job_id)
+    for worker in dead:
+        sql.execute(
+            "UPDATE job_items SET state = 'queued', claim = NULL, crashes = crashes + 1, "
+            f"is_suspect = CASE WHEN crashes + 1 >= {SUSPECT_AFTER_CRASHES} THEN 1 ELSE 0 END "
+            "WHERE state = 'running' AND job = ? AND worker = ?",
+            (job_id, worker),
+        )
     for (position,) in sql.query(f"SELECT DISTINCT position FROM {rows.DECIDED_WAITS} AND job = ?", (job_id,)):
         sql.defer("UPDATE job_items SET state = 'queued' WHERE job = ? AND position = ?", (job_id, position))
         sql.defer("DELETE FROM job_waits WHERE job = ? AND position = ?", (job_id, position))

@@ -5,13 +5,16 @@ Whatever changes a job's items takes `lock` first, so concurrent writers to one 
 
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
-from typing import get_args
+from typing import Literal, get_args
 
-from orchestrator import approvals
 from orchestrator.errors import NotFound
-from orchestrator.jobs import arrivals
-from orchestrator.jobs.job import ItemState
+from orchestrator.record import approvals, processes
+from orchestrator.record.jobs import arrivals
 from orchestrator.record.sql import Row, Sql, as_bytes
+from orchestrator.result import Outcome
+
+JobState = Literal["queued", "running"] | Outcome
+ItemState = JobState | Literal["moved", "erased"]
 
 UNFINISHED: tuple[ItemState, ...] = ("queued", "running", "awaiting_approval", "cost_unknown")
 IS_UNFINISHED = f"state IN {UNFINISHED}"
@@ -88,7 +91,7 @@ def counts(sql: Sql, job_id: str) -> dict[ItemState, int]:
     found: dict[ItemState, int] = {"queued": 0, **{row[0]: row[1] for row in sql.query(statement, (job_id,))}}
     free: dict[ItemState, int] = {}
     if "running" in found:
-        free["running"] = sum(count for worker, count in workers(sql, job_id) if not sql.is_alive(worker))
+        free["running"] = sum(running(sql, job_id)[1].values())
     if "awaiting_approval" in found:
         statement = f"SELECT count(DISTINCT position) FROM {DECIDED_WAITS} AND job = ?"
         free["awaiting_approval"] = sql.query(statement, (job_id,))[0][0]
@@ -104,9 +107,10 @@ def count_with_warnings(sql: Sql, job_id: str) -> int:
     return int(sql.query(statement, (job_id, b'"]}'))[0][0])
 
 
-def workers(sql: Sql, job_id: str) -> list[tuple[str, int]]:
+def running(sql: Sql, job_id: str) -> tuple[int, dict[str, int]]:
+    """How many items live workers have claimed, and how many each dead worker has."""
     statement = "SELECT worker, count(*) FROM job_items WHERE state = 'running' AND job = ? GROUP BY worker"
-    return [(worker, count) for worker, count in sql.query(statement, (job_id,))]
+    return processes.count_claims(sql, sql.query(statement, (job_id,)))
 
 
 def parked_sessions(sql: Sql, job_id: str) -> list[str]:

@@ -1,0 +1,24 @@
+"""The ids of sessions, jobs and allowances, and the keys from which they are made."""
+
+import secrets
+from hashlib import sha256
+
+import orjson
+
+from actors.errors import UsageError
+
+ALLOWANCE_PREFIX = "allowance:"
+MAX_KEY_CHARACTERS = 512
+
+
+def check_key(key: object) -> None:
+    if not (isinstance(key, str) and 0 < len(key) <= MAX_KEY_CHARACTERS and key.isprintable()):
+        raise UsageError(f"A key must be a string of 1 to {MAX_KEY_CHARACTERS} printable characters.")
+
+
+def new_id(prefix: str, scope: str | None, key: str | None) -> str:
+    """A key always gives the same id, so two processes that race to use it meet at one account."""
+    if key is None:
+        return prefix + secrets.token_hex(8)
+    check_key(key)
+    return prefix + sha256(orjson.dumps((scope, key))).hexdigest()[:32]

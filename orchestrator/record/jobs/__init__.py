@@ -1,0 +1,1 @@
+"""Jobs and their items in the record."""
