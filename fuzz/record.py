@@ -21,11 +21,12 @@ from actors.budget.stored_ledger import CHECKPOINT_EVERY_ENTRIES, Chain, StoredL
 from actors.codec import encode
 from actors.context.briefing import Briefing
 from actors.context.history import newest_first
-from actors.context.transcript import Approved, Deferred, Summary, Transcript, decode_item
+from actors.context.transcript import Approved, Deferred, Summary, Transcript
 from actors.errors import UnverifiedRecord
 from actors.messages import Image, Prompt, Reply, ToolCall, ToolResult
 from actors.metering.projection import Projection
 from actors.usage import Usage
+from orchestrator.record.items import decode_item, encode_item
 from tests.providers import wire
 
 _USAGE = Usage(10, 0, 0, 0, 5, 0)
@@ -122,7 +123,7 @@ def transcript_seeds():
     calls = (ToolCall("a", "find", "{}"), ToolCall("b", "find", '{"x": 1}'))
     items = [Briefing(), Prompt("Go.", (Image("image/png", "AAAA"),)), Reply("On it.", calls, usage=_USAGE)]
     items += [Deferred("a", "approval"), Approved("a"), ToolResult("a", "find", "1"), ToolResult("b", "find", "2")]
-    return [b"\n".join(map(encode, [*items, Summary("Summary.", 2, "workspace", True), Reply("Done.")]))]
+    return [b"\n".join(map(encode_item, [*items, Summary("Summary.", 2, "workspace", True), Reply("Done.")]))]
 
 
 def check_transcript(data):

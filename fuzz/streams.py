@@ -8,12 +8,11 @@ from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 
-from actors.codec import encode
-from actors.context.transcript import decode_item
 from actors.dispatch.endings import Metered
 from actors.messages import Prompt, ToolResult, ToolResults
 from orchestrator.providers.decoders.events import EventSplitter
 from orchestrator.providers.failures import refusal
+from orchestrator.record.items import decode_item, encode_item
 from tests.providers import wire
 
 _encoder = cache(wire.encoder_for)
@@ -53,7 +52,7 @@ def check_decoders(data):
         assert shown == split_shown
         # Thinking with no opening tag has been shown by the time that its end gives it away.
         assert reply.text == shown or ("</think>" in shown and shown.endswith(reply.text))
-        assert decode_item(encode(reply)) == reply
+        assert decode_item(encode_item(reply)) == reply
         results = [ToolResults(tuple(ToolResult(call.id, call.name, "ok") for call in reply.calls))]
         for each in (reply, replace(reply, origin="elsewhere")):
             wire.body_of(encoder, Prompt("Go."), each, *(results if reply.calls else []), Prompt("On."), cache=True)

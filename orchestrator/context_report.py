@@ -109,7 +109,7 @@ async def report_context(
     sources.append(source("transcript", lowest(*map(_tier, messages)), len(messages), size, guessed))
 
     usage = transcript.last_metered.usage if transcript.last_metered else None
-    room, pressure = input_room(window, output_cap_of(agent, terms)), agent.compaction.pressure
+    room, pressure = input_room(window, output_cap_of(agent, terms), terms), agent.compaction.pressure
     return ContextReport(
         model=agent.model,
         sources=tuple(sources),

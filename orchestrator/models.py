@@ -31,8 +31,11 @@ WINDOWS = {
 OUTPUT_LIMITS = {
     **dict.fromkeys(("gpt-4-turbo", "gpt-4o-2024-05-13", "claude-3-haiku", "claude-3-opus-latest"), 4_096),
     **dict.fromkeys(("claude-sonnet-5-6", "claude-haiku-5-5", "gpt-6.2-sol"), 128_000),
+    **dict.fromkeys(("gpt-5", "gpt-5-mini", "gpt-5-nano", "gpt-5.1", "gpt-5.2"), 128_000),
     "gemini-3.8-flash": 65_536,
 }
+# Families that keep part of their window for output whatever the cap is: the most input, by the window's size.
+_INPUT_LIMITS = ((r"\bgpt-[56]", {400_000: 272_000, 1_050_000: 922_000}),)
 # Dated releases that are listed at more than the name that they are a release of, so its card doesn't price them.
 DEARER_RELEASES = {
     "gpt-4o": ("gpt-4o-2024-05-13",),
@@ -115,6 +118,11 @@ CALL_CLOSINGS = (
 def image_token_bound(model: str) -> int | None:
     """None where no bound is known."""
     return next((tokens for family, tokens in _IMAGE_TOKENS if is_of(family, model)), None)
+
+
+def known_input_limit(model: str, window_tokens: int) -> int | None:
+    """None where input may fill the window, as far as is known."""
+    return next((limits.get(window_tokens) for family, limits in _INPUT_LIMITS if is_of(family, model)), None)
 
 
 def current_model(provider: str) -> str | None:

@@ -96,7 +96,7 @@ class Orchestrator:
         adapters = Adapters(self._home, record, trust, pricing, providers or Providers(), self._clock, self._tracer)
         async with AsyncExitStack() as stack:
             stack.push_async_callback(adapters.aclose)
-            await adapters.record.open()
+            await adapters.record.open(trust)
             self._stack = stack.pop_all()
         tasks = await self._stack.enter_async_context(anyio.create_task_group())
         self._running = Engine(adapters, tasks, Session, self._max_in_flight, self._max_runs)
@@ -181,7 +181,7 @@ class Orchestrator:
         return await gather(self.engine, *await self._find_account(session_id))
 
     async def lost(self, session_id: str) -> list[reconciling.LostRequest]:
-        """The lost and unpriced requests of the session's whole tree, written off or not. Takes `allowance.id` too."""
+        """The tree's lost, unpriced and above-bound requests, signed for or not. Takes `allowance.id` too."""
         tree, _ = await self._find_account(session_id)
         return await reconciling.lost_requests(self.engine, tree)
 
@@ -226,6 +226,7 @@ class Orchestrator:
         approval_id = approval.id if isinstance(approval, Approval) else clean_text(approval).replace("\0", "")
         decide = partial(
             approvals.decide,
+            trust=self.engine.adapters.trust,
             approval_id=approval_id,
             decision="approved" if approve else "denied",
             note=clean_text(note),

@@ -4,7 +4,18 @@ from collections.abc import Callable
 
 import trio
 
-from actors.budget.entries import Booked, CeilingSet, Entry, Held, Opened, Released, Unpriced, WentMissing, WrittenOff
+from actors.budget.entries import (
+    Booked,
+    CeilingSet,
+    Entry,
+    ExcessAccepted,
+    Held,
+    Opened,
+    Released,
+    Unpriced,
+    WentMissing,
+    WrittenOff,
+)
 from actors.budget.ledger import Ledger
 from actors.budget.stored_ledger import Chain, StoredLedger
 from actors.cost import Cost, KnownCost
@@ -36,6 +47,7 @@ class Audit:
         self.asking: dict[str, Bill] = {}
         self.nodes: dict[str, Node] = {}
         self.losses: list[Bill] = []
+        self.excesses: dict[Bill, None] = {}
         self.connecting: dict[Bill, None] = {}
         self._world = world
         self._disk = disk
@@ -178,7 +190,8 @@ class Audit:
                 bill.become("booked", entry.projection.microusd)
                 for pool in bill.pools:
                     if bill.committed > bill.bound and pool.node.limit is not None:
-                        pool.bound_exceeded = True
+                        pool.excesses.add(bill.id)
+                        self.excesses[bill] = None
                         states["ceiling closed by a bill above its hold"] += 1
             case Released():
                 states["hold released" if bill.state == "held" else "loss replaced by a late release"] += 1
@@ -191,6 +204,10 @@ class Audit:
                 states["dead owner's hold lost" if entry.why == "process_died" else f"entry: {entry.kind}"] += 1
                 bill.become("lost", 0)
                 self.losses.append(bill)
+            case ExcessAccepted():
+                states["excess accepted by the operator"] += 1
+                for pool in bill.pools:
+                    pool.excesses.discard(bill.id)
             case WrittenOff():
                 states["loss written off by the operator"] += 1
                 bill.become("written off", bill.bound)

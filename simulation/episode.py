@@ -156,6 +156,12 @@ class _Episode:
                 await process.budget.set_allowance(tree.id, world.random.randrange(2 * tree.ceiling), tree.period)
             while self._audit.losses and world.draws("reconciliation"):
                 await self._reconcile(process, self._audit.losses.pop())
+            if self._audit.excesses and world.draws("reconciliation"):
+                bill = self._audit.excesses.popitem()[0]
+                word = Reconciliation(bill.pools[0].node.tree, bill.id, None, accepts_excess=True)
+                await process.budget.reconcile(
+                    [(replace(word, signature=Keys().sign_as_operator(word.statement())), None)]
+                )
 
     async def _reconcile(self, process: Process, bill: Bill) -> None:
         """The operator reads the true usage off the invoice, or writes the request off."""

@@ -46,13 +46,13 @@ class Pool:
     excess: int = 0
     committed: int = 0
     closing_requests: int = 0
-    bound_exceeded: bool = False
+    excesses: set[str] = field(default_factory=set)
     limit_at_last_admission: int | None = None
     unbooked_losses: dict["Bill", float] = field(default_factory=dict)
 
     @property
     def closed(self) -> bool:
-        return bool(self.closing_requests or self.bound_exceeded)
+        return bool(self.closing_requests or self.excesses)
 
 
 @dataclass(slots=True, eq=False)

@@ -28,6 +28,7 @@ STATES = (
     "loss replaced by attested usage",
     "loss written off by its card",
     "loss written off by the operator",
+    "excess accepted by the operator",
     "ceiling set below what is committed",
     "admitted in an allowance's second period",
     "account or loss read from a checkpoint",

@@ -6,7 +6,6 @@ import subprocess
 import sys
 from contextlib import closing
 from decimal import Decimal
-from pathlib import Path
 
 import pytest
 
@@ -16,9 +15,9 @@ from orchestrator.pricing.cards import load_pricing
 from orchestrator.pricing.keys import load_trust
 from orchestrator.pricing.rates_file import find_rates
 from orchestrator.testing import offline
+from tests.stored.restoring import FIXTURE, restore
 from tests.stored.write import MODEL, model, support
 
-FIXTURE = Path(__file__).parent / "stored" / "format-1"
 REPLY_USD = Decimal("0.0045")
 LOST_BOUND_USD = Decimal("0.018894")
 
@@ -29,9 +28,9 @@ def home(tmp_path):
 
 
 @pytest.fixture
-async def orch(home):
+async def orch(tmp_path, record):
     """Its provider has an endpoint and a card of its own. The stored card has expired."""
-    async with offline(model, home=home) as orch:
+    async with offline(model, home=restore(tmp_path / "home", record), record=record.location) as orch:
         yield orch
 
 
@@ -169,12 +168,12 @@ def test_the_card_verifies_and_admits_until_the_moment_it_expires(home):
 
 
 def make_newer(path):
-    statements = {"record.db": "UPDATE record_format SET version = 2", "memory.db": "PRAGMA user_version = 2"}
+    statements = {"record.db": "UPDATE record_format SET version = 3", "memory.db": "PRAGMA user_version = 2"}
     if path.name in statements:
         with closing(sqlite3.connect(path, isolation_level=None)) as database:
             database.execute(statements[path.name])
     else:
-        path.write_text(path.read_text().replace('"version": 1', '"version": 2', 1).replace("1-", "2-", 1))
+        path.write_text(path.read_text().replace('"version": 1', '"version": 3', 1).replace("1-", "2-", 1))
 
 
 SIGN = "rates sign groq:model --input 1 --output 2 --context-window 8192 --yes"

@@ -29,7 +29,7 @@ class Totals:
     unbounded_losses: int = 0
     open_lost: int = 0  # Open: not written off.
     open_unpriced: int = 0
-    bound_exceeded: bool = False
+    open_excesses: int = 0  # Counted only by an account that had a ceiling then.
 
     @property
     def charged_microusd(self) -> int:
@@ -45,7 +45,7 @@ class Totals:
             return "unpriced_usage"
         if self.uncarded:
             return "no_verified_rate_card"
-        return "bound_exceeded" if self.bound_exceeded else None
+        return "bound_exceeded" if self.open_excesses else None
 
     @property
     def cost(self) -> Cost:
@@ -75,7 +75,6 @@ class Account:
     period: Period | None = None
     totals: Totals = field(default_factory=Totals)
     periods: dict[str, Totals] = field(default_factory=dict)
-    kind: Literal["account"] = "account"
 
     def period_name(self, at_ms: int) -> str:
         try:
@@ -99,7 +98,19 @@ class Loss:
     provider_request_id: str
     unpriced: bool
     state: Literal["open", "written_off", "replaced"]
-    kind: Literal["loss"] = "loss"
+
+
+@dataclass(frozen=True, slots=True)
+class Excess:
+    """A request that cost `microusd`, more than its hold. It closes `ceilings` until the operator accepts it."""
+
+    hold: Held
+    microusd: int
+    ceilings: tuple[str, ...]
+    is_accepted: bool = False
+
+
+Part = Account | Loss | Excess
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """Which entry, if any, a requested change to an account becomes."""
 
-from actors.budget.entries import Booked, CeilingSet, Entry, Opened, WrittenOff
+from actors.budget.entries import Booked, CeilingSet, Entry, ExcessAccepted, Opened, WrittenOff
 from actors.budget.ledger import Ledger
 from actors.budget.messages import Change, Open, Reconcile, SetAllowance
 from actors.errors import UsageError
@@ -38,6 +38,10 @@ def _reconciling(change: Reconcile, ledger: Ledger, trust: Trust, at_ms: int) ->
     signed, projection = change.reconciliation, change.projection
     if not trust.verify_operator(signed.statement(), signed.signature):
         raise UsageError("The reconciliation is not signed by the operator's key. Sign it where that key is kept.")
+    if signed.accepts_excess:
+        if (excess := ledger.excess(signed.request_id)) is None:
+            raise UsageError(f"Request {signed.request_id} has closed no ceiling by costing more than its hold.")
+        return None if excess.is_accepted else ExcessAccepted(at_ms, signed.request_id, signed.signature)
     loss = ledger.loss(signed.request_id)
     if loss is None:
         raise UsageError(f"Request {signed.request_id} is not lost. List the lost ones with: orchestrator reconcile ID")

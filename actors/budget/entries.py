@@ -37,7 +37,7 @@ class Held:
     at_ms: int
     request: str
     account: str
-    owner: str
+    owner: str  # The name of the process that holds it.
     model: str
     card_digest: str | None
     bound_microusd: int | None
@@ -96,6 +96,16 @@ class WrittenOff:
     kind: Literal["written_off"] = "written_off"
 
 
-Entry = Opened | CeilingSet | Held | Booked | Unpriced | Released | WentMissing | WrittenOff
+@dataclass(frozen=True, slots=True)
+class ExcessAccepted:
+    """The operator has signed for a request that cost more than its hold."""
+
+    at_ms: int
+    request: str
+    signature: str
+    kind: Literal["excess_accepted"] = "excess_accepted"
+
+
+Entry = Opened | CeilingSet | Held | Booked | Unpriced | Released | WentMissing | WrittenOff | ExcessAccepted
 
 decode_entry: Decoder[Entry] = Decoder(Entry, "a ledger entry")

@@ -5,7 +5,7 @@
 - A write-off reopens those ceilings and counts the loss's bound against them. The cost stays unknown.
 - An unpriced request's bound is never below what its provider says that it charged.
 - Evidence that comes later replaces a loss, written off or not, once.
-- An amount above its hold is booked in full, and closes the ceilings above it.
+- An amount above its hold is booked in full, and closes the ceilings above it until that excess is accepted.
 - A request that was sent with no card leaves the cost unknown, however it ends.
 """
 
@@ -13,11 +13,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from actors.budget.accounts import Account, CeilingState, Loss, Statement, Totals
+from actors.budget.accounts import Account, CeilingState, Excess, Loss, Part, Statement, Totals
 from actors.budget.entries import (
     Booked,
     CeilingSet,
     Entry,
+    ExcessAccepted,
     Held,
     Opened,
     Released,
@@ -28,7 +29,7 @@ from actors.budget.entries import (
 from actors.errors import UnverifiedRecord
 from actors.usage import Usage
 
-Part = Account | Loss
+_EXCESS = "excess:"  # A request may have both a loss and an excess, so their keys differ.
 
 
 class Ledger:
@@ -79,6 +80,11 @@ class Ledger:
             case WrittenOff():
                 loss = self._take_loss(entry.request)
                 self._lose(replace(loss, state="written_off"))
+            case ExcessAccepted():
+                excess = self.excess(entry.request)
+                if excess is None or excess.is_accepted:
+                    raise UnverifiedRecord(f"request {entry.request} has no excess to accept")
+                self._put_excess(replace(excess, is_accepted=True))
             case CeilingSet():
                 self.account(entry.account).max_microusd = entry.max_microusd
                 self.changed.add(entry.account)
@@ -98,6 +104,10 @@ class Ledger:
         """The request's loss, unless it has none or evidence has replaced it."""
         part = self._find(request)
         return part if isinstance(part, Loss) and part.state != "replaced" else None
+
+    def excess(self, request: str) -> Excess | None:
+        part = self._find(_EXCESS + request)
+        return part if isinstance(part, Excess) else None
 
     def path(self, account_id: str) -> list[Account]:
         """The account and those above it, lowest first."""
@@ -134,10 +144,16 @@ class Ledger:
         microusd = entry.projection.microusd
         for totals in self._count_usage(hold, entry.projection.usage, counted):
             totals.spent_microusd += microusd
-        if hold.bound_microusd is not None and microusd > hold.bound_microusd:
-            for account in self.ceilings(hold.account):
-                account.under_ceiling(hold.at_ms).bound_exceeded = True
-                self.revision += 1
+        is_excess = hold.bound_microusd is not None and microusd > hold.bound_microusd
+        if is_excess and (ceilings := self.ceilings(hold.account)):
+            self._put_excess(Excess(hold, microusd, tuple(account.id for account in ceilings)))
+            self.revision += 1
+
+    def _put_excess(self, excess: Excess) -> None:
+        for account in [self.account(each) for each in excess.ceilings]:
+            account.under_ceiling(excess.hold.at_ms).open_excesses += -1 if excess.is_accepted else 1
+            self.changed.add(account.id)
+        self._put(_EXCESS + excess.hold.request, excess)
 
     def _end(self, request: str) -> tuple[Held, bool]:
         """Take back a request's hold or its loss, and say whether its usage is already counted."""

@@ -1,34 +1,24 @@
 """A tree's ledger as the record keeps it: a sealed chain of entries, and a sealed checkpoint in parts.
 
-The checkpoint's head has the open holds. Each account and loss is a part of its own, read when first needed, so
+The checkpoint's head has the open holds. Each account, loss and excess is a part of its own, read when first needed, so
 opening a tree costs the same whatever its size.
 """
 
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
 
 import orjson
 
-from actors.budget.entries import Entry, Held, decode_entry
-from actors.budget.ledger import Ledger, Part
-from actors.codec import Decoder, encode
+from actors.budget.accounts import Part
+from actors.budget.checkpoint import Head, decode_head, decode_part, encode_part
+from actors.budget.entries import Entry, decode_entry
+from actors.budget.ledger import Ledger
+from actors.codec import encode
 from actors.errors import UnverifiedRecord
 from actors.ports import Sealed, Transaction, Trust
 
 CHECKPOINT_EVERY_ENTRIES = 64
 PAGE_ENTRIES = 2_000
 _HEAD = ""
-
-
-@dataclass(frozen=True, slots=True)
-class _Head:
-    last_seal: str
-    revision: int
-    holds: tuple[Held, ...]
-
-
-_decode_head: Decoder[_Head] = Decoder(_Head, "the checkpoint")
-_decode_part: Decoder[Part] = Decoder(Part, "the checkpoint")
 
 
 class Chain:
@@ -80,7 +70,7 @@ class StoredLedger:
             return
         stored = tx.checkpoint_part(self.tree, _HEAD)
         if stored and stored.seq > self.chain.seq:
-            head = _decode_head(self._verified(_HEAD, stored))
+            head = decode_head(self._verified(_HEAD, stored))
             self.chain = Chain(self.tree, self._trust, stored.seq, head.last_seal)
             self.ledger = Ledger(self._recall, head.holds, head.revision)
             self._checkpoint_seq = stored.seq
@@ -106,8 +96,9 @@ class StoredLedger:
             return
         if self.tree in ledger.parts:
             ledger.changed.add(self.tree)
-        parts = {key: self._seal(key, ledger.parts[key]) for key in ledger.changed}
-        parts[_HEAD] = self._seal(_HEAD, _Head(self.chain.last_seal, ledger.revision, tuple(ledger.holds.values())))
+        parts = {key: self._seal(key, encode_part(ledger.parts[key])) for key in ledger.changed}
+        head = Head(self.chain.last_seal, ledger.revision, tuple(ledger.holds.values()))
+        parts[_HEAD] = self._seal(_HEAD, encode(head))
         self._tx.save_checkpoint(self.tree, parts)
         self._checkpoint_seq = self.chain.seq
         ledger.changed.clear()
@@ -126,10 +117,9 @@ class StoredLedger:
             return None
         if stored.seq > self._checkpoint_seq:
             raise UnverifiedRecord("the checkpoint's parts are of different ages")
-        return _decode_part(self._verified(key, stored))
+        return decode_part(self._verified(key, stored))
 
-    def _seal(self, key: str, part: Part | _Head) -> Sealed:
-        body = encode(part)
+    def _seal(self, key: str, body: bytes) -> Sealed:
         return Sealed(self.chain.seq, body, self._trust.seal(self._part_content(key, self.chain.seq, body)))
 
     def _verified(self, key: str, stored: Sealed) -> bytes:

@@ -1,7 +1,6 @@
 """What a session is told before its first prompt, and where each part came from."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from actors.messages import Tier, lowest
 
@@ -40,7 +39,6 @@ class Briefing:
     signature: str = ""
     sections: tuple[Section, ...] = ()
     notes: tuple[str, str] | None = None
-    kind: Literal["briefing"] = "briefing"
 
     @property
     def tier(self) -> Tier:

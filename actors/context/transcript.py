@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Literal
 
-from actors.codec import Decoder
 from actors.context.briefing import Briefing
 from actors.context.history import History, extend, newest_first
 from actors.messages import Prompt, Reply, Tier, ToolCall, ToolResult, ToolResults, lowest
@@ -20,7 +18,6 @@ class Summary:
     kept: int
     tier: Tier
     keeps_images: bool = False
-    kind: Literal["compacted"] = "compacted"
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +26,6 @@ class Deferred:
 
     call_id: str
     approval_id: str
-    kind: Literal["deferred"] = "deferred"
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,15 +34,14 @@ class Postponed:
 
     call_id: str
     approval_ids: tuple[str, ...] = ()
-    kind: Literal["postponed"] = "postponed"
 
 
 @dataclass(frozen=True, slots=True)
 class Approved:
-    """A deferred or postponed call is about to run."""
+    """A deferred or postponed call that is about to run. `approval_id` is that of its approval, if it needed one."""
 
     call_id: str
-    kind: Literal["approved"] = "approved"
+    approval_id: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,13 +53,10 @@ class Exposed:
 
     tier: Tier
     notes: tuple[str, str] | None = None
-    kind: Literal["exposed"] = "exposed"
 
 
 CallState = ToolResult | Deferred | Postponed | Approved
 Item = Prompt | Reply | Briefing | Summary | Exposed | CallState
-
-decode_item: Decoder[Item] = Decoder(Item, "the transcript")
 
 
 @dataclass(slots=True)

@@ -31,6 +31,7 @@ class Terms:
     prices_cache: bool
     unbilled_statuses: frozenset[int]
     write_off_lost: bool
+    input_limit_tokens: int | None = None  # Where input may not fill the window.
 
     def worst_case_microusd(self, input_tokens: int, output_tokens: int) -> int:
         return round_up(

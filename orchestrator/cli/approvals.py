@@ -7,6 +7,7 @@ from functools import partial
 
 from actors.errors import UsageError
 from actors.messages import clean_text
+from actors.ports import Trust
 from orchestrator.approvals import Approval
 from orchestrator.cli.ids import find_session, job_above
 from orchestrator.cli.output import add_output_format, say, say_json
@@ -93,9 +94,9 @@ def _decide(arguments: argparse.Namespace) -> int:
     decision = "approved" if arguments.approve else "denied"
 
     async def decide(orch: Orchestrator) -> int:
-        read = orch.engine.record.read
+        read, trust = orch.engine.record.read, orch.engine.adapters.trust
         decided, to_resume, jobs = [], dict[str, None](), dict[str, None]()
-        for approval_id in await read(lambda sql: [_decidable(sql, given, decision) for given in arguments.ids]):
+        for approval_id in await read(lambda sql: [_decidable(sql, trust, given, decision) for given in arguments.ids]):
             approval = await orch.decide(approval_id, approve=arguments.approve, note=arguments.note)
             decided.append(approval)
             session_id = await _waiting_session(orch, approval)
@@ -115,15 +116,15 @@ def _decide(arguments: argparse.Namespace) -> int:
     return run_with_orchestrator(decide)
 
 
-def _decidable(sql: Sql, given: str, decision: str) -> str:
+def _decidable(sql: Sql, trust: Trust, given: str, decision: str) -> str:
     """Checked before any is decided, so that a slip in one id changes nothing."""
     approval_id = clean_text(given).strip().lower()
     if approval_id.startswith(("s_", "j_")):
         raise UsageError(f"{approval_id} is not an approval's id. List its calls: orchestrator approvals list {given}")
-    if (found := approvals.look_up(sql, approval_id)) is None:
+    if (found := approvals.look_up(sql, trust, approval_id)) is None:
         raise NotFound(f"No approval has the whole id {approval_id!r}. List them with: orchestrator approvals list")
-    if found[1] not in (None, decision):
-        raise UsageError(f"Approval {approval_id} was already {found[1]}, and that can't change.")
+    if found.decision not in (None, decision):
+        raise UsageError(f"Approval {approval_id} was already {found.decision}, and that can't change.")
     return approval_id
 
 

@@ -62,6 +62,7 @@ def _configure_sign(parser: argparse.ArgumentParser) -> None:
     add("--prices-of", metavar="MODEL", help="take another model's list prices")
     add = parser.add_argument_group("terms").add_argument
     add("--context-window", metavar="TOKENS")
+    add("--input-limit", metavar="TOKENS", help="default: the model's own where it is known, or else the window")
     add("--output-limit", metavar="TOKENS", help="default: the window")
     add("--image-tokens", metavar="TOKENS", help="the most that one image can count as")
     add("--alias", dest="aliases", action="append", metavar="NAME", help="another name that replies may carry")

@@ -24,6 +24,7 @@ def card_json(card: Card, state: str) -> dict[str, Any]:
         ],
         "prices_of": card.prices_of or None,
         "context_window": card.context_window,
+        "input_limit": card.max_input_tokens,
         "output_limit": card.output_limit,
         "image_tokens": card.image_tokens,
         "aliases": card.aliases,
@@ -38,7 +39,8 @@ def card_text(card: Card, state: str) -> str:
         "endpoint": card.route.endpoint,
         "options": ", ".join(card.route.options),
         "valid": f"{format_moment(card.valid_from_ms)} to {format_moment(card.valid_until_ms)}",
-        "tokens": f"window {card.context_window:,}; output {card.output_limit:,}; an image {_image(card)}",
+        "tokens": f"window {card.context_window:,}; {_input(card)}output {card.output_limit:,}; "
+        f"an image {_image(card)}",
         "aliases": ", ".join(card.aliases),
         "covers": ", ".join(card.covers),
         "unbilled": _unbilled(card),
@@ -67,6 +69,7 @@ def differences_text(in_use: Card, draft: Card, *, renewing: bool) -> str:
 def _choices(card: Card) -> dict[str, str]:
     choices = {
         "--context-window": f"{card.context_window:,}",
+        "--input-limit": f"{card.max_input_tokens:,}" if _input(card) else "the window",
         "--output-limit": f"{card.output_limit:,}",
         "--image-tokens": _image(card),
         "--alias": ", ".join(sorted(card.aliases)) or "none",
@@ -104,3 +107,7 @@ def _rate_table(card: Card) -> list[str]:
         rows.append([label, *(_rate(card, getattr(rates, name)) for name in RATE_CLASSES)])
     widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
     return ["  " + row[0].ljust(widths[0]) + "".join(map(str.rjust, row[1:], widths[1:])) for row in rows]
+
+
+def _input(card: Card) -> str:
+    return f"input {card.max_input_tokens:,}; " if card.max_input_tokens < card.context_window else ""

@@ -35,7 +35,9 @@ def configure_reconcile(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("id", metavar="ID", help=ACCOUNT_HELP)
     add("--request", action="append", metavar="R", help="only this one, by our id or the provider's (repeatable)")
-    add("--write-off", action="store_true", help="count each at its bound; ceilings reopen, the cost stays unknown")
+    add(
+        "--write-off", action="store_true", help="count each at its bound, or accept a bill above that; ceilings reopen"
+    )
     add("--not-billed", action="store_true", help="attest that the provider billed nothing")
     add_yes(parser)
     add_output_format(parser)
@@ -92,14 +94,26 @@ async def _reconcile(arguments: argparse.Namespace, orch: Orchestrator) -> int:
 
 def _question(orch: Orchestrator, chosen: Sequence[LostRequest], usage: Usage | None) -> str:
     if usage is None:
-        return f"Write off {_counted(chosen)}, at ${sum(lost.bound_usd or 0 for lost in chosen)} in all?"
+        return f"{_written_off(chosen, 'write off', 'accept', ' in all')}?"
     if usage == NO_USAGE:
         return f"Attest that nothing was billed for {_counted(chosen)}?"
     (lost,) = chosen
     usd = to_usd(reconciling.price(orch.engine, lost, usage).microusd)
     if lost.bound_usd is not None and usd > lost.bound_usd:
-        note(f"${usd} is above the request's bound of ${lost.bound_usd}, so the ceilings above it close for good.")
+        note(
+            f"${usd} is above the request's bound of ${lost.bound_usd}, so ceilings close until you sign for that too."
+        )
     return f"Attest this usage, which comes to ${usd}?"
+
+
+def _written_off(requests: Sequence[LostRequest], write_off: str, accept: str, in_all: str) -> str:
+    parts = []
+    if lost := [each for each in requests if each.billed_usd is None]:
+        parts.append(f"{write_off} {_counted(lost)}, at ${sum(each.bound_usd or 0 for each in lost)}{in_all}")
+    if above := [each for each in requests if each.billed_usd is not None]:
+        billed, held = sum(each.billed_usd or 0 for each in above), sum(each.bound_usd or 0 for each in above)
+        parts.append(f"{accept} a bill of ${billed} for {_counted(above)} that held ${held}")
+    return ", and ".join(parts).capitalize()
 
 
 def _say(
@@ -113,7 +127,7 @@ def _say(
     elif done[0].state == "attested":
         say(f"Attested {_counted(done)}, at ${sum(each.attested_usd or 0 for each in done)}.")
     else:
-        say(f"Wrote off {_counted(done)}, at ${sum(each.bound_usd or 0 for each in done)}.")
+        say(f"{_written_off(done, 'wrote off', 'accepted', '')}.")
     say(f"Cost of {account}: {replayed_text(replayed)}")
     for ceiling in ceilings:
         state = f"closed ({ceiling.closed})" if ceiling.closed else f"open, {format_usd(ceiling.left_microusd)} left"
@@ -124,7 +138,8 @@ def _say(
         note(f"{_counted(still_open)} to reconcile. Run one of:")
         if any(each.bound_usd is not None for each in still_open):
             note(f"  {command} --write-off")
-        note(f"  {command} --request R --input-tokens N --output-tokens N\n  {command} --request R --not-billed")
+        if any(each.billed_usd is None for each in still_open):
+            note(f"  {command} --request R --input-tokens N --output-tokens N\n  {command} --request R --not-billed")
 
 
 def _table(requests: Sequence[LostRequest]) -> str:
@@ -137,7 +152,7 @@ def _table(requests: Sequence[LostRequest]) -> str:
             lost.model,
             "none" if lost.bound_usd is None else f"${lost.bound_usd}",
             lost.state.replace("_", " "),
-            " ".join(lost.why.split()),
+            " ".join(lost.why.split()) + ("" if lost.billed_usd is None else f": ${lost.billed_usd} was billed"),
         )
         for lost in requests
     ]

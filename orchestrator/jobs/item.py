@@ -5,11 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import orjson
-
 from actors.budget.admission import Refused
 from actors.budget.policy import RunGroup
-from actors.codec import Decoder
 from orchestrator.events import Event, OwnListener, Replied, Retrying
 from orchestrator.jobs import agents
 from orchestrator.jobs.spec import Spec
@@ -17,6 +14,7 @@ from orchestrator.jobs.standing import room_microusd
 from orchestrator.loop import prompted_body
 from orchestrator.record.jobs.claims import MAX_CRASHES, Claim, Ending
 from orchestrator.record.jobs.intake import session_key
+from orchestrator.record.jobs.results import encode_result
 from orchestrator.result import Result, Stopped, make_result
 from orchestrator.running import opening, stops
 from orchestrator.running.engine import Engine
@@ -27,8 +25,6 @@ MAX_SETBACKS = 3
 MAX_REFUSALS_IN_A_ROW = 20
 # These say nothing about the item: every other one would fail in the same way.
 _FAULTS_OF_THE_WORKER = ("authentication", "no_credit", "connection_failed")
-
-decode_result: Decoder[Result[Any]] = Decoder(Result[Any], "an item's result")
 
 
 class Trouble(Exception):
@@ -101,7 +97,7 @@ async def run_item(
             result, message=f"{waiting.tool} needs approval. Run: orchestrator approvals approve {waiting.id}"
         )
     try:
-        return Ending(result.outcome, _stored(result), tuple(approval.id for approval in result.approvals))
+        return Ending(result.outcome, encode_result(result))
     except TypeError as error:
         return await _failed(session, "invalid_output", f"The output can't be stored as JSON: {error}.")
 
@@ -111,7 +107,7 @@ async def _under_unknown_cost(session: SessionState, result: Result[Any]) -> End
     if list(closed) == [session.row.id]:
         # The run's own message may give amounts, and a stored result is not sealed.
         message = stops.refused(session.row.id, Refused(closed[session.row.id], session.row.id)).message
-        return Ending("cost_unknown", _stored(replace(result, message=message)))
+        return Ending("cost_unknown", encode_result(replace(result, message=message)))
     if closed or result.reason == "billing_evidence_missing":
         return Ending()
     raise Trouble(result.message)
@@ -120,11 +116,5 @@ async def _under_unknown_cost(session: SessionState, result: Result[Any]) -> End
 async def _failed(session: SessionState, reason: str, message: str) -> Ending:
     stopped = Stopped("failed", reason, message)
     return Ending(
-        "failed", _stored(make_result(session.row.id, "", None, stopped, await session.statement(), "operator"))
+        "failed", encode_result(make_result(session.row.id, "", None, stopped, await session.statement(), "operator"))
     )
-
-
-def _stored(result: Result[Any]) -> bytes:
-    from pydantic_core import to_jsonable_python
-
-    return orjson.dumps(result, default=to_jsonable_python)

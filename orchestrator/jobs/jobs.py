@@ -15,18 +15,16 @@ from orchestrator.agent import Agent, check_agent, check_count
 from orchestrator.allowance import Allowance, id_of
 from orchestrator.ids import check_key, new_id
 from orchestrator.jobs import submitting
-from orchestrator.jobs.item import decode_result
 from orchestrator.jobs.job import Item, Job, Submission
 from orchestrator.jobs.runner import POLL_SECONDS, DepsFor, Runner
 from orchestrator.jobs.spec import Reading, Spec
 from orchestrator.jobs.spool import Items, Spool
-from orchestrator.jobs.standing import describe, with_verified_costs
+from orchestrator.jobs.standing import describe, items_with_costs
 from orchestrator.jobs.worker import Worker
 from orchestrator.prompts import ImageArg, check_prompt, load_images
 from orchestrator.recipe import Recipe, recipe_of
 from orchestrator.record.jobs import intake, rows
 from orchestrator.record.jobs.rows import JobRow
-from orchestrator.record.sql import as_bytes
 from orchestrator.running import opening
 from orchestrator.running.building import build_agent
 from orchestrator.running.engine import Engine
@@ -139,12 +137,7 @@ class Jobs:
         read = self._engine.record.read
         next_page = partial(rows.page, job_id=job.id, limit=_PAGE_ITEMS, columns="key, state, result, generation")
         while page := await read(partial(next_page, after=max(0, min(after, 2**30)))):
-            items = [
-                Item(position, key, state, decode_result(as_bytes(result)) if result else None)
-                for position, key, state, result, _ in page
-            ]
-            sessions = [intake.item_session_id(job, position, generation) for position, *_, generation in page]
-            for item in await with_verified_costs(self._engine, job, items, sessions):
+            for item in await items_with_costs(self._engine, job, page):
                 yield item
             after = page[-1][0]
 

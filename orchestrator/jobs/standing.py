@@ -1,9 +1,7 @@
 """Where a job stands, worked out from its items and its ceilings. None of it is stored, so none of it goes stale."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from actors.budget.accounts import UNVERIFIED, Statement
 from actors.budget.admission import Refused
@@ -11,9 +9,11 @@ from orchestrator.clock import moment
 from orchestrator.ids import new_id
 from orchestrator.jobs.job import Item, Job
 from orchestrator.record.jobs import arrivals, rows
+from orchestrator.record.jobs.intake import item_session_id
+from orchestrator.record.jobs.results import decode_result
 from orchestrator.record.jobs.rows import ItemState, JobRow, JobState
-from orchestrator.record.sql import Sql, as_bytes
-from orchestrator.result import Result, Stopped, cost_fields, max_usd_of, result_under
+from orchestrator.record.sql import Row, Sql, as_bytes
+from orchestrator.result import Stopped, cost_fields, max_usd_of
 from orchestrator.running import stops
 from orchestrator.running.engine import Engine
 
@@ -37,9 +37,6 @@ def stoppage(job: JobRow, statement: Statement) -> Stopped | None:
     if statement is UNVERIFIED:
         return stops.unverified(job.session, "its ledger doesn't match its seals")
     for ceiling in reversed(statement.ceilings):
-        if ceiling.closed == "bound_exceeded":
-            message = f"A provider billed more than a request's worst case, which closes a ceiling. {_go_on(job)}"
-            return Stopped("cost_unknown", ceiling.closed, message, ceiling.account)
         if ceiling.closed:
             return stops.refused(job.session, Refused(ceiling.closed, ceiling.account))
     room = room_microusd(statement)
@@ -62,20 +59,14 @@ async def reopened_sessions(engine: Engine, job: JobRow) -> list[str]:
     return [session for session, statement in zip(parked, statements, strict=True) if not is_closed(statement)]
 
 
-async def with_verified_costs(
-    engine: Engine, job: JobRow, items: Sequence[Item], sessions: Sequence[str]
-) -> list[Item]:
-    """A stored result is not sealed, so its figures come from the ledger's account of the item's session."""
-    ended = [session for item, session in zip(items, sessions, strict=True) if item.result]
-    now = dict(zip(ended, await engine.budget.statements([(job.tree, session) for session in ended]), strict=True))
-
-    def verified(result: Result[Any], session: str) -> Result[Any]:
-        statement = _if_its_own(job, now[session])
-        return replace(result_under(result, statement), session_id=session, max_usd=max_usd_of(statement))
-
+async def items_with_costs(engine: Engine, job: JobRow, page: Sequence[Row]) -> list[Item]:
+    """From rows of position, key, state, result and generation. Each result's figures come from the ledger."""
+    ended = {row[0]: item_session_id(job, row[0], row[4]) for row in page if row[3]}
+    statements = await engine.budget.statements([(job.tree, session) for session in ended.values()])
+    verified = {position: _if_its_own(job, statement) for position, statement in zip(ended, statements, strict=True)}
     return [
-        replace(item, result=item.result and verified(item.result, session))
-        for item, session in zip(items, sessions, strict=True)
+        Item(position, key, state, decode_result(as_bytes(body), ended[position], verified[position]) if body else None)
+        for position, key, state, body, _ in page
     ]
 
 

@@ -12,6 +12,7 @@ from actors.errors import UnpricedUsage, UsageError
 from actors.metering.projection import DearestRates, Sample, Terms
 from actors.money import round_up
 from actors.ports import Route
+from orchestrator.models import known_input_limit
 from orchestrator.pricing.model_names import is_dearer_release, same_model
 
 UNBILLED_STATUSES = (400, 401, 402, 403, 404, 413, 422, 429, 503, 529)
@@ -63,6 +64,7 @@ class Card:
     """`covers` lists price modifiers that the provider may report, beyond the route's options, at these same rates.
 
     `prices_of` names the model whose list prices were drafted, and is empty for the operator's own rates.
+    `input_limit` is the operator's word on the most input that one request may have.
     """
 
     route: Route
@@ -78,11 +80,14 @@ class Card:
     unbilled_statuses: tuple[int, ...]
     write_off_lost: bool
     prices_of: str = ""
+    input_limit: int | None = None
 
     def __post_init__(self) -> None:
         _check_whole("The card's version", self.version, 1, _MAX_TOKENS)
         _check_whole("The context window", self.context_window, 1, _MAX_TOKENS)
         _check_whole("The output limit", self.output_limit, 1, self.context_window)
+        if self.input_limit is not None:
+            _check_whole("The input limit", self.input_limit, 1, self.context_window)
         if self.image_tokens is not None:
             _check_whole("The bound on an image's tokens", self.image_tokens, 1, _MAX_TOKENS)
         for status in self.unbilled_statuses:
@@ -112,6 +117,8 @@ class Card:
             "image_tokens": self.image_tokens,
             "options": list(route.options),
         }
+        if self.input_limit is not None:  # Without one, a card has the digests that it had in format 1.
+            capabilities["input_limit"] = self.input_limit
         card = {
             "provider": route.provider,
             "model": route.model,
@@ -148,6 +155,7 @@ class Card:
             unbilled_statuses=tuple(card["unbilled_statuses"]),
             write_off_lost=card["write_off_lost"],
             prices_of=card["prices_of"],
+            input_limit=capabilities.get("input_limit"),
         )
 
     @cached_property
@@ -157,6 +165,12 @@ class Card:
     @cached_property
     def is_free(self) -> bool:
         return not any(getattr(rates, name) for rates in self.rates for name in RATE_CLASSES)
+
+    @property
+    def max_input_tokens(self) -> int:
+        """It changes no price, so a card that names no limit gets what is known of its model."""
+        known = known_input_limit(self.prices_of or self.route.model, self.context_window)
+        return self.input_limit or known or self.context_window
 
     @cached_property
     def terms(self) -> Terms:
@@ -178,6 +192,7 @@ class Card:
             prices_cache=all(rates.cache_read is not None and rates.cache_write is not None for rates in self.rates),
             unbilled_statuses=frozenset(self.unbilled_statuses),
             write_off_lost=self.write_off_lost,
+            input_limit_tokens=self.max_input_tokens,
         )
 
     def price(self, sample: Sample) -> tuple[int, int]:

@@ -73,6 +73,7 @@ def draft_cards(route: Route, given: Given, at_ms: int, in_use: Card | None = No
             rates=period.rates,
             context_window=window,
             output_limit=given.get("output_limit", output_limit),
+            input_limit=given.get("input_limit"),
             image_tokens=given.get("image_tokens", image_token_bound(given.get("prices_of", route.model))),
             aliases=tuple(dict.fromkeys((*given.get("aliases", ()), *listed_aliases))),
             covers=given.get("covers", ()),

@@ -84,6 +84,7 @@ FIELDS: Mapping[str, Reader] = {
     "tiers": _tiers,
     "prices_of": _text,
     "context_window": _whole,
+    "input_limit": _whole,
     "output_limit": _whole,
     "image_tokens": _whole,
     "aliases": _names,

@@ -15,7 +15,8 @@ from orchestrator.pricing.files import read_text
 RATES_FILE = "rates.json"
 RATES_VARIABLE = "ORCHESTRATOR_RATES"
 
-_VERSION = 1
+_VERSION = 2
+_STATEMENT_VERSION = 1
 _MAX_BYTES = 32 * 2**20
 
 Status = Literal["active", "superseded", "revoked"]
@@ -33,7 +34,7 @@ class SignedCard:
 
     @property
     def statement(self) -> bytes:
-        return orjson.dumps(("card", _VERSION, self.card.digest, self.status))
+        return orjson.dumps(("card", _STATEMENT_VERSION, self.card.digest, self.status))
 
     @property
     def is_intact(self) -> bool:
@@ -65,7 +66,7 @@ class RatesSource:
             return []
         try:
             document = orjson.loads(text)
-            if (version := document["version"]) == _VERSION:
+            if (version := document["version"]) in range(1, _VERSION + 1):  # Format 2 only adds a field.
                 orjson.dumps(document)  # It reads deeper nesting than it could write back.
                 return [_decode(stored) for stored in document["cards"]]
             if version < _VERSION:

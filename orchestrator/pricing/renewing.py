@@ -24,7 +24,7 @@ def renew(home: Path, route: Route, given: Given) -> Given:
     if not cards or (card := _if_sound(home, cards[-1])) is None:
         raise UsageError(f"{route.name} has no verified, unrevoked card to renew. Run: {sign_command(route)}")
     names = ("context_window", "output_limit", "image_tokens", "aliases", "covers", "unbilled_statuses")
-    kept = {name: getattr(card, name) for name in (*names, "write_off_lost")}
+    kept = {name: getattr(card, name) for name in (*names, "write_off_lost", "input_limit")}
     if card.output_limit == card.context_window:
         del kept["output_limit"]
     if card.prices_of:

@@ -14,7 +14,7 @@ def family_and_readers(sql: Sql, account: str) -> Sequence[Row]:
         f"WITH RECURSIVE family (member) AS (SELECT id FROM sessions WHERE {seed} = ? "
         "UNION SELECT id FROM sessions, family WHERE parent = member), "
         "readers (member) AS (SELECT member FROM family UNION SELECT id FROM sessions, readers WHERE base = member) "
-        "SELECT id, owner, base, erased, id IN (SELECT member FROM family) FROM sessions "
+        "SELECT id, process, base, erased, id IN (SELECT member FROM family) FROM sessions "
         "WHERE id IN (SELECT member FROM readers) ORDER BY created_at_us",
         (account,),
     )
@@ -32,10 +32,11 @@ def remove_text(sql: Sql, session_ids: Sequence[str], unerased: Sequence[str]) -
         sql.defer("DELETE FROM run_events WHERE run IN (SELECT id FROM runs WHERE session = ?)", (session_id,))
     sql.flush()
     for statement in (
-        # With no owner, a run that has lost its lock and still goes on can store nothing.
-        "UPDATE sessions SET erased = 1, title = NULL, owner = NULL WHERE id = ?",
+        # With no process, a run that has lost its lock and still goes on can store nothing.
+        "UPDATE sessions SET erased = 1, title = NULL, process = NULL WHERE id = ?",
         "DELETE FROM approvals WHERE session = ?",
         "DELETE FROM runs WHERE session = ?",
+        "DELETE FROM set_aside WHERE session = ?",
     ):
         for session_id in session_ids:
             sql.defer(statement, (session_id,))

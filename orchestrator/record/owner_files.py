@@ -46,6 +46,9 @@ class OwnerFiles:
             os.close(descriptor)
         return False
 
+    def describe_living(self) -> list[str]:
+        return [f"the process that has locked {path}" for path in self._folder.iterdir() if self.is_alive(path.name)]
+
     def release(self) -> None:
         if self._descriptor is not None:
             with suppress(OSError):

@@ -93,14 +93,14 @@ def pending_approvals(sql: Sql, caller: str, limit: int) -> list[Approval]:
         "ORDER BY asked_at_ms, id LIMIT ?",
         (caller, caller, limit),
     )
-    return [found[0] for (approval_id,) in rows if (found := approvals.look_up(sql, approval_id))]
+    return [found for (approval_id,) in rows if (found := approvals.find(sql, approval_id))]
 
 
 def check_approval(sql: Sql, caller: str, approval_id: str) -> None:
-    found = approval_id.isprintable() and approvals.look_up(sql, approval_id)
+    found = approval_id.isprintable() and approvals.find(sql, approval_id)
     if not found:
         raise NotYours("approval")
-    find(sql, caller, found[0].session_id, "approval")
+    find(sql, caller, found.session_id, "approval")
 
 
 def find_job(sql: Sql, caller: str, job_id: str) -> JobRow:

@@ -23,7 +23,8 @@ import anyio
 import psycopg
 
 from actors.errors import RecordError
-from orchestrator.record import schema
+from actors.ports import Trust
+from orchestrator.record import migrations, schema
 from orchestrator.record.postgres_link import SCHEMA, Link
 from orchestrator.record.sql import Row, Sql
 from orchestrator.redaction import url_secrets
@@ -49,6 +50,12 @@ _LOCK_TREES = (
 _LAST_SEQS = (
     "SELECT name, coalesce((SELECT seq FROM ledger WHERE tree = name ORDER BY seq DESC LIMIT 1), 0) "
     "FROM unnest(CAST($1 AS TEXT[])) AS name"
+)
+# The server shows a lock's one key in two halves. A process's key has 60 bits, of which the highest is set.
+_LIVING = (
+    "SELECT pid, host(client_addr) FROM pg_locks LEFT JOIN pg_stat_activity USING (pid) WHERE locktype = 'advisory' "
+    "AND database = (SELECT oid FROM pg_database WHERE datname = current_database()) AND objsubid = 1 "
+    "AND mode = 'ExclusiveLock' AND CAST(classid AS BIGINT) >> 27 = 1"
 )
 _IS_ALIVE = "SELECT CASE WHEN pg_try_advisory_lock_shared($1) THEN NOT pg_advisory_unlock_shared($1) ELSE true END"
 
@@ -167,6 +174,8 @@ class _Channel:
 
 
 class PostgresRecord:
+    _trust: Trust
+
     def __init__(self, url: str) -> None:
         self.secrets = url_secrets(url)
         self._link = Link(url)
@@ -178,7 +187,8 @@ class PostgresRecord:
     def location(self) -> str:
         return self._link.location
 
-    async def open(self) -> None:
+    async def open(self, trust: Trust) -> None:
+        self._trust = trust
         for channel in (self._writer, self._reader):
             await anyio.to_thread.run_sync(channel.open, limiter=channel.limiter)
 
@@ -212,9 +222,17 @@ class PostgresRecord:
                 f"The schema {SCHEMA} at {self.location} holds other tables. Point ORCHESTRATOR_RECORD at another "
                 "database."
             )
-        schema.check_version(db.execute("SELECT max(version) FROM record_format").fetchall()[0][0], self.location)
+        sql = Sql(_Transaction(db, "", needs_lock=False))
+        if migrations.version_of(sql, self.location) < schema.FORMAT_VERSION:
+            db.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+            db.execute(f"SELECT pg_advisory_xact_lock({_RECORD_LOCK})")
+            db.execute("LOCK TABLE record_format")
+            migrations.migrate(sql, migrations.POSTGRES, self._trust, self.location, lambda: _describe_living(db))
+            db.execute("COMMIT")
         key = 1 << 59 | secrets.randbits(59)
         db.execute("SELECT pg_advisory_lock($1)", (key,))
+        # Again, so that a later release's migration has either seen our lock or been seen here.
+        migrations.version_of(sql, self.location)
         self._process = f"{key:x}"
 
     def _create(self, db: psycopg.Connection[Any]) -> None:
@@ -226,8 +244,12 @@ class PostgresRecord:
             # IF NOT EXISTS would ask for a right that the owner of a ready-made schema may lack.
             if not db.execute("SELECT 1 FROM pg_namespace WHERE nspname = $1", (SCHEMA,)).fetchall():
                 db.execute(f"CREATE SCHEMA {SCHEMA}")
-            db.execute(";".join([*schema.statements("BYTEA"), _TREE_LOCKS]))
+            db.execute(";".join([*schema.statements(migrations.POSTGRES.bytes_type), _TREE_LOCKS]))
         db.execute("COMMIT")
+
+
+def _describe_living(db: psycopg.Connection[Any]) -> list[str]:
+    return [f"connection {pid}, from {address or 'an unknown address'}" for pid, address in db.execute(_LIVING)]
 
 
 def _tables(db: psycopg.Connection[Any]) -> set[str]:

@@ -8,7 +8,7 @@ from orchestrator.errors import NotYours
 from orchestrator.record import processes
 from orchestrator.record.sql import Row, Sql, as_bytes
 
-_SELECT = "SELECT id, session, created_at_us, owner, events, ending FROM runs"
+_SELECT = "SELECT id, session, created_at_us, process, events, ending FROM runs"
 _CHUNKS_PER_READ = 64
 
 
@@ -48,7 +48,7 @@ class Progress:
 def create(sql: Sql, row: RunRow, caller: str) -> bool:
     return bool(
         sql.execute(
-            "INSERT INTO runs (id, session, caller, created_at_us, owner) VALUES (?, ?, ?, ?, ?) "
+            "INSERT INTO runs (id, session, caller, created_at_us, process) VALUES (?, ?, ?, ?, ?) "
             "ON CONFLICT DO NOTHING",
             (row.id, row.session_id, caller, row.created_at_us, sql.process),
         )
@@ -123,6 +123,6 @@ def progress(sql: Sql, run: RunRow, after: int) -> Progress:
 
 
 def _row(sql: Sql, row: Row) -> RunRow:
-    run_id, session_id, created_at_us, owner, events, ending = row
-    is_cut = ending is None and not processes.is_live(sql, owner)
+    run_id, session_id, created_at_us, process, events, ending = row
+    is_cut = ending is None and not processes.is_live(sql, process)
     return RunRow(run_id, session_id, created_at_us, events, ending and as_bytes(ending), "death" if is_cut else None)

@@ -1,15 +1,18 @@
-"""The record's tables, and the version that names their shape and the JSON inside them."""
+"""The record's tables, and the version that names their shape and the JSON inside them.
+
+A change here needs the same change in `migrations.py`. A `process` column holds a claim, as `processes.py` explains.
+"""
 
 from actors.errors import RecordError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # Text from users, models and tools is stored as {bytes}, since PostgreSQL's text can't hold NUL.
 _TABLES = """
 CREATE TABLE record_format (version INTEGER NOT NULL);
 
 CREATE TABLE ledger (
-    tree TEXT NOT NULL, seq BIGINT NOT NULL, body {bytes} NOT NULL, seal TEXT NOT NULL,
+    tree TEXT NOT NULL, seq BIGINT NOT NULL, body {bytes} NOT NULL, seal TEXT NOT NULL, format INTEGER NOT NULL,
     PRIMARY KEY (tree, seq)
 );
 
@@ -21,7 +24,7 @@ CREATE TABLE checkpoints (
 CREATE TABLE sessions (
     id TEXT PRIMARY KEY, tree TEXT NOT NULL, parent TEXT, key TEXT, created_at_us BIGINT NOT NULL,
     base TEXT, base_length INTEGER NOT NULL, agent TEXT NOT NULL, recipe TEXT NOT NULL,
-    title {bytes}, owner TEXT, outcome TEXT, reason TEXT, erased INTEGER NOT NULL DEFAULT 0,
+    title {bytes}, process TEXT, outcome TEXT, reason TEXT, erased INTEGER NOT NULL DEFAULT 0,
     erasures INTEGER NOT NULL DEFAULT 0
 );
 CREATE INDEX sessions_by_parent ON sessions (parent, created_at_us);
@@ -34,9 +37,14 @@ CREATE TABLE transcripts (
     PRIMARY KEY (session, position)
 );
 
+CREATE TABLE set_aside (
+    session TEXT NOT NULL, position INTEGER NOT NULL, body {bytes} NOT NULL,
+    PRIMARY KEY (session, position)
+);
+
 CREATE TABLE approvals (
     id TEXT PRIMARY KEY, session TEXT NOT NULL, tool TEXT NOT NULL, arguments {bytes} NOT NULL,
-    asked_at_ms BIGINT NOT NULL, decision TEXT, note {bytes}
+    asked_at_ms BIGINT NOT NULL, decision TEXT, note {bytes}, seal TEXT
 );
 CREATE INDEX approvals_pending ON approvals (asked_at_ms) WHERE decision IS NULL;
 
@@ -53,9 +61,9 @@ CREATE TABLE job_specs (job TEXT PRIMARY KEY, seal TEXT NOT NULL, body {bytes} N
 
 CREATE TABLE job_items (
     job TEXT NOT NULL, position INTEGER NOT NULL, key TEXT NOT NULL, state TEXT NOT NULL DEFAULT 'queued',
-    session TEXT NOT NULL, generation INTEGER NOT NULL DEFAULT 0, base TEXT, worker TEXT, claim TEXT,
+    session TEXT NOT NULL, generation INTEGER NOT NULL DEFAULT 0, base TEXT, process TEXT, claim TEXT,
     crashes INTEGER NOT NULL DEFAULT 0, is_suspect INTEGER NOT NULL DEFAULT 0, setbacks INTEGER NOT NULL DEFAULT 0,
-    digest TEXT NOT NULL, prompt {bytes}, result {bytes},
+    digest TEXT NOT NULL, prompt {bytes}, result {bytes}, has_warnings INTEGER NOT NULL DEFAULT 0,
     PRIMARY KEY (job, position)
 );
 CREATE INDEX job_items_by_state ON job_items (state, job, is_suspect, setbacks, position);
@@ -67,6 +75,11 @@ CREATE TABLE job_waits (
     PRIMARY KEY (job, position, approval)
 );
 
+CREATE TABLE job_arrivals (
+    job TEXT NOT NULL, token TEXT NOT NULL, process TEXT, has_new_settings INTEGER NOT NULL,
+    PRIMARY KEY (job, token)
+);
+
 CREATE TABLE served (
     id TEXT PRIMARY KEY, caller TEXT NOT NULL, kind TEXT NOT NULL, agent TEXT NOT NULL, key TEXT UNIQUE,
     created_at_us BIGINT NOT NULL
@@ -75,7 +88,7 @@ CREATE INDEX served_by_caller ON served (caller, kind, created_at_us);
 
 CREATE TABLE runs (
     id TEXT PRIMARY KEY, session TEXT NOT NULL, caller TEXT NOT NULL, created_at_us BIGINT NOT NULL,
-    owner TEXT NOT NULL, cancelling INTEGER NOT NULL DEFAULT 0, events BIGINT NOT NULL DEFAULT 0, ending {bytes}
+    process TEXT NOT NULL, cancelling INTEGER NOT NULL DEFAULT 0, events BIGINT NOT NULL DEFAULT 0, ending {bytes}
 );
 CREATE INDEX runs_by_session ON runs (session, created_at_us);
 CREATE INDEX runs_cancelling ON runs (id) WHERE cancelling = 1;
@@ -95,9 +108,10 @@ def statements(bytes_type: str) -> list[str]:
     return [*tables, f"INSERT INTO record_format VALUES ({FORMAT_VERSION})"]
 
 
-def check_version(version: object, where: str) -> None:
-    if version != FORMAT_VERSION:
+def check_readable(version: object, where: str) -> None:
+    """An earlier format is readable, since it can be migrated."""
+    if version not in range(1, FORMAT_VERSION + 1):
         raise RecordError(
-            f"The record at {where} has format {version!r}, and this release reads format {FORMAT_VERSION}. "
+            f"The record at {where} has format {version!r}, and this release reads formats up to {FORMAT_VERSION}. "
             "It was left untouched. Upgrade actor-orchestrator to open it."
         )

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from actors.codec import encode
 from actors.context.transcript import Exposed
 from actors.errors import UnverifiedRecord
 from orchestrator.errors import NotFound, SessionBusy
 from orchestrator.ids import ALLOWANCE_PREFIX
 from orchestrator.record import processes
+from orchestrator.record.items import encode_item
 from orchestrator.record.sql import Row, Sql, as_bytes
 
 _BATCH = 100
-_UNKNOWN_TIER = encode(Exposed("untrusted"))
+_UNKNOWN_TIER = encode_item(Exposed("untrusted"))
 _COLUMNS = "id, tree, parent, key, created_at_us, base, base_length, agent, recipe"
 _INSERT = f"INSERT INTO sessions ({_COLUMNS}, erasures) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 
@@ -78,7 +78,7 @@ def has_ledger(sql: Sql, tree: str) -> bool:
 
 def listed(sql: Sql, parent: str | None, limit: int | None = None) -> list[Listed]:
     """A session's children, oldest first, or with no parent the newest sessions that have none."""
-    select = f"SELECT {_COLUMNS}, title, owner, outcome, reason, erased FROM sessions WHERE parent"
+    select = f"SELECT {_COLUMNS}, title, process, outcome, reason, erased FROM sessions WHERE parent"
     if parent is None:
         rows = sql.query(f"{select} IS NULL ORDER BY created_at_us DESC LIMIT ?", (limit or 2**31,))
     else:
@@ -87,30 +87,32 @@ def listed(sql: Sql, parent: str | None, limit: int | None = None) -> list[Liste
 
 
 def in_tree(sql: Sql, tree: str) -> list[Listed]:
-    rows = sql.query(f"SELECT {_COLUMNS}, title, owner, outcome, reason, erased FROM sessions WHERE tree = ?", (tree,))
+    rows = sql.query(
+        f"SELECT {_COLUMNS}, title, process, outcome, reason, erased FROM sessions WHERE tree = ?", (tree,)
+    )
     return [_listed(sql, row) for row in rows]
 
 
 def described(sql: Sql, session_id: str) -> Listed:
     """A session that is known to exist."""
-    statement = f"SELECT {_COLUMNS}, title, owner, outcome, reason, erased FROM sessions WHERE id = ?"
+    statement = f"SELECT {_COLUMNS}, title, process, outcome, reason, erased FROM sessions WHERE id = ?"
     return _listed(sql, sql.query(statement, (session_id,))[0])
 
 
 def _listed(sql: Sql, row: Row) -> Listed:
-    title, owner, outcome, reason, erased = row[9:]
-    if owner:
-        outcome, reason = "running" if processes.is_live(sql, owner) else "interrupted", None
+    title, process, outcome, reason, erased = row[9:]
+    if process:
+        outcome, reason = "running" if processes.is_live(sql, process) else "interrupted", None
     state = "erased" if erased else outcome or "new"
     return Listed(SessionRow(*row[:9]), as_bytes(title or b"").decode(errors="replace"), state, reason)
 
 
 def claim(sql: Sql, session_id: str) -> int:
     """Mark the session as running, and give its `erasures`. A claim of our own is stale: we know what we run."""
-    owner, count = _unerased(sql, session_id)
-    if processes.claim_of(sql, owner) == "held":
+    process, count = _unerased(sql, session_id)
+    if processes.claim_of(sql, process) == "held":
         raise SessionBusy(f"Session {session_id} is running in another process. Wait for it, or fork it.")
-    sql.execute("UPDATE sessions SET owner = ? WHERE id = ?", (sql.process, session_id))
+    sql.execute("UPDATE sessions SET process = ? WHERE id = ?", (sql.process, session_id))
     return int(count)
 
 
@@ -120,18 +122,18 @@ def erasures(sql: Sql, session_id: str) -> int:
 
 
 def _unerased(sql: Sql, session_id: str) -> Row:
-    rows = sql.query("SELECT owner, erasures FROM sessions WHERE id = ? AND erased = 0", (session_id,))
+    rows = sql.query("SELECT process, erasures FROM sessions WHERE id = ? AND erased = 0", (session_id,))
     if not rows:
         raise NotFound(f"Session {session_id} has been erased. Start a new one.")
     return rows[0]
 
 
-def release(sql: Sql, session_id: str, owner: str | None, outcome: str | None, reason: str | None) -> None:
+def release(sql: Sql, session_id: str, process: str | None, outcome: str | None, reason: str | None) -> None:
     """With no `outcome`, the last one stands."""
     sql.defer(
-        "UPDATE sessions SET owner = NULL, reason = CASE WHEN CAST(? AS TEXT) IS NULL THEN reason ELSE ? END, "
-        "outcome = coalesce(?, outcome) WHERE id = ? AND owner = ?",
-        (outcome, reason, outcome, session_id, owner or sql.process),
+        "UPDATE sessions SET process = NULL, reason = CASE WHEN CAST(? AS TEXT) IS NULL THEN reason ELSE ? END, "
+        "outcome = coalesce(?, outcome) WHERE id = ? AND process = ?",
+        (outcome, reason, outcome, session_id, process or sql.process),
     )
 
 
@@ -152,31 +154,34 @@ def recipe(sql: Sql, seal: str) -> bytes:
     return as_bytes(rows[0][0]) if rows else b""
 
 
-def append_item(sql: Sql, session_id: str, owner: str, position: int, body: bytes) -> None:
+def append_item(sql: Sql, session_id: str, process: str, position: int, body: bytes) -> None:
     """Safe to repeat. A run that has lost its lock writes only while no one else has taken the session."""
-    if owner == sql.process or sql.query("SELECT 1 FROM sessions WHERE id = ? AND owner = ?", (session_id, owner)):
+    if process == sql.process or sql.query(
+        "SELECT 1 FROM sessions WHERE id = ? AND process = ?", (session_id, process)
+    ):
         sql.defer("INSERT INTO transcripts VALUES (?, ?, ?) ON CONFLICT DO NOTHING", (session_id, position, body))
 
 
 def set_aside(sql: Sql, session_id: str, position: int, body: bytes) -> None:
-    """Keep an item that came for `position` after its run had gone. Below zero, it is no part of the transcript."""
+    """Keep an item that came for `position` after its run had gone. It is no part of the transcript yet."""
     sql.defer(
-        "INSERT INTO transcripts SELECT id, ?, ? FROM sessions WHERE id = ? AND erased = 0 ON CONFLICT DO NOTHING",
-        (~position, body, session_id),
+        "INSERT INTO set_aside SELECT id, ?, ? FROM sessions WHERE id = ? AND erased = 0 ON CONFLICT DO NOTHING",
+        (position, body, session_id),
     )
 
 
 def take_set_aside(sql: Sql, session_id: str, position: int) -> list[tuple[int, bytes]]:
     """Move the item that was set aside for `position` into the transcript, and give the items from there on."""
-    if not items(sql, session_id, position):
-        sql.execute(
-            "UPDATE transcripts SET position = ? WHERE session = ? AND position = ?", (position, session_id, ~position)
-        )
+    which = "FROM set_aside WHERE session = ? AND position = ?"
+    if not items(sql, session_id, position) and sql.execute(
+        f"INSERT INTO transcripts SELECT session, position, body {which}", (session_id, position)
+    ):
+        sql.execute(f"DELETE {which}", (session_id, position))
     return items(sql, session_id, position)
 
 
 def drop_set_aside(sql: Sql, session_id: str) -> None:
-    sql.defer("DELETE FROM transcripts WHERE session = ? AND position < 0", (session_id,))
+    sql.defer("DELETE FROM set_aside WHERE session = ?", (session_id,))
 
 
 def items(sql: Sql, session_id: str, start: int, end: int = 2**31 - 1) -> list[tuple[int, bytes]]:
@@ -220,7 +225,7 @@ def is_fork(sql: Sql, row: SessionRow) -> bool:
 
 
 def is_running(sql: Sql, session_id: str) -> bool:
-    rows = sql.query("SELECT owner FROM sessions WHERE id = ? AND owner IS NOT NULL", (session_id,))
+    rows = sql.query("SELECT process FROM sessions WHERE id = ? AND process IS NOT NULL", (session_id,))
     return bool(rows) and processes.is_live(sql, rows[0][0])
 
 

@@ -4,10 +4,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 
-from actors.ports import Sealed
+from actors.ports import Sealed, Trust
+from orchestrator.record.schema import FORMAT_VERSION
 
 T = TypeVar("T")
 Row = Sequence[Any]
+
+_APPEND = f"INSERT INTO ledger VALUES (?, ?, ?, ?, {FORMAT_VERSION})"
 
 
 class Connection(Protocol):
@@ -101,7 +104,7 @@ class Sql:
 
     def append_entries(self, tree: str, entries: Iterable[Sealed]) -> None:
         for entry in entries:
-            self.defer("INSERT INTO ledger VALUES (?, ?, ?, ?)", (tree, entry.seq, entry.body, entry.seal))
+            self.defer(_APPEND, (tree, entry.seq, entry.body, entry.seal))
 
     def checkpoint_part(self, tree: str, key: str) -> Sealed | None:
         rows = self._connection.query(
@@ -138,8 +141,8 @@ class Database(Protocol):
     def secrets(self) -> Sequence[str]:
         """Text that must be taken out of tool results."""
 
-    async def open(self) -> None:
-        """Make or check the tables, and take the lock that shows this orchestrator to be alive."""
+    async def open(self, trust: Trust) -> None:
+        """Make, check or migrate the tables, and take the lock that shows this orchestrator to be alive."""
 
     async def transact(self, work: Callable[[Sql], T]) -> T:
         """Run `work` once, in a thread, and commit durably. If it raises, nothing is written.

@@ -12,7 +12,8 @@ import anyio
 import orjson
 
 from actors.errors import RecordError
-from orchestrator.record import schema
+from actors.ports import Trust
+from orchestrator.record import migrations, schema
 from orchestrator.record.owner_files import OwnerFiles
 from orchestrator.record.sql import Row, Sql
 
@@ -92,8 +93,8 @@ class SqliteRecord:
     def location(self) -> str:
         return str(self._path)
 
-    async def open(self) -> None:
-        await anyio.to_thread.run_sync(self._open, limiter=self._writing)
+    async def open(self, trust: Trust) -> None:
+        await anyio.to_thread.run_sync(self._open, trust, limiter=self._writing)
 
     async def transact(self, work: Callable[[Sql], T]) -> T:
         return await anyio.to_thread.run_sync(self._transact, work, limiter=self._writing)
@@ -107,7 +108,7 @@ class SqliteRecord:
     async def aclose(self) -> None:
         await anyio.to_thread.run_sync(self._close, limiter=self._writing)
 
-    def _open(self) -> None:
+    def _open(self, trust: Trust) -> None:
         with _explained(self._path):
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             # Closing a descriptor drops the process's SQLite locks on that file, so an existing one is not opened.
@@ -115,7 +116,7 @@ class SqliteRecord:
                 os.close(os.open(self._path, os.O_CREAT | os.O_WRONLY, 0o600))
             self._writer, self._reader, self._checkpointer = self._connect(), self._connect(), self._connect()
             with self._owners.opening():
-                self._prepare(self._writer)
+                self._prepare(self._writer, trust)
             self._writer.process = self._owners.current()
             self._reader.db.execute("PRAGMA query_only = ON")
 
@@ -123,10 +124,10 @@ class SqliteRecord:
         self._connections.append(_Connection(self._path, self._owners))
         return self._connections[-1]
 
-    def _prepare(self, writer: _Connection) -> None:
+    def _prepare(self, writer: _Connection, trust: Trust) -> None:
         tables = {name for (name,) in writer.query("SELECT name FROM sqlite_master", ())}
         if "record_format" in tables:
-            schema.check_version(writer.query("SELECT max(version) FROM record_format", ())[0][0], self.location)
+            version = migrations.version_of(Sql(writer), self.location)
         elif tables:
             raise RecordError(f"{self._path} is some other database. Point ORCHESTRATOR_RECORD at a new file.")
         for connection in (writer, self._checkpointer):
@@ -134,14 +135,21 @@ class SqliteRecord:
                 connection.query(f"PRAGMA {pragma}", ())
         if not tables:
             with writer.transaction("IMMEDIATE"):
-                for statement in schema.statements("BLOB"):
+                for statement in schema.statements(migrations.SQLITE.bytes_type):
                     writer.db.execute(statement)
+        elif version < schema.FORMAT_VERSION:
+            with writer.transaction("IMMEDIATE"):
+                migrations.migrate(Sql(writer), migrations.SQLITE, trust, self.location, self._owners.describe_living)
 
     def _transact(self, work: Callable[[Sql], T]) -> T:
         if self._log_is_full():
             self._checkpoint()
         with self._writer.transaction("IMMEDIATE"):
-            self._writer.process = self._owners.current()
+            if (process := self._owners.current()) != self._writer.process:
+                migrations.version_of(
+                    Sql(self._writer), self.location
+                )  # Unseen, we held up no later release's migration.
+                self._writer.process = process
             return Sql(self._writer).perform(work)
 
     def _log_is_full(self) -> bool:

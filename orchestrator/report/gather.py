@@ -7,7 +7,18 @@ from functools import partial
 import anyio.to_thread
 
 from actors.budget.accounts import UNVERIFIED
-from actors.budget.entries import Booked, CeilingSet, Entry, Held, Opened, Released, Unpriced, WentMissing, WrittenOff
+from actors.budget.entries import (
+    Booked,
+    CeilingSet,
+    Entry,
+    ExcessAccepted,
+    Held,
+    Opened,
+    Released,
+    Unpriced,
+    WentMissing,
+    WrittenOff,
+)
 from actors.budget.ledger import Ledger
 from actors.cost import KnownCost, UnknownCost
 from actors.money import to_usd
@@ -93,6 +104,8 @@ class _Reader:
                     entry.request, entry.account, entry.model, self._at_ms, entry.bound_microusd, share
                 )
             return ours
+        if isinstance(entry, ExcessAccepted):
+            return entry.request in self._requests
         if request := self._requests.get(entry.request):
             self._end(request, entry)
         return request is not None

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from actors.budget.admission import MustWait, NotAdmitted, Quote
 from actors.budget.messages import Ended
-from actors.codec import encode
 from actors.context.assembly import Assembled
 from actors.context.transcript import Item
 from actors.dispatch.actor import Permit
@@ -15,6 +14,7 @@ from actors.messages import Reply
 from actors.ports import Provider, Request
 from orchestrator.events import CapLowered, Event, TextDelta, Waiting
 from orchestrator.record import sessions
+from orchestrator.record.items import encode_item
 from orchestrator.record.sql import Sql
 from orchestrator.running.run import Run
 from orchestrator.running.tracing import Sent
@@ -115,9 +115,9 @@ class Attempt:
         run = self._run
         # After a failed commit the reply is stored later. Its calls would then pass for ones that may have run.
         if self._has_left or (self._is_over and reply.calls):
-            sessions.set_aside(sql, run.id, self._position, encode(item))
+            sessions.set_aside(sql, run.id, self._position, encode_item(item))
         else:
-            sessions.append_item(sql, run.id, run.budget.process, self._position, encode(item))
+            sessions.append_item(sql, run.id, run.budget.process, self._position, encode_item(item))
 
 
 def whole_reply(ending: Ending) -> Reply | None:

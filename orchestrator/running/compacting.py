@@ -92,7 +92,7 @@ class Compactor:
             window = min(window, max(estimate_tokens, 4_000))
         # A third of the cap in words leaves room for names, numbers and a model that runs over.
         max_words = max(20, min(MAX_SUMMARY_WORDS, cut.room_tokens // 16, window // 24, target.max_output_tokens // 3))
-        page_room = input_room(window, target.max_output_tokens) * 85 // 100 - 2 * max_words
+        page_room = input_room(window, target.max_output_tokens, target.terms) * 85 // 100 - 2 * max_words
         page_tokens = page_room * 100 // max(100, scale_percent(run.transcript.last_metered))
         for halvings in range(_MAX_PAGE_HALVINGS + 1):
             try:
@@ -138,7 +138,7 @@ class Compactor:
 
     def _room_tokens(self) -> int:
         target = self._asker.target()
-        return input_room(target.window_tokens, target.max_output_tokens)
+        return input_room(target.window_tokens, target.max_output_tokens, target.terms)
 
     def _pressure_tokens(self) -> int:
         return pressure_tokens(self._run.agent, self._asker.target())

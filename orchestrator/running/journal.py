@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from actors.context.history import History, messages_of
-from actors.context.transcript import Item, Summary, Transcript, decode_item
+from actors.context.transcript import Item, Summary, Transcript
 from actors.errors import UnverifiedRecord
 from actors.messages import Message, Prompt, Reply
 from orchestrator.record import sessions
+from orchestrator.record.items import decode_item
 from orchestrator.record.sessions import SessionRow
 from orchestrator.record.sql import Sql
 

@@ -10,13 +10,13 @@ import anyio
 
 from actors.budget.client import BudgetRun
 from actors.budget.supervisor import POLL_SECONDS
-from actors.codec import encode
 from actors.context.transcript import Exposed, Item, Transcript
 from actors.errors import CallerFault, UnverifiedRecord
 from actors.messages import Tier, lowest
 from orchestrator import log
 from orchestrator.events import Event, Finished, OnEvent, OwnListener, check_listener
 from orchestrator.record import sessions
+from orchestrator.record.items import encode_item
 from orchestrator.record.sessions import SessionRow
 from orchestrator.record.sql import Sql
 from orchestrator.result import Result, Stopped, make_result
@@ -138,7 +138,7 @@ class Run:
     def add(self, item: Item) -> None:
         """Append to the transcript. It is durable before the run's next request, without a commit of its own."""
         position = self.journal.length
-        self.budget.write(partial(self._store, position, encode(item)))
+        self.budget.write(partial(self._store, position, encode_item(item)))
         self.journal.absorb(position, item)
 
     async def take_set_aside(self) -> bool:
@@ -209,6 +209,6 @@ class Run:
         if caller := calling.get():
             caller.heard = lowest(caller.heard, self.tier)
         release = partial(
-            sessions.release, session_id=self.id, owner=self.budget.process, outcome=outcome, reason=reason
+            sessions.release, session_id=self.id, process=self.budget.process, outcome=outcome, reason=reason
         )
         self.budget.end(release, completed=outcome == "completed")

@@ -65,7 +65,8 @@ def refused(session_id: str, refusal: Refused) -> Stopped:
         case "bound_exceeded":
             what = "A provider billed more than a request's worst case"
             advice = (
-                f"Check that it honours the output cap, then run: orchestrator run --from {session_id} --max-usd USD"
+                "Check that it honours the output cap; then, to reopen it, run: "
+                f"orchestrator reconcile {session_id} --write-off"
             )
         case _:
             what = "A request was sent with no rate card"

@@ -45,11 +45,14 @@ def find_target(adapters: Adapters, agent: Agent[Any, Any], model: Model) -> Tar
     return Target(model, provider, terms, why_no_card, window_of(agent, terms), output_cap_of(agent, terms))
 
 
-def input_room(window_tokens: int, max_output_tokens: int) -> int:
-    """The window, less what is set aside for the reply."""
-    return window_tokens - min(max_output_tokens, window_tokens // 4)
+def input_room(window_tokens: int, max_output_tokens: int, terms: Terms | None) -> int:
+    """The window less what is set aside for the reply, or the model's limit on input if that is lower."""
+    room = window_tokens - min(max_output_tokens, window_tokens // 4)
+    return min(room, terms.input_limit_tokens or room) if terms else room
 
 
 def pressure_tokens(agent: Agent[Any, Any], target: Target) -> int:
     """The estimate above which the agent compacts."""
-    return int(input_room(target.window_tokens, target.max_output_tokens) * (agent.compaction.pressure or 1))
+    return int(
+        input_room(target.window_tokens, target.max_output_tokens, target.terms) * (agent.compaction.pressure or 1)
+    )

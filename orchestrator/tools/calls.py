@@ -13,6 +13,7 @@ from actors.context.estimate import clip
 from actors.context.transcript import Approved, Deferred, Postponed
 from actors.errors import CallerFault, RecordError, ShuttingDown, WrongThread
 from actors.messages import Tier, ToolCall, ToolResult, clean_text, lowest
+from orchestrator import log
 from orchestrator.approvals import Approval
 from orchestrator.clock import moment
 from orchestrator.errors import UnreadableResult
@@ -149,15 +150,17 @@ class Calls:
         if run.is_watched:
             run.emit(ToolCalled(run.id, call.id, call.name, call.arguments))
         was_put_off = isinstance(state, Deferred | Postponed)
-        if isinstance(state, Deferred):
-            await self._follow_decision(state)
-        elif not (fresh or was_put_off or (tool and tool.idempotent)):
+        if not (fresh or was_put_off or (tool and tool.idempotent)):
             return ToolOutput(MAY_HAVE_RUN, is_error=True)
+        approval_id = state.approval_id if isinstance(state, Deferred | Approved) else ""
+        approved = await self._follow_decision(approval_id) if approval_id else None
         if tool is None:
             raise ToolError(f"There is no tool named {call.name}. The tools are: {', '.join(run.kit.tools) or 'none'}.")
         written = unquoted(call.arguments, tool.spec.parameters)
         arguments = tool.parse(written)
-        if not isinstance(state, Deferred | Approved) and tool.needs_approval(context, arguments):
+        # The transcript has no seal, so the call must be the very one that the person saw.
+        is_another = approved and (approved.tool != call.name or approved.arguments not in (written, call.arguments))
+        if is_another or (not approved and tool.needs_approval(context, arguments)):
             at_ms = run.engine.clock.now_ms()
             approval = Approval(f"a_{secrets.token_hex(8)}", run.id, call.name, written, moment(at_ms))
             run.budget.write(partial(approvals.ask, approval=approval, at_ms=at_ms))
@@ -168,23 +171,25 @@ class Calls:
                 run.add(Postponed(call.id))
             raise ApprovalsPending([])
         if was_put_off:  # The record must stop saying that it hasn't run before it does.
-            run.add(Approved(call.id))
+            run.add(Approved(call.id, approval_id))
             await run.budget.report()
         return await tool.run(context, arguments)
 
-    async def _follow_decision(self, state: Deferred) -> None:
+    async def _follow_decision(self, approval_id: str) -> Approval:
         """Returns only if the call is approved."""
-        run = self._run
-        found = await run.transact(partial(take_over, approval_id=state.approval_id, session_id=run.id))
+        run, trust = self._run, self._run.engine.adapters.trust
+        found = await run.transact(partial(take_over, trust=trust, approval_id=approval_id, session_id=run.id))
         if found is None:  # It was erased with the session that took it over.
             raise ToolError(TAKEN_OVER)
-        approval, decision, note = found
-        if approval.session_id != run.id and decision != "denied":
+        if found.is_forged:
+            log.warn("decision_unverified", approval=approval_id, effect="the call waits for a new decision")
+        if found.approval.session_id != run.id and found.decision != "denied":
             raise ToolError(TAKEN_OVER)
-        if decision is None:
-            raise ApprovalsPending([approval])
-        if decision != "approved":
-            raise ToolError(f"The user denied this call. {note}".strip())
+        if found.decision is None:
+            raise ApprovalsPending([found.approval])
+        if found.decision != "approved":
+            raise ToolError(f"The user denied this call. {found.note}".strip())
+        return found.approval
 
     def _without_keys(self, text: str) -> str:
         if self._secrets is None:

@@ -8,7 +8,6 @@ from typing import Any
 
 from actors.budget.admission import Refused
 from actors.context.estimate import clip
-from actors.context.transcript import decode_item
 from actors.errors import UsageError
 from actors.messages import Reply, lowest
 from actors.money import Dollars, optional_usd, parse_usd
@@ -18,6 +17,7 @@ from orchestrator.prompts import make_prompt
 from orchestrator.providers.routes import split_model
 from orchestrator.recipe import built_from
 from orchestrator.record import sessions
+from orchestrator.record.items import decode_item
 from orchestrator.record.sessions import SessionRow
 from orchestrator.record.sql import Sql
 from orchestrator.result import Result, Stopped

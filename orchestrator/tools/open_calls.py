@@ -4,12 +4,15 @@ Sessions that share a history share its waiting calls. Only the one that has a c
 """
 
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 
 from actors.context.transcript import Deferred, Postponed
 from actors.messages import ToolCall, ToolResult
-from orchestrator.approvals import Approval, Decision
+from actors.ports import Trust
+from orchestrator.approvals import Approval
 from orchestrator.record import approvals, sessions
+from orchestrator.record.approvals import Status
 from orchestrator.record.sql import Sql
 from orchestrator.running.journal import load_journal
 from orchestrator.running.run import Run
@@ -46,14 +49,19 @@ async def drop_open(run: Run) -> None:
         await _give_up(run, call)
 
 
-def take_over(sql: Sql, approval_id: str, session_id: str) -> tuple[Approval, Decision | None, str] | None:
+def take_over(sql: Sql, trust: Trust, approval_id: str, session_id: str) -> Status | None:
     """Look an approval up, and make it this session's if the one that has it can't have run the call."""
     approvals.lock(sql, approval_id)
-    found = approvals.look_up(sql, approval_id)
-    is_free = found and found[0].session_id != session_id and not sessions.is_running(sql, found[0].session_id)
-    if found and is_free and _still_waits(sql, found[0]):
-        approvals.move(sql, approval_id, session_id)
-        return approvals.look_up(sql, approval_id)
+    if (found := approvals.look_up(sql, trust, approval_id)) is None:
+        return None
+    approval = found.approval
+    is_free = approval.session_id != session_id and not sessions.is_running(sql, approval.session_id)
+    if is_free and _still_waits(sql, approval):
+        # A decision goes with it. If it was withdrawn, as by cancelling a job, it waits again.
+        decision = None if found.decision == "withdrawn" else found.decision
+        found = replace(found, approval=replace(approval, session_id=session_id), decision=decision)
+    if found.is_forged or found.approval != approval:
+        approvals.save(sql, trust, found)
     return found
 
 
@@ -71,24 +79,26 @@ async def _give_up(run: Run, call: ToolCall) -> None:
         run.warnings += [
             f"A call to {each.tool} was approved ({each.id}), and the session went on without running it. "
             "If it is still wanted, ask for it again."
-            for each in await run.transact(partial(_withdraw, approval_ids=asked, session_id=run.id))
+            for each in await run.transact(
+                partial(_withdraw, trust=run.engine.adapters.trust, approval_ids=asked, session_id=run.id)
+            )
         ]
     run.add(ToolResult(call.id, call.name, text, is_error=True, tier="operator"))
 
 
 async def _is_approved_elsewhere(run: Run, approval_id: str) -> bool:
     """One that is missing was erased with the session that took it over, which may have run the call."""
-    found = await run.transact(partial(approvals.look_up, approval_id=approval_id))
-    return found is None or (found[0].session_id != run.id and found[1] == "approved")
+    found = await run.transact(partial(approvals.look_up, trust=run.engine.adapters.trust, approval_id=approval_id))
+    return found is None or (found.approval.session_id != run.id and found.decision == "approved")
 
 
-def _withdraw(sql: Sql, approval_ids: list[str], session_id: str) -> list[Approval]:
+def _withdraw(sql: Sql, trust: Trust, approval_ids: list[str], session_id: str) -> list[Approval]:
     """Withdraws those that the session or its sub-agents have. Gives the ones that were approved and never used."""
     for approval in approvals.pending(sql, session_id):
         if approval.id in approval_ids:
-            approvals.close(sql, approval.id, "withdrawn")
-    found = filter(None, (approvals.look_up(sql, each) for each in approval_ids))
-    return [approval for approval, decision, _ in found if decision == "approved" and _still_waits(sql, approval)]
+            approvals.withdraw(sql, approval.id)
+    found = filter(None, (approvals.look_up(sql, trust, each) for each in approval_ids))
+    return [each.approval for each in found if each.decision == "approved" and _still_waits(sql, each.approval)]
 
 
 def _still_waits(sql: Sql, approval: Approval) -> bool:

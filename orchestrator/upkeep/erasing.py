@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from actors.codec import encode
 from actors.context.briefing import Briefing
-from actors.context.transcript import Deferred, Exposed, Transcript, decode_item
+from actors.context.transcript import Deferred, Exposed, Transcript
 from actors.errors import UnverifiedRecord
 from orchestrator.errors import SessionBusy
 from orchestrator.record import approvals, erasing, processes, sessions
+from orchestrator.record.items import decode_item, encode_item
 from orchestrator.record.jobs import copies as job_copies
 from orchestrator.record.jobs import rows as job_rows
 from orchestrator.record.sql import Row, Sql
@@ -42,8 +42,8 @@ def _erase(sql: Sql, account: str, home: Path) -> tuple[tuple[str, ...], tuple[s
     found = [row for each in (account, *same_items) for row in erasing.family_and_readers(sql, each)]
     members = {session_id for session_id, *_, in_family in found if in_family}
     rows: list[Row] = list({row[0]: (*row[:-1], row[0] in members) for row in found}.values())
-    for session_id, owner, *_ in rows:
-        if processes.is_live(sql, owner):
+    for session_id, process, *_ in rows:
+        if processes.is_live(sql, process):
             raise SessionBusy(
                 f"Session {session_id} is running with text that would be erased, so nothing was. "
                 "Wait for it or cancel it, then erase again."
@@ -81,7 +81,7 @@ def _kept_for_heirs(sql: Sql, session_id: str) -> list[tuple[int, bytes]]:
                 kept[position] = now
     except UnverifiedRecord:
         return []
-    return [(position, encode(item)) for position, item in (kept or {0: Exposed(transcript.tier)}).items()]
+    return [(position, encode_item(item)) for position, item in (kept or {0: Exposed(transcript.tier)}).items()]
 
 
 def _blank_approvals(sql: Sql, session_ids: Sequence[str]) -> None:

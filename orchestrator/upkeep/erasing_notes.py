@@ -6,10 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from actors.context.briefing import Briefing
-from actors.context.transcript import Exposed, decode_item
+from actors.context.transcript import Exposed
 from actors.errors import UnverifiedRecord
 from actors.messages import Reply, ToolResult
 from orchestrator.record import sessions
+from orchestrator.record.items import decode_item
 from orchestrator.record.sessions import SessionRow
 from orchestrator.record.sql import Sql
 from orchestrator.sources.memory import NOTES_FILE, SAVE_TOOL, SAVED_AS

@@ -1,4 +1,4 @@
-"""Requests whose cost is unknown, and the operator's signed word on them."""
+"""Requests that close ceilings, and the operator's signed word on them."""
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
@@ -8,8 +8,8 @@ from typing import Literal
 
 import anyio
 
-from actors.budget.accounts import Loss
-from actors.budget.entries import Entry, Unpriced, WentMissing
+from actors.budget.accounts import Excess, Loss
+from actors.budget.entries import Booked, Entry, ExcessAccepted, Unpriced, WentMissing
 from actors.budget.ledger import Ledger
 from actors.errors import UnverifiedRecord, UsageError
 from actors.metering.actor import NoPrice, checked_against, meter
@@ -26,10 +26,11 @@ from orchestrator.upkeep.replay import replay
 
 @dataclass(frozen=True, slots=True)
 class LostRequest:
-    """A request that ended with no usage or, if `reported_usage` is set, with usage that its card doesn't price.
+    """A request that closed ceilings: it had no usage, unpriced `reported_usage`, or a cost above its bound.
 
     `provider_request_id` is None if no response arrived, or the process died. `attested_usd` is set once attested.
-    `reported_usd` is what the provider itself said that it charged, if it said.
+    `reported_usd` is what the provider itself said that it charged, if it said. Where `why` is `bound_exceeded`, the
+    cost is known and is `billed_usd`; a write-off then only signs for it, and makes it `accepted`.
     """
 
     request_id: str
@@ -41,9 +42,10 @@ class LostRequest:
     bound_usd: Decimal | None
     why: str
     reported_usage: Usage | None
-    state: Literal["open", "written_off", "attested"]
+    state: Literal["open", "written_off", "attested", "accepted"]
     attested_usd: Decimal | None = None
     reported_usd: Decimal | None = None
+    billed_usd: Decimal | None = None
 
 
 async def lost_requests(engine: Engine, tree: str) -> list[LostRequest]:
@@ -54,10 +56,13 @@ async def lost_requests(engine: Engine, tree: str) -> list[LostRequest]:
 
     def visit(entry: Entry, ledger: Ledger) -> None:
         request_id = getattr(entry, "request", "")
-        if not (isinstance(entry, WentMissing | Unpriced) or request_id in found):
+        excess = ledger.excess(request_id) if isinstance(entry, Booked | ExcessAccepted) else None
+        if not (excess or isinstance(entry, WentMissing | Unpriced) or request_id in found):
             return
         found.pop(request_id, None)
-        if loss := ledger.loss(request_id):
+        if excess:
+            found[request_id], admitted_ms[request_id] = _described_excess(excess), excess.hold.at_ms
+        elif loss := ledger.loss(request_id):
             if isinstance(entry, Unpriced):
                 unpriced[request_id] = entry
             found[request_id], admitted_ms[request_id] = _described(loss, unpriced.get(request_id)), loss.hold.at_ms
@@ -85,6 +90,8 @@ def attested_usage(write_off: bool, usage: Usage | None, not_billed: bool) -> Us
 
 def choose(lost: Sequence[LostRequest], names: str | Sequence[str] | None, usage: Usage | None) -> list[LostRequest]:
     """Those that `names` give, by our id or the provider's. A write-off with no names takes all that it can."""
+    if usage is not None:  # The usage of one that passed its bound is known already.
+        lost = [each for each in lost if each.billed_usd is None]
     if names is None:
         if usage is None:
             return [each for each in lost if each.state == "open" and each.bound_usd is not None]
@@ -133,14 +140,17 @@ async def reconcile(engine: Engine, tree: str, chosen: Sequence[LostRequest], us
         if projection:
             done.append(replace(lost, state="attested", attested_usd=to_usd(projection.microusd)))
         else:
-            done.append(replace(lost, state="written_off"))
+            done.append(replace(lost, state="written_off" if lost.billed_usd is None else "accepted"))
     return done
 
 
 def _sign(engine: Engine, tree: str, chosen: Sequence[LostRequest], usage: Usage | None) -> list[Reconciliation]:
     home, trust = engine.adapters.home, engine.adapters.trust
     trusted = {PUBLIC_VARIABLE: ",".join(trust.public_keys)} if isinstance(trust, Keyring) else {}
-    signed = [sign_reconciliation(home, Reconciliation(tree, lost.request_id, usage), trusted) for lost in chosen]
+    verdicts = (
+        Reconciliation(tree, lost.request_id, usage, accepts_excess=lost.billed_usd is not None) for lost in chosen
+    )
+    signed = [sign_reconciliation(home, verdict, trusted) for verdict in verdicts]
     if signed and not trust.verify_operator(signed[0].statement(), signed[0].signature):
         raise UsageError(f"The signing key in {home} is not the operator's. Reconcile where that key is kept.")
     return signed
@@ -154,6 +164,11 @@ def _named(matches: Sequence[LostRequest], name: object) -> LostRequest:
     if len(matches) > 1:
         raise UsageError(f"The provider gave the id {name!r} to several requests. Use our id, which begins with r_.")
     return matches[0]
+
+
+def _described_excess(excess: Excess) -> LostRequest:
+    lost = _described(Loss(excess.hold, "bound_exceeded", "", False, "open"), None)
+    return replace(lost, state="accepted" if excess.is_accepted else "open", billed_usd=to_usd(excess.microusd))
 
 
 def _described(loss: Loss, unpriced: Unpriced | None) -> LostRequest:

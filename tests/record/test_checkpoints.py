@@ -7,13 +7,14 @@ from itertools import pairwise
 import pytest
 
 from orchestrator.record.sqlite import SqliteRecord
+from simulation.cards import Keys
 
 pytestmark = pytest.mark.anyio
 MEGABYTE = bytes(2**20)
 
 
 async def opened(path):
-    await (record := SqliteRecord(path)).open()
+    await (record := SqliteRecord(path)).open(Keys())
     return record
 
 

@@ -11,6 +11,7 @@ from actors.ports import Sealed
 from orchestrator import Agent, RecordError
 from orchestrator.record.location import find_record
 from orchestrator.testing import offline
+from simulation.cards import Keys
 
 pytestmark = pytest.mark.anyio
 
@@ -22,7 +23,7 @@ async def connect(record, tmp_path):
         async def connect():
             database = find_record(record.location, tmp_path)
             stack.push_async_callback(database.aclose)
-            await database.open()
+            await database.open(Keys())
             return database
 
         yield connect
@@ -163,7 +164,7 @@ async def test_several_may_open_a_new_record_at_once(record, tmp_path):
 
     async def open_and_write(database):
         await anyio.to_thread.run_sync(together.wait)
-        await database.open()
+        await database.open(Keys())
         await database.transact(partial(append, "a"))
         await database.aclose()
 
@@ -171,16 +172,16 @@ async def test_several_may_open_a_new_record_at_once(record, tmp_path):
         for database in databases:
             tasks.start_soon(open_and_write, database)
     assert record.sql("SELECT count(*) FROM ledger") == [(6,)]
-    assert record.sql("SELECT version FROM record_format") == [(1,)]
+    assert record.sql("SELECT version FROM record_format") == [(2,)]
 
 
 async def test_a_newer_format_is_refused_and_left_untouched(connect, record):
     database = await connect()
     await database.transact(partial(append, "a"))
     await database.aclose()
-    record.sql("UPDATE record_format SET version = 2")
+    record.sql("UPDATE record_format SET version = 3")
     record.sql("DROP TABLE approvals")
-    with pytest.raises(RecordError, match=r"has format 2.*Upgrade"):
+    with pytest.raises(RecordError, match=r"has format 3.*Upgrade"):
         await connect()
     assert record.sql("SELECT version, (SELECT count(*) FROM ledger) FROM record_format") == [(2, 1)]
     with pytest.raises(Exception, match="approvals"):

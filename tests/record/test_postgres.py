@@ -14,6 +14,7 @@ from orchestrator import Agent, Orchestrator, RecordError, UsageError
 from orchestrator.record import sessions
 from orchestrator.record.location import find_record
 from orchestrator.testing import Call, Say, offline
+from simulation.cards import Keys
 
 pytestmark = pytest.mark.anyio
 
@@ -23,7 +24,7 @@ AGENT = Agent("anthropic:claude-sonnet-4-5")
 @pytest.fixture
 async def database(postgres, tmp_path):
     database = find_record(postgres.location, tmp_path)
-    await database.open()
+    await database.open(Keys())
     yield database
     await database.aclose()
 
@@ -58,7 +59,7 @@ async def test_a_role_needs_only_a_schema_of_its_own(postgres):
 
 async def test_commits_are_synchronous_and_silence_is_bounded_whatever_the_server_prefers(postgres, tmp_path):
     database = find_record(f"{postgres.location}?options=-c%20synchronous_commit%3Doff", tmp_path)
-    await database.open()
+    await database.open(Keys())
     names = ("synchronous_commit", "tcp_keepalives_idle", "tcp_user_timeout", "idle_in_transaction_session_timeout")
     settings = await database.transact(lambda sql: [sql.query(f"SHOW {name}")[0][0] for name in names])
     await database.aclose()
@@ -67,7 +68,7 @@ async def test_commits_are_synchronous_and_silence_is_bounded_whatever_the_serve
 
 async def test_different_trees_are_written_at_once_even_with_the_same_new_recipes(database, postgres, tmp_path):
     other = find_record(postgres.location, tmp_path)
-    await other.open()
+    await other.open(Keys())
     both_under_way = threading.Barrier(2, timeout=240)
 
     def write(tree, seals, sql):
@@ -86,7 +87,7 @@ async def test_different_trees_are_written_at_once_even_with_the_same_new_recipe
 
 async def test_a_frozen_writer_holds_up_its_tree_only_until_the_server_ends_it(database, postgres, tmp_path):
     other = find_record(postgres.location, tmp_path)
-    await other.open()
+    await other.open(Keys())
     seen = []
 
     def freeze(sql):
@@ -128,7 +129,7 @@ async def test_a_failed_statement_that_work_swallows_is_not_reported_as_committe
 
 async def test_a_writer_frozen_in_a_batch_is_ended_by_one_that_has_waited_for_it(database, postgres, tmp_path):
     other = find_record(postgres.location, tmp_path)
-    await other.open()
+    await other.open(Keys())
     seen = []
 
     def wait_for_locks(how_long):

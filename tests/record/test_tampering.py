@@ -51,7 +51,7 @@ def reorder(record, tree, other):
 
 def move_whole_tree(record, tree, other):
     record.sql("DELETE FROM ledger WHERE tree = ?", tree)
-    record.sql("INSERT INTO ledger SELECT ?, seq, body, seal FROM ledger WHERE tree = ?", tree, other)
+    record.sql("INSERT INTO ledger SELECT ?, seq, body, seal, format FROM ledger WHERE tree = ?", tree, other)
 
 
 ENTRIES = {

@@ -66,7 +66,7 @@ async def test_two_workers_stream_to_500_clients_and_each_tenant_pays_its_invoic
 ):
     def runs_by_worker(of_acme):
         with closing(sqlite3.connect(tmp_path / "home" / "record.db")) as record:
-            statement = "SELECT count(*) FROM runs WHERE (caller = 'acme') = ? GROUP BY owner"
+            statement = "SELECT count(*) FROM runs WHERE (caller = 'acme') = ? GROUP BY process"
             return [count for (count,) in record.execute(statement, (of_acme,))]
 
     async def until_both_workers_answer(url):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from orchestrator.record.jobs import arrivals, rows
+from orchestrator.record.jobs.results import EncodedResult
 from orchestrator.record.jobs.rows import ItemState, JobRow
 from orchestrator.record.sql import Sql, as_bytes
 
@@ -38,8 +39,7 @@ class Ending:
     """What becomes of a claimed item, and what its run found out about the whole job."""
 
     state: ItemState = "queued"
-    result: bytes | None = None
-    approvals: tuple[str, ...] = ()
+    result: EncodedResult | None = None
     setback: bool = False
     dry_at_microusd: int | None = None
 
@@ -59,7 +59,7 @@ def open_jobs(sql: Sql, only: str | None = None) -> list[OpenJob]:
     found = sql.query(
         f"SELECT {rows.COLUMNS}, {has('running')}, {has('queued')}, {has('cost_unknown')}, "
         f"EXISTS (SELECT 1 FROM {rows.DECIDED_WAITS} AND job = jobs.id), "
-        f"EXISTS (SELECT 1 FROM job_waits WHERE job = jobs.id AND {arrivals.IS_MARK}) "
+        "EXISTS (SELECT 1 FROM job_arrivals WHERE job = jobs.id) "
         f"FROM jobs WHERE is_open = 1 {where} ORDER BY created_at_ms",
         values,
     )
@@ -86,7 +86,7 @@ def claim(sql: Sql, job_id: str, token: str, most: int, *, may_take_suspect: boo
         chosen += sql.query(queued, (job_id, 0, room - len(chosen)))
         for (position,) in chosen:
             sql.defer(
-                "UPDATE job_items SET state = 'running', worker = ?, claim = ?, result = NULL "
+                "UPDATE job_items SET state = 'running', process = ?, claim = ?, result = NULL "
                 "WHERE job = ? AND position = ? AND state = 'queued'",
                 (sql.process, token, job_id, position),
             )
@@ -105,7 +105,7 @@ def _free_items(sql: Sql, job_id: str) -> int:
         sql.execute(
             "UPDATE job_items SET state = 'queued', claim = NULL, crashes = crashes + 1, "
             f"is_suspect = CASE WHEN crashes + 1 >= {SUSPECT_AFTER_CRASHES} THEN 1 ELSE 0 END "
-            "WHERE state = 'running' AND job = ? AND worker = ?",
+            "WHERE state = 'running' AND job = ? AND process = ?",
             (job_id, worker),
         )
     for (position,) in sql.query(f"SELECT DISTINCT position FROM {rows.DECIDED_WAITS} AND job = ?", (job_id,)):
@@ -121,15 +121,23 @@ def standing_claims(sql: Sql) -> set[tuple[str, int]]:
 
 def end(sql: Sql, claim: Claim, ending: Ending) -> None:
     """Does nothing if the claim has gone, so it is safe to repeat."""
-    job_id, position = claim.job_id, claim.position
+    job_id, position, result = claim.job_id, claim.position, ending.result
     rows.lock(sql, job_id)
     if not sql.execute(
-        "UPDATE job_items SET state = ?, result = ?, setbacks = setbacks + ?, claim = NULL "
+        "UPDATE job_items SET state = ?, result = ?, has_warnings = ?, setbacks = setbacks + ?, claim = NULL "
         "WHERE job = ? AND position = ? AND claim = ?",
-        (ending.state, ending.result, int(ending.setback), job_id, position, claim.token),
+        (
+            ending.state,
+            result and result.body,
+            int(bool(result and result.has_warnings)),
+            int(ending.setback),
+            job_id,
+            position,
+            claim.token,
+        ),
     ):
         return
-    for approval_id in ending.approvals:
+    for approval_id in result.approval_ids if result and ending.state == "awaiting_approval" else ():
         sql.defer("INSERT INTO job_waits VALUES (?, ?, ?) ON CONFLICT DO NOTHING", (job_id, position, approval_id))
     if ending.dry_at_microusd is not None:
         sql.execute("UPDATE jobs SET dry_at_microusd = ? WHERE id = ?", (ending.dry_at_microusd, job_id))

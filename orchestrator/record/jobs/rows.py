@@ -102,14 +102,13 @@ def counts(sql: Sql, job_id: str) -> dict[ItemState, int]:
 
 
 def count_with_warnings(sql: Sql, job_id: str) -> int:
-    """A result's JSON ends with its warnings, so no result has to be fetched."""
-    statement = "SELECT count(*) FROM job_items WHERE job = ? AND substr(result, length(result) - 2, 3) = ?"
-    return int(sql.query(statement, (job_id, b'"]}'))[0][0])
+    statement = "SELECT count(*) FROM job_items WHERE job = ? AND has_warnings = 1 AND result IS NOT NULL"
+    return int(sql.query(statement, (job_id,))[0][0])
 
 
 def running(sql: Sql, job_id: str) -> tuple[int, dict[str, int]]:
     """How many items live workers have claimed, and how many each dead worker has."""
-    statement = "SELECT worker, count(*) FROM job_items WHERE state = 'running' AND job = ? GROUP BY worker"
+    statement = "SELECT process, count(*) FROM job_items WHERE state = 'running' AND job = ? GROUP BY process"
     return processes.count_claims(sql, sql.query(statement, (job_id,)))
 
 
@@ -137,12 +136,14 @@ def withdraw_approvals(sql: Sql, job_id: str, position: int | None = None) -> No
     """No one should be asked about a call that will never run."""
     where, values = ("job = ?", (job_id,)) if position is None else ("job = ? AND position = ?", (job_id, position))
     for (approval_id,) in sql.query(f"SELECT approval FROM job_waits WHERE {where}", values):
-        approvals.close(sql, approval_id, "withdrawn")
+        approvals.withdraw(sql, approval_id)
     sql.execute(f"DELETE FROM job_waits WHERE {where}", values)
+    if position is None:  # Nor will the rest of a submission.
+        arrivals.forget(sql, job_id)
 
 
 def cancel(sql: Sql, job_id: str) -> None:
-    """A worker stops a run when it sees that its claim has gone. A submission's mark goes with the other waits."""
+    """A worker stops a run when it sees that its claim has gone."""
     lock(sql, job_id)
     was_partial = arrivals.state(sql, job_id) is not None
     withdraw_approvals(sql, job_id)

@@ -1,0 +1,241 @@
+"""A transcript's items as they are stored. These types are the format; the classes that runs use may change freely.
+
+A field that an earlier format lacks is `NotRequired`.
+"""
+
+from typing import Literal, NotRequired
+
+from typing_extensions import TypedDict
+
+from actors.codec import Decoder, encode
+from actors.context.briefing import Briefing, Passage, Section
+from actors.context.transcript import Approved, Deferred, Exposed, Item, Postponed, Summary
+from actors.messages import Image, Prompt, Reply, Stop, Tier, ToolCall, ToolResult
+from actors.usage import StoredUsage, Usage, stored_usage
+
+
+class StoredImage(TypedDict):
+    """A stored `Image`."""
+
+    media_type: str
+    base64: str
+
+
+class StoredPrompt(TypedDict):
+    """A stored `Prompt`."""
+
+    kind: Literal["prompt"]
+    text: str
+    images: list[StoredImage]
+    tier: Tier
+    automatic: bool
+
+
+class StoredCall(TypedDict):
+    """A stored `ToolCall`."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+class StoredReply(TypedDict):
+    """A stored `Reply`."""
+
+    kind: Literal["reply"]
+    text: str
+    calls: list[StoredCall]
+    stop: Stop
+    native: str
+    origin: str
+    usage: StoredUsage | None
+    request_digest: str
+    request_guess: int
+    tier: NotRequired[Tier]
+
+
+class StoredToolResult(TypedDict):
+    """A stored `ToolResult`."""
+
+    kind: Literal["tool_result"]
+    call_id: str
+    name: str
+    text: str
+    is_error: bool
+    tier: Tier
+    pinned: bool
+
+
+class StoredPassage(TypedDict):
+    """A stored `Passage`."""
+
+    origin: str
+    text: str
+    tier: Tier
+
+
+class StoredSection(TypedDict):
+    """A stored `Section`."""
+
+    source: str
+    heading: str
+    passages: list[StoredPassage]
+    left_out: tuple[str, ...]
+    held_bytes: int
+
+
+class StoredBriefing(TypedDict):
+    """A stored `Briefing`."""
+
+    kind: Literal["briefing"]
+    signature: str
+    sections: list[StoredSection]
+    notes: NotRequired[tuple[str, str] | None]
+
+
+class StoredSummary(TypedDict):
+    """A stored `Summary`."""
+
+    kind: Literal["compacted"]
+    text: str
+    kept: int
+    tier: Tier
+    keeps_images: bool
+
+
+class StoredExposed(TypedDict):
+    """A stored `Exposed`."""
+
+    kind: Literal["exposed"]
+    tier: Tier
+    notes: NotRequired[tuple[str, str] | None]
+
+
+class StoredDeferred(TypedDict):
+    """A stored `Deferred`."""
+
+    kind: Literal["deferred"]
+    call_id: str
+    approval_id: str
+
+
+class StoredPostponed(TypedDict):
+    """A stored `Postponed`."""
+
+    kind: Literal["postponed"]
+    call_id: str
+    approval_ids: tuple[str, ...]
+
+
+class StoredApproved(TypedDict):
+    """A stored `Approved`."""
+
+    kind: Literal["approved"]
+    call_id: str
+    approval_id: NotRequired[str]
+
+
+StoredItem = (
+    StoredPrompt
+    | StoredReply
+    | StoredToolResult
+    | StoredBriefing
+    | StoredSummary
+    | StoredExposed
+    | StoredDeferred
+    | StoredPostponed
+    | StoredApproved
+)
+_decode: Decoder[StoredItem] = Decoder(StoredItem, "the transcript")
+
+
+def encode_item(item: Item) -> bytes:
+    return encode(_stored(item))
+
+
+def decode_item(body: bytes) -> Item:
+    """Raises `UnverifiedRecord`."""
+    it = _decode(body)
+    match it["kind"]:
+        case "reply":
+            calls, usage = (
+                tuple(ToolCall(**call) for call in it["calls"]),
+                Usage(**it["usage"]) if it["usage"] else None,
+            )
+            request = it["request_digest"], it["request_guess"]
+            return Reply(
+                it["text"], calls, it["stop"], it["native"], it["origin"], usage, *request, it.get("tier", "operator")
+            )
+        case "tool_result":
+            return ToolResult(it["call_id"], it["name"], it["text"], it["is_error"], it["tier"], it["pinned"])
+        case "prompt":
+            return Prompt(it["text"], tuple(Image(**image) for image in it["images"]), it["tier"], it["automatic"])
+        case "briefing":
+            return Briefing(it["signature"], tuple(map(_section, it["sections"])), it.get("notes"))
+        case "compacted":
+            return Summary(it["text"], it["kept"], it["tier"], it["keeps_images"])
+        case "exposed":
+            return Exposed(it["tier"], it.get("notes"))
+        case "deferred":
+            return Deferred(it["call_id"], it["approval_id"])
+        case "postponed":
+            return Postponed(it["call_id"], it["approval_ids"])
+        case "approved":
+            return Approved(it["call_id"], it.get("approval_id", ""))
+
+
+def _stored(it: Item) -> StoredItem:
+    match it:
+        case Reply():
+            return StoredReply(
+                kind="reply",
+                text=it.text,
+                calls=[StoredCall(id=call.id, name=call.name, arguments=call.arguments) for call in it.calls],
+                stop=it.stop,
+                native=it.native,
+                origin=it.origin,
+                usage=stored_usage(it.usage) if it.usage else None,
+                request_digest=it.request_digest,
+                request_guess=it.request_guess,
+                tier=it.tier,
+            )
+        case ToolResult():
+            return StoredToolResult(
+                kind="tool_result",
+                call_id=it.call_id,
+                name=it.name,
+                text=it.text,
+                is_error=it.is_error,
+                tier=it.tier,
+                pinned=it.pinned,
+            )
+        case Prompt():
+            images = [StoredImage(media_type=image.media_type, base64=image.base64) for image in it.images]
+            return StoredPrompt(kind="prompt", text=it.text, images=images, tier=it.tier, automatic=it.automatic)
+        case Briefing():
+            sections = list(map(_stored_section, it.sections))
+            return StoredBriefing(kind="briefing", signature=it.signature, sections=sections, notes=it.notes)
+        case Summary():
+            return StoredSummary(
+                kind="compacted", text=it.text, kept=it.kept, tier=it.tier, keeps_images=it.keeps_images
+            )
+        case Exposed():
+            return StoredExposed(kind="exposed", tier=it.tier, notes=it.notes)
+        case Deferred():
+            return StoredDeferred(kind="deferred", call_id=it.call_id, approval_id=it.approval_id)
+        case Postponed():
+            return StoredPostponed(kind="postponed", call_id=it.call_id, approval_ids=it.approval_ids)
+        case Approved():
+            return StoredApproved(kind="approved", call_id=it.call_id, approval_id=it.approval_id)
+
+
+def _stored_section(it: Section) -> StoredSection:
+    passages = [StoredPassage(origin=each.origin, text=each.text, tier=each.tier) for each in it.passages]
+    return StoredSection(
+        source=it.source, heading=it.heading, passages=passages, left_out=it.left_out, held_bytes=it.held_bytes
+    )
+
+
+def _section(it: StoredSection) -> Section:
+    passages = tuple(Passage(**passage) for passage in it["passages"])
+    return Section(it["source"], it["heading"], passages, it["left_out"], it["held_bytes"])

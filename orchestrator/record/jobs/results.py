@@ -1,0 +1,82 @@
+"""An item's result as it is stored. It has no seal, so it has no dollars: those are read from the ledger."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, NotRequired
+
+import orjson
+from typing_extensions import TypedDict
+
+from actors.budget.accounts import Statement
+from actors.codec import Decoder
+from actors.messages import Tier
+from orchestrator.approvals import Approval
+from orchestrator.result import Outcome, Result, Stopped, make_result
+
+
+class StoredApproval(TypedDict):
+    """A stored `Approval`."""
+
+    id: str
+    session_id: str
+    tool: str
+    arguments: str
+    asked_at: datetime
+
+
+class StoredResult(TypedDict):
+    """What is stored of a `Result`. Format 1 has more fields, which are not read."""
+
+    text: str
+    output: Any
+    outcome: Outcome
+    reason: str | None
+    message: str | None
+    stopped_by: str | None
+    tier: Tier
+    approvals: list[StoredApproval]
+    warnings: NotRequired[tuple[str, ...]]
+
+
+@dataclass(frozen=True, slots=True)
+class EncodedResult:
+    """A result's JSON, and what its item's row notes beside that."""
+
+    body: bytes
+    has_warnings: bool
+    approval_ids: tuple[str, ...]
+
+
+_decode: Decoder[StoredResult] = Decoder(StoredResult, "an item's result")
+
+
+def encode_result(result: Result[Any]) -> EncodedResult:
+    """Raises `TypeError` for an output that JSON can't hold."""
+    from pydantic_core import to_jsonable_python
+
+    stored = StoredResult(
+        text=result.text,
+        output=result.output,
+        outcome=result.outcome,
+        reason=result.reason,
+        message=result.message,
+        stopped_by=result.stopped_by,
+        tier=result.tier,
+        approvals=[
+            StoredApproval(
+                id=it.id, session_id=it.session_id, tool=it.tool, arguments=it.arguments, asked_at=it.asked_at
+            )
+            for it in result.approvals
+        ],
+        warnings=result.warnings,
+    )
+    body = orjson.dumps(stored, default=to_jsonable_python)
+    return EncodedResult(body, bool(result.warnings), tuple(approval.id for approval in result.approvals))
+
+
+def decode_result(body: bytes, session_id: str, statement: Statement) -> Result[Any]:
+    """With the figures of the statement of its session."""
+    it = _decode(body)
+    approvals = tuple(Approval(**approval) for approval in it["approvals"])
+    stopped = Stopped(it["outcome"], it["reason"], it["message"], it["stopped_by"], approvals)
+    return make_result(session_id, it["text"], it["output"], stopped, statement, it["tier"], it.get("warnings", ()))

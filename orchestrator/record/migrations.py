@@ -1,0 +1,93 @@
+"""Bringing a record of an earlier format up to date, when it is opened.
+
+- All steps and the new version commit as one transaction, which has the record to itself. A process that is killed
+  leaves the old format whole, and one that races with another finds the work done.
+- No sealed entry, recipe or job's settings is rewritten. Readers take the JSON of every format.
+- A migration is refused while a process of the earlier release has the record open, since that one could no longer book
+  what it has in flight. A process that has lost its lock can't be seen, so each step also makes the old writes fail.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from actors.errors import RecordError
+from actors.ports import Trust
+from orchestrator import log
+from orchestrator.record import approvals, schema
+from orchestrator.record.sql import Sql
+
+
+@dataclass(frozen=True, slots=True)
+class Dialect:
+    """Where the two databases differ. `body_has` is the test that a `body` contains the bytes of a parameter."""
+
+    bytes_type: str
+    body_has: str
+    can_drop_default: bool
+
+
+SQLITE = Dialect("BLOB", "instr(body, ?) > 0", can_drop_default=False)
+POSTGRES = Dialect("BYTEA", "position(? IN body) > 0", can_drop_default=True)
+
+
+def version_of(sql: Sql, where: str) -> int:
+    """Raises `RecordError` for a format that this release can't read."""
+    version = sql.query("SELECT max(version) FROM record_format")[0][0]
+    schema.check_readable(version, where)
+    return int(version)
+
+
+def migrate(sql: Sql, dialect: Dialect, trust: Trust, where: str, others: Callable[[], Sequence[str]]) -> None:
+    """`others` describes the live processes that have the record open."""
+    if (version := version_of(sql, where)) == schema.FORMAT_VERSION:
+        return
+    if running := others():
+        raise RecordError(
+            f"The record at {where} has format {version}, and can't be migrated to format {schema.FORMAT_VERSION} "
+            f"while an earlier release has it open ({', '.join(running[:5])}). It was left untouched. "
+            "Stop those processes, then start this one again."
+        )
+    for step in _STEPS[version - 1 :]:
+        step(sql, dialect, trust)
+    sql.execute("UPDATE record_format SET version = ?", (schema.FORMAT_VERSION,))
+    log.warn("record_migrating", record=where, was=version, now=schema.FORMAT_VERSION)
+
+
+def _to_format_2(sql: Sql, dialect: Dialect, trust: Trust) -> None:
+    # Format 1 inserts four values into the ledger, and names these columns in every claim. So it can do neither now.
+    sql.execute("ALTER TABLE ledger ADD COLUMN format INTEGER NOT NULL DEFAULT 1")
+    if dialect.can_drop_default:  # SQLite refuses too few values even where there is one.
+        sql.execute("ALTER TABLE ledger ALTER COLUMN format DROP DEFAULT")
+    for table, column in (("sessions", "owner"), ("runs", "owner"), ("job_items", "worker")):
+        sql.execute(f"ALTER TABLE {table} RENAME COLUMN {column} TO process")
+
+    sql.execute("ALTER TABLE approvals ADD COLUMN seal TEXT")
+    approvals.seal_all(sql, trust)
+
+    # Such a checkpoint doesn't say which request passed its bound. The entries do, and it is made again from them.
+    exceeded = f"SELECT tree FROM checkpoints WHERE {dialect.body_has}"
+    sql.execute(f"DELETE FROM checkpoints WHERE tree IN ({exceeded})", (b'"bound_exceeded":true',))
+
+    sql.execute(
+        f"CREATE TABLE set_aside (session TEXT NOT NULL, position INTEGER NOT NULL, "
+        f"body {dialect.bytes_type} NOT NULL, PRIMARY KEY (session, position))"
+    )
+    sql.execute("INSERT INTO set_aside SELECT session, -1 - position, body FROM transcripts WHERE position < 0")
+    sql.execute("DELETE FROM transcripts WHERE position < 0")
+
+    sql.execute(
+        "CREATE TABLE job_arrivals (job TEXT NOT NULL, token TEXT NOT NULL, process TEXT, "
+        "has_new_settings INTEGER NOT NULL, PRIMARY KEY (job, token))"
+    )
+    sql.execute(
+        "INSERT INTO job_arrivals SELECT job, approval, NULL, max(-position) FROM job_waits WHERE position <= 0 "
+        "GROUP BY job, approval"
+    )
+    sql.execute("DELETE FROM job_waits WHERE position <= 0")
+
+    sql.execute("ALTER TABLE job_items ADD COLUMN has_warnings INTEGER NOT NULL DEFAULT 0")
+    sql.execute("UPDATE job_items SET has_warnings = 1 WHERE substr(result, length(result) - 2, 3) = ?", (b'"]}',))
+
+
+# The first takes format 1 to format 2, and so on.
+_STEPS = (_to_format_2,)

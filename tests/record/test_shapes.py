@@ -1,0 +1,69 @@
+"""The stored JSON can't change unnoticed. After a change that is meant, run: python -m tests.record.test_shapes"""
+
+import json
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+from pydantic import TypeAdapter
+
+from actors.budget.checkpoint import Head, StoredPart
+from actors.budget.entries import Entry
+from actors.context.briefing import Briefing, Passage, Section
+from actors.context.transcript import Approved, Deferred, Exposed, Postponed, Summary
+from actors.messages import Image, Prompt, Reply, ToolCall, ToolResult
+from actors.usage import Usage
+from orchestrator.jobs.spec import Spec
+from orchestrator.record.items import StoredItem, decode_item, encode_item
+from orchestrator.record.jobs.results import StoredResult
+
+PINNED = Path(__file__).parents[1] / "stored" / "shapes.json"
+
+
+def shapes():
+    """Each stored type's fields. One that a reader can do without ends with a question mark."""
+    schema = TypeAdapter(tuple[Entry, Head, StoredPart, StoredItem, StoredResult, Spec]).json_schema()
+    return {
+        name: " ".join(field + "?" * (field not in shape.get("required", ())) for field in shape["properties"])
+        for name, shape in schema["$defs"].items()
+    }
+
+
+def test_the_stored_types_have_the_fields_of_the_current_format():
+    assert shapes() == json.loads(PINNED.read_text())
+
+
+@pytest.mark.parametrize(
+    "item",
+    [
+        Prompt("Look.", (Image("image/png", "AAAA"),), "untrusted", True),
+        Reply(
+            "On it.",
+            (ToolCall("1", "find", "{}"),),
+            "paused",
+            "[]",
+            "route",
+            Usage(1, 2, 4, 3, 6, 5),
+            "d",
+            7,
+            "workspace",
+        ),
+        ToolResult("1", "find", "Found.", True, "untrusted", True),
+        Briefing(
+            "sign", (Section("memory", "Notes", (Passage("n1", "Text.", "workspace"),), ("one",), 9),), ("a", "b")
+        ),
+        Summary("So far.", 2, "workspace", True),
+        Exposed("untrusted", ("file", "scope")),
+        Deferred("1", "a_1"),
+        Postponed("1", ("a_1", "a_2")),
+        Approved("1", "a_1"),
+    ],
+    ids=lambda item: type(item).__name__,
+)
+def test_an_item_is_stored_with_every_field(item):
+    assert all(getattr(item, field.name) != field.default for field in fields(item) if field.name != "kind")
+    assert decode_item(encode_item(item)) == item
+
+
+if __name__ == "__main__":
+    PINNED.write_text(json.dumps(shapes(), indent=2) + "\n")
