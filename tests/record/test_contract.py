@@ -183,7 +183,7 @@ async def test_a_newer_format_is_refused_and_left_untouched(connect, record):
     record.sql("DROP TABLE approvals")
     with pytest.raises(RecordError, match=r"has format 3.*Upgrade"):
         await connect()
-    assert record.sql("SELECT version, (SELECT count(*) FROM ledger) FROM record_format") == [(2, 1)]
+    assert record.sql("SELECT version, (SELECT count(*) FROM ledger) FROM record_format") == [(3, 1)]
     with pytest.raises(Exception, match="approvals"):
         record.sql("SELECT 1 FROM approvals")
 
