@@ -25,17 +25,7 @@ from orchestrator.agent import Agent, Compaction, Model, Retry
 from orchestrator.allowance import Allowance
 from orchestrator.approvals import Approval
 from orchestrator.context_report import ContextReport
-from orchestrator.errors import (
-    AwaitingApproval,
-    BudgetExhausted,
-    CostUnknown,
-    NotFound,
-    Overloaded,
-    RunCancelled,
-    RunFailed,
-    RunNotCompleted,
-    SessionBusy,
-)
+from orchestrator.errors import NotFound, Overloaded, SessionBusy
 from orchestrator.events import (
     CapLowered,
     Compacted,
@@ -51,7 +41,17 @@ from orchestrator.events import (
     Waiting,
 )
 from orchestrator.orchestrator import Orchestrator
-from orchestrator.result import Ceiling, Outcome, Result
+from orchestrator.result import (
+    AwaitingApproval,
+    BudgetExhausted,
+    Ceiling,
+    CostUnknown,
+    Outcome,
+    Result,
+    RunCancelled,
+    RunFailed,
+    RunNotCompleted,
+)
 from orchestrator.running.listing import SessionInfo
 from orchestrator.session import Session
 from orchestrator.settings import ModelSettings
@@ -69,7 +69,7 @@ from orchestrator.workspace import Workspace, WorkspaceLimits
 if TYPE_CHECKING:
     from orchestrator.jobs.job import Item, Job, Submission
     from orchestrator.pricing.signing import PriceTier, sign_card
-    from orchestrator.report.figures import Report
+    from orchestrator.report.report import Report
     from orchestrator.sources.instructions import Instructions
     from orchestrator.sources.outlines import Outlines
     from orchestrator.sources.skills import Skills
@@ -79,7 +79,7 @@ else:
         "Item": "jobs.job",
         "Job": "jobs.job",
         "Outlines": "sources.outlines",
-        "Report": "report.figures",
+        "Report": "report.report",
         "PriceTier": "pricing.signing",
         "Skills": "sources.skills",
         "Submission": "jobs.job",

@@ -47,7 +47,7 @@ if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
 
     from orchestrator.jobs.jobs import Jobs
-    from orchestrator.report.figures import Report
+    from orchestrator.report.report import Report
 
 
 class Orchestrator:

@@ -55,7 +55,7 @@ class Checks:
 def _with_servers(
     check: FileCheck | None, servers: Sequence[McpServer], folder: str, writable: tuple[str, ...], flags: str
 ) -> FileCheck | None:
-    from orchestrator.tools.protected import changed_near, server_files, server_scripts
+    from orchestrator.tools.mcp_scripts import changed_near, server_files, server_scripts
 
     for server in servers:
         if files := _within((folder, *writable), server_files(server)):

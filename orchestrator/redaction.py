@@ -11,8 +11,6 @@ from copy import copy
 from urllib.parse import unquote
 from weakref import WeakSet
 
-from orchestrator.providers.routes import key_variables
-
 REMOVED = "[key removed]"
 
 # A shorter key is a stand-in, such as "not-needed", which a reply may well say.
@@ -68,8 +66,9 @@ def without_own_keys(text: str) -> str:
     return _OWN_KEY.sub(REMOVED, text) if "1-" in text else text
 
 
-def environment_secrets() -> Iterator[str]:
-    for name in (*key_variables(), "ORCHESTRATOR_HMAC_KEY", "ORCHESTRATOR_SERVER_TOKEN"):
+def environment_secrets(key_variables: Iterable[str]) -> Iterator[str]:
+    """`key_variables` name the providers' keys."""
+    for name in (*key_variables, "ORCHESTRATOR_HMAC_KEY", "ORCHESTRATOR_SERVER_TOKEN"):
         value = os.environ.get(name, "").lstrip("\ufeff").strip()
         yield from (key for key in (value, *re.split(r"[,\s]+", value)) if len(key) >= _MIN_KEY_CHARACTERS)
     for name in _TELEMETRY_VARIABLES:

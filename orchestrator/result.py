@@ -9,16 +9,49 @@ from typing_extensions import TypeVar
 
 from actors.budget.accounts import CeilingState, ClosedReason, Statement
 from actors.cost import Cost, KnownCost, UnknownCost, UnknownReason
+from actors.errors import OrchestratorError
 from actors.messages import Tier
 from actors.money import to_usd
 from actors.usage import Usage
 from orchestrator.approvals import Approval
-from orchestrator.errors import AwaitingApproval, BudgetExhausted, CostUnknown, RunCancelled, RunFailed, RunNotCompleted
 
 Output = TypeVar("Output", default=Any)
 Output_co = TypeVar("Output_co", covariant=True, default=Any)
 
 Outcome = Literal["completed", "failed", "budget_exhausted", "cost_unknown", "awaiting_approval", "cancelled"]
+
+
+class RunNotCompleted(OrchestratorError):
+    """Raised by `Result.raise_for_outcome`. Its one argument is the result's reason; its text adds the message."""
+
+    def __init__(self, reason: str | None, result: "Result[Any] | None" = None) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.result = result
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.result.message}" if self.result and self.result.message else super().__str__()
+
+
+class RunFailed(RunNotCompleted):
+    pass
+
+
+class BudgetExhausted(RunNotCompleted):
+    pass
+
+
+class CostUnknown(RunNotCompleted):
+    pass
+
+
+class AwaitingApproval(RunNotCompleted):
+    pass
+
+
+class RunCancelled(RunNotCompleted):
+    pass
+
 
 _ERRORS: dict[Outcome, type[RunNotCompleted]] = {
     "failed": RunFailed,

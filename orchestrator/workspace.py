@@ -159,7 +159,8 @@ class Workspace:
         from orchestrator.sources.memory import Memory
         from orchestrator.tools.boundary import Boundary
         from orchestrator.tools.mcp import McpServer
-        from orchestrator.tools.protected import protected_paths, watch_scripts
+        from orchestrator.tools.mcp_scripts import watch_scripts
+        from orchestrator.tools.protected import protected_paths
         from orchestrator.tools.secret_links import SecretLinks
 
         variable = os.environ.get("ORCHESTRATOR_RECORD", "").strip()

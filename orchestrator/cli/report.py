@@ -13,7 +13,8 @@ from orchestrator.cli.running import EXIT_CODES, run_with_orchestrator
 from orchestrator.clock import moment
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.report import wording
-from orchestrator.report.figures import NOTHING, Report, Share
+from orchestrator.report.figures import NOTHING, Share
+from orchestrator.report.report import Report
 from orchestrator.result import cost_fields
 
 _MAX_LINES = 20

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 
-from orchestrator.report.figures import Report
+from orchestrator.report.figures import Figures
 from orchestrator.report.wording import duration, moment
 
 _MAX_CUTS = 8
@@ -15,7 +15,7 @@ _DATES_ABOVE_MS = 3_600_000
 class Axis:
     """Places run from 0 to 1."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Figures) -> None:
         self.start_ms = report.accounts[0].opened_at_ms
         self.end_ms = max(report.until_ms, self.start_ms + 1)
         self.cuts = sorted(self._long_pauses(report))
@@ -42,7 +42,7 @@ class Axis:
             return moment(int(at_ms), self._pattern)
         return duration(at_ms - self.start_ms) if at_ms > self.start_ms else "0"
 
-    def _long_pauses(self, report: Report) -> list[tuple[int, int]]:
+    def _long_pauses(self, report: Figures) -> list[tuple[int, int]]:
         """Stretches with no request in flight, each at least half as long as all that would be left."""
         moments = [(each.started_at_ms, each.ended_at_ms or self.end_ms) for each in report.requests]
         moments += [(event.at_ms, event.at_ms) for event in report.events]

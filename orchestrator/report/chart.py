@@ -5,7 +5,7 @@ from itertools import accumulate, groupby
 
 from actors.money import to_usd
 from orchestrator.report.axis import Axis
-from orchestrator.report.figures import Level, Report
+from orchestrator.report.figures import Figures, Level
 from orchestrator.report.markup import Content, Markup, legend, percent, tag
 from orchestrator.report.wording import dollars, duration, happening, moment
 
@@ -21,7 +21,7 @@ _LAYERS: tuple[tuple[str, str, Callable[[Level], int]], ...] = (
 )
 
 
-def chart(report: Report, axis: Axis) -> Markup:
+def chart(report: Figures, axis: Axis) -> Markup:
     peak = max(level.top_microusd for level in report.levels)
     ceilings = {level.max_microusd for level in report.levels if level.max_microusd is not None}
     shown = {ceiling for ceiling in ceilings if not peak or ceiling <= _MAX_HEADROOM * peak}
@@ -57,7 +57,7 @@ def ticks(axis: Axis) -> Markup:
     return tag("svg.ticks", (tag("text", label, x=percent(place), y=16) for place, label in axis.ticks()))
 
 
-def _notes(report: Report, too_high: set[int]) -> Iterator[str]:
+def _notes(report: Figures, too_high: set[int]) -> Iterator[str]:
     if report.ceiling and report.ceiling.id != report.id:
         yield "The ceiling is shared, so this shows all that was charged to it."
     if too_high:
@@ -116,7 +116,7 @@ def _cut(axis: Axis, start_ms: int, end_ms: int) -> Markup:
     return tag("rect.cut", title, x=percent(start), width=percent(end - start), height="100%")
 
 
-def _marks(report: Report, axis: Axis) -> Iterator[Markup]:
+def _marks(report: Figures, axis: Axis) -> Iterator[Markup]:
     """Events too close to tell apart share a mark."""
     for _, group in groupby(report.events, lambda event: int(axis.place(event.at_ms) * 60)):
         events = list(group)

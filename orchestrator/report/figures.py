@@ -105,8 +105,8 @@ class CeilingEvent:
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class Report:
-    """With a `problem` the record is unverified, and the report holds no figure.
+class Figures:
+    """All that a report shows. With a `problem` the record is unverified, and there is no figure.
 
     `ceiling` is the account's own or the nearest above. `levels` and `events` follow all that is charged to it.
     An allowance's report covers all its periods. `accounts` has parents before their children.
@@ -138,12 +138,6 @@ class Report:
         """Those that are written off come last."""
         unknown = (request for request in self.requests if request.share.unknown_requests)
         return sorted(unknown, key=lambda request: request.written_off)
-
-    def html(self) -> str:
-        """One page that loads nothing, runs no script and holds no message."""
-        from orchestrator.report.page import render
-
-        return render(self)
 
 
 def known_microusd(cost: Cost) -> int:

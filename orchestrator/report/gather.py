@@ -24,8 +24,9 @@ from actors.cost import KnownCost, UnknownCost
 from actors.money import to_usd
 from orchestrator.record import sessions
 from orchestrator.record.sessions import Listed
-from orchestrator.report.figures import NOTHING, AccountLine, Report, RequestLine, Share, known_microusd
+from orchestrator.report.figures import NOTHING, AccountLine, RequestLine, Share, known_microusd
 from orchestrator.report.gauge import Gauge
+from orchestrator.report.report import Report
 from orchestrator.result import Ceiling
 from orchestrator.running.engine import Engine
 from orchestrator.upkeep.replay import replay

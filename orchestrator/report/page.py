@@ -8,7 +8,7 @@ from importlib.resources import files
 from orchestrator.report import wording
 from orchestrator.report.axis import Axis
 from orchestrator.report.chart import chart
-from orchestrator.report.figures import NOTHING, Report, Share
+from orchestrator.report.figures import NOTHING, Figures, Share
 from orchestrator.report.markup import Content, Markup, cost_cell, percent, tag
 from orchestrator.report.timeline import model_classes, timeline
 from orchestrator.report.wording import count, dollars, moment
@@ -17,7 +17,7 @@ MAX_TABLE_ROWS = 40
 MAX_LISTED = 10
 
 
-def render(report: Report) -> str:
+def render(report: Figures) -> str:
     style = files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     digest = b64encode(sha256(style.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'"
@@ -30,11 +30,11 @@ def render(report: Report) -> str:
     )
 
 
-def _header(report: Report, facts: str, badge: Markup) -> Markup:
+def _header(report: Figures, facts: str, badge: Markup) -> Markup:
     return tag("header", tag("div", tag("h1", "Cost report"), tag("p", tag("code", report.id), facts)), badge)
 
 
-def _unverified(report: Report) -> Iterator[Content]:
+def _unverified(report: Figures) -> Iterator[Content]:
     yield _header(report, "", tag("span.badge.bad", "Record not verified"))
     yield tag(
         "section.card.alarm",
@@ -44,7 +44,7 @@ def _unverified(report: Report) -> Iterator[Content]:
     )
 
 
-def _verified(report: Report) -> Iterator[Content]:
+def _verified(report: Figures) -> Iterator[Content]:
     axis = Axis(report)
     facts = tag("span", f"{moment(axis.start_ms)} UTC · {wording.duration(axis.end_ms - axis.start_ms)}")
     yield _header(report, facts, tag("span.badge", f"✓ Ledger verified to entry {report.entries:,}"))
@@ -85,7 +85,7 @@ def _verified(report: Report) -> Iterator[Content]:
     )
 
 
-def _tiles(report: Report) -> Iterator[Markup]:
+def _tiles(report: Figures) -> Iterator[Markup]:
     total, cost, ceiling = report.total, report.cost, report.ceiling
     label = "Cost, all periods" if report.by_period else "Cost"
     if cost.usd is None:

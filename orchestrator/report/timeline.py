@@ -8,7 +8,7 @@ from itertools import accumulate, groupby
 
 from orchestrator.report.axis import Axis
 from orchestrator.report.chart import ticks
-from orchestrator.report.figures import NOTHING, AccountLine, Report, RequestLine, known_microusd
+from orchestrator.report.figures import NOTHING, AccountLine, Figures, RequestLine, known_microusd
 from orchestrator.report.markup import Content, Markup, cost_cell, legend, percent, tag
 from orchestrator.report.wording import amount, count, dollars, duration, fate
 
@@ -36,11 +36,11 @@ class _Row:
     requests: list[RequestLine] = field(default_factory=list)
 
 
-def model_classes(report: Report) -> dict[str, str]:
+def model_classes(report: Figures) -> dict[str, str]:
     return {model: f"model{min(rank, _MODEL_COLOURS)}" for rank, (model, _) in enumerate(report.by_model)}
 
 
-def timeline(report: Report, axis: Axis) -> list[Content]:
+def timeline(report: Figures, axis: Axis) -> list[Content]:
     colours = model_classes(report)
     drawn = {_class_of(request, colours) for request in report.requests}
     key = [(colour, model) for model, colour in list(colours.items())[:_MODEL_COLOURS]]
@@ -56,7 +56,7 @@ def timeline(report: Report, axis: Axis) -> list[Content]:
     ]
 
 
-def _rows(report: Report) -> list[_Row]:
+def _rows(report: Figures) -> list[_Row]:
     children: dict[str | None, list[AccountLine]] = defaultdict(list)
     for account in report.accounts:
         children[account.parent].append(account)
@@ -78,7 +78,7 @@ def _rows(report: Report) -> list[_Row]:
     return rows
 
 
-def _worth_a_row(report: Report, children: dict[str | None, list[AccountLine]]) -> set[str]:
+def _worth_a_row(report: Figures, children: dict[str | None, list[AccountLine]]) -> set[str]:
     """In a large tree, up to half of the rows go to unknown costs, and the rest to the dearest."""
     if len(report.accounts) <= ALL_ROWS_UP_TO:
         return {account.id for account in report.accounts}

@@ -5,7 +5,7 @@ from decimal import Decimal
 
 from actors.cost import Cost
 from actors.money import to_usd
-from orchestrator.report.figures import CeilingEvent, Report, RequestLine, Share
+from orchestrator.report.figures import CeilingEvent, Figures, RequestLine, Share
 
 REASONS = {
     "billing_evidence_missing": "a request ended with no usage",
@@ -60,7 +60,7 @@ def saving(share: Share) -> tuple[str, str]:
     return dollars(saved), remark + ("; priced requests only" if share.unknown_requests else "")
 
 
-def ceiling_remark(report: Report) -> str:
+def ceiling_remark(report: Figures) -> str:
     if (ceiling := report.ceiling) is None:
         return "nothing limits the spend"
     state = f"closed: {REASONS[ceiling.closed]}" if ceiling.closed else f"{dollars(ceiling.left_usd)} left"

@@ -19,6 +19,7 @@ from orchestrator.clock import moment
 from orchestrator.errors import UnreadableResult
 from orchestrator.events import ToolCalled, ToolReturned
 from orchestrator.pricing.keys import Keyring
+from orchestrator.providers.routes import key_variables
 from orchestrator.record import approvals
 from orchestrator.redaction import Secrets, environment_secrets, without_own_keys
 from orchestrator.result import Stopped
@@ -195,7 +196,7 @@ class Calls:
         if self._secrets is None:
             engine = self._run.engine
             trust, servers = engine.adapters.trust, [it for it in self._run.agent.tools if isinstance(it, McpServer)]
-            values = [*environment_secrets(), *engine.secrets, *engine.record.secrets]
+            values = [*environment_secrets(key_variables()), *engine.secrets, *engine.record.secrets]
             values += trust.secrets if isinstance(trust, Keyring) else ()
             self._secrets = Secrets([*values, *(value for server in servers for value in server.secrets())])
         return self._secrets.remove(without_own_keys(text))

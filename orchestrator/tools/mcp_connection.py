@@ -24,8 +24,8 @@ from orchestrator import log
 from orchestrator.redaction import Secrets, keep_from_logs
 from orchestrator.task_groups import first_cause
 from orchestrator.threads import in_tool_thread
-from orchestrator.tools.mcp import McpServer, McpUnavailable
-from orchestrator.tools.protected import check_scripts
+from orchestrator.tools.mcp_description import McpUnavailable, ServerDescription
+from orchestrator.tools.mcp_scripts import check_scripts
 from orchestrator.tools.tool import ToolError
 
 _MAX_TOOLS = 1000
@@ -51,7 +51,7 @@ class _Link:
 
 
 class Connection:
-    def __init__(self, server: McpServer, tasks: TaskGroup, log: IO[bytes]) -> None:
+    def __init__(self, server: ServerDescription, tasks: TaskGroup, log: IO[bytes]) -> None:
         self.tools: list[types.Tool] = []
         self.on_change: Callable[[], None] = lambda: None
         self._server = server
@@ -226,7 +226,7 @@ class Connection:
 
 
 @contextlib.asynccontextmanager
-async def open_connection(server: McpServer) -> AsyncIterator[Connection]:
+async def open_connection(server: ServerDescription) -> AsyncIterator[Connection]:
     failure: Exception | None = None
     with tempfile.TemporaryFile("a+b", buffering=0) as log:
         async with anyio.create_task_group() as tasks:
@@ -245,7 +245,7 @@ async def open_connection(server: McpServer) -> AsyncIterator[Connection]:
         raise failure
 
 
-def _environment(server: McpServer) -> dict[str, str]:
+def _environment(server: ServerDescription) -> dict[str, str]:
     """No code comes unasked from the current folder, often a workspace. The library adds HOME and a few like it."""
     own = {"PATH": os.pathsep.join(filter(os.path.isabs, os.get_exec_path())) or os.defpath}
     if not server.cwd and _RUNS_FROM_FOLDER.search(" ".join((server.command or "", *server.args))):

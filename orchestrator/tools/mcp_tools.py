@@ -9,8 +9,8 @@ from mcp import types
 from actors.errors import UsageError
 from actors.messages import ToolSpec, clean_text
 from orchestrator.tools.function import TOOL_NAME
-from orchestrator.tools.mcp import McpServer
 from orchestrator.tools.mcp_connection import Connection
+from orchestrator.tools.mcp_description import ServerDescription
 from orchestrator.tools.mcp_results import text_of
 from orchestrator.tools.schema import parse_arguments, sendable
 from orchestrator.tools.tool import Tool, ToolContext, ToolOutput
@@ -18,7 +18,7 @@ from orchestrator.tools.tool import Tool, ToolContext, ToolOutput
 _MAX_DESCRIPTION_CHARACTERS = 8192
 
 
-def as_tools(server: McpServer, connection: Connection) -> list[Tool[Any]]:
+def as_tools(server: ServerDescription, connection: Connection) -> list[Tool[Any]]:
     """The list is kept up to date."""
     names = [each.name for each in connection.tools]
     # A misspelt name would leave the tool that was meant unguarded.
@@ -36,7 +36,7 @@ def as_tools(server: McpServer, connection: Connection) -> list[Tool[Any]]:
     return tools
 
 
-def _as_tool(server: McpServer, connection: Connection, listed: types.Tool) -> Tool[Any]:
+def _as_tool(server: ServerDescription, connection: Connection, listed: types.Tool) -> Tool[Any]:
     async def run(ctx: ToolContext[Any], arguments: dict[str, Any]) -> ToolOutput:
         result = await connection.call(listed.name, arguments)
         text = connection.redact(clean_text(text_of(result)))

@@ -21,7 +21,8 @@ from orchestrator.clock import Clock
 from orchestrator.sources.gather import check_source
 from orchestrator.sources.memory import NOTES_FILE, Memory
 from orchestrator.tools.function import tool
-from orchestrator.tools.mcp import McpServer, McpUnavailable
+from orchestrator.tools.mcp import McpServer
+from orchestrator.tools.mcp_description import McpUnavailable
 from orchestrator.tools.tool import Tool, Toolset
 from orchestrator.tools.toolsets import Link, Listing
 from orchestrator.workspace import Workspace

@@ -14,7 +14,7 @@ from actors.errors import CallerFault
 from actors.runtime import shutting_down
 from orchestrator import log
 from orchestrator.task_groups import is_fault
-from orchestrator.tools.mcp import McpUnavailable
+from orchestrator.tools.mcp_description import McpUnavailable
 from orchestrator.tools.tool import Tool, Toolset
 
 FIRST_RETRY_SECONDS = 5.0

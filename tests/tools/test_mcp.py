@@ -11,7 +11,8 @@ import anyio
 import pytest
 
 from actors.errors import UsageError
-from orchestrator.tools.mcp import McpServer, McpUnavailable, load_mcp_servers
+from orchestrator.tools.mcp import McpServer, load_mcp_servers
+from orchestrator.tools.mcp_description import McpUnavailable
 from orchestrator.tools.tool import ToolError, Toolset
 from tests.tools.calling import by_name, call, context, text
 

@@ -11,7 +11,7 @@ import pytest
 
 from orchestrator import Agent, McpServer, UsageError
 from orchestrator.testing import Call, offline
-from orchestrator.tools.mcp import McpUnavailable
+from orchestrator.tools.mcp_description import McpUnavailable
 from tests.cli.simulated import SONNET
 from tests.tools.calling import by_name, text
 from tests.tools.test_mcp import SERVER, serving

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from orchestrator import Agent, McpServer, UsageError, Workspace, WorkspaceLimits, delegate, load_mcp_servers, tool
 from orchestrator.testing import Call, offline
-from orchestrator.tools.mcp import McpUnavailable
+from orchestrator.tools.mcp_description import McpUnavailable
 
 pytestmark = pytest.mark.anyio
 MODEL = "anthropic:claude-sonnet-4-5"
