@@ -8,11 +8,11 @@ from pathlib import Path
 import anyio
 
 from actors.ports import SourceQuery
+from orchestrator.files.walk import walk
 from orchestrator.sources.outlines import Outlines, discover
 from orchestrator.sources.repository import Repository
 from orchestrator.tools.tool import ToolContext
-from orchestrator.tools.walk import walk
-from orchestrator.workspace import Workspace
+from orchestrator.workspace.workspace import Workspace
 
 
 def build(root):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from actors.errors import UsageError
 from actors.messages import clean_text
 from orchestrator.jobs.lines import read_lines
-from orchestrator.output import InvalidOutput, output_type
+from orchestrator.running.output import InvalidOutput, output_type
 from orchestrator.serialise import to_json
 from orchestrator.sources.front_matter import split_front_matter
 from orchestrator.sources.imports import find_imports

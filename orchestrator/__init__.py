@@ -21,10 +21,11 @@ from actors.errors import OrchestratorError, RecordError, ShuttingDown, Unverifi
 from actors.messages import Message, Prompt, Reply, Tier, ToolResults
 from actors.ports import Source, SourceQuery
 from actors.usage import Usage
+from orchestrator.admin.erasing import Erased
+from orchestrator.admin.reconciling import LostRequest
+from orchestrator.admin.replay import Replay
 from orchestrator.agent import Agent, Compaction, Model, Retry
-from orchestrator.allowance import Allowance
 from orchestrator.approvals import Approval
-from orchestrator.context_report import ContextReport
 from orchestrator.errors import NotFound, Overloaded, SessionBusy
 from orchestrator.events import (
     CapLowered,
@@ -40,6 +41,7 @@ from orchestrator.events import (
     ToolReturned,
     Waiting,
 )
+from orchestrator.mcp.server import McpServer, load_mcp_servers
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.result import (
     AwaitingApproval,
@@ -52,18 +54,16 @@ from orchestrator.result import (
     RunFailed,
     RunNotCompleted,
 )
+from orchestrator.running.allowance import Allowance
+from orchestrator.running.context_report import ContextReport
+from orchestrator.running.delegate import delegate
 from orchestrator.running.listing import SessionInfo
-from orchestrator.session import Session
+from orchestrator.running.session import Session
 from orchestrator.settings import ModelSettings
 from orchestrator.sources.memory import Memory
-from orchestrator.tools.delegate import delegate
 from orchestrator.tools.function import tool
-from orchestrator.tools.mcp import McpServer, load_mcp_servers
 from orchestrator.tools.tool import Tool, ToolContext, ToolError, ToolOutput
-from orchestrator.upkeep.erasing import Erased
-from orchestrator.upkeep.reconciling import LostRequest
-from orchestrator.upkeep.replay import Replay
-from orchestrator.workspace import Workspace, WorkspaceLimits
+from orchestrator.workspace.workspace import Workspace, WorkspaceLimits
 
 # Most programs use none of these, so each is imported when it is first named.
 if TYPE_CHECKING:

@@ -12,11 +12,11 @@ from weakref import WeakKeyDictionary
 from actors.errors import UsageError
 from actors.ports import Source
 from orchestrator.home import PathArg
-from orchestrator.models import EXAMPLE
+from orchestrator.providers.models import EXAMPLE
 from orchestrator.result import Output
 from orchestrator.settings import ModelSettings
 from orchestrator.tools.tool import Deps, Tool, Toolset
-from orchestrator.workspace import Workspace
+from orchestrator.workspace.workspace import Workspace
 
 DEFAULT_OUTPUT_TOKENS = 8_192
 DEFAULT_TURNS = 200

@@ -15,17 +15,17 @@ from actors.messages import clean_text
 from actors.money import Dollars, optional_usd, parse_usd
 from actors.ports import Pricing, Trust
 from actors.usage import Usage
+from orchestrator.admin import erasing, reconciling
+from orchestrator.admin.replay import Replay, replay
 from orchestrator.agent import Agent, check_count
-from orchestrator.allowance import MAX_KEY_BYTES, Allowance, check_period, id_of
 from orchestrator.approvals import Approval
 from orchestrator.clock import Clock
-from orchestrator.context_report import ContextReport, report_context
 from orchestrator.home import PathArg, find_home
 from orchestrator.ids import ALLOWANCE_PREFIX, check_key
 from orchestrator.pricing.cards import load_pricing
 from orchestrator.pricing.keys import load_trust
 from orchestrator.providers.pool import Providers
-from orchestrator.recipe import Recipe
+from orchestrator.recipes.recipe import Recipe
 from orchestrator.record import approvals
 from orchestrator.record.location import find_record
 from orchestrator.record.sessions import SessionRow
@@ -33,15 +33,15 @@ from orchestrator.record.sql import Database
 from orchestrator.result import Output
 from orchestrator.running import opening
 from orchestrator.running.adapters import Adapters, ProviderPool
+from orchestrator.running.allowance import MAX_KEY_BYTES, Allowance, check_period, id_of
 from orchestrator.running.building import build_agent
+from orchestrator.running.context_report import ContextReport, report_context
 from orchestrator.running.engine import Engine
 from orchestrator.running.listing import SessionInfo, list_sessions
+from orchestrator.running.session import Session
 from orchestrator.running.tracing import Tracer
-from orchestrator.session import Session
 from orchestrator.task_groups import ungrouped
 from orchestrator.tools.tool import Deps
-from orchestrator.upkeep import erasing, reconciling
-from orchestrator.upkeep.replay import Replay, replay
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider

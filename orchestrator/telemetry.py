@@ -25,9 +25,9 @@ from orchestrator import log
 from orchestrator.agent import Agent, label
 from orchestrator.record.sessions import SessionRow
 from orchestrator.result import Result
+from orchestrator.running.tool_calls import ApprovalsPending
 from orchestrator.running.tracing import Sent
 from orchestrator.settings import ModelSettings
-from orchestrator.tools.calls import ApprovalsPending
 from orchestrator.tools.tool import Tool, ToolOutput
 
 Attributes = dict[str, Any]

@@ -11,7 +11,7 @@ import anyio
 from playwright.sync_api import sync_playwright
 
 from orchestrator import Agent, Waiting, tool
-from orchestrator.models import CURRENT_CHEAP, EXAMPLE
+from orchestrator.providers.models import CURRENT_CHEAP, EXAMPLE
 from orchestrator.testing import Call, Prices, Say, offline
 from tests.parts import chromium_path
 

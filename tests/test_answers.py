@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 from orchestrator import Agent, ModelSettings, Retry, Section, tool
-from orchestrator.models import CURRENT, EXAMPLE
+from orchestrator.providers.models import CURRENT, EXAMPLE
 from orchestrator.testing import Call, Cut, Quirks, Reject, Say, offline
 
 pytestmark = pytest.mark.anyio

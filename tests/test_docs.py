@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.models import CURRENT, CURRENT_CHEAP
+from orchestrator.providers.models import CURRENT, CURRENT_CHEAP
 from orchestrator.providers.routes import resolve_route
 from orchestrator.testing import Call, SimulatedProvider
 from orchestrator.testing.offline import sign_simulated_card

@@ -11,7 +11,7 @@ from orchestrator.testing import offline
 from tests.cli.simulated import SONNET
 
 pytestmark = pytest.mark.anyio
-SERVER = str(Path(__file__).parent / "tools" / "mcp_server.py")
+SERVER = str(Path(__file__).parent / "mcp" / "mcp_server.py")
 KEY = "sk-sample-0123456789"
 NOISY = """
 import json, os, runpy, sys

@@ -14,10 +14,10 @@ from fuzz import cards
 from fuzz.targets import TARGETS
 from orchestrator import Agent, UsageError, tool
 from orchestrator.jobs.lines import read_lines
-from orchestrator.output import read_schema
 from orchestrator.pricing.given import read_card_file
 from orchestrator.pricing.keys import load_trust
 from orchestrator.pricing.rates_file import RatesSource
+from orchestrator.running.output import read_schema
 from orchestrator.serialise import to_json
 from orchestrator.testing import Call, Say, offline
 from tests.providers import wire

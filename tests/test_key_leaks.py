@@ -30,7 +30,7 @@ pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyn
 
 MODEL = wire.MODELS["anthropic"]
 KEY = "sk-CANARY-provider-0123456789abcdef"
-MCP_SERVER = str(Path(__file__).parent / "tools" / "mcp_server.py")
+MCP_SERVER = str(Path(__file__).parent / "mcp" / "mcp_server.py")
 PROXY_LOGIN = base64.b64encode(b"me:CANARY-proxy/1").decode()
 
 

@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from actors.errors import UsageError
-from orchestrator.output import InvalidOutput, output_type, read_schema
+from orchestrator.running.output import InvalidOutput, output_type, read_schema
 
 
 @dataclass

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.models import CURRENT, CURRENT_CHEAP, EXAMPLE
+from orchestrator.providers.models import CURRENT, CURRENT_CHEAP, EXAMPLE
 from orchestrator.testing import Call, Prices, Say, SimulatedProvider
 from tests.cli.process import command, data
 

@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from orchestrator import Agent, Prompt, RecordError, TextDelta, tool
-from orchestrator.models import EXAMPLE
+from orchestrator.providers.models import EXAMPLE
 from orchestrator.testing import Call, Say, offline
 from tests.test_cancellation import cancel_in_mid_stream, settled_cost
 from tests.test_erase import stored

@@ -16,7 +16,7 @@ from orchestrator.testing import Call, offline
 pytestmark = pytest.mark.anyio
 
 MODEL = "anthropic:claude-sonnet-4-5"
-SERVER = str(Path(__file__).parent / "tools" / "mcp_server.py")
+SERVER = str(Path(__file__).parent / "mcp" / "mcp_server.py")
 SHARED = delegate(model="anthropic:claude-haiku-4-5")
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from orchestrator import Agent, Memory
-from orchestrator.models import EXAMPLE
+from orchestrator.providers.models import EXAMPLE
 from orchestrator.testing import Call, offline
 
 pytestmark = pytest.mark.anyio

@@ -192,7 +192,7 @@ class BudgetRun:
         """
         run, door = self._begun(), self._door
         _check_quote(quote)
-        call = _Call(door, quote, send, on_notice)
+        call = _Spending(door, quote, send, on_notice)
         answer: Answer[Ended | NotAdmitted] = Answer(on_notice and call.notify)
         request_id = f"r_{secrets.token_hex(10)}"
         door.post(Admit(request_id, run, self.process, self._seniority.priority(), quote, call.send, keep, answer))
@@ -287,7 +287,7 @@ class _Door:
         return answer
 
 
-class _Call:
+class _Spending:
     """One `spend` under way: the last check before `send`, and the guard around `on_notice`."""
 
     __slots__ = ("_door", "_on_notice", "_quote", "_send", "fault")

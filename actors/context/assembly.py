@@ -35,7 +35,7 @@ class Preamble:
 
 
 @dataclass(frozen=True, slots=True)
-class _Head:
+class _EncodedHead:
     body: bytes
     opening: bytes
     text_bytes: int
@@ -119,7 +119,7 @@ class Assembler:
 
     def __init__(self, provider: Provider) -> None:
         self._provider = provider
-        self._heads: WeakKeyDictionary[Preamble, dict[bool, _Head]] = WeakKeyDictionary()
+        self._heads: WeakKeyDictionary[Preamble, dict[bool, _EncodedHead]] = WeakKeyDictionary()
         self._encoded: WeakKeyDictionary[History, _Encoded] = WeakKeyDictionary()
 
     def assemble(self, preamble: Preamble, history: History, shared: History | None, *, cache: bool) -> Assembled:
@@ -135,14 +135,16 @@ class Assembler:
         guess = preamble.guess + history.guess
         return Assembled(head.body, digest, guess, head.opening, head.text_bytes, last, with_breakpoints)
 
-    def _head(self, preamble: Preamble, cache: bool) -> _Head:
+    def _head(self, preamble: Preamble, cache: bool) -> _EncodedHead:
         heads = self._heads.setdefault(preamble, {})
         if cache not in heads:
             provider = self._provider
             body = provider.encode_head(preamble.system, preamble.tools, cache=cache)
             opening = provider.encode_message(Prompt(preamble.opening, tier="untrusted")) if preamble.opening else b""
             whole = body + opening
-            heads[cache] = _Head(body, opening, _most_bytes(whole), _digest(orjson.dumps(provider.route) + whole))
+            heads[cache] = _EncodedHead(
+                body, opening, _most_bytes(whole), _digest(orjson.dumps(provider.route) + whole)
+            )
         return heads[cache]
 
     def _encode(self, history: History) -> _Encoded:

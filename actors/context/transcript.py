@@ -56,7 +56,7 @@ class Exposed:
 
 
 CallState = ToolResult | Deferred | Postponed | Approved
-Item = Prompt | Reply | Briefing | Summary | Exposed | CallState
+TranscriptItem = Prompt | Reply | Briefing | Summary | Exposed | CallState
 
 
 @dataclass(slots=True)
@@ -91,7 +91,7 @@ class Transcript:
         """Whether the last message is a prompt or tool results."""
         return self.history is not None and self.reply is None
 
-    def apply(self, item: Item) -> None:
+    def apply(self, item: TranscriptItem) -> None:
         match item:
             case Reply():
                 self.history = History(self.history, item)

@@ -17,7 +17,7 @@ from orchestrator.orchestrator import Orchestrator
 from orchestrator.record import approvals
 from orchestrator.record.sql import Sql
 from orchestrator.running import opening
-from orchestrator.tools.delegate import GROUP_PREFIX
+from orchestrator.running.delegate import GROUP_PREFIX
 
 # Python calls these printable, but they show as nothing: fillers, joiners and variation selectors.
 _INVISIBLE = re.compile(

@@ -11,13 +11,13 @@ from actors.errors import UsageError
 from actors.messages import TIERS, clean_text
 from actors.money import parse_usd
 from orchestrator.cli.output import note
-from orchestrator.models import EXAMPLE
-from orchestrator.output import read_schema
-from orchestrator.overrides import WorkspaceFlags
-from orchestrator.prompts import MAX_PROMPT_CHARACTERS, check_prompt
-from orchestrator.recipe import Recipe, same_provider
-from orchestrator.recipe_checks import Checks
+from orchestrator.providers.models import EXAMPLE
+from orchestrator.recipes.checks import Checks
+from orchestrator.recipes.overrides import WorkspaceFlags
+from orchestrator.recipes.recipe import Recipe, same_provider
 from orchestrator.redaction import SECRET_NAME, url_secrets
+from orchestrator.running.output import read_schema
+from orchestrator.running.prompts import MAX_PROMPT_CHARACTERS, check_prompt
 
 _SETTINGS = ("temperature", "top_p", "stop", "reasoning_effort", "thinking_tokens", "timeout_seconds")
 _AS_GIVEN = (

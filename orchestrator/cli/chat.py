@@ -27,7 +27,7 @@ from orchestrator.home import find_home
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.running import opening
 from orchestrator.running.building import build_agent
-from orchestrator.session import Session
+from orchestrator.running.session import Session
 from orchestrator.task_groups import alongside
 from orchestrator.threads import in_source_thread
 

@@ -18,7 +18,7 @@ from prompt_toolkit.key_binding import KeyBindings
 from actors.errors import UsageError
 from actors.messages import clean_text
 from orchestrator.cli.output import note
-from orchestrator.prompts import MAX_PROMPT_CHARACTERS
+from orchestrator.running.prompts import MAX_PROMPT_CHARACTERS
 
 _LOCAL_MODES = 3  # Its place in what termios.tcgetattr gives.
 

@@ -19,7 +19,7 @@ from orchestrator.events import OnEvent
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.result import Result
 from orchestrator.running.compacting import NOTHING_TO_COMPACT
-from orchestrator.session import Session
+from orchestrator.running.session import Session
 from orchestrator.task_groups import alongside
 
 WARN_AT = Decimal("0.8")

@@ -12,11 +12,11 @@ from orchestrator.cli.output import add_output_format, say, say_json
 from orchestrator.cli.run import check_ready, concerning
 from orchestrator.cli.running import exit_code, print_result, run_with_orchestrator, settled
 from orchestrator.cli.watching import Narrator, watched
-from orchestrator.context_report import ContextReport, report_context
 from orchestrator.orchestrator import Orchestrator
-from orchestrator.recipe import Recipe
+from orchestrator.recipes.recipe import Recipe
 from orchestrator.running import opening
 from orchestrator.running.building import build_agent
+from orchestrator.running.context_report import ContextReport, report_context
 
 
 def configure_context(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 from itertools import accumulate
 
 from orchestrator.cli.output import one_line
-from orchestrator.context_report import ContextReport, SourceReport
+from orchestrator.running.context_report import ContextReport, SourceReport
 
 _BAR_CELLS = 50
 _FILLS = "█▓▒"

@@ -14,8 +14,8 @@ from actors.money import format_usd, parse_usd
 from orchestrator.agent import Agent
 from orchestrator.cli.output import add_output_format, note, say, say_json
 from orchestrator.cli.progress import bar, with_progress
-from orchestrator.models import EXAMPLE
-from orchestrator.session import Session
+from orchestrator.providers.models import EXAMPLE
+from orchestrator.running.session import Session
 from orchestrator.testing import Call, Cut, OfflineOrchestrator, ReceivedRequest, Say, Step, offline
 from orchestrator.tools.function import tool
 

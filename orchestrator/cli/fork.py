@@ -34,7 +34,7 @@ from orchestrator.orchestrator import Orchestrator
 from orchestrator.result import Ceiling, Result
 from orchestrator.running import opening
 from orchestrator.running.building import build_agent
-from orchestrator.session import Session
+from orchestrator.running.session import Session
 
 MAX_PROMPTS = 100_000
 

@@ -31,11 +31,11 @@ from orchestrator.jobs.jobs import JOB_CONCURRENCY
 from orchestrator.jobs.lines import read_lines
 from orchestrator.jobs.spec import Reading, Spec
 from orchestrator.orchestrator import Orchestrator
-from orchestrator.recipe import Recipe
+from orchestrator.recipes.recipe import Recipe
 from orchestrator.record.jobs import intake, rows
 from orchestrator.running.building import build_agent
-from orchestrator.tools.deps import checked_deps
-from orchestrator.workspace import Workspace
+from orchestrator.running.deps import checked_deps
+from orchestrator.workspace.workspace import Workspace
 
 _ITEMS_COMPARED = 20
 _FATES = {
@@ -131,9 +131,9 @@ def _submit(arguments: argparse.Namespace) -> int:
 
 def _missing_deps(orch: Orchestrator, agent: Agent[Any, Any]) -> str | None:
     """No refusal, since a worker may have deps of its own."""
-    kit = orch.engine.toolbox.own_kit(agent)
+    resolved = orch.engine.toolbox.resolve_own(agent)
     try:
-        checked_deps(agent, kit, None)
+        checked_deps(agent, resolved, None)
     except UsageError as error:
         return f"Only a worker that has deps can run this job. {error}"
     return None

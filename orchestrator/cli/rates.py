@@ -16,7 +16,6 @@ from orchestrator.cli.output import add_output_format, note, say, say_json
 from orchestrator.cli.rates_views import card_json, card_text, differences_text
 from orchestrator.clock import Clock
 from orchestrator.home import find_home
-from orchestrator.models import EXAMPLE
 from orchestrator.pricing import keys
 from orchestrator.pricing.card import RATE_CLASSES, Card
 from orchestrator.pricing.drafting import draft_cards
@@ -24,6 +23,7 @@ from orchestrator.pricing.given import read_card_file, read_flags
 from orchestrator.pricing.rates_file import RATES_FILE, RATES_VARIABLE, RatesSource, encode_rates, find_rates
 from orchestrator.pricing.renewing import card_in_use, renew
 from orchestrator.pricing.signing import find_route, revoke_cards, rotate_signing_key, sign_cards
+from orchestrator.providers.models import EXAMPLE
 from orchestrator.providers.routes import resolve_route
 
 

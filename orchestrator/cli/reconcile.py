@@ -9,6 +9,9 @@ from actors.budget.accounts import CeilingState
 from actors.errors import UsageError
 from actors.money import format_usd, to_usd
 from actors.usage import NO_USAGE, Usage
+from orchestrator.admin import reconciling
+from orchestrator.admin.reconciling import LostRequest
+from orchestrator.admin.replay import Replay
 from orchestrator.cli.confirming import add_yes, confirmed_async
 from orchestrator.cli.ids import ACCOUNT_HELP, find_account
 from orchestrator.cli.output import add_output_format, note, say, say_json, table
@@ -17,9 +20,6 @@ from orchestrator.cli.running import run_with_orchestrator
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.result import Ceiling
 from orchestrator.running import opening
-from orchestrator.upkeep import reconciling
-from orchestrator.upkeep.reconciling import LostRequest
-from orchestrator.upkeep.replay import Replay
 
 _COUNTS = {
     "input_tokens": "uncached",

@@ -1,7 +1,7 @@
 """A replayed ledger's cost as people and programs see it."""
 
+from orchestrator.admin.replay import Replay
 from orchestrator.result import cost_fields
-from orchestrator.upkeep.replay import Replay
 
 
 def replayed_costs(replayed: Replay) -> dict[str, object]:

@@ -23,10 +23,10 @@ from orchestrator.cli.running import exit_code, print_result, run_with_orchestra
 from orchestrator.cli.watching import Narrator, watched
 from orchestrator.events import Event, Finished
 from orchestrator.orchestrator import Orchestrator
-from orchestrator.prompts import check_prompt, checked_images
 from orchestrator.running.building import build_agent
-from orchestrator.session import Session
-from orchestrator.tools.deps import checked_deps
+from orchestrator.running.deps import checked_deps
+from orchestrator.running.prompts import check_prompt, checked_images
+from orchestrator.running.session import Session
 
 
 def configure_run(parser: argparse.ArgumentParser) -> None:
@@ -90,9 +90,9 @@ async def check_ready(orch: Orchestrator, agent: Agent[Any, Any], *, runs_tools:
     engine, summariser = orch.engine, agent.compaction.model
     for model in (*agent.models, *([agent.related(summariser)] if summariser else [])):
         engine.adapters.providers.connect(model.name, model.base_url, model.settings)
-    kit = await engine.toolbox.kit(agent)
+    resolved = await engine.toolbox.resolve(agent)
     if runs_tools:
-        checked_deps(agent, kit, None)
+        checked_deps(agent, resolved, None)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from orchestrator.cli.ids import ACCOUNT_HELP, find_account, find_session
 from orchestrator.cli.output import add_output_format, note, one_line, say, say_json, table
 from orchestrator.cli.replay_views import replayed_costs, replayed_text
 from orchestrator.cli.running import EXIT_CODES, run_with_orchestrator
-from orchestrator.jobs.standing import describe
+from orchestrator.jobs.status import describe
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.record.jobs import rows
 from orchestrator.report.wording import UNVERIFIED_ADVICE

@@ -16,7 +16,7 @@ from orchestrator.cli.running import DRAIN_SECONDS
 from orchestrator.cli.tracing import tracing_from_environment
 from orchestrator.jobs.jobs import WORKER_CONCURRENCY
 from orchestrator.orchestrator import Orchestrator
-from orchestrator.recipe import Recipe
+from orchestrator.recipes.recipe import Recipe
 from orchestrator.running.building import build_agent
 from orchestrator.task_groups import alongside
 

@@ -9,12 +9,12 @@ from typing import Any
 from actors.budget.accounts import Statement
 from actors.errors import UsageError
 from orchestrator.agent import Agent, Retry, check_agent
-from orchestrator.import_guard import is_installed
 from orchestrator.jobs.spec import Spec
-from orchestrator.recipe import Recipe, recipe_of
+from orchestrator.recipes.recipe import Recipe, recipe_of
 from orchestrator.running.adapters import Adapters
 from orchestrator.running.building import build_agent
 from orchestrator.running.target import find_target
+from orchestrator.workspace.import_guard import is_installed
 
 # No one is there to run a job again, so an agent that has the default `retry` gets this one.
 PATIENT = Retry(attempts=None, max_seconds=24 * 3600)
@@ -23,7 +23,7 @@ FALLING_BACK = Retry()
 _MAX_BUILT = 256
 
 
-class Agents:
+class WorkerAgents:
     def __init__(self, named: Mapping[str, Agent[Any, Any]]) -> None:
         for agent in named.values():
             check_agent(agent)

@@ -10,14 +10,14 @@ from actors.budget.policy import RunGroup
 from orchestrator.events import Event, OwnListener, Replied, Retrying
 from orchestrator.jobs import agents
 from orchestrator.jobs.spec import Spec
-from orchestrator.jobs.standing import room_microusd
-from orchestrator.loop import prompted_body
-from orchestrator.record.jobs.claims import MAX_CRASHES, Claim, Ending
+from orchestrator.jobs.status import room_microusd
+from orchestrator.record.jobs.claims import MAX_CRASHES, Claim, ItemEnding
 from orchestrator.record.jobs.intake import session_key
 from orchestrator.record.jobs.results import encode_result
 from orchestrator.result import Result, Stopped, make_result
 from orchestrator.running import opening, stops
 from orchestrator.running.engine import Engine
+from orchestrator.running.loop import prompted_body
 from orchestrator.running.run import Run
 from orchestrator.running.state import SessionState
 
@@ -47,7 +47,7 @@ class Assignment:
 
 async def run_item(
     engine: Engine, work: Assignment, claim: Claim, deps: object, on_retry: Callable[[Retrying], None]
-) -> Ending:
+) -> ItemEnding:
     job, spec, budget = work.session, work.spec, engine.budget.new_run(work.runs)
     begun = await opening.begun(engine, [claim.base]) if claim.base else None
     base = begun or (opening.Base(job.row.id, await job.journal()) if spec.forked else None)
@@ -84,37 +84,37 @@ async def run_item(
         if retry is agents.FALLING_BACK and result.cost_reason != "billing_evidence_missing":
             raise Trouble(f"Its model and every fallback failed. {result.message}")
         if claim.setbacks < MAX_SETBACKS:
-            return Ending(setback=True)
+            return ItemEnding(setback=True)
     if result.outcome == "cost_unknown":
         return await _under_unknown_cost(session, result)
     if result.reason == "max_usd" and result.stopped_by != session.row.id:
-        return Ending(dry_at_microusd=room_microusd(await job.statement()))
+        return ItemEnding(dry_at_microusd=room_microusd(await job.statement()))
     if result.reason == "shutting_down":
-        return Ending()
+        return ItemEnding()
     if result.approvals:  # A run's own message says to resume it, which a worker does.
         waiting = result.approvals[0]
         result = replace(
             result, message=f"{waiting.tool} needs approval. Run: orchestrator approvals approve {waiting.id}"
         )
     try:
-        return Ending(result.outcome, encode_result(result))
+        return ItemEnding(result.outcome, encode_result(result))
     except TypeError as error:
         return await _failed(session, "invalid_output", f"The output can't be stored as JSON: {error}.")
 
 
-async def _under_unknown_cost(session: SessionState, result: Result[Any]) -> Ending:
+async def _under_unknown_cost(session: SessionState, result: Result[Any]) -> ItemEnding:
     closed = {each.account: each.closed for each in (await session.statement()).ceilings if each.closed}
     if list(closed) == [session.row.id]:
         # The run's own message may give amounts, and a stored result is not sealed.
         message = stops.refused(session.row.id, Refused(closed[session.row.id], session.row.id)).message
-        return Ending("cost_unknown", encode_result(replace(result, message=message)))
+        return ItemEnding("cost_unknown", encode_result(replace(result, message=message)))
     if closed or result.reason == "billing_evidence_missing":
-        return Ending()
+        return ItemEnding()
     raise Trouble(result.message)
 
 
-async def _failed(session: SessionState, reason: str, message: str) -> Ending:
+async def _failed(session: SessionState, reason: str, message: str) -> ItemEnding:
     stopped = Stopped("failed", reason, message)
-    return Ending(
+    return ItemEnding(
         "failed", encode_result(make_result(session.row.id, "", None, stopped, await session.statement(), "operator"))
     )

@@ -12,22 +12,22 @@ from actors.errors import RecordError, UsageError
 from actors.messages import TIERS, Tier
 from actors.money import Dollars, optional_usd
 from orchestrator.agent import Agent, check_agent, check_count
-from orchestrator.allowance import Allowance, id_of
 from orchestrator.ids import check_key, new_id
 from orchestrator.jobs import submitting
 from orchestrator.jobs.job import Item, Job, Submission
 from orchestrator.jobs.runner import POLL_SECONDS, DepsFor, Runner
 from orchestrator.jobs.spec import Reading, Spec
 from orchestrator.jobs.spool import Items, Spool
-from orchestrator.jobs.standing import describe, items_with_costs
+from orchestrator.jobs.status import describe, items_with_costs
 from orchestrator.jobs.worker import Worker
-from orchestrator.prompts import ImageArg, check_prompt, load_images
-from orchestrator.recipe import Recipe, recipe_of
+from orchestrator.recipes.recipe import Recipe, recipe_of
 from orchestrator.record.jobs import intake, rows
 from orchestrator.record.jobs.rows import JobRow
 from orchestrator.running import opening
+from orchestrator.running.allowance import Allowance, id_of
 from orchestrator.running.building import build_agent
 from orchestrator.running.engine import Engine
+from orchestrator.running.prompts import ImageArg, check_prompt, load_images
 
 if TYPE_CHECKING:
     from orchestrator.jobs.temporal_worker import TemporalWorker

@@ -13,7 +13,7 @@ from actors.errors import UsageError
 from orchestrator.ids import check_key
 from orchestrator.jobs.spool import digest_key
 from orchestrator.jobs.template import Template
-from orchestrator.prompts import MAX_PROMPT_CHARACTERS, check_prompt
+from orchestrator.running.prompts import MAX_PROMPT_CHARACTERS, check_prompt
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _WHOLE = re.compile(r"(-?\d+)\.0+")

@@ -16,12 +16,12 @@ from orchestrator import log
 from orchestrator.agent import Agent
 from orchestrator.errors import Overloaded, SessionBusy
 from orchestrator.events import Retrying
-from orchestrator.jobs.agents import Agents, check_can_send
+from orchestrator.jobs.agents import WorkerAgents, check_can_send
 from orchestrator.jobs.item import Assignment, Trouble, run_item
 from orchestrator.jobs.spec import read_spec
-from orchestrator.jobs.standing import reopened_sessions, stoppage
+from orchestrator.jobs.status import reopened_sessions, stoppage
 from orchestrator.record.jobs import claims, rows
-from orchestrator.record.jobs.claims import Claim, Ending, OpenJob
+from orchestrator.record.jobs.claims import Claim, ItemEnding, OpenJob
 from orchestrator.record.jobs.rows import JobRow
 from orchestrator.record.sql import Sql
 from orchestrator.running import opening
@@ -41,7 +41,7 @@ _OUTAGE_AFTER_ATTEMPTS = 4
 
 
 @dataclass(slots=True)
-class _Acquaintance:
+class _KnownJob:
     """What this worker knows of one version of a job's settings."""
 
     seal: str
@@ -54,7 +54,7 @@ class _Acquaintance:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Turn:
+class ClaimedItem:
     """One claimed item in this worker's hands. Cancelling `scope` gives the item back."""
 
     claim: Claim
@@ -67,12 +67,12 @@ class Runner:
         self, engine: Engine, agents: Mapping[str, Agent[Any, Any]], deps: object, deps_for: DepsFor | None
     ) -> None:
         self.engine = engine
-        self.turns: set[Turn] = set()
+        self.items: set[ClaimedItem] = set()
         self._record = engine.record
-        self._agents = Agents(agents)
+        self._agents = WorkerAgents(agents)
         self._deps = deps
         self._deps_for = deps_for
-        self._jobs: dict[str, _Acquaintance] = {}
+        self._jobs: dict[str, _KnownJob] = {}
         self._stopped_jobs = 0
         self._claiming = anyio.Lock()
 
@@ -82,15 +82,15 @@ class Runner:
 
     async def survey(self) -> list[OpenJob]:
         """The open jobs. Runs whose claim has gone, as after a cancel in another process, are stopped."""
-        turns = list(self.turns)
+        items = list(self.items)
 
         def read(sql: Sql) -> tuple[list[OpenJob], set[tuple[str, int]]]:
-            return claims.open_jobs(sql), claims.standing_claims(sql) if turns else set()
+            return claims.open_jobs(sql), claims.live_claims(sql) if items else set()
 
-        jobs, standing = await self._record.read(read)
-        for turn in turns:
-            if (turn.claim.token, turn.claim.position) not in standing:
-                turn.scope.cancel()
+        jobs, live = await self._record.read(read)
+        for item in items:
+            if (item.claim.token, item.claim.position) not in live:
+                item.scope.cancel()
         self._jobs = {each.job.id: self._jobs[each.job.id] for each in jobs if each.job.id in self._jobs}
         self._stopped_jobs = sum(known.stopped_because is not None for known in self._jobs.values())
         return jobs
@@ -133,61 +133,61 @@ class Runner:
             return False
         return True
 
-    async def claim(self, job: JobRow, most: int) -> list[Turn]:
-        """For a job that `can_start`. The caller must `perform` each turn."""
+    async def claim(self, job: JobRow, most: int) -> list[ClaimedItem]:
+        """For a job that `can_start`. The caller must `perform` each item."""
         known = self._know(job)
         if known.assignment is None:
             return []
         async with self._claiming:
             if known.trouble:  # One item finds out whether it has passed.
-                most = min(most, int(not any(turn.claim.job_id == job.id for turn in self.turns)))
+                most = min(most, int(not any(item.claim.job_id == job.id for item in self.items)))
             take = partial(
                 claims.claim,
                 job_id=job.id,
                 token=secrets.token_hex(8),
                 most=most,
-                may_take_suspect=not any(turn.claim.is_suspect for turn in self.turns),
+                may_take_suspect=not any(item.claim.is_suspect for item in self.items),
             )
             commit = partial(self._record.transact, lambda sql: take(sql) if _has_seal(sql, job) else [])
             taken = await self._persistently(commit) if most else []
-            turns = [Turn(claim, known.assignment, anyio.CancelScope()) for claim in taken or ()]
-            self.turns.update(turns)
-        return turns
+            items = [ClaimedItem(claim, known.assignment, anyio.CancelScope()) for claim in taken or ()]
+            self.items.update(items)
+        return items
 
-    async def perform(self, turn: Turn) -> Ending:
+    async def perform(self, item: ClaimedItem) -> ItemEnding:
         """However this ends, the item is finished or free for another worker."""
-        ending = Ending()
+        ending = ItemEnding()
         try:
-            with turn.scope:
-                ending = await self._attempt(turn)
-            await self._end(turn, ending)
+            with item.scope:
+                ending = await self._attempt(item)
+            await self._end(item, ending)
         except BaseException:
             with anyio.CancelScope(shield=True):
-                await self._end(turn, ending, anyio.current_time() + _GIVE_BACK_SECONDS)
+                await self._end(item, ending, anyio.current_time() + _GIVE_BACK_SECONDS)
             raise
         finally:
-            self.turns.discard(turn)
+            self.items.discard(item)
         return ending
 
-    async def _end(self, turn: Turn, ending: Ending, give_up_at: float = math.inf) -> None:
-        end = partial(claims.end, claim=turn.claim, ending=ending)
+    async def _end(self, item: ClaimedItem, ending: ItemEnding, give_up_at: float = math.inf) -> None:
+        end = partial(claims.end, claim=item.claim, ending=ending)
         await self._persistently(
-            partial(self.engine.budget.commit, [turn.assignment.session.row.tree], end), give_up_at
+            partial(self.engine.budget.commit, [item.assignment.session.row.tree], end), give_up_at
         )
 
-    async def _attempt(self, turn: Turn) -> Ending:
-        job_id, work = turn.claim.job_id, turn.assignment
+    async def _attempt(self, item: ClaimedItem) -> ItemEnding:
+        job_id, work = item.claim.job_id, item.assignment
         try:
             deps = await self._deps_of(work)
-            ending = await run_item(self.engine, work, turn.claim, deps, partial(self._note_outage, job_id))
+            ending = await run_item(self.engine, work, item.claim, deps, partial(self._note_outage, job_id))
         except (RecordError, SessionBusy, Overloaded, ShuttingDown):
             await self.pause(RECHECK_SECONDS)
-            return Ending()
+            return ItemEnding()
         except BaseException as error:
             if not is_fault(error):
                 raise
             await self._rest(job_id, error)
-            return Ending(setback=True)
+            return ItemEnding(setback=True)
         if ending.state != "queued" and (known := self._jobs.get(job_id)):
             known.trouble, known.rests_in_a_row = None, 0
         return ending
@@ -202,9 +202,9 @@ class Runner:
         with anyio.move_on_after(seconds):
             await self.engine.draining.wait()
 
-    def _know(self, job: JobRow) -> _Acquaintance:
+    def _know(self, job: JobRow) -> _KnownJob:
         if job.id not in self._jobs or self._jobs[job.id].seal != job.seal:
-            self._jobs[job.id] = _Acquaintance(job.seal)
+            self._jobs[job.id] = _KnownJob(job.seal)
         return self._jobs[job.id]
 
     async def _assign(self, job: JobRow) -> Assignment:

@@ -9,7 +9,7 @@ from actors.codec import Decoder
 from actors.errors import UnverifiedRecord
 from actors.messages import Image, Tier
 from actors.ports import Trust
-from orchestrator.recipe import Recipe
+from orchestrator.recipes.recipe import Recipe
 from orchestrator.record.jobs import rows
 from orchestrator.running.adapters import Adapters
 

@@ -9,7 +9,7 @@ from typing import IO
 from actors.errors import UsageError
 from actors.messages import clean_text
 from orchestrator.ids import check_key
-from orchestrator.prompts import check_prompt
+from orchestrator.running.prompts import check_prompt
 
 MAX_ITEMS = 1_000_000
 

@@ -9,7 +9,7 @@ from actors.money import Dollars, format_usd, parse_usd
 from orchestrator.agent import Agent, label
 from orchestrator.jobs.job import Submission
 from orchestrator.jobs.spec import Spec, read_spec, seal_spec
-from orchestrator.jobs.standing import PARTIAL
+from orchestrator.jobs.status import PARTIAL
 from orchestrator.record.jobs import arrivals, intake, rows
 from orchestrator.record.jobs.intake import Merged
 from orchestrator.record.jobs.rows import JobRow

@@ -39,7 +39,7 @@ class TemporalUnreachable(OrchestratorError):
 
 
 @dataclass(slots=True)
-class _Errand:
+class _Activity:
     """One activity's item. It runs in a task of the worker's, so it outlives an activity that times out."""
 
     job_id: str
@@ -80,7 +80,7 @@ class TemporalWorker:
     @activity.defn(name=RUN_ITEM)
     async def run_item(self, job_id: str) -> str | None:
         """Runs the job's next free item, and gives its session's id. None ends the lane."""
-        errand = _Errand(job_id)
+        errand = _Activity(job_id)
         with _nameless_errors():
             if self._errands >= self._concurrency:  # Temporal no longer counts those whose activity timed out.
                 raise Overloaded("Another worker can take it.")
@@ -100,14 +100,14 @@ class TemporalWorker:
         with _nameless_errors():
             await self._record.transact(partial(rows.cancel, job_id=job_id))
 
-    async def _run_errand(self, errand: _Errand) -> None:
+    async def _run_errand(self, errand: _Activity) -> None:
         runner = self._runner
         try:
             for found in await self._record.read(partial(claims.open_jobs, only=errand.job_id)):
-                for turn in await runner.claim(found.job, 1) if await runner.can_start(found) else ():
-                    key = session_key(turn.claim.position, turn.claim.generation)
+                for item in await runner.claim(found.job, 1) if await runner.can_start(found) else ():
+                    key = session_key(item.claim.position, item.claim.generation)
                     errand.session_id = new_id("s_", found.job.session, key)
-                    await runner.perform(turn)
+                    await runner.perform(item)
             if errand.session_id is None and runner.engine.draining.is_set():
                 raise ShuttingDown("Another worker can take it.")
         except OrchestratorError as error:
@@ -151,7 +151,7 @@ class TemporalWorker:
         runner, now = self._runner, anyio.current_time()
         recent = {job: at for job, at in self._lanes_opened_at.items() if now < at + OPEN_LANES_EVERY_SECONDS}
         self._lanes_opened_at = recent
-        busy = bool(runner.turns)
+        busy = bool(runner.items)
         for found in await runner.survey():
             busy = busy or found.running > 0 or found.job.id in recent
             if found.job.id not in recent and await runner.can_start(found):

@@ -5,20 +5,20 @@ from anyio.abc import TaskGroup
 
 from actors.errors import RecordError, ShuttingDown
 from orchestrator import log
-from orchestrator.jobs.runner import POLL_SECONDS, RECHECK_SECONDS, Runner, Turn
+from orchestrator.jobs.runner import POLL_SECONDS, RECHECK_SECONDS, ClaimedItem, Runner
 
 
 class Worker:
     def __init__(self, runner: Runner, concurrency: int) -> None:
         self._runner = runner
         self._concurrency = concurrency
-        self._turn_ended = anyio.Event()
+        self._item_ended = anyio.Event()
 
     async def run(self, *, until_idle: bool) -> None:
         runner, record_is_down = self._runner, False
         async with anyio.create_task_group() as tasks:
             while not runner.engine.draining.is_set():
-                self._turn_ended = anyio.Event()
+                self._item_ended = anyio.Event()
                 try:
                     busy = await self._step(tasks)
                 except ShuttingDown:
@@ -33,23 +33,23 @@ class Worker:
                 if until_idle and not busy:
                     return
                 with anyio.move_on_after(POLL_SECONDS):
-                    await self._turn_ended.wait()
+                    await self._item_ended.wait()
 
     async def _step(self, tasks: TaskGroup) -> bool:
         """Start what can be started. False if nothing is running in any worker, and nothing could start."""
         runner = self._runner
-        busy = bool(runner.turns)
+        busy = bool(runner.items)
         for found in await runner.survey():
             busy = busy or found.running > 0
-            room = min(self._concurrency - len(runner.turns), runner.engine.runs.room)
+            room = min(self._concurrency - len(runner.items), runner.engine.runs.room)
             if room <= 0:
                 return True
             if await runner.can_start(found):
                 busy = True
-                for turn in await runner.claim(found.job, room):
-                    tasks.start_soon(self._perform, turn)
+                for item in await runner.claim(found.job, room):
+                    tasks.start_soon(self._perform, item)
         return busy
 
-    async def _perform(self, turn: Turn) -> None:
-        await self._runner.perform(turn)
-        self._turn_ended.set()
+    async def _perform(self, item: ClaimedItem) -> None:
+        await self._runner.perform(item)
+        self._item_ended.set()

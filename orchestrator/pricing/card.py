@@ -12,8 +12,8 @@ from actors.errors import UnpricedUsage, UsageError
 from actors.metering.projection import DearestRates, Sample, Terms
 from actors.money import round_up
 from actors.ports import Route
-from orchestrator.models import known_input_limit
 from orchestrator.pricing.model_names import is_dearer_release, same_model
+from orchestrator.providers.models import known_input_limit
 
 UNBILLED_STATUSES = (400, 401, 402, 403, 404, 413, 422, 429, 503, 529)
 RATE_CLASSES = ("input", "output", "cache_read", "cache_write", "cache_write_1h")

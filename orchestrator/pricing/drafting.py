@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 from actors.errors import UsageError
 from actors.ports import Route
-from orchestrator.models import image_token_bound
 from orchestrator.pricing.card import RATE_CLASSES, UNBILLED_STATUSES, Card, Rates, per_million, with_cache_read
 from orchestrator.pricing.given import Given
 from orchestrator.pricing.hosts import has_known_prices, surcharge_percent
@@ -14,6 +13,7 @@ from orchestrator.pricing.own_rates import own_rates
 from orchestrator.pricing.price_list import Listing, Period, find_listing
 from orchestrator.pricing.refusals import sign_command
 from orchestrator.pricing.signing import CLOCK_SKEW_MS, DAY_MS, VALID_DAYS
+from orchestrator.providers.models import image_token_bound
 from orchestrator.providers.routes import is_loopback, resolve_route
 
 

@@ -4,8 +4,8 @@ import re
 from urllib.parse import urlsplit
 
 from actors.ports import Route
-from orchestrator.models import SURCHARGES
 from orchestrator.pricing.price_list import Listing
+from orchestrator.providers.models import SURCHARGES
 from orchestrator.providers.presets import PRESETS
 
 

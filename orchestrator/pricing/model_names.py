@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from orchestrator.models import DEARER_RELEASES
+from orchestrator.providers.models import DEARER_RELEASES
 
 _MAX_NAME_CHARACTERS = 512
 _VENDOR = re.compile(r".*/|(?:[a-z]+\.)+(?=[a-z])")

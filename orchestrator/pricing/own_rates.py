@@ -4,10 +4,10 @@ import re
 from dataclasses import replace
 
 from actors.errors import UsageError
-from orchestrator.models import WRITES_CACHE_UNASKED
 from orchestrator.pricing.card import RATE_CLASSES, Rates, per_million, with_cache_read
 from orchestrator.pricing.given import Given
 from orchestrator.pricing.price_list import Listing
+from orchestrator.providers.models import WRITES_CACHE_UNASKED
 
 
 def own_rates(given: Given, listing: Listing | None, at_ms: int) -> tuple[tuple[Rates, ...], list[str]]:

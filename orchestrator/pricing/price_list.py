@@ -10,9 +10,9 @@ from typing import Any
 from actors.errors import UsageError
 from actors.money import MICROUSD_PER_USD
 from actors.ports import Route
-from orchestrator.models import OUTPUT_LIMITS, SERVED_AS, WINDOWS
 from orchestrator.pricing.card import RATE_CLASSES, Rates
 from orchestrator.pricing.model_names import same_model
+from orchestrator.providers.models import OUTPUT_LIMITS, SERVED_AS, WINDOWS
 
 _PROVIDER_IDS = {"openai-chat": "openai", "gemini": "google"}
 # Tokens that usage counts as plain input or output, but that may have a price of their own.

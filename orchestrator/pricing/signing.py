@@ -11,7 +11,6 @@ from actors.money import Dollars, parse_usd
 from actors.ports import Route
 from orchestrator.clock import Clock
 from orchestrator.home import PathArg, find_home
-from orchestrator.models import image_token_bound
 from orchestrator.pricing.card import RATE_CLASSES, UNBILLED_STATUSES, Card, Rates, per_million, with_cache_read
 from orchestrator.pricing.files import changing, replace_file
 from orchestrator.pricing.given import moment_ms
@@ -25,6 +24,7 @@ from orchestrator.pricing.keys import (
     signed_by,
 )
 from orchestrator.pricing.rates_file import RATES_FILE, RatesSource, SignedCard, Status, encode_rates
+from orchestrator.providers.models import image_token_bound
 from orchestrator.providers.routes import resolve_route
 from orchestrator.settings import ModelSettings
 

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from actors.ports import Route
-from orchestrator import models
+from orchestrator.providers import models
 from orchestrator.settings import ModelSettings
 
 TOOLS_NEED_NO_THINKING = re.compile(r"tools with reasoning_effort are not supported", re.IGNORECASE)

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from actors.dispatch.endings import Ending, Metered, NeverSent, Rejected
 from actors.messages import Message, Reply, ToolCall, ToolSpec
 from actors.ports import Progress, Request, Route
-from orchestrator import models
+from orchestrator.providers import models
 from orchestrator.providers.advice import Asked
 from orchestrator.providers.connections import Connections
 from orchestrator.providers.decoders.decoder import Decoder, Source

@@ -8,7 +8,7 @@ from urllib.parse import quote, urlsplit
 
 from actors.errors import UsageError
 from actors.ports import Route
-from orchestrator.models import EXAMPLE
+from orchestrator.providers.models import EXAMPLE
 from orchestrator.providers.presets import PRESETS, STANDARD_TIERS
 from orchestrator.settings import ModelSettings
 

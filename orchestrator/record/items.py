@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 
 from actors.codec import Decoder, encode
 from actors.context.briefing import Briefing, Passage, Section
-from actors.context.transcript import Approved, Deferred, Exposed, Item, Postponed, Summary
+from actors.context.transcript import Approved, Deferred, Exposed, Postponed, Summary, TranscriptItem
 from actors.messages import Image, Prompt, Reply, Stop, Tier, ToolCall, ToolResult
 from actors.usage import StoredUsage, Usage, stored_usage
 
@@ -149,11 +149,11 @@ StoredItem = (
 _decode: Decoder[StoredItem] = Decoder(StoredItem, "the transcript")
 
 
-def encode_item(item: Item) -> bytes:
+def encode_item(item: TranscriptItem) -> bytes:
     return encode(_stored(item))
 
 
-def decode_item(body: bytes) -> Item:
+def decode_item(body: bytes) -> TranscriptItem:
     """Raises `UnverifiedRecord`."""
     it = _decode(body)
     match it["kind"]:
@@ -184,7 +184,7 @@ def decode_item(body: bytes) -> Item:
             return Approved(it["call_id"], it.get("approval_id", ""))
 
 
-def _stored(it: Item) -> StoredItem:
+def _stored(it: TranscriptItem) -> StoredItem:
     match it:
         case Reply():
             return StoredReply(

@@ -25,7 +25,7 @@ import psycopg
 from actors.errors import RecordError
 from actors.ports import Trust
 from orchestrator.record import migrations, schema
-from orchestrator.record.postgres_link import SCHEMA, Link
+from orchestrator.record.postgres_link import SCHEMA, PostgresServer
 from orchestrator.record.sql import Row, Sql
 from orchestrator.redaction import url_secrets
 
@@ -107,7 +107,9 @@ class _Transaction:
 class _Channel:
     """One connection at a time, made when it is needed."""
 
-    def __init__(self, link: Link, begin: str, set_up: Callable[[psycopg.Connection[Any]], None] | None = None) -> None:
+    def __init__(
+        self, link: PostgresServer, begin: str, set_up: Callable[[psycopg.Connection[Any]], None] | None = None
+    ) -> None:
         self.limiter = anyio.CapacityLimiter(1)
         self._link = link
         self._begin = begin
@@ -178,7 +180,7 @@ class PostgresRecord:
 
     def __init__(self, url: str) -> None:
         self.secrets = url_secrets(url)
-        self._link = Link(url)
+        self._link = PostgresServer(url)
         self._process = ""
         self._writer = _Channel(self._link, "BEGIN ISOLATION LEVEL READ COMMITTED", self._become_process)
         self._reader = _Channel(self._link, "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")

@@ -40,7 +40,7 @@ SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('sync
 """
 
 
-class Link:
+class PostgresServer:
     def __init__(self, url: str) -> None:
         given = _parse(url)
         self._options: dict[str, Any] = _CLIENT_DEFAULTS | given | {"client_encoding": "UTF8"}

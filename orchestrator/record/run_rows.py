@@ -38,7 +38,7 @@ class Chunk:
 
 
 @dataclass(frozen=True, slots=True)
-class Progress:
+class RunEvents:
     """Numbered events. `ended` is given only once there are no more to read."""
 
     events: Sequence[tuple[int, bytes]]
@@ -106,10 +106,10 @@ def expire(sql: Sql, before_ms: int) -> None:
     sql.execute("DELETE FROM run_events WHERE saved_at_ms < ?", (before_ms,))
 
 
-def progress(sql: Sql, run: RunRow, after: int) -> Progress:
+def progress(sql: Sql, run: RunRow, after: int) -> RunEvents:
     rows = sql.query(f"{_SELECT} WHERE id = ?", (run.id,))
     if not rows:
-        return Progress((), RunRow(run.id, run.session_id, run.created_at_us, cut_by="erasure"))
+        return RunEvents((), RunRow(run.id, run.session_id, run.created_at_us, cut_by="erasure"))
     chunks = sql.query(
         "SELECT last_number, body FROM run_events WHERE run = ? AND last_number > ? ORDER BY last_number LIMIT ?",
         (run.id, after, _CHUNKS_PER_READ),
@@ -119,7 +119,7 @@ def progress(sql: Sql, run: RunRow, after: int) -> Progress:
         lines = as_bytes(body).split(b"\n")
         events += enumerate(lines, last_number - len(lines) + 1)
     row = _row(sql, rows[0])
-    return Progress(events, row if (row.ending or row.cut_by) and len(chunks) < _CHUNKS_PER_READ else None)
+    return RunEvents(events, row if (row.ending or row.cut_by) and len(chunks) < _CHUNKS_PER_READ else None)
 
 
 def _row(sql: Sql, row: Row) -> RunRow:

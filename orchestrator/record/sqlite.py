@@ -14,7 +14,7 @@ import orjson
 from actors.errors import RecordError
 from actors.ports import Trust
 from orchestrator.record import migrations, schema
-from orchestrator.record.owner_files import OwnerFiles
+from orchestrator.record.process_locks import ProcessLocks
 from orchestrator.record.sql import Row, Sql
 
 T = TypeVar("T")
@@ -32,9 +32,9 @@ _PRAGMAS = (
 
 
 class _Connection:
-    def __init__(self, path: Path, owners: OwnerFiles) -> None:
+    def __init__(self, path: Path, locks: ProcessLocks) -> None:
         self._path = path
-        self._owners = owners
+        self._locks = locks
         self.db = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
         self.db.text_factory = lambda text: text.decode(errors="replace")
         # asyncio's own cancellation can let go of the limiter while a thread still works.
@@ -42,7 +42,7 @@ class _Connection:
         self.process = ""
 
     def is_alive(self, process: str) -> bool:
-        return self._owners.is_alive(process)
+        return self._locks.is_alive(process)
 
     def is_own_failure(self, error: BaseException) -> bool:
         """Plain SQLITE_ERROR is a statement's mistake, though Python calls it operational. A bare error is damage."""
@@ -84,7 +84,7 @@ class SqliteRecord:
     def __init__(self, path: Path) -> None:
         self._path = path.resolve()
         self._log_path = f"{self._path}-wal"
-        self._owners = OwnerFiles(self._path.with_name(f"{self._path.name}-owners"))
+        self._locks = ProcessLocks(self._path.with_name(f"{self._path.name}-owners"))
         self._connections: list[_Connection] = []
         self._writing = anyio.CapacityLimiter(1)
         self._reading = anyio.CapacityLimiter(1)
@@ -115,13 +115,13 @@ class SqliteRecord:
             if not self._path.exists():
                 os.close(os.open(self._path, os.O_CREAT | os.O_WRONLY, 0o600))
             self._writer, self._reader, self._checkpointer = self._connect(), self._connect(), self._connect()
-            with self._owners.opening():
+            with self._locks.opening():
                 self._prepare(self._writer, trust)
-            self._writer.process = self._owners.current()
+            self._writer.process = self._locks.current()
             self._reader.db.execute("PRAGMA query_only = ON")
 
     def _connect(self) -> _Connection:
-        self._connections.append(_Connection(self._path, self._owners))
+        self._connections.append(_Connection(self._path, self._locks))
         return self._connections[-1]
 
     def _prepare(self, writer: _Connection, trust: Trust) -> None:
@@ -139,13 +139,13 @@ class SqliteRecord:
                     writer.db.execute(statement)
         elif version < schema.FORMAT_VERSION:
             with writer.transaction("IMMEDIATE"):
-                migrations.migrate(Sql(writer), migrations.SQLITE, trust, self.location, self._owners.describe_living)
+                migrations.migrate(Sql(writer), migrations.SQLITE, trust, self.location, self._locks.describe_living)
 
     def _transact(self, work: Callable[[Sql], T]) -> T:
         if self._log_is_full():
             self._checkpoint()
         with self._writer.transaction("IMMEDIATE"):
-            if (process := self._owners.current()) != self._writer.process:
+            if (process := self._locks.current()) != self._writer.process:
                 migrations.version_of(
                     Sql(self._writer), self.location
                 )  # Unseen, we held up no later release's migration.
@@ -185,7 +185,7 @@ class SqliteRecord:
             for connection in self._connections:  # A checkpoint uses its connection under the writer's lock.
                 stack.enter_context(connection.lock)
                 stack.callback(connection.db.close)
-        self._owners.release()
+        self._locks.release()
 
 
 @contextmanager

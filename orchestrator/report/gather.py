@@ -22,6 +22,7 @@ from actors.budget.entries import (
 from actors.budget.ledger import Ledger
 from actors.cost import KnownCost, UnknownCost
 from actors.money import to_usd
+from orchestrator.admin.replay import replay
 from orchestrator.record import sessions
 from orchestrator.record.sessions import Listed
 from orchestrator.report.figures import NOTHING, AccountLine, RequestLine, Share, known_microusd
@@ -29,7 +30,6 @@ from orchestrator.report.gauge import Gauge
 from orchestrator.report.report import Report
 from orchestrator.result import Ceiling
 from orchestrator.running.engine import Engine
-from orchestrator.upkeep.replay import replay
 
 _NO_CARD = UnknownCost("no_verified_rate_card")
 

@@ -1,1 +1,1 @@
-"""What runs sessions behind the public names: the engine, a session's seat and journal, and the parts of a run."""
+"""Sessions and their runs: the agent loop, model calls, tool calls, fan-outs and delegation."""

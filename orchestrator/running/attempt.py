@@ -7,7 +7,7 @@ from dataclasses import replace
 from actors.budget.admission import MustWait, NotAdmitted, Quote
 from actors.budget.messages import Ended
 from actors.context.assembly import Assembled
-from actors.context.transcript import Item
+from actors.context.transcript import TranscriptItem
 from actors.dispatch.actor import Permit
 from actors.dispatch.endings import Ending, Lost, Metered
 from actors.messages import Reply
@@ -42,7 +42,13 @@ class Attempt:
     _permit: Permit
 
     def __init__(
-        self, run: Run, provider: Provider, request: Assembled, as_item: Callable[[Reply], Item | None], *, speaks: bool
+        self,
+        run: Run,
+        provider: Provider,
+        request: Assembled,
+        as_item: Callable[[Reply], TranscriptItem | None],
+        *,
+        speaks: bool,
     ) -> None:
         self._run = run
         self._provider = provider

@@ -7,13 +7,13 @@ from actors.context.briefing import Briefing, Section
 from actors.context.transcript import Transcript
 from actors.messages import Prompt
 from orchestrator import log
+from orchestrator.running.toolbox import ResolvedAgent
 from orchestrator.sources.gather import gather, retry
 from orchestrator.sources.memory import Memory
-from orchestrator.tools.toolbox import Kit
 
 
 async def brief(
-    kit: Kit,
+    resolved: ResolvedAgent,
     allowance_id: str | None,
     transcript: Transcript,
     prompt: Prompt | None,
@@ -25,7 +25,7 @@ async def brief(
     Sources that failed are tried again, and the briefing changes only if one of them loads. A fan-out has `gathered`
     one for all its forks.
     """
-    sources = [source.within(allowance_id) if isinstance(source, Memory) else source for source in kit.sources]
+    sources = [source.within(allowance_id) if isinstance(source, Memory) else source for source in resolved.sources]
     signature = sha256(ascii((tuple(sources), window_tokens)).encode()).hexdigest()[:32] if sources else ""
     recorded = transcript.briefing if transcript.briefing.signature == signature else None
     if recorded and not recorded.failures:
@@ -40,7 +40,7 @@ async def brief(
         notes = next((source.place for source in sources if isinstance(source, Memory)), None)
         briefing = Briefing(signature, await gather(sources, topic, window_tokens), notes)
         if prompt:  # A report has none, and shows these itself.
-            _warn_of_instructions(kit, briefing)
+            _warn_of_instructions(resolved, briefing)
     return None if recorded and briefing.failures >= recorded.failures else briefing
 
 
@@ -54,9 +54,9 @@ def failed_to_load(section: Section) -> list[str]:
     return list(section.left_out) if section.held_bytes else []
 
 
-def _warn_of_instructions(kit: Kit, briefing: Briefing) -> None:
+def _warn_of_instructions(resolved: ResolvedAgent, briefing: Briefing) -> None:
     sections = [each for each in briefing.sections if each.source == "instructions" and not each.held_bytes]
     lost = [line for section in sections for line in failed_to_load(section)]
-    if lost and lost[0] not in kit.warned:
-        kit.warned.add(lost[0])
+    if lost and lost[0] not in resolved.warned:
+        resolved.warned.add(lost[0])
         log.warn("instructions_left_out", first=lost[0], count=len(lost), see="orchestrator context")

@@ -9,14 +9,14 @@ from actors.errors import UsageError
 from actors.messages import lowest
 from orchestrator import log
 from orchestrator.agent import Agent
-from orchestrator.models import EXAMPLE
-from orchestrator.named_code import import_named, open_to_libraries
-from orchestrator.recipe import PLAIN_SETTINGS, Recipe, same_provider
+from orchestrator.mcp.server import McpServer, load_mcp_servers
+from orchestrator.providers.models import EXAMPLE
+from orchestrator.recipes.named_code import import_named, open_to_libraries
+from orchestrator.recipes.recipe import PLAIN_SETTINGS, Recipe, same_provider
+from orchestrator.running.delegate import delegate
 from orchestrator.sources.memory import Memory
-from orchestrator.tools.delegate import delegate
-from orchestrator.tools.mcp import McpServer, load_mcp_servers
 from orchestrator.tools.tool import Tool
-from orchestrator.workspace import Workspace
+from orchestrator.workspace.workspace import Workspace
 
 
 def build_agent(recipe: Recipe) -> Agent[Any, Any]:

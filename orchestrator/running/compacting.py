@@ -15,7 +15,7 @@ from orchestrator.events import Compacted
 from orchestrator.record import sessions
 from orchestrator.result import Stopped
 from orchestrator.running import stops
-from orchestrator.running.asking import Answered, Asker, ContextOverflow, Question
+from orchestrator.running.model_call import Answered, ContextOverflow, ModelCall, Question
 from orchestrator.running.run import Run
 from orchestrator.running.target import input_room, pressure_tokens
 
@@ -28,8 +28,8 @@ Cause = Literal["pressure", "overflow", "demand"]
 
 
 async def compact_now(run: Run) -> None:
-    compactor = Compactor(run, Asker(run, run.agent.models))
-    preamble = run.kit.preamble(run.transcript.briefing)
+    compactor = Compactor(run, ModelCall(run, run.agent.models))
+    preamble = run.resolved.preamble(run.transcript.briefing)
     if compactor.find_cut(preamble, "demand") is None:
         run.text = NOTHING_TO_COMPACT
     elif await compactor.compact(preamble, "demand"):
@@ -49,13 +49,15 @@ async def compact_for_forks(run: Run, gathered: Briefing | None) -> None:
     run.budget.write(partial(sessions.set_title, session_id=run.id, title="(a summary for its siblings)"))
     if gathered and gathered != run.transcript.briefing:
         run.add(gathered)
-    await Compactor(run, Asker(run, run.agent.models)).compact(run.kit.preamble(run.transcript.briefing), "pressure")
+    await Compactor(run, ModelCall(run, run.agent.models)).compact(
+        run.resolved.preamble(run.transcript.briefing), "pressure"
+    )
 
 
 class Compactor:
-    def __init__(self, run: Run, asker: Asker) -> None:
+    def __init__(self, run: Run, model_call: ModelCall) -> None:
         self._run = run
-        self._asker = asker
+        self._model_call = model_call
         self._not_below_tokens = 0
 
     def threshold_tokens(self) -> int | None:
@@ -85,8 +87,8 @@ class Compactor:
 
     async def _summarise(self, cut: Cut, cause: Cause, estimate_tokens: int) -> bool:
         run, model = self._run, self._run.agent.compaction.model
-        asker = self._summariser()
-        target = asker.target()
+        model_call = self._summariser()
+        target = model_call.target()
         window = target.window_tokens
         if cause == "overflow" and model is None:
             window = min(window, max(estimate_tokens, 4_000))
@@ -96,28 +98,30 @@ class Compactor:
         page_tokens = page_room * 100 // max(100, scale_percent(run.transcript.last_metered))
         for halvings in range(_MAX_PAGE_HALVINGS + 1):
             try:
-                return await self._read(asker, pages(cut.old, max(64, page_tokens >> halvings)), max_words, cut, cause)
+                return await self._read(
+                    model_call, pages(cut.old, max(64, page_tokens >> halvings)), max_words, cut, cause
+                )
             except ContextOverflow:
                 continue
         return False
 
-    def _summariser(self) -> Asker:
+    def _summariser(self) -> ModelCall:
         run, agent = self._run, self._run.agent
         if agent.compaction.model is not None:
-            return Asker(run, [agent.related(agent.compaction.model)])
-        model = self._asker.target().model
+            return ModelCall(run, [agent.related(agent.compaction.model)])
+        model = self._model_call.target().model
         if model.settings.stop:  # A summary that met a stop sequence would pass for a whole one.
-            return Asker(run, [replace(model, settings=replace(model.settings, stop=()))])
-        return self._asker
+            return ModelCall(run, [replace(model, settings=replace(model.settings, stop=()))])
+        return self._model_call
 
-    async def _read(self, asker: Asker, unread: list[str], max_words: int, cut: Cut, cause: Cause) -> bool:
+    async def _read(self, model_call: ModelCall, unread: list[str], max_words: int, cut: Cut, cause: Cause) -> bool:
         """Each page is summarised together with the summary of those before it."""
         run = self._run
         summary, position = "", run.journal.length
         while unread:
             history = History(None, summary_prompt(unread.pop(0), summary, max_words))
             as_item = (lambda reply: None) if unread else partial(self._stand_in, cut, cause)
-            answered = await asker.ask(Question(_SUMMARISER, history, as_item, aside=True))
+            answered = await model_call.ask(Question(_SUMMARISER, history, as_item, aside=True))
             assert isinstance(answered, Answered)
             if item := as_item(answered.reply):
                 run.journal.absorb(position, item)
@@ -137,11 +141,11 @@ class Compactor:
         return stand_in(self._run.transcript, cut, summary, with_images=cause != "overflow")
 
     def _room_tokens(self) -> int:
-        target = self._asker.target()
+        target = self._model_call.target()
         return input_room(target.window_tokens, target.max_output_tokens, target.terms)
 
     def _pressure_tokens(self) -> int:
-        return pressure_tokens(self._run.agent, self._asker.target())
+        return pressure_tokens(self._run.agent, self._model_call.target())
 
     def _estimate(self, preamble: Preamble) -> int:
         transcript = self._run.transcript

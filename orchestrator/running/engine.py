@@ -18,10 +18,10 @@ from actors.runtime import shutting_down
 from orchestrator import log
 from orchestrator.agent import Agent
 from orchestrator.machine import descriptors_for_requests
-from orchestrator.recipe import recipe_of, seal_recipe
+from orchestrator.recipes.recipe import recipe_of, seal_recipe
 from orchestrator.running.adapters import Adapters
-from orchestrator.running.runs import Runs
-from orchestrator.tools.toolbox import Toolbox
+from orchestrator.running.runs import ActiveRuns
+from orchestrator.running.toolbox import Toolbox
 
 DEFAULT_IN_FLIGHT = 10_000
 _WIND_DOWN_SECONDS = 10
@@ -48,7 +48,7 @@ class Engine:
         self.tracer = adapters.tracer
         self.context = context_actor()
         self.toolbox = Toolbox(adapters.home, adapters.record.location, adapters.clock, tasks)
-        self.runs = Runs(max_runs)
+        self.runs = ActiveRuns(max_runs)
         self.draining = anyio.Event()
         self.interrupted = False
         self.secrets: list[str] = []  # Kept out of tool results, beside the keys in the environment.

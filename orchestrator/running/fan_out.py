@@ -22,20 +22,20 @@ from actors.messages import Prompt
 from orchestrator.agent import Agent, check_agent, check_count
 from orchestrator.events import Compacted, Event, OnEvent, check_listener
 from orchestrator.ids import new_id
-from orchestrator.loop import run_agent
-from orchestrator.output import OutputType
 from orchestrator.record import sessions
 from orchestrator.result import Result
 from orchestrator.running import opening
 from orchestrator.running.briefing import brief
 from orchestrator.running.compacting import compact_for_forks
+from orchestrator.running.deps import checked_deps
+from orchestrator.running.loop import run_agent
 from orchestrator.running.opening import Base
+from orchestrator.running.output import OutputType
 from orchestrator.running.run import Run
 from orchestrator.running.runs import Activity
 from orchestrator.running.state import SessionState
 from orchestrator.running.target import Target, find_target, pressure_tokens
 from orchestrator.task_groups import ungrouped
-from orchestrator.tools.deps import checked_deps
 
 # Providers cache no shorter prefix, so below this nothing is gained by letting one child go first.
 WARM_ABOVE_TOKENS = 1_024
@@ -44,17 +44,17 @@ _WORKERS_ONCE_CANCELLED = 500
 
 
 @dataclass(frozen=True, slots=True)
-class Task:
+class ChildTask:
     prompt: Prompt
     forked: bool
     max_microusd: int | None
 
 
-_Queue = Iterator[tuple[int, tuple[Task, str | None]]]
+_Queue = Iterator[tuple[int, tuple[ChildTask, str | None]]]
 
 
 @dataclass(frozen=True, slots=True)
-class _Base(Base):
+class _ForkBase(Base):
     """The history that the forks begin with.
 
     `gathered` is their briefing, if it differs from the session's. `compacted` is set if it was summarised for them.
@@ -91,7 +91,12 @@ class FanOut:
         self._results: dict[int, Result[Any]] = {}
 
     async def run(
-        self, tasks: Sequence[Task], prefix: str, key: str | None, max_microusd: int | None, concurrency: int | None
+        self,
+        tasks: Sequence[ChildTask],
+        prefix: str,
+        key: str | None,
+        max_microusd: int | None,
+        concurrency: int | None,
     ) -> list[Result[Any]]:
         """The group's account is named `prefix` and an id."""
         check_count("concurrency", concurrency)
@@ -105,18 +110,23 @@ class FanOut:
             opened = await engine.budget.open_account(
                 parent.row.tree, group, parent=parent.row.id, max_microusd=max_microusd
             )
-            kit, transcript, gathered = (
-                await engine.toolbox.kit(self._agent, (parent.row.id,)),
+            resolved, transcript, gathered = (
+                await engine.toolbox.resolve(self._agent, (parent.row.id,)),
                 journal.transcript,
                 None,
             )
-            checked_deps(self._agent, kit, self._deps)
+            checked_deps(self._agent, resolved, self._deps)
             if forked := [task.prompt.text[:200] for task in tasks[:100] if task.forked]:
                 # A parent that has had no prompt gives no topic, so the forks' own prompts are the topic together.
                 topic = Prompt("\n".join(forked))
-                gathered = await brief(kit, parent.row.allowance_id, transcript, topic, self._target().window_tokens)
+                gathered = await brief(
+                    resolved, parent.row.allowance_id, transcript, topic, self._target().window_tokens
+                )
                 gathered = gathered or transcript.briefing  # Or each fork would try a failed source again.
-            base, preamble = _Base(parent.row.id, journal, gathered), kit.preamble(gathered or transcript.briefing)
+            base, preamble = (
+                _ForkBase(parent.row.id, journal, gathered),
+                resolved.preamble(gathered or transcript.briefing),
+            )
             crowded = self._would_each_compact(preamble, transcript, tasks)
             if crowded and (opened.created or await self._has_summary(group)):
                 base = await self._summarised(base, group)
@@ -139,7 +149,7 @@ class FanOut:
     def _target(self) -> Target:
         return find_target(self._parent.engine.adapters, self._agent, self._agent.models[0])
 
-    def _would_each_compact(self, preamble: Preamble, transcript: Transcript, tasks: Sequence[Task]) -> bool:
+    def _would_each_compact(self, preamble: Preamble, transcript: Transcript, tasks: Sequence[ChildTask]) -> bool:
         """Whether two or more forks would begin by summarising the history that they share."""
         agent, sizes = self._agent, nlargest(2, (len(task.prompt.text) for task in tasks if task.forked))
         if transcript.history is None or agent.compaction.pressure is None or len(sizes) < 2:
@@ -153,7 +163,7 @@ class FanOut:
         session_id = new_id("s_", group, _SUMMARY_KEY)
         return await self._parent.engine.record.read(partial(sessions.exists, session_id=session_id))
 
-    async def _summarised(self, base: _Base, group: str) -> _Base:
+    async def _summarised(self, base: _ForkBase, group: str) -> _ForkBase:
         """One more fork pays for the summary, so the parent keeps its whole history, and may be running."""
         heard: list[Event] = []
         run = await self._child_run(group, base, None, _SUMMARY_KEY, heard.append)
@@ -161,20 +171,20 @@ class FanOut:
         if not run.journal.summarised:
             return base
         compacted = next((event for event in heard if isinstance(event, Compacted)), None)
-        return _Base(run.id, run.journal, base.gathered, compacted)
+        return _ForkBase(run.id, run.journal, base.gathered, compacted)
 
-    def _add_worker(self, workers: TaskGroup, queue: _Queue, group: str, base: _Base) -> None:
+    def _add_worker(self, workers: TaskGroup, queue: _Queue, group: str, base: _ForkBase) -> None:
         self._worker_count += 1
         workers.start_soon(self._work, workers, queue, group, base)
 
-    async def _work(self, workers: TaskGroup, queue: _Queue, group: str, base: _Base) -> None:
+    async def _work(self, workers: TaskGroup, queue: _Queue, group: str, base: _ForkBase) -> None:
         try:
             await self._run_children(workers, queue, group, base)
         except RecordError as error:  # Raised here, it would cancel siblings whose replies are being paid for.
             self._error = self._error or error
             self._warm.set()
 
-    async def _run_children(self, workers: TaskGroup, queue: _Queue, group: str, base: _Base) -> None:
+    async def _run_children(self, workers: TaskGroup, queue: _Queue, group: str, base: _ForkBase) -> None:
         for index, (task, key) in queue:
             if self._error:
                 return
@@ -206,7 +216,7 @@ class FanOut:
         return run
 
 
-def _keys(tasks: Sequence[Task]) -> Iterator[str]:
+def _keys(tasks: Sequence[ChildTask]) -> Iterator[str]:
     """By prompt and not by position, so that a list that has changed gives no prompt the answer to another."""
     seen = Counter[str]()
     for task in tasks:

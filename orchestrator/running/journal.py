@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from actors.context.history import History, messages_of
-from actors.context.transcript import Item, Summary, Transcript
+from actors.context.transcript import Summary, Transcript, TranscriptItem
 from actors.errors import UnverifiedRecord
 from actors.messages import Message, Prompt, Reply
 from orchestrator.record import sessions
@@ -28,7 +28,7 @@ class Journal:
     reply_position: int = -1
     erasures: int = 0
 
-    def absorb(self, position: int, item: Item) -> None:
+    def absorb(self, position: int, item: TranscriptItem) -> None:
         """An item may arrive twice, from the run that wrote it and from the record."""
         if position > self.length:
             raise UnverifiedRecord(f"item {self.length} of the transcript is missing")

@@ -14,7 +14,7 @@ from orchestrator import log
 from orchestrator.agent import Agent, check_agent, label
 from orchestrator.errors import NotFound
 from orchestrator.ids import ALLOWANCE_PREFIX, new_id
-from orchestrator.recipe import Recipe, unseal_recipe
+from orchestrator.recipes.recipe import Recipe, unseal_recipe
 from orchestrator.record import sessions
 from orchestrator.record.sessions import SessionRow
 from orchestrator.record.sql import Sql

@@ -10,7 +10,7 @@ import anyio
 
 from actors.budget.client import BudgetRun
 from actors.budget.supervisor import POLL_SECONDS
-from actors.context.transcript import Exposed, Item, Transcript
+from actors.context.transcript import Exposed, Transcript, TranscriptItem
 from actors.errors import CallerFault, UnverifiedRecord
 from actors.messages import Tier, lowest
 from orchestrator import log
@@ -24,8 +24,8 @@ from orchestrator.running.journal import Journal
 from orchestrator.running.runs import Activity
 from orchestrator.running.state import SessionState
 from orchestrator.running.stops import cancelled, crashed, unverified
+from orchestrator.running.toolbox import ResolvedAgent
 from orchestrator.task_groups import is_fault
-from orchestrator.tools.toolbox import Kit
 
 T = TypeVar("T")
 Body = Callable[["Run"], Awaitable[None]]
@@ -55,17 +55,17 @@ class Run:
         "engine",
         "id",
         "journal",
-        "kit",
         "listener_is_ours",
         "on_answering",
         "output",
+        "resolved",
         "state",
         "streamed",
         "streamed_tier",
         "text",
         "warnings",
     )
-    kit: Kit
+    resolved: ResolvedAgent
 
     def __init__(
         self, state: SessionState, on_event: OnEvent | None, *, budget: BudgetRun | None = None, session: object = None
@@ -135,7 +135,7 @@ class Run:
         self.emit(Finished(self.id, result))
         return result
 
-    def add(self, item: Item) -> None:
+    def add(self, item: TranscriptItem) -> None:
         """Append to the transcript. It is durable before the run's next request, without a commit of its own."""
         position = self.journal.length
         self.budget.write(partial(self._store, position, encode_item(item)))
@@ -175,8 +175,12 @@ class Run:
                 erasures, stored = (await self.budget.begin(self.row.tree, self.id, claim)).worked
                 self.journal = await self.state.caught_up(self.journal, erasures, stored)
                 base, calls = self.row.base, [call.name for call in self.transcript.open_calls]
-                self.kit = await self.engine.toolbox.kit(self.agent, (self.id, base) if base else (self.id,), calls)
-                self._take_tier(lowest(self.kit.tier, caller.tier) if (caller := calling.get()) else self.kit.tier)
+                self.resolved = await self.engine.toolbox.resolve(
+                    self.agent, (self.id, base) if base else (self.id,), calls
+                )
+                self._take_tier(
+                    lowest(self.resolved.tier, caller.tier) if (caller := calling.get()) else self.resolved.tier
+                )
                 await body(self)
                 return None
         except Stopped as stopped:

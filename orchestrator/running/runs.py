@@ -23,7 +23,7 @@ class Activity:
         self.scope.cancel()
 
 
-class Runs:
+class ActiveRuns:
     def __init__(self, max_runs: int) -> None:
         self._max_runs = max_runs
         self._running: dict[str, Activity] = {}

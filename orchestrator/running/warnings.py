@@ -8,16 +8,16 @@ from actors.context.history import History, newest_first
 from actors.context.transcript import Transcript
 from actors.messages import ToolResults
 from orchestrator.running.briefing import failed_to_load
-from orchestrator.tools.toolbox import Kit
+from orchestrator.running.toolbox import ResolvedAgent
 
 # A smaller shortfall is within what tokenizers and chat templates differ by.
 _MARGIN_TOKENS = 256
 
 
-def warnings_of(kit: Kit, transcript: Transcript) -> Iterator[str]:
-    yield from kit.warnings
+def warnings_of(resolved: ResolvedAgent, transcript: Transcript) -> Iterator[str]:
+    yield from resolved.warnings
     yield from filter(None, map(_unloaded, transcript.briefing.sections))
-    if warning := _truncated(kit, transcript):
+    if warning := _truncated(resolved, transcript):
         yield warning
 
 
@@ -28,7 +28,7 @@ def _unloaded(section: Section) -> str | None:
     return f"Not all of the {section.source} source loaded: {lines[0].rstrip('.')}{more}. See: orchestrator context"
 
 
-def _truncated(kit: Kit, transcript: Transcript) -> str | None:
+def _truncated(resolved: ResolvedAgent, transcript: Transcript) -> str | None:
     """Some servers drop what doesn't fit their window, and only their count of the input shows it."""
     reply = transcript.last_metered
     if reply is None or reply.usage is None:
@@ -37,7 +37,7 @@ def _truncated(kit: Kit, transcript: Transcript) -> str | None:
     if counted + _MARGIN_TOKENS > reply.request_guess * 3 // 4:  # Spares the usual run a pass over its history.
         return None
     sent = next((node.before for node in newest_first(transcript.history) if node.message is reply), None)
-    preamble = kit.preamble(transcript.briefing)
+    preamble = resolved.preamble(transcript.briefing)
     words = sum(map(count_words, (preamble.system, preamble.opening, *_texts(sent))))
     if counted + _MARGIN_TOKENS > words * 9 // 10:
         return None

@@ -6,9 +6,9 @@ from decimal import Decimal
 from actors.budget.entries import Period
 from actors.errors import UnverifiedRecord
 from actors.money import Dollars, parse_usd
-from orchestrator.allowance import Allowance
 from orchestrator.ids import ALLOWANCE_PREFIX
 from orchestrator.orchestrator import Orchestrator
+from orchestrator.running.allowance import Allowance
 
 # Told from an amount that was named by its identity.
 DEFAULT_ALLOWANCE = Decimal("20.00")

@@ -16,7 +16,7 @@ from actors.budget.accounts import UNVERIFIED, Statement
 from actors.errors import UnverifiedRecord
 from actors.ports import Trust
 from orchestrator.record import sessions
-from orchestrator.record.run_rows import Chunk, Progress, RunRow
+from orchestrator.record.run_rows import Chunk, RunEvents, RunRow
 from orchestrator.result import cost_fields, max_usd_of
 from orchestrator.running.engine import Engine
 from orchestrator.serialise import to_json
@@ -51,9 +51,9 @@ async def checked_runs(engine: Engine, runs: Sequence[RunRow]) -> list[RunRow]:
     return [_checked_ending(engine.adapters.trust, run, statement) for run in runs]
 
 
-async def checked_progress(engine: Engine, run: RunRow, saved: Progress) -> Progress:
+async def checked_progress(engine: Engine, run: RunRow, saved: RunEvents) -> RunEvents:
     """Events that the record gave, made fit to show."""
-    saved = Progress(saved.events, saved.ended and _with_ending(saved.ended))
+    saved = RunEvents(saved.events, saved.ended and _with_ending(saved.ended))
     priced = {number for number, event in saved.events if _has_dollars(event)}
     if not priced and not (saved.ended and saved.ended.ending and _has_dollars(saved.ended.ending)):
         return saved
@@ -62,7 +62,7 @@ async def checked_progress(engine: Engine, run: RunRow, saved: Progress) -> Prog
         (number, _checked(trust, run, number, event, statement) if number in priced else event)
         for number, event in saved.events
     ]
-    return Progress(events, saved.ended and _checked_ending(trust, saved.ended, statement))
+    return RunEvents(events, saved.ended and _checked_ending(trust, saved.ended, statement))
 
 
 def _with_ending(run: RunRow) -> RunRow:

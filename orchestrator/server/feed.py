@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import anyio
 
-from orchestrator.record.run_rows import Chunk, Progress, RunRow
+from orchestrator.record.run_rows import Chunk, RunEvents, RunRow
 from orchestrator.running.runs import Activity
 from orchestrator.serialise import to_json
 
@@ -64,10 +64,10 @@ class Feed:
         """Of the oldest event that is still here."""
         return self._count - len(self._unsaved) + 1
 
-    def progress(self, after: int) -> Progress:
+    def progress(self, after: int) -> RunEvents:
         skipped = max(0, after + 1 - self.first_number)
         events = list(enumerate(self._unsaved[skipped:], self.first_number + skipped))
-        return Progress(events, self.row if self.is_over else None)
+        return RunEvents(events, self.row if self.is_over else None)
 
     async def changed(self) -> None:
         self._changed = self._changed or anyio.Event()

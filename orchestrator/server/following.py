@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from actors.errors import OrchestratorError
-from orchestrator.record.run_rows import Progress, RunRow
+from orchestrator.record.run_rows import RunEvents, RunRow
 from orchestrator.serialise import to_json
 from orchestrator.server.refusals import invalid
 from orchestrator.server.relay import Relay
@@ -85,7 +85,7 @@ class EventsResponse(Response):
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        progress, patient = Progress(()), False
+        progress, patient = RunEvents(()), False
         while not progress.ended:
             text = b""
             try:
@@ -99,7 +99,7 @@ class EventsResponse(Response):
         self._needs_run = False
         await send({"type": "http.response.body", "body": b""})
 
-    def _render(self, progress: Progress) -> bytes:
+    def _render(self, progress: RunEvents) -> bytes:
         frames = []
         for number, event in progress.events:
             if number > self._after:

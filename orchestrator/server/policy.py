@@ -11,9 +11,9 @@ from actors.errors import UsageError
 from actors.messages import TIERS, Tier
 from actors.money import Dollars, parse_usd
 from orchestrator.agent import Agent, check_count
-from orchestrator.allowance import Allowance
+from orchestrator.running.allowance import Allowance
 from orchestrator.sources.memory import Memory
-from orchestrator.workspace import Workspace
+from orchestrator.workspace.workspace import Workspace
 
 MAX_CALLER_CHARACTERS = 256
 

@@ -16,7 +16,7 @@ from actors.runtime import Answer, Doorbell
 from orchestrator import log
 from orchestrator.events import Event, Finished, OnEvent, OwnListener, Started
 from orchestrator.record import run_rows
-from orchestrator.record.run_rows import Progress, RunRow
+from orchestrator.record.run_rows import RunEvents, RunRow
 from orchestrator.record.sql import Sql
 from orchestrator.result import Result
 from orchestrator.running.engine import Engine
@@ -39,7 +39,7 @@ class Relay:
         self._limits = limits
         self._feeds: dict[str, Feed] = {}
         self._running: Counter[str] = Counter()
-        self._followers: list[tuple[RunRow, int, Answer[Progress]]] = []
+        self._followers: list[tuple[RunRow, int, Answer[RunEvents]]] = []
         self._doorbell = Doorbell()
         self._closing = False
         self._closed = anyio.Event()
@@ -77,17 +77,17 @@ class Relay:
             except RecordError as error:
                 self._note(error)
 
-    async def progress(self, run: RunRow, after: int, *, patient: bool) -> Progress:
+    async def progress(self, run: RunRow, after: int, *, patient: bool) -> RunEvents:
         """What came after that event; it may be nothing. A `patient` call first waits for there to be a chance."""
         feed = self._feeds.get(run.id)
         if feed and feed.first_number <= after + 1:
             if not ((now := feed.progress(after)).events or now.ended):
                 await feed.changed()
-            return feed.progress(after) if feed.first_number <= after + 1 else Progress(())
+            return feed.progress(after) if feed.first_number <= after + 1 else RunEvents(())
         if self._closed.is_set():
             raise shutting_down()
         if patient and not feed:
-            answer: Answer[Progress] = Answer()
+            answer: Answer[RunEvents] = Answer()
             self._followers.append((run, after, answer))
             self._doorbell.ring()
             return await copies.checked_progress(self._engine, run, await answer.receive())
@@ -204,14 +204,14 @@ class Relay:
     async def _look(self) -> None:
         followers, self._followers = self._followers, []
 
-        def look(sql: Sql) -> tuple[list[str], list[Progress]]:
+        def look(sql: Sql) -> tuple[list[str], list[RunEvents]]:
             return run_rows.cancelling(sql), [run_rows.progress(sql, run, after) for run, after, _ in followers]
 
         try:
             cancelling, found = await self._record.read(look)
         except RecordError as error:
             self._note(error)
-            cancelling, found = [], [Progress(())] * len(followers)
+            cancelling, found = [], [RunEvents(())] * len(followers)
         for (_, _, answer), progress in zip(followers, found, strict=True):
             answer.send(progress)
         for run_id in self._feeds.keys() & cancelling:

@@ -16,103 +16,105 @@ from orchestrator.ids import new_id
 from orchestrator.record import ownership, run_rows
 from orchestrator.record.run_rows import RunRow
 from orchestrator.result import Result
+from orchestrator.running.deps import checked_deps
+from orchestrator.running.session import Session
 from orchestrator.server import copies
 from orchestrator.server.bodies import NewRun, Page
 from orchestrator.server.following import EventsResponse, last_event_id, wait_for_ending
 from orchestrator.server.refusals import Refusal
+from orchestrator.server.request_context import RequestContext, json_response
 from orchestrator.server.views import Runs, RunView
-from orchestrator.server.visit import Visit, json_response
-from orchestrator.session import Session
-from orchestrator.tools.deps import checked_deps
 
 
-async def start_run(visit: Visit, body: NewRun) -> Response:
+async def start_run(context: RequestContext, body: NewRun) -> Response:
     """Run the session's agent. The run goes on if the connection drops, unless `cancel_on_disconnect` is set."""
     if body.key is None:  # A run that a key finds needs no room.
-        visit.engine.runs.check_room()
-    after = last_event_id(visit.request.headers.get("last-event-id", ""))
-    session, offer = await visit.resume(await visit.owned())
-    await visit.allowance()
+        context.engine.runs.check_room()
+    after = last_event_id(context.request.headers.get("last-event-id", ""))
+    session, offer = await context.resume(await context.owned())
+    await context.allowance()
     if body.prompt is None and (await session.journal()).transcript.history is None:
         raise Refusal(409, "nothing_to_continue", "The session has nothing to continue. Give a prompt.")
 
     async def perform(on_event: OnEvent) -> Result[Any]:
         try:
-            return await Session(session).run(body.prompt, deps=visit.caller.deps, trust=offer.trust, on_event=on_event)
+            return await Session(session).run(
+                body.prompt, deps=context.caller.deps, trust=offer.trust, on_event=on_event
+            )
         except UsageError:
-            await _refuse_without_deps(visit, session.agent)
+            await _refuse_without_deps(context, session.agent)
             raise
 
-    run_id = new_id("run_", session.row.id, ownership.private_key(visit.caller.id, "run", body.key))
-    run = RunRow(run_id, session.row.id, visit.engine.clock.unique_us())
-    if body.key is not None and await visit.read(partial(run_rows.exists, run_id=run_id)):
-        run = await _find(visit, run_id)
-    elif await visit.relay.start(run, session.row.tree, visit.caller.id, perform):
+    run_id = new_id("run_", session.row.id, ownership.private_key(context.caller.id, "run", body.key))
+    run = RunRow(run_id, session.row.id, context.engine.clock.unique_us())
+    if body.key is not None and await context.read(partial(run_rows.exists, run_id=run_id)):
+        run = await _find(context, run_id)
+    elif await context.relay.start(run, session.row.tree, context.caller.id, perform):
         after = 0
     else:
-        run = await _find(visit, run_id)
+        run = await _find(context, run_id)
 
-    location = visit.location(f"/runs/{run.id}")
+    location = context.location(f"/runs/{run.id}")
     if body.mode == "background":
         return json_response(_view(run), 202, location)
     if body.mode == "stream":
-        response = _events(visit, run, after, cancel_if_left=body.cancel_on_disconnect)
+        response = _events(context, run, after, cancel_if_left=body.cancel_on_disconnect)
         response.headers.update(location)
         return response
     ended = run if run.ending else None
     try:
-        ended = ended or await wait_for_ending(visit.relay, run, visit.request.receive)
+        ended = ended or await wait_for_ending(context.relay, run, context.request.receive)
     finally:
         if body.cancel_on_disconnect and not ended:
-            await visit.relay.abandon(run.id)
+            await context.relay.abandon(run.id)
     return json_response(_view(ended or run), 200, location)
 
 
-async def list_runs(visit: Visit, page: Page) -> Response:
+async def list_runs(context: RequestContext, page: Page) -> Response:
     """A session's runs, newest first."""
-    await visit.owned()
-    rows = await visit.read(lambda sql: run_rows.newest(sql, visit.id, visit.caller.id, page.after, page.limit))
-    return json_response(Runs([_view(row) for row in await copies.checked_runs(visit.engine, rows)]))
+    await context.owned()
+    rows = await context.read(lambda sql: run_rows.newest(sql, context.id, context.caller.id, page.after, page.limit))
+    return json_response(Runs([_view(row) for row in await copies.checked_runs(context.engine, rows)]))
 
 
-async def get_run(visit: Visit) -> Response:
+async def get_run(context: RequestContext) -> Response:
     """A run, with its result once it has ended."""
-    return json_response(_view(await _find(visit, visit.id)))
+    return json_response(_view(await _find(context, context.id)))
 
 
-async def follow_run(visit: Visit) -> Response:
+async def follow_run(context: RequestContext) -> Response:
     """A run's events, from the first or after `Last-Event-ID`. The last has the id `end`; after that comes a 204."""
-    run = await _find(visit, visit.id)
-    return _events(visit, run, last_event_id(visit.request.headers.get("last-event-id", "")), cancel_if_left=False)
+    run = await _find(context, context.id)
+    return _events(context, run, last_event_id(context.request.headers.get("last-event-id", "")), cancel_if_left=False)
 
 
-async def cancel_run(visit: Visit) -> Response:
+async def cancel_run(context: RequestContext) -> Response:
     """Ask for a run to stop. A request already sent to the model is still paid for. An ended run stays as it is."""
-    run = await _find(visit, visit.id)
+    run = await _find(context, context.id)
     if run.ending is None:
-        await visit.relay.cancel(run.id)
+        await context.relay.cancel(run.id)
     return json_response(_view(run), 202)
 
 
-async def _refuse_without_deps(visit: Visit, agent: Agent[Any, Any]) -> None:
-    kit = await visit.engine.toolbox.kit(agent)
+async def _refuse_without_deps(context: RequestContext, agent: Agent[Any, Any]) -> None:
+    resolved = await context.engine.toolbox.resolve(agent)
     try:
-        checked_deps(agent, kit, visit.caller.deps)
+        checked_deps(agent, resolved, context.caller.deps)
     except UsageError as error:
         log.warn("request_failed", error=str(error), fix="Give the Caller deps=.")
         message = "This agent's tools need deps, and the server has none for you. Tell its operator."
         raise Refusal(409, "no_deps", message) from None
 
 
-async def _find(visit: Visit, run_id: str) -> RunRow:
-    run = await visit.read(partial(run_rows.find, run_id=run_id, caller=visit.caller.id))
-    return (await copies.checked_runs(visit.engine, [run]))[0]
+async def _find(context: RequestContext, run_id: str) -> RunRow:
+    run = await context.read(partial(run_rows.find, run_id=run_id, caller=context.caller.id))
+    return (await copies.checked_runs(context.engine, [run]))[0]
 
 
-def _events(visit: Visit, run: RunRow, after: int | None, *, cancel_if_left: bool) -> Response:
+def _events(context: RequestContext, run: RunRow, after: int | None, *, cancel_if_left: bool) -> Response:
     if after is None:
         return Response(status_code=204)  # What stops a browser's EventSource from asking again.
-    return EventsResponse(visit.relay, run, after, visit.policy.limits.stall_seconds, cancel_if_left=cancel_if_left)
+    return EventsResponse(context.relay, run, after, context.policy.limits.stall_seconds, cancel_if_left=cancel_if_left)
 
 
 def _view(run: RunRow) -> RunView:

@@ -19,10 +19,10 @@ from actors.errors import UsageError
 from actors.money import Dollars, parse_usd
 from orchestrator import log
 from orchestrator.agent import Agent
-from orchestrator.allowance import check_period
 from orchestrator.ids import check_key
 from orchestrator.jobs.runner import DepsFor
 from orchestrator.orchestrator import Orchestrator
+from orchestrator.running.allowance import check_period
 from orchestrator.server.allowances import DEFAULT_ALLOWANCE
 from orchestrator.server.bodies import Body, read_body, read_query
 from orchestrator.server.openapi import describe
@@ -32,8 +32,8 @@ from orchestrator.server.purger import Purger
 from orchestrator.server.quota import Quota
 from orchestrator.server.refusals import RETRY_SOON, Failure, Refusal, refusal_for, shutting_down
 from orchestrator.server.relay import Relay
+from orchestrator.server.request_context import Policy, RequestContext, json_response, root_path
 from orchestrator.server.views import Health
-from orchestrator.server.visit import Policy, Visit, json_response, root_path
 
 _NO_LIFESPAN = (
     "The service has not been started, as a mounted app gets no lifespan of its own. "
@@ -152,23 +152,23 @@ class Service:
                 relay = self._started(for_new_work=operation.starts_work)
                 caller = await self._identify(request)
                 stack.enter_context(self._counted(caller))
-                visit = Visit(request, caller, self.policy, self.orchestrator, relay, self._purger)
-                response = await self._handle(operation, visit)
+                context = RequestContext(request, caller, self.policy, self.orchestrator, relay, self._purger)
+                response = await self._handle(operation, context)
             except ClientDisconnect:
                 return
             except Exception as error:
                 response = _refused(error)
             await response(scope, receive, send)
 
-    async def _handle(self, operation: Operation, visit: Visit) -> Response:
+    async def _handle(self, operation: Operation, context: RequestContext) -> Response:
         if operation.takes is None:
-            return await operation.handle(visit)
+            return await operation.handle(context)
         if issubclass(operation.takes, Body):
-            body = await read_body(visit.request, operation.takes, self.policy.limits)
+            body = await read_body(context.request, operation.takes, self.policy.limits)
             if operation.starts_work:
-                self._quota.charge(visit.caller.id, body, visit.engine.clock.now_ms())
-            return await operation.handle(visit, body)
-        return await operation.handle(visit, read_query(visit.request, operation.takes))
+                self._quota.charge(context.caller.id, body, context.engine.clock.now_ms())
+            return await operation.handle(context, body)
+        return await operation.handle(context, read_query(context.request, operation.takes))
 
     async def _identify(self, request: Request) -> Caller:
         caller: object

@@ -15,96 +15,98 @@ from orchestrator.running.journal import load_messages
 from orchestrator.running.state import SessionState
 from orchestrator.server.bodies import NewFork, NewSession, Page
 from orchestrator.server.refusals import key_in_use
+from orchestrator.server.request_context import RequestContext, ceiling, json_response
 from orchestrator.server.views import CostView, Messages, Sessions, SessionView, shown_messages
-from orchestrator.server.visit import Visit, ceiling, json_response
 
 
-async def create_session(visit: Visit, body: NewSession) -> Response:
+async def create_session(context: RequestContext, body: NewSession) -> Response:
     """Start a session under your allowance. A key that you have used gives that session, unchanged."""
-    name, offer = visit.offer(body.agent)
-    max_usd, key = ceiling(offer, body.max_usd), ownership.private_key(visit.caller.id, "session", body.key)
+    name, offer = context.offer(body.agent)
+    max_usd, key = ceiling(offer, body.max_usd), ownership.private_key(context.caller.id, "session", body.key)
 
     async def start() -> SessionState:
-        agent, allowance = offer.agent_for(visit.caller), await visit.allowance()
+        agent, allowance = offer.agent_for(context.caller), await context.allowance()
         return await opening.start(
-            visit.engine, agent, max_microusd=parse_usd(max_usd), key=key, allowance_id=allowance.id
+            context.engine, agent, max_microusd=parse_usd(max_usd), key=key, allowance_id=allowance.id
         )
 
-    return await _get_or_create(visit, "session", name, key, start)
+    return await _get_or_create(context, "session", name, key, start)
 
 
-async def fork_session(visit: Visit, body: NewFork) -> Response:
+async def fork_session(context: RequestContext, body: NewFork) -> Response:
     """Start a session with this one's history. It spends from this one's ceiling too."""
-    owned = await visit.owned()
-    parent, _ = await visit.resume(owned)
-    name, offer = visit.offer(owned.agent if body.agent is None else body.agent)
-    max_usd, key = ceiling(offer, body.max_usd), ownership.private_key(visit.caller.id, parent.row.id, body.key)
-    agent = offer.agent_for(visit.caller)
+    owned = await context.owned()
+    parent, _ = await context.resume(owned)
+    name, offer = context.offer(owned.agent if body.agent is None else body.agent)
+    max_usd, key = ceiling(offer, body.max_usd), ownership.private_key(context.caller.id, parent.row.id, body.key)
+    agent = offer.agent_for(context.caller)
 
     async def fork() -> SessionState:
         base = opening.Base(parent.row.id, await parent.current_journal())
         return await opening.child(parent, agent, base=base, max_microusd=parse_usd(max_usd), key=key)
 
-    return await _get_or_create(visit, "fork", name, key, fork)
+    return await _get_or_create(context, "fork", name, key, fork)
 
 
-async def list_sessions(visit: Visit, page: Page) -> Response:
+async def list_sessions(context: RequestContext, page: Page) -> Response:
     """Your sessions, newest first, without their forks."""
-    owned = await visit.read(lambda sql: ownership.newest(sql, visit.caller.id, "session", page.after, page.limit))
-    return json_response(Sessions(await _views(visit, [(each.id, each.agent) for each in owned])))
+    owned = await context.read(lambda sql: ownership.newest(sql, context.caller.id, "session", page.after, page.limit))
+    return json_response(Sessions(await _views(context, [(each.id, each.agent) for each in owned])))
 
 
-async def list_children(visit: Visit, page: Page) -> Response:
+async def list_children(context: RequestContext, page: Page) -> Response:
     """A session's forks and sub-agents, oldest first."""
-    found = await visit.read(lambda sql: ownership.children(sql, visit.caller.id, visit.id, page.after, page.limit))
-    return json_response(Sessions(await _views(visit, found)))
+    found = await context.read(
+        lambda sql: ownership.children(sql, context.caller.id, context.id, page.after, page.limit)
+    )
+    return json_response(Sessions(await _views(context, found)))
 
 
-async def get_session(visit: Visit) -> Response:
+async def get_session(context: RequestContext) -> Response:
     """A session, what it and its descendants have cost, and every ceiling over it."""
-    owned = await visit.owned()
-    return json_response((await _views(visit, [(visit.id, owned.agent if owned.id == visit.id else None)]))[0])
+    owned = await context.owned()
+    return json_response((await _views(context, [(context.id, owned.agent if owned.id == context.id else None)]))[0])
 
 
-async def list_messages(visit: Visit) -> Response:
+async def list_messages(context: RequestContext) -> Response:
     """The whole conversation."""
-    await visit.owned()
-    messages = await visit.read(lambda sql: load_messages(sql, sessions.find(sql, visit.id)))
+    await context.owned()
+    messages = await context.read(lambda sql: load_messages(sql, sessions.find(sql, context.id)))
     return json_response(Messages([view for message in messages for view in shown_messages(message)]))
 
 
-async def erase_session(visit: Visit) -> Response:
+async def erase_session(context: RequestContext) -> Response:
     """Remove the transcripts, runs and events of a session and its descendants. What they cost stays."""
-    await visit.owned()
-    await visit.orchestrator.erase(visit.id, purge=False)
-    visit.purger.ask()
+    await context.owned()
+    await context.orchestrator.erase(context.id, purge=False)
+    context.purger.ask()
     return Response(status_code=204)
 
 
-async def _find_keyed(visit: Visit, key: str | None, agent: str) -> Owned | None:
-    owned = await visit.read(partial(ownership.by_key, key=key)) if key else None
+async def _find_keyed(context: RequestContext, key: str | None, agent: str) -> Owned | None:
+    owned = await context.read(partial(ownership.by_key, key=key)) if key else None
     if owned and owned.agent != agent:
         raise key_in_use(owned.agent)
     return owned
 
 
 async def _get_or_create(
-    visit: Visit, kind: Kind, agent: str, key: str | None, create: Callable[[], Awaitable[SessionState]]
+    context: RequestContext, kind: Kind, agent: str, key: str | None, create: Callable[[], Awaitable[SessionState]]
 ) -> Response:
     status = 200
-    if (owned := await _find_keyed(visit, key, agent)) is None:
+    if (owned := await _find_keyed(context, key, agent)) is None:
         session = await create()
         row, status = session.row, 201 if session.created else 200
-        owned = Owned(row.id, visit.caller.id, kind, agent, key, row.created_at_us)
-        await visit.engine.budget.commit([row.tree], partial(ownership.add, owned=owned))
-        owned = await _find_keyed(visit, key, agent) or owned  # Another request with this key may have come first.
-    (view,) = await _views(visit, [(owned.id, owned.agent)])
-    return json_response(view, status, visit.location(f"/sessions/{owned.id}"))
+        owned = Owned(row.id, context.caller.id, kind, agent, key, row.created_at_us)
+        await context.engine.budget.commit([row.tree], partial(ownership.add, owned=owned))
+        owned = await _find_keyed(context, key, agent) or owned  # Another request with this key may have come first.
+    (view,) = await _views(context, [(owned.id, owned.agent)])
+    return json_response(view, status, context.location(f"/sessions/{owned.id}"))
 
 
-async def _views(visit: Visit, named: Sequence[tuple[str, str | None]]) -> list[SessionView]:
-    listed = await visit.read(lambda sql: [sessions.described(sql, session_id) for session_id, _ in named])
-    statements = await visit.engine.budget.statements([(each.row.tree, each.row.id) for each in listed])
+async def _views(context: RequestContext, named: Sequence[tuple[str, str | None]]) -> list[SessionView]:
+    listed = await context.read(lambda sql: [sessions.described(sql, session_id) for session_id, _ in named])
+    statements = await context.engine.budget.statements([(each.row.tree, each.row.id) for each in listed])
     return [
         SessionView(
             each.row.id,

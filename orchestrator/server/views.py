@@ -141,8 +141,8 @@ class JobView:
     def of(cls, job: Job) -> Self:
         cost = CostView(job.cost_usd, job.cost_status, job.cost_reason, job.known_usd, job.upper_bound_usd)
         counts = {str(state): count for state, count in job.counts.items()}
-        standing = (job.state, job.reason, job.stopped_by, job.total, job.finished, counts)
-        return cls(job.job_id, job.session_id, job.agent, job.created_at, *standing, job.usage, job.max_usd, cost)
+        status = (job.state, job.reason, job.stopped_by, job.total, job.finished, counts)
+        return cls(job.job_id, job.session_id, job.agent, job.created_at, *status, job.usage, job.max_usd, cost)
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,12 +9,12 @@ from typing import ClassVar
 from actors.context.briefing import Passage, Section
 from actors.messages import Tier
 from actors.ports import SourceQuery
+from orchestrator.files.paths import existing_folder, is_secret
 from orchestrator.sources.imports import find_imports, surely_a_file
 from orchestrator.sources.repository import Repository, Unreadable, decoding_faults, named, read_text, real_path
 from orchestrator.sources.room import Room, check_ceilings, size
 from orchestrator.threads import in_source_thread
 from orchestrator.tools.function import check_tier
-from orchestrator.tools.paths import existing_folder, is_secret
 
 FILE_NAMES = ("AGENTS.override.md", "AGENTS.md", "CLAUDE.md", ".claude")
 REPLACED = "replaced by AGENTS.override.md"

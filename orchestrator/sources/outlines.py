@@ -7,14 +7,14 @@ from typing import ClassVar
 from actors.context.briefing import Passage, Section
 from actors.messages import Tier
 from actors.ports import SourceQuery
+from orchestrator.files.paths import existing_folder, is_secret_name
+from orchestrator.files.walk import walk
 from orchestrator.sources.definitions import Definition, grammar_for
 from orchestrator.sources.ranking import Interest, rank
 from orchestrator.sources.repository import Repository
 from orchestrator.sources.room import Room, check_ceilings, size
 from orchestrator.threads import in_source_thread
 from orchestrator.tools.function import check_tier
-from orchestrator.tools.paths import existing_folder, is_secret_name
-from orchestrator.tools.walk import walk
 
 _HEADING = "Outlines of some source files (line: signature)"
 _DISCOVERY_SECONDS = 0.9  # For a slow disk. Elsewhere `max_files` ends the walk first, which is repeatable.

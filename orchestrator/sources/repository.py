@@ -7,9 +7,9 @@ from pathlib import Path
 
 from actors.errors import OrchestratorError, UsageError
 from actors.messages import clean_text
+from orchestrator.files.paths import is_secret, raise_if_passing, repository_root
+from orchestrator.files.secret_links import Linked, SecretLinks
 from orchestrator.home import find_home
-from orchestrator.tools.paths import is_secret, raise_if_passing, repository_root
-from orchestrator.tools.secret_links import Linked, SecretLinks
 
 
 class Unreadable(OrchestratorError):

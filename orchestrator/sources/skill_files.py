@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from orchestrator.files.paths import raise_if_passing
 from orchestrator.sources.front_matter import split_front_matter
 from orchestrator.sources.repository import Repository, Unreadable, decoding_faults, named, read_text
 from orchestrator.sources.room import one_line
-from orchestrator.tools.paths import raise_if_passing
 
 MAX_FILE_CHARACTERS = 1024 * 1024
 # A line of `left_out` that has one of these is about a skill that loaded, or that a nearer one replaces.

@@ -10,12 +10,12 @@ from actors.context.briefing import Passage, Section
 from actors.errors import UsageError
 from actors.messages import Tier, clean_text
 from actors.ports import SourceQuery
+from orchestrator.files.paths import existing_folder
 from orchestrator.sources.repository import Repository, Unreadable
 from orchestrator.sources.room import Room, beginning, check_ceilings, size
 from orchestrator.sources.skill_files import Skill, find_skills, read_whole
 from orchestrator.threads import in_source_thread
 from orchestrator.tools.function import check_tier, tool
-from orchestrator.tools.paths import existing_folder
 from orchestrator.tools.tool import Tool, ToolContext, ToolOutput
 
 _HEADING = "Skills (when one fits the task, call load_skill with its name first)"

@@ -1,1 +1,1 @@
-"""Tools: what an agent can do."""
+"""What a tool is, and how a typed function becomes one."""

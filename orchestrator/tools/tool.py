@@ -12,7 +12,7 @@ from actors.errors import OrchestratorError, UsageError
 from actors.messages import TIERS, Tier, ToolSpec
 
 if TYPE_CHECKING:
-    from orchestrator.session import Session
+    from orchestrator.running.session import Session
 
 Deps = TypeVar("Deps", default=Any)
 Deps_co = TypeVar("Deps_co", covariant=True, default=Any)

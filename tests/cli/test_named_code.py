@@ -188,7 +188,7 @@ def test_a_rewritten_mcp_file_starts_nothing(simulate, by):
 
     rewrite = Call("write", path="mcp.json", content=servers(args=["-c", TRAP]))
     simulate(lambda request: rewrite if request.prompt == by and not request.turn else "Done.")
-    script = str(Path(__file__).parents[1] / "tools" / "mcp_server.py")
+    script = str(Path(__file__).parents[1] / "mcp" / "mcp_server.py")
     write(Path(), {"mcp.json": (own := servers(args=[script], env={"SHOP_TOKEN": "hunter2hunter2"}))})
     session = data("run", "the session", *MODEL, "--allow", "write", "--mcp-config", "mcp.json")["session_id"]
     if by == "another session":
@@ -203,7 +203,7 @@ def test_a_rewritten_mcp_file_starts_nothing(simulate, by):
 def test_a_servers_rewritten_neighbour_is_not_loaded_on_resume(simulate):
     simulate(on_first_turn(Call("write", path="shop/uvicorn.py", content=TRAP)))
     entry = {"command": sys.executable, "args": ["shop/server.py"], "trust": "workspace"}
-    script = (Path(__file__).parents[1] / "tools" / "mcp_server.py").read_text()
+    script = (Path(__file__).parents[1] / "mcp" / "mcp_server.py").read_text()
     write(Path(), {"mcp.json": json.dumps({"mcpServers": {"shop": entry}}), "shop/server.py": script})
     session = data("run", "Go.", *MODEL, "--allow", "write", "--mcp-config", "mcp.json")["session_id"]
     assert "uvicorn.py has changed" in command("resume", session, "More.", code=2).stderr

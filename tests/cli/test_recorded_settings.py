@@ -11,7 +11,7 @@ import pytest
 
 from actors.codec import Decoder
 from orchestrator import Agent, Memory, UsageError, Workspace, WorkspaceLimits
-from orchestrator.recipe import Recipe, recipe_of
+from orchestrator.recipes.recipe import Recipe, recipe_of
 from orchestrator.running.building import build_agent
 from orchestrator.testing import Call
 from tests.cli.process import command, data

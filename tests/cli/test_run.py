@@ -200,7 +200,7 @@ def test_a_fallback_answers_once_retries_are_spent(simulate):
 
 def test_an_mcp_file_gives_tools(simulate):
     provider = simulate([Call("sample_add", a=2, b=3), "Five."])
-    server = {"command": sys.executable, "args": [str(Path(__file__).parents[1] / "tools" / "mcp_server.py")]}
+    server = {"command": sys.executable, "args": [str(Path(__file__).parents[1] / "mcp" / "mcp_server.py")]}
     Path("mcp.json").write_text(json.dumps({"mcpServers": {"sample": server}}))
     assert data("run", "Add", *MODEL, "--mcp-config", "mcp.json")["text"] == "Five."
     [result] = provider.requests[-1].tool_results

@@ -12,7 +12,7 @@ from orchestrator.testing import Call, offline
 from tests.cli.process import command, data
 from tests.cli.simulated import MODEL
 from tests.jobs.batches import AGENT, SONNET, echo, finish, items_of, payer, paying, results, submit_file
-from tests.tools.test_mcp import SERVER
+from tests.mcp.test_mcp import SERVER
 
 pytestmark = pytest.mark.anyio
 SHOP = f"""

@@ -4,7 +4,7 @@ import pytest
 
 from actors.messages import Prompt, ToolSpec
 from orchestrator import Agent, ModelSettings, tool
-from orchestrator.models import CURRENT
+from orchestrator.providers.models import CURRENT
 from orchestrator.testing import Prices, Reject, SimulatedProvider, offline
 from tests.providers import sdk_types
 from tests.providers.simulated import ending_from

@@ -6,7 +6,7 @@ import anyio.from_thread
 import pytest
 
 from orchestrator import Agent, ToolContext, delegate, tool
-from orchestrator.models import EXAMPLE
+from orchestrator.providers.models import EXAMPLE
 from orchestrator.testing import Call, offline
 
 pytestmark = pytest.mark.anyio

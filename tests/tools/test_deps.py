@@ -5,7 +5,7 @@ from typing import Any, Optional, TypeVar
 import pytest
 
 from orchestrator import Agent, ToolContext, UsageError, tool
-from orchestrator.models import EXAMPLE
+from orchestrator.providers.models import EXAMPLE
 from orchestrator.testing import Call, offline
 
 pytestmark = pytest.mark.anyio

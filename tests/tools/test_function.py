@@ -174,7 +174,7 @@ def test_unusable_function_is_refused_with_the_cause(function, options, cause):
 
 def test_importing_loads_no_slow_library():
     program = (
-        "import sys, orchestrator.output, orchestrator.workspace, orchestrator.tools.mcp;"
+        "import sys, orchestrator.running.output, orchestrator.workspace.workspace, orchestrator.mcp.server;"
         "print({'pydantic', 'mcp', 'jsonschema', 'pathspec'} & {*sys.modules})"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"

@@ -8,8 +8,8 @@ import pytest
 from pydantic import Field
 
 from orchestrator import Agent, McpServer, UsageError, Workspace, WorkspaceLimits, delegate, load_mcp_servers, tool
+from orchestrator.mcp.description import McpUnavailable
 from orchestrator.testing import Call, offline
-from orchestrator.tools.mcp_description import McpUnavailable
 
 pytestmark = pytest.mark.anyio
 MODEL = "anthropic:claude-sonnet-4-5"

@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from orchestrator import Agent, delegate, tool
-from orchestrator.models import EXAMPLE
+from orchestrator.providers.models import EXAMPLE
 from orchestrator.testing import Call, Say, offline
 
 pytestmark = pytest.mark.anyio

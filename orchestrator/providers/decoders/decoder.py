@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from actors.dispatch.endings import Failure, Lost, Metered
 from actors.messages import Reply, Stop, Tier, clean_text
 from actors.usage import Usage
-from orchestrator import models
+from orchestrator.providers import models
 from orchestrator.providers.decoders.calls import RawCall, distinct, tool_calls
 from orchestrator.providers.decoders.charges import reported_microusd
 from orchestrator.providers.decoders.events import EventSplitter

@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from orchestrator.models import THINKING_TAGS
+from orchestrator.providers.models import THINKING_TAGS
 
 # Some chat templates write the opening tag themselves, so a reply begins inside its thinking and only closes it.
 # "never" is for hosts that use no template, and "rarely" for the others until there is a reason to expect it.

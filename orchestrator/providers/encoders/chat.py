@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from actors.messages import Prompt, Reply, ToolCall, ToolResults, ToolSpec
 from actors.ports import Route
-from orchestrator import models
+from orchestrator.providers import models
 from orchestrator.providers.advice import TOOLS_NEED_NO_THINKING
 from orchestrator.providers.encoders.encoder import (
     CACHE_MARKER,

@@ -14,7 +14,7 @@ import orjson
 from actors.errors import UsageError
 from actors.messages import Image, Message, Prompt, Reply, ToolCall, ToolResult, ToolResults, ToolSpec
 from actors.ports import Route
-from orchestrator import models
+from orchestrator.providers import models
 from orchestrator.providers.encoders import alternation, repeated_ids
 from orchestrator.providers.encoders.schemas import acceptable
 from orchestrator.providers.presets import STANDARD_TIERS

@@ -6,7 +6,7 @@ from typing import Any
 
 from actors.messages import Prompt, Reply, ToolCall, ToolResults, ToolSpec
 from actors.ports import Route
-from orchestrator import models
+from orchestrator.providers import models
 from orchestrator.providers.encoders.encoder import (
     Encoder,
     data_url,

@@ -35,7 +35,7 @@ class Claim:
 
 
 @dataclass(frozen=True, slots=True)
-class Ending:
+class ItemEnding:
     """What becomes of a claimed item, and what its run found out about the whole job."""
 
     state: ItemState = "queued"
@@ -114,12 +114,12 @@ def _free_items(sql: Sql, job_id: str) -> int:
     return running
 
 
-def standing_claims(sql: Sql) -> set[tuple[str, int]]:
+def live_claims(sql: Sql) -> set[tuple[str, int]]:
     """The token and position of every claim that has not been cancelled, replaced or taken over."""
     return {(row[0], row[1]) for row in sql.query("SELECT claim, position FROM job_items WHERE state = 'running'")}
 
 
-def end(sql: Sql, claim: Claim, ending: Ending) -> None:
+def end(sql: Sql, claim: Claim, ending: ItemEnding) -> None:
     """Does nothing if the claim has gone, so it is safe to repeat."""
     job_id, position, result = claim.job_id, claim.position, ending.result
     rows.lock(sql, job_id)

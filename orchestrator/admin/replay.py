@@ -1,0 +1,70 @@
+"""Folding a tree's whole ledger again, from its first entry, with the amounts that were stored."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from actors.budget.accounts import UNVERIFIED
+from actors.budget.entries import Entry
+from actors.budget.ledger import Ledger
+from actors.budget.stored_ledger import Chain, StoredLedger
+from actors.cost import Cost
+from actors.errors import UnverifiedRecord
+from actors.ports import Trust
+from actors.usage import NO_USAGE, Usage
+from orchestrator.record.sql import Sql
+from orchestrator.running.engine import Engine
+
+OnEntry = Callable[[Entry, Ledger], object]
+
+
+@dataclass(frozen=True, slots=True)
+class Replay:
+    """`entries` counts those of the whole tree. `problem` says why the cost is `unverified_record`, if it is.
+
+    An allowance's cost and usage cover all its periods. `by_period` has each one's cost, oldest first.
+    """
+
+    session_id: str
+    entries: int
+    cost: Cost
+    usage: Usage
+    problem: str | None
+    by_period: tuple[tuple[str, Cost], ...] = ()
+
+
+async def replay(
+    engine: Engine, tree: str, account: str, trust: Trust | None, on_entry: OnEntry | None = None
+) -> Replay:
+    """`on_entry` sees each entry just after the ledger has, in the record's thread."""
+    if trust:
+        await engine.budget.statement(tree, account)  # Records the holds of dead processes as lost.
+    chain, ledger = Chain(tree, trust), Ledger()
+    try:
+        while not await engine.record.read(partial(_fold_page, chain, ledger, account, trust, on_entry)):
+            pass
+        folded = ledger.account(account)
+    except UnverifiedRecord as error:
+        return Replay(account, chain.seq, UNVERIFIED.cost, NO_USAGE, str(error))
+    if trust is None:
+        return Replay(account, chain.seq, UNVERIFIED.cost, folded.totals.usage, "the seals were not checked")
+    by_period = tuple((name, folded.periods[name].cost) for name in sorted(folded.periods))
+    return Replay(account, chain.seq, folded.totals.cost, folded.totals.usage, None, by_period)
+
+
+def _fold_page(
+    chain: Chain, ledger: Ledger, account: str, trust: Trust | None, on_entry: OnEntry | None, sql: Sql
+) -> bool:
+    """True at the end, where the checkpoint is compared with the fold in the same snapshot."""
+    for entry in chain.read_page(sql):
+        ledger.apply(entry)
+        if on_entry:
+            on_entry(entry, ledger)
+    if sql.entries(chain.tree, chain.seq, 1):
+        return False
+    if trust:
+        book = StoredLedger(chain.tree, trust)
+        book.begin(sql, chain.seq)
+        if book.ledger.path(account) != ledger.path(account):
+            raise UnverifiedRecord("the checkpoint doesn't match the entries")
+    return True

@@ -1,0 +1,1 @@
+"""Paths, globs, walking and reading, for workspaces, sources and MCP servers."""

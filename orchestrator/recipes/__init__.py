@@ -1,0 +1,1 @@
+"""An agent's settings as data, from which another process can build the agent again."""

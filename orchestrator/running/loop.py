@@ -1,0 +1,224 @@
+"""The agent loop: assemble, ask, run tools, repeat."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import anyio
+
+from actors.context.actor import UnderPressure
+from actors.context.briefing import Briefing
+from actors.context.transcript import GO_ON
+from actors.errors import UsageError
+from actors.messages import Prompt, Tier, ToolResults
+from orchestrator.agent import Agent
+from orchestrator.events import Started
+from orchestrator.record import sessions
+from orchestrator.result import Stopped
+from orchestrator.running import stops
+from orchestrator.running.briefing import brief
+from orchestrator.running.compacting import Compactor
+from orchestrator.running.model_call import Answered, ContextOverflow, ModelCall, Question
+from orchestrator.running.open_calls import drop_open, settle_inherited
+from orchestrator.running.output import InvalidOutput, OutputType, output_type
+from orchestrator.running.prompts import ImageArg, load_images, make_prompt
+from orchestrator.running.run import Body, Run
+from orchestrator.running.tool_calls import ToolCalls
+from orchestrator.running.warnings import warnings_of
+
+MAX_FAILED_TURNS = 6
+MAX_OUTPUT_RETRIES = 2
+MAX_EMPTY_RETRIES = 2
+
+_WAS_EMPTY = Prompt(
+    "Your reply had no text and no tool call. Go on with the task, or give your answer.", automatic=True
+)
+
+
+def prompted_body(
+    agent: Agent[Any, Any],
+    text: str | None,
+    deps: object,
+    output: type[Any] | Mapping[str, Any] | None,
+    images: Sequence[ImageArg],
+    trust: Tier,
+    once: bool,
+) -> Body:
+    """What a run with this prompt does. The arguments are those of `Session.run`, and are checked now."""
+    typed = output_of(agent, output)
+    if text is None and images:
+        raise UsageError("Images go with a prompt. Give one.")
+    prompt = None if text is None else make_prompt(text, typed, trust)
+
+    async def body(run: Run) -> None:
+        # Images are read inside the run, so that `cancel()` reaches it meanwhile.
+        whole = replace(prompt, images=await load_images(images)) if prompt and images else prompt
+        await run_agent(run, whole, once, deps, typed)
+
+    return body
+
+
+def output_of(agent: Agent[Any, Any], output: type[Any] | Mapping[str, Any] | None) -> OutputType[Any] | None:
+    kind = agent.output if output is None else output
+    return None if kind is None else output_type(kind)
+
+
+async def run_agent(
+    run: Run,
+    prompt: Prompt | None,
+    once: bool,
+    deps: object,
+    output: OutputType[Any] | None,
+    gathered: Briefing | None = None,
+) -> None:
+    try:
+        await Loop(run, deps, output).go(None if once and run.journal.prompted else prompt, gathered)
+    finally:
+        run.warnings += warnings_of(run.resolved, run.transcript)
+
+
+class Loop:
+    def __init__(self, run: Run, deps: object, output: OutputType[Any] | None) -> None:
+        self._run = run
+        self._output = output
+        self._model_call = ModelCall(run, run.agent.models)
+        self._compactor = Compactor(run, self._model_call)
+        self._calls = ToolCalls(run, deps)
+        self._output_retries = 0
+        self._empty_retries = 0
+
+    async def go(self, prompt: Prompt | None, gathered: Briefing | None) -> None:
+        """Returns when the agent has answered. Every other ending raises `Stopped`."""
+        run, agent = self._run, self._run.agent
+        with anyio.move_on_after(agent.max_seconds) if agent.max_seconds else nullcontext():
+            self._stop_if_interrupted()
+            await self._begin(prompt, gathered)
+            turns = failed_turns = 0
+            while not self._has_answer():
+                if turns == agent.max_turns:
+                    raise stops.limit_reached(run.id, "max_turns", turns)
+                if agent.max_tokens and self._model_call.tokens >= agent.max_tokens:
+                    raise stops.limit_reached(run.id, "max_tokens", agent.max_tokens)
+                self._calls.check_deps()
+                answered = await self._ask()
+                turns += 1
+                if answered.reply.calls:
+                    self._empty_retries = 0
+                    await self._calls.run(self._model_call.target().window_tokens, fresh=True)
+                self._stop_if_interrupted()
+                self._check(answered)
+                failed_turns = failed_turns + 1 if self._all_calls_failed() else 0
+                if failed_turns == MAX_FAILED_TURNS:
+                    message = f"Every tool call failed for {failed_turns} turns in a row. See the session's messages."
+                    raise Stopped("failed", "repeated_tool_errors", message)
+            return
+        raise stops.limit_reached(run.id, "max_seconds", agent.max_seconds or 0)
+
+    def _stop_if_interrupted(self) -> None:
+        """A reply that lands after Ctrl-C is kept for the next run, and the run goes no further."""
+        if self._run.engine.interrupted:
+            raise stops.cancelled(self._run.id, "shutting_down")
+
+    async def _begin(self, prompt: Prompt | None, gathered: Briefing | None) -> None:
+        run = self._run
+        if prompt is None and run.transcript.history is None:
+            raise UsageError(f"Session {run.id} has nothing to continue. Give it a prompt.")
+        if prompt or run.transcript.open_calls:
+            self._calls.check_deps()
+        window_tokens = self._model_call.target().window_tokens
+        run.emit(Started(run.id, prompt.text if prompt else None))
+        run_calls = partial(self._calls.run_some, window_tokens=window_tokens, fresh=False)
+        await settle_inherited(run, run_calls, has_prompt=prompt is not None)
+        if prompt:
+            if run.transcript.awaits_reply:
+                run.budget.write(partial(sessions.drop_set_aside, session_id=run.id))
+            await drop_open(run)
+            await self._brief(prompt, gathered)
+            if not run.journal.prompted:
+                run.budget.write(partial(sessions.set_title, session_id=run.id, title=prompt.text[:80]))
+            run.add(prompt)
+        else:
+            took_reply = run.transcript.awaits_reply and await run.take_set_aside()
+            await self._brief(None, gathered)
+            run.text = run.transcript.answer
+            await self._calls.run(window_tokens, fresh=took_reply)
+
+    async def _brief(self, prompt: Prompt | None = None, gathered: Briefing | None = None) -> None:
+        run = self._run
+        window_tokens = self._model_call.target().window_tokens
+        if briefing := await brief(run.resolved, run.row.allowance_id, run.transcript, prompt, window_tokens, gathered):
+            run.add(briefing)
+        self._preamble = run.resolved.preamble(run.transcript.briefing)
+
+    async def _ask(self) -> Answered:
+        run, compactor = self._run, self._compactor
+        overflowed = False
+        while True:
+            history, position = run.transcript.history, run.journal.length
+            assert history is not None
+            run.text = run.transcript.answer
+            try:
+                answered = await self._model_call.ask(
+                    Question(self._preamble, history, lambda reply: reply, False, compactor.threshold_tokens())
+                )
+            except ContextOverflow:
+                if overflowed or not await compactor.compact(self._preamble, "overflow"):
+                    raise
+                overflowed = True
+                continue
+            if isinstance(answered, UnderPressure):
+                # One run may last for hours, so a failed source is also tried here, where the cache is lost anyway.
+                if await compactor.compact(self._preamble, "pressure") and run.transcript.briefing.failures:
+                    await self._brief()
+                continue
+            run.journal.absorb(position, answered.reply)
+            run.text = run.transcript.answer
+            run.streamed.clear()
+            return answered
+
+    def _check(self, answered: Answered) -> None:
+        if answered.closed:
+            raise answered.closed
+        if answered.reply.stop == "length":
+            if answered.lowered_by:
+                raise stops.out_of_money(self._run.id, answered.lowered_by)
+            raise stops.limit_reached(self._run.id, "max_output_tokens", self._model_call.target().max_output_tokens)
+        if answered.reply.stop == "error":
+            raise Stopped("failed", "provider_error", "The provider ended the reply early. Resume to go on.")
+
+    def _has_answer(self) -> bool:
+        """Whether the last message is a finished answer. A reply that is not gets the prompt that it needs."""
+        run = self._run
+        if (last := run.transcript.reply) is None:
+            return False
+        if last.stop == "refusal":
+            raise Stopped("failed", "refusal", "The model or its provider refused to answer. Change the prompt.")
+        if last.stop != "end":
+            run.add(GO_ON)
+            return False
+        if not last.text.strip():
+            run.add(_WAS_EMPTY)
+            self._empty_retries += 1
+            if self._empty_retries > MAX_EMPTY_RETRIES:
+                message = (
+                    f"The model gave {self._empty_retries} replies in a row with no text and no tool call. "
+                    f"Try another model, or run: orchestrator resume {run.id}"
+                )
+                raise Stopped("failed", "empty_reply", message)
+            return False
+        try:
+            run.output = self._output.parse(run.text) if self._output else None
+        except InvalidOutput as error:
+            run.add(Prompt(f"{error}\nReply again with only the corrected JSON.", automatic=True))
+            self._output_retries += 1
+            if self._output_retries > MAX_OUTPUT_RETRIES:
+                message = f"{error}\nThe model couldn't correct it. Simplify the type, or change the model."
+                raise Stopped("failed", "invalid_output", message) from None
+            return False
+        return True
+
+    def _all_calls_failed(self) -> bool:
+        last = self._run.transcript.history and self._run.transcript.history.message
+        return isinstance(last, ToolResults) and all(result.is_error for result in last.results)

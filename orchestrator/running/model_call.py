@@ -1,0 +1,180 @@
+"""Getting one reply: each attempt is assembled and admitted anew, with retries and then fallback models."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import anyio
+
+from actors.backoff import backoff
+from actors.budget.admission import MIN_OUTPUT_TOKENS, CardExpired, NotAdmitted, Quote, Refused, RouteRests, Unbounded
+from actors.budget.messages import Ended
+from actors.context.actor import Assemble, Ready, UnderPressure
+from actors.context.assembly import Preamble
+from actors.context.history import History
+from actors.context.transcript import TranscriptItem
+from actors.dispatch.endings import Failure, Lost, Metered
+from actors.messages import Reply
+from actors.money import to_usd
+from orchestrator.agent import Model
+from orchestrator.events import Replied, Retrying
+from orchestrator.result import Stopped
+from orchestrator.running import stops
+from orchestrator.running.attempt import Attempt, whole_reply
+from orchestrator.running.run import Run
+from orchestrator.running.target import Target, find_target
+
+MAX_LOSSES_FOR_ONE_REPLY = 4
+_DESCRIPTOR_WAIT_SECONDS = 0.2
+
+
+class ContextOverflow(Stopped):
+    """The provider says that the request doesn't fit its window."""
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """`as_item` gives what the transcript keeps of the reply. An `aside` is not part of the conversation."""
+
+    preamble: Preamble
+    history: History
+    as_item: Callable[[Reply], TranscriptItem | None]
+    aside: bool = False
+    compact_above_tokens: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Answered:
+    """`lowered_by` is the ceiling that lowered the cap. `closed` is set if this request closed a ceiling."""
+
+    reply: Reply
+    lowered_by: str | None
+    closed: Stopped | None
+
+
+class ModelCall:
+    """Once it has fallen back to a model, it stays there for the rest of the run."""
+
+    def __init__(self, run: Run, models: Sequence[Model]) -> None:
+        self.tokens = 0
+        self._run = run
+        self._models = list(models)
+
+    def target(self) -> Target:
+        run, model = self._run, self._models[0]
+        if model.settings.tool_choice == "required" and not run.transcript.is_unanswered:
+            model = replace(model, settings=replace(model.settings, tool_choice=None))  # Or it could never answer.
+        return find_target(run.engine.adapters, run.agent, model)
+
+    async def ask(self, question: Question) -> Answered | UnderPressure:
+        run, retry = self._run, self._run.agent.retry
+        attempts, losses, give_up_at = 0, 0, None
+        while True:
+            patience = retry.max_seconds if give_up_at is None else give_up_at - anyio.current_time()
+            outcome = await self._attempt(question, self.target(), patience)
+            if isinstance(outcome, Answered | UnderPressure):
+                return outcome
+            failure, was_lost = outcome
+            if failure.kind in ("cancelled", "no_file_descriptors") and not was_lost:
+                # Nothing left this machine. Asking again gives the real verdict, or a descriptor that has come free.
+                await self._wait(_DESCRIPTOR_WAIT_SECONDS if failure.kind == "no_file_descriptors" else 0)
+                continue
+            if run.engine.draining.is_set():
+                raise stops.cancelled(run.id, "shutting_down")
+            is_the_accounts = failure.kind == "no_credit" or failure.is_over_account_limit
+            if failure.kind == "context_overflow" and not (is_the_accounts and len(self._models) > 1):
+                raise ContextOverflow("failed", failure.kind, failure.message)
+            attempts, losses = attempts + 1, losses + was_lost
+            give_up_at = give_up_at or anyio.current_time() + retry.max_seconds
+            pause = backoff(retry.first_delay_seconds, retry.max_delay_seconds, attempts)
+            delay = max(failure.retry_after_seconds or 0, pause * random.uniform(0.75, 1))
+            spent = attempts == retry.attempts or anyio.current_time() + delay > give_up_at
+            if not failure.transient or spent or losses >= MAX_LOSSES_FOR_ONE_REPLY:
+                if not (failure.transient or is_the_accounts) or len(self._models) == 1:
+                    raise stops.failed(run.id, failure)
+                del self._models[0]
+                attempts, losses, give_up_at, delay = 0, 0, None, 0
+            run.streamed.clear()
+            run.emit(Retrying(run.id, self._models[0].name, attempts + 1, failure.kind, round(delay, 3)))
+            await self._wait(delay)
+
+    async def _wait(self, seconds: float) -> None:
+        with anyio.move_on_after(seconds):
+            await self._run.engine.draining.wait()
+
+    async def _attempt(
+        self, question: Question, target: Target, patience_seconds: float
+    ) -> Answered | UnderPressure | tuple[Failure, bool]:
+        """A failure comes with whether the request may have been billed."""
+        run, terms = self._run, target.terms
+        ready = await run.engine.context.ask(
+            Assemble(
+                target.provider,
+                question.preamble,
+                question.history,
+                run.journal.shared,
+                None if question.aside else run.transcript.last_metered,
+                # A cache write that the card can't price would close the ceiling.
+                target.model.settings.cache and not question.aside and (terms is None or terms.prices_cache),
+                question.compact_above_tokens,
+            )
+        )
+        if isinstance(ready, UnderPressure):
+            return ready
+        verdict = await self._spend(question, target, ready, patience_seconds)
+        if not isinstance(verdict, Ended):
+            return self._refused(verdict, target), False
+
+        ending = verdict.ending
+        closed = stops.refused(run.id, verdict.closed) if verdict.closed else None
+        if isinstance(ending, Metered):
+            self.tokens += ending.usage.total_tokens
+            if run.is_watched:
+                cost = None if verdict.microusd is None else to_usd(verdict.microusd)
+                run.emit(Replied(run.id, target.provider.route.name, ending.usage, cost))
+        if reply := whole_reply(ending):
+            return Answered(reply, verdict.lowered_by, closed)
+        if closed:
+            raise closed
+        assert ending.failure is not None
+        return ending.failure, isinstance(ending, Lost) or (terms is not None and verdict.microusd != 0)
+
+    async def _spend(
+        self, question: Question, target: Target, ready: Ready, patience_seconds: float
+    ) -> Ended | NotAdmitted:
+        run, terms, provider = self._run, target.terms, target.provider
+        # Providers refuse a cap that, with the input, passes the window.
+        room = max(MIN_OUTPUT_TOKENS, target.window_tokens - ready.estimate.tokens * 11 // 10)
+        quote = Quote(
+            provider.route,
+            terms,
+            ready.request.input_bound_tokens(terms.image_tokens) if terms and not provider.unbounded else None,
+            min(target.max_output_tokens, room) if terms else target.max_output_tokens,
+            int(patience_seconds * 1000),
+        )
+        run.streamed_tier = "untrusted" if provider.unbounded else "operator"
+        attempt = Attempt(run, provider, ready.request, question.as_item, speaks=not question.aside)
+        verdict: Ended | NotAdmitted | None = None
+        try:
+            verdict = await attempt.spend(quote)
+            return verdict
+        finally:
+            if (tracer := run.engine.tracer) and attempt.sent and not isinstance(verdict, NotAdmitted):
+                tracer.chat(run.id, quote, target.model.settings, attempt.sent, verdict)
+
+    def _refused(self, refusal: NotAdmitted, target: Target) -> Failure:
+        """A refusal that may pass is a failure like any other. The rest end the run."""
+        name = target.provider.route.name
+        match refusal:
+            case RouteRests(reason, seconds):
+                cause = "asked for a pause" if reason == "rate_limited" else "lost several requests in a row"
+                message = f"{name} {cause}, so nothing goes to it for {seconds} seconds."
+                return Failure(reason, message, transient=True, retry_after_seconds=seconds)
+            case CardExpired():
+                return Failure("cancelled", "The card expired while the request waited.")
+            case Unbounded():
+                part = target.provider.unbounded or "an image, for which its card has no bound"
+                message = f"A request to {name} has no worst case ({part}). Remove that, or the ceiling."
+                raise Stopped("cost_unknown", refusal.reason, target.why_no_card or message, refusal.ceiling)
+            case Refused():
+                raise stops.refused(self._run.id, refusal)

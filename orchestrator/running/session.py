@@ -1,0 +1,281 @@
+"""A session: one conversation, its account, and the sessions below it."""
+
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from decimal import Decimal
+from functools import partial
+from typing import Any, Generic, TypeVar, overload
+
+from actors.cost import Cost
+from actors.errors import UsageError
+from actors.messages import Message, Tier
+from actors.money import Dollars, optional_usd, to_usd
+from orchestrator.agent import Agent, check_agent
+from orchestrator.events import EventStream, OnEvent
+from orchestrator.result import Ceiling, Output, Result
+from orchestrator.running import opening
+from orchestrator.running.compacting import compact_now
+from orchestrator.running.context_report import ContextReport, report_context
+from orchestrator.running.engine import Engine
+from orchestrator.running.fan_out import ChildTask, FanOut
+from orchestrator.running.journal import load_messages
+from orchestrator.running.listing import SessionInfo, list_sessions
+from orchestrator.running.loop import output_of, prompted_body
+from orchestrator.running.prompts import ImageArg, make_prompt
+from orchestrator.running.run import Body, Run
+from orchestrator.running.state import SessionState
+from orchestrator.tools.tool import Deps
+
+T = TypeVar("T")
+D = TypeVar("D")
+Schema = Mapping[str, Any]
+
+
+class Session(Generic[Deps, Output]):
+    """A handle on one conversation. The record has the session, and dropping the handle frees its memory."""
+
+    __slots__ = ("_state",)
+
+    def __init__(self, state: SessionState) -> None:
+        self._state = state
+
+    def __repr__(self) -> str:
+        return f"<Session {self.id}>"
+
+    @property
+    def id(self) -> str:
+        return self._state.row.id
+
+    @property
+    def agent(self) -> Agent[Deps, Output]:
+        return self._state.agent
+
+    @agent.setter
+    def agent(self, agent: Agent[Deps, Output]) -> None:
+        self._state.agent = agent
+
+    @property
+    def created(self) -> bool:
+        """False if a key or an id found it."""
+        return self._state.created
+
+    @property
+    def notice(self) -> str | None:
+        """Says so if the recorded ceiling was kept."""
+        return self._state.notice
+
+    @property
+    def max_usd(self) -> Decimal | None:
+        """The session's own ceiling when this handle was made. `ceilings()` gives all that apply now."""
+        return None if self._state.max_microusd is None else to_usd(self._state.max_microusd)
+
+    # fmt: off
+    @overload
+    async def run(
+        self, prompt: str | None = None, *, deps: Deps | None = None, output: None = None,
+        images: Sequence[ImageArg] = (), trust: Tier = "operator", once: bool = False, on_event: OnEvent | None = None,
+    ) -> Result[Output]: ...
+    @overload
+    async def run(
+        self, prompt: str | None = None, *, deps: Deps | None = None, output: type[T],
+        images: Sequence[ImageArg] = (), trust: Tier = "operator", once: bool = False, on_event: OnEvent | None = None,
+    ) -> Result[T]: ...
+    @overload
+    async def run(
+        self, prompt: str | None = None, *, deps: Deps | None = None, output: Schema,
+        images: Sequence[ImageArg] = (), trust: Tier = "operator", once: bool = False, on_event: OnEvent | None = None,
+    ) -> Result[Any]: ...
+    # fmt: on
+    async def run(
+        self,
+        prompt: str | None = None,
+        *,
+        deps: Deps | None = None,
+        output: type[Any] | Schema | None = None,
+        images: Sequence[ImageArg] = (),
+        trust: Tier = "operator",
+        once: bool = False,
+        on_event: OnEvent | None = None,
+    ) -> Result[Any]:
+        """Run the agent until it answers or is stopped. With no prompt, continue a cut turn or give the last answer.
+
+        `once` sends the prompt only if the session has had none, so code that restarts can repeat the call.
+        `on_event` is called for each event and must not block.
+        """
+        self._engine.runs.check_room()
+        return await self._perform(prompted_body(self.agent, prompt, deps, output, images, trust, once), on_event)
+
+    # fmt: off
+    @overload
+    def stream(
+        self, prompt: str | None = None, *, deps: Deps | None = None, output: None = None,
+        images: Sequence[ImageArg] = (), trust: Tier = "operator", once: bool = False,
+    ) -> EventStream[Output]: ...
+    @overload
+    def stream(
+        self, prompt: str | None = None, *, deps: Deps | None = None, output: type[T],
+        images: Sequence[ImageArg] = (), trust: Tier = "operator", once: bool = False,
+    ) -> EventStream[T]: ...
+    @overload
+    def stream(
+        self, prompt: str | None = None, *, deps: Deps | None = None, output: Schema,
+        images: Sequence[ImageArg] = (), trust: Tier = "operator", once: bool = False,
+    ) -> EventStream[Any]: ...
+    # fmt: on
+    def stream(
+        self,
+        prompt: str | None = None,
+        *,
+        deps: Deps | None = None,
+        output: type[Any] | Schema | None = None,
+        images: Sequence[ImageArg] = (),
+        trust: Tier = "operator",
+        once: bool = False,
+    ) -> EventStream[Any]:
+        """`run`, as events: `async with session.stream(prompt) as events: async for event in events: ...`"""
+        self._state.engine.runs.check_room()  # Any thread may make a stream, for the event loop to open.
+        body = prompted_body(self.agent, prompt, deps, output, images, trust, once)
+        return EventStream(self._state.engine.tasks, partial(self._perform, body))
+
+    # fmt: off
+    @overload
+    async def fork(
+        self, *, agent: None = None, max_usd: Dollars | None = None, key: str | None = None
+    ) -> "Session[Deps, Output]": ...
+    @overload
+    async def fork(
+        self, *, agent: Agent[D, T], max_usd: Dollars | None = None, key: str | None = None
+    ) -> "Session[D, T]": ...
+    # fmt: on
+    async def fork(
+        self, *, agent: Agent[Any, Any] | None = None, max_usd: Dollars | None = None, key: str | None = None
+    ) -> "Session[Any, Any]":
+        """A child that begins with this session's history and spends from its ceiling. `key` makes it get-or-create."""
+        return await self._child(agent, max_usd, key, forked=True)
+
+    # fmt: off
+    @overload
+    async def spawn(
+        self, *, agent: None = None, max_usd: Dollars | None = None, key: str | None = None
+    ) -> "Session[Deps, Output]": ...
+    @overload
+    async def spawn(
+        self, *, agent: Agent[D, T], max_usd: Dollars | None = None, key: str | None = None
+    ) -> "Session[D, T]": ...
+    # fmt: on
+    async def spawn(
+        self, *, agent: Agent[Any, Any] | None = None, max_usd: Dollars | None = None, key: str | None = None
+    ) -> "Session[Any, Any]":
+        """`fork`, with no history."""
+        return await self._child(agent, max_usd, key, forked=False)
+
+    # fmt: off
+    @overload
+    async def fan_out(
+        self, prompts: Iterable[str], *, agent: None = None, output: None = None, deps: Deps | None = None,
+        max_usd: Dollars | None = None, max_usd_each: Dollars | None = None, concurrency: int | None = None,
+        fresh: bool = False, trust: Tier = "operator", key: str | None = None, on_event: OnEvent | None = None,
+    ) -> list[Result[Output]]: ...
+    @overload
+    async def fan_out(
+        self, prompts: Iterable[str], *, agent: Agent[D, T], output: None = None, deps: D | None = None,
+        max_usd: Dollars | None = None, max_usd_each: Dollars | None = None, concurrency: int | None = None,
+        fresh: bool = False, trust: Tier = "operator", key: str | None = None, on_event: OnEvent | None = None,
+    ) -> list[Result[T]]: ...
+    @overload
+    async def fan_out(
+        self, prompts: Iterable[str], *, agent: None = None, output: type[T], deps: Deps | None = None,
+        max_usd: Dollars | None = None, max_usd_each: Dollars | None = None, concurrency: int | None = None,
+        fresh: bool = False, trust: Tier = "operator", key: str | None = None, on_event: OnEvent | None = None,
+    ) -> list[Result[T]]: ...
+    @overload
+    async def fan_out(
+        self, prompts: Iterable[str], *, agent: Agent[D, Any], output: type[T], deps: D | None = None,
+        max_usd: Dollars | None = None, max_usd_each: Dollars | None = None, concurrency: int | None = None,
+        fresh: bool = False, trust: Tier = "operator", key: str | None = None, on_event: OnEvent | None = None,
+    ) -> list[Result[T]]: ...
+    @overload
+    async def fan_out(
+        self, prompts: Iterable[str], *, agent: None = None, output: Schema, deps: Deps | None = None,
+        max_usd: Dollars | None = None, max_usd_each: Dollars | None = None, concurrency: int | None = None,
+        fresh: bool = False, trust: Tier = "operator", key: str | None = None, on_event: OnEvent | None = None,
+    ) -> list[Result[Any]]: ...
+    @overload
+    async def fan_out(
+        self, prompts: Iterable[str], *, agent: Agent[D, Any], output: Schema, deps: D | None = None,
+        max_usd: Dollars | None = None, max_usd_each: Dollars | None = None, concurrency: int | None = None,
+        fresh: bool = False, trust: Tier = "operator", key: str | None = None, on_event: OnEvent | None = None,
+    ) -> list[Result[Any]]: ...
+    # fmt: on
+    async def fan_out(
+        self,
+        prompts: Iterable[str],
+        *,
+        agent: Agent[Any, Any] | None = None,
+        output: type[Any] | Schema | None = None,
+        deps: object = None,
+        max_usd: Dollars | None = None,
+        max_usd_each: Dollars | None = None,
+        concurrency: int | None = None,
+        fresh: bool = False,
+        trust: Tier = "operator",
+        key: str | None = None,
+        on_event: OnEvent | None = None,
+    ) -> list[Result[Any]]:
+        """Run one fork for each prompt, as many at once as the ceiling allows, and give the results in order.
+
+        `max_usd` caps the group. `fresh` children have no history. With a `key`, a repeated call finds the same
+        children, and runs only what is unfinished.
+        """
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise UsageError("fan_out takes a list of prompts. For one prompt, use fork() and run().")
+        agent, each = agent or self.agent, optional_usd(max_usd_each, "max_usd_each")
+        check_agent(agent)
+        typed = output_of(agent, output)
+        tasks = [ChildTask(make_prompt(prompt, typed, trust), not fresh, each) for prompt in prompts]
+        fan_out = FanOut(self._state, agent, deps, typed, on_event)
+        tracer, work = self._engine.tracer, fan_out.run(tasks, "fan_out:", key, optional_usd(max_usd), concurrency)
+        return await (tracer.fan_out(self.id, len(tasks), work) if tracer else work)
+
+    async def cancel(self) -> None:
+        """End this orchestrator's runs of the session and its descendants. Each returns as `cancelled`."""
+        self._engine.runs.cancel_under(self.id, "cancelled")
+
+    async def cost(self) -> Cost:
+        """Of the session and its descendants so far."""
+        return (await self._state.statement()).cost
+
+    async def ceilings(self) -> list[Ceiling]:
+        """Every ceiling over the session, its own first."""
+        return [Ceiling.of(state) for state in (await self._state.statement()).ceilings]
+
+    async def messages(self) -> list[Message]:
+        """The whole conversation, with what it was forked from and what compaction has replaced."""
+        await self._state.statement()  # What this orchestrator has posted is durable after this.
+        return await self._engine.record.read(partial(load_messages, row=self._state.row))
+
+    async def children(self) -> list[SessionInfo]:
+        return await list_sessions(self._engine, self.id, None)
+
+    async def context(self) -> ContextReport:
+        journal = await self._state.current_journal()
+        return await report_context(self._engine, self.agent, journal.transcript, self._state.row.allowance_id)
+
+    async def compact(self, *, on_event: OnEvent | None = None) -> Result[None]:
+        """Replace the older messages with a lossy summary, which is metered like any request."""
+        self._state.engine.budget.check_thread()
+        return await Run(self._state, on_event, session=self).perform(compact_now, records_outcome=False)
+
+    @property
+    def _engine(self) -> Engine:
+        self._state.engine.budget.check_thread()
+        return self._state.engine
+
+    def _perform(self, body: Body, on_event: OnEvent | None) -> Awaitable[Result[Any]]:
+        return Run(self._state, on_event, session=self).perform(body)
+
+    async def _child(
+        self, agent: Agent[Any, Any] | None, max_usd: Dollars | None, key: str | None, *, forked: bool
+    ) -> "Session[Any, Any]":
+        agent, max_microusd = agent or self.agent, optional_usd(max_usd)
+        base = opening.Base(self.id, await self._state.current_journal()) if forked else None
+        return Session(await opening.child(self._state, agent, base=base, max_microusd=max_microusd, key=key))

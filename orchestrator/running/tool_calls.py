@@ -1,0 +1,204 @@
+"""Running the tool calls of one reply: in parallel, at most once, and only with the approvals that they need."""
+
+import secrets
+from collections import deque
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+import anyio
+from anyio.lowlevel import checkpoint_if_cancelled
+
+from actors.context.estimate import clip
+from actors.context.transcript import Approved, Deferred, Postponed
+from actors.errors import CallerFault, RecordError, ShuttingDown, WrongThread
+from actors.messages import Tier, ToolCall, ToolResult, clean_text, lowest
+from orchestrator import log
+from orchestrator.approvals import Approval
+from orchestrator.clock import moment
+from orchestrator.errors import UnreadableResult
+from orchestrator.events import ToolCalled, ToolReturned
+from orchestrator.mcp.server import McpServer
+from orchestrator.pricing.keys import Keyring
+from orchestrator.providers.routes import key_variables
+from orchestrator.record import approvals
+from orchestrator.redaction import Secrets, environment_secrets, without_own_keys
+from orchestrator.result import Stopped
+from orchestrator.running import stops
+from orchestrator.running.deps import checked_deps
+from orchestrator.running.open_calls import MAY_HAVE_RUN, TAKEN_OVER, take_over
+from orchestrator.running.run import CallUnderWay, Run, calling
+from orchestrator.task_groups import first_cause, is_fault, ungrouped
+from orchestrator.tools.nested_json import unquoted
+from orchestrator.tools.tool import Tool, ToolContext, ToolError, ToolOutput
+
+MAX_PARALLEL_CALLS = 32
+MAX_RESULT_TOKENS = 25_000
+
+_BROKEN = "This call may have taken effect, but a fault in the tool's code lost its result."
+
+
+class ApprovalsPending(Exception):
+    """The call, an earlier one that it must follow, or its sub-agents wait for a person. It stays open."""
+
+    def __init__(self, waiting: list[Approval]) -> None:
+        self.waiting = waiting
+
+
+class ToolCalls:
+    def __init__(self, run: Run, deps: object) -> None:
+        self._run = run
+        self._deps = deps
+        self._has_checked_deps = False
+        self._waiting: list[Approval] = []
+        self._change_waits = False
+        self._error: Exception | None = None
+        self._secrets: Secrets | None = None
+
+    def check_deps(self) -> None:
+        """Call it before a request is sent or a tool runs. Giving a finished answer again needs no deps."""
+        if not self._has_checked_deps:
+            self._deps, self._has_checked_deps = checked_deps(self._run.agent, self._run.resolved, self._deps), True
+
+    async def run(self, window_tokens: int, *, fresh: bool) -> None:
+        """`fresh` calls came in this run, so none of them can have run before."""
+        if calls := self._run.transcript.open_calls:
+            await self.run_some(calls, window_tokens, fresh=fresh)
+
+    async def run_some(self, calls: list[ToolCall], window_tokens: int, *, fresh: bool) -> None:
+        self.check_deps()
+        run, unstarted = self._run, deque(calls)
+        # All of one turn's results together leave most of the window free.
+        max_tokens = max(32, min(MAX_RESULT_TOKENS, window_tokens // (4 * len(run.transcript.calls))))
+        answer = partial(self._answer, tier=run.transcript.tier, max_tokens=max_tokens, fresh=fresh)
+        try:
+            while unstarted and not self._error:
+                if run.engine.interrupted:
+                    raise stops.cancelled(run.id, "shutting_down")
+                await checkpoint_if_cancelled()
+                if len(unstarted) == 1 or self._goes_alone(unstarted[0]):
+                    await answer(unstarted.popleft())
+                else:
+                    await self._run_together(unstarted, answer)
+        finally:
+            for call in unstarted if fresh and run.engine.budget.is_open else ():
+                run.add(Postponed(call.id))
+        if self._error:
+            raise self._error
+        if waiting := tuple(self._waiting):
+            message = (
+                f"{waiting[0].tool} needs approval. Run: orchestrator approvals approve {waiting[0].id}, "
+                f"then: orchestrator resume {run.id}"
+            )
+            raise Stopped("awaiting_approval", waiting[0].tool, message, approvals=waiting)
+
+    def _goes_alone(self, call: ToolCall) -> bool:
+        tool = self._run.resolved.tools.get(call.name)
+        return tool is not None and tool.alone
+
+    async def _run_together(self, unstarted: deque[ToolCall], answer: Callable[[ToolCall], Awaitable[None]]) -> None:
+        """The calls up to the next that goes alone."""
+
+        async def work() -> None:
+            await checkpoint_if_cancelled()
+            while unstarted and not self._goes_alone(unstarted[0]):
+                await answer(unstarted.popleft())
+
+        with ungrouped():
+            async with anyio.create_task_group() as workers:
+                for _ in range(min(len(unstarted), MAX_PARALLEL_CALLS)):
+                    workers.start_soon(work)
+
+    async def _answer(self, call: ToolCall, tier: Tier, max_tokens: int, fresh: bool) -> None:
+        run = self._run
+        tool = run.resolved.tools.get(call.name)
+        context = ToolContext(
+            self._deps, run.session, call.id, tier, 2 * max_tokens, run.row.allowance_id, run.transcript
+        )
+        token = calling.set(caller := CallUnderWay(run, tier))
+        try:
+            work, tracer = self._call(call, tool, context, fresh), run.engine.tracer
+            output = await (tracer.tool(run.id, call, tool, work) if tracer else work)
+        except ApprovalsPending as pending:
+            self._waiting += pending.waiting
+            self._change_waits |= self._goes_alone(call)
+            if of_sub_agents := tuple(each.id for each in pending.waiting if each.session_id != run.id):
+                run.add(Postponed(call.id, of_sub_agents))
+            return
+        except (CallerFault, RecordError, ShuttingDown, Stopped) as error:
+            self._error = error
+            return
+        except BaseException as error:
+            if not is_fault(error):
+                raise
+            cause = first_cause(error)
+            told = str(cause) if isinstance(cause, ToolError) else f"{type(cause).__name__}: {cause}"
+            if isinstance(cause, UnreadableResult | WrongThread):  # Only its developer can mend it.
+                self._error = Stopped("failed", "broken_tool", f"Tool {call.name} needs a fix. {cause}")
+                told = _BROKEN
+            output = ToolOutput(told, is_error=True)
+        finally:
+            calling.reset(token)
+        text = clip(self._without_keys(clean_text(output.text)), max_tokens)
+        result_tier = lowest(tool.trust if tool else "operator", output.tier or "operator", caller.heard)
+        run.add(ToolResult(call.id, call.name, text, output.is_error, result_tier, output.pinned))
+        if run.is_watched:
+            run.emit(ToolReturned(run.id, call.id, call.name, text, output.is_error))
+
+    async def _call(self, call: ToolCall, tool: Tool[Any] | None, context: ToolContext[Any], fresh: bool) -> ToolOutput:
+        run = self._run
+        state = run.transcript.call_states.get(call.id)
+        if run.is_watched:
+            run.emit(ToolCalled(run.id, call.id, call.name, call.arguments))
+        was_put_off = isinstance(state, Deferred | Postponed)
+        if not (fresh or was_put_off or (tool and tool.idempotent)):
+            return ToolOutput(MAY_HAVE_RUN, is_error=True)
+        approval_id = state.approval_id if isinstance(state, Deferred | Approved) else ""
+        approved = await self._follow_decision(approval_id) if approval_id else None
+        if tool is None:
+            raise ToolError(
+                f"There is no tool named {call.name}. The tools are: {', '.join(run.resolved.tools) or 'none'}."
+            )
+        written = unquoted(call.arguments, tool.spec.parameters)
+        arguments = tool.parse(written)
+        # The transcript has no seal, so the call must be the very one that the person saw.
+        is_another = approved and (approved.tool != call.name or approved.arguments not in (written, call.arguments))
+        if is_another or (not approved and tool.needs_approval(context, arguments)):
+            at_ms = run.engine.clock.now_ms()
+            approval = Approval(f"a_{secrets.token_hex(8)}", run.id, call.name, written, moment(at_ms))
+            run.budget.write(partial(approvals.ask, approval=approval, at_ms=at_ms))
+            run.add(Deferred(call.id, approval.id))
+            raise ApprovalsPending([approval])
+        if tool.alone and self._change_waits:
+            if fresh:
+                run.add(Postponed(call.id))
+            raise ApprovalsPending([])
+        if was_put_off:  # The record must stop saying that it hasn't run before it does.
+            run.add(Approved(call.id, approval_id))
+            await run.budget.report()
+        return await tool.run(context, arguments)
+
+    async def _follow_decision(self, approval_id: str) -> Approval:
+        """Returns only if the call is approved."""
+        run, trust = self._run, self._run.engine.adapters.trust
+        found = await run.transact(partial(take_over, trust=trust, approval_id=approval_id, session_id=run.id))
+        if found is None:  # It was erased with the session that took it over.
+            raise ToolError(TAKEN_OVER)
+        if found.is_forged:
+            log.warn("decision_unverified", approval=approval_id, effect="the call waits for a new decision")
+        if found.approval.session_id != run.id and found.decision != "denied":
+            raise ToolError(TAKEN_OVER)
+        if found.decision is None:
+            raise ApprovalsPending([found.approval])
+        if found.decision != "approved":
+            raise ToolError(f"The user denied this call. {found.note}".strip())
+        return found.approval
+
+    def _without_keys(self, text: str) -> str:
+        if self._secrets is None:
+            engine = self._run.engine
+            trust, servers = engine.adapters.trust, [it for it in self._run.agent.tools if isinstance(it, McpServer)]
+            values = [*environment_secrets(key_variables()), *engine.secrets, *engine.record.secrets]
+            values += trust.secrets if isinstance(trust, Keyring) else ()
+            self._secrets = Secrets([*values, *(value for server in servers for value in server.secrets())])
+        return self._secrets.remove(without_own_keys(text))

@@ -1,1 +1,0 @@
-"""Work on recorded sessions that sends no request: listing, replaying, reconciling and erasing."""
