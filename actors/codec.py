@@ -20,7 +20,7 @@ def encode(value: object) -> bytes:
 
 
 class Decoder(Generic[T]):
-    """Reads JSON into `shape`: a stored type, or a union of them told apart by `kind`."""
+    """A reader of JSON into `shape`: a stored type, or a union of them told apart by `kind`."""
 
     def __init__(self, shape: Any, what: str) -> None:
         self._shape = shape

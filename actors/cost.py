@@ -13,6 +13,8 @@ UnknownReason = Literal[
 
 @dataclass(frozen=True, slots=True)
 class KnownCost:
+    """A cost for which every request has signed evidence."""
+
     microusd: int
 
     @property
@@ -41,6 +43,8 @@ class KnownCost:
 
 @dataclass(frozen=True, slots=True)
 class UnknownCost:
+    """A cost that lacks evidence: why, the part that is known, and an upper bound if there is one."""
+
     reason: UnknownReason
     known_microusd: int = 0
     upper_bound_microusd: int | None = None

@@ -6,31 +6,31 @@ class OrchestratorError(Exception):
 
 
 class UsageError(OrchestratorError, ValueError):
-    """An argument, a setting or a file is wrong. Nothing was sent."""
+    """The error for a wrong argument, setting or file. Nothing was sent."""
 
 
 class RecordError(OrchestratorError):
-    """The record can't be read or written. Nothing is sent until it can."""
+    """The error for a record that can't be read or written. Nothing is sent until it can."""
 
 
 class UnverifiedRecord(OrchestratorError):
-    """Part of a tree's record is missing or doesn't match its seal."""
+    """The error for a tree whose record has a part that is missing or doesn't match its seal."""
 
 
 class NoVerifiedCard(OrchestratorError):
-    """No exact, active, verified rate card covers a route."""
+    """The error for a route with no exact, active, verified rate card."""
 
 
 class UnpricedUsage(OrchestratorError):
-    """The card that admitted a request has no rate for something that the provider reported."""
+    """The error for usage that the card which admitted the request has no rate for."""
 
 
 class ShuttingDown(OrchestratorError):
-    """The orchestrator is not open, so it takes no more work."""
+    """The error for work that is given to an orchestrator which is not open."""
 
 
 class WrongThread(UsageError):
-    """An orchestrator or a session was used outside the event loop that opened it."""
+    """The error for using an orchestrator or a session outside the event loop that opened it."""
 
 
 class CallerFault(OrchestratorError):

@@ -26,6 +26,8 @@ def clean_text(text: str) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Image:
+    """A picture in a prompt."""
+
     media_type: str
     base64: str
 
@@ -43,7 +45,10 @@ class Prompt:
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
-    """`arguments` is JSON text as the model wrote it, so it may be malformed. `id` is unique within its reply."""
+    """A model's request to run a tool.
+
+    `arguments` is JSON text as the model wrote it, so it may be malformed. `id` is unique within its reply.
+    """
 
     id: str
     name: str

@@ -30,7 +30,10 @@ class Route:
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """`head` and each of `messages` came from this provider's own encoders. No message is empty."""
+    """An encoded request, as a provider is given it.
+
+    `head` and each of `messages` came from this provider's own encoders. No message is empty.
+    """
 
     id: str
     head: bytes
@@ -72,7 +75,10 @@ class Provider(Protocol):
 
 
 class Pricing(Protocol):
-    """Holds the cards and the HMAC key. Both methods run on the event loop for every request, so they are quick."""
+    """The holder of the cards and the HMAC key.
+
+    Both methods run on the event loop for every request, so they are quick.
+    """
 
     def terms(self, route: Route, at_ms: int) -> Terms:
         """The terms of the route's exact, active, verified card. Raises `NoVerifiedCard`."""
@@ -82,7 +88,10 @@ class Pricing(Protocol):
 
 
 class Trust(Protocol):
-    """Seals the record and checks signatures. Called from the event loop and from the record's thread."""
+    """The holder of the keys that seal the record and check signatures.
+
+    Called from the event loop and from the record's thread.
+    """
 
     def seal(self, content: bytes) -> str: ...
 
@@ -136,6 +145,8 @@ Tx_co = TypeVar("Tx_co", bound=Transaction, covariant=True)
 
 
 class Record(Protocol[Tx_co]):
+    """The durable store of the ledgers."""
+
     async def transact(self, work: Callable[[Tx_co], T]) -> T:
         """Run `work` once, off the event loop, and return when its writes are durable. Raises `RecordError`."""
 
@@ -150,7 +161,10 @@ class SourceQuery:
 
 
 class Source(Protocol):
-    """Material for a session's briefing. A small window lowers the query's ceilings below the source's own."""
+    """A supplier of material for a session's briefing.
+
+    A small window lowers the query's ceilings below the source's own.
+    """
 
     @property
     def name(self) -> str: ...

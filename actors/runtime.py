@@ -73,7 +73,7 @@ class Answer(Generic[T]):
 
 
 class Doorbell:
-    """Lets one actor wait on several mailboxes."""
+    """A signal that lets one task wait for several things."""
 
     def __init__(self) -> None:
         self._rung = anyio.Event()

@@ -7,7 +7,7 @@ from typing_extensions import TypedDict
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """Input, cache reads, cache writes and output are disjoint.
+    """The tokens that a provider counted, by class. Input, cache reads, cache writes and output are disjoint.
 
     One-hour writes are a subset of the writes, and reasoning of the output.
     """
@@ -53,7 +53,7 @@ NO_USAGE = Usage()
 
 
 class StoredUsage(TypedDict):
-    """`Usage` as the record keeps it."""
+    """A stored `Usage`."""
 
     input_tokens: int
     cache_read_tokens: int

@@ -38,8 +38,9 @@ class Model:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Retry:
-    """Transient failures are tried again until `attempts` are made or the waits would pass `max_seconds`.
+    """How an agent tries a failed request again.
 
+    Transient failures are tried again until `attempts` are made or the waits would pass `max_seconds`.
     `Retry(attempts=None, max_seconds=3600)` waits out an hour's outage.
     """
 
@@ -56,7 +57,10 @@ class Retry:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Compaction:
-    """Compact when the estimate passes `pressure` of the window's room for input. None compacts only on demand."""
+    """The settings for summarising an agent's history.
+
+    Compact when the estimate passes `pressure` of the window's room for input. None compacts only on demand.
+    """
 
     pressure: float | None = 0.8
     model: str | Model | None = None
@@ -68,7 +72,10 @@ class Compaction:
 
 @dataclass(frozen=True, eq=False)
 class Agent(Generic[Deps, Output]):
-    """`max_turns`, `max_tokens` and `max_seconds` limit each run. `context_window` is for a model with no card."""
+    """A model, what it is told, the tools that it may use, and its limits.
+
+    `max_turns`, `max_tokens` and `max_seconds` limit each run. `context_window` is for a model with no card.
+    """
 
     model: str
     _: KW_ONLY

@@ -9,7 +9,10 @@ Decision = Literal["approved", "denied", "withdrawn"]
 
 @dataclass(frozen=True, slots=True)
 class Approval:
-    """`arguments` is the call's JSON, exactly what the tool will be given."""
+    """A tool call that waits, or waited, for a person's decision.
+
+    `arguments` is the call's JSON, exactly what the tool will be given.
+    """
 
     id: str
     session_id: str

@@ -4,20 +4,23 @@ from actors.errors import OrchestratorError, UsageError
 
 
 class NotFound(UsageError):
-    """The record has no session, approval or job of that name."""
+    """The error for a name that no session, approval or job in the record has."""
 
 
 class NotYours(NotFound):
-    """A server's caller has no such thing. Its one argument says what: a session, a run, a job or an approval."""
+    """The error for what a server's caller doesn't have.
+
+    Its one argument says what: a session, a run, a job or an approval.
+    """
 
 
 class UnreadableResult(UsageError):
-    """A tool ran, and returned something that no model can be given."""
+    """The error for a tool that ran, and returned something that no model can be given."""
 
 
 class SessionBusy(OrchestratorError):
-    """The session is running, in this process or another."""
+    """The error for a session that is running already, in this process or another."""
 
 
 class Overloaded(OrchestratorError):
-    """The orchestrator already has as much work as it takes. Nothing was started."""
+    """The error for an orchestrator that already has as much work as it takes. Nothing was started."""

@@ -18,6 +18,8 @@ from orchestrator.result import Output, Result
 
 @dataclass(frozen=True, slots=True)
 class Started:
+    """The event that a run has begun. `prompt` is None if it goes on with none."""
+
     session_id: str
     prompt: str | None
     type: Literal["started"] = "started"
@@ -25,6 +27,8 @@ class Started:
 
 @dataclass(frozen=True, slots=True)
 class TextDelta:
+    """The event that has a piece of a reply's text."""
+
     session_id: str
     text: str
     type: Literal["text_delta"] = "text_delta"
@@ -32,7 +36,7 @@ class TextDelta:
 
 @dataclass(frozen=True, slots=True)
 class Replied:
-    """A request was metered. `cost_usd` is None if it could not be priced."""
+    """The event that a request was metered. `cost_usd` is None if it could not be priced."""
 
     session_id: str
     model: str
@@ -43,7 +47,7 @@ class Replied:
 
 @dataclass(frozen=True, slots=True)
 class ToolCalled:
-    """`arguments` is JSON text as the model wrote it."""
+    """The event that the model has called a tool. `arguments` is JSON text as the model wrote it."""
 
     session_id: str
     call_id: str
@@ -54,6 +58,8 @@ class ToolCalled:
 
 @dataclass(frozen=True, slots=True)
 class ToolReturned:
+    """The event that has a tool call's result."""
+
     session_id: str
     call_id: str
     name: str
@@ -64,7 +70,7 @@ class ToolReturned:
 
 @dataclass(frozen=True, slots=True)
 class Waiting:
-    """Other requests hold the room that this one needs under `ceiling`."""
+    """The event that other requests hold the room that this one needs under `ceiling`."""
 
     session_id: str
     ceiling: str
@@ -73,7 +79,7 @@ class Waiting:
 
 @dataclass(frozen=True, slots=True)
 class CapLowered:
-    """The request goes out with a lower output cap, to fit what is left under `ceiling`."""
+    """The event that a request goes out with a lower output cap, to fit what is left under `ceiling`."""
 
     session_id: str
     ceiling: str
@@ -83,7 +89,7 @@ class CapLowered:
 
 @dataclass(frozen=True, slots=True)
 class Retrying:
-    """An attempt failed, and any text that it streamed is void. `model` is the one to be tried next."""
+    """The event that an attempt failed, which voids any text that it streamed. `model` is the one to be tried next."""
 
     session_id: str
     model: str
@@ -95,7 +101,7 @@ class Retrying:
 
 @dataclass(frozen=True, slots=True)
 class Compacted:
-    """Older messages were replaced by a lossy summary. The sizes are estimates."""
+    """The event that older messages were replaced by a lossy summary. The sizes are estimates."""
 
     session_id: str
     estimated_tokens_before: int
@@ -105,6 +111,8 @@ class Compacted:
 
 @dataclass(frozen=True, slots=True)
 class Finished(Generic[Output]):
+    """A run's last event, which has its result."""
+
     session_id: str
     result: Result[Output]
     type: Literal["finished"] = "finished"
@@ -143,7 +151,7 @@ class OwnListener:
 
 
 class EventBuffer:
-    """Events that wait for one reader. Adding never blocks, and a session's unread text is merged."""
+    """A queue of events for one reader. Adding never blocks, and a session's unread text is merged."""
 
     def __init__(self) -> None:
         self.listener = OwnListener(self._add)

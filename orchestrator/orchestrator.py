@@ -15,7 +15,7 @@ from actors.messages import clean_text
 from actors.money import Dollars, optional_usd, parse_usd
 from actors.ports import Pricing, Trust
 from actors.usage import Usage
-from orchestrator.admin import erasing, reconciling
+from orchestrator.admin import deciding, erasing, reconciling
 from orchestrator.admin.replay import Replay, replay
 from orchestrator.agent import Agent, check_count
 from orchestrator.approvals import Approval
@@ -51,11 +51,12 @@ if TYPE_CHECKING:
 
 
 class Orchestrator:
-    """Use it with `async with`; inside, from any task. It installs no signal handler and keeps no global state.
+    """The owner of the actors and the record, from which sessions start.
 
+    Use it with `async with`; inside, from any task. It installs no signal handler and keeps no global state.
     `max_in_flight` bounds the requests to each provider, and by default fits the limit on open files. Past `max_runs`
-    at once, a new run raises `Overloaded`. Leaving waits up to `drain_seconds` for what is in flight.
-    `clock` gives the seconds since 1970 in place of `time.time`, for a test that needs another date.
+    at once, a new run raises `Overloaded`. Leaving waits up to `drain_seconds` for what is in flight. `clock` gives the
+    seconds since 1970 in place of `time.time`, for a test that needs another date.
     """
 
     def __init__(
@@ -224,14 +225,7 @@ class Orchestrator:
         if not isinstance(approve, bool):
             raise UsageError(f"approve must be True or False. Got {approve!r}.")
         approval_id = approval.id if isinstance(approval, Approval) else clean_text(approval).replace("\0", "")
-        decide = partial(
-            approvals.decide,
-            trust=self.engine.adapters.trust,
-            approval_id=approval_id,
-            decision="approved" if approve else "denied",
-            note=clean_text(note),
-        )
-        return await self.engine.record.transact(decide)
+        return await deciding.decide(self.engine, approval_id, "approved" if approve else "denied", clean_text(note))
 
     @property
     def budget(self) -> Budget:

@@ -29,7 +29,7 @@ SECRET_NAME = re.compile("key|token|secret|pass|auth|credential|cookie", re.IGNO
 
 
 class Secrets:
-    """Values to remove, as they are written and as JSON escapes them."""
+    """The values to remove from text, as they are written and as JSON escapes them."""
 
     def __init__(self, values: Iterable[str], mark: str = REMOVED) -> None:
         spellings = {spelling for value in set(values) if value for spelling in (value, json.dumps(value)[1:-1])}
@@ -43,7 +43,10 @@ class Secrets:
 
 
 class StreamWithout:
-    """Text in pieces, less one key. An ending that may begin the key is `held` until the next piece settles it."""
+    """A filter that takes one key out of text that comes in pieces.
+
+    An ending that may begin the key is `held` until the next piece settles it.
+    """
 
     __slots__ = ("_key", "held")
 

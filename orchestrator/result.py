@@ -22,7 +22,10 @@ Outcome = Literal["completed", "failed", "budget_exhausted", "cost_unknown", "aw
 
 
 class RunNotCompleted(OrchestratorError):
-    """Raised by `Result.raise_for_outcome`. Its one argument is the result's reason; its text adds the message."""
+    """The error that `Result.raise_for_outcome` raises.
+
+    Its one argument is the result's reason; its text adds the message.
+    """
 
     def __init__(self, reason: str | None, result: "Result[Any] | None" = None) -> None:
         super().__init__(reason)
@@ -34,23 +37,23 @@ class RunNotCompleted(OrchestratorError):
 
 
 class RunFailed(RunNotCompleted):
-    pass
+    """The error for the outcome `failed`."""
 
 
 class BudgetExhausted(RunNotCompleted):
-    pass
+    """The error for the outcome `budget_exhausted`."""
 
 
 class CostUnknown(RunNotCompleted):
-    pass
+    """The error for the outcome `cost_unknown`."""
 
 
 class AwaitingApproval(RunNotCompleted):
-    pass
+    """The error for the outcome `awaiting_approval`."""
 
 
 class RunCancelled(RunNotCompleted):
-    pass
+    """The error for the outcome `cancelled`."""
 
 
 _ERRORS: dict[Outcome, type[RunNotCompleted]] = {
@@ -63,7 +66,7 @@ _ERRORS: dict[Outcome, type[RunNotCompleted]] = {
 
 
 class Stopped(Exception):
-    """Ends a run early, from any depth of the loop. Callers get a `Result`, never this."""
+    """The signal that ends a run early, from any depth of the loop. Callers get a `Result`, never this."""
 
     def __init__(
         self,
@@ -82,11 +85,11 @@ class Stopped(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Result(Generic[Output_co]):
-    """Cost and usage cover the session and its descendants so far.
+    """How a run ended, and its answer. Cost and usage cover the session and its descendants so far.
 
-    `max_usd` is the session's own ceiling or, if it has none, the nearest above it. `message` says, for people, why
-    the run stopped and what to do. `tier` is the lowest of the text that the answer may derive from. `warnings`
-    say what the run went on without, such as a source that failed to load.
+    `max_usd` is the session's own ceiling or, if it has none, the nearest above it. `message` says, for people, why the
+    run stopped and what to do. `tier` is the lowest of the text that the answer may derive from. `warnings` say what
+    the run went on without, such as a source that failed to load.
     """
 
     session_id: str

@@ -16,7 +16,7 @@ _WORD = re.compile(r"[a-z][a-z0-9_-]{0,63}")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelSettings:
-    """None leaves a choice to the provider."""
+    """The options that go to a model's provider with each request. None leaves a choice to the provider."""
 
     temperature: float | None = None
     top_p: float | None = None

@@ -11,7 +11,10 @@ Arguments = TypeVarTuple("Arguments")
 
 
 class _Pool:
-    """Each event loop has its own. A cancelled caller returns at once, and leaves its thread to finish."""
+    """A bounded set of threads.
+
+    Each event loop has its own. A cancelled caller returns at once, and leaves its thread to finish.
+    """
 
     def __init__(self, name: str, max_threads: int) -> None:
         self._limiter = anyio.lowlevel.RunVar[anyio.CapacityLimiter](name)

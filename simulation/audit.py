@@ -42,6 +42,8 @@ HALF_WRITTEN = "half written"
 
 
 class Audit:
+    """The checker of one seed."""
+
     def __init__(self, world: World, disk: Disk) -> None:
         self.bills: dict[str, Bill] = {}
         self.asking: dict[str, Bill] = {}

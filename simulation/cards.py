@@ -18,7 +18,10 @@ LONG_CONTEXT_TOKENS = 1_400
 
 @dataclass(frozen=True)
 class Model:
-    """Models on one `endpoint` share its slots. `share` is how often a run picks this one."""
+    """A simulated model and its card.
+
+    Models on one `endpoint` share its slots. `share` is how often a run picks this one.
+    """
 
     name: str
     endpoint: str

@@ -33,7 +33,7 @@ _HANG_SECONDS = 60
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """`digest` covers every ledger entry, with its time and its place."""
+    """How one seed went. `digest` covers every ledger entry, with its time and its place."""
 
     seed: int
     violation: str | None
@@ -79,6 +79,8 @@ def _seeded(seed: int) -> Iterator[None]:
 
 
 class _Episode:
+    """One seed's processes and operator."""
+
     def __init__(self, world: World) -> None:
         self.world = world
         self.disk = Disk()

@@ -25,7 +25,10 @@ MAX_SEEDS = 50
 
 @dataclass(frozen=True, slots=True)
 class Plant:
-    """`faulty` takes the place of `method`, and gets the real one as its first argument."""
+    """A fault to plant, and the check that must catch it.
+
+    `faulty` takes the place of `method`, and gets the real one as its first argument.
+    """
 
     name: str
     check: str

@@ -20,7 +20,10 @@ from simulation.world import Crash, World
 
 
 class Process:
-    """After an actor's crash nothing cancels the callers, so one that the kernel leaves hanging is seen."""
+    """One simulated orchestrator.
+
+    After an actor's crash nothing cancels the callers, so one that the kernel leaves hanging is seen.
+    """
 
     def __init__(self, name: str, world: World, disk: Disk, writing: trio.Lock, audit: Audit) -> None:
         self.name = name

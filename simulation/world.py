@@ -58,7 +58,10 @@ class Stray(BaseException):
 
 
 class World:
-    """Each seed leaves some faults out, since a run in which everything breaks never gets far."""
+    """The chance, the time and the verdict of one seed.
+
+    Each seed leaves some faults out, since a run in which everything breaks never gets far.
+    """
 
     def __init__(self, seed: int) -> None:
         self.random = Random(seed)

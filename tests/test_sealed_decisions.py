@@ -2,7 +2,7 @@
 
 import pytest
 
-from orchestrator import Agent, tool
+from orchestrator import Agent, UnverifiedRecord, tool
 from orchestrator.testing import Call, Say, offline
 
 pytestmark = pytest.mark.anyio
@@ -108,3 +108,11 @@ async def test_a_jobs_item_goes_back_to_waiting_after_a_forged_decision(orch, ag
         assert ((await orch.jobs.get(job.job_id)).state, len(await orch.approvals())) == ("awaiting_approval", 1)
         record.sql("UPDATE approvals SET decision = 'approved'")
     assert paid == []
+
+
+async def test_a_process_with_another_key_decides_nothing_and_undoes_no_decision(orch, agent, record, paid):
+    await orch.decide(approval := await asked(orch, agent), approve=True)
+    async with offline([], record=record.location) as stranger:
+        with pytest.raises(UnverifiedRecord, match="HMAC key"):
+            await stranger.decide(approval, approve=False)
+    assert ((await go_on(orch, agent, approval)).text, paid) == ("Paid.", [700])

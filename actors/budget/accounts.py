@@ -14,7 +14,7 @@ ClosedReason = UnknownReason | Literal["bound_exceeded"]
 
 @dataclass(slots=True)
 class Totals:
-    """Sums over an account and all below it. A field with no unit counts requests."""
+    """The sums over an account and all below it. A field with no unit counts requests."""
 
     spent_microusd: int = 0
     held_microusd: int = 0
@@ -67,7 +67,10 @@ class Totals:
 
 @dataclass(slots=True)
 class Account:
-    """With a `period`, the ceiling applies to each UTC month or day apart."""
+    """One node of a tree: its ceiling, if it has one, and its totals.
+
+    With a `period`, the ceiling applies to each UTC month or day apart.
+    """
 
     id: str
     parent: str | None
@@ -115,6 +118,8 @@ Part = Account | Loss | Excess
 
 @dataclass(frozen=True, slots=True)
 class CeilingState:
+    """One ceiling at one moment, in micro-USD."""
+
     account: str
     max_microusd: int
     charged_microusd: int

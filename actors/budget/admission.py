@@ -28,6 +28,8 @@ class Quote:
 
 @dataclass(frozen=True, slots=True)
 class Fits:
+    """The verdict that a request may leave with this cap and hold. `lowered_by` is the ceiling that cut the cap."""
+
     max_output_tokens: int
     bound_microusd: int | None
     lowered_by: str | None = None
@@ -35,12 +37,17 @@ class Fits:
 
 @dataclass(frozen=True, slots=True)
 class MustWait:
+    """The verdict that other requests have the room that this one needs under `ceiling`."""
+
     ceiling: str
 
 
 @dataclass(frozen=True, slots=True)
 class Refused:
-    """Nothing was sent, and the run ends. `cause` is a sentence on what went wrong, where more is known."""
+    """The verdict that a request can't be sent, which ends its run.
+
+    `cause` is a sentence on what went wrong, where more is known.
+    """
 
     reason: ClosedReason | Literal["max_usd", "shutting_down"]
     stopped_by: str | None = None
@@ -49,7 +56,7 @@ class Refused:
 
 @dataclass(frozen=True, slots=True)
 class Unbounded:
-    """The request has no worst case, so `ceiling` can't be enforced."""
+    """The verdict on a request that has no worst case, so that `ceiling` can't be enforced."""
 
     reason: Literal["unpriced_usage", "no_verified_rate_card"]
     ceiling: str
@@ -57,12 +64,12 @@ class Unbounded:
 
 @dataclass(frozen=True, slots=True)
 class CardExpired:
-    """While the request waited. A newer card may admit it."""
+    """The verdict on a request whose card expired while it waited. A newer card may admit it."""
 
 
 @dataclass(frozen=True, slots=True)
 class RouteRests:
-    """For longer than the request would wait."""
+    """The verdict on a request whose route is paused for longer than the request would wait."""
 
     reason: Literal["rate_limited", "repeated_losses"]
     seconds: int

@@ -24,6 +24,8 @@ class Opened:
 
 @dataclass(frozen=True, slots=True)
 class CeilingSet:
+    """The entry for a tightened ceiling, or for an allowance's new limit."""
+
     at_ms: int
     account: str
     max_microusd: int
@@ -32,7 +34,7 @@ class CeilingSet:
 
 @dataclass(frozen=True, slots=True)
 class Held:
-    """A request was admitted. With no ceiling above it, it may lack a card, or a bound."""
+    """The entry for an admitted request. With no ceiling above it, it may lack a card, or a bound."""
 
     at_ms: int
     request: str
@@ -47,7 +49,10 @@ class Held:
 
 @dataclass(frozen=True, slots=True)
 class Booked:
-    """Usage was priced. `attestation` is the operator's signature, where the usage came from the operator."""
+    """The entry for a request whose usage was priced.
+
+    `attestation` is the operator's signature, where the usage came from the operator.
+    """
 
     at_ms: int
     request: str
@@ -58,7 +63,10 @@ class Booked:
 
 @dataclass(frozen=True, slots=True)
 class Unpriced:
-    """`reported_microusd` is what the provider itself said that it charged, if it said."""
+    """The entry for usage that its card doesn't price.
+
+    `reported_microusd` is what the provider itself said that it charged, if it said.
+    """
 
     at_ms: int
     request: str
@@ -71,7 +79,7 @@ class Unpriced:
 
 @dataclass(frozen=True, slots=True)
 class Released:
-    """Never sent, or rejected with a `status` that the card lists as unbilled."""
+    """The entry for a request that was never sent, or was rejected with a `status` that its card lists as unbilled."""
 
     at_ms: int
     request: str
@@ -81,6 +89,8 @@ class Released:
 
 @dataclass(frozen=True, slots=True)
 class WentMissing:
+    """The entry for a request that ended with no usage."""
+
     at_ms: int
     request: str
     why: str
@@ -90,6 +100,8 @@ class WentMissing:
 
 @dataclass(frozen=True, slots=True)
 class WrittenOff:
+    """The entry by which the operator counts a lost request at its bound."""
+
     at_ms: int
     request: str
     signature: str
@@ -98,7 +110,7 @@ class WrittenOff:
 
 @dataclass(frozen=True, slots=True)
 class ExcessAccepted:
-    """The operator has signed for a request that cost more than its hold."""
+    """The entry by which the operator signs for a request that cost more than its hold."""
 
     at_ms: int
     request: str

@@ -33,8 +33,9 @@ _EXCESS = "excess:"  # A request may have both a loss and an excess, so their ke
 
 
 class Ledger:
-    """`recall` gives a part as it stood before the first entry applied here, so a large tree is never whole in memory.
+    """The accounts and open holds of one tree.
 
+    `recall` gives a part as it stood before the first entry applied here, so a large tree is never whole in memory.
     `revision` moves whenever a ceiling is set or closes, which is when waiters must be judged again.
     """
 

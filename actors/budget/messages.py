@@ -59,7 +59,7 @@ class Abandon:
 
 @dataclass(frozen=True, slots=True)
 class Open:
-    """Get or create an account. One that exists is tightened to `max_microusd`, never widened."""
+    """A change that gets or creates an account. One that exists is tightened to `max_microusd`, never widened."""
 
     parent: str | None
     max_microusd: int | None
@@ -67,12 +67,14 @@ class Open:
 
 @dataclass(frozen=True, slots=True)
 class Tighten:
+    """A change that lowers a ceiling, or sets one where there was none."""
+
     max_microusd: int
 
 
 @dataclass(frozen=True, slots=True)
 class SetAllowance:
-    """Get or create a tree's root, whose limit may move either way."""
+    """A change that gets or creates a tree's root, whose limit may move either way."""
 
     max_microusd: int
     period: Period | None
@@ -80,7 +82,7 @@ class SetAllowance:
 
 @dataclass(frozen=True, slots=True)
 class Reconcile:
-    """`projection` is the price of attested usage."""
+    """A change that records the operator's verdict. `projection` is the price of attested usage."""
 
     reconciliation: Reconciliation
     projection: Projection | None
@@ -123,7 +125,7 @@ class Consult:
 
 @dataclass(frozen=True, slots=True)
 class Write:
-    """Work on the rows of `trees`, which are locked for it.
+    """Some work on the rows of `trees`, which are locked for it.
 
     With no `answer` it outlives a failed commit, so it must be safe to repeat. If it is at fault, its `run` fails.
     """
@@ -143,7 +145,10 @@ class RunEnded:
 
 @dataclass(frozen=True, slots=True)
 class Drain:
-    """Admit nothing more, and answer once nothing is in flight. With `cut`, what is in flight is stopped, and lost."""
+    """An order to admit nothing more, which is answered once nothing is in flight.
+
+    With `cut`, what is in flight is stopped, and lost.
+    """
 
     answer: Answer[None]
     cut: bool = False
@@ -151,7 +156,7 @@ class Drain:
 
 @dataclass(frozen=True, slots=True)
 class Stop:
-    """Record what is still in flight as lost, and end."""
+    """An order to record what is still in flight as lost, and to end."""
 
 
 Ask = Admit | Abandon | Consult | Write | RunEnded | Drain | Stop

@@ -21,7 +21,7 @@ _REST_PER_SPENT = 4
 
 
 class RunGroup:
-    """Runs that do like work, such as a fan-out's children or a job's items, and the forecast that they share."""
+    """A set of runs that do like work, such as a fan-out's children or a job's items, and their forecast."""
 
     __slots__ = ("_dearest_microusd", "rank")
 

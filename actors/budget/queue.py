@@ -23,6 +23,8 @@ from actors.errors import UnverifiedRecord
 
 @dataclass(slots=True, eq=False)
 class _Waiter:
+    """A request in a queue. One that is `gone` stays there, and is skipped when it comes to the head."""
+
     ask: Admit
     throttle: Throttle
     order: tuple[bool, int, int, int]
@@ -38,6 +40,8 @@ _Queue = list[_Waiter]
 
 @dataclass(slots=True)
 class _TreeQueues:
+    """One tree's waiting requests, and the `revision` of its ledger at which they were last judged."""
+
     waiters: dict[str, _Waiter] = field(default_factory=dict)
     by_ceiling: dict[str, _Queue] = field(default_factory=dict)
     revision: int | None = None
@@ -50,6 +54,8 @@ def _head(queue: _Queue) -> _Waiter | None:
 
 
 class RequestQueue:
+    """All the requests that wait in one process, with the reserves and throttles that they wait for."""
+
     def __init__(self, max_in_flight: int, max_in_all: int = sys.maxsize) -> None:
         self.reserves = Reserves()
         self.throttles = Throttles(max_in_flight, max_in_all)

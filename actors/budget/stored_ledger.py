@@ -22,7 +22,10 @@ _HEAD = ""
 
 
 class Chain:
-    """Each seal covers the tree, the place and the seal before it. With no `trust`, seals go unchecked."""
+    """A position in a tree's sealed entries, from which they are read or extended.
+
+    Each seal covers the tree, the place and the seal before it. With no `trust`, seals go unchecked.
+    """
 
     def __init__(self, tree: str, trust: Trust | None, seq: int = 0, last_seal: str = "") -> None:
         self.tree = tree
@@ -50,7 +53,7 @@ class Chain:
 
 
 class StoredLedger:
-    """Usable from `begin` to `end`, inside one transaction that has locked the tree."""
+    """A tree's ledger, kept in step with the record. It is usable from `begin` to `end`, with the tree locked."""
 
     _tx: Transaction
 

@@ -16,12 +16,17 @@ LONGEST_RETRY_AFTER_MS = 24 * 3_600_000
 
 @dataclass(slots=True)
 class Slots:
+    """A count of the connections that may still be opened."""
+
     free: int
 
 
 @dataclass(slots=True, eq=False)
 class Throttle:
-    """`slots` are shared by the models of one provider's endpoint, and `all_slots` by every provider."""
+    """The limit on one route: its free slots, and any pause that it is in.
+
+    `slots` are shared by the models of one provider's endpoint, and `all_slots` by every provider.
+    """
 
     slots: Slots
     all_slots: Slots
@@ -72,6 +77,8 @@ class Throttle:
 
 
 class Throttles:
+    """The throttle of each route."""
+
     def __init__(self, max_in_flight: int, max_in_all: int) -> None:
         self._all_slots = Slots(max_in_all)
         self._max_in_flight = max_in_flight

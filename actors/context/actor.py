@@ -17,7 +17,10 @@ _MAX_PROVIDERS = 1_024
 
 @dataclass(frozen=True, slots=True)
 class Assemble:
-    """With `compact_above_tokens`, a larger estimate is answered with `UnderPressure` instead of a request."""
+    """A request to encode a history.
+
+    With `compact_above_tokens`, a larger estimate is answered with `UnderPressure` instead of a request.
+    """
 
     provider: Provider
     preamble: Preamble
@@ -30,12 +33,16 @@ class Assemble:
 
 @dataclass(frozen=True, slots=True)
 class Ready:
+    """The answer that has the encoded request."""
+
     request: Assembled
     estimate: Estimate
 
 
 @dataclass(frozen=True, slots=True)
 class UnderPressure:
+    """The answer that the history must be compacted first."""
+
     estimate: Estimate
 
 

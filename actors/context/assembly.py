@@ -36,6 +36,8 @@ class Preamble:
 
 @dataclass(frozen=True, slots=True)
 class _EncodedHead:
+    """The bytes that come before a conversation's messages."""
+
     body: bytes
     opening: bytes
     text_bytes: int
@@ -115,7 +117,10 @@ class Assembled:
 
 
 class Assembler:
-    """Encodes each message once for each provider. What it keeps goes when the history goes."""
+    """The encoder of histories for one provider, which encodes each message once.
+
+    What it keeps goes when the history goes.
+    """
 
     def __init__(self, provider: Provider) -> None:
         self._provider = provider

@@ -30,7 +30,7 @@ class Section:
 
 @dataclass(frozen=True, slots=True)
 class Briefing:
-    """Recorded once, so that the request prefix stays the same across turns, forks and restarts.
+    """What a session's sources gave. It is recorded once, so the request prefix stays the same across turns and forks.
 
     `signature` names the sources' settings; an agent with another signature is briefed anew. `notes` is the file and
     the scope in which the session saves notes, so that erasing can find them.

@@ -19,7 +19,10 @@ _SMALLEST_PART_TOKENS = 50
 
 @dataclass(frozen=True, slots=True)
 class Cut:
-    """`room_tokens` is what the window has for messages. Like every size here, it is in guessed tokens."""
+    """A history in two parts: the `old` messages to summarise, and those that are `kept`.
+
+    `room_tokens` is what the window has for messages. Like every size here, it is in guessed tokens.
+    """
 
     old: list[Message]
     kept: list[Message]

@@ -25,7 +25,10 @@ _WORD_OR_GAP = bytes.maketrans(b"A0u.", b"aaa ")
 
 @dataclass(frozen=True, slots=True)
 class Estimate:
-    """Never a provider's count. `calibrated` says that it was scaled by the last one."""
+    """A local guess at a request's tokens, and never a provider's count.
+
+    `calibrated` says that it was scaled by the last one.
+    """
 
     tokens: int
     calibrated: bool

@@ -12,7 +12,10 @@ GO_ON = Prompt("Your reply was cut short. Go on from exactly where it stopped.",
 
 @dataclass(frozen=True, slots=True)
 class Summary:
-    """`text` stands in for all but the last `kept` messages. The last prompt's images go with it if `keeps_images`."""
+    """The result of a compaction.
+
+    `text` stands in for all but the last `kept` messages. The last prompt's images go with it if `keeps_images`.
+    """
 
     text: str
     kept: int
@@ -46,7 +49,7 @@ class Approved:
 
 @dataclass(frozen=True, slots=True)
 class Exposed:
-    """The session draws on text that no item holds: a server's tool descriptions, or the session that called it.
+    """A mark that the session draws on text which no item holds, such as a server's tool descriptions.
 
     An erased transcript has only these. There, `notes` is what its briefing had, for the sessions that inherited that.
     """
@@ -61,10 +64,11 @@ TranscriptItem = Prompt | Reply | Briefing | Summary | Exposed | CallState
 
 @dataclass(slots=True)
 class Transcript:
-    """`tier` is the lowest of all that the session has seen, compacted away or not.
+    """What a session's items add up to: its history, its briefing and its open calls.
 
-    `reply` is the last message if that is a reply, and `answer` its text with that of the cut replies that it
-    continues. `is_unanswered` says that no reply has followed the user's last prompt. All three outlive compaction.
+    `tier` is the lowest of all that the session has seen, compacted away or not. `reply` is the last message if that is
+    a reply, and `answer` its text with that of the cut replies that it continues. `is_unanswered` says that no reply
+    has followed the user's last prompt. All three outlive compaction.
     """
 
     history: History | None = None

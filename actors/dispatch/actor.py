@@ -14,7 +14,7 @@ _NO_USAGE = Failure("usage_missing", "The provider's reply had no usable token c
 
 
 class Permit(Protocol):
-    """Leave to send one request, whose hold is durable. No method blocks.
+    """The permission to send one request, whose hold is durable. No method blocks.
 
     The request must go out with `max_output_tokens` as its cap. `lowered_by` is the ceiling that lowered that, if any.
     """

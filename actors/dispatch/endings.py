@@ -42,7 +42,7 @@ class Failure:
 
 @dataclass(frozen=True, slots=True)
 class Metered:
-    """Final usage arrived. With a `failure`, the stream reported an error too, and `reply` is not whole.
+    """The ending with final usage. With a `failure`, the stream reported an error too, and `reply` is not whole.
 
     `modifiers` names what else the provider reported that changes a price, such as "service_tier=flex".
     `reported_microusd` is what the provider itself says that it charged, if it says.
@@ -59,7 +59,7 @@ class Metered:
 
 @dataclass(frozen=True, slots=True)
 class NeverSent:
-    """No byte of the request was written."""
+    """The ending of a request of which no byte was written."""
 
     failure: Failure
 
@@ -75,7 +75,7 @@ class Rejected:
 
 @dataclass(frozen=True, slots=True)
 class Lost:
-    """Anything else. `reply` is set when the reply came whole and only its usage is missing."""
+    """Any other ending. `reply` is set when the reply came whole and only its usage is missing."""
 
     failure: Failure
     reply: Reply | None = None

@@ -13,6 +13,8 @@ from actors.runtime import Responder
 
 @dataclass(frozen=True, slots=True)
 class NoPrice:
+    """Why a sample could not be priced."""
+
     why: str
 
 

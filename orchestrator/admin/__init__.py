@@ -1,1 +1,1 @@
-"""Work on recorded sessions that sends no request: replaying, reconciling and erasing."""
+"""Work on recorded sessions that sends no request: replaying, reconciling, deciding and erasing."""

@@ -21,9 +21,10 @@ from orchestrator.running.engine import Engine
 
 @dataclass(frozen=True, slots=True)
 class Erased:
-    """`continued_in` are sessions that went on from the erased ones. They keep only their own messages.
+    """What an erasure did.
 
-    `purged` is False if the database's own files may still hold copies, as PostgreSQL's do until it vacuums.
+    `continued_in` are sessions that went on from the erased ones. They keep only their own messages. `purged` is False
+    if the database's own files may still hold copies, as PostgreSQL's do until it vacuums.
     """
 
     session_ids: tuple[str, ...]

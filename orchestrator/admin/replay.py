@@ -20,9 +20,10 @@ OnEntry = Callable[[Entry, Ledger], object]
 
 @dataclass(frozen=True, slots=True)
 class Replay:
-    """`entries` counts those of the whole tree. `problem` says why the cost is `unverified_record`, if it is.
+    """The result of folding a ledger again.
 
-    An allowance's cost and usage cover all its periods. `by_period` has each one's cost, oldest first.
+    `entries` counts those of the whole tree. `problem` says why the cost is `unverified_record`, if it is. An
+    allowance's cost and usage cover all its periods. `by_period` has each one's cost, oldest first.
     """
 
     session_id: str

@@ -79,7 +79,10 @@ async def _open_session(orch: Orchestrator, arguments: argparse.Namespace) -> Se
 
 
 class Chat:
-    """At a terminal, no error and no Ctrl-C ends it. Fed from a pipe, it ends at either, as other commands do."""
+    """One conversation, read a line at a time.
+
+    At a terminal, no error and no Ctrl-C ends it. Fed from a pipe, it ends at either, as other commands do.
+    """
 
     def __init__(
         self, orch: Orchestrator, session: Session[Any, Any], lines: Lines, screen: Screen, history: ChatHistory

@@ -18,7 +18,10 @@ RECALLED_SESSIONS = 20
 
 
 class ChatHistory:
-    """The file has the ids of the sessions that were typed into, one a line."""
+    """The prompts of earlier chats, for the editor to recall.
+
+    The file has the ids of the sessions that were typed into, one a line.
+    """
 
     def __init__(self, home: Path) -> None:
         self._path = home / HISTORY_FILE

@@ -24,6 +24,8 @@ _LOCAL_MODES = 3  # Its place in what termios.tcgetattr gives.
 
 
 class Lines(Protocol):
+    """A source of the user's lines."""
+
     async def read(self) -> str | None:
         """A prompt or a command. None at the end of the input."""
 
@@ -49,6 +51,8 @@ def open_lines(earlier: Sequence[str], commands: Mapping[str, str]) -> Iterator[
 
 
 class PipedLines:
+    """The lines of a pipe."""
+
     def __init__(self) -> None:
         # Not sys.stdin: Python aborts at exit if an abandoned thread is still reading from that.
         self._stream = os.fdopen(sys.stdin.fileno(), encoding="utf-8-sig", errors="replace", closefd=False)
@@ -67,10 +71,12 @@ class PipedLines:
 
 
 class _Interrupted(Exception):
-    """Ctrl-C in the editor."""
+    """The signal for Ctrl-C in the editor."""
 
 
 class Editor:
+    """The line editor at a terminal."""
+
     def __init__(self, history: History, commands: Mapping[str, str]) -> None:
         keys = KeyBindings()
         keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
@@ -113,6 +119,8 @@ async def _edit(session: PromptSession[str]) -> str:
 
 
 class _Commands(Completer):
+    """The completion of commands that begin with a slash."""
+
     def __init__(self, commands: Mapping[str, str]) -> None:
         self._commands = commands
 

@@ -21,6 +21,8 @@ _FRAMES_PER_SECOND = 10
 
 
 class Screen(Protocol):
+    """A place to show a chat's turns."""
+
     def turn(self, activity: str) -> AbstractContextManager[OnEvent]:
         """Gives what shows one run's events. That may be called from another thread."""
 
@@ -40,7 +42,7 @@ def open_screen() -> Screen:
 
 
 class PipeScreen:
-    """Answers, as they were written, on stdout; all else on stderr."""
+    """The screen for a pipe: answers go to stdout as they were written, and all else to stderr."""
 
     @contextmanager
     def turn(self, activity: str) -> Iterator[OnEvent]:
@@ -65,7 +67,10 @@ class PipeScreen:
 
 
 class TerminalScreen:
-    """A finished block is printed once, into the scrollback. Only the end of the unfinished one is redrawn."""
+    """The screen for a terminal.
+
+    A finished block is printed once, into the scrollback. Only the end of the unfinished one is redrawn.
+    """
 
     def __init__(self, console: Console) -> None:
         self._console = console

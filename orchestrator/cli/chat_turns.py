@@ -29,7 +29,10 @@ _NO = re.compile(r"no?(?:[\s,.:;!]+(?P<note>.*))?", re.IGNORECASE | re.DOTALL)
 
 
 class Turns:
-    """`exit_code` is that of the first turn that did not complete. `unread` is a line that answered no question."""
+    """The runner of a chat's turns.
+
+    `exit_code` is that of the first turn that did not complete. `unread` is a line that answered no question.
+    """
 
     def __init__(self, orch: Orchestrator, session: Session[Any, Any], lines: Lines, screen: Screen) -> None:
         self.session = session

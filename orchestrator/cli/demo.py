@@ -25,6 +25,8 @@ MAX_USD = Decimal("1.00")
 
 @dataclass(frozen=True, slots=True)
 class Scene:
+    """One part of the demo: its figures, its claim, and whether that held."""
+
     title: str
     figures: dict[str, str]
     claim: str

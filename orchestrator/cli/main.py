@@ -67,6 +67,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parse(words: list[str], output_format: str) -> argparse.Namespace:
     class Parser(argparse.ArgumentParser):
+        """An argument parser with this command's form of error."""
+
         def error(self, message: str) -> NoReturn:
             note(f"error: {message.removesuffix('.')}. See: {self.prog} --help")
             say_failure(output_format, "failed", "bad_usage", message)
@@ -113,6 +115,8 @@ def _command_first(words: list[str]) -> list[str]:
 
 
 class _Version(argparse.Action):
+    """The action of `--version`."""
+
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
         from importlib.metadata import version
 

@@ -23,20 +23,22 @@ _PARSER = (
 
 
 class _Code(CodeBlock):
-    """Unindented, so that it can be copied."""
+    """A block of code, unindented so that it can be copied."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Any]:
         yield Syntax(str(self.text).rstrip(), self.lexer_name, theme=self.theme, word_wrap=True)
 
 
 class _Heading(Heading):
+    """A heading."""
+
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Any]:
         self.text.justify = "left"
         yield self.text
 
 
 class _Table(TableElement):
-    """A word too long for its column is folded, not cut."""
+    """A table, in which a word too long for its column is folded and not cut."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Any]:
         for table in super().__rich_console__(console, options):
@@ -46,6 +48,8 @@ class _Table(TableElement):
 
 
 class _Reply(Markdown):
+    """A reply's Markdown, drawn with the elements above."""
+
     elements: ClassVar[dict[str, Any]] = Markdown.elements | {
         "fence": _Code,
         "code_block": _Code,

@@ -27,7 +27,7 @@ _STALL_MS = 1_000
 
 @dataclass(slots=True)
 class Patience:
-    """With a reader that has stopped reading. It `ran_out` if output was dropped."""
+    """How the wait for a reader that has stopped reading ended. It `ran_out` if output was dropped."""
 
     signalled: bool = False
     ran_out: bool = False
@@ -38,7 +38,7 @@ _patience: Patience | None = None
 
 
 class OutputFailed(OrchestratorError):
-    """stdout is full, closed, or has no reader."""
+    """The error for a stdout that is full, closed, or has no reader."""
 
 
 def add_output_format(parser: argparse.ArgumentParser, *more: str) -> None:

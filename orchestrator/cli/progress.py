@@ -32,6 +32,8 @@ _STYLES = {"running": "cyan", "waiting": "yellow", "stopped": "red", "done": "gr
 
 @dataclass(slots=True)
 class _Row:
+    """One child's line on the board."""
+
     number: int
     prompt: str = ""
     state: str = "running"
@@ -40,6 +42,8 @@ class _Row:
 
 
 class Board:
+    """The state of a fan-out's live view, kept up from its events."""
+
     def __init__(self, total: int) -> None:
         self._total = total
         self.rows: dict[str, _Row] = {}

@@ -140,6 +140,8 @@ async def _serve_until_drained(service: "Service", listener: socket.socket) -> N
     import uvicorn
 
     class Server(uvicorn.Server):
+        """A uvicorn server that leaves signals to the command."""
+
         def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
             return nullcontext()  # The command has them.
 

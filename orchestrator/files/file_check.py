@@ -10,7 +10,10 @@ from pathlib import Path
 
 @dataclass(frozen=True, slots=True)
 class FileCheck:
-    """The SHA-256 of each file that was read at `named_at_ns`. Any other file must be older than that."""
+    """A record of files as they were when the user named them.
+
+    The SHA-256 of each file that was read at `named_at_ns`. Any other file must be older than that.
+    """
 
     named_at_ns: int = field(default_factory=time.time_ns, compare=False)  # noqa: TID251 - compared with files' times
     digests: dict[str, str] = field(default_factory=dict)

@@ -8,7 +8,10 @@ from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
 
 class Globs:
-    """As in git, a pattern is matched against one entry, not its parents, and a malformed one matches nothing."""
+    """A set of patterns.
+
+    As in git, a pattern is matched against one entry, not its parents, and a malformed one matches nothing.
+    """
 
     def __init__(self, lines: Iterable[str]) -> None:
         options = re2.Options()

@@ -17,7 +17,10 @@ _REUSE_FACTOR = 50
 
 @dataclass(frozen=True, slots=True)
 class Linked:
-    """`targets` are the real paths of the secrets, and `names` the links that gave them away."""
+    """The secrets that links in a folder lead to.
+
+    `targets` are the real paths of the secrets, and `names` the links that gave them away.
+    """
 
     targets: frozenset[Path] = frozenset()
     names: frozenset[Path] = frozenset()
@@ -27,7 +30,10 @@ class Linked:
 
 
 class SecretLinks:
-    """Finds them anew for each call. In a large tree it looks less often, so that looking takes 2% of the time."""
+    """A search for linked secrets, which is made anew for each call.
+
+    In a large tree it looks less often, so that looking takes 2% of the time.
+    """
 
     def __init__(self, root: Path) -> None:
         self._root = root

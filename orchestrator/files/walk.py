@@ -26,7 +26,10 @@ class _Rules:
 
 
 class Walk:
-    """Yields paths relative to the folder, with `/`. Afterwards, `stopped` names the limit that ended it early."""
+    """One walk over a folder.
+
+    Yields paths relative to the folder, with `/`. Afterwards, `stopped` names the limit that ended it early.
+    """
 
     def __init__(self, folder: Path, max_files: int, max_seconds: float, skip: Callable[[str], bool] | None) -> None:
         self.stopped: Literal["max_files", "max_seconds"] | None = None

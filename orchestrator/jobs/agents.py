@@ -24,6 +24,8 @@ _MAX_BUILT = 256
 
 
 class WorkerAgents:
+    """The agents that one worker can run."""
+
     def __init__(self, named: Mapping[str, Agent[Any, Any]]) -> None:
         for agent in named.values():
             check_agent(agent)

@@ -28,7 +28,7 @@ _FAULTS_OF_THE_WORKER = ("authentication", "no_credit", "connection_failed")
 
 
 class Trouble(Exception):
-    """This worker can't run the job as things stand. The item is not at fault."""
+    """The error for a job that this worker can't run as things stand. The item is not at fault."""
 
 
 @dataclass(slots=True)

@@ -48,7 +48,10 @@ class Job:
 
 @dataclass(frozen=True, slots=True)
 class Item:
-    """`result` is None until a run has ended it or stopped to wait. Its `output` is plain JSON data."""
+    """One prompt of a job, with its state.
+
+    `result` is None until a run has ended it or stopped to wait. Its `output` is plain JSON data.
+    """
 
     position: int
     key: str
@@ -58,7 +61,10 @@ class Item:
 
 @dataclass(frozen=True, slots=True)
 class Submission:
-    """Each submitted item is in one count. `changed` were begun with another prompt, and are left as they are."""
+    """What submitting items did to a job.
+
+    Each submitted item is in one count. `changed` were begun with another prompt, and are left as they are.
+    """
 
     job_id: str
     session_id: str

@@ -39,7 +39,7 @@ _PAGE_ITEMS = 200
 
 
 class Jobs:
-    """Wherever an `owner` is given, anyone else's job raises `NotFound`."""
+    """The jobs in an orchestrator's record. Wherever an `owner` is given, anyone else's job raises `NotFound`."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine

@@ -21,7 +21,7 @@ _WHOLE = re.compile(r"(-?\d+)\.0+")
 
 @dataclass(frozen=True, slots=True)
 class _Number:
-    """As it was written: a float would change a long id or a price."""
+    """A JSON number as it was written, since a float would change a long id or a price."""
 
     text: str
 

@@ -63,6 +63,8 @@ class ClaimedItem:
 
 
 class Runner:
+    """The part of a worker that claims and runs items, whatever decides when."""
+
     def __init__(
         self, engine: Engine, agents: Mapping[str, Agent[Any, Any]], deps: object, deps_for: DepsFor | None
     ) -> None:

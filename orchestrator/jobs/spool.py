@@ -24,7 +24,10 @@ def digest_key(prompt: str, seen: Counter[str]) -> str:
 
 
 class Spool:
-    """`numbers` has each key, in order, with its item's number. Only the keys are in memory."""
+    """A submission's items, in a temporary file.
+
+    `numbers` has each key, in order, with its item's number. Only the keys are in memory.
+    """
 
     def __init__(self, file: IO[bytes]) -> None:
         self.numbers: dict[str, int] = {}

@@ -16,7 +16,7 @@ _NO_NAME = re.compile(
 
 
 class Template:
-    """`{{field}}` stands for `{field}` itself."""
+    """A prompt with fields to fill. `{{field}}` stands for `{field}` itself."""
 
     def __init__(self, text: str) -> None:
         self._texts = [""]

@@ -49,6 +49,8 @@ class _Activity:
 
 
 class TemporalWorker:
+    """A worker that Temporal tells when to take an item."""
+
     _tasks: TaskGroup
 
     def __init__(self, runner: Runner, concurrency: int, address: str, task_queue: str | None) -> None:

@@ -21,6 +21,8 @@ _RETRY = RetryPolicy(maximum_interval=timedelta(seconds=30))
 
 @workflow.defn(name=LANE, sandboxed=False)
 class Lane:
+    """A workflow that runs one job's items, one after another."""
+
     @workflow.run
     async def run(self, job_id: str) -> None:
         try:

@@ -9,6 +9,8 @@ from orchestrator.jobs.runner import POLL_SECONDS, RECHECK_SECONDS, ClaimedItem,
 
 
 class Worker:
+    """A worker that polls the record for items."""
+
     def __init__(self, runner: Runner, concurrency: int) -> None:
         self._runner = runner
         self._concurrency = concurrency

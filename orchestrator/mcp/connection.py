@@ -51,6 +51,8 @@ class _Link:
 
 
 class Connection:
+    """The connection to one server, which any task may call through."""
+
     def __init__(self, server: ServerDescription, tasks: TaskGroup, log: IO[bytes]) -> None:
         self.tools: list[types.Tool] = []
         self.on_change: Callable[[], None] = lambda: None

@@ -28,7 +28,7 @@ _MAX_MS = 253_402_300_799_000  # The end of the year 9999.
 
 @dataclass(frozen=True, slots=True)
 class Rates:
-    """Micro-USD per million tokens, for every token of a request whose input passes `above_input_tokens`."""
+    """A card's prices in micro-USD per million tokens, for requests whose input passes `above_input_tokens`."""
 
     above_input_tokens: int
     input: int
@@ -61,10 +61,11 @@ def with_cache_read(rates: Rates) -> Rates:
 
 @dataclass(frozen=True)
 class Card:
-    """`covers` lists price modifiers that the provider may report, beyond the route's options, at these same rates.
+    """A rate card: one route's prices and limits, for a stated time.
 
-    `prices_of` names the model whose list prices were drafted, and is empty for the operator's own rates.
-    `input_limit` is the operator's word on the most input that one request may have.
+    `covers` lists price modifiers that the provider may report, beyond the route's options, at these same rates.
+    `prices_of` names the model whose list prices were drafted, and is empty for the operator's own rates. `input_limit`
+    is the operator's word on the most input that one request may have.
     """
 
     route: Route

@@ -32,6 +32,8 @@ class _Reading:
 
 
 class CardPricing:
+    """The `Pricing` that reads signed cards from the rates file."""
+
     def __init__(self, source: RatesSource, trust: Trust) -> None:
         self._source = source
         self._trust = trust

@@ -18,7 +18,10 @@ RECHECK_SECONDS = 0.5
 
 
 class UnreadableNow(UsageError):
-    """The machine is short of something. That says nothing about the file, so the last reading of it stands."""
+    """The error for a read that failed because the machine is short of something.
+
+    That says nothing about the file, so the last reading of it stands.
+    """
 
 
 @contextmanager

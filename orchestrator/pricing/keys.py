@@ -166,6 +166,8 @@ def rotate_hmac_key(home: Path) -> None:
 
 @dataclass(frozen=True, slots=True)
 class SigningKey:
+    """The operator's private key."""
+
     seed: bytes = field(default_factory=lambda: secrets.token_bytes(32), repr=False)
 
     @property

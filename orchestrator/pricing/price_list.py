@@ -37,7 +37,10 @@ class Period:
 
 @dataclass(frozen=True, slots=True)
 class Listing:
-    """`models` are the list's entries: the one that matched, then any that answers in its name."""
+    """What the price list has for a model.
+
+    `models` are the list's entries: the one that matched, then any that answers in its name.
+    """
 
     name: str
     is_exact: bool

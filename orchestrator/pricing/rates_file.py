@@ -25,7 +25,10 @@ Verify = Callable[[bytes, str], bool]
 
 @dataclass(frozen=True, slots=True)
 class SignedCard:
-    """A signature covers the status too, so no edit brings a revoked card back. `stored` is kept as it was read."""
+    """A card with its status and its signatures.
+
+    A signature covers the status too, so no edit brings a revoked card back. `stored` is kept as it was read.
+    """
 
     card: Card
     status: Status

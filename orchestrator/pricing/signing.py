@@ -36,9 +36,10 @@ CLOCK_SKEW_MS = 300_000
 
 @dataclass(frozen=True, slots=True)
 class PriceTier:
-    """Dollars per million tokens, for every token of a request whose input passes `above_input_tokens`.
+    """A long-context tier of a card.
 
-    Providers cache unasked, so with no `cache_read` a read is priced as input.
+    Dollars per million tokens, for every token of a request whose input passes `above_input_tokens`. Providers cache
+    unasked, so with no `cache_read` a read is priced as input.
     """
 
     above_input_tokens: int

@@ -31,6 +31,8 @@ class Destination:
 
 
 class Connections:
+    """An orchestrator's pool of connections to providers."""
+
     def __init__(self) -> None:
         self._destinations: dict[tuple[str, bool | None], Destination] = {}
         self._tls: ssl.SSLContext | None = None

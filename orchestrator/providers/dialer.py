@@ -15,6 +15,8 @@ ADDRESS_SECONDS = 30.0
 
 
 class Dialer:
+    """The opener of connections to one server."""
+
     def __init__(self, host: str, port: int) -> None:
         self.host = host
         self._port = port

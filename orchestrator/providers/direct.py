@@ -25,6 +25,8 @@ class BadResponse(Exception):
 
 
 class DirectSlot:
+    """A `Slot` whose connection goes straight to the server."""
+
     __slots__ = ("_dialer", "_stream", "_tcp", "_tls")
 
     def __init__(self, dialer: Dialer, tls: ssl.SSLContext | None) -> None:

@@ -20,6 +20,8 @@ _KEY = re.compile(r"[!#-&(-~]{1,8192}")  # Printable ASCII, less spaces and quot
 
 
 class Providers:
+    """The providers of one orchestrator, each made when it is first used."""
+
     def __init__(self, environ: Mapping[str, str] = os.environ) -> None:
         self._environ = environ
         self._providers: dict[tuple[str, str | None, ModelSettings | str], Provider] = {}

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Preset:
-    """A request goes to the base URL + `prefix` + the protocol's own path. Variables are in order of precedence."""
+    """What is known of one provider's API.
+
+    A request goes to the base URL + `prefix` + the protocol's own path. Variables are in order of precedence.
+    """
 
     protocol: str
     default_url: str

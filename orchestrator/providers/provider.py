@@ -25,6 +25,8 @@ from orchestrator.settings import ModelSettings
 
 
 class HttpProvider:
+    """One model with its settings, reached over HTTP."""
+
     def __init__(self, route: Route, settings: ModelSettings, key: str, connections: Connections) -> None:
         self.route = route
         self.unbounded = _unbounded(route, settings)

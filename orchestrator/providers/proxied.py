@@ -33,6 +33,8 @@ def proxied_slots(url: str, variable: str, tls: ssl.SSLContext) -> Callable[[], 
 
 
 class ProxiedSlot:
+    """A `Slot` whose connection goes through a proxy."""
+
     def __init__(self, proxy: httpx2.Proxy, tls: ssl.SSLContext) -> None:
         self._transport = httpx2.AsyncHTTPTransport(verify=tls, limits=_ONE_CONNECTION, proxy=proxy)
 

@@ -29,6 +29,8 @@ class ProxyRefused(Exception):
 
 
 class Listener(Protocol):
+    """What a slot tells of a request as it goes out and is answered."""
+
     async def sending(self) -> None:
         """Comes after the connection, the tunnel and TLS, just before the first byte. If it raises, none is written."""
 
@@ -40,7 +42,10 @@ class Listener(Protocol):
 
 
 class Slot(Protocol):
-    """At most one connection, made when it is first needed and again if the server has closed it meanwhile."""
+    """A place for one request at a time.
+
+    At most one connection, made when it is first needed and again if the server has closed it meanwhile.
+    """
 
     async def post(self, post: Post, body: Callable[[], bytes], listener: Listener) -> None:
         """Returns only if the response came whole. Nothing is ever sent twice.

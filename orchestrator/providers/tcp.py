@@ -11,6 +11,8 @@ from anyio.abc import ByteStream
 
 
 class Tcp(ByteStream):
+    """One TCP connection."""
+
     def __init__(self, connected: socket.socket) -> None:
         self._socket = connected
 

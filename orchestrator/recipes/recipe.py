@@ -20,13 +20,14 @@ from orchestrator.recipes.overrides import RUN_LIMITS, Reach, WorkspaceFlags
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Recipe:
-    """Either `model`, or `agent` as MODULE:NAME, imported from `import_folder`. Other fields, where set, override it.
+    """The settings from which an agent is built.
 
-    `deps` is also MODULE:NAME, imported from `deps_folder`, or else from `import_folder`.
-    `needs_python` marks an agent that was built in code, with parts that no recipe can name.
-    `folder`, `allow` and `workspace_trust` are a whole workspace, which replaces the agent's; `workspace` changes
-    single settings. `reach` and `checks` are filled in by `build_agent`. An agent that took over another's session is
-    `within_reach`: only a flag lets it go further than that one could.
+    Either `model`, or `agent` as MODULE:NAME, imported from `import_folder`. Other fields, where set, override it.
+    `deps` is also MODULE:NAME, imported from `deps_folder`, or else from `import_folder`. `needs_python` marks an agent
+    that was built in code, with parts that no recipe can name. `folder`, `allow` and `workspace_trust` are a whole
+    workspace, which replaces the agent's; `workspace` changes single settings. `reach` and `checks` are filled in by
+    `build_agent`. An agent that took over another's session is `within_reach`: only a flag lets it go further than that
+    one could.
     """
 
     model: str | None = None

@@ -5,6 +5,7 @@ verify counts as not made. A withdrawal needs no seal, since it only keeps a cal
 """
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 import orjson
 
@@ -14,6 +15,8 @@ from orchestrator.approvals import Approval, Decision
 from orchestrator.clock import moment
 from orchestrator.errors import NotFound
 from orchestrator.record.sql import Row, Sql, as_bytes
+
+T = TypeVar("T")
 
 _COLUMNS = "id, session, tool, arguments, asked_at_ms"
 
@@ -65,11 +68,16 @@ def look_up(sql: Sql, trust: Trust, approval_id: str) -> Status | None:
     return None
 
 
-def decide(sql: Sql, trust: Trust, approval_id: str, decision: Decision, note: str) -> Approval:
-    """The first decision stands. Repeating it does nothing."""
-    found = look_up(sql, trust, approval_id)
+def existing(found: T | None, approval_id: str) -> T:
     if found is None:
         raise NotFound(f"No approval {approval_id!r} is in the record. List them with: orchestrator approvals list")
+    return found
+
+
+def decide(sql: Sql, trust: Trust, approval_id: str, decision: Decision, note: str) -> Approval:
+    """The first decision stands. Repeating it does nothing."""
+    lock(sql, approval_id)
+    found = existing(look_up(sql, trust, approval_id), approval_id)
     if found.decision is None:
         save(sql, trust, Status(found.approval, decision, note))
     elif found.decision != decision:

@@ -24,7 +24,7 @@ _ABOVE = (
 
 @dataclass(frozen=True, slots=True)
 class Owned:
-    """`id` is a session's, and `agent` the name of its offer."""
+    """A session that belongs to a server's caller. `id` is a session's, and `agent` the name of its offer."""
 
     id: str
     caller: str

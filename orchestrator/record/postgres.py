@@ -61,6 +61,8 @@ _IS_ALIVE = "SELECT CASE WHEN pg_try_advisory_lock_shared($1) THEN NOT pg_adviso
 
 
 class _Transaction:
+    """A `Connection` on PostgreSQL, which takes the record's lock at its first statement."""
+
     def __init__(self, db: psycopg.Connection[Any], process: str, *, needs_lock: bool) -> None:
         self.process = process
         self._cursor = db.cursor()
@@ -176,6 +178,8 @@ class _Channel:
 
 
 class PostgresRecord:
+    """The `Database` in a PostgreSQL schema."""
+
     _trust: Trust
 
     def __init__(self, url: str) -> None:

@@ -41,6 +41,8 @@ SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('sync
 
 
 class PostgresServer:
+    """A server's address and options, from which connections are made."""
+
     def __init__(self, url: str) -> None:
         given = _parse(url)
         self._options: dict[str, Any] = _CLIENT_DEFAULTS | given | {"client_encoding": "UTF8"}

@@ -9,6 +9,8 @@ from pathlib import Path
 
 
 class ProcessLocks:
+    """The folder of lock files beside a SQLite record, and this process's own file there."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._process = ""

@@ -29,7 +29,7 @@ class RunRow:
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """Events that were saved together, as lines of JSON. `end_byte` counts all of the run's so far."""
+    """Some events that were saved together, as lines of JSON. `end_byte` counts all of the run's so far."""
 
     run_id: str
     last_number: int
@@ -39,7 +39,7 @@ class Chunk:
 
 @dataclass(frozen=True, slots=True)
 class RunEvents:
-    """Numbered events. `ended` is given only once there are no more to read."""
+    """Some of a run's events, with their numbers. `ended` is given only once there are no more to read."""
 
     events: Sequence[tuple[int, bytes]]
     ended: RunRow | None = None

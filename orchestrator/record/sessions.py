@@ -19,7 +19,10 @@ _INSERT = f"INSERT INTO sessions ({_COLUMNS}, erasures) VALUES (?, ?, ?, ?, ?, ?
 
 @dataclass(frozen=True, slots=True)
 class SessionRow:
-    """Its history begins with the first `base_length` items of session `base`. `recipe` is its settings' seal."""
+    """The part of a session's row that says what and where it is.
+
+    Its history begins with the first `base_length` items of session `base`. `recipe` is its settings' seal.
+    """
 
     id: str
     tree: str
@@ -39,6 +42,8 @@ class SessionRow:
 
 @dataclass(frozen=True, slots=True)
 class Listed:
+    """A session's row, with what a list shows of it."""
+
     row: SessionRow
     title: str
     state: str

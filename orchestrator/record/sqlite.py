@@ -32,6 +32,8 @@ _PRAGMAS = (
 
 
 class _Connection:
+    """A `Connection` on SQLite."""
+
     def __init__(self, path: Path, locks: ProcessLocks) -> None:
         self._path = path
         self._locks = locks
@@ -76,6 +78,8 @@ class _Connection:
 
 
 class SqliteRecord:
+    """The `Database` in a SQLite file."""
+
     _writer: _Connection
     _reader: _Connection
     _checkpointer: _Connection

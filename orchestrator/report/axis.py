@@ -13,7 +13,7 @@ _DATES_ABOVE_MS = 3_600_000
 
 
 class Axis:
-    """Places run from 0 to 1."""
+    """A mapping from times to places on a chart. Places run from 0 to 1."""
 
     def __init__(self, report: Figures) -> None:
         self.start_ms = report.accounts[0].opened_at_ms

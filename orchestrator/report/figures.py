@@ -15,7 +15,10 @@ _STRONGEST_FIRST = get_args(UnknownReason)
 
 @dataclass(frozen=True, slots=True)
 class Share:
-    """Some requests together. `usage` covers those that reported any, and the saving those that were priced."""
+    """The cost and usage of some requests together.
+
+    `usage` covers those that reported any, and the saving those that were priced.
+    """
 
     cost: Cost
     usage: Usage = NO_USAGE
@@ -45,7 +48,10 @@ NOTHING = Share(KnownCost(0))
 
 @dataclass(slots=True)
 class RequestLine:
-    """From its admission to its first ending. `why` says what became of one that was not simply booked."""
+    """One request in a report.
+
+    From its admission to its first ending. `why` says what became of one that was not simply booked.
+    """
 
     id: str
     account: str
@@ -96,7 +102,7 @@ class Level:
 
 @dataclass(frozen=True, slots=True)
 class CeilingEvent:
-    """`microusd` is the new ceiling, or the bound that was written off."""
+    """Something that happened to a ceiling. `microusd` is the new ceiling, or the bound that was written off."""
 
     at_ms: int
     kind: Literal["set", "tightened", "raised", "closed", "reopened", "written_off"]

@@ -45,7 +45,7 @@ async def gather(engine: Engine, tree: str, account: str) -> Report:
 
 
 class _Reader:
-    """Keeps what happened at and below one account."""
+    """A collector of what happened at and below one account."""
 
     _ledger: Ledger
 

@@ -8,6 +8,8 @@ from orchestrator.report.figures import CeilingEvent, Level
 
 
 class Gauge:
+    """The history of one ceiling's levels and events."""
+
     def __init__(self, account: str) -> None:
         self.account = account
         self.levels: list[Level] = []

@@ -8,6 +8,8 @@ from orchestrator.report.wording import bounds, dollars
 
 
 class Markup(str):
+    """A piece of HTML that is safe as it stands."""
+
     __slots__ = ()
 
 

@@ -14,6 +14,8 @@ from orchestrator.settings import ModelSettings
 
 
 class ProviderPool(Protocol):
+    """A maker of providers from models' names."""
+
     def route(self, model: str, base_url: str | None, settings: ModelSettings) -> Route:
         """Where `connect` would send requests. It needs no key."""
 
@@ -25,6 +27,8 @@ class ProviderPool(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Adapters:
+    """What one orchestrator has behind its ports."""
+
     home: Path
     record: Database
     trust: Trust

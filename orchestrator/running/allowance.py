@@ -14,7 +14,10 @@ MAX_KEY_BYTES = 1_024
 
 @dataclass(frozen=True, slots=True)
 class Allowance:
-    """`id` is what a result's `stopped_by` says when the allowance stopped it."""
+    """A handle on a limit that many sessions share.
+
+    `id` is what a result's `stopped_by` says when the allowance stopped it.
+    """
 
     id: str
     key: str

@@ -55,6 +55,8 @@ async def compact_for_forks(run: Run, gathered: Briefing | None) -> None:
 
 
 class Compactor:
+    """The compaction of one run's history: when to do it, and doing it."""
+
     def __init__(self, run: Run, model_call: ModelCall) -> None:
         self._run = run
         self._model_call = model_call

@@ -20,7 +20,7 @@ from orchestrator.running.target import input_room, output_cap_of, window_of
 
 @dataclass(frozen=True, slots=True)
 class SourceReport:
-    """`origins` names the source's entries, where they have names."""
+    """One source's share of a context. `origins` names the source's entries, where they have names."""
 
     name: str
     tier: Tier
@@ -33,10 +33,11 @@ class SourceReport:
 
 @dataclass(frozen=True, slots=True)
 class ContextReport:
-    """`calibrated` says that the estimate was scaled by the provider's last count.
+    """What a session's next request would hold, with estimated sizes.
 
-    `compacts_above_tokens` is None if pressure never compacts.
-    The cache counts are those of the last authoritative usage, and None while there has been none.
+    `calibrated` says that the estimate was scaled by the provider's last count. `compacts_above_tokens` is None if
+    pressure never compacts. The cache counts are those of the last authoritative usage, and None while there has been
+    none.
     """
 
     model: str

@@ -35,6 +35,8 @@ GROUP_PREFIX = "delegate:"
 
 @dataclass(frozen=True)
 class SubTask:
+    """A task for one sub-agent."""
+
     prompt: str
     fork: bool = False
     max_usd: float | None = None

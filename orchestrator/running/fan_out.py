@@ -45,6 +45,8 @@ _WORKERS_ONCE_CANCELLED = 500
 
 @dataclass(frozen=True, slots=True)
 class ChildTask:
+    """What one child of a fan-out is to do."""
+
     prompt: Prompt
     forked: bool
     max_microusd: int | None
@@ -65,7 +67,10 @@ class _ForkBase(Base):
 
 
 class FanOut:
-    """A child whose key one of `earlier_groups` has goes on from that group's child, and repeats none of its work."""
+    """One call of `fan_out` or `delegate`.
+
+    A child whose key one of `earlier_groups` has goes on from that group's child, and repeats none of its work.
+    """
 
     def __init__(
         self,

@@ -15,9 +15,10 @@ from orchestrator.record.sql import Sql
 
 @dataclass(slots=True)
 class Journal:
-    """`length` and the flags are of the session's own items. `shared` is the history that it was forked with.
+    """A session's transcript in memory, and how much of the record it has read.
 
-    Once the record's count of `erasures` is another, part of this history is gone, and it must be loaded again.
+    `length` and the flags are of the session's own items. `shared` is the history that it was forked with. Once the
+    record's count of `erasures` is another, part of this history is gone, and it must be loaded again.
     """
 
     transcript: Transcript = field(default_factory=Transcript)

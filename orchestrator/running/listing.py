@@ -12,7 +12,7 @@ from orchestrator.running.engine import Engine
 
 @dataclass(frozen=True, slots=True)
 class SessionInfo:
-    """`state` is new, running, interrupted, erased, or the outcome of the last run."""
+    """One session in a list. `state` is new, running, interrupted, erased, or the outcome of the last run."""
 
     id: str
     parent_id: str | None

@@ -80,6 +80,8 @@ async def run_agent(
 
 
 class Loop:
+    """One run of an agent, from its prompt to its answer."""
+
     def __init__(self, run: Run, deps: object, output: OutputType[Any] | None) -> None:
         self._run = run
         self._output = output

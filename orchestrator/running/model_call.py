@@ -29,12 +29,15 @@ _DESCRIPTOR_WAIT_SECONDS = 0.2
 
 
 class ContextOverflow(Stopped):
-    """The provider says that the request doesn't fit its window."""
+    """The stop for a request that, as its provider says, doesn't fit the window."""
 
 
 @dataclass(frozen=True, slots=True)
 class Question:
-    """`as_item` gives what the transcript keeps of the reply. An `aside` is not part of the conversation."""
+    """What a model is to be asked.
+
+    `as_item` gives what the transcript keeps of the reply. An `aside` is not part of the conversation.
+    """
 
     preamble: Preamble
     history: History
@@ -45,7 +48,10 @@ class Question:
 
 @dataclass(frozen=True, slots=True)
 class Answered:
-    """`lowered_by` is the ceiling that lowered the cap. `closed` is set if this request closed a ceiling."""
+    """A whole reply, and what its request did to the ceilings.
+
+    `lowered_by` is the ceiling that lowered the cap. `closed` is set if this request closed a ceiling.
+    """
 
     reply: Reply
     lowered_by: str | None
@@ -53,7 +59,10 @@ class Answered:
 
 
 class ModelCall:
-    """Once it has fallen back to a model, it stays there for the rest of the run."""
+    """The way in which a run gets replies from its models.
+
+    Once it has fallen back to a model, it stays there for the rest of the run.
+    """
 
     def __init__(self, run: Run, models: Sequence[Model]) -> None:
         self.tokens = 0

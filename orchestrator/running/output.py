@@ -24,6 +24,8 @@ class InvalidOutput(OrchestratorError):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class OutputType(Generic[T]):
+    """The type that a final answer must have: its schema, and its check."""
+
     schema: dict[str, Any]
     _validate: Callable[[str], T] = field(repr=False)
 

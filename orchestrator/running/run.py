@@ -44,7 +44,7 @@ calling: ContextVar[CallUnderWay | None] = ContextVar("calling", default=None)
 
 
 class Run:
-    """`text`, `output` and `warnings` are what the result will say, however the run ends."""
+    """One run of a session. `text`, `output` and `warnings` are what the result will say, however the run ends."""
 
     __slots__ = (
         "_on_event",

@@ -11,7 +11,10 @@ from orchestrator.errors import Overloaded, SessionBusy
 
 @dataclass(slots=True, eq=False)
 class Activity:
-    """`lineage` is the session's account and those above it."""
+    """A run or a fan-out that is under way, and the means to cancel it.
+
+    `lineage` is the session's account and those above it.
+    """
 
     lineage: tuple[str, ...]
     scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
@@ -24,6 +27,8 @@ class Activity:
 
 
 class ActiveRuns:
+    """The activities of one orchestrator."""
+
     def __init__(self, max_runs: int) -> None:
         self._max_runs = max_runs
         self._running: dict[str, Activity] = {}

@@ -46,6 +46,8 @@ class ApprovalsPending(Exception):
 
 
 class ToolCalls:
+    """The runner of one run's tool calls."""
+
     def __init__(self, run: Run, deps: object) -> None:
         self._run = run
         self._deps = deps

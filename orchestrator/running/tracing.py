@@ -17,7 +17,7 @@ from orchestrator.tools.tool import Tool, ToolOutput
 
 @dataclass(frozen=True, slots=True)
 class Sent:
-    """When and how a request left, for its span. `at_seconds` is by `time.monotonic`."""
+    """The facts of a request's leaving, for its span. `at_seconds` is by `time.monotonic`."""
 
     permit: Permit
     at_seconds: float

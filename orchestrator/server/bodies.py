@@ -21,22 +21,30 @@ MaxUsd = Annotated[
 
 
 class Body(BaseModel):
+    """A request's JSON body."""
+
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
 
 
 class NewSession(Body):
+    """A request for a session."""
+
     agent: str | None = Field(None, description="It may be left out if only one agent is on offer.")
     max_usd: MaxUsd = None
     key: Key | None = Field(None, description="The same key gives the same session again.")
 
 
 class NewFork(Body):
+    """A request for a fork."""
+
     agent: str | None = Field(None, description="By default, the parent's.")
     max_usd: MaxUsd = None
     key: Key | None = Field(None, description="The same key gives the same fork again.")
 
 
 class NewRun(Body):
+    """A request to run a session."""
+
     prompt: PromptText | None = Field(None, description="With none, the session goes on from where it stopped.")
     mode: Literal["wait", "stream", "background"] = Field(
         "wait", description="Answer with the ended run, with its events, or at once."
@@ -46,6 +54,8 @@ class NewRun(Body):
 
 
 class NewJob(Body):
+    """A request for a job."""
+
     prompts: list[PromptText] = Field(min_length=1, max_length=10_000)
     agent: str | None = Field(None, description="It may be left out if only one agent is on offer.")
     max_usd: MaxUsd = None
@@ -54,23 +64,33 @@ class NewJob(Body):
 
 
 class Decision(Body):
+    """A decision on a tool call that waits."""
+
     approve: bool
     note: str = Field("", max_length=4_000, description="What the model is told of a denial.")
 
 
 class Query(BaseModel):
+    """A request's query parameters."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 class Count(Query):
+    """A limit on a list's length."""
+
     limit: int = Field(100, ge=1, le=1_000)
 
 
 class Page(Count):
+    """One page of a list."""
+
     after: str = Field("", description="The id of the last item of the page before.")
 
 
 class ItemPage(Count):
+    """One page of a job's items."""
+
     after: int = Field(0, ge=0, lt=2**31, description="The position of the last item of the page before.")
 
 

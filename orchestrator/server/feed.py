@@ -10,7 +10,10 @@ from orchestrator.serialise import to_json
 
 
 class Feed:
-    """Events are numbered from 1. The run never waits for a reader: one that falls behind reads the record."""
+    """The events of one run of this process.
+
+    Events are numbered from 1. The run never waits for a reader: one that falls behind reads the record.
+    """
 
     def __init__(self, row: RunRow, tree: str, max_bytes: int) -> None:
         self.row = row

@@ -55,7 +55,10 @@ async def wait_for_ending(relay: Relay, run: RunRow, receive: Receive) -> RunRow
 
 
 class EventsResponse(Response):
-    """A stream that stops before the event with the id `end` was cut, and the client should ask again."""
+    """A run's events, as server-sent events.
+
+    A stream that stops before the event with the id `end` was cut, and the client should ask again.
+    """
 
     media_type = "text/event-stream"
 

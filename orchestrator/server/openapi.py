@@ -22,7 +22,7 @@ _RETRY_AFTER = {"Retry-After": {"description": "Seconds to wait.", "schema": {"t
 
 
 class _AsSent(GenerateJsonSchema):
-    """Dollars go out as numbers, and every field goes out."""
+    """The maker of schemas for JSON as it is sent: dollars are numbers, and every field is there."""
 
     def decimal_schema(self, schema: Any) -> JsonSchemaValue:
         return {"type": "number"}

@@ -13,9 +13,10 @@ from orchestrator.server.bodies import Body, Count, ItemPage, Page, Query
 
 @dataclass(frozen=True, slots=True)
 class Operation:
-    """`handle` takes the context and then what it `takes`. `gives` has each success's type; None is no JSON body.
+    """One endpoint.
 
-    One that `streams` may answer 200 with events. One that `starts_work` is refused while the server drains.
+    `handle` takes the context and then what it `takes`. `gives` has each success's type; None is no JSON body. One that
+    `streams` may answer 200 with events. One that `starts_work` is refused while the server drains.
     """
 
     method: str

@@ -20,8 +20,9 @@ MAX_CALLER_CHARACTERS = 256
 
 @dataclass(frozen=True, slots=True)
 class Caller:
-    """`allowance` is an amount for each of the service's periods, or an `Allowance`; None takes the service's default.
+    """Whoever made a request, and what they may do.
 
+    `allowance` is an amount for each of the service's periods, or an `Allowance`; None takes the service's default.
     `deps` goes to the tools. Only a caller who `may_approve` decides the calls that wait in its sessions.
     """
 

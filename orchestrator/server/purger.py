@@ -11,6 +11,8 @@ MIN_REST_SECONDS = 10
 
 
 class Purger:
+    """The task that purges the record after erasures."""
+
     def __init__(self, record: Database) -> None:
         self._record = record
         self._doorbell = Doorbell()

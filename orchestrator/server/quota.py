@@ -11,6 +11,8 @@ _DAY_SECONDS = 86_400
 
 
 class Quota:
+    """A daily limit on the bytes that each caller stores."""
+
     def __init__(self, daily_bytes: int) -> None:
         self._daily_bytes = daily_bytes
         self._day = 0

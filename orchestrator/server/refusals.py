@@ -14,7 +14,7 @@ RETRY_SOON = {"Retry-After": "1"}
 
 @dataclass(frozen=True, slots=True)
 class Problem:
-    """`code` is for programs, and `message` for people."""
+    """What went wrong with a request. `code` is for programs, and `message` for people."""
 
     code: str
     message: str
@@ -22,6 +22,8 @@ class Problem:
 
 @dataclass(frozen=True, slots=True)
 class Failure:
+    """The body of an error response."""
+
     error: Problem
 
 

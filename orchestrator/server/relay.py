@@ -33,6 +33,8 @@ Perform = Callable[[OnEvent], Awaitable[Result[Any]]]
 
 
 class Relay:
+    """The runs of one server process, and those who follow any run."""
+
     def __init__(self, engine: Engine, limits: Limits) -> None:
         self._engine = engine
         self._record = engine.record

@@ -49,6 +49,8 @@ class Policy:
 
 @dataclass(frozen=True, slots=True)
 class RequestContext:
+    """One HTTP request, its caller, and the parts of the service that an endpoint needs."""
+
     request: Request
     caller: Caller
     policy: Policy

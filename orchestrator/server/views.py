@@ -25,11 +25,15 @@ _WENT_WITHOUT = "The run went on without something that its agent should have ha
 
 @dataclass(frozen=True, slots=True)
 class Health:
+    """The answer of a server that takes work."""
+
     status: Literal["ok"] = "ok"
 
 
 @dataclass(frozen=True, slots=True)
 class AgentView:
+    """An agent on offer."""
+
     name: str
     description: str
     max_usd: Decimal
@@ -37,12 +41,14 @@ class AgentView:
 
 @dataclass(frozen=True, slots=True)
 class Agents:
+    """The agents on offer."""
+
     agents: list[AgentView]
 
 
 @dataclass(frozen=True, slots=True)
 class CostView:
-    """`cost_usd` is null when the cost is unknown."""
+    """A cost. `cost_usd` is null when the cost is unknown."""
 
     cost_usd: Decimal | None
     cost_status: Literal["known", "unknown"]
@@ -66,7 +72,10 @@ class Spending:
 
 @dataclass(frozen=True, slots=True)
 class SessionView:
-    """`state` is new, running, interrupted, erased, or the last run's outcome. A sub-agent's `agent` is null."""
+    """A session, with its cost and its ceilings.
+
+    `state` is new, running, interrupted, erased, or the last run's outcome. A sub-agent's `agent` is null.
+    """
 
     id: str
     parent_id: str | None
@@ -82,12 +91,17 @@ class SessionView:
 
 @dataclass(frozen=True, slots=True)
 class Sessions:
+    """A list of sessions."""
+
     sessions: list[SessionView]
 
 
 @dataclass(frozen=True, slots=True)
 class MessageView:
-    """`automatic` marks a user's turn that the server wrote. A tool's message answers the call `call_id`."""
+    """One message of a conversation.
+
+    `automatic` marks a user's turn that the server wrote. A tool's message answers the call `call_id`.
+    """
 
     role: Literal["user", "assistant", "tool"]
     text: str
@@ -99,12 +113,14 @@ class MessageView:
 
 @dataclass(frozen=True, slots=True)
 class Messages:
+    """A whole conversation."""
+
     messages: list[MessageView]
 
 
 @dataclass(frozen=True, slots=True)
 class RunView:
-    """A `finished` run has a `result`, whatever its outcome. An `aborted` one has an `error`."""
+    """One run of a session. A `finished` run has a `result`, whatever its outcome. An `aborted` one has an `error`."""
 
     id: str
     session_id: str
@@ -116,12 +132,17 @@ class RunView:
 
 @dataclass(frozen=True, slots=True)
 class Runs:
+    """A list of runs."""
+
     runs: list[RunView]
 
 
 @dataclass(frozen=True, slots=True)
 class JobView:
-    """`counts` has the items by state. Each item is a child of the session `session_id`."""
+    """A job, with its state and its cost.
+
+    `counts` has the items by state. Each item is a child of the session `session_id`.
+    """
 
     id: str
     session_id: str
@@ -147,16 +168,22 @@ class JobView:
 
 @dataclass(frozen=True, slots=True)
 class Jobs:
+    """A list of jobs."""
+
     jobs: list[JobView]
 
 
 @dataclass(frozen=True, slots=True)
 class Items:
+    """A list of a job's items."""
+
     items: list[Item]
 
 
 @dataclass(frozen=True, slots=True)
 class Approvals:
+    """A list of the tool calls that wait for a decision."""
+
     approvals: list[Approval]
 
 
@@ -171,7 +198,10 @@ class Accepted:
 
 @dataclass(frozen=True, slots=True)
 class Gap:
-    """These events are no longer kept. The result and the session's messages have the whole text."""
+    """The event that stands for events which are no longer kept.
+
+    The result and the session's messages have the whole text.
+    """
 
     session_id: str
     first_missing: int

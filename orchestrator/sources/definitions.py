@@ -22,7 +22,10 @@ _SPARE_READS = 16_384
 
 @dataclass(frozen=True, slots=True)
 class Grammar:
-    """Node types, separated by spaces. A scope is listed and entered, a leaf only listed, a wrapper only entered."""
+    """What counts as a definition in one language.
+
+    Node types, separated by spaces. A scope is listed and entered, a leaf only listed, a wrapper only entered.
+    """
 
     module: str
     scopes: str
@@ -73,6 +76,8 @@ _NAMERS = {"variable_declarator", "assignment_expression", "field_definition", "
 
 @dataclass(frozen=True, slots=True)
 class Definition:
+    """One class, function or the like in a source file."""
+
     line: int
     depth: int
     name: str

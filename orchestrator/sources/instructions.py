@@ -25,9 +25,10 @@ _MAX_IMPORTS = 2_000
 
 @dataclass(frozen=True, slots=True)
 class Instructions:
-    """`AGENTS.md` (or `AGENTS.override.md` in its place) and `CLAUDE.md`, with their `@file` imports.
+    """The source that reads instruction files.
 
-    The repository's have the tier `trust`. Those in `home` are the operator's.
+    `AGENTS.md` (or `AGENTS.override.md` in its place) and `CLAUDE.md`, with their `@file` imports. The repository's
+    have the tier `trust`. Those in `home` are the operator's.
     """
 
     name: ClassVar[str] = "instructions"
@@ -86,7 +87,7 @@ def _read_home(repository: Repository, trust: Tier, room: Room) -> list[Passage]
 
 @dataclass(slots=True)
 class _Reader:
-    """Takes files into a room, each file and each text once."""
+    """A reader of files into a room, which takes each file and each text once."""
 
     room: Room
     tier: Tier

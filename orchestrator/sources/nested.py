@@ -39,7 +39,10 @@ def with_nested_instructions(tools: Sequence[Tool[Any]], source: Instructions) -
 
 
 class _Nested:
-    """The history is the record of what a session has had, so forks inherit it, and compaction undoes it."""
+    """The adder of nested instructions to tools' results.
+
+    The history is the record of what a session has had, so forks inherit it, and compaction undoes it.
+    """
 
     def __init__(self, source: Instructions) -> None:
         self._source = source

@@ -30,6 +30,8 @@ _CREATING = threading.Lock()
 
 @dataclass(frozen=True, slots=True)
 class Note:
+    """One saved note."""
+
     id: str
     scope: str
     text: str
@@ -39,7 +41,7 @@ class Note:
 
 @dataclass(frozen=True, slots=True)
 class NoteFile:
-    """Only saving creates the file. Where a scope may be None, that means every scope."""
+    """A file of notes. Only saving creates the file. Where a scope may be None, that means every scope."""
 
     path: Path
 

@@ -24,7 +24,10 @@ _NOTICE_BYTES = 24
 
 @dataclass(frozen=True, slots=True)
 class Outlines:
-    """Source files under `folder` that git doesn't ignore. Discovery looks at `max_files`, the shallowest first."""
+    """The source that lists the signatures in source files.
+
+    Source files under `folder` that git doesn't ignore. Discovery looks at `max_files`, the shallowest first.
+    """
 
     name: ClassVar[str] = "outlines"
 

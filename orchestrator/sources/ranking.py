@@ -46,6 +46,8 @@ class Interest:
 
 @dataclass(frozen=True, slots=True)
 class RankedFile:
+    """A source file, with the definitions that were chosen from it."""
+
     path: str
     definitions: list[Definition]
     whole: bool

@@ -18,7 +18,7 @@ class Unreadable(OrchestratorError):
 
 @dataclass(frozen=True)
 class Repository:
-    """Real paths, with no link in them."""
+    """A working folder and the repository around it. Real paths, with no link in them."""
 
     root: Path
     folder: Path

@@ -25,6 +25,8 @@ _MAX_BUNDLED_FILES = 50
 
 @dataclass(frozen=True, slots=True)
 class Skill:
+    """One skill, as its `SKILL.md` describes it."""
+
     name: str
     description: str
     file: Path
@@ -53,7 +55,10 @@ class Skill:
 
 @dataclass(slots=True)
 class FoundSkills:
-    """Skills by lower-case name, the most specific first, and a line for each that can't be used."""
+    """The result of a search for skills.
+
+    Skills by lower-case name, the most specific first, and a line for each that can't be used.
+    """
 
     skills: dict[str, Skill] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)

@@ -25,7 +25,10 @@ _NOTICE_BYTES = 80
 
 @dataclass(frozen=True, slots=True)
 class Skills:
-    """Each `SKILL.md` under `.agents/skills` and `.claude/skills`, from the working folder up to the root."""
+    """The source that lists a repository's skills.
+
+    Each `SKILL.md` under `.agents/skills` and `.claude/skills`, from the working folder up to the root.
+    """
 
     name: ClassVar[str] = "skills"
 

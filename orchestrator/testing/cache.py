@@ -32,6 +32,8 @@ class Block:
 
 @dataclass(frozen=True, slots=True)
 class CacheUse:
+    """What one request reads from the cache and writes to it."""
+
     read_tokens: int = 0
     write_tokens: int = 0
     write_1h_tokens: int = 0
@@ -39,6 +41,8 @@ class CacheUse:
 
 
 class PromptCache:
+    """The simulated provider's prompt cache."""
+
     def __init__(self) -> None:
         self._entries: dict[bytes, tuple[float, int]] = {}  # expiry and life, least recently used first
 

@@ -29,6 +29,8 @@ class Invalid(Exception):
 
 
 class Conversation:
+    """A received request while it is being read."""
+
     def __init__(self, request: ReceivedRequest, quirks: Quirks) -> None:
         self.request = request
         self.quirks = quirks

@@ -7,6 +7,8 @@ from orchestrator.testing.script import ScriptError
 
 
 class Invoice:
+    """The simulated provider's requests and their bills."""
+
     def __init__(self) -> None:
         self.requests: list[ReceivedRequest] = []
         self.microusd = 0

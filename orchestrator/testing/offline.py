@@ -25,7 +25,10 @@ from orchestrator.testing.script import Script
 
 
 class OfflineOrchestrator(Orchestrator):
-    """`provider` has the requests that were made, and the invoice for them."""
+    """An orchestrator that sends every request to a simulated provider.
+
+    `provider` has the requests that were made, and the invoice for them.
+    """
 
     def __init__(
         self, provider: SimulatedProvider, home: Path, *, write_off_lost: bool = False, **options: Any
@@ -88,6 +91,8 @@ def _rates(prices: Prices) -> dict[str, Any]:
 
 
 class _CardsOnDemand:
+    """A `Pricing` that signs each route's card when it is first asked for."""
+
     def __init__(self, provider: SimulatedProvider, home: Path, write_off_lost: bool) -> None:
         self._provider = provider
         self._home = home
@@ -114,6 +119,8 @@ class _CardsOnDemand:
 
 
 class _Redirected(Providers):
+    """A pool of providers that all lead to the simulated one."""
+
     def __init__(self, provider: SimulatedProvider) -> None:
         super().__init__(environ={})
         self._provider = provider

@@ -22,10 +22,11 @@ def count_tokens(text: str) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Prices:
-    """Dollars per million tokens. Left out, a cache rate is the input rate, and twice that for one-hour writes.
+    """What the simulated provider charges.
 
-    `above` holds long-context tiers: with `{200_000: Prices(...)}`, every token of a request whose input passes
-    200,000 tokens pays those prices.
+    Dollars per million tokens. Left out, a cache rate is the input rate, and twice that for one-hour writes. `above`
+    holds long-context tiers: with `{200_000: Prices(...)}`, every token of a request whose input passes 200,000 tokens
+    pays those prices.
     """
 
     input: Rate

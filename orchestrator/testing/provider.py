@@ -35,12 +35,14 @@ _PROVIDERS = {
 
 
 class SimulatedProvider:
-    """Serves Anthropic Messages, OpenAI Responses, Chat Completions and Gemini, from a thread of its own.
+    """A model provider on loopback.
 
-    `script` is a list of steps, taken in order of arrival; one step, for every request; or a function from the
-    request to a step. A function runs on the server's event loop, so it must not block; it may be async. If the
-    script runs out or raises, the client gets a 400 and leaving the `with` block raises `ScriptError`. An invalid
-    request takes no step.
+    Serves Anthropic Messages, OpenAI Responses, Chat Completions and Gemini, from a thread of its own.
+
+    `script` is a list of steps, taken in order of arrival; one step, for every request; or a function from the request
+    to a step. A function runs on the server's event loop, so it must not block; it may be async. If the script runs out
+    or raises, the client gets a 400 and leaving the `with` block raises `ScriptError`. An invalid request takes no
+    step.
 
     `prices` apply to every model, or map model names to prices; other models then don't exist. With
     `keep_bodies=False`, an answered request keeps its prompts and its bill, but not the conversation.

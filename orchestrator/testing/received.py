@@ -12,6 +12,8 @@ Role = Literal["user", "assistant", "tool"]
 
 @dataclass(frozen=True, slots=True)
 class ReceivedTool:
+    """A tool that a request offered."""
+
     name: str
     description: str
     parameters: dict[str, Any]
@@ -19,6 +21,8 @@ class ReceivedTool:
 
 @dataclass(frozen=True, slots=True)
 class ReceivedCall:
+    """A tool call in a request's history."""
+
     id: str
     name: str
     arguments_json: str
@@ -26,7 +30,10 @@ class ReceivedCall:
 
 @dataclass(slots=True)
 class ReceivedResult:
-    """`is_error` is always false in the OpenAI protocols, which have no such flag."""
+    """A tool's result in a request's history.
+
+    `is_error` is always false in the OpenAI protocols, which have no such flag.
+    """
 
     call_id: str
     text: str
@@ -47,7 +54,10 @@ class ReceivedMessage:
 
 @dataclass(slots=True)
 class ReceivedRequest:
-    """`status`, `error`, `usage` and `microusd` are set once the script has chosen a step."""
+    """One request that the simulated provider received.
+
+    `status`, `error`, `usage` and `microusd` are set once the script has chosen a step.
+    """
 
     id: str
     protocol: str  # anthropic, openai-responses, openai-chat or gemini

@@ -13,6 +13,8 @@ from orchestrator.testing.script import Say
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    """A simulated reply, in no protocol's form."""
+
     id: str
     model: str
     service_tier: str | None

@@ -30,6 +30,8 @@ _FILLERS = (b"data: null\n\n", b"data: : keepalive\n\n", b": ping\n\n", b"data:\
 
 
 class Responder:
+    """The simulated provider's handler of requests."""
+
     def __init__(
         self,
         script: Script,

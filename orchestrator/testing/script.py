@@ -15,7 +15,7 @@ _WHAT_A_SCRIPT_IS = "A script is a list of steps, one step, or a function from t
 
 
 class ScriptError(OrchestratorError):
-    """The script ran out, raised, or gave something that is not a step."""
+    """The error for a script that ran out, raised, or gave something that is not a step."""
 
 
 class Call:

@@ -20,6 +20,8 @@ TOOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 
 
 class ToolDecorator(Protocol):
+    """What `tool(...)` gives when it is called with options alone."""
+
     @overload
     def __call__(self, function: Callable[Concatenate[ToolContext[Deps], ...], object], /) -> Tool[Deps]: ...
     @overload

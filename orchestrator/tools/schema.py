@@ -16,7 +16,7 @@ _PLAINER = {"missing_keyword_only_argument": "Required", "unexpected_keyword_arg
 
 
 class CompactSchema(GenerateJsonSchema):
-    """Leaves out titles that only repeat a field's name, since each request pays for them."""
+    """A maker of schemas with no titles that only repeat a field's name, since each request pays for them."""
 
     ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
 

@@ -20,6 +20,8 @@ _ADMITS_NONE = re.compile(r"""(?:\w+\.)*(?:Any|object|Optional\[.*|Union\[.*\bNo
 
 
 class Signature:
+    """A function's parameters, as a model sees and fills them."""
+
     def __init__(self, function: Callable[..., object], name: str, scope: Mapping[str, Any]) -> None:
         self._function = function
         self._name = name

@@ -20,15 +20,16 @@ Deps_contra = TypeVar("Deps_contra", contravariant=True, default=Any)
 
 
 class ToolError(OrchestratorError):
-    """Raise this in a tool to give the model exactly this message."""
+    """The error that a tool raises to give the model exactly this message."""
 
 
 @dataclass(frozen=True, slots=True)
 class ToolContext(Generic[Deps_co]):
-    """`tier` is the lowest tier of any text in the session: whatever the model wrote may derive from it.
+    """What a tool knows of the run that calls it.
 
-    A result longer than `max_result_bytes` is clipped to fit the window. `allowance_id` is that of the allowance
-    that the session spends from, if any. `transcript` is for the library's own tools; others use `session.messages()`.
+    `tier` is the lowest tier of any text in the session: whatever the model wrote may derive from it. A result longer
+    than `max_result_bytes` is clipped to fit the window. `allowance_id` is that of the allowance that the session
+    spends from, if any. `transcript` is for the library's own tools; others use `session.messages()`.
     """
 
     deps: Deps_co
@@ -42,7 +43,7 @@ class ToolContext(Generic[Deps_co]):
 
 @dataclass(frozen=True, slots=True)
 class ToolOutput:
-    """Return this from a tool to lower one result's tier, or to keep it through compaction."""
+    """A tool's result with options: a lower tier, or being kept through compaction."""
 
     text: str
     tier: Tier | None = None
@@ -62,9 +63,10 @@ def _no_function(*arguments: object, **named: object) -> Any:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Tool(Generic[Deps_contra]):
-    """`parse` checks the model's JSON and gives the arguments of `run` and `needs_approval`, or raises `ToolError`.
+    """Something that a model can call.
 
-    A call that goes `alone` starts after its reply's earlier calls have ended, and ends before the later ones start.
+    `parse` checks the model's JSON and gives the arguments of `run` and `needs_approval`, or raises `ToolError`. A call
+    that goes `alone` starts after its reply's earlier calls have ended, and ends before the later ones start.
     `function` is the one that was decorated, for a unit test to call. `deps_type` names the type of the deps that it
     can't do without, if any.
     """
@@ -82,6 +84,6 @@ class Tool(Generic[Deps_contra]):
 
 @runtime_checkable
 class Toolset(Protocol):
-    """Tools that live behind a connection. An orchestrator connects on first use."""
+    """A set of tools that live behind a connection. An orchestrator connects on first use."""
 
     def connect(self) -> AbstractAsyncContextManager[Sequence[Tool[Any]]]: ...

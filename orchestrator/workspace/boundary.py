@@ -105,7 +105,7 @@ class Boundary:
 
 
 class NotText(ToolError):
-    """A file is binary."""
+    """The error for a file that is binary."""
 
 
 def regular_file(path: PurePath, folder: int) -> os.stat_result:

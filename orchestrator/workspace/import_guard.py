@@ -29,9 +29,10 @@ _IMPORT_STATEMENT = opcode.opmap["IMPORT_NAME"]
 
 @dataclass(slots=True)
 class _Guard:
-    """Libraries get no top-level module from a `closed` folder, and none that fails `check`.
+    """The rules for imports from one folder.
 
-    Other code gets what it asks for, unless there is a `refusal` to raise for a file that fails.
+    Libraries get no top-level module from a `closed` folder, and none that fails `check`. Other code gets what it asks
+    for, unless there is a `refusal` to raise for a file that fails.
     """
 
     closed: bool = False
@@ -131,6 +132,8 @@ def _path_hook(path: str) -> "_Finder":
 
 
 class _Finder(machinery.FileFinder):
+    """The import hook that applies the guards."""
+
     def find_spec(self, fullname: str, target: ModuleType | None = None) -> machinery.ModuleSpec | None:
         if (spec := super().find_spec(fullname, target)) is None:
             return None
@@ -148,7 +151,10 @@ class _Finder(machinery.FileFinder):
 
 
 class _SourceOnly(machinery.SourceFileLoader):
-    """Passes over `__pycache__`, which could hold other code than the source that was checked."""
+    """A loader of source files alone.
+
+    Passes over `__pycache__`, which could hold other code than the source that was checked.
+    """
 
     def get_code(self, fullname: str) -> CodeType:
         return self.source_to_code(self.get_data(self.path), self.path)

@@ -92,7 +92,7 @@ def _environment() -> dict[str, str]:
 
 
 class _Output:
-    """Keeps the beginning and the end of a stream."""
+    """A buffer that keeps the beginning and the end of a stream."""
 
     def __init__(self, max_bytes: int) -> None:
         self._half = max_bytes // 2

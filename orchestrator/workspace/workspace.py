@@ -25,7 +25,10 @@ SOURCES = ("instructions", "skills", "outlines")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class WorkspaceLimits:
-    """`source_bytes` and `source_entries` set a source's ceilings by its name: instructions, skills or outlines."""
+    """The limits on a workspace's tools and sources.
+
+    `source_bytes` and `source_entries` set a source's ceilings by its name: instructions, skills or outlines.
+    """
 
     max_file_bytes: int = 32 * 1024 * 1024
     max_files: int = 200_000
@@ -52,10 +55,11 @@ class WorkspaceLimits:
 
 @dataclass(frozen=True, slots=True, init=False)
 class Workspace:
-    """Gives read, list and search, and those of write, edit and shell that `allow` names.
+    """A folder that an agent works in.
 
-    `trust` is the tier of all that comes from the folder. `shell_readable` names more folders for the sandbox to show,
-    such as a toolchain's, and `shell_env` more variables for commands.
+    Gives read, list and search, and those of write, edit and shell that `allow` names. `trust` is the tier of all that
+    comes from the folder. `shell_readable` names more folders for the sandbox to show, such as a toolchain's, and
+    `shell_env` more variables for commands.
     """
 
     folder: Path

@@ -361,4 +361,6 @@ def test_accounts_that_left_memory_come_back_from_the_checkpoint():
         transaction.land()
         whole.apply(entry)
         assert len(kept.ledger.parts) < 400
-    assert all(kept.ledger.account(account) == whole.account(account) for account in whole.parts)
+    assert all(kept.ledger.account(f"s{number}") == whole.account(f"s{number}") for number in range(600))
+    assert all(kept.ledger.excess(f"r{number}") == whole.excess(f"r{number}") for number in range(600))
+    assert (kept.ledger.account("root"), whole.excess("r599").microusd) == (whole.account("root"), 599)

@@ -21,6 +21,8 @@ _STREAMED_FIELDS = {"thinking_delta": "thinking", "signature_delta": "signature"
 
 
 class AnthropicDecoder(Decoder):
+    """The decoder of one Messages response."""
+
     def __init__(self, origin: str, max_output_tokens: int, source: Source = ANY_SOURCE) -> None:
         super().__init__(origin, max_output_tokens, source)
         self._blocks: list[Json] = []

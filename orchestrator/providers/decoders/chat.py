@@ -26,6 +26,8 @@ _DETAIL_TEXT = {"reasoning.text": "text", "reasoning.summary": "summary"}
 
 
 class ChatDecoder(Decoder):
+    """The decoder of one Chat Completions response."""
+
     def __init__(self, origin: str, max_output_tokens: int, source: Source = ANY_SOURCE) -> None:
         super().__init__(origin, max_output_tokens, source)
         self._fragments = Fragments(self._limits)

@@ -54,7 +54,10 @@ ANY_SOURCE = Source()
 
 
 class Decoder(ABC):
-    """Reads one successful response, streamed or plain. Neither `feed` nor `finish` raises, whatever the bytes."""
+    """The reader of one successful response, streamed or plain.
+
+    Neither `feed` nor `finish` raises, whatever the bytes.
+    """
 
     def __init__(self, origin: str, max_output_tokens: int, source: Source = ANY_SOURCE) -> None:
         self.concluded = False  # The outcome is known, or an error came: little more is worth waiting for.

@@ -7,7 +7,7 @@ _LEADING = b"\xef\xbb\xbf \t\r\n"
 
 
 class EventSplitter:
-    """Takes time linear in the body, however it is cut."""
+    """The cutter of one body, which takes time linear in it however it arrives."""
 
     __slots__ = ("_after_cr", "_data", "_is_error", "_partial", "is_plain")
 

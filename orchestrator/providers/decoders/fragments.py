@@ -9,6 +9,8 @@ from orchestrator.providers.wire_json import Json, dump, is_object
 
 
 class Fragments:
+    """The pieces of one reply's tool calls."""
+
     def __init__(self, limits: Limits) -> None:
         self.calls: list[RawCall] = []
         self._limits = limits

@@ -16,6 +16,8 @@ _TOOL_PARTS = frozenset({"functionCall", "executableCode", "codeExecutionResult"
 
 
 class GeminiDecoder(Decoder):
+    """The decoder of one generateContent response."""
+
     def __init__(self, origin: str, max_output_tokens: int, source: Source = ANY_SOURCE) -> None:
         super().__init__(origin, max_output_tokens, source)
         self._parts: list[Json] = []

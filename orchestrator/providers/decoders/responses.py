@@ -12,6 +12,8 @@ _TERMINAL = {"response.completed": "completed", "response.incomplete": "incomple
 
 
 class ResponsesDecoder(Decoder):
+    """The decoder of one Responses response."""
+
     def __init__(self, origin: str, max_output_tokens: int, source: Source = ANY_SOURCE) -> None:
         super().__init__(origin, max_output_tokens, source)
         self._max_output_tokens = max_output_tokens

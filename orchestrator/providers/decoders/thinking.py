@@ -21,9 +21,10 @@ _LEAD_TO_AN_EXAMPLE = re.compile(r"(:\s*|\n( {4}|\t)[ \t]*|[\s(=\[][rbf]?'[^'\n]
 
 
 class Thinking:
-    """Follows `pieces`, a reply's text as it grows, until the answer begins. A tag anywhere later is only text.
+    """The search for thinking at the start of one reply.
 
-    `length` is how many of the first characters are thinking. It is final once `is_over`.
+    Follows `pieces`, a reply's text as it grows, until the answer begins. A tag anywhere later is only text. `length`
+    is how many of the first characters are thinking. It is final once `is_over`.
     """
 
     __slots__ = ("_closing", "_pieces", "_seen", "_window", "is_over", "length", "unopened", "was_unopened")

@@ -32,6 +32,8 @@ _STALE_THINKING = re.compile("bound to a different conversation|prefix_mismatch_
 
 
 class AnthropicEncoder(Encoder):
+    """The encoder of Messages requests."""
+
     path = "/v1/messages"
     _messages_field = "messages"
     _drops_stale_thinking = False

@@ -51,6 +51,8 @@ _STANDARD_TIER = {"groq": "on_demand", "mistral": "standard_only"}
 
 
 class ChatEncoder(Encoder):
+    """The encoder of Chat Completions requests."""
+
     path = "/chat/completions"
     _messages_field = "messages"
 

@@ -27,7 +27,10 @@ _NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
 
 
 class Encoder(ABC):
-    """A body is head + messages + tail. Only the tail depends on the output cap, so the rest is byte-stable."""
+    """The writer of one route's requests.
+
+    A body is head + messages + tail. Only the tail depends on the output cap, so the rest is byte-stable.
+    """
 
     path: str
     _messages_field: str

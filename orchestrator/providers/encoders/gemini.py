@@ -19,6 +19,8 @@ _MODES = {"auto": "AUTO", "required": "ANY", "none": "NONE"}
 
 
 class GeminiEncoder(Encoder):
+    """The encoder of generateContent requests."""
+
     _messages_field = "contents"
 
     def __init__(self, route: Route, settings: ModelSettings) -> None:

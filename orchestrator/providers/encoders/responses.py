@@ -23,6 +23,8 @@ _ID = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
 
 class ResponsesEncoder(Encoder):
+    """The encoder of Responses requests."""
+
     path = "/responses"
     _messages_field = "input"
     _text_type = "input_text"

@@ -15,9 +15,10 @@ MAX_CRASHES = 5
 
 @dataclass(frozen=True, slots=True)
 class Claim:
-    """`crashes` counts the workers that died with the item, and `setbacks` the runs that gave it back.
+    """One item that a worker has claimed.
 
-    `base` is the session in which an earlier job began the item.
+    `crashes` counts the workers that died with the item, and `setbacks` the runs that gave it back. `base` is the
+    session in which an earlier job began the item.
     """
 
     job_id: str
@@ -46,6 +47,8 @@ class ItemEnding:
 
 @dataclass(frozen=True, slots=True)
 class OpenJob:
+    """A job with unfinished items, and whether a worker could take one."""
+
     job: JobRow
     running: int
     has_free_items: bool

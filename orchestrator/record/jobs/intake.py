@@ -56,8 +56,9 @@ class Prompts(Protocol):
 
 @dataclass(slots=True)
 class Merged:
-    """`position` is that of the last item dealt with. `is_repeat` says that some were submitted to the job before.
+    """What a submission has done so far.
 
+    `position` is that of the last item dealt with. `is_repeat` says that some were submitted to the job before.
     `is_partial` says that the job still lacks the rest of another submission.
     """
 

@@ -25,7 +25,10 @@ DECIDED_WAITS = "job_waits JOIN approvals ON approvals.id = approval WHERE decis
 
 @dataclass(frozen=True, slots=True)
 class JobRow:
-    """`dry_at_microusd` is what was left when money ran out. `trouble` is why a worker last could not go on."""
+    """A job's row.
+
+    `dry_at_microusd` is what was left when money ran out. `trouble` is why a worker last could not go on.
+    """
 
     id: str
     session: str

@@ -25,6 +25,8 @@ Events: TypeAlias = Iterator[bytes | Mark]
 
 
 class Wire(Protocol):
+    """One protocol, as the simulated provider speaks it."""
+
     NAME: str
     REQUEST_ID_HEADER: str
 
