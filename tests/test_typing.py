@@ -20,8 +20,9 @@ def test_a_users_program_and_the_examples_pass_strict_mypy():
 
 
 def test_docs_and_examples_import_only_the_public_modules():
+    """But for the page that explains the inside."""
     pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md"), *EXAMPLES, PROGRAM]
-    text = "\n".join(page.read_text() for page in pages)
+    text = "\n".join(page.read_text() for page in pages if page.name != "architecture.md")
     modules = set(re.findall(r"^ *(?:from|import) ((?:actors|orchestrator)[\w.]*)", text, re.M))
     assert modules == {"orchestrator", "orchestrator.server", "orchestrator.testing"}
 
