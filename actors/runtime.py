@@ -44,7 +44,7 @@ class Answer(Generic[T]):
             self._changed.set()
 
     def notify(self, notice: object) -> None:
-        if self._on_notice and not (self._is_sent or self.abandoned):
+        if self._on_notice and not self._is_sent:
             self._notices = self._notices or []
             self._notices.append(notice)
             self._changed.set()
@@ -61,6 +61,7 @@ class Answer(Generic[T]):
             raise
         finally:
             self._deliver_notices()
+            self._on_notice = None  # It may refer back to this, and only the collector would then free them.
         if self._error is not None:
             raise self._error
         return self._value

@@ -154,11 +154,14 @@ class EventBuffer:
     """A queue of events for one reader. Adding never blocks, and a session's unread text is merged."""
 
     def __init__(self) -> None:
-        self.listener = OwnListener(self._add)
         self._unread: deque[Event] = deque()
         self._unread_text: list[TextDelta] = []
         self._doorbell = Doorbell()
         self._is_closed = False
+
+    @property
+    def listener(self) -> OwnListener:
+        return OwnListener(self._add)
 
     def close(self) -> None:
         self._is_closed = True

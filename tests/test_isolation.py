@@ -1,6 +1,7 @@
 """Whatever one caller's code raises, the other sessions go on and no ceiling closes."""
 
 import asyncio
+import gc
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
@@ -10,7 +11,9 @@ import pytest
 from actors.dispatch.endings import Metered
 from actors.messages import Reply
 from orchestrator import Agent, Orchestrator, TextDelta, Usage, sign_card, tool
+from orchestrator.events import EventBuffer
 from orchestrator.providers.pool import Providers
+from orchestrator.running.attempt import Attempt
 from orchestrator.testing import Call, Say, offline
 
 pytestmark = pytest.mark.anyio
@@ -190,3 +193,23 @@ async def test_a_worker_outlives_whatever_the_function_for_its_deps_raises(error
 
         assert list(troubles) == [odd.job_id]
         assert (await orch.jobs.get(sound.job_id)).state == "completed"
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_a_finished_run_is_freed_without_the_collector(streamed):
+    async with offline(Say("Done.")) as orch:
+        session = await orch.start(Agent(MODEL), max_usd=5)
+        gc.collect()
+        gc.disable()
+        try:
+            if streamed:
+                async with session.stream("Go") as events:
+                    await events.result()
+                del events
+            else:
+                await session.run("Go", on_event=[].append)
+            await session.cost()
+            left = [each for each in gc.get_objects() if isinstance(each, Attempt | EventBuffer)]
+        finally:
+            gc.enable()
+    assert left == []
