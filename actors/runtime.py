@@ -76,6 +76,8 @@ class Answer(Generic[T]):
 class Doorbell:
     """A signal that lets one task wait for several things."""
 
+    __slots__ = ("_rung",)
+
     def __init__(self) -> None:
         self._rung = anyio.Event()
 

@@ -1,7 +1,6 @@
 """What happens during a run, and the stream that delivers it."""
 
 import inspect
-from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from decimal import Decimal
@@ -153,8 +152,12 @@ class OwnListener:
 class EventBuffer:
     """A queue of events for one reader. Adding never blocks, and a session's unread text is merged."""
 
+    __slots__ = ("_doorbell", "_is_closed", "_taken", "_unread", "_unread_text")
+
     def __init__(self) -> None:
-        self._unread: deque[Event] = deque()
+        # Two lists, since even an empty deque takes 760 bytes for each of thousands of runs. `_taken` is reversed.
+        self._taken: list[Event] = []
+        self._unread: list[Event] = []
         self._unread_text: list[TextDelta] = []
         self._doorbell = Doorbell()
         self._is_closed = False
@@ -169,17 +172,20 @@ class EventBuffer:
 
     async def next(self) -> Event | None:
         """None once the buffer is closed and empty."""
-        while not (self._unread or self._unread_text):
-            if self._is_closed:
+        while not self._taken:
+            if self._unread or self._unread_text:
+                self._taken = self.take_all()[::-1]
+            elif self._is_closed:
                 return None
-            await self._doorbell.wait()
-        if not self._unread:
-            self._merge_text()
-        return self._unread.popleft()
+            else:
+                await self._doorbell.wait()
+        return self._taken.pop()
 
     def take_all(self) -> list[Event]:
         self._merge_text()
-        return [self._unread.popleft() for _ in range(len(self._unread))]
+        events = self._taken[::-1] + self._unread
+        self._taken, self._unread = [], []
+        return events
 
     def _add(self, event: Event) -> None:
         if isinstance(event, TextDelta):
@@ -205,20 +211,22 @@ class EventStream(Generic[Output]):
     The run belongs to the orchestrator's tasks, so the block may be entered and left anywhere. Leaving cancels it.
     """
 
+    __slots__ = ("__weakref__", "_events", "_outcome", "_run", "_task", "_tasks")
+
     def __init__(self, tasks: Callable[[], TaskGroup], run: Callable[[OnEvent], Awaitable[Result[Output]]]) -> None:
         self._tasks = tasks
         self._run = run
         self._events = EventBuffer()
-        self._began = anyio.Event()
         self._task: anyio.TaskHandle[None] | None = None
         self._outcome: Result[Output] | Exception | None = None
 
     async def __aenter__(self) -> Self:
         if self._task:
             raise UsageError("A stream runs once. Call `session.stream()` again.")
-        self._task = self._tasks().start_soon(self._produce)
+        began = [anyio.Event()]  # In a list, so that the run can let go of it.
+        self._task = self._tasks().start_soon(self._produce, began)
         try:
-            await self._began.wait()  # Until the run has begun, `session.cancel()` would miss it.
+            await began[0].wait()  # Until the run has begun, `session.cancel()` would miss it.
         except BaseException:
             self._task.cancel()
             raise
@@ -250,8 +258,8 @@ class EventStream(Generic[Output]):
             raise UsageError("Open the stream first: `async with session.stream(...) as events:`.")
         return self._task
 
-    async def _produce(self) -> None:
-        self._began.set()
+    async def _produce(self, began: list[anyio.Event]) -> None:
+        began.pop().set()
         try:
             self._outcome = await self._run(self._events.listener)
         except Exception as error:

@@ -11,7 +11,7 @@ waiting needs, and tells the supervisor when a caller has gone. It knows nothing
 import itertools
 import secrets
 import threading
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -299,8 +299,8 @@ class _Spending:
         self._on_notice = on_notice
         self.fault: CallerFault | None = None
 
-    async def send(self, permit: Permit) -> Ending:
-        return NeverSent(CANCELLED) if self.fault or not self._card_stands() else await self._send(permit)
+    def send(self, permit: Permit) -> Awaitable[Ending]:
+        return _send_nothing() if self.fault or not self._card_stands() else self._send(permit)
 
     def notify(self, notice: object) -> None:
         try:
@@ -318,6 +318,10 @@ class _Spending:
             return terms is None or self._door.terms(self._quote.route).card_digest == terms.card_digest
         except NoVerifiedCard:
             return False
+
+
+async def _send_nothing() -> Ending:
+    return NeverSent(CANCELLED)
 
 
 def _check_quote(quote: Quote) -> None:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import anyio
 
 from actors.backoff import backoff
-from actors.errors import OrchestratorError, RecordError, ShuttingDown
+from actors.errors import CallerFault, OrchestratorError, RecordError, ShuttingDown
 from orchestrator import log
 from orchestrator.agent import Agent
 from orchestrator.errors import Overloaded, SessionBusy
@@ -243,7 +243,7 @@ class Runner:
                 return await commit()
             except ShuttingDown:
                 return None
-            except RecordError:
+            except (RecordError, CallerFault):
                 if self.engine.draining.is_set() or anyio.current_time() >= give_up_at:
                     return None
             await self.pause(RECHECK_SECONDS)

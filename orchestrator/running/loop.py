@@ -1,6 +1,6 @@
 """The agent loop: assemble, ask, run tools, repeat."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -51,13 +51,15 @@ def prompted_body(
     if text is None and images:
         raise UsageError("Images go with a prompt. Give one.")
     prompt = None if text is None else make_prompt(text, typed, trust)
+    go = partial(run_agent, prompt=prompt, once=once, deps=deps, output=typed)
+    return partial(_with_images, go, prompt, images) if prompt and images else go
 
-    async def body(run: Run) -> None:
-        # Images are read inside the run, so that `cancel()` reaches it meanwhile.
-        whole = replace(prompt, images=await load_images(images)) if prompt and images else prompt
-        await run_agent(run, whole, once, deps, typed)
 
-    return body
+async def _with_images(
+    go: Callable[..., Awaitable[None]], prompt: Prompt, images: Sequence[ImageArg], run: Run
+) -> None:
+    """They are read inside the run, so that `cancel()` reaches it meanwhile."""
+    await go(run, prompt=replace(prompt, images=await load_images(images)))
 
 
 def output_of(agent: Agent[Any, Any], output: type[Any] | Mapping[str, Any] | None) -> OutputType[Any] | None:

@@ -68,19 +68,25 @@ class ModelCall:
         self.tokens = 0
         self._run = run
         self._models = list(models)
+        self._target: Target | None = None
 
     def target(self) -> Target:
+        """As it stood at the last attempt, which is recent enough for its sizes."""
+        return self._target or self._find_target()
+
+    def _find_target(self) -> Target:
         run, model = self._run, self._models[0]
         if model.settings.tool_choice == "required" and not run.transcript.is_unanswered:
             model = replace(model, settings=replace(model.settings, tool_choice=None))  # Or it could never answer.
-        return find_target(run.engine.adapters, run.agent, model)
+        self._target = find_target(run.engine.adapters, run.agent, model)
+        return self._target
 
     async def ask(self, question: Question) -> Answered | UnderPressure:
         run, retry = self._run, self._run.agent.retry
         attempts, losses, give_up_at = 0, 0, None
         while True:
             patience = retry.max_seconds if give_up_at is None else give_up_at - anyio.current_time()
-            outcome = await self._attempt(question, self.target(), patience)
+            outcome = await self._attempt(question, self._find_target(), patience)
             if isinstance(outcome, Answered | UnderPressure):
                 return outcome
             failure, was_lost = outcome

@@ -111,9 +111,9 @@ class Run:
     def is_watched(self) -> bool:
         return self._on_event is not None
 
-    async def perform(self, body: Body, *, records_outcome: bool = True) -> Result[Any]:
+    def perform(self, body: Body, *, records_outcome: bool = True) -> Awaitable[Result[Any]]:
         work, tracer = self._perform(body, records_outcome), self.engine.tracer
-        return await (tracer.agent(self.agent, self.row, work) if tracer else work)
+        return tracer.agent(self.agent, self.row, work) if tracer else work
 
     async def _perform(self, body: Body, records_outcome: bool) -> Result[Any]:
         runs = self.engine.runs

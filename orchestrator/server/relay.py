@@ -11,7 +11,7 @@ from typing import Any
 
 import anyio
 
-from actors.errors import RecordError, ShuttingDown
+from actors.errors import OrchestratorError, RecordError
 from actors.runtime import Answer, Doorbell
 from orchestrator import log
 from orchestrator.events import Event, Finished, OnEvent, OwnListener, Started
@@ -226,7 +226,7 @@ class Relay:
     async def _write(self, commit: Callable[[Any], Awaitable[None]], work: Callable[[Sql], None]) -> bool:
         try:
             await commit(work)
-        except (RecordError, ShuttingDown) as error:
+        except OrchestratorError as error:
             self._note(error)
         else:
             self._record_failed = False
