@@ -8,9 +8,11 @@
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
-from actors.errors import RecordError
+from actors.budget.stored_ledger import Chain
+from actors.errors import RecordError, UnverifiedRecord
 from actors.ports import Trust
 from orchestrator import log
 from orchestrator.record import approvals, schema
@@ -47,10 +49,29 @@ def migrate(sql: Sql, dialect: Dialect, trust: Trust, where: str, others: Callab
             f"while an earlier release has it open ({', '.join(running[:5])}). It was left untouched. "
             "Stop those processes, then start this one again."
         )
+    if not _can_seal_decisions(sql, trust):
+        raise RecordError(
+            f"The record at {where} has format {version}, and another HMAC key wrote it, so it was left untouched. "
+            "Open it first with that key, in ORCHESTRATOR_HMAC_KEY or in the home folder. "
+            "If the key is lost, point ORCHESTRATOR_RECORD at a new record."
+        )
     for step in _STEPS[version - 1 :]:
         step(sql, dialect, trust)
     sql.execute("UPDATE record_format SET version = ?", (schema.FORMAT_VERSION,))
     log.warn("record_migrating", record=where, was=version, now=schema.FORMAT_VERSION)
+
+
+def _can_seal_decisions(sql: Sql, trust: Trust) -> bool:
+    """Decisions that are sealed with another key than their ledgers would all be void. One tree may be damaged."""
+    trees = sql.query(
+        "SELECT DISTINCT tree FROM sessions JOIN approvals ON approvals.session = sessions.id "
+        "WHERE decision IN ('approved', 'denied')"
+    )
+    for (tree,) in trees:
+        with suppress(UnverifiedRecord):
+            if next(Chain(str(tree), trust).read_page(sql), None):
+                return True
+    return not trees
 
 
 def _to_format_2(sql: Sql, dialect: Dialect, trust: Trust) -> None:

@@ -116,6 +116,17 @@ async def test_a_migrated_record_has_the_tables_of_a_new_one_and_every_sealed_ro
         assert layout(record) == migrated
 
 
+@pytest.mark.anyio
+async def test_a_process_with_another_key_does_not_migrate_and_void_the_decisions(home, record, tmp_path):
+    record.sql("UPDATE approvals SET decision = 'denied'")
+    with pytest.raises(RecordError, match="another HMAC key"):
+        async with Orchestrator(home=tmp_path / "laptop"):
+            pass
+    assert version(record) == [(1,)]
+    async with Orchestrator():
+        assert version(record) == [(2,)]
+
+
 def test_a_process_that_is_killed_while_it_migrates_leaves_format_1_whole(home, record):
     before = (layout(record), contents(record), record.sql("SELECT * FROM approvals ORDER BY id"))
     for statements in (1, 4, 7, 11, 15):
