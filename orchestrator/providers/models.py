@@ -122,7 +122,8 @@ def image_token_bound(model: str) -> int | None:
 
 def known_input_limit(model: str, window_tokens: int) -> int | None:
     """None where input may fill the window, as far as is known."""
-    return next((limits.get(window_tokens) for family, limits in _INPUT_LIMITS if is_of(family, model)), None)
+    limits = next((limits for family, limits in _INPUT_LIMITS if is_of(family, model)), {})
+    return next((limit for window, limit in limits.items() if limit < window_tokens <= window), None)
 
 
 def current_model(provider: str) -> str | None:
