@@ -251,7 +251,7 @@ class EventStream(Generic[Output]):
         await self._producer().wait()
         if isinstance(self._outcome, Result):
             return self._outcome
-        raise self._outcome or UsageError("The stream was left before its run ended, so it has no result.")
+        raise self._outcome or UsageError("The stream was left or cancelled before its run ended, so it has no result.")
 
     def _producer(self) -> "anyio.TaskHandle[None]":
         if not self._task:
@@ -264,5 +264,7 @@ class EventStream(Generic[Output]):
             self._outcome = await self._run(self._events.listener)
         except Exception as error:
             self._outcome = error
+        except anyio.get_cancelled_exc_class():
+            pass  # The task ends here anyway. A tool that cancelled its own task would otherwise cancel every other.
         finally:
             self._events.close()

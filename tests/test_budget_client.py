@@ -1,14 +1,16 @@
 """Spending under a ceiling through the budget's client alone: no agent, no session and no provider adapter."""
 
+import sqlite3
 from collections import Counter
 
 import anyio
+import psycopg
 import pytest
 
 from actors.budget.admission import MustWait, Quote, Refused
 from actors.budget.messages import Ended
 from actors.dispatch.endings import Failure, Lost, Metered
-from actors.errors import CallerFault
+from actors.errors import CallerFault, RecordError
 from actors.ports import Route
 from orchestrator import Orchestrator, Usage, sign_card
 
@@ -162,3 +164,22 @@ async def test_a_write_at_fault_is_undone_and_fails_its_own_run_after_the_cost_i
 
     assert (await spent(budget)).microusd == 13 * REQUEST_MICROUSD
     assert sorted(record.sql("SELECT seal FROM recipes")) == [(f"{n}.{turn}",) for n in range(4) for turn in range(3)]
+
+
+@pytest.mark.parametrize("error", [sqlite3.OperationalError, psycopg.OperationalError, RecordError])
+async def test_a_failure_of_a_callers_own_database_is_not_taken_for_the_records(budget, error):
+    def keep(sql, ending):
+        raise error("unable to open database file")
+
+    await budget.open_account("root", "root")
+    async with budget.run("root", "root") as run:
+        with pytest.raises(CallerFault):
+            await run.spend(quote(budget), bill_the_most, keep=keep)
+    assert (await spent(budget)).microusd == REQUEST_MICROUSD
+
+
+async def test_a_last_write_that_fails_is_raised_as_its_run_ends(budget):
+    await budget.open_account("root", "root")
+    with pytest.raises(CallerFault):
+        async with budget.run("root", "root") as run:
+            run.write(put_off_a_bad_statement)

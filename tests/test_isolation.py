@@ -4,17 +4,18 @@ import asyncio
 import gc
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 
 import anyio
 import pytest
 
 from actors.dispatch.endings import Metered
 from actors.messages import Reply
-from orchestrator import Agent, Orchestrator, TextDelta, Usage, sign_card, tool
+from orchestrator import Agent, Orchestrator, TextDelta, Usage, UsageError, sign_card, tool
 from orchestrator.events import EventBuffer
 from orchestrator.providers.pool import Providers
 from orchestrator.running.attempt import Attempt
-from orchestrator.testing import Call, Say, offline
+from orchestrator.testing import Call, RateLimit, Say, offline
 
 pytestmark = pytest.mark.anyio
 
@@ -180,6 +181,65 @@ async def test_a_stray_cancellation_or_exit_in_a_streamed_run_ends_no_other(part
         async with (await root.fork(agent=raising_parts(error)[part])).stream("Go") as events:
             assert (await events.result()).outcome == outcome
         assert (await root.run("Go")).cost_usd == orch.provider.invoice_usd
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_streamed_tool_that_cancels_its_own_task_ends_no_other_run(anyio_backend):
+    @tool
+    async def step() -> str:
+        """Take a step."""
+        asyncio.current_task().cancel()
+        await anyio.sleep_forever()
+
+    async with offline(lambda request: Say(calls=[Call("step")]) if request.tools else Say("Done.")) as orch:
+        root = await orch.start(Agent(MODEL), max_usd=5)
+        async with (await root.fork(agent=Agent(MODEL, tools=[step]))).stream("Go") as events:
+            with pytest.raises(UsageError, match="cancelled"):
+                await events.result()
+        assert (await root.run("Go")).cost_usd == orch.provider.invoice_usd
+
+
+async def test_an_error_in_one_child_is_raised_once_its_running_siblings_have_finished(monkeypatch):
+    async with offline(Say("Done.")) as orch:
+        root = await orch.start(Agent(MODEL), max_usd=5)
+        pricing, started = orch.engine.adapters.pricing, []
+        terms = pricing.terms
+
+        def hear(event):
+            if event.type == "started":
+                started.append(anyio.get_current_task().id)
+
+        def terms_but_for_the_last(*arguments):
+            if started[2:] == [anyio.get_current_task().id]:
+                started.append(None)  # Once only: a later task may have the same id.
+                raise ConnectionError
+            return terms(*arguments)
+
+        monkeypatch.setattr(pricing, "terms", terms_but_for_the_last)
+        with pytest.raises(ConnectionError):
+            await root.fan_out(["First", "Second", "Odd"], on_event=hear)
+        states = [each.state for each in await orch.sessions(parent=root.id)]
+        assert (states.count("completed"), (await root.cost()).usd) == (2, orch.provider.invoice_usd)
+
+
+async def test_a_price_that_only_looks_like_a_projection_leaves_its_usage_unpriced(monkeypatch):
+    async with offline(Say("Done.")) as orch:
+        pricing = orch.engine.adapters.pricing
+        project = pricing.project
+
+        def look_alike(sample):
+            real = project(sample)
+            return SimpleNamespace(**{name: getattr(real, name) for name in real.__dataclass_fields__})
+
+        with monkeypatch.context() as patch:
+            patch.setattr(pricing, "project", look_alike)
+            assert (await (await orch.start(Agent(MODEL), max_usd=5)).run("Go")).outcome == "cost_unknown"
+        assert (await (await orch.start(Agent(MODEL), max_usd=5)).run("Go")).outcome == "completed"
+
+
+async def test_a_routes_rest_ends_though_the_clock_stands_still():
+    async with offline([RateLimit(0.05), Say("Done.")], clock=lambda: 1_800_000_000) as orch:
+        assert (await (await orch.start(Agent(MODEL), max_usd=5)).run("Go")).outcome == "completed"
 
 
 async def test_a_worker_outlives_whatever_the_function_for_its_deps_raises(error):

@@ -81,11 +81,13 @@ class Budget:
 
     @asynccontextmanager
     async def run(self, tree: str, account: str, group: RunGroup | None = None) -> AsyncIterator["BudgetRun"]:
-        """A run that lasts as long as the block."""
+        """A run that lasts as long as the block. Its writes are durable once that ends without an error."""
         run, completed = self.new_run(group), False
         try:
             await run.begin(tree, account)
             yield run
+            if run.has_unchecked_writes:
+                await run.report()
             completed = True
         finally:
             run.end(completed=completed)
@@ -162,12 +164,13 @@ class Budget:
 class BudgetRun:
     """One piece of work that spends under one account, a request at a time."""
 
-    __slots__ = ("_door", "_id", "_seniority", "process")
+    __slots__ = ("_door", "_id", "_seniority", "has_unchecked_writes", "process")
 
     def __init__(self, door: "_Door", seniority: Seniority) -> None:
         self._door = door
         self._seniority = seniority
         self._id: RunId | None = None
+        self.has_unchecked_writes = False
         self.process = ""  # The name of the lock under which it began. Once that is lost, it sends nothing more.
 
     async def begin(self, tree: str, account: str, work: Work | None = None) -> AccountReport:
@@ -198,6 +201,9 @@ class BudgetRun:
         door.post(Admit(request_id, run, self.process, self._seniority.priority(), quote, call.send, keep, answer))
         try:
             outcome = await answer.receive()
+        except CallerFault:
+            self.has_unchecked_writes = False
+            raise
         finally:
             if answer.abandoned and door.mailbox.is_open:
                 door.post(Abandon(run.tree, request_id))
@@ -213,10 +219,11 @@ class BudgetRun:
         If it raises, the run's later writes are dropped, and `spend` and `report` raise `CallerFault`.
         """
         run = self._begun()
+        self.has_unchecked_writes = True
         self._door.post(Write((run.tree,), work, run))
 
     async def report(self, work: Work | None = None, *, asks_in_flight: bool = False) -> AccountReport:
-        run = self._begun()
+        run, self.has_unchecked_writes = self._begun(), False
         return await self._door.consult(run.tree, run.account, None, work, run, asks_in_flight).receive()
 
     def end(self, work: Work | None = None, *, completed: bool = False) -> None:

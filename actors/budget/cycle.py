@@ -44,6 +44,7 @@ class Cycle:
     asks: list[Consult | Write]
     unsent: list[Flight]
     flights: Collection[Flight]
+    loop_ms: int
     isolates: bool = False
 
     answers: list[tuple[Answer[Any], object]] = field(default_factory=list)
@@ -53,7 +54,7 @@ class Cycle:
     ceilings_set: set[str] = field(default_factory=set)
 
     def isolating(self) -> "Cycle":
-        return Cycle(self.trees, self.settlements, self.asks, self.unsent, self.flights, isolates=True)
+        return Cycle(self.trees, self.settlements, self.asks, self.unsent, self.flights, self.loop_ms, isolates=True)
 
 
 class CycleRunner:
@@ -158,7 +159,7 @@ class _CycleWork:
         for tree, damage in self._damaged.items():
             refused = Refused("unverified_record", tree, damage)
             cycle.answers.extend((ask.answer, refused) for ask in self._queue.remove_all(tree))
-        for admit, verdict in self._queue.decide(ledgers, self._at_ms):
+        for admit, verdict in self._queue.decide(ledgers, self._at_ms, cycle.loop_ms):
             match verdict:
                 case Fits():
                     self._hold(admit, verdict)
@@ -180,8 +181,8 @@ class _CycleWork:
             with self._tx.savepoint():
                 return work(self._tx)
         except BaseException as error:
-            is_refusal = may_refuse and isinstance(error, OrchestratorError)
-            if is_refusal or isinstance(error, RecordError | KeyboardInterrupt) or self._tx.is_own_failure(error):
+            is_refusal = may_refuse and isinstance(error, OrchestratorError) and not isinstance(error, RecordError)
+            if is_refusal or isinstance(error, KeyboardInterrupt) or self._tx.is_own_failure(error):
                 raise
             if not self._cycle.isolates:
                 raise NeedsIsolation from None

@@ -91,12 +91,12 @@ class RequestQueue:
             self.remove(ask.run.tree, ask.request_id)
         return asks
 
-    def due_trees(self, now_ms: int, *, polling: bool) -> set[str]:
+    def due_trees(self, loop_ms: int, *, polling: bool) -> set[str]:
         """The trees with a request that could now be judged otherwise. Polling adds all that wait at a ceiling."""
         due = {tree for tree, queues in self._trees.items() if queues.by_ceiling} if polling else set()
         for throttle, queue in list(self._throttle_queues.items()):
-            room = throttle.room(now_ms)
-            if throttle.rests_until_ms - now_ms > throttle.least_patience_ms:
+            room = throttle.room(loop_ms)
+            if throttle.rests_until_ms - loop_ms > throttle.least_patience_ms:
                 room, throttle.least_patience_ms = len(queue), math.inf  # Those that won't wait so long are refused.
             if room:
                 due |= throttle.stalled_trees
@@ -109,13 +109,13 @@ class RequestQueue:
         self._unjudged = [waiter for waiter in self._unjudged if not waiter.gone]
         return due | {waiter.ask.run.tree for waiter in self._unjudged}
 
-    def has_room_to_fill(self, now_ms: int) -> bool:
-        return any(throttle.room(now_ms) for throttle in self._throttle_queues)
+    def has_room_to_fill(self, loop_ms: int) -> bool:
+        return any(throttle.room(loop_ms) for throttle in self._throttle_queues)
 
-    def decide(self, ledgers: Mapping[str, Ledger], now_ms: int) -> Iterator[tuple[Admit, Verdict]]:
+    def decide(self, ledgers: Mapping[str, Ledger], now_ms: int, loop_ms: int) -> Iterator[tuple[Admit, Verdict]]:
         """Judge all that may have become possible. The caller holds each `Fits` before it takes the next verdict.
 
-        `MustWait` is given once for a request.
+        `MustWait` is given once for a request. `loop_ms` is the event loop's time, by which routes rest.
         """
         candidates: list[tuple[_Waiter, str]] = []
         for tree, ledger in ledgers.items():
@@ -142,8 +142,8 @@ class RequestQueue:
                 verdict = self._judge(waiter, queues, ledgers[ask.run.tree], now_ms)
             except UnverifiedRecord as error:
                 verdict = Refused("unverified_record", ask.run.tree, str(error))
-            if isinstance(verdict, Fits) and not waiter.throttle.room(now_ms):
-                rest_ms = waiter.throttle.rests_until_ms - now_ms
+            if isinstance(verdict, Fits) and not waiter.throttle.room(loop_ms):
+                rest_ms = waiter.throttle.rests_until_ms - loop_ms
                 if rest_ms > ask.quote.patience_ms:
                     verdict = RouteRests(waiter.throttle.rest_reason, -(-rest_ms // 1000))
                 elif waits_at and rest_ms <= 0:

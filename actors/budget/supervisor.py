@@ -138,7 +138,7 @@ class Supervisor:
         self._flights.pop(admit.request_id, None)
         throttle = self._queue.throttles.of(admit.quote.route)
         throttle.give_back()
-        throttle.learn(settlement.ending, settlement.is_written_off, self._now_ms())
+        throttle.learn(settlement.ending, settlement.is_written_off, _loop_ms())
         self._settlements.append(settlement)
 
     async def _commit(self, dispatchers: TaskGroup) -> None:
@@ -149,7 +149,8 @@ class Supervisor:
         polling = anyio.current_time() >= self._next_poll
         if polling:
             self._next_poll = anyio.current_time() + POLL_SECONDS
-        trees = self._queue.due_trees(self._now_ms(), polling=polling)
+        loop_ms = _loop_ms()
+        trees = self._queue.due_trees(loop_ms, polling=polling)
         trees.update(tree for tree in self._stirred_trees if tree in self._queue)
         trees.update(settlement.flight.admit.run.tree for settlement in self._settlements)
         trees.update(ask.tree for ask in self._asks if isinstance(ask, Consult))
@@ -159,7 +160,10 @@ class Supervisor:
         self._stirred_trees.clear()
         if not trees and not must_write:
             return
-        cycle = Cycle(trees, self._settlements, self._asks, self._unsent.copy(), self._flights.values())
+        if self._unsent:  # A tree that is locked for a write may show that a request which hasn't left must not.
+            written = {tree for ask in self._asks if isinstance(ask, Write) for tree in ask.trees}
+            trees.update(written.intersection(each.admit.run.tree for each in self._unsent))
+        cycle = Cycle(trees, self._settlements, self._asks, self._unsent.copy(), self._flights.values(), loop_ms)
         self._settlements, self._asks = [], []
         try:
             try:
@@ -244,7 +248,7 @@ class Supervisor:
     def _seconds_until_due(self) -> float:
         if self.unwritten:
             return RETRY_COMMIT_SECONDS
-        if self._settlements or self._queue.has_room_to_fill(self._now_ms()):
+        if self._settlements or self._queue.has_room_to_fill(_loop_ms()):
             return 0
         return POLL_SECONDS if self._queue or self._asks else math.inf
 
@@ -257,3 +261,8 @@ class Supervisor:
             drain.send(None)
         for answer in self._owed:
             answer.fail(shutting_down())
+
+
+def _loop_ms() -> int:
+    """For a route's rests, which must end even if the date is set back or stands still."""
+    return int(anyio.current_time() * 1000)

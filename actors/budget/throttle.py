@@ -38,8 +38,8 @@ class Throttle:
     least_patience_ms: float = math.inf  # Among the requests that queue for it.
     stalled_trees: set[str] = field(default_factory=set)
 
-    def room(self, now_ms: int) -> int:
-        if now_ms < self.rests_until_ms:
+    def room(self, loop_ms: int) -> int:
+        if loop_ms < self.rests_until_ms:
             return 0
         free = min(self.slots.free, self.all_slots.free)
         if self.losses_in_a_row >= LOSSES_BEFORE_REST:
@@ -56,20 +56,20 @@ class Throttle:
         self.slots.free += 1
         self.all_slots.free += 1
 
-    def learn(self, ending: Ending, written_off: bool, now_ms: int) -> None:
+    def learn(self, ending: Ending, written_off: bool, loop_ms: int) -> None:
         """Written-off losses close nothing, so after several, one request at a time tries the route."""
         if isinstance(ending, Metered):
             self.losses_in_a_row = self.rests_in_a_row = 0
         if not isinstance(ending, Rejected | Lost):
             return
         if ending.failure.transient and (seconds := ending.failure.retry_after_seconds):
-            self._rest("rate_limited", now_ms + int(min(seconds * 1000, LONGEST_RETRY_AFTER_MS)))
+            self._rest("rate_limited", loop_ms + int(min(seconds * 1000, LONGEST_RETRY_AFTER_MS)))
         if written_off and ending.failure.kind != "cancelled":
             self.losses_in_a_row += 1
-            if self.losses_in_a_row >= LOSSES_BEFORE_REST and now_ms >= self.rests_until_ms:
+            if self.losses_in_a_row >= LOSSES_BEFORE_REST and loop_ms >= self.rests_until_ms:
                 self.rests_in_a_row += 1
                 rest_ms = backoff(FIRST_REST_MS, LONGEST_REST_MS, self.rests_in_a_row)
-                self._rest("repeated_losses", now_ms + int(rest_ms))
+                self._rest("repeated_losses", loop_ms + int(rest_ms))
 
     def _rest(self, reason: Literal["rate_limited", "repeated_losses"], until_ms: int) -> None:
         if until_ms > self.rests_until_ms:

@@ -56,7 +56,8 @@ def _is_sound(projection: Projection, sample: Sample, trust: Trust) -> bool:
     numbers = (projection.microusd, projection.uncached_microusd, projection.at_ms)
     digest = content_digest(sample.request_id, sample.card_digest, projection.at_ms, sample.usage, *numbers[:2])
     return (
-        all(type(number) is int and 0 <= number < 2**60 for number in numbers)
+        isinstance(projection, Projection)
+        and all(type(number) is int and 0 <= number < 2**60 for number in numbers)
         and (projection.card_digest, projection.usage) == (sample.card_digest, sample.usage)
         and projection.content_digest == digest
         and trust.verify(digest.encode(), projection.hmac)

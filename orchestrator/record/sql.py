@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 
+from actors.errors import RecordError
 from actors.ports import Sealed, Trust
 from orchestrator.record.schema import FORMAT_VERSION
 
@@ -42,6 +43,7 @@ class Sql:
         self._deferred: dict[str, list[Row]] = {}
         self._common: set[tuple[str, tuple[Any, ...]]] = set()
         self._alive = {self.process: True}
+        self._failure: Exception | None = None
 
     def perform(self, work: Callable[["Sql"], T]) -> T:
         result = work(self)
@@ -52,11 +54,11 @@ class Sql:
 
     def query(self, statement: str, parameters: Row = ()) -> Sequence[Row]:
         self.flush()
-        return self._connection.query(statement, parameters)
+        return self._send(self._connection.query, statement, parameters)
 
     def execute(self, statement: str, parameters: Row = ()) -> int:
         self.flush()
-        return self._connection.execute(statement, parameters)
+        return self._send(self._connection.execute, statement, parameters)
 
     def defer(self, statement: str, parameters: Row) -> None:
         """Only for a write whose order among other deferred statements doesn't matter."""
@@ -69,7 +71,7 @@ class Sql:
     def flush(self) -> None:
         deferred, self._deferred = self._deferred, {}
         for statement, rows in deferred.items():
-            self._connection.execute_many(statement, rows)
+            self._send(self._connection.execute_many, statement, rows)
 
     @contextmanager
     def savepoint(self) -> Iterator[None]:
@@ -88,28 +90,36 @@ class Sql:
         self.execute("RELEASE SAVEPOINT work")
 
     def is_own_failure(self, error: BaseException) -> bool:
-        return self._connection.is_own_failure(error)
+        """A caller's work may use a database of its own, whose errors are of the same types."""
+        return error is self._failure
+
+    def _send(self, method: Callable[..., T], *arguments: object) -> T:
+        try:
+            return method(*arguments)
+        except Exception as error:
+            if isinstance(error, RecordError) or self._connection.is_own_failure(error):
+                self._failure = error
+            raise
 
     def is_alive(self, process: str) -> bool:
         if process not in self._alive:
-            self._alive[process] = self._connection.is_alive(process)
+            self._alive[process] = self._send(self._connection.is_alive, process)
         return self._alive[process]
 
     def lock_trees(self, trees: Sequence[str]) -> Mapping[str, int]:
-        return self._connection.lock_trees(trees) if trees else {}
+        return self._send(self._connection.lock_trees, trees) if trees else {}
 
     def entries(self, tree: str, after_seq: int, limit: int) -> Sequence[Sealed]:
         statement = "SELECT seq, body, seal FROM ledger WHERE tree = ? AND seq > ? ORDER BY seq LIMIT ?"
-        return [_sealed(row) for row in self._connection.query(statement, (tree, after_seq, limit))]
+        return [_sealed(row) for row in self._send(self._connection.query, statement, (tree, after_seq, limit))]
 
     def append_entries(self, tree: str, entries: Iterable[Sealed]) -> None:
         for entry in entries:
             self.defer(_APPEND, (tree, entry.seq, entry.body, entry.seal))
 
     def checkpoint_part(self, tree: str, key: str) -> Sealed | None:
-        rows = self._connection.query(
-            "SELECT seq, body, seal FROM checkpoints WHERE tree = ? AND part = ?", (tree, key)
-        )
+        statement = "SELECT seq, body, seal FROM checkpoints WHERE tree = ? AND part = ?"
+        rows = self._send(self._connection.query, statement, (tree, key))
         return _sealed(rows[0]) if rows else None
 
     def save_checkpoint(self, tree: str, parts: Mapping[str, Sealed]) -> None:

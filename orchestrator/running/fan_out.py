@@ -17,7 +17,6 @@ from actors.context.briefing import Briefing
 from actors.context.estimate import calibrate
 from actors.context.history import History
 from actors.context.transcript import Transcript
-from actors.errors import RecordError
 from actors.messages import Prompt
 from orchestrator.agent import Agent, check_agent, check_count
 from orchestrator.events import Compacted, Event, OnEvent, check_listener
@@ -92,7 +91,7 @@ class FanOut:
         self._warm = anyio.Event()
         self._runs = parent.engine.budget.group()
         self._worker_count = 0
-        self._error: RecordError | None = None
+        self._error: Exception | None = None
         self._results: dict[int, Result[Any]] = {}
 
     async def run(
@@ -185,7 +184,7 @@ class FanOut:
     async def _work(self, workers: TaskGroup, queue: _Queue, group: str, base: _ForkBase) -> None:
         try:
             await self._run_children(workers, queue, group, base)
-        except RecordError as error:  # Raised here, it would cancel siblings whose replies are being paid for.
+        except Exception as error:  # Raised here, it would cancel siblings whose replies are being paid for.
             self._error = self._error or error
             self._warm.set()
 

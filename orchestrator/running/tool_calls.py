@@ -88,6 +88,7 @@ class ToolCalls:
         if self._error:
             raise self._error
         if waiting := tuple(self._waiting):
+            await run.budget.report()  # No one is told of an approval that couldn't be stored.
             message = (
                 f"{waiting[0].tool} needs approval. Run: orchestrator approvals approve {waiting[0].id}, "
                 f"then: orchestrator resume {run.id}"

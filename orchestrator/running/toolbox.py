@@ -35,8 +35,8 @@ class ResolvedAgent:
     """An agent as runs use it: its tools by name, its sources and its preambles.
 
     `tier` is that of the tools' descriptions, which a server may have written. `warnings` go in each run's result.
-    `warned` has what the log was told of its sources, so that a thousand sessions say it once. The resolved of an agent
-    with `toolsets` lacks their tools, and has one more resolved for each set of lists that they have given.
+    `warned` has what the log was told of its sources, so that a thousand sessions say it once. The tools of `toolsets`
+    are not in it: it keeps a variant of itself for each set of lists that they have given.
     """
 
     instructions: str

@@ -11,7 +11,7 @@ from typing import Any
 
 import anyio
 
-from actors.errors import OrchestratorError, RecordError
+from actors.errors import CallerFault, OrchestratorError, RecordError
 from actors.runtime import Answer, Doorbell
 from orchestrator import log
 from orchestrator.events import Event, Finished, OnEvent, OwnListener, Started
@@ -144,8 +144,8 @@ class Relay:
             for warning in result.warnings:
                 log.warn("run_warned", run=run_id, session=session_id, why=warning)
             feed.end(shown_event(Finished(session_id, result)))
-        except Exception as error:
-            refusal = refusal_for(error)
+        except (Exception, anyio.get_cancelled_exc_class()) as error:  # This is shielded, so a tool cancelled its task.
+            refusal = refusal_for(error if isinstance(error, Exception) else CallerFault.of("A tool", error))
             feed.end(Aborted(session_id, refusal.problem))
             if not started:
                 # Nothing ran, so the key is free for another try.

@@ -196,7 +196,9 @@ class Books(RuleBasedStateMachine):
         ]
         looks = [Consult("root", account, ("look", account)) for account in model.parents]
         # Each ending is given twice, as after a commit that landed and was reported failed.
-        cycle = Cycle({"root"}, [settlement for settlement, _ in process.endings] * 2, changes + looks, [], [])
+        cycle = Cycle(
+            {"root"}, [settlement for settlement, _ in process.endings] * 2, changes + looks, [], [], self.now_ms
+        )
         process.queue.due_trees(self.now_ms, polling=True)
         transaction = Change(self.disk, process.owner)
         process.cycles.work(cycle, transaction)

@@ -38,7 +38,7 @@ class Desk:
     def decide(self, now_ms=0):
         verdicts = {}
         self.queue.due_trees(now_ms, polling=True)
-        for ask, verdict in self.queue.decide({"root": self.ledger}, now_ms):
+        for ask, verdict in self.queue.decide({"root": self.ledger}, now_ms, now_ms):
             verdicts[ask.request_id] = verdict
             if isinstance(verdict, Fits):
                 self.ledger.apply(Held(0, ask.request_id, ask.run.account, "a", "", "card", verdict.bound_microusd))
@@ -69,7 +69,7 @@ def test_a_request_that_queues_for_a_slot_does_not_sit_out_a_pause_longer_than_i
     assert list(desk.decide()) == ["first"]
 
     desk.book("first", 0)
-    desk.throttle.learn(Rejected(429, Failure("rate_limited", "", True, retry_after_seconds=60)), False, now_ms=0)
+    desk.throttle.learn(Rejected(429, Failure("rate_limited", "", True, retry_after_seconds=60)), False, loop_ms=0)
     assert desk.decide() == {"hurried": RouteRests("rate_limited", 60)}
     assert desk.decide(now_ms=59_999) == {}
     assert desk.decide(now_ms=60_000) == {"patient": Fits(600, 1_000)}

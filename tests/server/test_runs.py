@@ -1,3 +1,4 @@
+import asyncio
 import sqlite3
 from contextlib import closing
 
@@ -7,7 +8,7 @@ import pytest
 
 from orchestrator import Agent, ToolContext
 from orchestrator.server import Limits
-from orchestrator.testing import Cut, Say
+from orchestrator.testing import Call, Cut, Say
 from tests.server.serving import LONG_TEXT, MODEL, PATIENCE_SECONDS, events_of, exact, text_of, workers
 
 pytestmark = pytest.mark.anyio
@@ -225,3 +226,18 @@ async def test_a_run_never_waits_for_its_reader(tmp_path, gate, reads_on):
                 unstuck.set()
         read = [event async for event in events_of(httpx2.Response(200, content=b"".join(bodies)))]
         assert text_of(read) == (LONG_TEXT if reads_on else "")
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_tool_that_cancels_its_own_task_ends_only_its_run(tmp_path, anyio_backend):
+    async def step() -> str:
+        """Take a step."""
+        asyncio.current_task().cancel()
+        await anyio.sleep_forever()
+
+    script = [Say(calls=[Call("step")]), Say("Done.")]
+    async with workers(tmp_path, script, agents={"chat": Agent(MODEL, tools=[step])}) as (_, client):
+        body = {"prompt": "Hello.", "mode": "stream"}
+        async with client.stream("POST", f"{await client.session()}/runs", body) as stream:
+            assert [event.name async for event in stream][-1] == "aborted"
+        assert (await client.post(f"{await client.session()}/runs", prompt="Hello."))["result"]["text"] == "Done."
