@@ -9,7 +9,7 @@ import pytest
 
 from actors.budget.admission import MustWait, Quote, Refused
 from actors.budget.messages import Ended
-from actors.dispatch.endings import Failure, Lost, Metered
+from actors.dispatch.endings import Failure, Lost, Metered, NeverSent
 from actors.errors import CallerFault, RecordError
 from actors.ports import Route
 from orchestrator import Orchestrator, Usage, sign_card
@@ -73,6 +73,32 @@ async def test_a_loss_closes_the_ceiling_for_other_accounts_under_it(budget):
     async with budget.run("root", "second") as run:
         assert await run.spend(quote(budget), bill_the_most) == Refused("billing_evidence_missing", "root")
     assert (await spent(budget)).upper_bound_microusd == REQUEST_MICROUSD
+
+
+async def test_a_commit_that_only_writes_withdraws_what_another_process_has_shut_out(budget, record, tmp_path):
+    connecting, connected = anyio.Event(), anyio.Event()
+
+    async def connect_slowly(permit):
+        connecting.set()
+        await connected.wait()
+        return await bill_the_most(permit)
+
+    async def get_cut(permit):
+        permit.sending()
+        return Lost(Failure("stream_cut", "The stream was cut."))
+
+    await budget.open_account("root", "root", max_microusd=1_000_000)
+    async with budget.run("root", "root") as run, anyio.create_task_group() as tasks:
+        spending = tasks.start_soon(run.spend, quote(budget), connect_slowly)
+        await connecting.wait()
+        async with (
+            Orchestrator(home=tmp_path, record=record.location) as other,
+            other.budget.run("root", "root") as cut,
+        ):
+            await cut.spend(quote(budget), get_cut)
+        await budget.commit(["root"], lambda sql: None)
+        connected.set()
+    assert isinstance(spending.return_value.ending, NeverSent)
 
 
 async def test_a_caller_that_is_cancelled_is_still_metered(budget):

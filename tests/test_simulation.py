@@ -48,10 +48,6 @@ def test_the_quick_set_is_clean_and_reaches_every_fault_and_the_states_that_matt
     assert [name for name in (*FAULTS, *STATES) if not reached[name]] == []
 
 
-def test_a_commit_that_only_writes_to_a_closed_tree_withdraws_its_unsent_requests():
-    assert simulate(484).violation is None
-
-
 def test_a_seed_gives_the_same_ledgers_in_another_interpreter():
     command = [sys.executable, "-m", "simulation", "--seed", "3", "--requests", "1"]
     environment = {**os.environ, "PYTHONHASHSEED": "12345"}
