@@ -204,6 +204,19 @@ async def test_a_failure_of_a_callers_own_database_is_not_taken_for_the_records(
     assert (await spent(budget)).microusd == REQUEST_MICROUSD
 
 
+async def test_a_drain_that_comes_while_a_faulty_write_is_rolled_back_admits_nothing(budget):
+    def drain_and_fail(sql):
+        anyio.from_thread.run_sync(budget.drain)
+        raise KeyError
+
+    await budget.open_account("root", "root")
+    faulty, run = budget.new_run(), budget.new_run()
+    await faulty.begin("root", "root")
+    await run.begin("root", "root")
+    faulty.write(drain_and_fail)
+    assert await run.spend(quote(budget), bill_the_most) == Refused("shutting_down")
+
+
 async def test_a_last_write_that_fails_is_raised_as_its_run_ends(budget):
     await budget.open_account("root", "root")
     with pytest.raises(CallerFault):

@@ -171,13 +171,13 @@ async def test_write_offs_use_up_the_ceiling_and_never_pass_it():
 
 
 @in_each_loop
-async def test_repeated_losses_rest_the_route_before_they_eat_the_ceiling():
-    frozen = datetime.now(UTC).timestamp()
+async def test_repeated_losses_rest_the_route_before_they_eat_the_ceiling(monkeypatch):
+    loop_ms = 0
+    monkeypatch.setattr("actors.budget.supervisor._loop_ms", lambda: loop_ms)
     impatient = Agent(AGENT.model, max_output_tokens=1000, retry=Retry(max_seconds=0.1, first_delay_seconds=0.001))
     async with offline(
         lambda request: Cut("Half") if "sonnet" in request.model else "Whole.",
         write_off_lost=True,
-        clock=lambda: frozen,
     ) as orch:
         root = await orch.start(impatient, max_usd=10)
         results = await root.fan_out(["Hi."] * 30, concurrency=1)
@@ -188,7 +188,7 @@ async def test_repeated_losses_rest_the_route_before_they_eat_the_ceiling():
         other_route = await root.spawn(agent=Agent("anthropic:claude-haiku-4-5"))
         assert (await other_route.run("Hi.")).outcome == "completed"
 
-        frozen += FIRST_REST_MS / 1000
+        loop_ms += FIRST_REST_MS
         await root.fan_out(["Hi."] * 30)
         assert len(orch.provider.requests) == LOSSES_BEFORE_REST + 2
 

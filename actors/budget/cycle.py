@@ -5,7 +5,7 @@ Nothing here answers anyone: answers are collected in the `Cycle`, and go out on
 
 Callers' writes share the transaction, and one of them may be at fault. A savepoint for each would slow every commit, so
 a cycle is first tried with none. If a write raises, the transaction is rolled back before anything is admitted, and the
-supervisor runs the cycle again with `isolates` set. Then each write has a savepoint, and fails only its own caller.
+supervisor's next cycle has `isolates` set. Then each write has a savepoint, and fails only its own caller.
 """
 
 from collections import OrderedDict
@@ -52,9 +52,6 @@ class Cycle:
     waiting: list[tuple[Admit, MustWait]] = field(default_factory=list)
     withdrawn: list[Flight] = field(default_factory=list)
     ceilings_set: set[str] = field(default_factory=set)
-
-    def isolating(self) -> "Cycle":
-        return Cycle(self.trees, self.settlements, self.asks, self.unsent, self.flights, self.loop_ms, isolates=True)
 
 
 class CycleRunner:

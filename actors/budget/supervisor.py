@@ -59,6 +59,7 @@ class Supervisor:
         self._drains: list[Answer[None]] = []
         self._draining = False
         self._stopping = False
+        self._must_isolate = False
         self._next_poll = 0.0
         # Every answer that a caller may still wait for, wherever its ask has got to when something fails.
         self._owed: WeakSet[Answer[Any]] = WeakSet()
@@ -70,6 +71,8 @@ class Supervisor:
                     self._take_asks(self.mailbox.take_all())
                     await self._take_endings()
                     await self._commit(dispatchers)
+                    if self._must_isolate:
+                        continue
                     if not self._flights and (self.unwritten or not self._settlements):
                         while self._drains:
                             self._drains.pop().send(None)
@@ -155,8 +158,8 @@ class Supervisor:
         trees.update(settlement.flight.admit.run.tree for settlement in self._settlements)
         trees.update(ask.tree for ask in self._asks if isinstance(ask, Consult))
         # A request follows a tool's result at once, so a write that no one awaits joins that commit or the next poll.
-        is_awaited = any(ask.answer for ask in self._asks)
-        must_write = self._asks and (is_awaited or polling or self._draining or self._stirred_trees)
+        is_urgent = self._must_isolate or any(ask.answer for ask in self._asks)
+        must_write = self._asks and (is_urgent or polling or self._draining or self._stirred_trees)
         self._stirred_trees.clear()
         if not trees and not must_write:
             return
@@ -165,12 +168,12 @@ class Supervisor:
             trees.update(written.intersection(each.admit.run.tree for each in self._unsent))
         cycle = Cycle(trees, self._settlements, self._asks, self._unsent.copy(), self._flights.values(), loop_ms)
         self._settlements, self._asks = [], []
+        cycle.isolates, self._must_isolate = self._must_isolate, False
         try:
-            try:
-                await self._record.transact(partial(self.cycles.work, cycle))
-            except NeedsIsolation:
-                cycle = cycle.isolating()
-                await self._record.transact(partial(self.cycles.work, cycle))
+            await self._record.transact(partial(self.cycles.work, cycle))
+        except NeedsIsolation:  # The next cycle does it again, and heeds what has come meanwhile, such as a drain.
+            self._settlements, self._asks, self._must_isolate = cycle.settlements, cycle.asks, True
+            self._stirred_trees |= trees
         except RecordError as error:
             self._recover(cycle, error)
         else:
