@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, runtime_checkable
 
 from actors.context.briefing import Section
 from actors.dispatch.endings import Ending
@@ -50,6 +50,9 @@ class Progress(Protocol):
     def answering(self, provider_request_id: str) -> None:
         """Call once, when the body of a successful response begins."""
 
+    def receiving(self) -> None:
+        """Call whenever bytes of the response arrive, so that a drain waits for a reply that shows no text yet."""
+
     def text(self, delta: str) -> None:
         """Call with each piece of visible text."""
 
@@ -72,6 +75,17 @@ class Provider(Protocol):
 
     async def send(self, request: Request, progress: Progress) -> Ending:
         """Make one attempt, within the provider's own deadline. Never retry."""
+
+
+@runtime_checkable
+class CountingProvider(Protocol):
+    """A provider that can say, free of charge, how many input tokens a request has."""
+
+    @property
+    def counts_tokens(self) -> bool: ...
+
+    async def count(self, request: Request) -> int | None:
+        """The provider's own count, with no margin. None, within a few seconds, if it gives none that can be used."""
 
 
 class Pricing(Protocol):

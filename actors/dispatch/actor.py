@@ -30,6 +30,9 @@ class Permit(Protocol):
     def answering(self, provider_request_id: str) -> None:
         """Call when the provider names the request, so that it can be found on an invoice even if it is lost."""
 
+    def receiving(self) -> None:
+        """Call whenever bytes of the response arrive. A drain cuts a request only once it has fallen silent."""
+
     def notify(self, notice: object) -> None:
         """Hand something to the caller's `on_notice`, which runs on the caller's own task."""
 
@@ -50,6 +53,7 @@ class Dispatch:
         "_provider_request_id",
         "_scope",
         "bound_microusd",
+        "has_heard",
         "lowered_by",
         "max_output_tokens",
         "request_id",
@@ -69,6 +73,7 @@ class Dispatch:
         self.bound_microusd = bound_microusd
         self.lowered_by = lowered_by
         self.sent = False
+        self.has_heard = True
         self._caller = caller
         self._provider_request_id = ""
         self._scope = anyio.CancelScope()
@@ -83,6 +88,9 @@ class Dispatch:
 
     def answering(self, provider_request_id: str) -> None:
         self._provider_request_id = provider_request_id
+
+    def receiving(self) -> None:
+        self.has_heard = True
 
     def notify(self, notice: object) -> None:
         self._caller.notify(notice)

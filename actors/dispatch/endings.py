@@ -1,6 +1,7 @@
 """The four ways in which a request ends."""
 
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from typing import Literal
 
 from actors.messages import Reply
@@ -75,11 +76,16 @@ class Rejected:
 
 @dataclass(frozen=True, slots=True)
 class Lost:
-    """Any other ending. `reply` is set when the reply came whole and only its usage is missing."""
+    """Any other ending. `reply` is set when the reply came whole and only its usage is missing.
+
+    `look_up` is set if the provider can be asked for the usage afterwards. It runs once the loss is on its way to the
+    record, gives up by itself, and what it finds replaces the loss.
+    """
 
     failure: Failure
     reply: Reply | None = None
     provider_request_id: str = ""
+    look_up: Callable[[], Awaitable[Metered | None]] | None = field(default=None, compare=False, repr=False)
 
 
 Ending = Metered | NeverSent | Rejected | Lost

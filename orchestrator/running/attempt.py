@@ -82,7 +82,11 @@ class Attempt:
         if self._run.on_answering and self._speaks and not self._is_over:
             self._run.on_answering()
 
+    def receiving(self) -> None:
+        self._permit.receiving()
+
     def text(self, delta: str) -> None:
+        self._permit.receiving()
         if self._speaks and not self._is_over:
             run = self._run
             run.streamed.append(delta)
