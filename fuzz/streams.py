@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 
-from actors.dispatch.endings import Metered
+from actors.dispatch.endings import Metered, Rejected
 from actors.messages import Prompt, ToolResult, ToolResults
 from orchestrator.providers.decoders.events import EventSplitter
 from orchestrator.providers.failures import refusal
@@ -48,7 +48,9 @@ def check_decoders(data):
     assert _without_made_up_ids(ending) == _without_made_up_ids(split_ending)
     assert not isinstance(ending, Metered) or ending.usage.is_evidence
     refusal(protocol, 400, {}, body, "")
-    if reply := ending.reply:
+    if isinstance(ending, Rejected):
+        assert shown == split_shown == ""
+    elif reply := ending.reply:
         assert shown == split_shown
         # Thinking with no opening tag has been shown by the time that its end gives it away.
         assert reply.text == shown or ("</think>" in shown and shown.endswith(reply.text))
@@ -104,6 +106,7 @@ def seeds():
             start + end,
             thought,
             b"data: null\n\n" + start + end,
+            error,
             start + error,
             wire.sse(*events[number]),
             json.dumps(plain[number]).encode(),

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import anyio
 
-from actors.dispatch.endings import Ending, Failure, NeverSent
+from actors.dispatch.endings import Ending, Failure, NeverSent, Rejected
 from actors.ports import Progress
 from orchestrator.machine import NO_DESCRIPTORS
 from orchestrator.providers.advice import Asked
@@ -60,7 +60,7 @@ class Exchange:
             said = bytes(self._error_body)
             return refusal(self._route.protocol, self._status, self.headers, said, self._request_id, self._asked)
         text, ending = self._decoder.finish(None if self.read_to_end else self._interruption(error), self._request_id)
-        if self._keyless:
+        if self._keyless and not isinstance(ending, Rejected):
             text = self._keyless.feed(text) + (self._keyless.held if ending.reply else "")
         if text:
             self._progress.text(text)
@@ -75,6 +75,7 @@ class Exchange:
         self._scope.deadline = self._deadline
 
     def responding(self, status: int, headers: dict[str, str]) -> None:
+        self._progress.receiving()
         self._status, self.headers = status, headers
         self._request_id = scrub(headers.get("request-id") or headers.get("x-request-id") or "", self._key)
         if status >= 300:
@@ -82,6 +83,7 @@ class Exchange:
 
     def received(self, chunk: bytes) -> None:
         """It stops the reading by cancelling, which also unwinds httpx2's nested generators."""
+        self._progress.receiving()
         if self._status >= 300:
             self._error_body += chunk
             if len(self._error_body) > MAX_ERROR_BYTES:

@@ -2,7 +2,6 @@
 
 import math
 import re
-import time
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -16,18 +15,27 @@ MAX_MESSAGE_CHARACTERS = 2000
 
 _MASKED_KEY = re.compile(r"(?<![\w-])[\w-]+\*{3,}[\w-]*")
 _STATUS = re.compile(r"[0-9]{3}")  # LiteLLM gives it as text.
+_WAIT_IN_WORDS = re.compile(r"try again in ([0-9.]{1,12}) ?(ms|s)")
 # An error inside a stream has no status of its own, only one of these names.
 _STATUS_OF_NAME = {
+    "context_length_exceeded": 400,
+    "invalid_prompt": 400,
+    "invalid_request_error": 400,
     "authentication_error": 401,
     "invalid_api_key": 401,
     "billing_error": 402,
     "permission_error": 403,
+    "model_not_found": 404,
+    "not_found_error": 404,
+    "request_too_large": 413,
+    "insufficient_quota": 429,
     "rate_limit_error": 429,
     "rate_limit_exceeded": 429,
     "api_error": 500,
     "server_error": 500,
     "server_is_overloaded": 503,
     "service_unavailable_error": 503,
+    "slow_down": 503,
     "timeout_error": 504,
     "overloaded_error": 529,
 }
@@ -66,12 +74,25 @@ def refusal(
 def failure_in_reply(error: object) -> Failure:
     """An error that came under HTTP 200."""
     fields: Json = error if isinstance(error, dict) else {"message": error}
-    codes = [fields.get(name) for name in ("status_code", "code", "type")]
-    statuses = (int(code) if _STATUS.fullmatch(code) else _STATUS_OF_NAME.get(code, 0) for code in map(str, codes))
-    status = next((status for status in statuses if 400 <= status < 600), 400)
+    statuses = (_usual_status(fields.get(name)) for name in ("status_code", "code", "type"))
+    status = next(filter(None, statuses), 400)
     if fields.get("code") == "tool_use_failed":  # Groq's model wrote a bad call, which it may not do again.
         status = 500
     return _classify(fields, status, "The provider failed in mid-reply")
+
+
+def refusal_in_reply(error: object, request_id: str, asked: Asked | None) -> Rejected | None:
+    """The ending of an error that came under HTTP 200 before any output. None unless its code has a usual status."""
+    # A type is too broad to vouch for a code that we don't know: Groq calls a model's bad output an invalid request.
+    if not isinstance(error, dict) or (status := _usual_status(error.get("code") or error.get("type"))) is None:
+        return None
+    lead = f"The provider refused inside its reply, as with HTTP {status}"
+    failure = _classify(error, status, lead, asked.route.protocol if asked else "", asked)
+    # The headers left before the error arose, so only its words can name a wait.
+    if failure.retry_after_seconds is None and (wait := _WAIT_IN_WORDS.search(failure.message)):
+        seconds = _seconds(wait[1])
+        failure = replace(failure, retry_after_seconds=seconds and seconds / (1000 if wait[2] == "ms" else 1))
+    return Rejected(status, failure, request_id)
 
 
 def scrub(text: str, key: str) -> str:
@@ -84,6 +105,12 @@ def scrub(text: str, key: str) -> str:
     if "***" in text:
         text = _MASKED_KEY.sub("[key]", text)
     return text if text.isprintable() else "".join(char if char.isprintable() else " " for char in text)
+
+
+def _usual_status(code: object) -> int | None:
+    name = str(code)
+    status = int(name) if _STATUS.fullmatch(name) else _STATUS_OF_NAME.get(name, 0)
+    return status if 400 <= status < 600 else None
 
 
 def _own_error(protocol: str, status: int, body: bytes) -> Json | None:
@@ -151,11 +178,16 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
     value = headers.get("retry-after", "")
     if (seconds := _seconds(value)) is not None or not value:
         return seconds
+    # Both dates are by the server's clock. Ours may be wrong, or may step, so with no `Date` the usual backoff is used.
+    until, now = _moment(value), _moment(headers.get("date", ""))
+    return None if until is None or now is None else max(0.0, until - now)
+
+
+def _moment(text: str) -> float | None:
     from email.utils import mktime_tz, parsedate_tz
 
     try:
-        date = parsedate_tz(value)
-        return max(0.0, mktime_tz(date) - time.time()) if date else None  # noqa: TID251 - the provider's date
+        return mktime_tz(date) if (date := parsedate_tz(text)) else None
     except (ValueError, OverflowError):
         return None
 

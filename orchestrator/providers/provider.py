@@ -69,9 +69,10 @@ class HttpProvider:
         encoder, post = self._encoder, self._post
         body = partial(encoder.body, request.head, request.messages, request.max_output_tokens)
         may_leave_calls = self._has_template and has_tools(request.head)
-        source = Source(self._is_openrouter, self._has_outside_text, may_leave_calls, self._unopened)
+        asked = Asked(self.route, self._settings, request.max_output_tokens)
+        source = Source(self._is_openrouter, self._has_outside_text, may_leave_calls, self._unopened, asked)
         decoder = DECODERS[self.route.protocol](encoder.origin, request.max_output_tokens, source)
-        exchange = Exchange(Asked(self.route, self._settings, request.max_output_tokens), self._key, decoder, progress)
+        exchange = Exchange(asked, self._key, decoder, progress)
         slot = await self._connections.take(self._destination)
         try:
             ending = await exchange.run(slot, post, body)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from actors.dispatch.endings import Lost, Metered
+from actors.dispatch.endings import Lost, Metered, Rejected
 from actors.messages import Image, Prompt, Reply
 from orchestrator import Agent, Orchestrator, Passage, Retry, Section, tool
 from orchestrator.providers.pool import Providers
@@ -86,9 +86,10 @@ async def test_filler_closes_no_ceiling(model):
         '{"code": "1261", "msg": "%s"}',
     ],
 )
-def test_overflow_under_a_200_is_overflow_in_every_frame_and_still_a_loss(protocol, frame):
+def test_overflow_under_a_200_is_overflow_in_every_frame_and_a_loss_unless_its_code_is_known(protocol, frame):
     ending, _ = decode(protocol, (frame % TOO_LONG).encode())
-    assert (type(ending), ending.failure.kind, ending.reply) == (Lost, "context_overflow", None)
+    assert (type(ending), ending.failure.kind) == (Rejected if '"code": 400' in frame else Lost, "context_overflow")
+    assert isinstance(ending, Rejected) or ending.reply is None
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,4 @@
 import json
-import time
 from email.utils import formatdate
 
 import pytest
@@ -102,7 +101,8 @@ def test_an_error_in_a_stream_may_give_its_status_as_text_or_be_for_credit():
     [
         ({"retry-after": "7"}, 7),
         ({"retry-after": "7", "retry-after-ms": "1500"}, 1.5),
-        ({"retry-after": "Mon, 01 Jan 2001 00:00:00 GMT"}, 0),
+        ({"retry-after": "Mon, 01 Jan 2001 00:00:00 GMT", "date": "Mon, 01 Jan 2001 00:00:09 GMT"}, 0),
+        ({"retry-after": "Fri, 01 Jan 2100 00:00:00 GMT"}, None),
         *(({"retry-after": text}, None) for text in ("nan", "inf", "-1", "soon", "1 Jan 99999999999 00:00")),
     ],
 )
@@ -110,9 +110,13 @@ def test_retry_after_is_read(headers, seconds):
     assert refused(429, headers=headers).failure.retry_after_seconds == seconds
 
 
-def test_a_wait_can_be_a_date_or_in_gemini_s_body():
-    later = {"retry-after": formatdate(time.time() + 1000, usegmt=True)}
-    assert 900 < refused(429, headers=later).failure.retry_after_seconds <= 1000
+@pytest.mark.parametrize("server_time", [1e9, 4e9])
+def test_a_wait_given_as_a_date_is_by_the_server_s_clock(server_time):
+    later = {"retry-after": formatdate(server_time + 7, usegmt=True), "date": formatdate(server_time, usegmt=True)}
+    assert refused(429, headers=later).failure.retry_after_seconds == 7
+
+
+def test_a_wait_can_be_in_gemini_s_body():
     assert refused(429, details=[{"retryDelay": "7.5s"}]).failure.retry_after_seconds == 7.5
 
 

@@ -17,13 +17,16 @@ DONE = b"data: [DONE]\n\n"
 
 class Watcher:
     def __init__(self):
-        self.seen = []
+        self.seen, self.arrivals = [], 0
 
     def sending(self):
         self.seen.append("sending")
 
     def answering(self, provider_request_id):
         self.seen.append(f"answering {provider_request_id}")
+
+    def receiving(self):
+        self.arrivals += 1
 
     def text(self, delta):
         self.seen.append(delta)

@@ -29,7 +29,7 @@ class AnthropicDecoder(Decoder):
         self._positions: dict[int, int] = {}  # Of the latest block with each index, in case a server reuses one.
         self._pieces: dict[tuple[int, str], list[str]] = {}
         self._calls: dict[int, RawCall] = {}  # By the position of the block.
-        self._counts_are_final = False
+        self._counts_are_final = self._has_later_counts = False
 
     def _event(self, event: Json) -> None:
         kind = event.get("type")
@@ -43,6 +43,7 @@ class AnthropicDecoder(Decoder):
             counts = self._limits.keep(event.get("usage") or {})
             # These counts are cumulative, so they replace the provisional ones.
             self._counts.update((name, value) for name, value in counts.items() if value is not None)
+            self._has_later_counts |= bool(counts.get("output_tokens"))
             if reason := (event.get("delta") or {}).get("stop_reason"):
                 self._stopped(reason)
             if has_counts(counts, "output_tokens"):
@@ -50,11 +51,11 @@ class AnthropicDecoder(Decoder):
         elif kind == "message_stop":
             self._end()
         elif kind == "error" or event.get("error"):
-            self._fail(event.get("error") or event)
+            self._take_error(event.get("error") or event)
 
     def _whole(self, document: Any) -> None:
         if document.get("error"):
-            self._fail(document["error"])
+            self._take_error(document["error"])
             return
         self._start(document)
         self._stopped(document["stop_reason"] or "end_turn")
@@ -105,6 +106,10 @@ class AnthropicDecoder(Decoder):
         self._stop, self._owes_a_call = _STOPS.get(reason), reason == "tool_use"
         if self._stop is None:
             self._fail({"message": f"it stopped with {reason}"})
+
+    def _has_worked(self) -> bool:
+        # The counts of `message_start` come before an overload too, and name a few tokens of output.
+        return bool(self._blocks) or self._has_later_counts
 
     def _content(self) -> tuple[list[RawCall], object]:
         for (position, field), pieces in self._pieces.items():

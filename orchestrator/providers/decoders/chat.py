@@ -37,7 +37,7 @@ class ChatDecoder(Decoder):
         self._reasoning: dict[str, list[str]] = {}
         self._details: list[tuple[Json, list[str]]] = []
         self._extra_content: Any = None
-        self._refused = False
+        self._refused = self._has_other_output = False
         self._tier: object = None
         self._counts_are_final = self._has_running_totals = self._counts_may_lag = False
 
@@ -45,6 +45,8 @@ class ChatDecoder(Decoder):
         self._model = event.get("model") or self._model
         self._response_id = self._response_id or event.get("id")
         self._tier = event.get("service_tier") or self._tier
+        if event.get("error"):  # First, since the stop reason that OpenRouter sends beside it says less.
+            self._take_error(event["error"])
         if choices := event.get("choices"):
             choice = choices[0] or {}
             if delta := choice.get("delta"):
@@ -53,17 +55,15 @@ class ChatDecoder(Decoder):
             if "message" in choice:
                 self._message(choice["message"] or {})
             if choice.get("error"):
-                self._fail(choice["error"])
+                self._take_error(choice["error"])
             if reason := choice.get("finish_reason"):
                 self._stopped(string(reason).lower(), choice.get("native_finish_reason"))
                 self._note_sources(event)
         elif event.get("object") == "error":
-            self._fail(event)
+            self._take_error(event)
         elif not event.get("error"):
             self._note_aside(event.get("base_resp") or event)
             self._note_sources(event)
-        if event.get("error"):
-            self._fail(event["error"])
         if counts := event.get("usage") or ("x_groq" in event and (event["x_groq"] or {}).get("usage")):
             if self._counts_are_final and self._counts and not counts.get("prompt_tokens"):
                 return  # Some proxies close with empty counts after the real ones.
@@ -136,6 +136,7 @@ class ChatDecoder(Decoder):
                 self._counts = {}
 
     def _annotation(self, name: str, value: Any) -> None:
+        self._has_other_output |= name != "role"
         if name == "reasoning_details":
             for detail in value:
                 self._detail(detail)
@@ -175,6 +176,10 @@ class ChatDecoder(Decoder):
             if fields.get(key) != value:
                 fields[key] = self._limits.keep(value)
         pieces.append(string(detail.get(name) or ""))
+
+    def _has_worked(self) -> bool:
+        has_output = self._reasoning or self._fragments.calls or self._summed_up or self._has_other_output
+        return bool(has_output or self._counts.get("completion_tokens") or self._counts.get("cost"))
 
     def _calls(self) -> list[RawCall]:
         calls = self._distinct(self._fragments.calls)

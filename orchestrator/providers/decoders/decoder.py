@@ -1,20 +1,21 @@
-"""What all decoders share: visible text, tool calls, and the choice between metered and lost."""
+"""What all decoders share: visible text, tool calls, and the choice between metered, rejected and lost."""
 
 import re
 from abc import ABC, abstractmethod
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from actors.dispatch.endings import Failure, Lost, Metered
+from actors.dispatch.endings import Failure, Lost, Metered, Rejected
 from actors.messages import Reply, Stop, Tier, clean_text
 from actors.usage import Usage
 from orchestrator.providers import models
+from orchestrator.providers.advice import Asked
 from orchestrator.providers.decoders.calls import RawCall, distinct, tool_calls
 from orchestrator.providers.decoders.charges import reported_microusd
 from orchestrator.providers.decoders.events import EventSplitter
 from orchestrator.providers.decoders.limits import Limits, Oversize
 from orchestrator.providers.decoders.thinking import Thinking, Unopened
-from orchestrator.providers.failures import failure_in_reply
+from orchestrator.providers.failures import failure_in_reply, refusal_in_reply
 from orchestrator.providers.presets import STANDARD_TIERS
 from orchestrator.providers.wire_json import Json, dump, is_shallow
 
@@ -48,6 +49,7 @@ class Source(NamedTuple):
     has_outside_text: bool = False  # The provider may search or fetch, and leave no trace of that in the reply.
     may_leave_calls_in_text: bool = False
     unopened: Unopened = "rarely"
+    asked: Asked | None = None
 
 
 ANY_SOURCE = Source()
@@ -77,6 +79,7 @@ class Decoder(ABC):
         self._half_pair = ""
         self._stop: Stop | None = None  # Set once the reply is whole.
         self._failure: Failure | None = None
+        self._error: object = None  # The provider's own, if the failure is that.
         self._model: object = ""
         self._response_id: object = ""
         self._modifiers: set[str] = set()
@@ -96,7 +99,9 @@ class Decoder(ABC):
             self._give_up(error)
             return ""
 
-    def finish(self, interruption: Failure | None = None, request_id: str = "") -> tuple[str, Metered | Lost]:
+    def finish(
+        self, interruption: Failure | None = None, request_id: str = ""
+    ) -> tuple[str, Metered | Rejected | Lost]:
         """The last of the visible text, and the ending. `interruption` is why the body didn't reach its end."""
         try:
             if not self._ended:
@@ -123,6 +128,10 @@ class Decoder(ABC):
     @abstractmethod
     def _content(self) -> tuple[list[RawCall], object]:
         """The calls of a whole reply, and what else must be echoed, if anything."""
+
+    @abstractmethod
+    def _has_worked(self) -> bool:
+        """Whether anything but text shows that the model ran: thinking, a call, a provider's tool or a count."""
 
     def _done(self) -> None:
         """Take the [DONE] that ends some streams."""
@@ -163,6 +172,12 @@ class Decoder(ABC):
             aside = aside.get("message") or aside.get("msg") or aside.get("detail") or aside.get("status_msg")
         if isinstance(aside, str) and not self._text and failure_in_reply(aside).kind != "provider_error":
             self._fail(aside)
+
+    def _take_error(self, error: object) -> None:
+        """Take the protocol's own error. Unlike a bad stop reason, it may be a refusal."""
+        if self._failure is None:
+            self._error = error
+        self._fail(error)
 
     def _fail(self, error: object) -> None:
         self._failure = self._failure or failure_in_reply(error)
@@ -235,7 +250,7 @@ class Decoder(ABC):
         self.malformed = Failure("malformed_reply", message)
         return self.malformed
 
-    def _ending(self, interruption: Failure | None, request_id: str) -> Metered | Lost:
+    def _ending(self, interruption: Failure | None, request_id: str) -> Metered | Rejected | Lost:
         if self.malformed:
             return Lost(self._failure or self.malformed, None, request_id)
         try:
@@ -252,11 +267,16 @@ class Decoder(ABC):
             self._failure, reply = _TOO_MANY_CALLS, self._reply(text, "error")
         if usage is None or not usage.is_evidence:
             if self._failure:
-                return Lost(self._failure, None, request_id)
+                return self._refusal(request_id) or Lost(self._failure, None, request_id)
             return Lost(_USAGE_CUT if interruption and not self._ended else _NO_USAGE, reply, request_id)
         modifiers = tuple(sorted(map(_name, self._modifiers)))
         reported = reported_microusd(self._counts, self._source.is_openrouter)
         return Metered(usage, reply, _name(self._model), modifiers, self._failure, request_id, reported)
+
+    def _refusal(self, request_id: str) -> Rejected | None:
+        if self._text or self._stop or self._has_worked():
+            return None
+        return refusal_in_reply(self._error, request_id, self._source.asked)
 
     def _is_a_call(self, text: str) -> bool:
         """Whether the text is a tool call in the model's own markup. A sentence may end by naming such a tag."""

@@ -33,7 +33,7 @@ class GeminiDecoder(Decoder):
         elif (event.get("promptFeedback") or {}).get("blockReason"):
             self._stop = "refusal"
         elif event.get("error"):
-            self._fail(event["error"])
+            self._take_error(event["error"])
         if has_counts(event.get("usageMetadata"), "promptTokenCount"):
             self._counts = event["usageMetadata"]
             self._counts_are_final = bool(self._stop or self._failure)
@@ -80,6 +80,10 @@ class GeminiDecoder(Decoder):
         elif part.get("toolCall") or part.get("toolResponse"):
             self._has_outside_text = True
         self._is_parted |= any(map(part.get, _TOOL_PARTS))
+
+    def _has_worked(self) -> bool:
+        has_counted = any(map(self._counts.get, ("candidatesTokenCount", "thoughtsTokenCount")))
+        return has_counted or bool(self._modifiers) or any(part != {"text": ""} for part in self._parts)
 
     def _content(self) -> tuple[list[RawCall], object]:
         calls = self._distinct(self._calls)

@@ -18,6 +18,7 @@ class ResponsesDecoder(Decoder):
         super().__init__(origin, max_output_tokens, source)
         self._max_output_tokens = max_output_tokens
         self._items: list[Json] = []
+        self._has_items = False  # One has begun, if only that.
         self._response: Json = {}
         # A call is told up to three times: as it is written, when it is done, and in the whole response.
         self._written: list[RawCall] = []
@@ -30,6 +31,7 @@ class ResponsesDecoder(Decoder):
         if kind in ("response.output_text.delta", "response.refusal.delta"):
             self._say(event["delta"])
         elif kind == "response.function_call_arguments.delta":
+            self._has_items = True
             if call := self._writing.get(event.get("output_index")):
                 call.add(string(event["delta"] or ""))
         elif kind == "response.function_call_arguments.done":
@@ -46,13 +48,15 @@ class ResponsesDecoder(Decoder):
         elif kind in _TERMINAL:
             self._conclude(event["response"], event["response"].get("status") or _TERMINAL[kind])
         elif kind == "error" or event.get("error"):
-            self._fail(event.get("error") or event)
+            self._take_error(event.get("error") or event)
+        elif str(kind).endswith(".delta"):
+            self._has_items = True
 
     def _whole(self, document: Any) -> None:
         if "output" in document:
             self._conclude(document, document.get("status") or "completed")
         else:
-            self._fail(document["error"])
+            self._take_error(document["error"])
 
     def _item_added(self, item: Json, index: object) -> None:
         self._note_item(item)
@@ -70,7 +74,7 @@ class ResponsesDecoder(Decoder):
             self._done_at[index] = item
 
     def _note_item(self, item: Json) -> None:
-        kind = string(item.get("type"))
+        kind, self._has_items = string(item.get("type")), True
         if kind == "reasoning":
             self._note_thinking()
             return
@@ -98,7 +102,7 @@ class ResponsesDecoder(Decoder):
                 self._say(part.get("text") or part.get("refusal"))
         parts = [part for item in self._items if item["type"] == "message" for part in item.get("content") or ()]
         if response.get("error") or status in ("failed", "cancelled"):
-            self._fail(response.get("error") or {"message": f"it marked the response {status}"})
+            self._take_error(response.get("error") or {"message": f"it marked the response {status}"})
         elif status == "incomplete":
             reason = (response.get("incomplete_details") or {}).get("reason")
             self._stop = "refusal" if reason == "content_filter" else "length"
@@ -109,6 +113,9 @@ class ResponsesDecoder(Decoder):
             counts = response.get("usage")
             at_cap = isinstance(counts, dict) and counts.get("output_tokens") == self._max_output_tokens
             self._stop = "length" if at_cap and "incomplete_details" not in response else "end"
+
+    def _has_worked(self) -> bool:
+        return self._has_items or any(map(self._counts.get, ("input_tokens", "output_tokens", "total_tokens")))
 
     def _calls(self) -> list[RawCall]:
         """The fullest of the three tellings. They are not added up, since a proxy may give each its own ids."""
