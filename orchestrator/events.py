@@ -87,6 +87,21 @@ class CapLowered:
 
 
 @dataclass(frozen=True, slots=True)
+class RequestLost:
+    """The event that a request ended with no usage that can be priced. It cost at most `bound_usd`, if that is set.
+
+    `reconcile` lists it under the same `request_id`, with the same `why`.
+    """
+
+    session_id: str
+    request_id: str
+    model: str
+    why: str
+    bound_usd: Decimal | None
+    type: Literal["request_lost"] = "request_lost"
+
+
+@dataclass(frozen=True, slots=True)
 class Retrying:
     """The event that an attempt failed, which voids any text that it streamed. `model` is the one to be tried next."""
 
@@ -125,6 +140,7 @@ Event = (
     | ToolReturned
     | Waiting
     | CapLowered
+    | RequestLost
     | Retrying
     | Compacted
     | Finished[Any]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, overload
 import anyio
 
 from actors.budget.client import Budget
-from actors.budget.entries import Period
+from actors.budget.entries import OnLoss, Period
 from actors.context.transcript import Transcript
 from actors.errors import ShuttingDown, UsageError
 from actors.messages import clean_text
@@ -33,7 +33,7 @@ from orchestrator.record.sql import Database
 from orchestrator.result import Output
 from orchestrator.running import opening
 from orchestrator.running.adapters import Adapters, ProviderPool
-from orchestrator.running.allowance import MAX_KEY_BYTES, Allowance, check_period, id_of
+from orchestrator.running.allowance import MAX_KEY_BYTES, Allowance, id_of
 from orchestrator.running.building import build_agent
 from orchestrator.running.context_report import ContextReport, report_context
 from orchestrator.running.engine import Engine
@@ -155,14 +155,18 @@ class Orchestrator:
         """The settings that the session's agent was recorded with."""
         return await opening.recorded_recipe(self.engine, await self._find(session_id))
 
-    async def allowance(self, key: str, *, max_usd: Dollars, period: Period | None = "month") -> Allowance:
-        """Get or create a ceiling for `start(allowance=)`. A new `max_usd` is recorded, and applies at once."""
+    async def allowance(
+        self, key: str, *, max_usd: Dollars, period: Period | None = "month", on_loss: OnLoss | None = None
+    ) -> Allowance:
+        """Get or create a limit for `start(allowance=)`. A new `max_usd` or `on_loss` is recorded, and applies at once.
+
+        A new allowance counts a lost request at its bound, and stays open. With `on_loss="close"` it closes instead.
+        """
         check_key(key)
         if len(key.encode()) > MAX_KEY_BYTES:
             raise UsageError(f"An allowance's key can be at most {MAX_KEY_BYTES:,} bytes of UTF-8. Use a shorter one.")
-        check_period(period)
         account = ALLOWANCE_PREFIX + key
-        await self.engine.budget.set_allowance(account, parse_usd(max_usd), period)
+        await self.engine.budget.set_allowance(account, parse_usd(max_usd), period, on_loss)
         return Allowance(account, key, period, self.engine)
 
     async def sessions(self, *, parent: str | None = None, limit: int | None = 100) -> list[SessionInfo]:

@@ -8,6 +8,7 @@ from typing import Any, Generic, Literal
 from typing_extensions import TypeVar
 
 from actors.budget.accounts import CeilingState, ClosedReason, Statement
+from actors.budget.entries import OnLoss
 from actors.cost import Cost, KnownCost, UnknownCost, UnknownReason
 from actors.errors import OrchestratorError
 from actors.messages import Tier
@@ -172,7 +173,10 @@ def cost_fields(cost: Cost) -> dict[str, Any]:
 
 @dataclass(frozen=True, slots=True)
 class Ceiling:
-    """A ceiling at one moment. `spent_usd` is what counts against it for good, write-offs included."""
+    """A ceiling at one moment. `spent_usd` is what counts against it for good, write-offs included.
+
+    `on_loss` is "count" for an allowance that stays open after a lost request. Its bound is then in `spent_usd` too.
+    """
 
     id: str
     max_usd: Decimal
@@ -180,9 +184,10 @@ class Ceiling:
     held_usd: Decimal
     left_usd: Decimal
     closed: ClosedReason | None
+    on_loss: OnLoss = "close"
 
     @classmethod
     def of(cls, state: CeilingState) -> "Ceiling":
         amounts = (state.max_microusd, state.charged_microusd, state.held_microusd, state.left_microusd)
         maximum, spent, held, left = map(to_usd, amounts)
-        return cls(state.account, maximum, spent, held, left, state.closed)
+        return cls(state.account, maximum, spent, held, left, state.closed, state.on_loss)

@@ -219,3 +219,4 @@ class _Progress:
 
     def __init__(self, permit: Permit) -> None:
         self.sending, self.answering, self.text = permit.sending, permit.answering, permit.notify
+        self.receiving = permit.receiving

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal
 
-from actors.budget.entries import Held, Period
+from actors.budget.entries import Held, OnLoss, Period
 from actors.cost import Cost, KnownCost, UnknownCost, UnknownReason
 from actors.errors import UnverifiedRecord
 from actors.usage import NO_USAGE, Usage
@@ -31,15 +31,13 @@ class Totals:
     open_unpriced: int = 0
     open_excesses: int = 0  # Counted only by an account that had a ceiling then.
 
-    @property
-    def charged_microusd(self) -> int:
+    def charged_microusd(self, on_loss: OnLoss) -> int:
         """What counts against a ceiling for good."""
-        return self.spent_microusd + self.written_off_microusd
+        return self.spent_microusd + (self.lost_microusd if on_loss == "count" else self.written_off_microusd)
 
-    @property
-    def closed(self) -> ClosedReason | None:
+    def closed(self, on_loss: OnLoss) -> ClosedReason | None:
         """Why a ceiling over these totals admits nothing."""
-        if self.open_lost:
+        if self.open_lost and (on_loss == "close" or self.unbounded_losses):
             return "billing_evidence_missing"
         if self.open_unpriced:
             return "unpriced_usage"
@@ -78,6 +76,7 @@ class Account:
     period: Period | None = None
     totals: Totals = field(default_factory=Totals)
     periods: dict[str, Totals] = field(default_factory=dict)
+    on_loss: OnLoss = "close"
 
     def period_name(self, at_ms: int) -> str:
         try:
@@ -90,6 +89,12 @@ class Account:
         if self.period is None:
             return self.totals
         return self.periods.get(self.period_name(at_ms)) or Totals()
+
+    def closed(self, at_ms: int) -> ClosedReason | None:
+        return self.under_ceiling(at_ms).closed(self.on_loss)
+
+    def charged_microusd(self, at_ms: int) -> int:
+        return self.under_ceiling(at_ms).charged_microusd(self.on_loss)
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,6 +130,7 @@ class CeilingState:
     charged_microusd: int
     held_microusd: int
     closed: ClosedReason | None
+    on_loss: OnLoss = "close"
 
     @property
     def left_microusd(self) -> int:

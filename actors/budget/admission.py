@@ -86,7 +86,7 @@ def refusal(ceilings: Sequence[Account], at_ms: int) -> Refused | None:
             return Refused("max_usd", account.id)
     # The highest first: opening a lower one alone would not help.
     for account in reversed(ceilings):
-        if closed := account.under_ceiling(at_ms).closed:
+        if closed := account.closed(at_ms):
             return Refused(closed, account.id)
     return None
 
@@ -111,7 +111,7 @@ def judge(
     for account in ceilings:
         assert account.max_microusd is not None
         totals = account.under_ceiling(at_ms)
-        left = account.max_microusd - totals.charged_microusd
+        left = account.max_microusd - totals.charged_microusd(account.on_loss)
         reserved = reserved_microusd(account.id)
         if has_older_waiter(account.id) or totals.unbounded_holds:
             return MustWait(account.id)

@@ -15,22 +15,22 @@ def entry_for(change: Change, account_id: str, ledger: Ledger, trust: Trust, at_
     account = ledger.find_account(account_id)
     if isinstance(change, SetAllowance):
         if account is None:
-            return Opened(at_ms, account_id, None, change.max_microusd, change.period)
+            return Opened(at_ms, account_id, None, change.max_microusd, change.period, change.on_loss or "count")
         if account.period != change.period:
             raise UsageError(
                 f"{account_id} was made with period={account.period!r}, which can't change. "
                 "Pass that period, or use another key."
             )
-        return (
-            None if account.max_microusd == change.max_microusd else CeilingSet(at_ms, account_id, change.max_microusd)
-        )
+        wanted = (change.max_microusd, change.on_loss or account.on_loss)
+        return None if wanted == (account.max_microusd, account.on_loss) else CeilingSet(at_ms, account_id, *wanted)
     if account is None and isinstance(change, Open):
         if change.parent is not None and len(ledger.path(change.parent)) >= MAX_DEPTH:
             raise UsageError(f"Sessions nest at most {MAX_DEPTH:,} deep. Fork from a session nearer the root.")
         return Opened(at_ms, account_id, change.parent, change.max_microusd)
-    recorded = ledger.account(account_id).max_microusd
+    account = ledger.account(account_id)
+    recorded = account.max_microusd
     if change.max_microusd is not None and (recorded is None or change.max_microusd < recorded):
-        return CeilingSet(at_ms, account_id, change.max_microusd)
+        return CeilingSet(at_ms, account_id, change.max_microusd, account.on_loss)
     return None
 
 

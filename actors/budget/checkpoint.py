@@ -1,12 +1,12 @@
 """A checkpoint's parts as they are stored. These types are the format; those in `accounts.py` may change freely."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
 from actors.budget.accounts import Account, Excess, Loss, Part, Totals
-from actors.budget.entries import Held, Period
+from actors.budget.entries import Held, OnLoss, Period
 from actors.codec import Decoder, encode
 from actors.usage import StoredUsage, Usage, stored_usage
 
@@ -40,7 +40,7 @@ class StoredTotals(TypedDict):
 
 
 class StoredAccount(TypedDict):
-    """A stored `Account`."""
+    """A stored `Account`. Format 1 has no `on_loss`, and always closes."""
 
     kind: Literal["account"]
     id: str
@@ -49,6 +49,7 @@ class StoredAccount(TypedDict):
     period: Period | None
     totals: StoredTotals
     periods: dict[str, StoredTotals]
+    on_loss: NotRequired[OnLoss]
 
 
 class StoredLoss(TypedDict):
@@ -89,6 +90,7 @@ def encode_part(it: Part) -> bytes:
             period=it.period,
             totals=_stored_totals(it.totals),
             periods={name: _stored_totals(totals) for name, totals in it.periods.items()},
+            on_loss=it.on_loss,
         )
     elif isinstance(it, Loss):
         stored = StoredLoss(
@@ -112,7 +114,8 @@ def decode_part(body: bytes) -> Part:
     match it["kind"]:
         case "account":
             periods = {name: _totals(totals) for name, totals in it["periods"].items()}
-            return Account(it["id"], it["parent"], it["max_microusd"], it["period"], _totals(it["totals"]), periods)
+            totals, on_loss = _totals(it["totals"]), it.get("on_loss", "close")
+            return Account(it["id"], it["parent"], it["max_microusd"], it["period"], totals, periods, on_loss)
         case "loss":
             return Loss(it["hold"], it["why"], it["provider_request_id"], it["unpriced"], it["state"])
         case "excess":

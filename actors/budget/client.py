@@ -9,6 +9,7 @@ waiting needs, and tells the supervisor when a caller has gone. It knows nothing
 """
 
 import itertools
+import math
 import secrets
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
@@ -19,7 +20,7 @@ import orjson
 
 from actors.budget.accounts import UNVERIFIED, Statement
 from actors.budget.admission import NotAdmitted, Quote
-from actors.budget.entries import Period
+from actors.budget.entries import OnLoss, Period
 from actors.budget.messages import (
     Abandon,
     AccountReport,
@@ -111,9 +112,12 @@ class Budget:
     async def tighten(self, tree: str, account: str, max_microusd: int) -> AccountReport:
         return await self._door.consult(tree, account, Tighten(max_microusd)).receive()
 
-    async def set_allowance(self, tree: str, max_microusd: int, period: Period | None) -> AccountReport:
-        """Get or create a tree whose root has a limit that may move either way."""
-        return await self._door.consult(tree, tree, SetAllowance(max_microusd, period)).receive()
+    async def set_allowance(
+        self, tree: str, max_microusd: int, period: Period | None, on_loss: OnLoss | None = None
+    ) -> AccountReport:
+        """Get or create a tree whose root has a limit that may move either way. A new one counts losses."""
+        check_allowance(period, on_loss)
+        return await self._door.consult(tree, tree, SetAllowance(max_microusd, period, on_loss)).receive()
 
     async def reconcile(self, verdicts: Iterable[tuple[Reconciliation, Projection | None]]) -> list[UsageError | None]:
         """Record the operator's signed verdicts in one commit. Gives, for each, why it was refused, if it was."""
@@ -150,9 +154,12 @@ class Budget:
         self._door.post(Write(tuple(filter(_is_name, trees)), work, None, answer))
         return await answer.receive()
 
-    def drain(self, *, cut: bool = False) -> Answer[None]:
-        """Admit nothing more. It is answered once nothing is in flight. With `cut`, that is stopped, and lost."""
-        self._door.post(Drain(landed := Answer[None](), cut))
+    def drain(self, *, cut: bool = False, silence_seconds: float = math.inf) -> Answer[None]:
+        """Admit nothing more. It is answered once nothing is in flight.
+
+        With `cut`, that is stopped, and lost. So is a request that from now on gets no byte for `silence_seconds`.
+        """
+        self._door.post(Drain(landed := Answer[None](), cut, silence_seconds))
         return landed
 
     def stop(self) -> None:
@@ -329,6 +336,13 @@ class _Spending:
 
 async def _send_nothing() -> Ending:
     return NeverSent(CANCELLED)
+
+
+def check_allowance(period: object, on_loss: object = None) -> None:
+    if period not in ("month", "day", None):
+        raise UsageError(f'period must be "month", "day" or None. Got {period!r}.')
+    if on_loss not in ("count", "close", None):
+        raise UsageError(f'on_loss must be "count" or "close". Got {on_loss!r}.')
 
 
 def _check_quote(quote: Quote) -> None:

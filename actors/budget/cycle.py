@@ -16,6 +16,7 @@ from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from actors.budget.accounts import Loss
 from actors.budget.admission import Fits, MustWait, Refused, refusal
 from actors.budget.changes import entry_for
 from actors.budget.entries import CeilingSet, Held, Opened, WentMissing
@@ -52,6 +53,8 @@ class Cycle:
     waiting: list[tuple[Admit, MustWait]] = field(default_factory=list)
     withdrawn: list[Flight] = field(default_factory=list)
     ceilings_set: set[str] = field(default_factory=set)
+    closing_on_loss: set[str] = field(default_factory=set)
+    losses: list[Loss] = field(default_factory=list)
 
 
 class CycleRunner:
@@ -199,9 +202,10 @@ class _CycleWork:
             ceilings = stored.ledger.ceilings(admit.run.account)
             if entry := settlement.entry(stored.ledger, self._at_ms):
                 stored.write(entry)
+            loss = self._note_loss(stored, admit.request_id) if entry and settlement.microusd is None else None
         except UnverifiedRecord as error:
             return Refused("unverified_record", admit.run.tree, str(error))
-        if keep := admit.keep:
+        if not settlement.is_late and (keep := admit.keep):
             try:
                 self._perform(lambda tx: keep(tx, settlement.ending), admit.run)
             except CallerFault as fault:
@@ -211,7 +215,13 @@ class _CycleWork:
         closed = refusal(ceilings, self._at_ms) if settlement.may_close else None
         if closed:
             closed = Refused(closed.reason, closed.stopped_by, settlement.why_closed)
-        return Ended(settlement.ending, flight.fits.lowered_by, closed, settlement.microusd)
+        return Ended(settlement.ending, flight.fits.lowered_by, closed, settlement.microusd, loss)
+
+    def _note_loss(self, stored: StoredLedger, request: str) -> Loss | None:
+        loss = stored.ledger.loss(request)
+        if loss and stored.ledger.ceilings(loss.hold.account):
+            self._cycle.losses.append(loss)
+        return loss
 
     def _lose_dead_holds(self, stored: StoredLedger) -> None:
         tx, ledger = self._tx, stored.ledger
@@ -219,6 +229,7 @@ class _CycleWork:
         for hold in [hold for hold in ledger.holds.values() if hold.owner in dead] if dead else ():
             with suppress(UnverifiedRecord):  # The hold then stands, and its account says that it is damaged.
                 stored.write(WentMissing(self._at_ms, hold.request, "process_died"))
+                self._note_loss(stored, hold.request)
 
     def _is_shut_out(self, flight: Flight) -> bool:
         admit = flight.admit
@@ -229,7 +240,7 @@ class _CycleWork:
         try:
             ledger = self._stored(admit.run.tree).ledger
             hold = ledger.holds.get(admit.request_id)
-            return not hold or any(each.under_ceiling(hold.at_ms).closed for each in ledger.ceilings(hold.account))
+            return not hold or any(each.closed(hold.at_ms) for each in ledger.ceilings(hold.account))
         except UnverifiedRecord:
             return True
 
@@ -256,6 +267,8 @@ class _CycleWork:
                 stored.write(entry)
             if isinstance(entry, CeilingSet):
                 self._cycle.ceilings_set.add(entry.account)
+                if entry.on_loss == "close":
+                    self._cycle.closing_on_loss.add(entry.account)
             lineage = tuple(account.id for account in stored.ledger.path(ask.account))
             in_flight = ask.asks_in_flight and ask.account in self._accounts_in_flight
             statement = stored.ledger.statement(ask.account, self._at_ms)
@@ -280,11 +293,9 @@ class _CycleWork:
             self._cycle.answers.append((admit.answer, error))
             return
         stored, terms = self.ledgers[admit.run.tree], admit.quote.terms
-        path = stored.ledger.path(admit.run.account)
-        ceilings = tuple(each.id for each in path if each.max_microusd is not None)
-        self._cycle.admitted.append(Flight(admit, fits, tuple(each.id for each in path), ceilings))
+        self._cycle.admitted.append(flight := Flight(admit, fits, stored.ledger.path(admit.run.account)))
         if (later_microusd := (admit.priority.expects_microusd or 0) - (fits.bound_microusd or 0)) > 0:
-            self._queue.reserves.later_requests.set(admit.run, ceilings, later_microusd)
+            self._queue.reserves.later_requests.set(admit.run, flight.ceilings, later_microusd)
         stored.write(
             Held(
                 self._at_ms,

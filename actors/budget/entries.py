@@ -8,6 +8,8 @@ from actors.metering.projection import Projection
 from actors.usage import Usage
 
 Period = Literal["month", "day"]
+# What a lost request does to a limit: it counts at its bound, or it closes the limit. A `max_usd` always closes.
+OnLoss = Literal["count", "close"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,16 +21,18 @@ class Opened:
     parent: str | None
     max_microusd: int | None
     period: Period | None = None
+    on_loss: OnLoss = "close"
     kind: Literal["opened"] = "opened"
 
 
 @dataclass(frozen=True, slots=True)
 class CeilingSet:
-    """The entry for a tightened ceiling, or for an allowance's new limit."""
+    """The entry for a tightened ceiling, or for an allowance's new limit or `on_loss`."""
 
     at_ms: int
     account: str
     max_microusd: int
+    on_loss: OnLoss = "close"
     kind: Literal["ceiling_set"] = "ceiling_set"
 
 

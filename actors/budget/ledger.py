@@ -2,6 +2,7 @@
 
 - A hold counts against its account and every account above it, in the period that admitted it.
 - A hold ends once: booked, released, unpriced or lost. The last two leave a loss, which closes every ceiling above.
+- An allowance whose `on_loss` is "count" stays open after a lost request, and counts its bound instead.
 - A write-off reopens those ceilings and counts the loss's bound against them. The cost stays unknown.
 - An unpriced request's bound is never below what its provider says that it charged.
 - Evidence that comes later replaces a loss, written off or not, once.
@@ -60,7 +61,8 @@ class Ledger:
                     raise UnverifiedRecord(f"the account of {entry.account} is opened twice")
                 if entry.parent is not None:
                     self.account(entry.parent)
-                self._put(entry.account, Account(entry.account, entry.parent, entry.max_microusd, entry.period))
+                account = Account(entry.account, entry.parent, entry.max_microusd, entry.period, on_loss=entry.on_loss)
+                self._put(entry.account, account)
             case Released():
                 hold, _ = self._end(entry.request)
                 if hold.card_digest is None:
@@ -87,7 +89,8 @@ class Ledger:
                     raise UnverifiedRecord(f"request {entry.request} has no excess to accept")
                 self._put_excess(replace(excess, is_accepted=True))
             case CeilingSet():
-                self.account(entry.account).max_microusd = entry.max_microusd
+                account = self.account(entry.account)
+                account.max_microusd, account.on_loss = entry.max_microusd, entry.on_loss
                 self.changed.add(entry.account)
                 self.revision += 1
 
@@ -124,12 +127,9 @@ class Ledger:
         ceilings = []
         for account in self.path(account_id):
             if account.max_microusd is not None:
-                totals = account.under_ceiling(at_ms)
-                ceilings.append(
-                    CeilingState(
-                        account.id, account.max_microusd, totals.charged_microusd, totals.held_microusd, totals.closed
-                    )
-                )
+                totals, on_loss = account.under_ceiling(at_ms), account.on_loss
+                amounts = (account.max_microusd, totals.charged_microusd(on_loss), totals.held_microusd)
+                ceilings.append(CeilingState(account.id, *amounts, totals.closed(on_loss), on_loss))
         own = self.account(account_id).under_ceiling(at_ms)
         return Statement(own.cost, own.usage, tuple(ceilings))
 
@@ -178,7 +178,7 @@ class Ledger:
             return  # Counted as uncarded since its hold, and nothing can ever price it.
         self._put(loss.hold.request, loss)
         self._count_loss(loss, +1)
-        if loss.state == "open" and self.ceilings(loss.hold.account):
+        if loss.state == "open" and any(each.closed(loss.hold.at_ms) for each in self.ceilings(loss.hold.account)):
             self.revision += 1
 
     def _count_hold(self, hold: Held, sign: int) -> list[Totals]:

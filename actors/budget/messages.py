@@ -1,12 +1,13 @@
 """The supervisor's messages: what the client asks of it, and what it answers."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from actors.budget.accounts import Statement
+from actors.budget.accounts import Loss, Statement
 from actors.budget.admission import NotAdmitted, Quote, Refused
-from actors.budget.entries import Period
+from actors.budget.entries import OnLoss, Period
 from actors.budget.policy import Priority
 from actors.budget.reserves import RunId
 from actors.dispatch.actor import Send
@@ -26,13 +27,15 @@ Keep = Callable[[Any, Ending], object]
 class Ended:
     """The answer to a request that was admitted, once its ending is durable.
 
-    `closed` is set if that ending closed a ceiling. `microusd` is what it cost, and None if that is unknown.
+    `closed` is set if that ending closed a ceiling. `microusd` is what it cost, and None if that is unknown. `loss` is
+    what the ledger then has in its place.
     """
 
     ending: Ending
     lowered_by: str | None
     closed: Refused | None
     microusd: int | None
+    loss: Loss | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,10 +77,14 @@ class Tighten:
 
 @dataclass(frozen=True, slots=True)
 class SetAllowance:
-    """A change that gets or creates a tree's root, whose limit may move either way."""
+    """A change that gets or creates a tree's root, whose limit may move either way.
+
+    With no `on_loss`, a new one counts losses, and one that exists keeps what it has.
+    """
 
     max_microusd: int
     period: Period | None
+    on_loss: OnLoss | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,11 +154,12 @@ class RunEnded:
 class Drain:
     """An order to admit nothing more, which is answered once nothing is in flight.
 
-    With `cut`, what is in flight is stopped, and lost.
+    With `cut`, what is in flight is stopped, and lost. So is a request that then gets no byte for `silence_seconds`.
     """
 
     answer: Answer[None]
     cut: bool = False
+    silence_seconds: float = math.inf
 
 
 @dataclass(frozen=True, slots=True)

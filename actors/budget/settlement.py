@@ -1,5 +1,8 @@
 """An admitted request, and what its ending means for the ledger."""
 
+from collections.abc import Sequence
+
+from actors.budget.accounts import Account
 from actors.budget.admission import Fits
 from actors.budget.entries import Booked, Entry, Released, Unpriced, WentMissing
 from actors.budget.ledger import Ledger
@@ -17,26 +20,33 @@ NO_CARD = NoPrice("The request had no card.")
 class Flight:
     """An admitted request, as the supervisor tracks it until its ending is booked.
 
-    `lineage` is its account and those above it. `ceilings` are those of them that are known to have a ceiling.
-    `dispatch` is its actor, once that has been started.
+    `lineage` is its account and those above it. `ceilings` are those of them that are known to have a ceiling, and
+    `counting` those that stay open if it is lost. `dispatch` is its actor, once that has been started.
     """
 
-    __slots__ = ("admit", "ceilings", "dispatch", "fits", "lineage")
+    __slots__ = ("admit", "ceilings", "counting", "dispatch", "fits", "lineage")
     dispatch: Dispatch
 
-    def __init__(self, admit: Admit, fits: Fits, lineage: tuple[str, ...], ceilings: tuple[str, ...]) -> None:
+    def __init__(self, admit: Admit, fits: Fits, path: Sequence[Account]) -> None:
         self.admit = admit
         self.fits = fits
-        self.lineage = lineage
-        self.ceilings = ceilings
+        self.lineage = tuple(each.id for each in path)
+        self.ceilings = tuple(each.id for each in path if each.max_microusd is not None)
+        self.counting = tuple(each.id for each in path if each.on_loss == "count")
 
 
 class Settlement:
-    """A request's ending, and its price if it has one that the provider's own figure doesn't contradict."""
+    """A request's ending, and its price if it has one that the provider's own figure doesn't contradict.
 
-    __slots__ = ("ending", "flight", "price")
+    One that `is_late` has usage that was looked up after the request was lost, and its caller had been answered.
+    """
 
-    def __init__(self, flight: Flight, ending: Ending, price: Projection | NoPrice = NO_CARD) -> None:
+    __slots__ = ("ending", "flight", "is_late", "price")
+
+    def __init__(
+        self, flight: Flight, ending: Ending, price: Projection | NoPrice = NO_CARD, *, is_late: bool = False
+    ) -> None:
+        self.is_late = is_late
         self.flight = flight
         self.ending = ending
         self.price = checked_against(ending.reported_microusd, price) if isinstance(ending, Metered) else price
@@ -58,6 +68,11 @@ class Settlement:
         return self.is_lost and bool(terms and terms.write_off_lost) and self.flight.fits.bound_microusd is not None
 
     @property
+    def is_charged_at_bound(self) -> bool:
+        """Whether it is a loss that a ceiling pays for and stays open."""
+        return self.is_written_off or (bool(self.flight.counting) and self.is_lost)
+
+    @property
     def microusd(self) -> int | None:
         if isinstance(self.price, Projection):
             return self.price.microusd
@@ -68,6 +83,13 @@ class Settlement:
         if (microusd := self.microusd) is None:
             return not self.is_written_off
         return self.flight.fits.bound_microusd is not None and microusd > self.flight.fits.bound_microusd
+
+    @property
+    def closes(self) -> set[str]:
+        """The accounts whose ceilings, old or new, will close when this is booked."""
+        if not self.may_close:
+            return set()
+        return set(self.flight.lineage).difference(self.flight.counting if self.is_lost else ())
 
     @property
     def why_closed(self) -> str:
@@ -83,7 +105,7 @@ class Settlement:
         """Whether the request's run is under way, and so may ask again after its tools or a backoff."""
         admit = self.flight.admit
         has_paid = isinstance(self.ending, Metered | Lost) or not admit.priority.starts_run
-        return has_paid and not admit.answer.abandoned
+        return has_paid and not (admit.answer.abandoned or self.is_late)
 
     def entry(self, ledger: Ledger, at_ms: int) -> Entry | None:
         """None if the ledger already knows as much: a commit was repeated, or another process took us for dead."""

@@ -7,6 +7,7 @@ endings once more, and only then starts dispatch.
 import math
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -14,13 +15,15 @@ from weakref import WeakSet
 import anyio
 from anyio.abc import TaskGroup
 
+from actors.budget.accounts import Loss
 from actors.budget.admission import Refused
 from actors.budget.cycle import Cycle, CycleRunner, NeedsIsolation
 from actors.budget.messages import Abandon, Admit, Ask, Consult, Drain, RunEnded, Stop, Write
 from actors.budget.queue import RequestQueue
-from actors.budget.settlement import Flight, Settlement
-from actors.dispatch.actor import CANCELLED, Dispatch
-from actors.dispatch.endings import Ending, Metered, NeverSent
+from actors.budget.settlement import NO_CARD, Flight, Settlement
+from actors.dispatch.actor import CANCELLED, Dispatch, Silences, is_final_usage
+from actors.dispatch.endings import Ending, Lost, Metered, NeverSent
+from actors.dispatch.errand import Errand
 from actors.errors import RecordError
 from actors.metering.actor import MeteringActor
 from actors.metering.projection import Sample
@@ -32,7 +35,12 @@ RETRY_COMMIT_SECONDS = 1.0
 
 
 class Supervisor:
-    """The budget's actor. Callers reach it through `Budget`, its client. `unwritten` is why evidence still waits."""
+    """The budget's actor. Callers reach it through `Budget`, its client. `unwritten` is why evidence still waits.
+
+    `on_loss` is told of each loss under a ceiling that this process has recorded, such as a dead process's.
+    """
+
+    _tasks: TaskGroup
 
     def __init__(
         self,
@@ -42,6 +50,7 @@ class Supervisor:
         now_ms: Callable[[], int],
         max_in_flight: int,
         max_in_all: int = sys.maxsize,
+        on_loss: Callable[[Loss], object] = lambda loss: None,
     ) -> None:
         self.mailbox: Mailbox[Ask] = Mailbox()
         self.unwritten: RecordError | None = None
@@ -49,15 +58,20 @@ class Supervisor:
         self._record = record
         self._metering = metering
         self._now_ms = now_ms
+        self._on_loss = on_loss
         self._queue = RequestQueue(max_in_flight, max_in_all)
         self.cycles = CycleRunner(self._queue, trust, now_ms)
         self._flights: dict[str, Flight] = {}
         self._unsent: list[Flight] = []
+        self._look_ups: dict[Flight, Errand] = {}
+        self._found: list[tuple[Flight, Ending]] = []
+        self._silences = Silences()
         self._settlements: list[Settlement] = []
         self._asks: list[Consult | Write] = []
         self._stirred_trees: set[str] = set()
         self._drains: list[Answer[None]] = []
         self._draining = False
+        self._is_cut = False
         self._stopping = False
         self._must_isolate = False
         self._next_poll = 0.0
@@ -66,14 +80,17 @@ class Supervisor:
 
     async def run(self) -> None:
         try:
-            async with anyio.create_task_group() as dispatchers:
+            async with anyio.create_task_group() as self._tasks:
                 while True:
                     self._take_asks(self.mailbox.take_all())
+                    self._silences.stop_silent(flight.dispatch for flight in self._flights.values())
                     await self._take_endings()
-                    await self._commit(dispatchers)
+                    await self._commit()
                     if self._must_isolate:
                         continue
-                    if not self._flights and (self.unwritten or not self._settlements):
+                    if not (self._flights or self._look_ups or self._found) and (
+                        self.unwritten or not self._settlements
+                    ):
                         while self._drains:
                             self._drains.pop().send(None)
                         if self._stopping:
@@ -110,13 +127,20 @@ class Supervisor:
                     flight.dispatch.stop()
             case Drain():
                 self._admit_no_more()
-                for flight in self._flights.values() if ask.cut else ():
-                    flight.dispatch.stop()
+                self._silences.limit(ask.silence_seconds)
+                if ask.cut:
+                    self._cut()
             case Stop():
                 self._stopping = True
                 self._admit_no_more()
-                for flight in self._flights.values():
-                    flight.dispatch.stop()
+                self._cut()
+
+    def _cut(self) -> None:
+        self._is_cut = True
+        for flight in self._flights.values():
+            flight.dispatch.stop()
+        for look_up in self._look_ups.values():
+            look_up.stop()
 
     def _admit_no_more(self) -> None:
         self._draining = True
@@ -125,6 +149,9 @@ class Supervisor:
 
     async def _take_endings(self) -> None:
         endings = [(self._flights[request_id], ending) for request_id, ending in self._endings.take_all()]
+        in_time = len(endings)
+        if self._found:
+            endings, self._found = endings + self._found, []
         now_ms = self._now_ms()
         samples = [
             Sample(flight.admit.request_id, terms.card_digest, now_ms, end.usage, end.served_model, end.modifiers)
@@ -132,19 +159,30 @@ class Supervisor:
             if isinstance(end, Metered) and (terms := flight.admit.quote.terms)
         ]
         prices = iter(await self._metering.ask(samples) if samples else ())
-        for flight, ending in endings:
-            priced = isinstance(ending, Metered) and flight.admit.quote.terms
-            self._settle(Settlement(flight, ending, next(prices)) if priced else Settlement(flight, ending))
+        for index, (flight, ending) in enumerate(endings):
+            price = next(prices) if isinstance(ending, Metered) and flight.admit.quote.terms else NO_CARD
+            self._settle(Settlement(flight, ending, price, is_late=index >= in_time))
 
     def _settle(self, settlement: Settlement) -> None:
-        admit = settlement.flight.admit
-        self._flights.pop(admit.request_id, None)
-        throttle = self._queue.throttles.of(admit.quote.route)
-        throttle.give_back()
-        throttle.learn(settlement.ending, settlement.is_written_off, _loop_ms())
+        flight, ending = settlement.flight, settlement.ending
         self._settlements.append(settlement)
+        if settlement.is_late:
+            return
+        self._flights.pop(flight.admit.request_id, None)
+        throttle = self._queue.throttles.of(flight.admit.quote.route)
+        throttle.give_back()
+        throttle.learn(ending, settlement.is_charged_at_bound, _loop_ms())
+        if isinstance(ending, Lost) and ending.look_up and flight.admit.quote.terms and not self._is_cut:
+            self._look_ups[flight] = errand = Errand()
+            self._tasks.start_soon(errand.run, ending.look_up, partial(self._looked_up, flight))
 
-    async def _commit(self, dispatchers: TaskGroup) -> None:
+    def _looked_up(self, flight: Flight, found: object) -> None:
+        del self._look_ups[flight]
+        if is_final_usage(found):
+            self._found.append((flight, found))
+        self.mailbox.doorbell.ring()
+
+    async def _commit(self) -> None:
         self._unsent = [
             each for each in self._unsent if not each.dispatch.sent and each.admit.request_id in self._flights
         ]
@@ -179,7 +217,7 @@ class Supervisor:
         else:
             self.unwritten = None
             await self._take_endings()
-            self._start_dispatch(cycle, dispatchers)
+            self._start_dispatch(cycle)
             self._answer(cycle)
 
     def _closing_ceilings(self) -> set[str]:
@@ -189,7 +227,7 @@ class Supervisor:
                 self._post_ending(request_id, ending)
             else:
                 self._settle(Settlement(self._flights[request_id], ending))
-        return {account for each in self._settlements if each.may_close for account in each.flight.lineage}
+        return {account for each in self._settlements if each.may_close for account in each.closes}
 
     def _withdraw_under_closing_ceilings(self) -> set[str]:
         closing = self._closing_ceilings()
@@ -199,9 +237,10 @@ class Supervisor:
                     flight.dispatch.stop()
         return closing
 
-    def _start_dispatch(self, cycle: Cycle, dispatchers: TaskGroup) -> None:
+    def _start_dispatch(self, cycle: Cycle) -> None:
         for flight in self._flights.values() if cycle.ceilings_set else ():
             flight.ceilings += tuple(cycle.ceilings_set.intersection(flight.lineage).difference(flight.ceilings))
+            flight.counting = tuple(set(flight.counting) - cycle.closing_on_loss)
         for flight in cycle.withdrawn:
             if not flight.dispatch.sent:
                 flight.dispatch.stop()
@@ -216,7 +255,7 @@ class Supervisor:
             )
             self._flights[admit.request_id] = flight
             self._unsent.append(flight)
-            dispatchers.start_soon(flight.dispatch.run, admit.send, self._post_ending)
+            self._tasks.start_soon(flight.dispatch.run, admit.send, self._post_ending)
 
     def _post_ending(self, request_id: str, ending: Ending) -> None:
         if self._endings.is_open:
@@ -230,6 +269,9 @@ class Supervisor:
                 answer.fail(value)
             else:
                 answer.send(value)
+        for loss in cycle.losses:
+            with suppress(Exception):  # It may reach an application's log filters.
+                self._on_loss(loss)
 
     def _recover(self, cycle: Cycle, error: RecordError) -> None:
         """Everyone who waits gets the error. Evidence is kept, and is written before anything else is admitted."""
@@ -253,7 +295,7 @@ class Supervisor:
             return RETRY_COMMIT_SECONDS
         if self._settlements or self._queue.has_room_to_fill(_loop_ms()):
             return 0
-        return POLL_SECONDS if self._queue or self._asks else math.inf
+        return POLL_SECONDS if self._queue or self._asks or self._silences.is_limited else math.inf
 
     def _close(self) -> None:
         """Leave no one waiting, even after a crash. Holds left open are lost once the owner's lock goes."""

@@ -56,15 +56,15 @@ class Throttle:
         self.slots.free += 1
         self.all_slots.free += 1
 
-    def learn(self, ending: Ending, written_off: bool, loop_ms: int) -> None:
-        """Written-off losses close nothing, so after several, one request at a time tries the route."""
+    def learn(self, ending: Ending, is_charged: bool, loop_ms: int) -> None:
+        """A loss that is charged at its bound closes nothing. After several, one request at a time tries the route."""
         if isinstance(ending, Metered):
             self.losses_in_a_row = self.rests_in_a_row = 0
         if not isinstance(ending, Rejected | Lost):
             return
         if ending.failure.transient and (seconds := ending.failure.retry_after_seconds):
             self._rest("rate_limited", loop_ms + int(min(seconds * 1000, LONGEST_RETRY_AFTER_MS)))
-        if written_off and ending.failure.kind != "cancelled":
+        if is_charged and ending.failure.kind != "cancelled":
             self.losses_in_a_row += 1
             if self.losses_in_a_row >= LOSSES_BEFORE_REST and loop_ms >= self.rests_until_ms:
                 self.rests_in_a_row += 1

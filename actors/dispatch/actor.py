@@ -1,8 +1,9 @@
 """The dispatch actor: it runs one request's `send`, and posts the ending whatever happens."""
 
-from collections.abc import Awaitable, Callable
+import math
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeGuard
 
 import anyio
 
@@ -125,6 +126,39 @@ class Dispatch:
             case Lost(provider_request_id=""):
                 return replace(ending, provider_request_id=self._provider_request_id)
         return ending
+
+
+class Silences:
+    """A drain's limit on how long a request may get no byte. Chunks only set a flag, as a clock would cost more."""
+
+    def __init__(self) -> None:
+        self._limit_seconds = math.inf
+        self._heard_at: dict[Dispatch, float] = {}
+
+    @property
+    def is_limited(self) -> bool:
+        return self._limit_seconds < math.inf
+
+    def limit(self, seconds: float) -> None:
+        self._limit_seconds = min(self._limit_seconds, seconds)
+
+    def stop_silent(self, dispatches: Iterable[Dispatch]) -> None:
+        if not self.is_limited:
+            return
+        now = anyio.current_time()
+        for dispatch in dispatches:
+            if dispatch.has_heard:
+                dispatch.has_heard, self._heard_at[dispatch] = False, now
+            elif now - self._heard_at[dispatch] >= self._limit_seconds:
+                dispatch.stop()
+
+
+def is_final_usage(found: Any) -> TypeGuard[Metered]:
+    """Whether what a look-up gave can replace a loss."""
+    try:
+        return isinstance(_well_formed(found), Metered) and found.usage.is_evidence
+    except Exception:
+        return False
 
 
 def _well_formed(ending: Ending) -> Ending:

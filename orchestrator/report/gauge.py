@@ -22,7 +22,11 @@ class Gauge:
         totals = account.under_ceiling(at_ms)
         written_off = totals.written_off_microusd
         amounts = (totals.spent_microusd, written_off, totals.lost_microusd - written_off, totals.held_microusd)
-        self._add(Level(at_ms, account.max_microusd, *amounts, None if account.max_microusd is None else totals.closed))
+        self._add(
+            Level(
+                at_ms, account.max_microusd, *amounts, None if account.max_microusd is None else account.closed(at_ms)
+            )
+        )
 
     def _add(self, level: Level) -> None:
         before = self.levels[-1] if self.levels else level

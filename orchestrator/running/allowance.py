@@ -35,11 +35,6 @@ class Allowance:
         return Ceiling.of(ceilings[0])
 
 
-def check_period(period: object) -> None:
-    if period not in ("month", "day", None):
-        raise UsageError(f'period must be "month", "day" or None. Got {period!r}.')
-
-
 def id_of(allowance: Allowance | None) -> str | None:
     if allowance is not None and not isinstance(allowance, Allowance):
         raise UsageError("allowance takes what `await orch.allowance(key, max_usd=...)` gives.")

@@ -9,11 +9,14 @@ from weakref import WeakKeyDictionary
 import anyio
 from anyio.abc import TaskGroup
 
+from actors.budget.accounts import Loss
 from actors.budget.client import Budget
 from actors.budget.supervisor import Supervisor
 from actors.context.actor import context_actor
 from actors.dispatch.actor import Dispatch
+from actors.dispatch.errand import Errand
 from actors.metering.actor import metering_actor
+from actors.money import to_usd
 from actors.runtime import shutting_down
 from orchestrator import log
 from orchestrator.agent import Agent
@@ -55,7 +58,9 @@ class Engine:
         self._tasks = tasks
         self._metering = metering_actor(adapters.pricing, adapters.trust)
         slots = (max_in_flight, sys.maxsize) if max_in_flight else (DEFAULT_IN_FLIGHT, descriptors_for_requests())
-        self._supervisor = Supervisor(adapters.record, adapters.trust, self._metering, self.clock.now_ms, *slots)
+        self._supervisor = Supervisor(
+            adapters.record, adapters.trust, self._metering, self.clock.now_ms, *slots, _log_loss
+        )
         self.budget = Budget(self._supervisor.mailbox, adapters.pricing, self.clock.now_ms)
         self._supervisor_ended = anyio.Event()
         self._recipes: WeakKeyDictionary[Agent[Any, Any], tuple[str, bytes]] = WeakKeyDictionary()
@@ -115,10 +120,22 @@ class Engine:
             self._supervisor_ended.set()
 
 
+def _log_loss(loss: Loss) -> None:
+    hold = loss.hold
+    log.warn(
+        "request_lost",
+        session=hold.account,
+        request=hold.request,
+        model=hold.model,
+        why=loss.why,
+        bound_usd=None if hold.bound_microusd is None else to_usd(hold.bound_microusd),
+    )
+
+
 def _keep_ctrl_c_from_actors() -> None:
     """trio raises KeyboardInterrupt in whatever code is running. In an actor that would lose requests' usage."""
     if trio := sys.modules.get("trio"):
-        for entry in (_shielded, Dispatch.run):
+        for entry in (_shielded, Dispatch.run, Errand.run):
             trio.lowlevel.enable_ki_protection(entry)
 
 

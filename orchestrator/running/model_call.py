@@ -17,7 +17,7 @@ from actors.dispatch.endings import Failure, Lost, Metered
 from actors.messages import Reply
 from actors.money import to_usd
 from orchestrator.agent import Model
-from orchestrator.events import Replied, Retrying
+from orchestrator.events import Replied, RequestLost, Retrying
 from orchestrator.result import Stopped
 from orchestrator.running import stops
 from orchestrator.running.attempt import Attempt, whole_reply
@@ -147,6 +147,9 @@ class ModelCall:
             if run.is_watched:
                 cost = None if verdict.microusd is None else to_usd(verdict.microusd)
                 run.emit(Replied(run.id, target.provider.route.name, ending.usage, cost))
+        if loss := verdict.loss:
+            bound = None if loss.hold.bound_microusd is None else to_usd(loss.hold.bound_microusd)
+            run.emit(RequestLost(run.id, loss.hold.request, loss.hold.model, loss.why, bound))
         if reply := whole_reply(ending):
             return Answered(reply, verdict.lowered_by, closed)
         if closed:

@@ -14,6 +14,7 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
+from actors.budget.client import check_allowance
 from actors.budget.entries import Period
 from actors.errors import UsageError
 from actors.money import Dollars, parse_usd
@@ -22,7 +23,6 @@ from orchestrator.agent import Agent
 from orchestrator.ids import check_key
 from orchestrator.jobs.runner import DepsFor
 from orchestrator.orchestrator import Orchestrator
-from orchestrator.running.allowance import check_period
 from orchestrator.server.allowances import DEFAULT_ALLOWANCE
 from orchestrator.server.bodies import Body, read_body, read_query
 from orchestrator.server.openapi import describe
@@ -68,7 +68,7 @@ class Service:
             check_key(name)
         if not callable(authenticate):
             raise UsageError("authenticate must be a function from the request to a Caller, such as bearer_tokens().")
-        check_period(period)
+        check_allowance(period)
         parse_usd(allowance, "allowance")
         offers = {name: each if isinstance(each, Offer) else Offer(each) for name, each in agents.items()}
         self.orchestrator = orchestrator or Orchestrator()
