@@ -16,7 +16,11 @@ _WORD = re.compile(r"[a-z][a-z0-9_-]{0,63}")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelSettings:
-    """The options that go to a model's provider with each request. None leaves a choice to the provider."""
+    """The options that go to a model's provider with each request. None leaves a choice to the provider.
+
+    `timeout_seconds` limits a whole request, and `silence_seconds` each wait for its next bytes. With neither, a
+    request may last for any time, but not be silent for 600 seconds.
+    """
 
     temperature: float | None = None
     top_p: float | None = None
@@ -28,14 +32,16 @@ class ModelSettings:
     provider_tools: tuple[Mapping[str, Any], ...] = ()
     cache: bool = True
     keep_alive: bool | None = None
-    timeout_seconds: float = 600
+    timeout_seconds: float | None = None
+    silence_seconds: float | None = None
 
     def __post_init__(self) -> None:
         for name, most in (("temperature", 2), ("top_p", 1)):
             if (value := getattr(self, name)) is not None and not (_is_number(value) and 0 <= value <= most):
                 self._refuse(name, f"a number from 0 to {most}")
-        if not (_is_number(self.timeout_seconds) and 0 < self.timeout_seconds < math.inf):
-            self._refuse("timeout_seconds", "a finite number above 0")
+        for name in ("timeout_seconds", "silence_seconds"):
+            if (value := getattr(self, name)) is not None and not (_is_number(value) and 0 < value < math.inf):
+                self._refuse(name, "a finite number above 0")
         if (tokens := self.thinking_tokens) is not None and not (type(tokens) is int and 0 <= tokens < 2**31):
             self._refuse("thinking_tokens", "a whole number of tokens, or 0 for no thinking")
         if self.tool_choice not in (None, "auto", "required", "none"):

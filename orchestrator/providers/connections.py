@@ -2,7 +2,7 @@
 
 import ssl
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
@@ -15,11 +15,9 @@ from actors.errors import UsageError
 from orchestrator.machine import descriptor_limit, descriptors_for_requests
 from orchestrator.providers.dialer import Dialer
 from orchestrator.providers.direct import DirectSlot
+from orchestrator.providers.idle_limit import MAX_SECONDS, IdleLimit
 from orchestrator.providers.routes import is_loopback
 from orchestrator.providers.slot import Slot
-
-# Under the 5 s after which many servers hang up: a close that crosses a request can't be told from a lost request.
-IDLE_SECONDS = 4.0
 
 
 @dataclass(slots=True, eq=False)
@@ -27,14 +25,30 @@ class Destination:
     """How to reach one endpoint, and its idle slots, oldest first, each with the time of its last use."""
 
     new_slot: Callable[[], Slot]
+    limit: IdleLimit
     idle: deque[tuple[float, Slot]] = field(default_factory=deque)
+
+    def learn_from_response(self, headers: dict[str, str], idle_seconds: float | None, was_dropped: bool) -> None:
+        self.limit.read(headers, now := monotonic())
+        if idle_seconds is not None and was_dropped:
+            self.limit.saw_dropped(idle_seconds, now)
+        elif idle_seconds is not None:
+            self.limit.saw_reused()
+
+    def learn_from_idle(self, position: int, now: float) -> None:
+        used_at, slot = self.idle[position]
+        if slot.has_hung_up():
+            self.limit.saw_closed(now - used_at, now)
+        else:
+            self.limit.saw_open(now - used_at)
 
 
 class Connections:
     """An orchestrator's pool of connections to providers."""
 
     def __init__(self) -> None:
-        self._destinations: dict[tuple[str, bool | None], Destination] = {}
+        self._destinations: dict[tuple[str, Hashable], Destination] = {}
+        self._limits: dict[str, IdleLimit] = {}
         self._tls: ssl.SSLContext | None = None
         self._max_idle = descriptor_limit() // 4
         self._max_open = descriptors_for_requests()
@@ -42,30 +56,41 @@ class Connections:
         self._next_sweep = 0.0
         self._closed = False
 
-    def destination(self, endpoint: str, keep_alive: bool | None) -> Destination:
-        if (endpoint, keep_alive) not in self._destinations:
-            self._destinations[endpoint, keep_alive] = Destination(self._slots(endpoint))
-        return self._destinations[endpoint, keep_alive]
+    def destination(self, endpoint: str, use: Hashable) -> Destination:
+        """Each use of an endpoint has connections of its own."""
+        if (endpoint, use) not in self._destinations:
+            limit = self._limits.setdefault(endpoint, IdleLimit())
+            self._destinations[endpoint, use] = Destination(self._slots(endpoint), limit)
+        return self._destinations[endpoint, use]
 
-    async def take(self, destination: Destination) -> Slot:
-        now = monotonic()
-        if now >= self._next_sweep:
-            self._next_sweep = now + IDLE_SECONDS / 4
-            await self.close_idle(used_before=now - IDLE_SECONDS)
-        if destination.idle and destination.idle[-1][0] > monotonic() - IDLE_SECONDS:
+    async def take(self, destination: Destination) -> tuple[Slot, float | None]:
+        """A slot, and for how many seconds its connection has been idle, if it has one."""
+        if (now := monotonic()) >= self._next_sweep:
+            self._next_sweep = now + MAX_SECONDS / 4
+            await self.close_idle(used_before=now - MAX_SECONDS)
+            now = monotonic()
+        idle, limit = destination.idle, destination.limit
+        if idle and now - idle[-1][0] >= limit.seconds(now):  # An older one that is still open vouches for it.
+            destination.learn_from_idle(0, now)
+            destination.learn_from_idle(-1, now)
+        if idle and (age := now - idle[-1][0]) < limit.seconds(now):
             self._idle_count -= 1
-            slot = destination.idle.pop()[1]
-        else:
-            if self._idle_count and self._idle_count + self._busy_count >= self._max_open:
-                with anyio.CancelScope(shield=True):
-                    await self._close_oldest(next(each for each in self._destinations.values() if each.idle))
-            slot = destination.new_slot()
+            self._busy_count += 1
+            slot = idle.pop()[1]
+            if not slot.has_hung_up():
+                return slot, age
+            limit.saw_closed(age, now)
+            return slot, None
+        if self._idle_count and self._idle_count + self._busy_count >= self._max_open:
+            with anyio.CancelScope(shield=True):
+                await self._close_oldest(next(each for each in self._destinations.values() if each.idle))
+        slot = destination.new_slot()
         self._busy_count += 1
-        return slot
+        return slot, None
 
     async def release(self, destination: Destination, slot: Slot, *, reusable: bool) -> None:
         self._busy_count -= 1
-        if reusable and not self._closed and self._idle_count < self._max_idle:
+        if reusable and slot.is_connected and not self._closed and self._idle_count < self._max_idle:
             self._idle_count += 1
             destination.idle.append((monotonic(), slot))
             return
@@ -79,6 +104,7 @@ class Connections:
                     await self._close_oldest(destination)
 
     async def _close_oldest(self, destination: Destination) -> None:
+        destination.learn_from_idle(0, monotonic())
         self._idle_count -= 1
         await destination.idle.popleft()[1].aclose()
 

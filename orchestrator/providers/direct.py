@@ -15,6 +15,7 @@ from anyio.streams.tls import TLSStream
 from orchestrator.providers.dialer import Dialer
 from orchestrator.providers.slot import Listener, Post
 from orchestrator.providers.tcp import Tcp
+from orchestrator.providers.time_limits import OutOfTime, TimeLimits
 
 # Headers, trailers and chunk sizes: all that comes between two pieces of a body.
 MAX_FRAMING_BYTES = 128 * 1024
@@ -35,21 +36,26 @@ class DirectSlot:
         self._tcp: Tcp | None = None
         self._stream: ByteStream | None = None
 
-    async def post(self, post: Post, body: Callable[[], bytes], listener: Listener) -> None:
-        if self._tcp and self._tcp.has_hung_up():
+    @property
+    def is_connected(self) -> bool:
+        return self._tcp is not None
+
+    def has_hung_up(self) -> bool:
+        return self._tcp is not None and self._tcp.has_hung_up()
+
+    async def post(self, post: Post, body: Callable[[], bytes], listener: Listener, limits: TimeLimits) -> None:
+        if self.has_hung_up():
             await self.aclose()
-        response = _Response(listener)
+        response, stream = _Response(listener), None
         try:
-            stream = self._stream or await self._connect()
-            await listener.sending()
-            # A server may refuse a request before it has read it all, and its answer is still worth reading.
-            with suppress(anyio.BrokenResourceError, ssl.SSLError):
-                await stream.send(_framed(post.head, body()))
-            try:
-                while not response.is_whole:
-                    response.feed(await stream.receive())
-            except anyio.EndOfStream:
-                response.hang_up()
+            while True:
+                with limits.alarm():
+                    stream = stream or await self._send(post, body, listener)
+                    await response.read(stream)
+                    return
+                if stream is None:  # A read can go on where it was cancelled, but a write can't.
+                    raise OutOfTime
+                limits.check()
         finally:
             response.close()
             if not response.keeps_connection:
@@ -59,6 +65,14 @@ class DirectSlot:
         tcp, self._tcp, self._stream = self._tcp, None, None
         if tcp:
             await tcp.aclose()
+
+    async def _send(self, post: Post, body: Callable[[], bytes], listener: Listener) -> ByteStream:
+        stream = self._stream or await self._connect()
+        await listener.sending()
+        # A server may refuse a request before it has read it all, and its answer is still worth reading.
+        with suppress(anyio.BrokenResourceError, ssl.SSLError):
+            await stream.send(_framed(post.head, body()))
+        return stream
 
     async def _connect(self) -> ByteStream:
         self._stream = self._tcp = Tcp(await self._dialer.connect())
@@ -93,7 +107,14 @@ class _Response:
             lenient_chunked_length=True, lenient_optional_cr_before_lf=True, lenient_spaces_after_chunk_size=True
         )
 
-    def feed(self, data: bytes) -> None:
+    async def read(self, stream: ByteStream) -> None:
+        try:
+            while not self.is_whole:
+                self._feed(await stream.receive())
+        except anyio.EndOfStream:
+            self._hang_up()
+
+    def _feed(self, data: bytes) -> None:
         fault = None
         try:
             self._parser.feed_data(data)
@@ -113,7 +134,7 @@ class _Response:
         if fault and not self.is_whole:
             raise BadResponse(fault)
 
-    def hang_up(self) -> None:
+    def _hang_up(self) -> None:
         """Only a body of no stated length ends this way."""
         if not self._status or "content-length" in self._headers or "transfer-encoding" in self._headers:
             raise BadResponse("the server hung up")

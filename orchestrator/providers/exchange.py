@@ -1,5 +1,6 @@
 """One request on one connection, from before its first byte to its ending."""
 
+import math
 import os
 import ssl
 from collections.abc import Callable, Iterator
@@ -12,10 +13,13 @@ from orchestrator.machine import NO_DESCRIPTORS
 from orchestrator.providers.advice import Asked
 from orchestrator.providers.decoders.decoder import Decoder
 from orchestrator.providers.failures import refusal, scrub
+from orchestrator.providers.inflating import PIECE_BYTES, Inflater, inflater_for
 from orchestrator.providers.slot import Post, ProxyRefused, Slot
+from orchestrator.providers.time_limits import KEEP_ALIVE_FACTOR, OutOfTime, TimeLimits
 from orchestrator.redaction import MIN_REAL_KEY_CHARACTERS, StreamWithout
 
 CONNECT_SECONDS = 30.0
+SILENCE_SECONDS = 600.0
 # Reading a body to its end keeps the connection, but a server that goes quiet after its last event isn't waited for.
 LINGER_SECONDS = 2.0
 MAX_ERROR_BYTES = 2**20
@@ -23,10 +27,11 @@ MAX_ERROR_SECONDS = 30.0
 
 
 class Exchange:
-    """A slot's `Listener`. One cancel scope is the connect timeout, the deadline and the wait after the last event."""
+    """A slot's `Listener` for a request that may be billed."""
 
     def __init__(self, asked: Asked, key: str, decoder: Decoder, progress: Progress) -> None:
         self.read_to_end = False
+        self.was_dropped = False  # The server closed the connection, and gave no answer to this request.
         self.headers: dict[str, str] = {}
         self._asked = asked
         self._route = asked.route
@@ -34,10 +39,14 @@ class Exchange:
         self._keyless = StreamWithout(key) if len(key) >= MIN_REAL_KEY_CHARACTERS else None
         self._decoder = decoder
         self._progress = progress
-        self._timeout_seconds = asked.settings.timeout_seconds
-        now = anyio.current_time()
-        self._deadline = now + self._timeout_seconds
-        self._scope = anyio.CancelScope(deadline=min(self._deadline, now + CONNECT_SECONDS))
+        settings = asked.settings
+        self._total_seconds = settings.timeout_seconds or math.inf
+        # A total that was raised for a model that thinks in silence must not be cut short by the default.
+        self._silence_seconds = settings.silence_seconds or (math.inf if settings.timeout_seconds else SILENCE_SECONDS)
+        self._limits = TimeLimits(self._total_seconds, self._silence_seconds, decoder.output_so_far)
+        self._limits.begin_stage(CONNECT_SECONDS)
+        self._inflater: Inflater | None = None
+        self._surplus_bytes = 0
         self._sent = self._answering = self._lingering = False
         self._status = 0
         self._reporting = False  # What `progress` raises is the caller's own, and no fault of the wire.
@@ -47,15 +56,19 @@ class Exchange:
     async def run(self, slot: Slot, post: Post, body: Callable[[], bytes]) -> Ending:
         error = None
         try:
-            with self._scope:
-                await slot.post(post, body, self)
-                self.read_to_end = True
+            await slot.post(post, body, self, self._limits)
+            if self._inflater and not self._inflater.is_whole:
+                raise EOFError("its compressed body was cut")
+            self.read_to_end = True
+        except OutOfTime:
+            pass
         except Exception as raised:
             if self._reporting:
                 raise
             error = raised
         if not self._sent:
             return NeverSent(self._unreachable(error))
+        self.was_dropped = self._status == 408 or (error is not None and not self._status)
         if self._status >= 300:
             said = bytes(self._error_body)
             return refusal(self._route.protocol, self._status, self.headers, said, self._request_id, self._asked)
@@ -72,22 +85,39 @@ class Exchange:
         self._progress.sending()
         self._reporting = False
         self._sent = True
-        self._scope.deadline = self._deadline
+        self._limits.hear()
+        self._limits.begin_stage()
 
     def responding(self, status: int, headers: dict[str, str]) -> None:
         self._progress.receiving()
-        self._status, self.headers = status, headers
+        self._limits.hear()
+        self._status, self.headers, self._inflater = status, headers, inflater_for(headers)
         self._request_id = scrub(headers.get("request-id") or headers.get("x-request-id") or "", self._key)
         if status >= 300:
-            self._scope.deadline = min(self._deadline, anyio.current_time() + MAX_ERROR_SECONDS)
+            self._limits.begin_stage(MAX_ERROR_SECONDS)
 
     def received(self, chunk: bytes) -> None:
-        """It stops the reading by cancelling, which also unwinds httpx2's nested generators."""
         self._progress.receiving()
+        self._limits.hear()
+        if self._inflater is None:
+            self._read(chunk)
+            return
+        for piece in self._inflater.pieces(chunk):
+            if self._decoder.has_ended or len(self._error_body) > MAX_ERROR_BYTES:
+                self._surplus_bytes += len(piece)
+                if self._surplus_bytes > PIECE_BYTES:  # The rest would be inflated only to be dropped.
+                    self._inflater = None
+                    self._limits.stop()
+                    return
+            self._read(piece)
+
+    def _read(self, chunk: bytes) -> None:
+        """It stops the reading by cancelling, which also unwinds httpx2's nested generators."""
         if self._status >= 300:
-            self._error_body += chunk
             if len(self._error_body) > MAX_ERROR_BYTES:
-                self._scope.cancel()
+                self._limits.stop()
+            else:
+                self._error_body += chunk
             return
         decoder = self._decoder
         self._reporting = True
@@ -101,24 +131,34 @@ class Exchange:
         self._reporting = False
         if decoder.concluded:
             if decoder.malformed:
-                self._scope.cancel()
+                self._limits.stop()
             elif not self._lingering:
                 self._lingering = True
-                self._scope.deadline = min(self._deadline, anyio.current_time() + LINGER_SECONDS)
+                self._limits.begin_stage(LINGER_SECONDS)
 
     def _interruption(self, error: Exception | None) -> Failure:
         endpoint = self._route.endpoint
         if error is None:
-            message = f"{endpoint} didn't finish in {self._timeout_seconds:g} s; timeout_seconds sets that limit."
-            return Failure("timeout", message, transient=True)
+            return Failure("timeout", f"{endpoint} {self._overrun()}", transient=True)
         message = f"The connection to {endpoint} broke before the reply was complete ({_reason(error)})."
         return Failure("stream_cut", message, transient=True)
+
+    def _overrun(self) -> str:
+        match self._limits.nearest:
+            case "total":
+                return f"didn't finish in {self._total_seconds:g} s; timeout_seconds sets that limit."
+            case "keep_alives":
+                return (
+                    f"sent only keep-alives for {KEEP_ALIVE_FACTOR * self._silence_seconds:g} s, "
+                    f"which is {KEEP_ALIVE_FACTOR} times silence_seconds."
+                )
+        return f"was silent for {self._silence_seconds:g} s; silence_seconds sets that limit."
 
     def _unreachable(self, error: Exception | None) -> Failure:
         lead = f"Can't connect to {self._route.endpoint}"
         advice = "Check the base URL, the network and any proxy, and that the server is running."
         if error is None:
-            seconds = min(CONNECT_SECONDS, self._timeout_seconds)
+            seconds = min(CONNECT_SECONDS, self._total_seconds, self._silence_seconds)
             return Failure("timeout", f"{lead} within {seconds:g} s. {advice}", transient=True)
         causes = list(_causes(error, set()))
         if any(getattr(cause, "errno", None) in NO_DESCRIPTORS for cause in causes) or _out_of_descriptors():

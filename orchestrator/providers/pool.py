@@ -13,6 +13,8 @@ from orchestrator.settings import ModelSettings
 
 if TYPE_CHECKING:
     from orchestrator.providers.connections import Connections
+    from orchestrator.providers.counting import Counts
+    from orchestrator.providers.queries import Queries
 
 MAX_CACHED_PROVIDERS = 1024
 
@@ -26,6 +28,7 @@ class Providers:
         self._environ = environ
         self._providers: dict[tuple[str, str | None, ModelSettings | str], Provider] = {}
         self._connections: Connections | None = None
+        self._endpoints: dict[str, tuple[Queries, Counts]] = {}
 
     def route(self, model: str, base_url: str | None, settings: ModelSettings) -> Route:
         return resolve_route(model, base_url, settings, self._environ)
@@ -43,16 +46,22 @@ class Providers:
     async def aclose(self) -> None:
         connections, self._connections = self._connections, None
         self._providers.clear()
+        self._endpoints.clear()
         if connections is not None:
             await connections.aclose()
 
     def _build(self, route: Route, settings: ModelSettings) -> Provider:
         key = _read_key(route, self._environ)
         from orchestrator.providers.connections import Connections
+        from orchestrator.providers.counting import Counts
         from orchestrator.providers.provider import HttpProvider
+        from orchestrator.providers.queries import Queries
 
         self._connections = self._connections or Connections()
-        return HttpProvider(route, settings, key, self._connections)
+        if route.endpoint not in self._endpoints:
+            queries = Queries(self._connections, route.endpoint)
+            self._endpoints[route.endpoint] = (queries, Counts(queries))
+        return HttpProvider(route, settings, key, self._connections, *self._endpoints[route.endpoint])
 
 
 def _read_key(route: Route, environ: Mapping[str, str]) -> str:

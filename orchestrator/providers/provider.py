@@ -5,19 +5,22 @@ from dataclasses import replace
 from functools import partial
 from urllib.parse import urlsplit
 
-from actors.dispatch.endings import Ending, Metered, NeverSent, Rejected
+from actors.dispatch.endings import Ending, Lost, Metered, NeverSent, Rejected
 from actors.messages import Message, Reply, ToolCall, ToolSpec
 from actors.ports import Progress, Request, Route
 from orchestrator.providers import models
 from orchestrator.providers.advice import Asked
 from orchestrator.providers.connections import Connections
+from orchestrator.providers.counting import Counts, has_own_count
 from orchestrator.providers.decoders.decoder import Decoder, Source
 from orchestrator.providers.decoders.thinking import Unopened
 from orchestrator.providers.encoders.encoder import Encoder, has_tools
 from orchestrator.providers.exchange import Exchange
 from orchestrator.providers.failures import scrub
+from orchestrator.providers.generations import GENERATION_ID, find_usage, generation_url
 from orchestrator.providers.presets import PRESETS
 from orchestrator.providers.protocols import DECODERS, ENCODERS
+from orchestrator.providers.queries import Queries
 from orchestrator.providers.routes import is_first_party, is_makers_own, is_openrouter
 from orchestrator.providers.slot import Post
 from orchestrator.redaction import MIN_REAL_KEY_CHARACTERS, REMOVED, Secrets, keep_from_logs, proxy_secrets
@@ -27,7 +30,15 @@ from orchestrator.settings import ModelSettings
 class HttpProvider:
     """One model with its settings, reached over HTTP."""
 
-    def __init__(self, route: Route, settings: ModelSettings, key: str, connections: Connections) -> None:
+    def __init__(
+        self,
+        route: Route,
+        settings: ModelSettings,
+        key: str,
+        connections: Connections,
+        queries: Queries,
+        counts: Counts,
+    ) -> None:
         self.route = route
         self.unbounded = _unbounded(route, settings)
         self._key = key
@@ -42,28 +53,41 @@ class HttpProvider:
         )
         self._connections = connections
         self._destination = connections.destination(route.endpoint, self._keep_alive)
-        self._post = self._make_post()
+        self._post = self._make_post(self._encoder.path)
+        self._queries = queries
+        self._counts = counts
+        self._can_count = self._encoder.counting is not None and self.unbounded is None and has_own_count(route)
         self._real_key = key if len(key) >= MIN_REAL_KEY_CHARACTERS else ""
         self._secrets = Secrets([self._real_key, self._real_key.lower(), *proxy_secrets()])
         keep_from_logs(self._secrets)
 
-    def _make_post(self) -> Post:
-        route = self.route
-        headers = {
+    def _make_post(self, path: str) -> Post:
+        url = self.route.endpoint + PRESETS[self.route.provider].prefix + path
+        return Post.to(url, self._headers() | self._encoder.headers(self._key))
+
+    def _headers(self) -> dict[str, str]:
+        return {
             "user-agent": "actor-orchestrator",
             "content-type": "application/json",
             "accept": "text/event-stream, application/json",
             "accept-encoding": "identity",
             **({"connection": "close"} if self._keep_alive is False else {}),
-            **self._encoder.headers(self._key),
         }
-        return Post.to(route.endpoint + PRESETS[route.provider].prefix + self._encoder.path, headers)
 
     def encode_head(self, system: str, tools: Sequence[ToolSpec], *, cache: bool) -> bytes:
         return self._encoder.head(system, tools, cache)
 
     def encode_message(self, message: Message, *, breakpoint: bool = False) -> bytes:
         return self._encoder.message(message, breakpoint)
+
+    @property
+    def counts_tokens(self) -> bool:
+        return self._can_count and self._counts.is_available(self.route.model)
+
+    async def count(self, request: Request) -> int | None:
+        if not (self.counts_tokens and (counting := self._encoder.counting)):
+            return None
+        return await self._counts.count(self._encoder, counting, self._make_post(counting.path), request)
 
     async def send(self, request: Request, progress: Progress) -> Ending:
         encoder, post = self._encoder, self._post
@@ -73,18 +97,32 @@ class HttpProvider:
         source = Source(self._is_openrouter, self._has_outside_text, may_leave_calls, self._unopened, asked)
         decoder = DECODERS[self.route.protocol](encoder.origin, request.max_output_tokens, source)
         exchange = Exchange(asked, self._key, decoder, progress)
-        slot = await self._connections.take(self._destination)
+        slot, idle_seconds = await self._connections.take(self._destination)
         try:
             ending = await exchange.run(slot, post, body)
         finally:
             await self._connections.release(self._destination, slot, reusable=self._is_reusable(exchange))
+        self._destination.learn_from_response(exchange.headers, idle_seconds, exchange.was_dropped)
+        if isinstance(ending, Metered):
+            self._counts.compare(self.route, request, ending.usage)
         if isinstance(ending, NeverSent) and ending.failure.kind == "no_file_descriptors":
             await self._connections.close_idle()
         if isinstance(ending, Rejected):
             ending = self._learn(ending, encoder)
         elif self._has_template and not isinstance(ending, NeverSent) and ending.reply:
             self._learn_thinking(decoder, ending.reply)
-        return self._scrubbed(ending)
+        ending = self._scrubbed(ending)
+        if self._is_openrouter and isinstance(ending, Lost):
+            generation_id = exchange.headers.get("x-generation-id") or decoder.response_id
+            if GENERATION_ID.fullmatch(generation_id):
+                return replace(ending, look_up=partial(self._look_up, generation_id, ending))
+        return ending
+
+    async def _look_up(self, generation_id: str, lost: Lost) -> Metered | None:
+        headers = self._headers() | ({"authorization": f"Bearer {self._key}"} if self._key else {})
+        post = Post.to(generation_url(self.route, generation_id), headers, "GET")
+        found = await find_usage(self._queries, post, generation_id, lost)
+        return found and self._with_scrubbed_names(found)
 
     def _is_reusable(self, exchange: Exchange) -> bool:
         # llama.cpp offers keep-alive, then closes after a stream. A request that crossed that close would be lost.
@@ -99,7 +137,7 @@ class HttpProvider:
         if corrected is None or ending.failure.kind != "provider_error":
             return ending
         self._encoder = corrected
-        self._post = self._make_post()
+        self._post = self._make_post(corrected.path)
         return replace(ending, failure=replace(ending.failure, transient=True, retry_after_seconds=0.0))
 
     def _learn_thinking(self, decoder: Decoder, reply: Reply) -> None:
@@ -118,14 +156,17 @@ class HttpProvider:
         if (request_id := scrub(ending.provider_request_id, self._key)) != ending.provider_request_id:
             ending = replace(ending, provider_request_id=request_id)
         if isinstance(ending, Metered):
-            model = scrub(ending.served_model, self._real_key)
-            if ending.modifiers or model != ending.served_model:
-                modifiers = tuple(map(self._secrets.remove, ending.modifiers))
-                ending = replace(ending, served_model=model, modifiers=modifiers)
+            ending = self._with_scrubbed_names(ending)
         if self._real_key and not isinstance(ending, Rejected) and ending.reply:
             reply = _without(self._real_key, ending.reply)
             ending = ending if reply is ending.reply else replace(ending, reply=reply)
         return ending
+
+    def _with_scrubbed_names(self, ending: Metered) -> Metered:
+        model = scrub(ending.served_model, self._real_key)
+        if not ending.modifiers and model == ending.served_model:
+            return ending
+        return replace(ending, served_model=model, modifiers=tuple(map(self._secrets.remove, ending.modifiers)))
 
 
 def _without(key: str, reply: Reply) -> Reply:

@@ -5,14 +5,16 @@ Each slot is a transport of one connection, because httpx2's own pool scans all 
 
 import ssl
 from collections.abc import AsyncIterable, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any, cast
 
+import anyio
 import httpx2
 
 from actors.errors import UsageError
 from orchestrator.providers.slot import Listener, Post, ProxyRefused, Slot
+from orchestrator.providers.time_limits import OutOfTime, TimeLimits
 
 _ONE_CONNECTION = httpx2.Limits(max_connections=1, keepalive_expiry=None)
 
@@ -37,16 +39,38 @@ class ProxiedSlot:
 
     def __init__(self, proxy: httpx2.Proxy, tls: ssl.SSLContext) -> None:
         self._transport = httpx2.AsyncHTTPTransport(verify=tls, limits=_ONE_CONNECTION, proxy=proxy)
+        self._stream: Any = None
 
-    async def post(self, post: Post, body: Callable[[], bytes], listener: Listener) -> None:
+    @property
+    def is_connected(self) -> bool:
+        return self._stream is not None
+
+    def has_hung_up(self) -> bool:
+        return self._stream is not None and bool(self._stream.get_extra_info("is_readable"))
+
+    async def post(self, post: Post, body: Callable[[], bytes], listener: Listener, limits: TimeLimits) -> None:
+        """httpx2 can't go on with a read that was cancelled, so another task waits for the alarm."""
+        error: Exception | None = OutOfTime()
+        async with anyio.create_task_group() as group:
+            group.start_soon(_watch, limits, group.cancel_scope)
+            try:
+                await self._post(post, body, listener)
+                error = None
+            except Exception as raised:  # The group would wrap it.
+                error = raised
+            group.cancel_scope.cancel()
+        if error:
+            raise error
+
+    async def _post(self, post: Post, body: Callable[[], bytes], listener: Listener) -> None:
         async def trace(step: str, details: dict[str, Any]) -> None:
             if step == "http11.send_request_headers.started" and details["request"].method != b"CONNECT":
                 await listener.sending()
 
-        content = body()
+        content, self._stream = body(), None
         headers = [*post.headers, ("content-length", str(len(content)))]
         request = httpx2.Request(
-            "POST", post.url, headers=headers, stream=httpx2.ByteStream(content), extensions={"trace": trace}
+            post.method, post.url, headers=headers, stream=httpx2.ByteStream(content), extensions={"trace": trace}
         )
         try:
             response = await self._transport.handle_async_request(request)
@@ -56,6 +80,17 @@ class ProxiedSlot:
             listener.responding(response.status_code, dict(response.headers))
             async for chunk in cast(AsyncIterable[bytes], response.stream):
                 listener.received(chunk)
+        stream = response.extensions["network_stream"]
+        self._stream = stream if stream.get_extra_info("socket").fileno() >= 0 else None
 
     async def aclose(self) -> None:
         await self._transport.aclose()
+
+
+async def _watch(limits: TimeLimits, request: anyio.CancelScope) -> None:
+    with suppress(OutOfTime):
+        while True:
+            with limits.alarm():
+                await anyio.sleep_forever()
+            limits.check()
+    request.cancel()

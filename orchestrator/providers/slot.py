@@ -5,23 +5,26 @@ from dataclasses import dataclass
 from typing import Protocol, Self
 from urllib.parse import urlsplit
 
+from orchestrator.providers.time_limits import TimeLimits
+
 
 @dataclass(frozen=True, slots=True)
 class Post:
     """A request but for its body. `head` is its first line and `headers` as they are written to the server itself."""
 
+    method: str
     url: str
     headers: tuple[tuple[str, str], ...]
     head: bytes
 
     @classmethod
-    def to(cls, url: str, headers: dict[str, str]) -> Self:
+    def to(cls, url: str, headers: dict[str, str], method: str = "POST") -> Self:
         """The URL is already quoted, and the only header from outside is the key, which has been checked."""
         parts = urlsplit(url)
         fields = (("host", parts.netloc), *headers.items())
         target = f"{parts.path}?{parts.query}" if parts.query else parts.path
-        lines = [f"POST {target} HTTP/1.1", *(f"{name}: {value}" for name, value in fields), ""]
-        return cls(url, fields, "\r\n".join(lines).encode("ascii"))
+        lines = [f"{method} {target} HTTP/1.1", *(f"{name}: {value}" for name, value in fields), ""]
+        return cls(method, url, fields, "\r\n".join(lines).encode("ascii"))
 
 
 class ProxyRefused(Exception):
@@ -47,8 +50,15 @@ class Slot(Protocol):
     At most one connection, made when it is first needed and again if the server has closed it meanwhile.
     """
 
-    async def post(self, post: Post, body: Callable[[], bytes], listener: Listener) -> None:
-        """Returns only if the response came whole. Nothing is ever sent twice.
+    @property
+    def is_connected(self) -> bool:
+        """Whether the last response left a connection that can be used again."""
+
+    def has_hung_up(self) -> bool:
+        """Whether the server has closed that connection since."""
+
+    async def post(self, post: Post, body: Callable[[], bytes], listener: Listener, limits: TimeLimits) -> None:
+        """Returns only if the response came whole, and raises `OutOfTime` at a limit. Nothing is ever sent twice.
 
         `body` makes the bytes when they are needed, so a request in flight need keep no copy of its conversation.
         """

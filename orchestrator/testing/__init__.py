@@ -5,7 +5,7 @@ from orchestrator.testing.prices import Prices
 from orchestrator.testing.provider import SimulatedProvider
 from orchestrator.testing.quirks import Quirks
 from orchestrator.testing.received import ReceivedRequest
-from orchestrator.testing.script import Call, Cut, RateLimit, Reject, Say, Script, ScriptError, Step
+from orchestrator.testing.script import Call, Cut, RateLimit, Reject, Say, Script, ScriptError, ServerError, Stall, Step
 
 __all__ = [
     "Call",
@@ -19,7 +19,9 @@ __all__ = [
     "Say",
     "Script",
     "ScriptError",
+    "ServerError",
     "SimulatedProvider",
+    "Stall",
     "Step",
     "offline",
 ]

@@ -1,7 +1,8 @@
 """Builds a received request from a protocol's pieces, counts its tokens, and checks what every provider checks."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import orjson
@@ -26,6 +27,19 @@ class Invalid(Exception):
         super().__init__(message)
         self.code = code
         self.status = status
+
+
+@contextmanager
+def wrong_shapes_refused() -> Iterator[None]:
+    """A block that reads a body. What a wrong one makes it raise becomes `Invalid`."""
+    try:
+        yield
+    except orjson.JSONDecodeError as error:
+        raise Invalid(f"The request body is not valid JSON: {error}") from error
+    except KeyError as error:
+        raise Invalid(f"{error}: Field required") from error
+    except (TypeError, AttributeError) as error:
+        raise Invalid(f"A field of the request has the wrong type: {error}") from error
 
 
 class Conversation:

@@ -11,6 +11,7 @@ class Invoice:
 
     def __init__(self) -> None:
         self.requests: list[ReceivedRequest] = []
+        self.count_requests: list[ReceivedRequest] = []
         self.microusd = 0
         self.in_flight = 0
         self.peak_in_flight = 0

@@ -62,12 +62,13 @@ class SimulatedProvider:
         self.window_tokens = window_tokens
         self._responder = Responder(script, prices, window_tokens, quirks, keep_bodies)
         self._invoice = self._responder.invoice
+        self._quirks = quirks
         self._port = port
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             portal = stack.enter_context(start_blocking_portal(name="simulated-provider"))
-            server, self._port = portal.start_task(serve, self._responder.answer, self._port)
+            server, self._port = portal.start_task(serve, self._responder.answer, self._port, self._quirks)
             stack.callback(server.cancel)
             self._server = server
             self._running = stack.pop_all()
@@ -108,6 +109,11 @@ class SimulatedProvider:
     def requests(self) -> list[ReceivedRequest]:
         """Every request so far, rejected ones too, in order of arrival."""
         return list(self._invoice.requests)
+
+    @property
+    def count_requests(self) -> list[ReceivedRequest]:
+        """Every request to a counting endpoint. They take no step, cost nothing, and are not among `requests`."""
+        return list(self._invoice.count_requests)
 
     @property
     def invoice_microusd(self) -> int:

@@ -6,6 +6,7 @@ from typing import Literal
 
 from actors.errors import UsageError
 from orchestrator.testing.prices import count_tokens
+from orchestrator.testing.received import ReceivedRequest
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -19,6 +20,11 @@ class Quirks:
     repeats_calls: bool = False  # each call comes again, whole, after it was streamed
     filler: bool = False  # events with no meaning come between the others
     errors_in_stream: bool = False  # a refusal comes under HTTP 200, as the stream's only event
+    gzip: bool = False  # responses are compressed, though no request asks for that
+    idle_seconds: float | None = None  # a connection that is idle for this long is dropped
+    # What the counting endpoints do. A function gives the count to report.
+    counts: Literal["exact", "absent", "failing", "stalled"] | Callable[[ReceivedRequest], object] = "exact"
+    generation_seconds: float | None = 0  # OpenRouter lists a reply's usage this long after its end, or never
 
     def __post_init__(self) -> None:
         if not callable(self.tokenizer):
@@ -27,6 +33,11 @@ class Quirks:
             raise UsageError("kept_input_tokens must be a whole number above 0, such as 4096.")
         if self.thinking_in_text not in (None, "tags", "closing_tag"):
             raise UsageError("thinking_in_text must be 'tags', 'closing_tag' or None.")
+        if not (callable(self.counts) or self.counts in ("exact", "absent", "failing", "stalled")):
+            raise UsageError("counts must be 'exact', 'absent', 'failing', 'stalled' or a function of the request.")
+        for name in ("idle_seconds", "generation_seconds"):
+            if (seconds := getattr(self, name)) is not None and not (type(seconds) in (int, float) and seconds >= 0):
+                raise UsageError(f"{name} must be a number, zero or more, or None.")
 
 
 NO_QUIRKS = Quirks()

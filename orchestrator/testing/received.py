@@ -85,6 +85,10 @@ class ReceivedRequest:
         return orjson.loads(self.body)
 
     @property
+    def is_for_openrouter(self) -> bool:
+        return self.path.startswith("/openrouter/")
+
+    @property
     def tool_names(self) -> list[str]:
         return [tool.name for tool in self.tools]
 

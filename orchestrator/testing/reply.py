@@ -28,6 +28,7 @@ class Reply:
     before_search: str | None
     stops_for_calls: bool
     repeats_calls: bool
+    is_openrouters: bool
     charge: Mapping[str, object] = field(default_factory=dict)  # OpenRouter's fields beside the counts
 
     def pieces(self, text: str) -> list[str]:
@@ -91,6 +92,7 @@ def compose(step: Say, conversation: Conversation, cached: CacheUse) -> Reply:
         before_search=step.before_search,
         stops_for_calls=bool(calls) or step.drop_calls,
         repeats_calls=conversation.quirks.repeats_calls,
+        is_openrouters=request.is_for_openrouter,
     )
 
 

@@ -2,31 +2,27 @@
 
 import inspect
 import secrets
-import threading
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import cycle
 
 import anyio
 import orjson
 
 from actors.money import parse_usd, to_usd
-from orchestrator.testing.cache import CacheUse, PromptCache
-from orchestrator.testing.conversation import Conversation, Invalid
+from orchestrator.testing import counting
+from orchestrator.testing.cache import PromptCache
+from orchestrator.testing.conversation import Conversation, Invalid, wrong_shapes_refused
+from orchestrator.testing.generations import Generations
 from orchestrator.testing.invoice import Invoice
 from orchestrator.testing.loopback import Exchange
 from orchestrator.testing.prices import Prices
 from orchestrator.testing.quirks import Quirks
 from orchestrator.testing.received import ReceivedRequest
-from orchestrator.testing.reply import Reply, compose
-from orchestrator.testing.script import Cut, Reject, Say, Script, as_action, as_function
+from orchestrator.testing.reply import compose
+from orchestrator.testing.script import Reject, Say, Script, ServerError, as_action, as_function
+from orchestrator.testing.streaming import Streams
 from orchestrator.testing.wire import anthropic, gemini, openai_chat, openai_responses
-from orchestrator.testing.wire.protocol import Json, Mark, Wire, data_event
-
-GATE_POLL_SECONDS = 0.005
-
-_EVENT_STREAM = {"content-type": "text/event-stream; charset=utf-8"}
-_FILLERS = (b"data: null\n\n", b"data: : keepalive\n\n", b": ping\n\n", b"data:\n\n", b"data: {}\n\n")
+from orchestrator.testing.wire.protocol import Wire
 
 
 class Responder:
@@ -47,17 +43,25 @@ class Responder:
         self._quirks = quirks
         self._keep_bodies = keep_bodies
         self._cache = PromptCache()
-        self._gate_watchers: dict[threading.Event, anyio.Lock] = {}
+        self._streams = Streams(quirks)
+        self._generations = Generations(quirks.generation_seconds)
 
     async def answer(self, exchange: Exchange) -> None:
-        wire = _wire_at(exchange.path)
-        if wire is None or exchange.method != "POST":
+        path = exchange.path.partition("?")[0]
+        if exchange.method == "POST" and (wire := _wire_at(path)):
+            await self._answer_billed(exchange, wire, _received(exchange, wire))
+        elif exchange.method == "POST" and (wire := counting.wire_at(path)):
+            self.invoice.count_requests.append(request := _received(exchange, wire))
+            await counting.answer(exchange, wire, request, self._quirks, self.invoice)
+            if not self._keep_bodies:
+                request.forget_content()
+        elif exchange.method == "GET" and path == Generations.PATH:
+            self._generations.answer(exchange)
+        else:
             message = f"The simulated provider has no {exchange.method} {exchange.path}."
-            _write_json(exchange, 404, {}, {"error": {"message": message}})
-            return
-        request = ReceivedRequest(
-            f"req_{secrets.token_hex(8)}", wire.NAME, exchange.path, exchange.headers, exchange.body
-        )
+            exchange.answer(404, {}, {"error": {"message": message}})
+
+    async def _answer_billed(self, exchange: Exchange, wire: Wire, request: ReceivedRequest) -> None:
         invoice = self.invoice
         invoice.in_flight += 1
         invoice.peak_in_flight = max(invoice.peak_in_flight, invoice.in_flight)
@@ -90,28 +94,31 @@ class Responder:
         prices = self._prices_of(reply.model) or self._prices_of(request.model)
         assert prices is not None
         microusd = prices.microusd(reply.usage) if step.cost_usd is None else parse_usd(step.cost_usd)
-        request.status, request.usage, request.microusd = 200, reply.usage, microusd
-        if step.cost_usd is not None or request.path.startswith("/openrouter/"):
+        request.status = 500 if isinstance(step, ServerError) else 200
+        if not _is_forgiven(step, request):
+            request.usage, request.microusd = reply.usage, microusd
+        if step.cost_usd is not None or request.is_for_openrouter:
             reply = replace(reply, charge={"cost": float(to_usd(microusd)), "is_byok": False})
         self.invoice.microusd += request.microusd
         self.invoice.announce()
-        await self._stream(exchange, wire, request, step, reply, cached)
+        await anyio.sleep(step.delay_seconds)
+        if request.usage:
+            self._cache.store(cached)
+        try:
+            await self._streams.write_reply(exchange, wire, request, step, reply)
+        finally:
+            if request.is_for_openrouter and request.usage:
+                self._generations.add(step, reply)
 
     def _read(self, wire: Wire, request: ReceivedRequest) -> Conversation:
         conversation = Conversation(request, self._quirks)
-        try:
+        with wrong_shapes_refused():
             body = orjson.loads(request.body)
             wire.read(body, conversation)
             if (kept := self._quirks.kept_input_tokens) and request.context_tokens > kept:
                 request.context_tokens = kept
                 conversation.blocks.clear()  # What is left matches nothing in the cache.
             wire.check_window(request, self._window_tokens)
-        except orjson.JSONDecodeError as error:
-            raise Invalid(f"The request body is not valid JSON: {error}") from error
-        except KeyError as error:
-            raise Invalid(f"{error}: Field required") from error
-        except (TypeError, AttributeError) as error:
-            raise Invalid(f"A field of the request has the wrong type: {error}") from error
         if not isinstance(request.model, str) or not isinstance(request.max_output_tokens, int | None):
             raise Invalid("The model must be a string, and the output cap an integer.")
         if not (body.get("stream") or "alt=sse" in request.path):
@@ -138,50 +145,10 @@ class Responder:
         self.invoice.announce()
         if step.delay_seconds:
             await anyio.sleep(step.delay_seconds)
-        headers = {wire.REQUEST_ID_HEADER: request.id}
-        if step.retry_after_seconds is not None:
-            headers["retry-after"] = f"{step.retry_after_seconds:g}"
-        error = wire.error(step.status, step.message, step.code)
-        if not self._quirks.errors_in_stream:
-            _write_json(exchange, step.status, headers, error)
-            return
-        exchange.begin(200, headers | _EVENT_STREAM)
-        exchange.write(b"event: error\n" + data_event(error))
-        exchange.end()
-
-    async def _stream(
-        self, exchange: Exchange, wire: Wire, request: ReceivedRequest, step: Say, reply: Reply, cached: CacheUse
-    ) -> None:
-        await anyio.sleep(step.delay_seconds)
-        self._cache.store(cached)
-        exchange.begin(200, {**_EVENT_STREAM, wire.REQUEST_ID_HEADER: request.id})
-        gate, fillers = step.gate, cycle(_FILLERS)
-        for event in wire.stream(reply):
-            if isinstance(event, bytes):
-                exchange.write(next(fillers) + event if self._quirks.filler else event)
-                continue
-            if gate and event is not Mark.AFTER_ARGUMENTS:
-                await exchange.flush()
-                await self._wait_at(gate)
-                gate = None
-            if event is Mark.BEFORE_END:
-                if isinstance(step, Cut):
-                    return
-            elif step.chunk_seconds:
-                await exchange.flush()
-                await anyio.sleep(step.chunk_seconds)
-        exchange.end()
-
-    async def _wait_at(self, gate: threading.Event) -> None:
-        # One stream polls and the others queue behind it, so thousands can wait with no thread each.
-        async with self._gate_watchers.setdefault(gate, anyio.Lock()):
-            while not gate.is_set():
-                await anyio.sleep(GATE_POLL_SECONDS)
-        self._gate_watchers.pop(gate, None)
+        await self._streams.write_rejection(exchange, wire, request, step)
 
 
-def _wire_at(target: str) -> Wire | None:
-    path = target.partition("?")[0]
+def _wire_at(path: str) -> Wire | None:
     if path == "/v1/messages":
         return anthropic
     if path.startswith(("/v1/models/", "/v1beta/models/")) and path.endswith(":streamGenerateContent"):
@@ -191,8 +158,11 @@ def _wire_at(target: str) -> Wire | None:
     return openai_chat if path.endswith("/chat/completions") else None
 
 
-def _write_json(exchange: Exchange, status: int, headers: dict[str, str], document: Json) -> None:
-    body = orjson.dumps(document)
-    exchange.begin(status, headers | {"content-type": "application/json", "content-length": str(len(body))})
-    exchange.write(body)
-    exchange.end()
+def _received(exchange: Exchange, wire: Wire) -> ReceivedRequest:
+    return ReceivedRequest(f"req_{secrets.token_hex(8)}", wire.NAME, exchange.path, exchange.headers, exchange.body)
+
+
+def _is_forgiven(step: Say, request: ReceivedRequest) -> bool:
+    """Whether the request fails at a provider that says that it bills no failure."""
+    forgives = request.protocol in ("anthropic", "gemini") or request.is_for_openrouter
+    return forgives and isinstance(step, ServerError) and step.after != "output"

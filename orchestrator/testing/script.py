@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import Self, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 import orjson
 
@@ -79,8 +79,46 @@ class Say:
 
 
 @dataclass(frozen=True, slots=True)
-class Cut(Say):
-    """A reply that is billed in full, but whose connection drops before the stop reason and the usage."""
+class Fault(Say):
+    """A reply that breaks off before its stop reason and its usage.
+
+    It does so `after` its output, after only the events that open a stream, or with nothing sent.
+    """
+
+    _: KW_ONLY
+    after: Literal["nothing", "opening", "output"] = "output"
+
+    def __post_init__(self) -> None:
+        Say.__post_init__(self)
+        _require(self.after in ("nothing", "opening", "output"), "after must be 'nothing', 'opening' or 'output'")
+
+
+@dataclass(frozen=True, slots=True)
+class Cut(Fault):
+    """A reply that is billed in full, but whose connection drops."""
+
+
+@dataclass(frozen=True, slots=True)
+class Stall(Fault):
+    """A reply that is billed in full, but goes silent until the client hangs up."""
+
+    _: KW_ONLY
+    keep_alive_seconds: float | None = None  # the protocol's keep-alive goes on coming, this often
+
+    def __post_init__(self) -> None:
+        Fault.__post_init__(self)
+        _require(self.after != "nothing" or self.keep_alive_seconds is None, "Keep-alives need after='opening'")
+
+
+@dataclass(frozen=True, slots=True)
+class ServerError(Fault):
+    """The protocol's own 500, once the model has run: as an HTTP error, or inside the stream if that has begun.
+
+    It is billed in full, unless it comes before any output from Anthropic, Gemini or OpenRouter.
+    """
+
+    _: KW_ONLY
+    after: Literal["nothing", "opening", "output"] = "nothing"
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +131,7 @@ class Reject:
     code: str | None = None  # such as "insufficient_quota", in the protocols whose errors have one
     retry_after_seconds: float | None = None
     delay_seconds: float = 0
+    in_stream: bool = False  # it comes under HTTP 200, after the events that open a stream
 
     def __post_init__(self) -> None:
         _require(self.status in range(400, 600), "A rejection's status must be from 400 to 599")
@@ -139,7 +178,7 @@ def as_action(step: object) -> Say | Reject:
             return Say(calls=[step])
         case Say() | Reject():
             return step
-    raise ScriptError(f"{step!r} is not a step. Use a str, Say, Call, Cut, RateLimit or Reject.")
+    raise ScriptError(f"{step!r} is not a step. Use a str, Say, Call, Cut, Stall, ServerError, RateLimit or Reject.")
 
 
 def _check_amounts(step: Say | Reject) -> None:

@@ -25,6 +25,18 @@ def check(protocol, body):
     return None
 
 
+def check_count(protocol, body):
+    if protocol == "gemini":
+        (whole,) = body.values()
+        assert whole.pop("model").startswith("models/")
+        _check_gemini(whole | {"generationConfig": {}})
+        return
+    from anthropic.types.message_count_tokens_params import MessageCountTokensParams
+    from openai.types.responses.input_token_count_params import InputTokenCountParams
+
+    assert fits(body, MessageCountTokensParams if protocol == "anthropic" else InputTokenCountParams)
+
+
 def _check_gemini(body):
     from google.genai.types import Content, GenerateContentConfig
 

@@ -107,9 +107,9 @@ class AnthropicDecoder(Decoder):
         if self._stop is None:
             self._fail({"message": f"it stopped with {reason}"})
 
-    def _has_worked(self) -> bool:
+    def _other_output(self) -> int:
         # The counts of `message_start` come before an overload too, and name a few tokens of output.
-        return bool(self._blocks) or self._has_later_counts
+        return len(self._blocks) + sum(map(len, self._pieces.values())) + self._has_later_counts
 
     def _content(self) -> tuple[list[RawCall], object]:
         for (position, field), pieces in self._pieces.items():

@@ -37,7 +37,8 @@ class ChatDecoder(Decoder):
         self._reasoning: dict[str, list[str]] = {}
         self._details: list[tuple[Json, list[str]]] = []
         self._extra_content: Any = None
-        self._refused = self._has_other_output = False
+        self._refused = False
+        self._other_deltas = 0
         self._tier: object = None
         self._counts_are_final = self._has_running_totals = self._counts_may_lag = False
 
@@ -125,6 +126,7 @@ class ChatDecoder(Decoder):
                 self._reasoning.setdefault(name, []).append(string(value))
                 self._note_thinking()
             elif name == "tool_calls":
+                self._other_deltas += 1
                 self._fragments.add(value)
             elif name == "refusal":
                 self._refused = True
@@ -136,7 +138,7 @@ class ChatDecoder(Decoder):
                 self._counts = {}
 
     def _annotation(self, name: str, value: Any) -> None:
-        self._has_other_output |= name != "role"
+        self._other_deltas += name != "role"
         if name == "reasoning_details":
             for detail in value:
                 self._detail(detail)
@@ -177,9 +179,9 @@ class ChatDecoder(Decoder):
                 fields[key] = self._limits.keep(value)
         pieces.append(string(detail.get(name) or ""))
 
-    def _has_worked(self) -> bool:
-        has_output = self._reasoning or self._fragments.calls or self._summed_up or self._has_other_output
-        return bool(has_output or self._counts.get("completion_tokens") or self._counts.get("cost"))
+    def _other_output(self) -> int:
+        has_counted = isinstance(self._counts, dict) and any(map(self._counts.get, ("completion_tokens", "cost")))
+        return self._other_deltas + sum(map(len, self._reasoning.values())) + bool(self._summed_up) + has_counted
 
     def _calls(self) -> list[RawCall]:
         calls = self._distinct(self._fragments.calls)
@@ -208,7 +210,7 @@ class ChatDecoder(Decoder):
 
     def _final_usage(self, interrupted: bool) -> Usage | None:
         counts = self._counts
-        if self._counts_may_lag and interrupted and not self._ended:
+        if self._counts_may_lag and interrupted and not self.has_ended:
             return None
         if not (self._counts_are_final and has_counts(counts, "prompt_tokens", "completion_tokens")):
             return None

@@ -69,7 +69,7 @@ class Decoder(ABC):
         self._limits = Limits(max_output_tokens)
         self._splitter = EventSplitter()
         self._began = False
-        self._ended = False
+        self.has_ended = False
         self._text: list[str] = []
         self.thinking = Thinking(self._text, source.unopened)
         self._is_parted = False  # Something other than text has come since the last text.
@@ -87,29 +87,37 @@ class Decoder(ABC):
 
     def feed(self, chunk: bytes) -> str:
         """The visible text that this chunk completes."""
-        if self._ended:
+        if self.has_ended:
             return ""
         try:
             self._limits.read(chunk)
             for data in self._splitter.feed(chunk):
-                if not self._ended:
+                if not self.has_ended:
                     self._read(data)
             return self._new_text()
         except _WRONG_SHAPE as error:
             self._give_up(error)
             return ""
 
+    def output_so_far(self) -> int:
+        """A number that grows as the model works, and not with keep-alives."""
+        return len(self._text) + self._other_output()
+
+    @property
+    def response_id(self) -> str:
+        return _name(self._response_id)
+
     def finish(
         self, interruption: Failure | None = None, request_id: str = ""
     ) -> tuple[str, Metered | Rejected | Lost]:
         """The last of the visible text, and the ending. `interruption` is why the body didn't reach its end."""
         try:
-            if not self._ended:
+            if not self.has_ended:
                 self._read_rest(interruption)
             if self._stop == "paused" and self._is_parted:  # The next reply's text goes on from this one's.
                 self._text.append(self._gap(""))
             text = self._new_text() + clean_text(self._half_pair + self.thinking.finish(self._stop == "end"))
-            return text, self._ending(interruption, request_id or _name(self._response_id))
+            return text, self._ending(interruption, request_id or self.response_id)
         except _WRONG_SHAPE as error:
             return "", Lost(self._give_up(error), None, request_id)
 
@@ -130,15 +138,15 @@ class Decoder(ABC):
         """The calls of a whole reply, and what else must be echoed, if anything."""
 
     @abstractmethod
-    def _has_worked(self) -> bool:
-        """Whether anything but text shows that the model ran: thinking, a call, a provider's tool or a count."""
+    def _other_output(self) -> int:
+        """A number that grows with all but text that shows the model at work: thinking, calls, tools and counts."""
 
     def _done(self) -> None:
         """Take the [DONE] that ends some streams."""
         self._end()
 
     def _end(self) -> None:
-        self._ended = self.concluded = True
+        self.has_ended = self.concluded = True
 
     def _say(self, text: object) -> None:
         if not text:
@@ -202,7 +210,7 @@ class Decoder(ABC):
             if b"\n" not in data:
                 raise  # It is no filler: a damaged event may have held a part of the reply.
             for line in _LINE.finditer(data):  # The server left out the blank lines between its events.
-                if not self._ended:
+                if not self.has_ended:
                     self._read(line[0])
             return
         self._began = True
@@ -268,13 +276,13 @@ class Decoder(ABC):
         if usage is None or not usage.is_evidence:
             if self._failure:
                 return self._refusal(request_id) or Lost(self._failure, None, request_id)
-            return Lost(_USAGE_CUT if interruption and not self._ended else _NO_USAGE, reply, request_id)
+            return Lost(_USAGE_CUT if interruption and not self.has_ended else _NO_USAGE, reply, request_id)
         modifiers = tuple(sorted(map(_name, self._modifiers)))
         reported = reported_microusd(self._counts, self._source.is_openrouter)
         return Metered(usage, reply, _name(self._model), modifiers, self._failure, request_id, reported)
 
     def _refusal(self, request_id: str) -> Rejected | None:
-        if self._text or self._stop or self._has_worked():
+        if self._stop or self.output_so_far():
             return None
         return refusal_in_reply(self._error, request_id, self._source.asked)
 

@@ -81,9 +81,9 @@ class GeminiDecoder(Decoder):
             self._has_outside_text = True
         self._is_parted |= any(map(part.get, _TOOL_PARTS))
 
-    def _has_worked(self) -> bool:
+    def _other_output(self) -> int:
         has_counted = any(map(self._counts.get, ("candidatesTokenCount", "thoughtsTokenCount")))
-        return has_counted or bool(self._modifiers) or any(part != {"text": ""} for part in self._parts)
+        return has_counted + len(self._modifiers) + sum(part != {"text": ""} for part in self._parts)
 
     def _content(self) -> tuple[list[RawCall], object]:
         calls = self._distinct(self._calls)

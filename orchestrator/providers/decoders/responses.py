@@ -18,7 +18,7 @@ class ResponsesDecoder(Decoder):
         super().__init__(origin, max_output_tokens, source)
         self._max_output_tokens = max_output_tokens
         self._items: list[Json] = []
-        self._has_items = False  # One has begun, if only that.
+        self._item_events = 0
         self._response: Json = {}
         # A call is told up to three times: as it is written, when it is done, and in the whole response.
         self._written: list[RawCall] = []
@@ -31,7 +31,7 @@ class ResponsesDecoder(Decoder):
         if kind in ("response.output_text.delta", "response.refusal.delta"):
             self._say(event["delta"])
         elif kind == "response.function_call_arguments.delta":
-            self._has_items = True
+            self._item_events += 1
             if call := self._writing.get(event.get("output_index")):
                 call.add(string(event["delta"] or ""))
         elif kind == "response.function_call_arguments.done":
@@ -49,8 +49,8 @@ class ResponsesDecoder(Decoder):
             self._conclude(event["response"], event["response"].get("status") or _TERMINAL[kind])
         elif kind == "error" or event.get("error"):
             self._take_error(event.get("error") or event)
-        elif str(kind).endswith(".delta"):
-            self._has_items = True
+        elif "output_index" in event or str(kind).endswith(".delta"):
+            self._item_events += 1
 
     def _whole(self, document: Any) -> None:
         if "output" in document:
@@ -74,7 +74,8 @@ class ResponsesDecoder(Decoder):
             self._done_at[index] = item
 
     def _note_item(self, item: Json) -> None:
-        kind, self._has_items = string(item.get("type")), True
+        self._item_events += 1
+        kind = string(item.get("type"))
         if kind == "reasoning":
             self._note_thinking()
             return
@@ -114,8 +115,9 @@ class ResponsesDecoder(Decoder):
             at_cap = isinstance(counts, dict) and counts.get("output_tokens") == self._max_output_tokens
             self._stop = "length" if at_cap and "incomplete_details" not in response else "end"
 
-    def _has_worked(self) -> bool:
-        return self._has_items or any(map(self._counts.get, ("input_tokens", "output_tokens", "total_tokens")))
+    def _other_output(self) -> int:
+        counts = self._counts if isinstance(self._counts, dict) else {}
+        return self._item_events + any(map(counts.get, ("input_tokens", "output_tokens", "total_tokens")))
 
     def _calls(self) -> list[RawCall]:
         """The fullest of the three tellings. They are not added up, since a proxy may give each its own ids."""

@@ -11,6 +11,7 @@ from actors.messages import Prompt, Reply, ToolCall, ToolResults, ToolSpec
 from actors.ports import Route
 from orchestrator.providers.encoders.encoder import (
     CACHE_MARKER,
+    Counting,
     Encoder,
     thinking_budget,
     valid_arguments,
@@ -35,6 +36,11 @@ class AnthropicEncoder(Encoder):
     """The encoder of Messages requests."""
 
     path = "/v1/messages"
+    counting = Counting(
+        "/v1/messages/count_tokens",
+        ("model", "system", "messages", "tools", "tool_choice", "thinking", "output_config"),
+        "input_tokens",
+    )
     _messages_field = "messages"
     _drops_stale_thinking = False
 

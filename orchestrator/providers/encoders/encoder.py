@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import orjson
 
@@ -26,6 +26,14 @@ CACHE_MARKER = {"type": "ephemeral"}
 _NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
 
 
+class Counting(NamedTuple):
+    """A protocol's counting endpoint: its path, the fields of a request that it takes, and where it puts the count."""
+
+    path: str
+    fields: tuple[str, ...]
+    answer_field: str
+
+
 class Encoder(ABC):
     """The writer of one route's requests.
 
@@ -33,6 +41,7 @@ class Encoder(ABC):
     """
 
     path: str
+    counting: Counting | None = None
     _messages_field: str
     _text_type = "text"
     _renames_repeated_ids = False
@@ -75,6 +84,11 @@ class Encoder(ABC):
             messages = list(repeated_ids.with_distinct_ids(messages))
         head = head if messages else head.removesuffix(b",")
         return b"".join((head, b",".join(messages), b"],", dump(self._tail(max_output_tokens))[1:]))
+
+    def to_count(self, body: Json) -> Json:
+        """The body for the counting endpoint, from that of the request itself."""
+        assert self.counting
+        return {name: body[name] for name in self.counting.fields if name in body}
 
     def corrected(self, complaint: str) -> "Encoder | None":
         """An encoder whose requests avoid what the server has just refused, if there is one."""

@@ -9,7 +9,14 @@ import orjson
 
 from actors.messages import Prompt, Reply, ToolCall, ToolResults, ToolSpec
 from actors.ports import Route
-from orchestrator.providers.encoders.encoder import Encoder, thinking_budget, valid_arguments, valid_name, with_calls
+from orchestrator.providers.encoders.encoder import (
+    Counting,
+    Encoder,
+    thinking_budget,
+    valid_arguments,
+    valid_name,
+    with_calls,
+)
 from orchestrator.providers.wire_json import Json, present
 from orchestrator.settings import ModelSettings
 
@@ -25,13 +32,21 @@ class GeminiEncoder(Encoder):
 
     def __init__(self, route: Route, settings: ModelSettings) -> None:
         super().__init__(route, settings)
-        self.path = f"/v1beta/models/{quote(route.model, safe='')}:streamGenerateContent?alt=sse"
+        model = f"/v1beta/models/{quote(route.model, safe='')}"
+        self.path = f"{model}:streamGenerateContent?alt=sse"
+        self.counting = Counting(
+            f"{model}:countTokens", ("systemInstruction", "contents", "tools", "toolConfig"), "totalTokens"
+        )
         self._alternates = False  # Servers of open models don't speak this protocol.
         if settings.thinking_tokens is not None and settings.reasoning_effort is not None:
             self._refuse("both thinking_tokens and reasoning_effort", "Leave one out.")
 
     def headers(self, key: str) -> dict[str, str]:
         return {"x-goog-api-key": key} if key else {}
+
+    def to_count(self, body: Json) -> Json:
+        # Only this form takes the instructions and the tools.
+        return {"generateContentRequest": {"model": f"models/{self.route.model}", **super().to_count(body)}}
 
     def corrected(self, complaint: str) -> None:
         return None

@@ -8,6 +8,7 @@ from actors.messages import Prompt, Reply, ToolCall, ToolResults, ToolSpec
 from actors.ports import Route
 from orchestrator.providers import models
 from orchestrator.providers.encoders.encoder import (
+    Counting,
     Encoder,
     data_url,
     result_text,
@@ -26,6 +27,11 @@ class ResponsesEncoder(Encoder):
     """The encoder of Responses requests."""
 
     path = "/responses"
+    counting = Counting(
+        "/responses/input_tokens",
+        ("model", "instructions", "input", "tools", "tool_choice", "reasoning"),
+        "input_tokens",
+    )
     _messages_field = "input"
     _text_type = "input_text"
 

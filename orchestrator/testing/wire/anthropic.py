@@ -10,10 +10,12 @@ from orchestrator.testing.cache import LIFE_SECONDS, MAX_BREAKPOINTS
 from orchestrator.testing.conversation import Conversation, Invalid
 from orchestrator.testing.received import ReceivedRequest, Role
 from orchestrator.testing.reply import Reply
+from orchestrator.testing.script import Reject
 from orchestrator.testing.wire.protocol import Events, Json, Mark, named_event
 
 NAME = "anthropic"
 REQUEST_ID_HEADER = "request-id"
+KEEP_ALIVE = named_event("ping")
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -22,6 +24,7 @@ _ERROR_TYPES = {
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
+    503: "overloaded_error",
     504: "timeout_error",
     529: "overloaded_error",
 }
@@ -166,7 +169,8 @@ def stream(reply: Reply) -> Events:
             "service_tier": reply.service_tier or "standard",
         }
     yield named_event("message_start", message=message)
-    yield named_event("ping")
+    yield KEEP_ALIVE
+    yield Mark.AFTER_OPENING
     for index, (block, deltas, mark) in enumerate(_content(reply)):
         yield named_event("content_block_start", index=index, content_block=block)
         for delta in deltas:
@@ -213,3 +217,7 @@ def _content(reply: Reply) -> list[tuple[Json, list[Json], Mark | None]]:
 def error(status: int, message: str, code: str | None) -> Json:
     kind = _ERROR_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def error_events(reply: Reply, step: Reject) -> bytes:
+    return named_event("error", **error(step.status, step.message, step.code))

@@ -11,10 +11,12 @@ import orjson
 from orchestrator.testing.conversation import Conversation, Invalid
 from orchestrator.testing.received import ReceivedRequest, Role
 from orchestrator.testing.reply import Reply
+from orchestrator.testing.script import Reject
 from orchestrator.testing.wire.protocol import Events, Json, Mark, data_event
 
 NAME = "gemini"
 REQUEST_ID_HEADER = "x-request-id"
+KEEP_ALIVE = b"\r\n"
 
 _STATUSES = {
     401: "UNAUTHENTICATED",
@@ -28,7 +30,7 @@ _STATUSES = {
 
 def read(body: Json, conversation: Conversation) -> None:
     request = conversation.request
-    request.model = unquote(request.path.partition("/models/")[2].partition(":streamGenerateContent")[0])
+    request.model = unquote(request.path.partition("/models/")[2].rpartition(":")[0])
     request.max_output_tokens = _field(_field(body, "generationConfig") or {}, "maxOutputTokens")
     for tool in body.get("tools") or ():
         for function in _field(tool, "functionDeclarations") or ():
@@ -114,6 +116,7 @@ def stream(reply: Reply) -> Events:
             data["usageMetadata"] = {name: value for name, value in counts.items() if value}
         return data_event(data, b"\r\n")
 
+    yield Mark.AFTER_OPENING
     signature = {}
     if reply.reasoning:
         signature["thoughtSignature"] = base64.b64encode(f"signature_{reply.id}".encode()).decode()
@@ -153,3 +156,7 @@ def _object(text: str) -> Json | None:
 def error(status: int, message: str, code: str | None) -> Json:
     name = _STATUSES.get(status, "INTERNAL" if status >= 500 else "INVALID_ARGUMENT")
     return {"error": {"code": status, "message": message, "status": name}}
+
+
+def error_events(reply: Reply, step: Reject) -> bytes:
+    return data_event(error(step.status, step.message, step.code), b"\r\n")

@@ -5,13 +5,16 @@ import time
 from orchestrator.testing.conversation import Conversation, Invalid
 from orchestrator.testing.received import ReceivedRequest
 from orchestrator.testing.reply import Reply
+from orchestrator.testing.script import Reject
 from orchestrator.testing.wire.anthropic import check_breakpoints, ttl_of
 from orchestrator.testing.wire.protocol import Events, Json, Mark, data_event
 
 NAME = "openai-chat"
 REQUEST_ID_HEADER = "x-request-id"
+KEEP_ALIVE = b": PROCESSING\n\n"
 
-_ERROR_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
+_ERROR_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"} | dict.fromkeys((503, 529), "server_is_overloaded")
+_ERROR_TYPES = {429: "requests"} | dict.fromkeys((503, 529), "service_unavailable_error")
 
 
 def read(body: Json, conversation: Conversation) -> None:
@@ -23,7 +26,7 @@ def read(body: Json, conversation: Conversation) -> None:
         (body.get("stream_options") or {}).get("include_usage")
     )
     # OpenRouter passes markers on to Claude, which caches nothing without them.
-    caches = request.path.startswith("/openrouter/") and "claude" in request.model
+    caches = request.is_for_openrouter and "claude" in request.model
     for tool in body.get("tools") or ():
         if "function" not in tool:  # One that the provider runs.
             continue
@@ -89,20 +92,25 @@ def check_window(request: ReceivedRequest, window_tokens: int) -> None:
         )
 
 
-def stream(reply: Reply) -> Events:
-    envelope = {
-        "id": f"chatcmpl-{reply.id}",
+def _envelope(reply: Reply) -> Json:
+    return {
+        "id": f"{'gen' if reply.is_openrouters else 'chatcmpl'}-{reply.id}",
         "object": "chat.completion.chunk",
         "created": int(time.time()),
         "model": reply.model,
         "service_tier": reply.service_tier or "default",
     }
 
+
+def stream(reply: Reply) -> Events:
+    envelope = _envelope(reply)
+
     def chunk(delta: Json, finish_reason: str | None = None) -> bytes:
         choice = {"index": 0, "delta": delta, "finish_reason": finish_reason}
         return data_event(envelope | {"choices": [choice], "usage": None})
 
     yield chunk({"role": "assistant", "content": "" if reply.text else None})
+    yield Mark.AFTER_OPENING
     if reply.reasoning:
         yield chunk({"reasoning_content": reply.reasoning})
     if reply.before_search is not None:
@@ -140,5 +148,12 @@ def stream(reply: Reply) -> Events:
 
 
 def error(status: int, message: str, code: str | None) -> Json:
-    kind = "server_error" if status >= 500 else "requests" if status == 429 else "invalid_request_error"
+    kind = _ERROR_TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
     return {"error": {"message": message, "type": kind, "param": None, "code": code or _ERROR_CODES.get(status)}}
+
+
+def error_events(reply: Reply, step: Reject) -> bytes:
+    if not reply.is_openrouters:
+        return data_event(error(step.status, step.message, step.code))
+    choice = {"index": 0, "delta": {"content": ""}, "finish_reason": "error"}
+    return data_event(_envelope(reply) | {"error": {"code": step.status, "message": step.message}, "choices": [choice]})

@@ -7,11 +7,13 @@ from typing import Any
 from orchestrator.testing.conversation import Conversation, Invalid
 from orchestrator.testing.received import ReceivedRequest
 from orchestrator.testing.reply import Reply
+from orchestrator.testing.script import Reject
 from orchestrator.testing.wire import openai_chat
 from orchestrator.testing.wire.protocol import Events, Json, Mark, named_event
 
 NAME = "openai-responses"
 REQUEST_ID_HEADER = openai_chat.REQUEST_ID_HEADER
+KEEP_ALIVE = named_event("keepalive")
 MINIMUM_CAP_TOKENS = 16
 
 error = openai_chat.error
@@ -83,6 +85,13 @@ def check_window(request: ReceivedRequest, window_tokens: int) -> None:
         )
 
 
+def _begun(reply: Reply) -> Json:
+    response: Json = {"id": f"resp_{reply.id}", "object": "response", "created_at": int(time.time())}
+    response |= {"model": reply.model, "status": "in_progress", "service_tier": "auto", "output": [], "usage": None}
+    response |= {"error": None, "incomplete_details": None}
+    return response | {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+
+
 def stream(reply: Reply) -> Events:
     numbers = count()
     status = "incomplete" if reply.capped else "completed"
@@ -114,12 +123,10 @@ def stream(reply: Reply) -> Events:
         yield event("content_part.done", **place, part=part)
         yield done(item)
 
-    response: Json = {"id": f"resp_{reply.id}", "object": "response", "created_at": int(time.time())}
-    response |= {"model": reply.model, "status": "in_progress", "service_tier": "auto", "output": [], "usage": None}
-    response |= {"error": None, "incomplete_details": None}
-    response |= {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+    response = _begun(reply)
     yield event("created", response=response)
     yield event("in_progress", response=response)
+    yield Mark.AFTER_OPENING
 
     if reply.reasoning:
         summary = [{"type": "summary_text", "text": reply.reasoning}]
@@ -165,3 +172,12 @@ def stream(reply: Reply) -> Events:
             **reply.charge,
         }
     yield event(status, response=response)
+
+
+def error_events(reply: Reply, step: Reject) -> bytes:
+    message = step.message
+    if step.retry_after_seconds is not None:
+        message += f" Please try again in {step.retry_after_seconds:g}s."
+    fields = error(step.status, message, step.code)["error"]
+    failed = {"status": "failed", "error": {"code": fields["code"] or fields["type"], "message": message}}
+    return named_event("error", error=fields) + named_event("response.failed", response=_begun(reply) | failed)

@@ -9,6 +9,7 @@ import orjson
 from orchestrator.testing.conversation import Conversation
 from orchestrator.testing.received import ReceivedRequest
 from orchestrator.testing.reply import Reply
+from orchestrator.testing.script import Reject
 
 Json: TypeAlias = dict[str, Any]
 
@@ -16,6 +17,7 @@ Json: TypeAlias = dict[str, Any]
 class Mark(Enum):
     """A place between events where a stream can be paced, held or cut."""
 
+    AFTER_OPENING = auto()
     AFTER_TEXT = auto()
     AFTER_ARGUMENTS = auto()
     BEFORE_END = auto()
@@ -29,6 +31,7 @@ class Wire(Protocol):
 
     NAME: str
     REQUEST_ID_HEADER: str
+    KEEP_ALIVE: bytes
 
     def read(self, body: Json, conversation: Conversation) -> None:
         """Fill `conversation` in, or raise `Invalid`."""
@@ -39,6 +42,9 @@ class Wire(Protocol):
     def stream(self, reply: Reply) -> Events: ...
 
     def error(self, status: int, message: str, code: str | None) -> Json: ...
+
+    def error_events(self, reply: Reply, step: Reject) -> bytes:
+        """The error as it comes inside a stream that has begun."""
 
 
 def data_event(data: Json, newline: bytes = b"\n") -> bytes:

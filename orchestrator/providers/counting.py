@@ -1,0 +1,80 @@
+"""A provider's own count of a request's input, and when it is not to be asked for or believed."""
+
+import re
+from time import monotonic
+
+from actors.ports import Request, Route
+from actors.usage import Usage
+from orchestrator import log
+from orchestrator.providers.encoders.encoder import Counting, Encoder
+from orchestrator.providers.queries import Queries
+from orchestrator.providers.routes import is_loopback, is_makers_own
+from orchestrator.providers.slot import Post
+from orchestrator.providers.wire_json import dump, load
+
+REST_SECONDS = 30.0
+MAX_REMEMBERED_COUNTS = 16_384
+# Text has 2 to 10 bytes a token. A count far below that is of something else.
+MAX_BYTES_PER_TOKEN = 32
+FRAMING_BYTES = 1_024
+
+_EVERY_MODEL = ""
+# Images, and reasoning that the provider may leave out. Inside a string, these quotes would be escaped.
+_NOT_TEXT = re.compile(rb'"(?:data|image_url|signature|encrypted_content|thoughtSignature)":"[^"]*"')
+_GEMINI_SIGNATURE = re.compile(rb'"thoughtSignature":"([^"]*)"')
+
+
+def has_own_count(route: Route) -> bool:
+    """A remote proxy may count with another tokenizer than the one that bills."""
+    return is_makers_own(route) or is_loopback(route.endpoint)
+
+
+class Counts:
+    """The counts of one endpoint's models."""
+
+    def __init__(self, queries: Queries) -> None:
+        self._queries = queries
+        self._rests_until: dict[str, float] = {}
+        self._unbilled: dict[int, int] = {}  # Counts that await their reply, oldest first.
+
+    def is_available(self, model: str) -> bool:
+        return monotonic() >= max(self._rests_until.get(model, 0.0), self._rests_until.get(_EVERY_MODEL, 0.0))
+
+    async def count(self, encoder: Encoder, counting: Counting, post: Post, request: Request) -> int | None:
+        model = encoder.route.model
+        async with self._queries.turns:
+            if not self.is_available(model):
+                return None
+            body = encoder.body(request.head, request.messages, request.max_output_tokens)
+            status, document = await self._queries.ask(post, dump(encoder.to_count(load(body))))
+            tokens = document.get(counting.answer_field) if status == 200 and isinstance(document, dict) else None
+            if type(tokens) is not int or not _is_plausible(tokens, body):
+                resting = model if 200 <= status < 500 else _EVERY_MODEL
+                self._rest(resting, monotonic() + REST_SECONDS)
+                return None
+        # Gemini bills the thinking behind a signature as input, and doesn't say that its count includes that.
+        tokens += sum(map(len, _GEMINI_SIGNATURE.findall(body)))
+        if len(self._unbilled) >= MAX_REMEMBERED_COUNTS:
+            del self._unbilled[next(iter(self._unbilled))]
+        self._unbilled[_identity(model, request)] = tokens
+        return tokens
+
+    def compare(self, route: Route, request: Request, usage: Usage) -> None:
+        """A model whose bill has passed the bound from its count is never counted again."""
+        counted = self._unbilled.pop(_identity(route.model, request), None) if self._unbilled else None
+        if counted is not None and usage.all_input_tokens > counted + counted // 20 + 256:
+            self._rest(route.model, float("inf"))
+            log.warn("counting_stopped", model=route.name, counted_tokens=counted, input_tokens=usage.all_input_tokens)
+
+    def _rest(self, model: str, until: float) -> None:
+        self._rests_until[model] = max(until, self._rests_until.get(model, 0.0))
+
+
+def _is_plausible(tokens: int, body: bytes) -> bool:
+    text_bytes = len(_NOT_TEXT.sub(b"", body)) - FRAMING_BYTES
+    return 0 < tokens < 2**31 and tokens * MAX_BYTES_PER_TOKEN >= text_bytes
+
+
+def _identity(model: str, request: Request) -> int:
+    """A request has no id until it is admitted, which is after its count."""
+    return hash((model, request.head, *request.messages))

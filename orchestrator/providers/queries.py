@@ -1,0 +1,69 @@
+"""Short requests that cost nothing, such as a count of tokens. They have connections of their own."""
+
+from typing import Any, NamedTuple
+
+import anyio
+
+from orchestrator.providers.connections import Connections
+from orchestrator.providers.inflating import Inflater, inflater_for
+from orchestrator.providers.slot import Post
+from orchestrator.providers.time_limits import TimeLimits
+from orchestrator.providers.wire_json import load
+
+MAX_AT_ONCE = 8
+MAX_SECONDS = 3.0
+MAX_ANSWER_BYTES = 2**18
+
+
+class Answer(NamedTuple):
+    """What a query got. The status is 0 if no whole JSON document came in time."""
+
+    status: int
+    document: Any = None
+
+
+class Queries:
+    """The queries to one endpoint. Each is asked while one of the `turns` is held."""
+
+    def __init__(self, connections: Connections, endpoint: str) -> None:
+        self.turns = anyio.Semaphore(MAX_AT_ONCE)
+        self._connections = connections
+        self._destination = connections.destination(endpoint, "queries")
+
+    async def ask(self, post: Post, body: bytes = b"") -> Answer:
+        reader = _Reader(limits := TimeLimits(MAX_SECONDS))
+        slot, _ = await self._connections.take(self._destination)
+        is_whole = False
+        try:
+            await slot.post(post, lambda: body, reader, limits)
+            is_whole = True
+            return Answer(reader.status, load(reader.body))
+        except Exception:
+            return Answer(0)
+        finally:
+            await self._connections.release(self._destination, slot, reusable=is_whole)
+
+
+class _Reader:
+    """A slot's `Listener` that keeps the whole answer."""
+
+    def __init__(self, limits: TimeLimits) -> None:
+        self.status = 0
+        self.body = bytearray()
+        self._limits = limits
+        self._inflater: Inflater | None = None
+
+    async def sending(self) -> None:
+        pass
+
+    def responding(self, status: int, headers: dict[str, str]) -> None:
+        self._limits.hear()
+        self.status, self._inflater = status, inflater_for(headers)
+
+    def received(self, chunk: bytes) -> None:
+        self._limits.hear()
+        for piece in self._inflater.pieces(chunk) if self._inflater else (chunk,):
+            if len(self.body) > MAX_ANSWER_BYTES:
+                self._limits.stop()
+                return
+            self.body += piece

@@ -1,0 +1,101 @@
+"""Writes a step's response: at its pace, and as far as its fault lets it go."""
+
+import math
+import threading
+from itertools import cycle
+
+import anyio
+
+from orchestrator.testing.cache import CacheUse
+from orchestrator.testing.conversation import Conversation
+from orchestrator.testing.loopback import Exchange
+from orchestrator.testing.quirks import Quirks
+from orchestrator.testing.received import ReceivedRequest
+from orchestrator.testing.reply import Reply, compose
+from orchestrator.testing.script import Fault, Reject, Say, ServerError, Stall
+from orchestrator.testing.wire.protocol import Mark, Wire, data_event
+
+GATE_POLL_SECONDS = 0.005
+
+_EVENT_STREAM = {"content-type": "text/event-stream; charset=utf-8"}
+_FILLERS = (b"data: null\n\n", b"data: : keepalive\n\n", b": ping\n\n", b"data:\n\n", b"data: {}\n\n")
+_SERVER_ERROR = Reject(500, "The server had an error while processing the request.")
+_LAST_MARKS = {"opening": Mark.AFTER_OPENING, "output": Mark.BEFORE_END}
+
+
+class Streams:
+    """The writer of the simulated provider's responses."""
+
+    def __init__(self, quirks: Quirks) -> None:
+        self._quirks = quirks
+        self._gate_watchers: dict[threading.Event, anyio.Lock] = {}
+
+    async def write_reply(
+        self, exchange: Exchange, wire: Wire, request: ReceivedRequest, step: Say, reply: Reply
+    ) -> None:
+        if not isinstance(step, Fault):
+            await self._stream(exchange, wire, request, step, reply, None)
+            exchange.end()
+            return
+        if last := _LAST_MARKS.get(step.after):
+            await self._stream(exchange, wire, request, step, reply, last)
+        if isinstance(step, Stall):
+            await _stall(exchange, wire, step)
+        elif isinstance(step, ServerError) and last:
+            exchange.write(wire.error_events(reply, _SERVER_ERROR))
+            exchange.end()
+        elif isinstance(step, ServerError):
+            await self.write_rejection(exchange, wire, request, _SERVER_ERROR)
+
+    async def write_rejection(self, exchange: Exchange, wire: Wire, request: ReceivedRequest, step: Reject) -> None:
+        if step.in_stream:
+            unsaid = compose(Say(), Conversation(request, self._quirks), CacheUse())
+            await self._stream(exchange, wire, request, Say(), unsaid, Mark.AFTER_OPENING)
+            exchange.write(wire.error_events(unsaid, step))
+            exchange.end()
+            return
+        headers = {wire.REQUEST_ID_HEADER: request.id}
+        if step.retry_after_seconds is not None:
+            headers["retry-after"] = f"{step.retry_after_seconds:g}"
+        error = wire.error(step.status, step.message, step.code)
+        if not self._quirks.errors_in_stream:
+            exchange.answer(step.status, headers, error)
+            return
+        exchange.begin(200, headers | _EVENT_STREAM)
+        exchange.write(b"event: error\n" + data_event(error))
+        exchange.end()
+
+    async def _stream(
+        self, exchange: Exchange, wire: Wire, request: ReceivedRequest, step: Say, reply: Reply, last: Mark | None
+    ) -> None:
+        exchange.begin(200, {**_EVENT_STREAM, wire.REQUEST_ID_HEADER: request.id})
+        gate, fillers = step.gate, cycle(_FILLERS)
+        for event in wire.stream(reply):
+            if isinstance(event, bytes):
+                exchange.write(next(fillers) + event if self._quirks.filler else event)
+                continue
+            if gate and event in (Mark.AFTER_TEXT, Mark.BEFORE_END, last):
+                await exchange.flush()
+                await self._wait_at(gate)
+                gate = None
+            if event is last:
+                return
+            if step.chunk_seconds and event in (Mark.AFTER_TEXT, Mark.AFTER_ARGUMENTS):
+                await exchange.flush()
+                await anyio.sleep(step.chunk_seconds)
+
+    async def _wait_at(self, gate: threading.Event) -> None:
+        # One stream polls and the others queue behind it, so thousands can wait with no thread each.
+        async with self._gate_watchers.setdefault(gate, anyio.Lock()):
+            while not gate.is_set():
+                await anyio.sleep(GATE_POLL_SECONDS)
+        self._gate_watchers.pop(gate, None)
+
+
+async def _stall(exchange: Exchange, wire: Wire, step: Stall) -> None:
+    while True:
+        await exchange.flush()
+        with anyio.move_on_after(step.keep_alive_seconds or math.inf):
+            await exchange.wait_for_hang_up()
+            return
+        exchange.write(wire.KEEP_ALIVE)

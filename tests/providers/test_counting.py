@@ -1,0 +1,131 @@
+import json
+
+import anyio
+import pytest
+
+from actors.messages import Image, Prompt, Reply, ToolSpec
+from actors.ports import CountingProvider, Request
+from orchestrator.providers import counting, queries
+from orchestrator.providers.pool import Providers
+from orchestrator.settings import ModelSettings
+from orchestrator.testing import Quirks, Say, SimulatedProvider
+from tests.providers import sdk_types
+from tests.providers.wire import MODELS, Watcher
+
+pytestmark = pytest.mark.anyio
+COUNTING = [MODELS[protocol] for protocol in ("anthropic", "openai-responses", "gemini")]
+TOOLS = [ToolSpec("look", "Look.", {"type": "object"})]
+PAGE = Prompt("A word. " * 2_000)
+
+
+@pytest.fixture
+async def connect(monkeypatch):
+    monkeypatch.setattr(queries, "MAX_SECONDS", 3600)
+    providers = Providers({"ANTHROPIC_API_KEY": "k", "OPENAI_API_KEY": "k", "GEMINI_API_KEY": "k"})
+    yield lambda model, url, **settings: providers.connect(
+        model, url.base_url(model) if isinstance(url, SimulatedProvider) else url, ModelSettings(**settings)
+    )
+    await providers.aclose()
+
+
+def request_for(provider, *messages):
+    head = provider.encode_head("Be brief.", TOOLS, cache=True)
+    return Request("", head, [provider.encode_message(each, breakpoint=True) for each in messages or [PAGE]], 2_000)
+
+
+async def count(provider, *messages):
+    return await provider.count(request_for(provider, *messages))
+
+
+@pytest.mark.parametrize("gzip", [False, True])
+@pytest.mark.parametrize("model", COUNTING)
+async def test_a_count_is_free_and_is_the_input_that_is_then_billed(connect, model, gzip):
+    with SimulatedProvider(["Fine."], quirks=Quirks(gzip=gzip)) as simulated:
+        provider = connect(model, simulated, temperature=1, reasoning_effort="low", tool_choice="auto")
+        assert isinstance(provider, CountingProvider)
+        request = request_for(provider, PAGE, Reply("So?"), Prompt("This.", (Image("image/png", "A" * 400_000),)))
+        tokens = await provider.count(request)
+        assert (simulated.requests, simulated.invoice_microusd) == ([], 0)
+        assert tokens == (await provider.send(request, Watcher())).usage.all_input_tokens
+    (counted,) = simulated.count_requests
+    sdk_types.check_count(counted.protocol, counted.json)
+    assert (counted.system, counted.tool_names) == ("Be brief.", ["look"])
+    assert provider.counts_tokens
+
+
+async def test_gemini_s_count_allows_for_the_thinking_behind_a_signature(connect):
+    with SimulatedProvider(Say("So?", reasoning="Hm.")) as simulated:
+        provider = connect(MODELS["gemini"], simulated)
+        reply = (await provider.send(request_for(provider), Watcher())).reply
+        tokens = await count(provider, PAGE, reply, Prompt("On."))
+    signature = json.loads(reply.native)[-1]["thoughtSignature"]
+    assert tokens == simulated.count_requests[0].context_tokens + len(signature)
+
+
+@pytest.mark.parametrize(
+    ("model", "url", "settings", "counts"),
+    [
+        *((model, None, {}, True) for model in COUNTING),
+        *((model, "https://proxy.test", {}, False) for model in COUNTING),
+        ("openai:m", "https://eu.api.openai.com/v1", {}, True),
+        ("openai-chat:m", None, {}, False),
+        ("anthropic:m", None, {"provider_tools": [{"type": "web_search"}]}, False),
+    ],
+)
+async def test_only_the_maker_s_own_count_is_used(connect, model, url, settings, counts):
+    assert connect(model, url, **settings).counts_tokens == counts
+
+
+@pytest.mark.parametrize("counts", ["absent", "failing", 0, -5, 4000.5, "4000", True, None, 12, 2**40])
+async def test_a_failure_or_nonsense_gives_no_count_and_a_rest(connect, monkeypatch, counts):
+    quirks = Quirks(counts=counts if counts in ("absent", "failing") else lambda request: counts)
+    with SimulatedProvider([], quirks=quirks) as simulated:
+        provider = connect("anthropic:m", simulated)
+        monkeypatch.setattr(counting, "monotonic", lambda: 1.0)
+        assert [await count(provider) for _ in range(3)] == [None] * 3
+        assert (len(simulated.count_requests), provider.counts_tokens) == (1, False)
+        assert connect("anthropic:other", simulated).counts_tokens == (counts != "failing")
+        monkeypatch.setattr(counting, "monotonic", lambda: 2.0 + counting.REST_SECONDS)
+        assert provider.counts_tokens
+
+
+async def test_a_dead_endpoint_costs_one_wait_for_all(connect, monkeypatch):
+    monkeypatch.setattr(queries, "MAX_SECONDS", 0.1)
+    counts = []
+
+    async def ask():
+        counts.append(await count(provider, Prompt("Hi")))
+
+    with SimulatedProvider([], quirks=Quirks(counts="stalled")) as simulated:
+        provider = connect("anthropic:m", simulated)
+        async with anyio.create_task_group() as group:
+            for _ in range(200):
+                group.start_soon(ask)
+    assert counts == [None] * 200
+    assert len(simulated.count_requests) <= queries.MAX_AT_ONCE
+
+
+async def test_stalled_counts_hold_up_no_reply_and_cancelling_them_frees_their_turns(connect):
+    with SimulatedProvider("Fine.", quirks=Quirks(counts="stalled")) as simulated:
+        provider = connect("anthropic:m", simulated)
+        for rounds in (1, 2):
+            async with anyio.create_task_group() as group:
+                for _ in range(50):
+                    group.start_soon(count, provider, Prompt("Hi"))
+                while len(simulated.count_requests) < rounds * queries.MAX_AT_ONCE:
+                    await anyio.sleep(0.005)
+                assert (await provider.send(request_for(provider), Watcher())).reply.text == "Fine."
+                assert len(simulated.count_requests) == rounds * queries.MAX_AT_ONCE
+                group.cancel_scope.cancel()
+            assert provider.counts_tokens
+
+
+@pytest.mark.parametrize(("short_by", "goes_on"), [(300, True), (1_000, False)])
+async def test_a_model_billed_past_its_count_s_margin_is_counted_no_more(connect, short_by, goes_on):
+    quirks = Quirks(counts=lambda request: request.context_tokens - short_by)
+    with SimulatedProvider("Fine.", quirks=quirks) as simulated:
+        provider = connect("anthropic:m", simulated)
+        await count(provider)
+        await provider.send(request_for(provider), Watcher())
+        assert (await count(connect("anthropic:m", simulated, temperature=0)) is not None) == goes_on
+        assert connect("anthropic:other", simulated).counts_tokens
