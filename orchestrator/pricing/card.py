@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 from hashlib import sha256
 from typing import Any
+from urllib.parse import urlsplit
 
 import orjson
 
@@ -14,10 +15,13 @@ from actors.money import round_up
 from actors.ports import Route
 from orchestrator.pricing.model_names import is_dearer_release, same_model
 from orchestrator.providers.models import known_input_limit
+from orchestrator.providers.presets import PRESETS
+from orchestrator.providers.routes import is_loopback
 
 UNBILLED_STATUSES = (400, 401, 402, 403, 404, 413, 422, 429, 503, 529)
 RATE_CLASSES = ("input", "output", "cache_read", "cache_write", "cache_write_1h")
 
+_BILL_NO_FAILURE = ("anthropic", "gemini", "openrouter")  # Their docs say so. OpenAI's don't.
 _STANDARD_TIER = "service_tier=default"
 _MAX_TOKENS = 1_000_000_000
 _MAX_RATE = 10**12
@@ -57,6 +61,15 @@ def per_million(rates: Rates) -> Rates:
 def with_cache_read(rates: Rates) -> Rates:
     """Providers cache unasked, and none charges more for a read than for plain input."""
     return replace(rates, cache_read=rates.input) if rates.cache_read is None else rates
+
+
+def usual_unbilled_statuses(route: Route) -> tuple[int, ...]:
+    """A provider's word on its 500s covers its own hosts. Loopback is taken for the provider, as it is for prices."""
+    host = f".{urlsplit(route.endpoint).hostname}"
+    is_own = any(host.endswith(f".{urlsplit(PRESETS[name].default_url).hostname}") for name in _BILL_NO_FAILURE)
+    if is_own or (route.provider in _BILL_NO_FAILURE and is_loopback(route.endpoint)):
+        return tuple(sorted((*UNBILLED_STATUSES, 500)))
+    return UNBILLED_STATUSES
 
 
 @dataclass(frozen=True)

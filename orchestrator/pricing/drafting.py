@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from actors.errors import UsageError
 from actors.ports import Route
-from orchestrator.pricing.card import RATE_CLASSES, UNBILLED_STATUSES, Card, Rates, per_million, with_cache_read
+from orchestrator.pricing.card import RATE_CLASSES, Card, Rates, per_million, usual_unbilled_statuses, with_cache_read
 from orchestrator.pricing.given import Given
 from orchestrator.pricing.hosts import has_known_prices, surcharge_percent
 from orchestrator.pricing.model_names import is_dearer_release, same_model
@@ -61,9 +61,10 @@ def draft_cards(route: Route, given: Given, at_ms: int, in_use: Card | None = No
         for name in _served_names(route, exact)
         if not same_model(name, route.model) or (prices_of and is_dearer_release(name, route.model))
     ]
-    unbilled = tuple(status for status in UNBILLED_STATUSES if not in_use or status in in_use.unbilled_statuses)
-    if "unbilled_statuses" not in given and unbilled != UNBILLED_STATUSES:
-        notes.append("The card in use has fewer unbilled statuses than usual. Only --unbilled-statuses adds any.")
+    usual = usual_unbilled_statuses(route)
+    unbilled = tuple(status for status in usual if not in_use or status in in_use.unbilled_statuses)
+    if "unbilled_statuses" not in given:
+        notes += _status_notes(route, unbilled, usual)
     cards = tuple(
         Card(
             route=route,
@@ -84,6 +85,20 @@ def draft_cards(route: Route, given: Given, at_ms: int, in_use: Card | None = No
         for period in periods
     )
     return Draft(cards, tuple(notes))
+
+
+def _status_notes(route: Route, unbilled: tuple[int, ...], usual: tuple[int, ...]) -> list[str]:
+    if unbilled != usual:
+        return [
+            "The card in use has fewer unbilled statuses than usual. Only --unbilled-statuses adds any; "
+            f"the usual ones are {','.join(map(str, usual))}."
+        ]
+    if 500 in usual and is_loopback(route.endpoint):
+        return [
+            f"The provider bills no 500. If {route.endpoint} is a proxy that can answer 500 after the model has run, "
+            "leave that out of --unbilled-statuses."
+        ]
+    return []
 
 
 def _served_names(route: Route, listing: Listing | None) -> tuple[str, ...]:

@@ -35,7 +35,7 @@ class Counts:
     def __init__(self, queries: Queries) -> None:
         self._queries = queries
         self._rests_until: dict[str, float] = {}
-        self._unbilled: dict[int, int] = {}  # Counts that await their reply, oldest first.
+        self._counted: dict[int, int] = {}  # Counts that await their reply, oldest first.
 
     def is_available(self, model: str) -> bool:
         return monotonic() >= max(self._rests_until.get(model, 0.0), self._rests_until.get(_EVERY_MODEL, 0.0))
@@ -54,14 +54,14 @@ class Counts:
                 return None
         # Gemini bills the thinking behind a signature as input, and doesn't say that its count includes that.
         tokens += sum(map(len, _GEMINI_SIGNATURE.findall(body)))
-        if len(self._unbilled) >= MAX_REMEMBERED_COUNTS:
-            del self._unbilled[next(iter(self._unbilled))]
-        self._unbilled[_identity(model, request)] = tokens
+        if len(self._counted) >= MAX_REMEMBERED_COUNTS:
+            del self._counted[next(iter(self._counted))]
+        self._counted[_identity(model, request)] = tokens
         return tokens
 
     def compare(self, route: Route, request: Request, usage: Usage) -> None:
         """A model whose bill has passed the bound from its count is never counted again."""
-        counted = self._unbilled.pop(_identity(route.model, request), None) if self._unbilled else None
+        counted = self._counted.pop(_identity(route.model, request), None) if self._counted else None
         if counted is not None and usage.all_input_tokens > counted + counted // 20 + 256:
             self._rest(route.model, float("inf"))
             log.warn("counting_stopped", model=route.name, counted_tokens=counted, input_tokens=usage.all_input_tokens)
