@@ -8,12 +8,12 @@ from functools import partial
 import anyio
 import pytest
 
-from orchestrator import Agent, UsageError, Waiting
+from orchestrator import Agent, Retry, UsageError, Waiting
 from orchestrator.testing import Cut, Say, offline
 
 pytestmark = pytest.mark.anyio
 
-AGENT = Agent("anthropic:claude-sonnet-4-5", max_output_tokens=1000)
+AGENT = Agent("anthropic:claude-sonnet-4-5", max_output_tokens=1000, retry=Retry(first_delay_seconds=0.001))
 # A reply costs 1.5 cents and a little more, and holds about 1.9. So 2 cents are enough for one, and no more.
 REPLY = Say("Fine.", output_tokens=1000)
 ONE_REPLY = "0.02"
@@ -130,9 +130,9 @@ async def test_raising_the_limit_elsewhere_admits_a_request_that_waits(opened):
         assert (await allowance.cost()).usd == orch.provider.invoice_usd
 
 
-async def test_a_loss_closes_only_its_own_period_and_tenant_until_it_is_reconciled(opened, clock):
+async def test_on_loss_close_closes_only_that_period_and_tenant_until_it_is_reconciled(opened, clock):
     async with opened([Cut("Half"), REPLY, REPLY, REPLY]) as orch:
-        allowance = await orch.allowance("acme", max_usd=1)
+        allowance = await orch.allowance("acme", max_usd=1, on_loss="close")
         await chat(orch, allowance)
         refused = await chat(orch, allowance)
         assert (refused.outcome, refused.stopped_by) == ("cost_unknown", allowance.id)
@@ -150,6 +150,39 @@ async def test_a_loss_closes_only_its_own_period_and_tenant_until_it_is_reconcil
         assert (await allowance.cost()).reason == "billing_evidence_missing"
         clock.now += TICK
         assert (await allowance.cost()).usd == (await allowance.ceiling()).spent_usd == next_month.cost_usd
+
+
+async def test_a_loss_counts_at_its_bound_until_it_is_attested_and_the_allowance_stays_open(opened):
+    async with opened([Cut("Half"), REPLY, REPLY]) as orch:
+        allowance = await orch.allowance("acme", max_usd="0.04")
+        retried = await chat(orch, allowance)
+        (lost,) = await orch.lost(allowance.id)
+        ceiling = await allowance.ceiling()
+        assert (retried.outcome, retried.cost_usd, lost.state) == ("completed", None, "open")
+        assert (ceiling.closed, ceiling.spent_usd) == (None, retried.known_usd + lost.bound_usd)
+        assert retried.known_usd <= orch.provider.invoice_usd <= retried.upper_bound_usd
+
+        await orch.reconcile(allowance.id, not_billed=True)
+        assert (await allowance.ceiling()).spent_usd == retried.known_usd
+        assert (await chat(orch, allowance)).outcome == "completed"
+
+
+async def test_on_loss_is_kept_when_left_out_and_a_change_applies_to_earlier_losses(opened):
+    async with opened([Cut("Half"), REPLY]) as orch:
+        await chat(orch, await orch.allowance("acme", max_usd=1, on_loss="close"))
+        allowance = await orch.allowance("acme", max_usd=2)
+        assert (await chat(orch, allowance)).outcome == "cost_unknown"
+        await orch.allowance("acme", max_usd=2, on_loss="count")
+        assert (await chat(orch, allowance)).outcome == "completed"
+
+
+async def test_a_loss_closes_its_own_max_usd_and_the_conversation_goes_on_from_its_history(opened):
+    async with opened([Cut("Half"), REPLY]) as orch:
+        allowance = await orch.allowance("acme", max_usd=1)
+        closed = await chat(orch, allowance, max_usd="0.50")
+        assert (closed.outcome, closed.stopped_by) == ("cost_unknown", closed.session_id)
+        session = await orch.start(AGENT, allowance=allowance, max_usd="0.50", history=closed.session_id)
+        assert ((await session.run()).outcome, orch.provider.requests[-1].prompt) == ("completed", "Hi.")
 
 
 async def test_many_conversations_at_once_stay_under_the_allowance_and_survive_a_restart(opened):

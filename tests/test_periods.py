@@ -6,12 +6,12 @@ from decimal import Decimal
 import anyio
 import pytest
 
-from orchestrator import Agent
+from orchestrator import Agent, Retry
 from orchestrator.testing import Cut, Say, offline
 from tests.cli.process import command, data
 from tests.report.ledgers import HOUR_MS, NEW_YEAR_MS
 
-AGENT = Agent("anthropic:model")
+AGENT = Agent("anthropic:model", retry=Retry(attempts=1))
 ALLOWANCE = "allowance:acme"
 PAID = Say("Paid.", input_tokens=1_000, output_tokens=100)
 PAID_USD = Decimal("0.0045")
