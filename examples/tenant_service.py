@@ -54,8 +54,9 @@ callers = {
     for tenant in tenants
 }
 
+# Only the tenant's allowance limits a conversation. It counts a lost request at its bound, and the chat goes on.
 service = Service(
-    {"support": Offer(support, max_usd="0.50", description="Answers questions about orders.")},
+    {"support": Offer(support, max_usd=None, description="Answers questions about orders.")},
     authenticate=bearer_tokens(callers),
     job_deps=shop_of,
 )

@@ -129,8 +129,13 @@ class Orchestrator:
         allowance: Allowance | None = None,
         history: str | None = None,
     ) -> Session[Deps, Output]:
-        """A new session. With a `key` it is get-or-create. `history` is the id of a session to go on from."""
+        """A new session. With a `key` it is get-or-create. `history` is the id of a session to go on from.
+
+        It stays under that session's allowance, unless `allowance` names another.
+        """
         max_microusd, above = optional_usd(max_usd), id_of(allowance)
+        if history is not None and above is None and max_microusd is not None:
+            above = (await self._find(history)).allowance_id
         return Session(
             await opening.start(
                 self.engine, agent, max_microusd=max_microusd, key=key, allowance_id=above, history=history

@@ -185,6 +185,16 @@ async def test_a_loss_closes_its_own_max_usd_and_the_conversation_goes_on_from_i
         assert ((await session.run()).outcome, orch.provider.requests[-1].prompt) == ("completed", "Hi.")
 
 
+async def test_going_on_from_a_history_stays_under_its_allowance_unless_another_is_named(opened):
+    async with opened(REPLY) as orch:
+        allowance, other = await orch.allowance("acme", max_usd=ONE_REPLY), await orch.allowance("other", max_usd=1)
+        old = (await chat(orch, allowance)).session_id
+        assert (await chat(orch, None, history=old, max_usd=5)).stopped_by == allowance.id
+        assert (await chat(orch, other, history=old)).outcome == "completed"
+        with pytest.raises(UsageError, match="needs a new one"):
+            await orch.start(AGENT, history=old)
+
+
 async def test_many_conversations_at_once_stay_under_the_allowance_and_survive_a_restart(opened):
     async with opened(REPLY) as orch:
         allowance = await orch.allowance("acme", max_usd="0.50")

@@ -5,20 +5,17 @@ from functools import partial
 from starlette.responses import Response
 
 from actors.errors import UsageError
-from actors.money import to_usd
 from orchestrator.record import ownership
 from orchestrator.server.bodies import Count, Decision
 from orchestrator.server.refusals import Refusal
-from orchestrator.server.request_context import RequestContext, json_response
+from orchestrator.server.request_context import RequestContext, ceiling, json_response
 from orchestrator.server.views import Agents, AgentView, Approvals, CostView, Spending
 
 
 async def list_agents(context: RequestContext) -> Response:
     """The agents on offer, each with the highest ceiling of one of its sessions."""
     offers = context.policy.offers.items()
-    return json_response(
-        Agents([AgentView(name, each.description, to_usd(each.max_microusd)) for name, each in offers])
-    )
+    return json_response(Agents([AgentView(name, each.description, ceiling(each, None)) for name, each in offers]))
 
 
 async def get_cost(context: RequestContext) -> Response:

@@ -31,7 +31,10 @@ class NewSession(Body):
 
     agent: str | None = Field(None, description="It may be left out if only one agent is on offer.")
     max_usd: MaxUsd = None
-    key: Key | None = Field(None, description="The same key gives the same session again.")
+    key: Key | None = Field(None, description="The same key, with the same history, gives the same session again.")
+    history: Key | None = Field(
+        None, description="The id of a session of yours to go on from, under a new ceiling. Its agent is the default."
+    )
 
 
 class NewFork(Body):

@@ -23,7 +23,8 @@ from orchestrator.serialise import to_json
 from orchestrator.server.refusals import Problem, not_found
 from orchestrator.server.views import Aborted
 
-_WITH_DOLLARS = ("replied", "finished")
+_AMOUNT_OF = {"replied": "cost_usd", "request_lost": "bound_usd"}
+_WITH_DOLLARS = (*_AMOUNT_OF, "finished")
 # A known cost has no reason, and nothing ever prices a request that had no card.
 _FINAL_REASONS = (None, "no_verified_rate_card")
 _CUT_BY = {
@@ -100,17 +101,17 @@ def _checked_ending(trust: Trust, run: RunRow, statement: Statement) -> RunRow:
 def _checked(trust: Trust, run: RunRow, number: int, stored: bytes, statement: Statement) -> bytes:
     """A result that has no seal, or whose cost was unknown and may have been settled, gets the ledger's figures."""
     shown = json.loads(stored, parse_float=Decimal)  # orjson would make floats of the dollars.
-    is_reply, result = shown["type"] == "replied", shown.get("result")
-    if not (is_reply or isinstance(result, dict)):
+    amount, result = _AMOUNT_OF.get(shown["type"]), shown.get("result")
+    if not (amount or isinstance(result, dict)):
         raise UnverifiedRecord("a run's stored result is damaged")
     if (seal := shown.pop("seal", None)) is not None and statement is not UNVERIFIED:
         event = stored.rpartition(b',"seal":')[0] + b"}"
         if not (isinstance(seal, str) and trust.verify(_content(run, number, event), seal)):
             statement = UNVERIFIED
-        elif is_reply or result.get("cost_reason") in _FINAL_REASONS:
+        elif amount or result.get("cost_reason") in _FINAL_REASONS:
             return event
-    if is_reply:
-        return to_json(shown | {"cost_usd": None})
+    if amount:
+        return to_json(shown | {amount: None})
     return to_json(shown | {"result": result | {"warnings": result.get("warnings", [])} | _figures(statement)})
 
 

@@ -70,7 +70,7 @@ async def list_job_items(context: RequestContext, page: ItemPage) -> Response:
     items: list[Item] = []
     async with aclosing(context.orchestrator.jobs.results((await _find(context)).id, after=page.after)) as results:
         async for item in results:
-            items.append(replace(item, result=item.result and shown_result(item.result)))
+            items.append(replace(item, result=item.result and shown_result(item.result, in_job=True)))
             if len(items) == page.limit:
                 break
     return json_response(Items(items))

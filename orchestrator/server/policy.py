@@ -9,7 +9,7 @@ from starlette.requests import Request
 
 from actors.errors import UsageError
 from actors.messages import TIERS, Tier
-from actors.money import Dollars, parse_usd
+from actors.money import Dollars, optional_usd, parse_usd
 from orchestrator.agent import Agent, check_count
 from orchestrator.running.allowance import Allowance
 from orchestrator.sources.memory import Memory
@@ -49,12 +49,13 @@ class Offer:
     """An agent that clients may pick, and the highest ceiling of one of its sessions.
 
     `agent` may be a function of the caller, to give each its own memory or workspace. `trust` is the tier of prompts.
-    `shared` lets all callers use one agent's memory and writable workspace.
+    `shared` lets all callers use one agent's memory and writable workspace. With `max_usd=None` a session has only its
+    caller's allowance over it, so a lost request is counted there and tried again.
     """
 
     agent: Agent[Any, Any] | Callable[[Caller], Agent[Any, Any]]
     _: KW_ONLY
-    max_usd: Dollars = "1.00"
+    max_usd: Dollars | None = "1.00"
     description: str = ""
     trust: Tier = "untrusted"
     shared: bool = False
@@ -64,7 +65,7 @@ class Offer:
             raise UsageError(f"An offer takes an Agent, or a function that gives one. Got {type(self.agent).__name__}.")
         if self.trust not in TIERS:
             raise UsageError(f"trust must be one of {', '.join(TIERS)}. Got {self.trust!r}.")
-        parse_usd(self.max_usd)
+        optional_usd(self.max_usd)
         if isinstance(self.agent, Agent) and not self.shared and _keeps_text(self.agent):
             raise UsageError(
                 "This agent has a memory or a writable workspace, so one caller could read what another left there. "
@@ -72,8 +73,8 @@ class Offer:
             )
 
     @property
-    def max_microusd(self) -> int:
-        return parse_usd(self.max_usd)
+    def max_microusd(self) -> int | None:
+        return optional_usd(self.max_usd)
 
     def agent_for(self, caller: Caller) -> Agent[Any, Any]:
         return self.agent if isinstance(self.agent, Agent) else self.agent(caller)

@@ -10,7 +10,7 @@ from urllib.parse import quote
 from starlette.requests import Request
 from starlette.responses import Response
 
-from actors.budget.entries import Period
+from actors.budget.entries import OnLoss, Period
 from actors.money import MICROUSD_PER_USD, Dollars, format_usd, to_usd
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.record import ownership
@@ -43,6 +43,7 @@ class Policy:
     offers: Mapping[str, Offer]
     allowance: Dollars
     period: Period | None
+    on_loss: OnLoss | None
     limits: Limits
     jobs_lack_deps: bool
 
@@ -78,7 +79,7 @@ class RequestContext:
         given = self.policy.allowance if self.caller.allowance is None else self.caller.allowance
         if isinstance(given, Allowance):
             return given
-        return await allowance_of(self.orchestrator, self.caller.id, given, self.policy.period)
+        return await allowance_of(self.orchestrator, self.caller.id, given, self.policy.period, self.policy.on_loss)
 
     def offer(self, name: str | None) -> tuple[str, Offer]:
         offers = self.policy.offers
@@ -93,15 +94,20 @@ class RequestContext:
 
     async def resume(self, owned: Owned) -> tuple[SessionState, Offer]:
         """The session in the path, under what is on offer today."""
-        if owned.id != self.id or owned.kind == "job":
-            raise Refusal(409, "not_runnable", "This session is run by its parent or its job.")
+        check_runnable(owned, self.id)
         if (offer := self.policy.offers.get(owned.agent)) is None:
             raise Refusal(409, "agent_withdrawn", "This session's agent is no longer on offer. Start a new session.")
         resume = partial(opening.resume, self.engine, owned.id, offer.agent_for(self.caller), build_agent)
         session = await resume()
-        if session.max_microusd is not None and session.max_microusd > offer.max_microusd:
-            session = await resume(offer.max_microusd)
+        most = offer.max_microusd
+        if most is not None and (session.max_microusd is None or session.max_microusd > most):
+            session = await resume(most)
         return session, offer
+
+
+def check_runnable(owned: Owned, session_id: str) -> None:
+    if owned.id != session_id or owned.kind == "job":
+        raise Refusal(409, "not_runnable", "This session is run by its parent or its job.")
 
 
 def root_path(request: Request) -> str:
@@ -109,11 +115,12 @@ def root_path(request: Request) -> str:
     return quote(request.scope.get("root_path", ""))
 
 
-def ceiling(offer: Offer, asked: float | str | None) -> Decimal:
+def ceiling(offer: Offer, asked: float | str | None) -> Decimal | None:
+    most = offer.max_microusd
     if asked is None:
-        return to_usd(offer.max_microusd)
+        return None if most is None else to_usd(most)
     numerator, denominator = Decimal(asked if isinstance(asked, str) else f"{asked:.15g}").as_integer_ratio()
     microusd = numerator * MICROUSD_PER_USD // denominator
-    if microusd > offer.max_microusd:
-        raise Refusal(403, "ceiling_too_high", f"max_usd can be at most {format_usd(offer.max_microusd)}.")
+    if most is not None and microusd > most:
+        raise Refusal(403, "ceiling_too_high", f"max_usd can be at most {format_usd(most)}.")
     return to_usd(microusd)

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
 from actors.budget.client import check_allowance
-from actors.budget.entries import Period
+from actors.budget.entries import OnLoss, Period
 from actors.errors import UsageError
 from actors.money import Dollars, parse_usd
 from orchestrator import log
@@ -45,7 +45,8 @@ class Service:
     """An ASGI app. When it is mounted, give the host `lifespan=service.lifespan`.
 
     `authenticate` takes the request and gives the `Caller`, or None. A caller with no allowance of its own may spend
-    `allowance` in each `period`: by default $20, or its recorded limit if that is lower.
+    `allowance` in each `period`: by default $20, or its recorded limit if that is lower. Such an allowance counts a
+    lost request at its bound, unless it was recorded as closing; `on_loss` sets that for all of them.
     `orchestrator` is opened and closed with the service, unless it is open already.
     With `run_jobs` the service is a worker too, and `await job_deps(caller_id)` gives a job's tools their deps.
     """
@@ -58,6 +59,7 @@ class Service:
         orchestrator: Orchestrator | None = None,
         allowance: Dollars = DEFAULT_ALLOWANCE,
         period: Period | None = "month",
+        on_loss: OnLoss | None = None,
         limits: Limits | None = None,
         run_jobs: bool = True,
         job_deps: DepsFor | None = None,
@@ -68,11 +70,11 @@ class Service:
             check_key(name)
         if not callable(authenticate):
             raise UsageError("authenticate must be a function from the request to a Caller, such as bearer_tokens().")
-        check_allowance(period)
+        check_allowance(period, on_loss)
         parse_usd(allowance, "allowance")
         offers = {name: each if isinstance(each, Offer) else Offer(each) for name, each in agents.items()}
         self.orchestrator = orchestrator or Orchestrator()
-        self.policy = Policy(offers, allowance, period, limits or Limits(), run_jobs and job_deps is None)
+        self.policy = Policy(offers, allowance, period, on_loss, limits or Limits(), run_jobs and job_deps is None)
         self._run_jobs = run_jobs
         self._job_deps = job_deps
         self._authenticate = authenticate

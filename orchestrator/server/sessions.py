@@ -5,7 +5,7 @@ from functools import partial
 
 from starlette.responses import Response
 
-from actors.money import parse_usd
+from actors.money import optional_usd
 from orchestrator.clock import moment
 from orchestrator.record import ownership, sessions
 from orchestrator.record.ownership import Kind, Owned
@@ -15,19 +15,32 @@ from orchestrator.running.journal import load_messages
 from orchestrator.running.state import SessionState
 from orchestrator.server.bodies import NewFork, NewSession, Page
 from orchestrator.server.refusals import key_in_use
-from orchestrator.server.request_context import RequestContext, ceiling, json_response
+from orchestrator.server.request_context import RequestContext, ceiling, check_runnable, json_response
 from orchestrator.server.views import CostView, Messages, Sessions, SessionView, shown_messages
 
 
 async def create_session(context: RequestContext, body: NewSession) -> Response:
-    """Start a session under your allowance. A key that you have used gives that session, unchanged."""
-    name, offer = context.offer(body.agent)
-    max_usd, key = ceiling(offer, body.max_usd), ownership.private_key(context.caller.id, "session", body.key)
+    """Start a session under your allowance. A key that you have used gives that session, unchanged.
+
+    With `history`, it goes on from a session of yours, such as one whose own ceiling is spent or closed.
+    """
+    name, scope = body.agent, "session"
+    if body.history is not None:
+        old = await context.read(partial(ownership.find, caller=context.caller.id, session_id=body.history))
+        check_runnable(old, body.history)
+        name, scope = old.agent if name is None else name, f"history:{old.id}"
+    name, offer = context.offer(name)
+    max_usd, key = ceiling(offer, body.max_usd), ownership.private_key(context.caller.id, scope, body.key)
 
     async def start() -> SessionState:
         agent, allowance = offer.agent_for(context.caller), await context.allowance()
         return await opening.start(
-            context.engine, agent, max_microusd=parse_usd(max_usd), key=key, allowance_id=allowance.id
+            context.engine,
+            agent,
+            max_microusd=optional_usd(max_usd),
+            key=key,
+            allowance_id=allowance.id,
+            history=body.history,
         )
 
     return await _get_or_create(context, "session", name, key, start)
@@ -43,7 +56,7 @@ async def fork_session(context: RequestContext, body: NewFork) -> Response:
 
     async def fork() -> SessionState:
         base = opening.Base(parent.row.id, await parent.current_journal())
-        return await opening.child(parent, agent, base=base, max_microusd=parse_usd(max_usd), key=key)
+        return await opening.child(parent, agent, base=base, max_microusd=optional_usd(max_usd), key=key)
 
     return await _get_or_create(context, "fork", name, key, fork)
 

@@ -11,11 +11,11 @@ from actors.cost import Cost, UnknownReason
 from actors.messages import Message, Prompt, Reply, ToolCall
 from actors.usage import Usage
 from orchestrator.approvals import Approval
-from orchestrator.events import Event, Finished, ToolReturned
-from orchestrator.ids import ALLOWANCE_PREFIX
+from orchestrator.events import Event, Finished, RequestLost, ToolReturned
 from orchestrator.jobs.job import Item, Job
 from orchestrator.record.jobs.rows import JobState
-from orchestrator.result import Ceiling, Outcome, Result, cost_fields
+from orchestrator.result import Ceiling, Result, cost_fields
+from orchestrator.server.advice import advice
 from orchestrator.server.refusals import Problem
 
 # A failed tool's text may be an exception's, with a path or a query in it.
@@ -32,11 +32,11 @@ class Health:
 
 @dataclass(frozen=True, slots=True)
 class AgentView:
-    """An agent on offer."""
+    """An agent on offer. Where `max_usd` is null, only your allowance limits a session."""
 
     name: str
     description: str
-    max_usd: Decimal
+    max_usd: Decimal | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -235,38 +235,19 @@ def shown_messages(message: Message) -> list[MessageView]:
 def shown_event(event: Event) -> Event:
     if isinstance(event, ToolReturned) and event.is_error:
         return replace(event, text=_TOOL_FAILED)
+    if isinstance(event, RequestLost) and not event.why.isidentifier():  # A sentence, on what to sign.
+        return replace(event, why="unpriced_usage")
     if isinstance(event, Finished):
         return replace(event, result=shown_result(event.result))
     return event
 
 
-def shown_result(result: Result[Any]) -> Result[Any]:
+def shown_result(result: Result[Any], *, in_job: bool = False) -> Result[Any]:
     warnings = tuple(dict.fromkeys(map(_headline, result.warnings)))
-    return replace(result, message=_advice(result.outcome, result.reason, result.stopped_by), warnings=warnings)
+    return replace(result, message=advice(result, in_job=in_job), warnings=warnings)
 
 
 def _headline(warning: str) -> str:
     """What was missing. The cause and the remedy that follow speak to the operator, of files and commands."""
     headline = re.split(r"[:.] |\n", warning, maxsplit=1)[0].rstrip(".")
     return _WENT_WITHOUT if "/" in headline else f"{headline}."
-
-
-def _advice(outcome: Outcome, reason: str | None, stopped_by: str | None) -> str | None:
-    """In place of a result's own message, which speaks to the operator, of commands, endpoints and files."""
-    match outcome:
-        case "completed":
-            return None
-        case "budget_exhausted" if stopped_by and stopped_by.startswith(ALLOWANCE_PREFIX):
-            return "Your allowance is used up."
-        case "budget_exhausted" if reason == "max_usd":
-            return "This session has reached its ceiling. Start a new one."
-        case "budget_exhausted":
-            return f"The run reached {reason}. To go on, run the session again with no prompt."
-        case "cost_unknown":
-            return "The cost can't be established, so nothing more is sent. Tell the server's operator."
-        case "awaiting_approval":
-            return f"{reason} needs approval. Once that is decided, run the session again with no prompt."
-        case "cancelled":
-            return "The run was cancelled. To go on, run the session again with no prompt."
-        case "failed":
-            return f"The run failed ({reason}). The operator's log has the details."

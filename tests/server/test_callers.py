@@ -55,6 +55,10 @@ async def test_what_is_another_callers_looks_exactly_like_what_does_not_exist(tm
             probes += [("POST", f"/sessions/{{}}/{tail}", {}, each) for tail in ("runs", "forks")]
             probes += [("GET", f"{path}?after={{}}", None, each) for path in ("/sessions", f"{own}/children")]
             probes += [("DELETE", "/sessions/{}", None, each)]
+            refusals = [await bob.send("POST", "/sessions", {"history": old}) for old in (each, "s_0", "\0")]
+            assert {(answer.status_code, answer.text) for answer in refusals} == {(404, refusals[0].text)}
+            if each != run["session_id"]:
+                assert await ada.refusal("POST", "/sessions", {"history": each}) == (409, "not_runnable")
         probes += [("GET", path, None, run["id"]) for path in ("/runs/{}", "/runs/{}/events")]
         probes += [("GET", path, None, job["id"]) for path in ("/jobs/{}", "/jobs/{}/items")]
         probes += [("POST", "/runs/{}/cancel", None, run["id"]), ("POST", "/jobs/{}/cancel", None, job["id"])]
@@ -106,7 +110,7 @@ async def test_a_client_can_lower_a_ceiling_and_never_raise_it(tmp_path):
         assert [each["max_usd"] for each in fork["ceilings"]] == [Decimal("0.5"), Decimal("0.3"), 20]
         result = (await client.post(f"{await client.session(max_usd=0)}/runs", prompt="Hello."))["result"]
         assert (result["reason"], provider.requests) == ("max_usd", [])
-        assert "Start a new one" in result["message"]
+        assert "POST /sessions" in result["message"]
 
 
 async def test_a_deploy_that_lowers_or_withdraws_an_offer_reaches_old_sessions(tmp_path):

@@ -132,6 +132,18 @@ async def test_a_cost_that_was_unknown_is_shown_as_it_was_settled(opened):
         assert (result["outcome"], result["cost_usd"]) == ("cost_unknown", 0)
 
 
+async def test_an_edited_loss_gives_no_bound(opened, record):
+    async def bounds(run):
+        return [event.data["bound_usd"] for event in await client.events(run["id"]) if event.name == "request_lost"]
+
+    async with opened(Cut("Half")) as (_, client):
+        run = await client.post(f"{await client.session()}/runs", prompt="Hello.")
+        assert await bounds(run) == [run["result"]["upper_bound_usd"]]
+        rewrite_copies(record, lambda event: event.replace(b'"bound_usd":0.', b'"bound_usd":9.'))
+    async with opened([]) as (_, client):
+        assert await bounds(run) == [None]
+
+
 async def test_a_run_that_was_refused_for_want_of_a_card_never_looks_free(tmp_path):
     async with workers(tmp_path, []) as (provider, client):
         provider.prices = {}

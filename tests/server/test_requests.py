@@ -134,7 +134,7 @@ async def test_the_service_stands_alone_and_may_use_an_open_orchestrator():
         lambda: Service({"chat": MODEL}, authenticate=by_header),
         lambda: Service({"chat": AGENT}, authenticate=None),
         lambda: Service({"chat": AGENT}, authenticate=by_header, allowance=None),
-        lambda: Offer(AGENT, max_usd=None),
+        lambda: Offer(AGENT, max_usd=""),
         lambda: Caller(""),
         lambda: Caller("ada", may_approve="no"),
         lambda: Limits(body_bytes=None),

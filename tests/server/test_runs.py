@@ -8,7 +8,7 @@ import pytest
 
 from orchestrator import Agent, ToolContext
 from orchestrator.server import Limits
-from orchestrator.testing import Call, Cut, Say
+from orchestrator.testing import Call, Say
 from tests.server.serving import LONG_TEXT, MODEL, PATIENCE_SECONDS, events_of, exact, text_of, workers
 
 pytestmark = pytest.mark.anyio
@@ -192,15 +192,6 @@ async def test_a_draining_worker_takes_no_work_and_still_answers_questions(tmp_p
         assert await client.refusal("GET", "/health") == (503, "shutting_down")
         assert await client.refusal("POST", f"{session}/runs", {"prompt": "Hello."}) == (503, "shutting_down")
         assert (await client.get(session))["state"] == "new"
-
-
-async def test_a_loss_closes_one_callers_allowance_and_no_other(tmp_path):
-    async with workers(tmp_path, [Cut("Half"), "Hi."]) as (_, ada):
-        result = (await ada.post(f"{await ada.session()}/runs", prompt="Hello."))["result"]
-        assert (result["outcome"], result["cost_usd"]) == ("cost_unknown", None)
-        assert (await ada.get("/cost"))["allowance"]["closed"] == "billing_evidence_missing"
-        bob = ada.calling_as("bob")
-        assert (await bob.post(f"{await bob.session()}/runs", prompt="Hello."))["result"]["outcome"] == "completed"
 
 
 @pytest.mark.parametrize("reads_on", [True, False], ids=["slow reader", "stalled reader"])

@@ -1,0 +1,35 @@
+"""What a client is told of a run that stopped. A result's own message speaks to the operator, of commands and files."""
+
+from typing import Any
+
+from orchestrator.ids import ALLOWANCE_PREFIX
+from orchestrator.result import Result
+
+
+def advice(result: Result[Any], *, in_job: bool) -> str | None:
+    """It names only steps that a client can take, and a job's item is no session that it can run."""
+    reason, by_allowance = result.reason, (result.stopped_by or "").startswith(ALLOWANCE_PREFIX)
+    again = "To go on, run the session again with no prompt."
+    anew = f'To go on, POST /sessions with {{"history": "{result.session_id}"}}, and run that session with no prompt.'
+    if in_job:
+        again = anew = "To try again, put its prompt in a new job."
+    match result.outcome:
+        case "completed":
+            return None
+        case "budget_exhausted" if by_allowance:
+            return "Your allowance is used up."
+        case "budget_exhausted" if reason == "max_usd":
+            return f"This session has reached its ceiling. {anew}"
+        case "budget_exhausted":
+            return f"The run reached {reason}. {again}"
+        case "cost_unknown" if reason == "billing_evidence_missing" and not by_allowance:
+            return f"A request ended without usage, so this session's ceiling is closed. {anew}"
+        case "cost_unknown":
+            return "The cost can't be established, so nothing more is sent. Tell the server's operator."
+        case "awaiting_approval":
+            step = "the job goes on" if in_job else "run the session again with no prompt"
+            return f"{reason} needs approval. Once that is decided, {step}."
+        case "cancelled":
+            return f"The run was cancelled. {again}"
+        case "failed":
+            return f"The run failed ({reason}). The operator's log has the details."
