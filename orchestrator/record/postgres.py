@@ -13,13 +13,11 @@ A process's own lock belongs to its writing connection, so one that has lost it 
 import itertools
 import re
 import secrets
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
-import anyio
 import psycopg
 
 from actors.errors import RecordError
@@ -27,6 +25,7 @@ from actors.ports import Trust
 from orchestrator.record import migrations, schema
 from orchestrator.record.postgres_link import SCHEMA, PostgresServer
 from orchestrator.record.sql import Row, Sql
+from orchestrator.record.threads import STALL_SECONDS, Call, RecordThreads
 from orchestrator.redaction import url_secrets
 
 T = TypeVar("T")
@@ -112,18 +111,15 @@ class _Channel:
     def __init__(
         self, link: PostgresServer, begin: str, set_up: Callable[[psycopg.Connection[Any]], None] | None = None
     ) -> None:
-        self.limiter = anyio.CapacityLimiter(1)
         self._link = link
         self._begin = begin
         self._set_up = set_up
         self._db: psycopg.Connection[Any] | None = None
         self._closed = False
-        # asyncio's own cancellation can let go of the limiter while a thread still works.
-        self._lock = threading.Lock()
 
     @contextmanager
     def transaction(self) -> Iterator[psycopg.Connection[Any]]:
-        with self._lock, self._link.explained():
+        with self._link.explained():
             db = self._begun()
             try:
                 yield db
@@ -138,18 +134,17 @@ class _Channel:
                     db.close()
                 raise
 
-    def open(self) -> None:
-        with self._lock, self._link.explained():
+    def open(self, _: Call) -> None:
+        with self._link.explained():
             self._closed = False
             self._connect()
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            if self._db:
-                with suppress(psycopg.Error):  # The server would free it only a moment after the close.
-                    self._db.execute("SELECT pg_advisory_unlock_all()")
-                self._db.close()
+        self._closed = True
+        if self._db:
+            with suppress(psycopg.Error):  # The server would free it only a moment after the close.
+                self._db.execute("SELECT pg_advisory_unlock_all()")
+            self._db.close()
 
     def _begun(self) -> psycopg.Connection[Any]:
         """A connection that died while idle is replaced here, where no work has run on it yet."""
@@ -185,6 +180,7 @@ class PostgresRecord:
     def __init__(self, url: str) -> None:
         self.secrets = url_secrets(url)
         self._link = PostgresServer(url)
+        self.threads = RecordThreads(self.location)
         self._process = ""
         self._writer = _Channel(self._link, "BEGIN ISOLATION LEVEL READ COMMITTED", self._become_process)
         self._reader = _Channel(self._link, "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
@@ -195,30 +191,33 @@ class PostgresRecord:
 
     async def open(self, trust: Trust) -> None:
         self._trust = trust
-        for channel in (self._writer, self._reader):
-            await anyio.to_thread.run_sync(channel.open, limiter=channel.limiter)
+        await self.threads.write(self._writer.open)
+        await self.threads.read(self._reader.open)
 
     async def transact(self, work: Callable[[Sql], T]) -> T:
-        return await anyio.to_thread.run_sync(self._transact, work, limiter=self._writer.limiter)
+        return await self.threads.write(partial(self._transact, work))
 
     async def read(self, work: Callable[[Sql], T]) -> T:
-        return await anyio.to_thread.run_sync(self._read, work, limiter=self._reader.limiter)
+        return await self.threads.read(partial(self._read, work))
 
     async def purge(self) -> bool:
         """PostgreSQL keeps deleted rows until it vacuums, and its log for as long as its operator chooses."""
         return False
 
     async def aclose(self) -> None:
-        for channel in (self._reader, self._writer):
-            await anyio.to_thread.run_sync(channel.close, limiter=channel.limiter)
+        await self.threads.close(self._close, STALL_SECONDS)
 
-    def _transact(self, work: Callable[[Sql], T]) -> T:
+    def _close(self) -> None:
+        self._writer.close()
+        self._reader.close()
+
+    def _transact(self, work: Callable[[Sql], T], call: Call) -> T:
         with self._writer.transaction() as db:
-            return Sql(_Transaction(db, self._process, needs_lock=True)).perform(work)
+            return Sql(_Transaction(db, self._process, needs_lock=True), call).perform(work)
 
-    def _read(self, work: Callable[[Sql], T]) -> T:
+    def _read(self, work: Callable[[Sql], T], call: Call) -> T:
         with self._reader.transaction() as db:
-            return work(Sql(_Transaction(db, self._process, needs_lock=False)))
+            return Sql(_Transaction(db, self._process, needs_lock=False), call).perform(work)
 
     def _become_process(self, db: psycopg.Connection[Any]) -> None:
         if not _tables(db):

@@ -9,6 +9,7 @@ from psycopg import errors
 from psycopg.conninfo import conninfo_to_dict
 
 from actors.errors import RecordError, UsageError
+from orchestrator.forking import open_privately
 
 SCHEMA = "orchestrator"
 SILENCE_SECONDS = 30
@@ -51,7 +52,7 @@ class PostgresServer:
         self.location = f"postgresql://{user}{given.get('host', '')}{port}/{given.get('dbname', '')}"
 
     def connect(self) -> psycopg.Connection[Any]:
-        db = psycopg.connect(autocommit=True, cursor_factory=psycopg.RawCursor, **self._options)
+        db = open_privately(lambda: psycopg.connect(autocommit=True, cursor_factory=psycopg.RawCursor, **self._options))
         try:
             db.execute(_SERVER_SETTINGS)
         except BaseException:

@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar
 from actors.errors import RecordError
 from actors.ports import Sealed, Trust
 from orchestrator.record.schema import FORMAT_VERSION
+from orchestrator.record.threads import Call, RecordThreads
 
 T = TypeVar("T")
 Row = Sequence[Any]
@@ -37,19 +38,23 @@ class Connection(Protocol):
 class Sql:
     """One transaction. Deferred statements go out in batches, before the next other statement or the commit."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, call: Call | None = None) -> None:
         self.process = connection.process
         self._connection = connection
+        self._call = call or Call()
         self._deferred: dict[str, list[Row]] = {}
         self._common: set[tuple[str, tuple[Any, ...]]] = set()
         self._alive = {self.process: True}
         self._failure: Exception | None = None
 
     def perform(self, work: Callable[["Sql"], T]) -> T:
+        self._call.answered()
         result = work(self)
         self.flush()
         for statement, parameters in sorted(self._common):
-            self._connection.execute(statement, parameters)
+            self._send(self._connection.execute, statement, parameters)
+        self._call.answered()
+        self._call.asking()  # For the commit.
         return result
 
     def query(self, statement: str, parameters: Row = ()) -> Sequence[Row]:
@@ -95,7 +100,11 @@ class Sql:
 
     def _send(self, method: Callable[..., T], *arguments: object) -> T:
         try:
-            return method(*arguments)
+            self._call.asking()
+            try:
+                return method(*arguments)
+            finally:
+                self._call.answered()
         except Exception as error:
             if isinstance(error, RecordError) or self._connection.is_own_failure(error):
                 self._failure = error
@@ -151,12 +160,17 @@ class Database(Protocol):
     def secrets(self) -> Sequence[str]:
         """Text that must be taken out of tool results."""
 
+    @property
+    def threads(self) -> RecordThreads:
+        """Where `transact` and `read` run. Each gives its `Call` to the `Sql` that it makes."""
+
     async def open(self, trust: Trust) -> None:
         """Make, check or migrate the tables, and take the lock that shows this orchestrator to be alive."""
 
     async def transact(self, work: Callable[[Sql], T]) -> T:
         """Run `work` once, in a thread, and commit durably. If it raises, nothing is written.
 
+        If the caller is cancelled, all of it is written or none.
         Work that begins with `lock_trees` may run beside other such work, so it writes only those trees' rows.
         Any other work has the record to itself.
         """

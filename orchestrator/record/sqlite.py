@@ -2,20 +2,20 @@
 
 import os
 import sqlite3
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-import anyio
 import orjson
 
 from actors.errors import RecordError
 from actors.ports import Trust
-from orchestrator.record import migrations, schema
+from orchestrator.record import migrations, schema, sqlite_forks
 from orchestrator.record.process_locks import ProcessLocks
 from orchestrator.record.sql import Row, Sql
+from orchestrator.record.threads import Call, RecordThreads
 
 T = TypeVar("T")
 
@@ -39,8 +39,6 @@ class _Connection:
         self._locks = locks
         self.db = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
         self.db.text_factory = lambda text: text.decode(errors="replace")
-        # asyncio's own cancellation can let go of the limiter while a thread still works.
-        self.lock = threading.Lock()
         self.process = ""
 
     def is_alive(self, process: str) -> bool:
@@ -68,7 +66,7 @@ class _Connection:
 
     @contextmanager
     def transaction(self, mode: str) -> Iterator[None]:
-        with self.lock, _explained(self._path):
+        with _explained(self._path):
             self.db.execute(f"BEGIN {mode}")
             try:
                 yield
@@ -90,42 +88,48 @@ class SqliteRecord:
         self._log_path = f"{self._path}-wal"
         self._locks = ProcessLocks(self._path.with_name(f"{self._path.name}-owners"))
         self._connections: list[_Connection] = []
-        self._writing = anyio.CapacityLimiter(1)
-        self._reading = anyio.CapacityLimiter(1)
+        self.threads = RecordThreads(self.location)
 
     @property
     def location(self) -> str:
         return str(self._path)
 
     async def open(self, trust: Trust) -> None:
-        await anyio.to_thread.run_sync(self._open, trust, limiter=self._writing)
+        await self.threads.write(partial(self._open, trust))
 
     async def transact(self, work: Callable[[Sql], T]) -> T:
-        return await anyio.to_thread.run_sync(self._transact, work, limiter=self._writing)
+        return await self.threads.write(partial(self._transact, work))
 
     async def read(self, work: Callable[[Sql], T]) -> T:
-        return await anyio.to_thread.run_sync(self._read, work, limiter=self._reading)
+        return await self.threads.read(partial(self._read, work))
 
     async def purge(self) -> bool:
-        return await anyio.to_thread.run_sync(self._purge, limiter=self._writing)
+        with suppress(RecordError):
+            return await self.threads.write(self._purge)
+        return False
 
     async def aclose(self) -> None:
-        await anyio.to_thread.run_sync(self._close, limiter=self._writing)
+        await self.threads.close(self._close, BUSY_SECONDS)
+        if not self.threads.is_inherited:
+            self._locks.release()  # Even if a thread is stalled, so that others see the open holds as lost.
 
-    def _open(self, trust: Trust) -> None:
+    def _open(self, trust: Trust, call: Call) -> None:
         with _explained(self._path):
+            sqlite_forks.close_inherited(self._path)
+            sqlite_forks.OPEN[self] = sqlite_forks.Opened(self._path, self._locks, self.threads)
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             # Closing a descriptor drops the process's SQLite locks on that file, so an existing one is not opened.
             if not self._path.exists():
                 os.close(os.open(self._path, os.O_CREAT | os.O_WRONLY, 0o600))
             self._writer, self._reader, self._checkpointer = self._connect(), self._connect(), self._connect()
-            with self._locks.opening():
+            with self._locks.opening(BUSY_SECONDS):
                 self._prepare(self._writer, trust)
             self._writer.process = self._locks.current()
             self._reader.db.execute("PRAGMA query_only = ON")
 
     def _connect(self) -> _Connection:
         self._connections.append(_Connection(self._path, self._locks))
+        sqlite_forks.OPEN[self].connections.append(self._connections[-1].db)
         return self._connections[-1]
 
     def _prepare(self, writer: _Connection, trust: Trust) -> None:
@@ -145,16 +149,17 @@ class SqliteRecord:
             with writer.transaction("IMMEDIATE"):
                 migrations.migrate(Sql(writer), migrations.SQLITE, trust, self.location, self._locks.describe_living)
 
-    def _transact(self, work: Callable[[Sql], T]) -> T:
+    def _transact(self, work: Callable[[Sql], T], call: Call) -> T:
         if self._log_is_full():
             self._checkpoint()
         with self._writer.transaction("IMMEDIATE"):
+            call.answered()  # An abandoned call must not take a new lock.
             if (process := self._locks.current()) != self._writer.process:
                 migrations.version_of(
                     Sql(self._writer), self.location
                 )  # Unseen, we held up no later release's migration.
                 self._writer.process = process
-            return Sql(self._writer).perform(work)
+            return Sql(self._writer, call).perform(work)
 
     def _log_is_full(self) -> bool:
         try:
@@ -171,24 +176,23 @@ class SqliteRecord:
         with self._writer.transaction("IMMEDIATE"):
             self._checkpointer.query("PRAGMA wal_checkpoint(PASSIVE)", ())
 
-    def _purge(self) -> bool:
+    def _purge(self, _: Call) -> bool:
         """`secure_delete` misses the copies that a row left when it moved between pages, and those in the log."""
-        with self._writer.lock, suppress(sqlite3.OperationalError):
+        with suppress(sqlite3.OperationalError):
             self._writer.db.execute("VACUUM")
             busy, _, _ = self._writer.query("PRAGMA wal_checkpoint(TRUNCATE)", ())[0]
             return not busy
         return False
 
-    def _read(self, work: Callable[[Sql], T]) -> T:
+    def _read(self, work: Callable[[Sql], T], call: Call) -> T:
         with self._reader.transaction("DEFERRED"):
             self._reader.process = self._writer.process
-            return work(Sql(self._reader))
+            return Sql(self._reader, call).perform(work)
 
     def _close(self) -> None:
-        with ExitStack() as stack:
-            for connection in self._connections:  # A checkpoint uses its connection under the writer's lock.
-                stack.enter_context(connection.lock)
-                stack.callback(connection.db.close)
+        sqlite_forks.OPEN.pop(self, None)
+        for connection in self._connections:
+            connection.db.close()
         self._locks.release()
 
 

@@ -2,7 +2,8 @@
 
 import math
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -23,10 +24,12 @@ from orchestrator.agent import Agent
 from orchestrator.machine import descriptors_for_requests
 from orchestrator.recipes.recipe import recipe_of, seal_recipe
 from orchestrator.running.adapters import Adapters
-from orchestrator.running.runs import ActiveRuns
+from orchestrator.running.runs import ActiveRuns, Activity
 from orchestrator.running.toolbox import Toolbox
 
 DEFAULT_IN_FLIGHT = 10_000
+# A drain with no time limit gives tools this long, and waits this long for a provider's next byte or for the record.
+PATIENCE_SECONDS = 30
 _WIND_DOWN_SECONDS = 10
 
 
@@ -54,6 +57,7 @@ class Engine:
         self.runs = ActiveRuns(max_runs)
         self.draining = anyio.Event()
         self.interrupted = False
+        self.starts_tools = True
         self.secrets: list[str] = []  # Kept out of tool results, beside the keys in the environment.
         self._tasks = tasks
         self._metering = metering_actor(adapters.pricing, adapters.trust)
@@ -64,9 +68,9 @@ class Engine:
         self.budget = Budget(self._supervisor.mailbox, adapters.pricing, self.clock.now_ms)
         self._supervisor_ended = anyio.Event()
         self._recipes: WeakKeyDictionary[Agent[Any, Any], tuple[str, bytes]] = WeakKeyDictionary()
-        self._drain_deadline = math.inf
+        self._drain_deadline = self._tools_deadline = math.inf
         _keep_ctrl_c_from_actors()
-        for actor in (self.context.run, self._metering.run, self._supervise):
+        for actor in (self.context.run, self._metering.run, self._supervise, self.record.threads.watch):
             tasks.start_soon(_shielded, actor)
 
     def tasks(self) -> TaskGroup:
@@ -85,21 +89,43 @@ class Engine:
         self.interrupted = True
         self.draining.set()
         self.budget.drain()
-        self.runs.cancel_between_requests("shutting_down")
+        self._stop_tools()
 
-    async def drain(self, seconds: float) -> None:
-        """Admit nothing more, give runs and requests `seconds` to end, then cancel the runs and cut the requests."""
+    async def drain(self, seconds: float | None) -> None:
+        """Admit nothing more, let runs and requests end, then cancel the runs and cut the requests that are left.
+
+        `seconds` limits it all. With None, a reply is waited for as long as its bytes keep coming.
+        """
         self.draining.set()
-        self._drain_deadline = min(self._drain_deadline, anyio.current_time() + seconds)
+        now = anyio.current_time()
+        if seconds is None:
+            self._tools_deadline = min(self._tools_deadline, now + PATIENCE_SECONDS)
+            self.record.threads.give_up(now, PATIENCE_SECONDS)
+        else:
+            self._drain_deadline = min(self._drain_deadline, now + seconds)
+            self.record.threads.give_up(self._drain_deadline)
         if self.budget.is_open:
             with anyio.CancelScope(deadline=self._drain_deadline):
-                await self.budget.drain().receive()
-                await self.runs.wait_until_none()
+                await self._let_work_end(PATIENCE_SECONDS if seconds is None else math.inf)
         self.runs.cancel_under(None, "shutting_down")
         with anyio.move_on_after(_WIND_DOWN_SECONDS):
             if self.budget.is_open:
                 await self.budget.drain(cut=True).receive()
             await self.runs.wait_until_none()
+
+    @contextmanager
+    def limiting_stalls(self, seconds: float | None, activity: Activity | None = None) -> Iterator[None]:
+        """Raises `RecordError` if the record stalls, once `seconds` have passed or the activity is cancelled."""
+        if seconds is None and activity is None:
+            yield
+            return
+        deadline = anyio.current_time() + (seconds or math.inf)
+        with self.record.threads.unless_stalled(
+            lambda: anyio.current_time() >= deadline or bool(activity and activity.cancelled_because)
+        ) as scope:
+            yield
+        if scope.cancelled_caught:
+            raise self.record.threads.stall_error()
 
     def stop(self) -> None:
         """What is still in flight is recorded as lost, and the actors end."""
@@ -109,6 +135,21 @@ class Engine:
     async def stopped(self) -> None:
         await self._supervisor_ended.wait()
 
+    async def _let_work_end(self, silence_seconds: float) -> None:
+        with anyio.CancelScope(deadline=self._tools_deadline):
+            await self.budget.drain(silence_seconds=silence_seconds).receive()
+            await self.runs.wait_until_none()
+            return
+        self._stop_tools()
+        if self.budget.is_open:
+            await self.budget.drain().receive()
+        with anyio.move_on_after(_WIND_DOWN_SECONDS):
+            await self.runs.wait_until_none()
+
+    def _stop_tools(self) -> None:
+        self.starts_tools = False
+        self.runs.cancel_between_requests("shutting_down")
+
     async def _supervise(self) -> None:
         try:
             await self._supervisor.run()
@@ -117,6 +158,7 @@ class Engine:
         finally:
             self.context.close()
             self._metering.close()
+            self.record.threads.stop_watching()
             self._supervisor_ended.set()
 
 

@@ -1,18 +1,23 @@
 """One run's hold on its session: claiming it, writing its transcript, telling its listener, and letting go."""
 
+import math
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
 import anyio
 
+from actors.budget.accounts import Statement
 from actors.budget.client import BudgetRun
 from actors.budget.supervisor import POLL_SECONDS
 from actors.context.transcript import Exposed, Transcript, TranscriptItem
-from actors.errors import CallerFault, UnverifiedRecord
+from actors.cost import KnownCost, UnknownCost
+from actors.errors import CallerFault, RecordError, UnverifiedRecord
 from actors.messages import Tier, lowest
+from actors.money import to_usd
 from orchestrator import log
 from orchestrator.events import Event, Finished, OnEvent, OwnListener, check_listener
 from orchestrator.record import sessions
@@ -23,12 +28,14 @@ from orchestrator.result import Result, Stopped, make_result
 from orchestrator.running.journal import Journal
 from orchestrator.running.runs import Activity
 from orchestrator.running.state import SessionState
-from orchestrator.running.stops import cancelled, crashed, unverified
+from orchestrator.running.stops import cancelled, crashed, limit_reached, unverified
 from orchestrator.running.toolbox import ResolvedAgent
 from orchestrator.task_groups import is_fault
 
 T = TypeVar("T")
 Body = Callable[["Run"], Awaitable[None]]
+
+_UNCONFIRMED = "The record didn't answer, so this run's cost is unknown, and its last messages may not be stored."
 
 
 @dataclass(slots=True)
@@ -47,6 +54,8 @@ class Run:
     """One run of a session. `text`, `output` and `warnings` are what the result will say, however the run ends."""
 
     __slots__ = (
+        "_deadline",
+        "_first_statement",
         "_on_event",
         "_session",
         "activity",
@@ -76,6 +85,8 @@ class Run:
         self.id = state.row.id
         self.agent = state.agent
         self._session = session
+        self._deadline = math.inf
+        self._first_statement: Statement | None = None
         self.budget = budget or engine.budget.new_run()
         self.journal = Journal()
         self.on_answering: Callable[[], None] | None = None
@@ -118,6 +129,8 @@ class Run:
     async def _perform(self, body: Body, records_outcome: bool) -> Result[Any]:
         runs = self.engine.runs
         runs.claim(self.id, self.activity)
+        if self.agent.max_seconds:
+            self._deadline = anyio.current_time() + self.agent.max_seconds
         stopped: Stopped | None = None
         recorded: tuple[str | None, str | None] = ("cancelled", "cancelled")
         with runs.tracking(self.activity):
@@ -129,9 +142,11 @@ class Run:
                 raise
             finally:
                 self._let_go(*recorded if records_outcome else (None, None))
-            statement = await self.state.statement()
+            statement = await self._last_statement()
         text = self.text + "".join(self.streamed)
         result = make_result(self.id, text, self.output, stopped, statement, self.tier, self.warnings)
+        if _UNCONFIRMED in self.warnings and self.state.max_microusd is not None:
+            result = replace(result, max_usd=to_usd(self.state.max_microusd))
         self.emit(Finished(self.id, result))
         return result
 
@@ -167,13 +182,32 @@ class Run:
             except BaseException as error:
                 log.warn("on_event_failed", session=self.id, error=repr(error))
 
-    async def _attempt(self, body: Body) -> Stopped | None:
+    def _is_due(self) -> bool:
+        return bool(self.activity.cancelled_because) or anyio.current_time() >= self._deadline
+
+    async def _last_statement(self) -> Statement:
+        """A run that is cancelled or out of time doesn't wait for a stalled record, and then knows no cost."""
         try:
-            with self.activity.scope:
+            with self.engine.record.threads.unless_stalled(self._is_due):
+                return await self.state.statement()
+        except RecordError:
+            if not self._is_due():
+                raise
+        self.warnings.append(_UNCONFIRMED)
+        self.state.loaded = None  # It may have items that will never be stored.
+        first = self._first_statement or Statement(KnownCost(0))
+        cost = UnknownCost("usage_pending", first.cost.microusd) if isinstance(first.cost, KnownCost) else first.cost
+        return replace(first, cost=replace(cost, upper_bound_microusd=None))
+
+    async def _attempt(self, body: Body) -> Stopped | None:
+        limit = self.engine.record.threads.unless_stalled(self._is_due) if self.agent.max_seconds else nullcontext()
+        try:
+            with self.activity.scope, limit:
                 self.journal = await self.state.journal()
                 claim = partial(self._claim, self.journal.length)
-                erasures, stored = (await self.budget.begin(self.row.tree, self.id, claim)).worked
-                self.journal = await self.state.caught_up(self.journal, erasures, stored)
+                report = await self.budget.begin(self.row.tree, self.id, claim)
+                self._first_statement = report.statement
+                self.journal = await self.state.caught_up(self.journal, *report.worked)
                 base, calls = self.row.base, [call.name for call in self.transcript.open_calls]
                 self.resolved = await self.engine.toolbox.resolve(
                     self.agent, (self.id, base) if base else (self.id,), calls
@@ -195,7 +229,12 @@ class Run:
             fault = error if isinstance(error, CallerFault) else CallerFault.of("Code that the run called", error)
             log.warn("run_crashed", session=self.id, error=str(fault), at=log.place_of(fault.__cause__ or fault))
             return crashed(self.id, fault)
-        return cancelled(self.id, self.activity.cancelled_because or "cancelled")
+        if self.activity.cancelled_because or not self._is_due():
+            return cancelled(self.id, self.activity.cancelled_because or "cancelled")
+        if self._first_statement:
+            return limit_reached(self.id, "max_seconds", self.agent.max_seconds or 0)
+        message = "The run reached max_seconds while it waited for the record, and sent nothing. Run it again."
+        return Stopped("budget_exhausted", "max_seconds", message)
 
     def _take_tier(self, tier: Tier) -> None:
         if lowest(tier, self.transcript.tier) != self.transcript.tier:

@@ -7,6 +7,7 @@ from typing import Any
 from actors.budget.accounts import Statement
 from actors.errors import UnverifiedRecord
 from orchestrator.agent import Agent
+from orchestrator.ids import ALLOWANCE_PREFIX
 from orchestrator.record import sessions
 from orchestrator.record.sessions import SessionRow
 from orchestrator.record.sql import Sql
@@ -32,6 +33,11 @@ class SessionState:
     loaded: Journal | None = None
     damage: str | None = None
 
+    @property
+    def top_session_id(self) -> str:
+        """This session, or the one above it that has no parent."""
+        return next(account for account in reversed(self.lineage) if not account.startswith(ALLOWANCE_PREFIX))
+
     async def statement(self) -> Statement:
         return await self.engine.budget.statement(self.row.tree, self.row.id)
 
@@ -45,9 +51,11 @@ class SessionState:
 
     async def current_journal(self) -> Journal:
         """With what other handles and processes have added."""
-        journal = await self.journal()
-        report = await self.engine.budget.report(self.row.tree, self.row.id, partial(self._newer, journal.length))
-        return await self.caught_up(journal, *report.worked)
+        with self.engine.limiting_stalls(self.agent.max_seconds):
+            journal = await self.journal()
+            newer = partial(self._newer, journal.length)
+            report = await self.engine.budget.report(self.row.tree, self.row.id, newer)
+            return await self.caught_up(journal, *report.worked)
 
     async def caught_up(self, journal: Journal, erasures: int, newer: list[tuple[int, bytes]]) -> Journal:
         if erasures != journal.erasures:

@@ -29,6 +29,7 @@ from orchestrator.running.deps import checked_deps
 from orchestrator.running.open_calls import MAY_HAVE_RUN, TAKEN_OVER, take_over
 from orchestrator.running.run import CallUnderWay, Run, calling
 from orchestrator.task_groups import first_cause, is_fault, ungrouped
+from orchestrator.threads import thread_owner
 from orchestrator.tools.nested_json import unquoted
 from orchestrator.tools.tool import Tool, ToolContext, ToolError, ToolOutput
 
@@ -75,7 +76,7 @@ class ToolCalls:
         answer = partial(self._answer, tier=run.transcript.tier, max_tokens=max_tokens, fresh=fresh)
         try:
             while unstarted and not self._error:
-                if run.engine.interrupted:
+                if not run.engine.starts_tools:
                     raise stops.cancelled(run.id, "shutting_down")
                 await checkpoint_if_cancelled()
                 if len(unstarted) == 1 or self._goes_alone(unstarted[0]):
@@ -119,6 +120,7 @@ class ToolCalls:
             self._deps, run.session, call.id, tier, 2 * max_tokens, run.row.allowance_id, run.transcript
         )
         token = calling.set(caller := CallUnderWay(run, tier))
+        owner_token = thread_owner.set(run.state.top_session_id)
         try:
             work, tracer = self._call(call, tool, context, fresh), run.engine.tracer
             output = await (tracer.tool(run.id, call, tool, work) if tracer else work)
@@ -141,6 +143,7 @@ class ToolCalls:
                 told = _BROKEN
             output = ToolOutput(told, is_error=True)
         finally:
+            thread_owner.reset(owner_token)
             calling.reset(token)
         text = clip(self._without_keys(clean_text(output.text)), max_tokens)
         result_tier = lowest(tool.trust if tool else "operator", output.tier or "operator", caller.heard)

@@ -10,7 +10,7 @@ from actors.errors import UsageError
 from actors.messages import TIERS, Tier, ToolSpec, clean_text
 from orchestrator.errors import UnreadableResult
 from orchestrator.serialise import to_json
-from orchestrator.threads import in_tool_thread
+from orchestrator.threads import in_session_thread
 from orchestrator.tools.tool import Deps, Tool, ToolContext, ToolOutput
 
 Approval = bool | Callable[..., object]
@@ -163,7 +163,7 @@ async def _run(
     arguments: dict[str, Any],
 ) -> ToolOutput:
     call = bind(ctx, arguments)
-    value = call() if _is_async(function) else await in_tool_thread(call)
+    value = call() if _is_async(function) else await in_session_thread(call)
     if inspect.isawaitable(value):
         value = await value
     if isinstance(value, ToolOutput):

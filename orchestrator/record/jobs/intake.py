@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import astuple, dataclass, field
 from hashlib import sha256
 from itertools import islice
@@ -10,7 +9,7 @@ from typing import Protocol
 
 import anyio
 
-from actors.errors import RecordError, UsageError
+from actors.errors import UsageError
 from actors.messages import clean_text
 from orchestrator.errors import NotFound
 from orchestrator.ids import new_id
@@ -132,7 +131,7 @@ async def in_parts(
             is_done = await record.transact(later)
     except BaseException:
         if arrival.has_marked:
-            with anyio.CancelScope(shield=True), suppress(RecordError):
+            with record.threads.cleaning_up():
                 await record.transact(arrival.give_up)
         raise
     return merged

@@ -1,0 +1,198 @@
+"""The threads in which a record does its work, and the limits on waiting for a database that has stopped answering.
+
+A thread that waits for a lock or a socket can't be stopped. So its caller leaves it behind, and if the database answers
+after all, the thread rolls its transaction back. Only a commit that was already on its way may still take effect.
+"""
+
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+import anyio
+import anyio.lowlevel
+import anyio.to_thread
+
+from actors.errors import RecordError
+from actors.runtime import Doorbell
+
+T = TypeVar("T")
+
+# A record that has left one statement unanswered for this long is stalled. One that is only busy is waited for.
+STALL_SECONDS = 2.0
+_TICK_SECONDS = 0.1
+
+
+class Call:
+    """One piece of work in a record's thread. `asked_at` is when it began to wait for the database, if it waits."""
+
+    __slots__ = ("asked_at", "is_abandoned", "is_given_up")
+
+    def __init__(self) -> None:
+        self.asked_at = math.inf
+        self.is_abandoned = False
+        self.is_given_up = False
+
+    def asking(self) -> None:
+        self.asked_at = time.monotonic()
+
+    def answered(self) -> None:
+        self.asked_at = math.inf
+        if self.is_abandoned:
+            raise RecordError("No one waits for this transaction any more.")
+
+
+class _Lane:
+    """The calls on one connection, which take turns. `lock` is held while a thread works on `current`."""
+
+    def __init__(self) -> None:
+        self.limiter = anyio.CapacityLimiter(1)
+        self.lock = threading.Lock()
+        self.current: Call | None = None
+        self.waiting: set[anyio.CancelScope] = set()
+
+    @property
+    def stalled_seconds(self) -> float:
+        return max(0, time.monotonic() - call.asked_at) if (call := self.current) else 0
+
+    def perform(self, work: Callable[[Call], T], call: Call) -> T:
+        with self.lock:
+            call.answered()
+            call.asking()
+            self.current = call
+            try:
+                return work(call)
+            finally:
+                self.current = None
+
+    def give_up(self) -> None:
+        if call := self.current:
+            call.is_abandoned = call.is_given_up = True
+        for scope in self.waiting:
+            scope.cancel()
+
+
+class RecordThreads:
+    """A record's writing thread and its reading thread. A cancelled caller returns at once.
+
+    `unless_stalled` and `give_up` take effect while some task runs `watch`.
+    """
+
+    def __init__(self, location: str) -> None:
+        self._location = location
+        self._pid = os.getpid()
+        self._writer, self._reader = self._lanes = _Lane(), _Lane()
+        self._limits: dict[anyio.CancelScope, Callable[[], bool]] = {}
+        self._give_up_at: dict[float, float] = {}
+        self._doorbell = Doorbell()
+        self._is_asleep = False
+        self._is_ending = False
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a fork of the one that has the record open."""
+        return os.getpid() != self._pid
+
+    @property
+    def is_busy(self) -> bool:
+        return any(lane.current for lane in self._lanes)
+
+    async def write(self, work: Callable[[Call], T]) -> T:
+        return await self._run(self._writer, work)
+
+    async def read(self, work: Callable[[Call], T]) -> T:
+        return await self._run(self._reader, work)
+
+    async def close(self, work: Callable[[], None], seconds: float) -> None:
+        """Run `work` once both threads are free, and wait up to `seconds` for it. A stalled thread delays only that."""
+
+        def close() -> None:
+            with self._writer.lock, self._reader.lock:
+                work()
+
+        if self.is_inherited:
+            return
+        if self.is_busy:
+            seconds = max(0, STALL_SECONDS - self._stalled_seconds())
+        self._give_up_at, self._is_ending = {}, False
+        (closer := threading.Thread(target=close, name="closing the record", daemon=True)).start()
+        await anyio.to_thread.run_sync(closer.join, seconds, limiter=anyio.CapacityLimiter(1))
+
+    @contextmanager
+    def unless_stalled(self, is_due: Callable[[], bool] = lambda: True) -> Iterator[anyio.CancelScope]:
+        """A scope that is cancelled once the record is stalled and `is_due()`."""
+        with anyio.CancelScope() as scope:
+            self._limits[scope] = is_due
+            if self._is_asleep:
+                self._doorbell.ring()
+            try:
+                yield scope
+            finally:
+                del self._limits[scope]
+
+    @contextmanager
+    def cleaning_up(self) -> Iterator[None]:
+        """Around the last write of a caller that may be cancelled. A failed or stalled record is left as it is."""
+        with anyio.CancelScope(shield=True), self.unless_stalled(), suppress(RecordError):
+            yield
+
+    def give_up(self, at: float, stalled_seconds: float = STALL_SECONDS) -> None:
+        """From loop time `at`, a call that has stalled for so long raises `RecordError`, as do those behind it."""
+        self._give_up_at[stalled_seconds] = min(at, self._give_up_at.get(stalled_seconds, math.inf))
+        self._doorbell.ring()
+
+    def stall_error(self) -> RecordError:
+        return RecordError(
+            f"The record at {self._location} doesn't answer. "
+            "Check that it can be reached, and that no other program keeps it locked, then resume."
+        )
+
+    async def watch(self) -> None:
+        """Runs until `stop_watching`, and after that for as long as a caller waits."""
+        was_stalled = was_woken = False
+        while not self._is_ending or any(lane.waiting for lane in self._lanes):
+            self._is_asleep = not (self._limits or self._give_up_at or self._is_ending or was_woken)
+            await self._doorbell.wait(math.inf if self._is_asleep else _TICK_SECONDS)
+            was_woken = self._is_asleep  # It stays up for a tick, so that quick runs don't each wake it.
+            is_stalled = self._stalled_seconds() >= STALL_SECONDS
+            if is_stalled and was_stalled:  # Twice, since it may be this process that was paused.
+                self._end_waits()
+            was_stalled = is_stalled
+
+    def stop_watching(self) -> None:
+        self._is_ending = True
+        self._doorbell.ring()
+
+    def _stalled_seconds(self) -> float:
+        return max(lane.stalled_seconds for lane in self._lanes)
+
+    def _end_waits(self) -> None:
+        for scope, is_due in self._limits.items():
+            if is_due():
+                scope.cancel()
+        now = anyio.current_time()
+        patience = min((seconds for seconds, at in self._give_up_at.items() if at <= now), default=math.inf)
+        for lane in self._lanes:
+            if lane.stalled_seconds >= patience:
+                lane.give_up()
+
+    async def _run(self, lane: _Lane, work: Callable[[Call], T]) -> T:
+        if self.is_inherited:
+            raise RecordError("A forked process can't use its parent's orchestrator. Open another in that process.")
+        if (current := lane.current) and current.is_given_up:
+            await anyio.lowlevel.checkpoint()
+            raise self.stall_error()
+        call = Call()
+        with anyio.CancelScope() as scope:
+            lane.waiting.add(scope)
+            try:
+                return await anyio.to_thread.run_sync(
+                    lane.perform, work, call, abandon_on_cancel=True, limiter=lane.limiter
+                )
+            finally:
+                call.is_abandoned = True
+                lane.waiting.remove(scope)
+        raise self.stall_error()
