@@ -13,6 +13,7 @@ import anyio
 
 from actors.budget.entries import Period
 from actors.errors import UsageError
+from actors.money import parse_usd
 from orchestrator.agent import Agent
 from orchestrator.cli.arguments import add_agent_arguments, add_ceiling_argument, recipe_from
 from orchestrator.cli.output import add_output_format, note, say, say_json
@@ -39,13 +40,26 @@ def configure_serve(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", metavar="ADDRESS", help="default: 127.0.0.1")
     add("--port", type=int, default=8420, metavar="N", help="default: 8420; 0 picks a free one")
     add("--offer", action="append", default=[], metavar="NAME=MODULE:NAME", help="a named agent (repeatable)")
-    add_ceiling_argument(parser, help="the highest ceiling of one session or job (default: 1.00)")
+    ceiling_help = "the highest ceiling of one session or job (default: 1.00); none leaves only the allowance"
+    add("--max-usd", type=_ceiling, metavar="USD", help=ceiling_help)
     add_ceiling_argument(parser, "--allowance", "what clients may spend a period (default: 20.00, or less as before)")
     add("--period", type=str.lower, choices=["month", "day"], help="in UTC (default: month, or day as before)")
+    loss_help = "what a lost request does to the allowance (default: count it at its bound, or close as before)"
+    add("--on-loss", type=str.lower, choices=["count", "close"], help=loss_help)
     add("--no-jobs", action="store_true", help="take jobs, but leave running them to other workers")
     add_output_format(parser)
     add_agent_arguments(parser)
     parser.set_defaults(handler=_serve, max_usd="1.00")
+
+
+def _ceiling(text: str) -> str | None:
+    if text.strip().lower() == "none":
+        return None
+    try:
+        parse_usd(text, "it")
+    except UsageError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
 
 
 def _serve(arguments: argparse.Namespace) -> int:
@@ -71,11 +85,12 @@ def _serve(arguments: argparse.Namespace) -> int:
             orchestrator=orch,
             allowance=allowance,
             period=period,
+            on_loss=arguments.on_loss,
             run_jobs=not arguments.no_jobs,
         )
         with _listen(arguments.host, arguments.port) as listener:
             async with service.lifespan():
-                ceiling = await (await allowance_of(orch, _CALLER, allowance, period)).ceiling()
+                ceiling = await (await allowance_of(orch, _CALLER, allowance, period, arguments.on_loss)).ceiling()
                 _announce(listener, token_place, f"${ceiling.max_usd} a {period}", arguments)
                 await _serve_until_drained(service, listener)
         return 0

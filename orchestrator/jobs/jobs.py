@@ -80,6 +80,8 @@ class Jobs:
         job_id = new_id("j_", owner, key)
         old = await adapters.record.read(partial(rows.look_up, job_id=job_id))
         kept, remarks = None, []
+        if history is not None and allowance is None and (old.tree != old.session if old else max_usd is not None):
+            allowance_id = (await opening.find_row(engine, history)).allowance_id  # Going on escapes no allowance.
         if old:
             session_id = new_id("s_", allowance_id, job_id)
             await adapters.record.read(partial(intake.check_same_session, job=old, session_id=session_id))

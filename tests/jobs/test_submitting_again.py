@@ -121,3 +121,13 @@ async def test_another_history_is_not_ignored_in_silence():
         await orch.jobs.submit(AGENT, "a", key="k", history=first.id)
         assert (await orch.jobs.submit(AGENT, "a", key="k", history=first.id)).notices == ()
         assert "keeps the history" in (await orch.jobs.submit(AGENT, "a", key="k", history=second.id)).notices[0]
+
+
+@pytest.mark.anyio
+async def test_a_job_that_goes_on_from_a_history_stays_under_its_allowance():
+    async with offline([]) as orch:
+        allowance = await orch.allowance("acme", max_usd=1)
+        old = await orch.start(AGENT, allowance=allowance)
+        first, again = [await orch.jobs.submit(AGENT, "a", key="k", max_usd=5, history=old.id) for _ in range(2)]
+        ceilings = await (await orch.resume(first.session_id, AGENT)).ceilings()
+        assert (again.job_id, [each.id for each in ceilings]) == (first.job_id, [first.session_id, allowance.id])

@@ -120,9 +120,14 @@ async def test_it_does_not_start_with_what_would_fail_or_leak(tmp_path, environm
 async def test_a_restart_without_its_flags_keeps_the_allowance(tmp_path, environment_for, anyio_backend):
     with SimulatedProvider([]) as provider:
         environment, seen = environment_for(provider), []
-        for flags in (["--allowance", "5", "--period", "day"], [], ["--allowance", "30"]):
+        for flags in (
+            ["--allowance", "5", "--period", "day", "--on-loss", "close"],
+            [],
+            ["--allowance", "30", "--on-loss", "Count", "--max-usd", "None"],
+        ):
             async with serving(tmp_path, environment, "--model", MODEL, *flags) as (_, client):
                 spending = await client.get("/cost")
-                seen.append((spending["allowance"]["max_usd"], spending["period"]))
-    assert seen == [(5, "day"), (5, "day"), (30, "day")]
+                seen.append((spending["allowance"]["max_usd"], spending["period"], spending["allowance"]["on_loss"]))
+                assert (await client.get("/agents"))["agents"][0]["max_usd"] == (None if "None" in flags else 1)
+    assert seen == [(5, "day", "close"), (5, "day", "close"), (30, "day", "count")]
     assert (tmp_path / "log").read_text().count("Clients may spend $5.00 a day.") == 2
