@@ -55,7 +55,7 @@ class Orchestrator:
 
     Use it with `async with`; inside, from any task. It installs no signal handler and keeps no global state.
     `max_in_flight` bounds the requests to each provider, and by default fits the limit on open files. Past `max_runs`
-    at once, a new run raises `Overloaded`. Leaving waits up to `drain_seconds` for what is in flight. `clock` gives the
+    at once, a new run raises `Overloaded`. Leaving waits for what is in flight, as `drain` does. `clock` gives the
     seconds since 1970 in place of `time.time`, for a test that needs another date.
     """
 
@@ -67,7 +67,7 @@ class Orchestrator:
         pricing: Pricing | None = None,
         trust: Trust | None = None,
         providers: ProviderPool | None = None,
-        drain_seconds: float = 30,
+        drain_seconds: float | None = None,
         max_in_flight: int | None = None,
         max_runs: int = 20_000,
         tracer_provider: "TracerProvider | None" = None,
@@ -75,8 +75,8 @@ class Orchestrator:
     ) -> None:
         check_count("max_in_flight", max_in_flight)
         check_count("max_runs", max_runs)
-        if not (isinstance(drain_seconds, int | float) and drain_seconds >= 0):
-            raise UsageError(f"drain_seconds must be a number, zero or more. Got {drain_seconds!r}.")
+        if not (drain_seconds is None or (isinstance(drain_seconds, int | float) and drain_seconds >= 0)):
+            raise UsageError(f"drain_seconds must be None or a number, zero or more. Got {drain_seconds!r}.")
         self._home = find_home(home)
         self._clock = Clock(clock)
         self._given = (record, pricing, trust, providers)
@@ -117,7 +117,10 @@ class Orchestrator:
                         await engine.stopped()
 
     async def drain(self) -> None:
-        """Admit nothing more, and wait up to `drain_seconds`. Runs end as `cancelled`, and can be resumed."""
+        """Admit nothing more, and wait for what is in flight. Unfinished runs end as `cancelled`, and can be resumed.
+
+        `drain_seconds` limits the wait. Without it, tools get 30 s, and a reply is read until it is silent for 30 s.
+        """
         await self.engine.drain(self._drain_seconds)
 
     async def start(

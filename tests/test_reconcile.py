@@ -71,10 +71,10 @@ async def test_attested_usage_makes_the_cost_known_once(record, written_off_firs
 
 @in_each_loop
 async def test_a_request_attested_as_not_billed_costs_nothing():
-    async with offline([Reject(500), "Whole."]) as orch:
+    async with offline([Reject(502), "Whole."]) as orch:
         session = await orch.start(AGENT, max_usd=1)
         assert (await session.run("Hi.")).outcome == "cost_unknown"
-        assert [lost.why for lost in await orch.reconcile(session.id, not_billed=True)] == ["http_500"]
+        assert [lost.why for lost in await orch.reconcile(session.id, not_billed=True)] == ["http_502"]
         assert (await session.run()).cost_usd == orch.provider.invoice_usd
 
 
@@ -152,7 +152,7 @@ async def test_reconciling_writes_nothing_to_the_home_folder(tmp_path):
 
 @in_each_loop
 async def test_a_write_off_card_retries_through_losses_and_counts_each_at_its_bound():
-    async with offline([Cut("Half"), Reject(500), "Whole."], write_off_lost=True) as orch:
+    async with offline([Cut("Half"), Reject(502), "Whole."], write_off_lost=True) as orch:
         session = await orch.start(AGENT, max_usd=1)
         result = await session.run("Hi.")
         lost = await orch.lost(session.id)

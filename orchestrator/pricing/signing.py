@@ -11,7 +11,7 @@ from actors.money import Dollars, parse_usd
 from actors.ports import Route
 from orchestrator.clock import Clock
 from orchestrator.home import PathArg, find_home
-from orchestrator.pricing.card import RATE_CLASSES, UNBILLED_STATUSES, Card, Rates, per_million, with_cache_read
+from orchestrator.pricing.card import RATE_CLASSES, Card, Rates, per_million, usual_unbilled_statuses, with_cache_read
 from orchestrator.pricing.files import changing, replace_file
 from orchestrator.pricing.given import moment_ms
 from orchestrator.pricing.keys import (
@@ -94,7 +94,7 @@ def sign_card(
     valid_from: date | None = None,
     valid_until: date | None = None,
     write_off_lost: bool = False,
-    unbilled_statuses: Iterable[int] = UNBILLED_STATUSES,
+    unbilled_statuses: Iterable[int] | None = None,
 ) -> Card:
     """Sign a card into `home`, in place of the route's earlier ones. Rates are dollars per million tokens.
 
@@ -104,6 +104,7 @@ def sign_card(
     route = model if isinstance(model, Route) else find_route(model, base_url, _listed(options))
     base = PriceTier(0, input, output, cache_read, cache_write, cache_write_1h)
     from_ms = Clock().now_ms() - CLOCK_SKEW_MS if valid_from is None else moment_ms(valid_from, "valid_from")
+    unbilled = usual_unbilled_statuses(route) if unbilled_statuses is None else unbilled_statuses
     card = Card(
         route=route,
         version=1,
@@ -116,7 +117,7 @@ def sign_card(
         image_tokens=image_token_bound(route.model) if image_tokens is None else image_tokens,
         aliases=_listed(aliases),
         covers=_listed(covers),
-        unbilled_statuses=tuple(sorted(set(unbilled_statuses))),
+        unbilled_statuses=tuple(sorted(set(unbilled))),
         write_off_lost=write_off_lost,
     )
     return sign_cards(find_home(home), [card])[0]
