@@ -1,6 +1,6 @@
 """The orchestrator: it owns the actors and the record, and is where sessions start."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, overload
@@ -15,8 +15,12 @@ from actors.messages import clean_text
 from actors.money import Dollars, optional_usd, parse_usd
 from actors.ports import Pricing, Trust
 from actors.usage import Usage
+from orchestrator import log
 from orchestrator.admin import deciding, erasing, reconciling
+from orchestrator.admin.losses import find_losses
+from orchestrator.admin.reconciling import LostRequest
 from orchestrator.admin.replay import Replay, replay
+from orchestrator.admin.selection import Names, Selection, When, select
 from orchestrator.agent import Agent, check_count
 from orchestrator.approvals import Approval
 from orchestrator.clock import Clock
@@ -193,28 +197,46 @@ class Orchestrator:
 
         return await gather(self.engine, *await self._find_account(session_id))
 
-    async def lost(self, session_id: str) -> list[reconciling.LostRequest]:
-        """The tree's lost, unpriced and above-bound requests, signed for or not. Takes `allowance.id` too."""
-        tree, _ = await self._find_account(session_id)
-        return await reconciling.lost_requests(self.engine, tree)
+    async def lost(
+        self,
+        session_id: str | None = None,
+        *,
+        all: bool = False,
+        since: When | None = None,
+        until: When | None = None,
+        model: Names | None = None,
+        why: Names | None = None,
+    ) -> list[LostRequest]:
+        """The tree's lost, unpriced and above-bound requests, signed for or not. Takes `allowance.id` too.
+
+        `all=True`, in place of an id, covers the record. A tree that doesn't verify is then logged and passed over.
+        """
+        return await self._lost(session_id, all, select(self._clock.now_ms(), since, until, model, why))
 
     async def reconcile(
         self,
-        session_id: str,
+        session_id: str | None = None,
         *,
-        request: str | Sequence[str] | None = None,
+        all: bool = False,
+        since: When | None = None,
+        until: When | None = None,
+        model: Names | None = None,
+        why: Names | None = None,
+        request: Names | None = None,
         write_off: bool = False,
         usage: Usage | None = None,
         not_billed: bool = False,
-    ) -> list[reconciling.LostRequest]:
-        """Sign, with the operator's key, one verdict on lost requests, and give those that it changed.
+    ) -> list[LostRequest]:
+        """Sign, with the operator's key, one verdict on requests that `lost` lists, and give those that it changed.
 
-        With no `request`, a write-off takes all of the tree's that have a bound, and the others need there to be one.
+        With no `request`, a write-off takes all that have a bound. With `all` or a filter, `not_billed` takes the error
+        replies, or the causes that `why` names. Otherwise there must be just one to attest.
         """
         attested = reconciling.attested_usage(write_off, usage, not_billed)
-        tree, _ = await self._find_account(session_id)
-        chosen = reconciling.choose(await reconciling.lost_requests(self.engine, tree), request, attested)
-        return await reconciling.reconcile(self.engine, tree, chosen, attested)
+        selection = select(self._clock.now_ms(), since, until, model, why)
+        lost = await self._lost(session_id, all, selection)
+        chosen = reconciling.choose(lost, request, attested, selection, whole_record=all)
+        return await reconciling.reconcile(self.engine, chosen, attested)
 
     async def erase(self, session_id: str, *, purge: bool = True) -> erasing.Erased:
         """Remove the text of a session and its descendants, or with `allowance.id` of all under it. Accounts stay.
@@ -262,6 +284,15 @@ class Orchestrator:
             raise ShuttingDown("The orchestrator is not open. Use it inside `async with Orchestrator() as orch:`.")
         self._running.budget.check_thread()
         return self._running
+
+    async def _lost(self, session_id: str | None, whole_record: bool, selection: Selection) -> list[LostRequest]:
+        if whole_record is not (session_id is None):
+            raise UsageError("Give either the id of a session or an allowance, or all=True for the whole record.")
+        tree = None if session_id is None else (await self._find_account(session_id))[0]
+        losses = await find_losses(self.engine, tree, selection)
+        for damaged, problem in losses.damaged.items():
+            log.warn("record_unverified", tree=damaged, error=problem, effect="its lost requests are left out")
+        return losses.requests
 
     async def _find_account(self, name: str) -> tuple[str, str]:
         return await opening.find_account(self.engine, name)

@@ -54,6 +54,7 @@ def test_a_later_day_shows_the_whole_ledger_by_period(lost_usd, name, code):
     ]
     text = command(name, ALLOWANCE, code=code).stdout
     assert all(words in text for words in (*DAYS, "over all periods", "$0.009"))
+    assert ("counted at their bounds" in text, "closed" in text) == (name == "report", False)
 
 
 def test_reconciling_an_earlier_day_shows_in_the_whole_cost(lost_usd):

@@ -236,7 +236,7 @@ def test_the_command_lists_losses_and_writes_them_off(closed, capsys):
     assert "orchestrator reconcile 'allowance:Acme Ltd' --write-off" in shown.err
 
     after = reconcile_json(capsys, session_id, "--write-off", "--request", lost["request_id"], "--yes")
-    assert after["reconciled"] == after["lost"] == [lost | {"state": "written_off"}]
+    assert after["reconciled"] == after["lost"] == [lost | {"state": "written_off", "closes": []}]
     assert (after["cost_usd"], after["known_usd"], after["upper_bound_usd"]) == (None, 0, lost["bound_usd"])
     assert [ceiling["closed"] for ceiling in after["ceilings"]] == [None, None]
 

@@ -1,4 +1,4 @@
-"""Requests that close ceilings, and the operator's signed word on them."""
+"""A lost request, and the operator's signed word on it."""
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
@@ -8,29 +8,26 @@ from typing import Literal
 
 import anyio
 
-from actors.budget.accounts import Excess, Loss
-from actors.budget.entries import Booked, Entry, ExcessAccepted, Unpriced, WentMissing
-from actors.budget.ledger import Ledger
-from actors.errors import UnverifiedRecord, UsageError
+from actors.errors import UsageError
 from actors.metering.actor import NoPrice, checked_against, meter
 from actors.metering.projection import Projection, Sample
 from actors.metering.reconciliation import Reconciliation
 from actors.money import parse_usd, to_usd
 from actors.usage import NO_USAGE, Usage
-from orchestrator.admin.replay import replay
-from orchestrator.clock import moment
+from orchestrator.admin.selection import Names, Selection
 from orchestrator.errors import NotFound
-from orchestrator.pricing.keys import PUBLIC_VARIABLE, Keyring, sign_reconciliation
+from orchestrator.pricing.keys import PUBLIC_VARIABLE, Keyring, SigningKey, operator_key
 from orchestrator.running.engine import Engine
 
 
 @dataclass(frozen=True, slots=True)
 class LostRequest:
-    """A request that closed ceilings: it had no usage, unpriced `reported_usage`, or a cost above its bound.
+    """A request that had no usage, unpriced `reported_usage`, or a cost above its bound.
 
     `provider_request_id` is None if no response arrived, or the process died. `attested_usd` is set once attested.
     `reported_usd` is what the provider itself said that it charged, if it said. Where `why` is `bound_exceeded`, the
     cost is known and is `billed_usd`; a write-off then only signs for it, and makes it `accepted`.
+    `closes` has the ids of the ceilings that it keeps closed now. An allowance that counts it is not among them.
     """
 
     request_id: str
@@ -46,32 +43,8 @@ class LostRequest:
     attested_usd: Decimal | None = None
     reported_usd: Decimal | None = None
     billed_usd: Decimal | None = None
-
-
-async def lost_requests(engine: Engine, tree: str) -> list[LostRequest]:
-    """The whole tree's, oldest first: a loss anywhere in it closes the ceilings that its sessions share."""
-    found: dict[str, LostRequest] = {}
-    admitted_ms: dict[str, int] = {}
-    unpriced: dict[str, Unpriced] = {}
-
-    def on_entry(entry: Entry, ledger: Ledger) -> None:
-        request_id = getattr(entry, "request", "")
-        excess = ledger.excess(request_id) if isinstance(entry, Booked | ExcessAccepted) else None
-        if not (excess or isinstance(entry, WentMissing | Unpriced) or request_id in found):
-            return
-        found.pop(request_id, None)
-        if excess:
-            found[request_id], admitted_ms[request_id] = _described_excess(excess), excess.hold.at_ms
-        elif loss := ledger.loss(request_id):
-            if isinstance(entry, Unpriced):
-                unpriced[request_id] = entry
-            found[request_id], admitted_ms[request_id] = _described(loss, unpriced.get(request_id)), loss.hold.at_ms
-
-    if problem := (await replay(engine, tree, tree, engine.adapters.trust, on_entry)).problem:
-        raise UnverifiedRecord(
-            f"The record of {tree} can't be verified: {problem}. Check the HMAC key, or restore the record."
-        )
-    return sorted(found.values(), key=lambda lost: admitted_ms[lost.request_id])
+    tree: str = ""
+    closes: tuple[str, ...] = ()
 
 
 def attested_usage(write_off: bool, usage: Usage | None, not_billed: bool) -> Usage | None:
@@ -88,17 +61,27 @@ def attested_usage(write_off: bool, usage: Usage | None, not_billed: bool) -> Us
     return usage
 
 
-def choose(lost: Sequence[LostRequest], names: str | Sequence[str] | None, usage: Usage | None) -> list[LostRequest]:
+def choose(
+    lost: Sequence[LostRequest], names: Names | None, usage: Usage | None, selection: Selection, *, whole_record: bool
+) -> list[LostRequest]:
     """Those that `names` give, by our id or the provider's. A write-off with no names takes all that it can."""
+    if names is None and usage == NO_USAGE and (whole_record or selection):
+        return [each for each in lost if _may_be_unbilled(each, selection)]
+    if names is None and usage is not None and whole_record:
+        raise UsageError("Attested usage is that of one request. Name it: --request R.")
     if usage is not None:  # The usage of one that passed its bound is known already.
         lost = [each for each in lost if each.billed_usd is None]
     if names is None:
         if usage is None:
             return [each for each in lost if each.state == "open" and each.bound_usd is not None]
         if len(lost) > 1:
-            raise UsageError(f"The tree has {len(lost):,} lost requests. Name the one that you attest: --request R.")
+            several = " For several that were not billed, give --since, --until, --model or --why."
+            raise UsageError(
+                f"The tree has {len(lost):,} lost requests. Name the one that you attest: --request R."
+                + (several if usage == NO_USAGE else "")
+            )
         if not lost:
-            raise UsageError("No request is lost in this tree, so there is nothing to attest.")
+            raise UsageError("No such request is lost in this tree, so there is nothing to attest.")
         return list(lost)
     if isinstance(names, str) or not isinstance(names, Sequence):
         names = [names]
@@ -115,6 +98,12 @@ def choose(lost: Sequence[LostRequest], names: str | Sequence[str] | None, usage
     return [each for each in chosen if usage is not None or each.state == "open"]
 
 
+def _may_be_unbilled(lost: LostRequest, selection: Selection) -> bool:
+    """A reply that began, or may have, was probably billed. So only an error reply counts, unless a cause is named."""
+    has_no_bill = lost.billed_usd is None and lost.reported_usage is None
+    return has_no_bill and bool(selection.causes or lost.why.startswith("http_"))
+
+
 def price(engine: Engine, lost: LostRequest, usage: Usage) -> Projection:
     """Under the card that admitted the request. Unless nothing was billed, it must reach what the provider charged."""
     sample = Sample(lost.request_id, lost.card_digest, engine.clock.now_ms(), usage)
@@ -126,10 +115,10 @@ def price(engine: Engine, lost: LostRequest, usage: Usage) -> Projection:
     return priced
 
 
-async def reconcile(engine: Engine, tree: str, chosen: Sequence[LostRequest], usage: Usage | None) -> list[LostRequest]:
+async def reconcile(engine: Engine, chosen: Sequence[LostRequest], usage: Usage | None) -> list[LostRequest]:
     """Signs and records, in one commit. A request whose own usage has come in meanwhile is left out."""
     projections = [None if usage is None else price(engine, lost, usage) for lost in chosen]
-    signed = await anyio.to_thread.run_sync(_sign, engine, tree, chosen, usage)
+    signed = await anyio.to_thread.run_sync(_sign, engine, chosen, usage)
     refusals = await engine.budget.reconcile(zip(signed, projections, strict=True))
     done = []
     for lost, projection, refusal in zip(chosen, projections, refusals, strict=True):
@@ -138,20 +127,29 @@ async def reconcile(engine: Engine, tree: str, chosen: Sequence[LostRequest], us
         if refusal:
             continue
         if projection:
-            done.append(replace(lost, state="attested", attested_usd=to_usd(projection.microusd)))
+            done.append(replace(lost, state="attested", closes=(), attested_usd=to_usd(projection.microusd)))
         else:
-            done.append(replace(lost, state="written_off" if lost.billed_usd is None else "accepted"))
+            done.append(replace(lost, state="written_off" if lost.billed_usd is None else "accepted", closes=()))
     return done
 
 
-def _sign(engine: Engine, tree: str, chosen: Sequence[LostRequest], usage: Usage | None) -> list[Reconciliation]:
-    home, trust = engine.adapters.home, engine.adapters.trust
+def signing_key(engine: Engine) -> SigningKey:
+    """Raises `UsageError` unless the home folder has the operator's."""
+    trust = engine.adapters.trust
     trusted = {PUBLIC_VARIABLE: ",".join(trust.public_keys)} if isinstance(trust, Keyring) else {}
+    return operator_key(engine.adapters.home, trusted)
+
+
+def _sign(engine: Engine, chosen: Sequence[LostRequest], usage: Usage | None) -> list[Reconciliation]:
+    if not chosen:
+        return []
+    key = signing_key(engine)
     verdicts = (
-        Reconciliation(tree, lost.request_id, usage, accepts_excess=lost.billed_usd is not None) for lost in chosen
+        Reconciliation(lost.tree, lost.request_id, usage, accepts_excess=lost.billed_usd is not None) for lost in chosen
     )
-    signed = [sign_reconciliation(home, verdict, trusted) for verdict in verdicts]
-    if signed and not trust.verify_operator(signed[0].statement(), signed[0].signature):
+    signed = [replace(verdict, signature=key.sign(verdict.statement())) for verdict in verdicts]
+    if not engine.adapters.trust.verify_operator(signed[0].statement(), signed[0].signature):
+        home = engine.adapters.home
         raise UsageError(f"The signing key in {home} is not the operator's. Reconcile where that key is kept.")
     return signed
 
@@ -159,31 +157,8 @@ def _sign(engine: Engine, tree: str, chosen: Sequence[LostRequest], usage: Usage
 def _named(matches: Sequence[LostRequest], name: object) -> LostRequest:
     if not matches:
         raise NotFound(
-            f"No request {str(name)[:80]!r} is lost in this tree. List those that are with: orchestrator reconcile ID"
+            f"No request {str(name)[:80]!r} is lost here. List those that are with: orchestrator reconcile --all"
         )
     if len(matches) > 1:
         raise UsageError(f"The provider gave the id {name!r} to several requests. Use our id, which begins with r_.")
     return matches[0]
-
-
-def _described_excess(excess: Excess) -> LostRequest:
-    lost = _described(Loss(excess.hold, "bound_exceeded", "", False, "open"), None)
-    return replace(lost, state="accepted" if excess.is_accepted else "open", billed_usd=to_usd(excess.microusd))
-
-
-def _described(loss: Loss, unpriced: Unpriced | None) -> LostRequest:
-    hold, reported = loss.hold, unpriced.reported_microusd if unpriced else None
-    assert hold.card_digest is not None  # A request with no card leaves no loss.
-    return LostRequest(
-        request_id=hold.request,
-        provider_request_id=loss.provider_request_id or None,
-        session_id=hold.account,
-        admitted_at=moment(hold.at_ms),
-        model=hold.model,
-        card_digest=hold.card_digest,
-        bound_usd=None if hold.bound_microusd is None else to_usd(hold.bound_microusd),
-        why=loss.why,
-        reported_usage=unpriced.usage if unpriced else None,
-        state="open" if loss.state == "open" else "written_off",
-        reported_usd=None if reported is None else to_usd(reported),
-    )

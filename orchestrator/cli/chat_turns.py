@@ -13,6 +13,7 @@ from orchestrator.approvals import Approval
 from orchestrator.cli.approvals import describe_call
 from orchestrator.cli.chat_input import Editor, Lines
 from orchestrator.cli.chat_screen import ANSWERING, COMPACTING, Screen
+from orchestrator.cli.reopening import reopened
 from orchestrator.cli.running import cost_of, ending_of, exit_code
 from orchestrator.cli.watching import watched
 from orchestrator.events import OnEvent
@@ -45,12 +46,14 @@ class Turns:
 
     async def run(self, prompt: str | None, images: list[bytes]) -> None:
         result = await self._watch(ANSWERING, lambda take: self.session.run(prompt, images=images, on_event=take))
-        while result.approvals and await self._decide_all(result.approvals):
+        while await (self._decide_all(result.approvals) if result.approvals else self._reopened(result)):
             result = await self._watch(ANSWERING, lambda take: self.session.run(on_event=take))
         await self._conclude(result)
 
     async def compact(self) -> None:
         result = await self._watch(COMPACTING, lambda take: self.session.compact(on_event=take))
+        while await self._reopened(result):
+            result = await self._watch(COMPACTING, lambda take: self.session.compact(on_event=take))
         if result.text == NOTHING_TO_COMPACT:
             self._screen.tell(result.text)
         else:
@@ -78,6 +81,12 @@ class Turns:
             while True:
                 await anyio.sleep(_CEILING_POLL_SECONDS)
                 await self.warn_of_ceilings()
+
+    async def _reopened(self, result: Result[Any]) -> bool:
+        async def ask(question: str) -> bool:
+            return (await self._lines.reply(f"{question} [y/N]") or "").strip().lower() in ("y", "yes")
+
+        return await reopened(self._orch.engine, [result], ask)
 
     async def _decide_all(self, approvals: tuple[Approval, ...]) -> bool:
         """False if one is left waiting."""

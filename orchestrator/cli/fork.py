@@ -6,16 +6,20 @@ import sys
 from collections import defaultdict
 from collections.abc import Awaitable, Sequence
 from decimal import Decimal
+from functools import partial
 from itertools import islice
 from typing import Any
 
+import anyio
+
 from actors.errors import UsageError
 from actors.messages import clean_text
-from orchestrator.agent import check_count
+from orchestrator.agent import Agent, check_count
 from orchestrator.cli.arguments import add_agent_arguments, add_ceiling_argument, read_stdin, recipe_from
 from orchestrator.cli.ids import SESSION_HELP, find_session
 from orchestrator.cli.output import add_output_format, note, one_line, say, say_json
 from orchestrator.cli.progress import with_progress
+from orchestrator.cli.reopening import reopened, stopped_by_loss
 from orchestrator.cli.run import check_ready, concerning
 from orchestrator.cli.running import (
     answer_of,
@@ -35,6 +39,7 @@ from orchestrator.result import Ceiling, Result
 from orchestrator.running import opening
 from orchestrator.running.building import build_agent
 from orchestrator.running.session import Session
+from orchestrator.task_groups import ungrouped
 
 MAX_PROMPTS = 100_000
 
@@ -103,7 +108,13 @@ async def _fan_out(
         results = await settled(orch, await watched(fan_out, say_json))
         say_json({"results": results, "type": "results"})
     else:
-        results = await settled(orch, await with_progress(orch, len(prompts), fan_out))
+        results = await with_progress(orch, len(prompts), fan_out)
+        while arguments.output_format == "text" and await reopened(orch.engine, results):
+            stopped = [result.session_id for result in results if stopped_by_loss(result)]
+            go_on = partial(_go_on, orch, session.agent, stopped, arguments.concurrency)
+            later = await with_progress(orch, len(stopped), go_on)
+            results = [later.get(result.session_id, result) for result in results]
+        results = await settled(orch, results)
         if arguments.output_format == "json":
             say_json({"results": results})
         else:
@@ -111,6 +122,23 @@ async def _fan_out(
             _print_answers(prompts, results)
             _print_summary(session.id, results, ceiling)
     return 130 if orch.engine.interrupted else next(filter(None, map(exit_code, results)), 0)
+
+
+async def _go_on(
+    orch: Orchestrator, agent: Agent[Any, Any], forks: list[str], concurrency: int | None, on_event: OnEvent | None
+) -> dict[str, Result[Any]]:
+    """Only these run again. A repeated fan-out would also give new turns to forks that stopped at their own limits."""
+    waiting, results = iter(forks), {}
+
+    async def work() -> None:
+        for fork in waiting:
+            results[fork] = await Session(await opening.borrow(orch.engine, fork, agent)).run(on_event=on_event)
+
+    with ungrouped():
+        async with anyio.create_task_group() as workers:
+            for _ in range(min(len(forks), concurrency or len(forks), orch.engine.runs.room // 2)):
+                workers.start_soon(work)
+    return results
 
 
 def _print_answers(prompts: Sequence[str], results: Sequence[Result[Any]]) -> None:

@@ -28,7 +28,7 @@ COMMANDS = {
     "approvals": ("approvals", "list, approve and deny the tool calls that wait"),
     "sessions": ("sessions", "list recorded sessions and their cost"),
     "replay": ("sessions", "verify a session's ledger and work its cost out again"),
-    "reconcile": ("reconcile", "list a tree's lost requests, and sign a write-off or their usage"),
+    "reconcile": ("reconcile", "list lost requests, and sign a write-off or their usage"),
     "erase": ("erase", "remove a session's transcript for good, and keep its accounts"),
     "jobs": ("jobs", "submit, list, show, watch and cancel jobs, and print their results"),
     "worker": ("worker", "run the jobs that wait in the record"),

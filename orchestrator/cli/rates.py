@@ -5,13 +5,14 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import orjson
 
 from actors.errors import UsageError
-from orchestrator.cli.confirming import add_yes, confirmed
+from orchestrator.cli.confirming import add_yes, chosen, confirmed, has_person
 from orchestrator.cli.output import add_output_format, note, say, say_json
 from orchestrator.cli.rates_views import card_json, card_text, differences_text
 from orchestrator.clock import Clock
@@ -19,12 +20,26 @@ from orchestrator.home import find_home
 from orchestrator.pricing import keys
 from orchestrator.pricing.card import RATE_CLASSES, Card
 from orchestrator.pricing.drafting import draft_cards
+from orchestrator.pricing.expiry import NOTICE_MS, covered_until_ms, ending_warning
 from orchestrator.pricing.given import read_card_file, read_flags
-from orchestrator.pricing.rates_file import RATES_FILE, RATES_VARIABLE, RatesSource, encode_rates, find_rates
+from orchestrator.pricing.rates_file import (
+    RATES_FILE,
+    RATES_VARIABLE,
+    RatesSource,
+    SignedCard,
+    Verify,
+    encode_rates,
+    find_rates,
+    governing,
+)
 from orchestrator.pricing.renewing import card_in_use, renew
 from orchestrator.pricing.signing import find_route, revoke_cards, rotate_signing_key, sign_cards
 from orchestrator.providers.models import EXAMPLE
 from orchestrator.providers.routes import resolve_route
+
+_ON_LOSS = """A request is lost when it may have been billed and no usage came, as when a stream is cut.
+  close      Each max_usd above it closes until you reconcile. This is the strict form.
+  write off  It counts at its worst case, the cost stays unknown, and the work goes on."""
 
 
 def configure_rates(parser: argparse.ArgumentParser) -> None:
@@ -78,12 +93,19 @@ def _sign(arguments: argparse.Namespace) -> int:
     given = (read_card_file(arguments.file) if arguments.file else {}) | read_flags(vars(arguments))
     in_use = card_in_use(home, route, Clock().now_ms())
     draft = draft_cards(route, renew(home, route, given) if arguments.renew else given, Clock().now_ms(), in_use)
-    note("\n".join([*draft.notes, *(card_text(card, "draft") for card in draft.cards)]))
+    cards, is_settled = draft.cards, arguments.yes or arguments.renew or "write_off_lost" in given
+    if not is_settled and has_person() and keys.can_sign(home):
+        note(_ON_LOSS)
+        write_off = chosen(
+            "What should a lost request do? [C]lose, or [w]rite off:", {"close": False, "write off": True}
+        )
+        cards = tuple(replace(card, write_off_lost=write_off) for card in cards)
+    note("\n".join([*draft.notes, *(card_text(card, "draft") for card in cards)]))
     if in_use:
-        note(differences_text(in_use, draft.cards[0], renewing=arguments.renew))
+        note(differences_text(in_use, cards[0], renewing=arguments.renew))
     if not confirmed("Sign this?", arguments.yes):
         return 1
-    _report(arguments, sign_cards(home, draft.cards), "signed")
+    _report(arguments, sign_cards(home, cards), "signed")
     return 0
 
 
@@ -106,8 +128,9 @@ def _list(arguments: argparse.Namespace) -> int:
     home = find_home()
     source = find_rates(home, os.environ)
     verify = partial(keys.signed_by, keys.read_public_keys(home, os.environ))
-    shown = []
-    for signed in source.read():
+    cards, shown = source.read(), []
+    warnings = _ending_warnings(cards, verify, source)
+    for signed in cards:
         if signed.status == "superseded" and not arguments.all:
             continue
         state = _timing(signed.card) if signed.status == "active" else signed.status
@@ -115,12 +138,24 @@ def _list(arguments: argparse.Namespace) -> int:
             state = "unverified" if signed.is_intact else "tampered"
         shown.append((signed.card, state))
     if arguments.output_format == "json":
-        say_json({"cards": [card_json(card, state) for card, state in shown]})
+        say_json({"cards": [card_json(card, state, warnings.get(card.digest)) for card, state in shown]})
     elif shown:
         say("\n\n".join(card_text(card, state.replace("_", " ")) for card, state in shown))
     else:
         note(f"There are no rate cards in {source}. Run: orchestrator rates sign MODEL")
+    for warning in warnings.values():
+        note(f"warning: {warning}")
     return 0
+
+
+def _ending_warnings(cards: Sequence[SignedCard], verify: Verify, source: RatesSource) -> dict[str, str]:
+    """By the digest of the last card that a route has before it runs out."""
+    warnings, at_ms = {}, Clock().now_ms()
+    for route in dict.fromkeys(signed.card.route for signed in cards):
+        own = [signed for signed in cards if signed.card.route == route]
+        if at_ms < (ends_ms := covered_until_ms(own, verify, at_ms)) <= at_ms + NOTICE_MS:
+            warnings[governing(own, ends_ms - 1).card.digest] = ending_warning(route, ends_ms, source)
+    return warnings
 
 
 def _revoke(arguments: argparse.Namespace) -> int:

@@ -7,7 +7,7 @@ from orchestrator.clock import moment
 from orchestrator.pricing.card import RATE_CLASSES, Card, format_moment
 
 
-def card_json(card: Card, state: str) -> dict[str, Any]:
+def card_json(card: Card, state: str, warning: str | None = None) -> dict[str, Any]:
     return {
         "model": card.route.name,
         "endpoint": card.route.endpoint,
@@ -31,6 +31,7 @@ def card_json(card: Card, state: str) -> dict[str, Any]:
         "covers": card.covers,
         "unbilled_statuses": card.unbilled_statuses,
         "write_off_lost": card.write_off_lost,
+        "warning": warning,
     }
 
 

@@ -1,23 +1,25 @@
-"""`orchestrator reconcile`: list a tree's lost requests, and sign a write-off or their usage."""
+"""`orchestrator reconcile`: list the lost requests of a tree or of the record, and sign a write-off or their usage."""
 
 import argparse
 import shlex
 from collections.abc import Sequence
 from functools import partial
 
-from actors.budget.accounts import CeilingState
 from actors.errors import UsageError
-from actors.money import format_usd, to_usd
+from actors.money import to_usd
 from actors.usage import NO_USAGE, Usage
 from orchestrator.admin import reconciling
+from orchestrator.admin.losses import find_losses
 from orchestrator.admin.reconciling import LostRequest
-from orchestrator.admin.replay import Replay
+from orchestrator.admin.selection import Selection, select
+from orchestrator.cli import reconcile_views as views
 from orchestrator.cli.confirming import add_yes, confirmed_async
 from orchestrator.cli.ids import ACCOUNT_HELP, find_account
-from orchestrator.cli.output import add_output_format, note, say, say_json, table
-from orchestrator.cli.replay_views import replayed_costs, replayed_text
-from orchestrator.cli.running import run_with_orchestrator
+from orchestrator.cli.output import add_output_format, note, say, say_json
+from orchestrator.cli.replay_views import replayed_costs
+from orchestrator.cli.running import EXIT_CODES, run_with_orchestrator
 from orchestrator.orchestrator import Orchestrator
+from orchestrator.report.wording import UNVERIFIED_ADVICE
 from orchestrator.result import Ceiling
 from orchestrator.running import opening
 
@@ -33,14 +35,18 @@ _COUNTS = {
 
 def configure_reconcile(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("id", metavar="ID", help=ACCOUNT_HELP)
+    add("id", nargs="?", metavar="ID", help=ACCOUNT_HELP)
+    add("--all", action="store_true", help="the whole record, in place of an ID")
     add("--request", action="append", metavar="R", help="only this one, by our id or the provider's (repeatable)")
-    add(
-        "--write-off", action="store_true", help="count each at its bound, or accept a bill above that; ceilings reopen"
-    )
-    add("--not-billed", action="store_true", help="attest that the provider billed nothing")
+    add("--write-off", action="store_true", help="count each at its bound, or accept a bill above that")
+    add("--not-billed", action="store_true", help="attest that nothing was billed; in bulk, for error replies or --why")
     add_yes(parser)
     add_output_format(parser)
+    only = parser.add_argument_group("filters; a time is in UTC unless it has an offset").add_argument
+    only("--since", metavar="TIME", help="such as 2027-03-31, '2027-03-31 14:30', 14:30, yesterday or 2h")
+    only("--until", metavar="TIME", help="a date takes in that whole day")
+    only("--model", action="append", metavar="NAME", help="a model or a provider (repeatable)")
+    only("--why", action="append", metavar="CAUSE", help="as listed, such as http_500 or timeout (repeatable)")
     usage = parser.add_argument_group("attest one request's usage, as the provider's console shows it")
     for name, meaning in _COUNTS.items():
         usage.add_argument("--" + name.replace("_", "-"), type=_tokens, metavar="N", help=meaning)
@@ -67,36 +73,76 @@ def _given_usage(arguments: argparse.Namespace) -> Usage | None:
 async def _reconcile(arguments: argparse.Namespace, orch: Orchestrator) -> int:
     given, engine = _given_usage(arguments), orch.engine
     signs = bool(arguments.write_off or arguments.not_billed or given)
+    if arguments.all == (arguments.id is not None):
+        raise UsageError("Give either an ID, or --all for the whole record.")
     if not signs and (arguments.request or arguments.yes):
         raise UsageError("Say what to sign: --write-off, --not-billed, or --input-tokens and --output-tokens.")
-    tree, account = await opening.find_account(orch.engine, await find_account(orch, arguments.id, whole=arguments.yes))
-    lost, done = await orch.lost(account), []
+    selection = select(engine.clock.now_ms(), arguments.since, arguments.until, arguments.model, arguments.why)
+    tree = account = None
+    if not arguments.all:
+        tree, account = await opening.find_account(engine, await find_account(orch, arguments.id, whole=arguments.yes))
+    if times := views.times_text(selection):
+        note(times)
+    losses, done = await find_losses(engine, tree, selection), None
+    for damaged, problem in losses.damaged.items():
+        note(f"warning: {damaged} is left out, as its record can't be verified: {problem}. {UNVERIFIED_ADVICE}")
     if signs:
         usage = reconciling.attested_usage(arguments.write_off, given, arguments.not_billed)
-        # Only what is shown is signed, whatever else is lost while the question waits.
-        if chosen := reconciling.choose(lost, arguments.request, usage):
-            question = _question(orch, chosen, usage)
-            if not arguments.yes:
-                note(_table(chosen))
-            if not await confirmed_async(question, arguments.yes):
-                return 1
-            done = await reconciling.reconcile(engine, tree, chosen, usage)
-            lost = await orch.lost(account)
-    # A statement has only an allowance's current period, and a loss may lie in an earlier one.
-    replayed, ceilings = await orch.replay(account), (await engine.budget.statement(tree, account)).ceilings
-    if arguments.output_format == "json":
-        facts = {"id": account, "reconciled": done, "lost": lost}
-        say_json(facts | replayed_costs(replayed) | {"ceilings": [Ceiling.of(state) for state in ceilings]})
+        if (done := await _sign(orch, arguments, losses.requests, usage, selection)) is None:
+            return 1
+        if done:
+            losses = await find_losses(engine, tree, selection)
+    lost, standing = losses.requests, ""
+    facts: dict[str, object] = {"id": account, "reconciled": done or [], "lost": lost}
+    if tree is None or account is None:
+        facts["damaged"] = [{"tree": name, "problem": problem} for name, problem in losses.damaged.items()]
     else:
-        _say(done if signs else None, lost, replayed, ceilings)
-    return 0
+        # A statement has only an allowance's current period, and a loss may lie in an earlier one.
+        replayed, ceilings = await orch.replay(account), (await engine.budget.statement(tree, account)).ceilings
+        facts |= replayed_costs(replayed) | {"ceilings": [Ceiling.of(state) for state in ceilings]}
+        standing = "\n" + views.standing_text(replayed, ceilings)
+    if arguments.output_format == "json":
+        say_json(facts)
+    else:
+        nothing = "No lost request fits the filters. Leave them out to see all." if selection else "No request is lost."
+        say((views.signed_text(done) if done is not None else views.lost_table(lost) if lost else nothing) + standing)
+        if still_open := [each for each in lost if each.state == "open"]:
+            in_bulk = not signs and bool(arguments.all or selection)
+            note(views.next_steps(still_open, _command(arguments, account), in_bulk=in_bulk))
+    return EXIT_CODES["cost_unknown"] if losses.damaged else 0
+
+
+async def _sign(
+    orch: Orchestrator,
+    arguments: argparse.Namespace,
+    lost: list[LostRequest],
+    usage: Usage | None,
+    selection: Selection,
+) -> list[LostRequest] | None:
+    """None if the operator says no. Only what is shown is signed, whatever else is lost while the question waits."""
+    chosen = reconciling.choose(lost, arguments.request, usage, selection, whole_record=arguments.all)
+    if chosen and not arguments.yes:
+        note(views.lost_table(chosen))
+    taken = {each.request_id for each in chosen}
+    if (
+        usage == NO_USAGE
+        and not arguments.request
+        and (left := [each for each in lost if each.request_id not in taken])
+    ):
+        note(
+            f"Leaving out {views.counted(left)} that may have been billed ({views.by_cause(left)}). "
+            "--why CAUSE takes a cause, unless its usage was reported."
+        )
+    if chosen and not await confirmed_async(_question(orch, chosen, usage), arguments.yes):
+        return None
+    return await reconciling.reconcile(orch.engine, chosen, usage)
 
 
 def _question(orch: Orchestrator, chosen: Sequence[LostRequest], usage: Usage | None) -> str:
     if usage is None:
-        return f"{_written_off(chosen, 'write off', 'accept', ' in all')}?"
+        return f"{views.write_off_question(chosen)}?"
     if usage == NO_USAGE:
-        return f"Attest that nothing was billed for {_counted(chosen)}?"
+        return f"Attest that nothing was billed for {views.counted(chosen)} ({views.by_cause(chosen)})?"
     (lost,) = chosen
     usd = to_usd(reconciling.price(orch.engine, lost, usage).microusd)
     if lost.bound_usd is not None and usd > lost.bound_usd:
@@ -106,58 +152,10 @@ def _question(orch: Orchestrator, chosen: Sequence[LostRequest], usage: Usage | 
     return f"Attest this usage, which comes to ${usd}?"
 
 
-def _written_off(requests: Sequence[LostRequest], write_off: str, accept: str, in_all: str) -> str:
-    parts = []
-    if lost := [each for each in requests if each.billed_usd is None]:
-        parts.append(f"{write_off} {_counted(lost)}, at ${sum(each.bound_usd or 0 for each in lost)}{in_all}")
-    if above := [each for each in requests if each.billed_usd is not None]:
-        billed, held = sum(each.billed_usd or 0 for each in above), sum(each.bound_usd or 0 for each in above)
-        parts.append(f"{accept} a bill of ${billed} for {_counted(above)} that held ${held}")
-    return ", and ".join(parts).capitalize()
-
-
-def _say(
-    done: Sequence[LostRequest] | None, lost: Sequence[LostRequest], replayed: Replay, ceilings: Sequence[CeilingState]
-) -> None:
-    account = replayed.session_id
-    if done is None:
-        say(_table(lost) if lost else "No request is lost.")
-    elif not done:
-        say("There was nothing to sign.")
-    elif done[0].state == "attested":
-        say(f"Attested {_counted(done)}, at ${sum(each.attested_usd or 0 for each in done)}.")
-    else:
-        say(f"{_written_off(done, 'wrote off', 'accepted', '')}.")
-    say(f"Cost of {account}: {replayed_text(replayed)}")
-    for ceiling in ceilings:
-        state = f"closed ({ceiling.closed})" if ceiling.closed else f"open, {format_usd(ceiling.left_microusd)} left"
-        when = ", in the current period" if replayed.by_period else ""
-        say(f"Ceiling of {ceiling.account}: {format_usd(ceiling.max_microusd)}, {state}{when}")
-    if still_open := [each for each in lost if each.state == "open"]:
-        command = f"orchestrator reconcile {shlex.quote(account)}"
-        note(f"{_counted(still_open)} to reconcile. Run one of:")
-        if any(each.bound_usd is not None for each in still_open):
-            note(f"  {command} --write-off")
-        if any(each.billed_usd is None for each in still_open):
-            note(f"  {command} --request R --input-tokens N --output-tokens N\n  {command} --request R --not-billed")
-
-
-def _table(requests: Sequence[LostRequest]) -> str:
-    rows = [("REQUEST", "PROVIDER'S ID", "ADMITTED (UTC)", "MODEL", "BOUND", "STATE", "WHY")]
-    rows += [
-        (
-            lost.request_id,
-            " ".join((lost.provider_request_id or "-").split()),
-            f"{lost.admitted_at:%Y-%m-%d %H:%M:%S}",
-            lost.model,
-            "none" if lost.bound_usd is None else f"${lost.bound_usd}",
-            lost.state.replace("_", " "),
-            " ".join(lost.why.split()) + ("" if lost.billed_usd is None else f": ${lost.billed_usd} was billed"),
-        )
-        for lost in requests
-    ]
-    return table(rows)
-
-
-def _counted(requests: Sequence[LostRequest]) -> str:
-    return f"{len(requests):,} {'request' if len(requests) == 1 else 'requests'}"
+def _command(arguments: argparse.Namespace, account: str | None) -> str:
+    """With the same filters, so that a suggested step signs no more than was listed."""
+    words = ["orchestrator", "reconcile", account or "--all"]
+    for name in ("since", "until", "model", "why"):
+        value = getattr(arguments, name) or []
+        words += [word for each in ([value] if isinstance(value, str) else value) for word in (f"--{name}", each)]
+    return shlex.join(words)

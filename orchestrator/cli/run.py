@@ -4,7 +4,6 @@ import argparse
 import base64
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from actors.errors import OrchestratorError, UsageError
@@ -19,10 +18,12 @@ from orchestrator.cli.arguments import (
 )
 from orchestrator.cli.ids import SESSION_HELP, find_session
 from orchestrator.cli.output import add_output_format, note, say_json
+from orchestrator.cli.reopening import reopened
 from orchestrator.cli.running import exit_code, print_result, run_with_orchestrator, settled, until_reported
 from orchestrator.cli.watching import Narrator, watched
 from orchestrator.events import Event, Finished
 from orchestrator.orchestrator import Orchestrator
+from orchestrator.result import Result
 from orchestrator.running.building import build_agent
 from orchestrator.running.deps import checked_deps
 from orchestrator.running.prompts import check_prompt, checked_images
@@ -118,16 +119,23 @@ async def _perform(
     orch: Orchestrator, session: Session[Any, Any], prompt: str | None, images: list[bytes], output_format: str
 ) -> int:
     engine = orch.engine
-    narrator = Narrator(typed=session.agent.output is not None, interrupted=lambda: engine.interrupted)
-    run = partial(session.run, prompt, images=images)
-    with concerning(session.id), until_reported():
+
+    async def run(prompt: str | None, images: list[bytes]) -> tuple[Result[Any], bool]:
+        """The result, and whether its text is on the screen already."""
         if output_format == "json":
-            result = await run()
-        else:
-            result = await watched(lambda take: run(on_event=take), narrator if output_format == "text" else _stream)
+            return await session.run(prompt, images=images), False
+        narrator = Narrator(typed=session.agent.output is not None, interrupted=lambda: engine.interrupted)
+        show = narrator if output_format == "text" else _stream
+        result = await watched(lambda take: session.run(prompt, images=images, on_event=take), show)
         narrator.end_text()
+        return result, narrator.streamed
+
+    with concerning(session.id), until_reported():
+        result, streamed = await run(prompt, images)
+        while output_format == "text" and await reopened(engine, [result]):
+            result, streamed = await run(None, [])
         [result] = await settled(orch, [result])
-        print_result(result, output_format, streamed=narrator.streamed)
+        print_result(result, output_format, streamed=streamed)
     return exit_code(result)
 
 

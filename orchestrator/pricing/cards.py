@@ -1,26 +1,34 @@
 """The `Pricing` port: finds a route's verified card, and seals what each sample costs under it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from actors.errors import NoVerifiedCard, UnpricedUsage, UsageError
 from actors.metering.projection import Projection, Sample, Terms, content_digest
 from actors.ports import Route, Trust
-from orchestrator.pricing.card import Card
+from orchestrator import log
+from orchestrator.pricing.card import Card, format_moment
+from orchestrator.pricing.expiry import NOTICE_MS, covered_until_ms, renewal
 from orchestrator.pricing.files import UnreadableNow, Watched
 from orchestrator.pricing.rates_file import RatesSource, SignedCard, find_rates, governing
 from orchestrator.pricing.refusals import explain_absence, explain_refusal
 
+_WARN_EVERY_MS = 86_400_000
+
 
 class _Reading:
-    """One reading of the rates file. `chosen` holds each route's terms, and the times between which they stand."""
+    """One reading of the rates file.
+
+    `chosen` holds each route's terms, and the times between which they stand. `ends_ms` is when its cards run out.
+    """
 
     def __init__(self, source: RatesSource) -> None:
         self.fault = ""
         self.by_route: dict[Route, list[SignedCard]] = {}
         self.by_digest: dict[str, SignedCard] = {}
         self.chosen: dict[Route, tuple[int, int, Terms]] = {}
+        self.ends_ms: dict[Route, int] = {}
         try:
             for signed in source.read():
                 self.by_route.setdefault(signed.card.route, []).append(signed)
@@ -40,6 +48,8 @@ class CardPricing:
         self._readings = Watched(source.path, lambda: _Reading(source))
         # Outlives every reading, so that a request settles whatever becomes of the file.
         self._verified: dict[str, Card] = {}
+        self._warned_at_ms: dict[str, int] = {}
+        self._used: set[Route] = set()
 
     def terms(self, route: Route, at_ms: int) -> Terms:
         chosen = self._readings.recent().chosen.get(route)
@@ -60,8 +70,32 @@ class CardPricing:
         starts = [other.card.valid_from_ms for other in cards]
         from_ms = max(start for start in starts if start <= at_ms)
         until_ms = min([card.valid_until_ms, *(start for start in starts if start > at_ms)])
-        reading.chosen[route] = (from_ms, until_ms, card.terms)
+        ends_ms = reading.ends_ms[route] = covered_until_ms(cards, self._trust.verify_operator, at_ms)
+        # The choice lapses when the next warning is due, so no request has to check for one.
+        reading.chosen[route] = (from_ms, min(until_ms, self._warn_if_due(card, ends_ms, at_ms)), card.terms)
+        self._used.add(route)
         return card.terms
+
+    def _warn_if_due(self, card: Card, ends_ms: int, at_ms: int) -> int:
+        """Gives the time of the next warning."""
+        if at_ms < ends_ms - NOTICE_MS:
+            return ends_ms - NOTICE_MS
+        if at_ms >= self._warned_at_ms.get(card.digest, -_WARN_EVERY_MS) + _WARN_EVERY_MS:
+            self._warned_at_ms[card.digest] = at_ms
+            fix = renewal(card.route, self._source)
+            log.warn("rate_card_ending", model=card.route.name, ends=format_moment(ends_ms), fix=fix)
+        return self._warned_at_ms[card.digest] + _WARN_EVERY_MS
+
+    def first_end_ms(self, routes: Iterable[Route], at_ms: int) -> int | None:
+        """When the first of these routes, or of those used so far, is left with no card. `at_ms` if one has none."""
+        ends_ms = []
+        for route in self._used.union(routes):
+            try:
+                self.terms(route, at_ms)
+            except NoVerifiedCard:
+                return at_ms
+            ends_ms.append(self._readings.recent().ends_ms.get(route))
+        return min(filter(None, ends_ms), default=None)
 
     def project(self, sample: Sample) -> Projection:
         card = self._verified.get(sample.card_digest) or self._find(sample.card_digest)

@@ -19,6 +19,10 @@ _MAX_FILE_BYTES = 1_000_000
 _MAX_DOTS = 2_000
 _WHOLE = re.compile(r"\d{1,12}(?:\.0)?|\d{1,3}(?:[,_\s]\d{3}){1,3}")
 _UNAMBIGUOUS_DATES = ("%Y %m %d", "%d %B %Y", "%d %b %Y", "%B %d %Y", "%b %d %Y")
+_TIME_OF_DAY = re.compile(
+    r"(?P<day>.+?)(?:,? +|(?<=\d)T)(?P<hour>\d\d?)(?=:| ?[AP]M)(?P<rest>(?::\d\d){0,2}(?:\.\d+)?) ?(?P<half>[AP]M)?"
+    r" ?(?:UTC|GMT|Z)? ?(?P<offset>[-+]\d\d(?::?\d\d)?)?"
+)
 
 Given = Mapping[str, Any]
 Reader = Callable[[Any, str], Any]
@@ -32,12 +36,17 @@ def _whole(value: object, name: str) -> int:
 
 
 def moment_ms(value: object, name: str) -> int:
-    text = str(value).strip().upper()
+    text, time = str(value)[:200].strip().upper(), ""
+    if parts := _TIME_OF_DAY.fullmatch(text):
+        hour = int(parts["hour"])
+        if parts["half"] and hour <= 12:
+            hour = hour % 12 + 12 * (parts["half"] == "PM")
+        text, time = parts["day"], f"T{hour:02}{parts['rest']}{parts['offset'] or ''}"
     for spelling in _UNAMBIGUOUS_DATES:
         with suppress(ValueError):
-            text = datetime.strptime(" ".join(re.split(r"[-/.,\s]+", text)), spelling).isoformat()
+            text = datetime.strptime(" ".join(re.split(r"[-/.,\s]+", text)), spelling).date().isoformat()
     try:
-        moment = datetime.fromisoformat(text)
+        moment = datetime.fromisoformat(text + time)
     except ValueError:
         raise UsageError(
             f"{name} must be a date written year first, as 2027-03-31 or 2027-03-31T12:00Z. Got {str(value)[:64]!r}."

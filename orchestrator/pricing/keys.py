@@ -9,11 +9,10 @@ import re
 import secrets
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from actors.errors import UsageError
-from actors.metering.reconciliation import Reconciliation
 from orchestrator.pricing.files import UnreadableNow, Watched, changing, read_text, replace_file
 
 HMAC_FILE, PUBLIC_FILE, SIGNING_FILE = "hmac.key", "public.key", "signing.key"
@@ -210,17 +209,20 @@ def open_signing_key(home: Path) -> SigningKey:
     return key
 
 
-def sign_reconciliation(
-    home: Path, reconciliation: Reconciliation, environ: Mapping[str, str] = os.environ
-) -> Reconciliation:
-    """Refuses to sign with a key that `load_trust` would not accept."""
+def can_sign(home: Path) -> bool:
+    """Whether the folder has a signing key, or would be given its first."""
+    return os.path.exists(home / SIGNING_FILE) or not read_public_keys(home, {})
+
+
+def operator_key(home: Path, environ: Mapping[str, str] = os.environ) -> SigningKey:
+    """The key that signs reconciliations. One that `load_trust` would not accept is refused."""
     trusted = read_public_keys(home, environ)
     if not trusted or os.path.exists(home / SIGNING_FILE):
         # With its public key in place nothing is written, so the folder may be read-only.
         with nullcontext() if os.path.exists(home / PUBLIC_FILE) else changing(home):
             key = open_signing_key(home)
         if not trusted or key.public_key in trusted:
-            return replace(reconciliation, signature=key.sign(reconciliation.statement()))
+            return key
     raise UsageError(
         f"Only the operator can reconcile, and {home} doesn't hold the signing key of the trusted public key. "
         f"Set ORCHESTRATOR_HOME to the folder that holds {SIGNING_FILE}, or run this on the machine that has it."

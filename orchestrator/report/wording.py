@@ -64,6 +64,8 @@ def ceiling_remark(report: Figures) -> str:
     if (ceiling := report.ceiling) is None:
         return "nothing limits the spend"
     state = f"closed: {REASONS[ceiling.closed]}" if ceiling.closed else f"{dollars(ceiling.left_usd)} left"
+    if ceiling.on_loss == "count" and not ceiling.closed and any(each.state == "lost" for each in report.requests):
+        state += " with losses counted at their bounds"
     if ceiling.id != report.id:
         return f"{state}; it belongs to {ceiling.id}"
     return f"{state}, in the current period" if report.by_period else state

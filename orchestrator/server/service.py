@@ -25,6 +25,7 @@ from orchestrator.jobs.runner import DepsFor
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.server.allowances import DEFAULT_ALLOWANCE
 from orchestrator.server.bodies import Body, read_body, read_query
+from orchestrator.server.health import card_warnings
 from orchestrator.server.openapi import describe
 from orchestrator.server.operations import OPERATIONS, Operation
 from orchestrator.server.policy import Authenticate, Caller, Limits, Offer
@@ -145,7 +146,7 @@ class Service:
 
     def _health(self, request: Request) -> Health:
         self._started(for_new_work=True)
-        return Health()
+        return Health(warnings=card_warnings(self.orchestrator.engine.adapters, self.policy.offers.values()))
 
     async def _answer(self, operation: Operation, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)

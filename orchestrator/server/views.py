@@ -1,7 +1,7 @@
 """What clients are shown. The OpenAPI description is made from these same types."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from decimal import Decimal
 from typing import Any, Literal, Self
@@ -25,9 +25,10 @@ _WENT_WITHOUT = "The run went on without something that its agent should have ha
 
 @dataclass(frozen=True, slots=True)
 class Health:
-    """The answer of a server that takes work."""
+    """The answer of a server that takes work. `warnings` are for its operator, as of a rate card that ends soon."""
 
     status: Literal["ok"] = "ok"
+    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)

@@ -59,11 +59,14 @@ class Screen:
         self._descriptor = descriptor
         self._bytes = b""
 
-    def until(self, text):
-        while text.encode() not in self._bytes:
+    def until(self, text, times=1):
+        while self._bytes.count(text.encode()) < times:
             self._bytes += (piece := os.read(self._descriptor, 65536))
             assert piece
         return self._bytes.decode(errors="replace")
+
+    def type(self, text):
+        os.write(self._descriptor, text.encode())
 
     def all(self):
         with suppress(OSError):  # Linux ends a terminal with EIO.

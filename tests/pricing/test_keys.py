@@ -12,10 +12,14 @@ from actors.metering.reconciliation import Reconciliation
 from actors.usage import Usage
 from orchestrator.clock import Clock
 from orchestrator.pricing.cards import load_pricing
-from orchestrator.pricing.keys import load_trust, rotate_hmac_key, sign_reconciliation
+from orchestrator.pricing.keys import load_trust, operator_key, rotate_hmac_key
 from orchestrator.pricing.signing import rotate_signing_key, sign_card
 
 WRITE_OFF = Reconciliation("tree", "request", None)
+
+
+def sign_reconciliation(home, verdict, *environ):
+    return replace(verdict, signature=operator_key(home, *environ).sign(verdict.statement()))
 
 
 def sign(home, input=3):

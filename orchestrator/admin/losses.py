@@ -1,0 +1,120 @@
+"""The requests that were lost, unpriced or billed above their bound, in one tree or in the whole record."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+from actors.budget.accounts import Excess, Loss
+from actors.budget.entries import Booked, Entry, ExcessAccepted, Unpriced, WentMissing
+from actors.budget.ledger import Ledger
+from actors.errors import UnverifiedRecord
+from actors.money import to_usd
+from orchestrator.admin.reconciling import LostRequest
+from orchestrator.admin.replay import replay
+from orchestrator.admin.selection import Selection
+from orchestrator.clock import moment
+from orchestrator.record.losses import suspects
+from orchestrator.running.engine import Engine
+
+
+@dataclass(frozen=True, slots=True)
+class Losses:
+    """The lost requests of some trees, oldest first. `damaged` says, of each tree that was passed over, why."""
+
+    requests: list[LostRequest]
+    damaged: dict[str, str]
+
+
+async def find_losses(engine: Engine, tree: str | None, selection: Selection) -> Losses:
+    """Those of a whole tree, since its sessions share ceilings. With none, those of every tree that verifies."""
+    found: list[tuple[int, LostRequest]] = []
+    damaged: dict[str, str] = {}
+    for each in await _suspects(engine, selection) if tree is None else [tree]:
+        reader = _Reader(each)
+        if problem := (await replay(engine, each, each, engine.adapters.trust, reader.visit)).problem:
+            damaged[each] = problem
+        else:
+            found += reader.selected(selection, engine.clock.now_ms())
+    if tree in damaged:
+        raise UnverifiedRecord(
+            f"The record of {tree} can't be verified: {damaged[tree]}. Check the HMAC key, or restore the record."
+        )
+    return Losses([lost for _, lost in sorted(found, key=lambda pair: pair[0])], damaged)
+
+
+async def _suspects(engine: Engine, selection: Selection) -> list[str]:
+    trees: list[str] = []
+    after: str | None = ""
+    while after is not None:
+        page, after = await engine.record.read(partial(suspects, after=after, is_wanted=selection.takes_hold))
+        trees += page
+    return trees
+
+
+class _Reader:
+    """A collector of one tree's losses and excesses, each as the ledger last had it."""
+
+    _ledger: Ledger
+
+    def __init__(self, tree: str) -> None:
+        self._tree = tree
+        self._found: dict[str, Loss | Excess] = {}
+        self._unpriced: dict[str, Unpriced] = {}
+
+    def visit(self, entry: Entry, ledger: Ledger) -> None:
+        self._ledger, request = ledger, getattr(entry, "request", "")
+        excess = ledger.excess(request) if isinstance(entry, Booked | ExcessAccepted) else None
+        if excess or isinstance(entry, WentMissing | Unpriced) or request in self._found:
+            self._found.pop(request, None)
+            if part := excess or ledger.loss(request):
+                self._found[request] = part
+            if isinstance(entry, Unpriced):
+                self._unpriced[request] = entry
+
+    def selected(self, selection: Selection, now_ms: int) -> list[tuple[int, LostRequest]]:
+        """Each with the time at which it was admitted."""
+        return [
+            (part.hold.at_ms, replace(self._described(part), closes=self._closes(part, now_ms)))
+            for part in self._found.values()
+            if selection.takes_hold(part.hold) and selection.takes_cause(_cause(part))
+        ]
+
+    def _closes(self, part: Loss | Excess, now_ms: int) -> tuple[str, ...]:
+        hold = part.hold
+        ceilings = self._ledger.ceilings(hold.account)
+        if isinstance(part, Excess):
+            ceilings = [each for each in ceilings if each.id in part.ceilings and not part.is_accepted]
+        else:
+            can_count = not part.unpriced and hold.bound_microusd is not None
+            ceilings = [
+                each for each in ceilings if part.state == "open" and not (can_count and each.on_loss == "count")
+            ]
+        return tuple(
+            each.id for each in ceilings if not each.period or each.period_name(hold.at_ms) == each.period_name(now_ms)
+        )
+
+    def _described(self, part: Loss | Excess) -> LostRequest:
+        if isinstance(part, Excess):
+            lost = self._described(Loss(part.hold, _cause(part), "", False, "open"))
+            return replace(lost, state="accepted" if part.is_accepted else "open", billed_usd=to_usd(part.microusd))
+        hold, unpriced = part.hold, self._unpriced.get(part.hold.request) if part.unpriced else None
+        reported = unpriced.reported_microusd if unpriced else None
+        assert hold.card_digest is not None  # A request with no card leaves no loss.
+        return LostRequest(
+            request_id=hold.request,
+            provider_request_id=part.provider_request_id or None,
+            session_id=hold.account,
+            admitted_at=moment(hold.at_ms),
+            model=hold.model,
+            card_digest=hold.card_digest,
+            bound_usd=None if hold.bound_microusd is None else to_usd(hold.bound_microusd),
+            why=part.why,
+            reported_usage=unpriced.usage if unpriced else None,
+            state="open" if part.state == "open" else "written_off",
+            reported_usd=None if reported is None else to_usd(reported),
+            tree=self._tree,
+        )
+
+
+def _cause(part: Loss | Excess) -> str:
+    """One word, where unpriced usage's `why` is a sentence."""
+    return "bound_exceeded" if isinstance(part, Excess) else "unpriced_usage" if part.unpriced else part.why

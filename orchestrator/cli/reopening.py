@@ -1,0 +1,57 @@
+"""Offering a person at a terminal to write off the losses that stopped a run, so that it can go on."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import anyio
+
+from actors.errors import UsageError
+from orchestrator.admin import reconciling
+from orchestrator.admin.losses import find_losses
+from orchestrator.admin.reconciling import LostRequest
+from orchestrator.admin.selection import Selection
+from orchestrator.cli.confirming import has_person, offered
+from orchestrator.cli.output import note
+from orchestrator.cli.reconcile_views import by_cause, counted
+from orchestrator.result import Result
+from orchestrator.running import opening
+from orchestrator.running.engine import Engine
+
+
+def stopped_by_loss(result: Result[Any]) -> bool:
+    return (result.outcome, result.reason) == ("cost_unknown", "billing_evidence_missing")
+
+
+async def reopened(
+    engine: Engine, results: Sequence[Result[Any]], ask: Callable[[str], Awaitable[bool]] | None = None
+) -> bool:
+    """Whether the runs that a loss stopped can now go on. With no terminal or no signing key, nothing is asked."""
+    stopped = [result for result in results if stopped_by_loss(result)]
+    if not (stopped and has_person()) or engine.draining.is_set():
+        return False
+    try:
+        await anyio.to_thread.run_sync(reconciling.signing_key, engine)
+    except UsageError:
+        return False
+    shown = await _in_the_way(engine, stopped)
+    # Unpriced usage and a bill above the bound would only happen again, so their cause must be found first.
+    if not shown or any(each.reported_usage or each.billed_usd or each.bound_usd is None for each in shown):
+        return False
+    note(
+        f"{counted(shown)} ended without usage ({by_cause(shown)}), so the ceiling is closed. "
+        "A write-off counts the worst case against it, and the cost stays unknown."
+    )
+    question = f"Write off ${sum(each.bound_usd or 0 for each in shown)} and go on?"
+    if not await (ask(question) if ask else offered(question, engine.draining)):
+        return False
+    still_open = set(await _in_the_way(engine, stopped))  # Usage may have come while the question waited.
+    await reconciling.reconcile(engine, [each for each in shown if each in still_open], None)
+    return True
+
+
+async def _in_the_way(engine: Engine, stopped: Sequence[Result[Any]]) -> list[LostRequest]:
+    """Only those that close a ceiling over these runs: under an allowance, the tree has other conversations' too."""
+    tree = (await opening.find_row(engine, stopped[0].session_id)).tree
+    statements = await engine.budget.statements([(tree, result.session_id) for result in stopped])
+    above = {ceiling.account for statement in statements for ceiling in statement.ceilings}
+    return [each for each in (await find_losses(engine, tree, Selection())).requests if above.intersection(each.closes)]
