@@ -6,7 +6,9 @@ import json
 import socketserver
 import ssl
 import threading
+import time
 
+import anyio
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -43,7 +45,10 @@ def certificate(folder, host):
 
 
 class Server(socketserver.ThreadingTCPServer):
-    """Answers each request with the next of `scripts`, and repeats the last. `tunnel` answers a CONNECT."""
+    """Answers each request with the next of `scripts`, and repeats the last. `tunnel` answers a CONNECT.
+
+    A script's steps are bytes to send, seconds to pause for, `HANG_UP` and `STALL`.
+    """
 
     daemon_threads = True
     request_queue_size = 128
@@ -55,6 +60,9 @@ class Server(socketserver.ThreadingTCPServer):
         self.scripts, self.requests, self.connections = [], [], 0
         self.tls = self.tunnel = None
         self.disconnected = threading.Semaphore(0)
+
+    async def disconnects(self):
+        return await anyio.to_thread.run_sync(lambda: self.disconnected.acquire(timeout=120))
 
 
 class _Handler(socketserver.BaseRequestHandler):
@@ -82,4 +90,7 @@ class _Handler(socketserver.BaseRequestHandler):
                         reader.read()
                     if step in (STALL, HANG_UP):
                         return
-                    connection.sendall(step)
+                    if isinstance(step, float):
+                        time.sleep(step)
+                    else:
+                        connection.sendall(step)

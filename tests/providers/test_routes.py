@@ -90,6 +90,7 @@ def test_a_provider_is_cached_and_says_what_has_no_bound(model, tools, unbounded
         ("temperature", "0.5"),
         ("top_p", 2),
         ("timeout_seconds", 0),
+        ("silence_seconds", "60"),
         ("thinking_tokens", True),
         ("tool_choice", "any"),
         ("stop", [""]),

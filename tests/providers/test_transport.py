@@ -3,74 +3,22 @@ import json
 import os
 import resource
 import socket
-import threading
 
 import anyio
 import pytest
 
 from actors.dispatch.endings import Lost, Metered, NeverSent, Rejected
 from actors.errors import UsageError
-from actors.messages import Prompt
-from actors.ports import Request
 from actors.usage import Usage
 from orchestrator.providers import connections, exchange
-from orchestrator.providers.pool import Providers
 from orchestrator.providers.routes import key_variables
 from orchestrator.settings import ModelSettings
-from tests.providers.loopback import HANG_UP, STALL, Server, certificate, chunk, head, response
+from tests.providers.loopback import HANG_UP, STALL, certificate, chunk, head, response
 from tests.providers.wire import MODELS, Watcher, stream
 
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("error")]
 TEXT, END = stream("openai-chat", "Hel", "lo")
 WHOLE = response(TEXT, END)
-
-
-@pytest.fixture(autouse=True)
-def patient(monkeypatch):
-    """A stall neither ages an idle connection nor ends a wait. Tests of those limits set their own."""
-    monkeypatch.setattr(connections, "monotonic", lambda: 0.0)
-    for name in ("CONNECT_SECONDS", "LINGER_SECONDS", "MAX_ERROR_SECONDS"):
-        monkeypatch.setattr(exchange, name, 3600)
-
-
-@pytest.fixture
-def server():
-    with Server() as server:
-        server.scripts = [WHOLE]
-        threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
-        yield server
-        server.shutdown()
-
-
-@pytest.fixture
-async def providers():
-    providers = Providers()
-    yield providers
-    await providers.aclose()
-
-
-@pytest.fixture
-def ask(server, providers):
-    async def ask(model="openai-chat:m", url=server.url, watcher=None, **settings):
-        provider = providers.connect(model, url, ModelSettings(**settings))
-        request = Request("1", provider.encode_head("", (), cache=True), [provider.encode_message(Prompt("Hi"))], 100)
-        return await provider.send(request, watcher or Watcher())
-
-    return ask
-
-
-@pytest.fixture
-def proxy(server, monkeypatch, tmp_path):
-    """The server is the proxy, and answers for provider.test inside its own tunnel."""
-    server.tls, trusted = certificate(tmp_path, "provider.test")
-    server.tunnel = 200
-    monkeypatch.setenv("SSL_CERT_FILE", trusted)
-    monkeypatch.setenv("ALL_PROXY", f"http://user:password@127.0.0.1:{server.port}")
-    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret-key")
-
-
-async def disconnected(server):
-    return await anyio.to_thread.run_sync(lambda: server.disconnected.acquire(timeout=120))
 
 
 def error(status, message):
@@ -118,7 +66,7 @@ async def test_connections_are_kept_except_to_llama_cpp(server, ask, headers, ke
 async def test_a_connection_closed_while_idle_is_replaced(server, ask):
     server.scripts = [[*WHOLE, HANG_UP]]
     await ask()
-    assert await disconnected(server)
+    assert await server.disconnects()
     assert isinstance(await ask(), Metered)
 
 
@@ -126,9 +74,9 @@ async def test_idle_connections_expire_and_close_with_the_pool(server, providers
     monkeypatch.setattr(connections, "monotonic", itertools.count(step=10).__next__)
     await ask()
     await ask()
-    assert await disconnected(server)
+    assert await server.disconnects()
     await providers.aclose()
-    assert await disconnected(server)
+    assert await server.disconnects()
 
 
 async def test_idle_connections_take_at_most_a_quarter_of_the_descriptors(server, ask, monkeypatch):
@@ -162,7 +110,7 @@ async def test_a_sent_request_with_no_evidence_is_lost_and_not_retried(server, a
 async def test_an_endless_body_is_lost(server, ask, status):
     server.scripts = [itertools.chain([head(status)], itertools.repeat(chunk(b":" * 2**16 + b"\n"), 1000), [STALL])]
     assert isinstance(await ask(), Lost)
-    assert await disconnected(server)
+    assert await server.disconnects()
 
 
 async def test_the_deadline_covers_the_whole_reply(server, ask):
@@ -237,7 +185,7 @@ async def test_running_out_of_descriptors_was_never_sent_and_frees_the_idle_ones
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert (type(ending), ending.failure.kind) == (NeverSent, "no_file_descriptors")
-    assert await disconnected(server)
+    assert await server.disconnects()
 
 
 async def test_what_sending_raises_passes_through_with_nothing_written(server, ask):
@@ -248,7 +196,7 @@ async def test_what_sending_raises_passes_through_with_nothing_written(server, a
     watcher.sending = refuse
     with pytest.raises(OSError, match="closed"):
         await ask(watcher=watcher)
-    assert await disconnected(server)
+    assert await server.disconnects()
     assert server.requests == []
 
 
@@ -258,7 +206,7 @@ async def test_cancelling_passes_through_and_closes_the_connection(server, ask):
         watcher.text = lambda delta: scope.cancel()
         await ask(watcher=watcher)
     assert scope.cancelled_caught
-    assert await disconnected(server)
+    assert await server.disconnects()
 
 
 async def test_a_private_certificate_needs_the_ca_variable(server, providers, ask, monkeypatch, tmp_path):
@@ -312,19 +260,6 @@ BODY = TEXT + END
 SIZED = b"HTTP/1.1 200 X\r\ncontent-length: %d\r\n\r\n" % len(BODY)
 
 
-@pytest.fixture(params=["plain", "tls", "tunnel"])
-def url(request, server, monkeypatch, tmp_path):
-    """The server, reached in each of the three ways."""
-    if request.param == "tunnel":
-        request.getfixturevalue("proxy")
-        return "https://provider.test"
-    if request.param == "plain":
-        return server.url
-    server.tls, trusted = certificate(tmp_path, "localhost")
-    monkeypatch.setenv("SSL_CERT_FILE", trusted)
-    return f"https://localhost:{server.port}"
-
-
 @pytest.mark.parametrize(
     ("script", "connections"),
     [
@@ -372,7 +307,7 @@ async def test_a_broken_response_is_lost_however_the_server_is_reached(server, u
 async def test_a_stale_connection_is_replaced_however_the_server_is_reached(server, url, ask):
     server.scripts = [[*WHOLE, HANG_UP]]
     await ask(url=url)
-    assert await disconnected(server)
+    assert await server.disconnects()
     assert isinstance(await ask(url=url), Metered)
 
 
@@ -382,7 +317,7 @@ async def test_a_withdrawn_request_writes_nothing_however_the_server_is_reached(
     watcher.sending = lambda: 1 / 0
     with pytest.raises(ZeroDivisionError):
         await ask(url=url, watcher=watcher)
-    assert await disconnected(server)
+    assert await server.disconnects()
     assert sum(line.startswith("POST") for line, _, _ in server.requests) == 1
 
 

@@ -1,3 +1,4 @@
+import http.client
 import unicodedata
 
 import pytest
@@ -24,7 +25,25 @@ async def test_a_server_that_cuts_the_input_counts_only_what_it_kept(model):
     assert [ending.usage.all_input_tokens for ending in endings] == [4096, 7]
 
 
-@pytest.mark.parametrize("mistake", [{"tokenizer": "nfkc"}, {"kept_input_tokens": 0}, {"thinking_in_text": True}])
+def test_an_idle_connection_is_dropped_once_it_has_been_answered():
+    with SimulatedProvider([], quirks=Quirks(idle_seconds=0.01)) as simulated:
+        connection = http.client.HTTPConnection(simulated.url.removeprefix("http://"), timeout=60)
+        connection.request("GET", "/")
+        assert connection.getresponse().read()
+        with connection.sock:
+            assert connection.sock.recv(1) == b""
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        {"tokenizer": "nfkc"},
+        {"kept_input_tokens": 0},
+        {"thinking_in_text": True},
+        {"counts": "no"},
+        {"idle_seconds": -1},
+    ],
+)
 def test_a_wrong_quirk_is_refused_where_it_is_written(mistake):
     with pytest.raises(UsageError, match=next(iter(mistake))):
         Quirks(**mistake)
