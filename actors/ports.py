@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol, TypeVar, runtime_checkable
+from typing import Protocol, TypeVar
 
 from actors.context.briefing import Section
 from actors.dispatch.endings import Ending
@@ -77,7 +77,6 @@ class Provider(Protocol):
         """Make one attempt, within the provider's own deadline. Never retry."""
 
 
-@runtime_checkable
 class CountingProvider(Protocol):
     """A provider that can say, free of charge, how many input tokens a request has."""
 

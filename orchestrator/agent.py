@@ -74,7 +74,8 @@ class Compaction:
 class Agent(Generic[Deps, Output]):
     """A model, what it is told, the tools that it may use, and its limits.
 
-    `max_turns`, `max_tokens` and `max_seconds` limit each run. `context_window` is for a model with no card.
+    `max_turns`, `max_tokens` and `max_seconds` limit each run. `context_window` is for a model with no card. With
+    `wrap_up`, a tool loop that is about to spend its session's own `max_usd` is asked to answer with what it has.
     """
 
     model: str
@@ -90,6 +91,7 @@ class Agent(Generic[Deps, Output]):
     max_turns: int | None = DEFAULT_TURNS
     max_tokens: int | None = None
     max_seconds: float | None = None
+    wrap_up: bool = False
     retry: Retry = field(default_factory=Retry)
     fallback: str | Model | Sequence[str | Model] = ()
     compaction: Compaction = field(default_factory=Compaction)
@@ -147,6 +149,7 @@ _KINDS: dict[str, tuple[type | UnionType, str]] = {
     "tools": (Sequence, "a list"),
     "sources": (Sequence, "a list"),
     "base_url": (str | None, "a string"),
+    "wrap_up": (bool, "True or False"),
     "settings": (ModelSettings, "a ModelSettings, such as ModelSettings(temperature=0)"),
     "retry": (Retry, "a Retry, such as Retry(attempts=1) for no retries"),
     "fallback": (Sequence | Model, "a model's name, a Model or a list of them"),

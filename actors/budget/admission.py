@@ -9,6 +9,8 @@ from actors.metering.projection import Terms
 from actors.ports import Route
 
 MIN_OUTPUT_TOKENS = 256
+# A request that only waits is counted if its input is at least one part in this many of its worst case.
+_WORTH_A_COUNT = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,12 +29,29 @@ class Quote:
 
 
 @dataclass(frozen=True, slots=True)
+class Shortfall:
+    """How a request is too large for what `ceiling` has left, were nothing held.
+
+    It needs `needed_microusd` with its whole output cap, and `least_microusd` with the lowest that it can be given.
+    """
+
+    ceiling: str
+    needed_microusd: int
+    least_microusd: int
+    left_microusd: int
+
+
+@dataclass(frozen=True, slots=True)
 class Fits:
-    """The verdict that a request may leave with this cap and hold. `lowered_by` is the ceiling that cut the cap."""
+    """The verdict that a request may leave with this cap and hold. With a `shortfall`, the cap has been lowered."""
 
     max_output_tokens: int
     bound_microusd: int | None
-    lowered_by: str | None = None
+    shortfall: Shortfall | None = None
+
+    @property
+    def lowered_by(self) -> str | None:
+        return self.shortfall.ceiling if self.shortfall else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +71,7 @@ class Refused:
     reason: ClosedReason | Literal["max_usd", "shutting_down"]
     stopped_by: str | None = None
     cause: str = ""
+    shortfall: Shortfall | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,13 +112,13 @@ def refusal(ceilings: Sequence[Account], at_ms: int) -> Refused | None:
 
 
 def judge(
-    ceilings: Sequence[Account],
-    quote: Quote,
-    at_ms: int,
-    has_older_waiter: Callable[[str], bool],
-    reserved_microusd: Callable[[str], int],
+    ceilings: Sequence[Account], quote: Quote, at_ms: int, room_to_leave: Callable[[str, int, int], int | None]
 ) -> Verdict:
-    """`ceilings` come lowest first. `reserved_microusd` is the room that this request must leave for others."""
+    """`ceilings` come lowest first.
+
+    `room_to_leave` takes a ceiling, what it has left and the request's worst case. It gives the room that the request
+    must leave there for others, or None if it stands behind another.
+    """
     if refused := refusal(ceilings, at_ms):
         return refused
     terms, input_bound_tokens, max_output_tokens = quote.terms, quote.input_bound_tokens, quote.max_output_tokens
@@ -107,20 +127,39 @@ def judge(
             return Fits(max_output_tokens, None)
         return Unbounded("unpriced_usage" if terms else "no_verified_rate_card", ceilings[0].id)
 
-    fits = Fits(max_output_tokens, bound := terms.worst_case_microusd(input_bound_tokens, max_output_tokens))
-    for account in ceilings:
-        assert account.max_microusd is not None
-        totals = account.under_ceiling(at_ms)
-        left = account.max_microusd - totals.charged_microusd(account.on_loss)
-        reserved = reserved_microusd(account.id)
-        if has_older_waiter(account.id) or totals.unbounded_holds:
+    needed = terms.worst_case_microusd(input_bound_tokens, max_output_tokens)
+    lefts = [(account, (account.max_microusd or 0) - account.charged_microusd(at_ms)) for account in ceilings]
+    least = needed
+    for account, left in lefts:  # Before any waiting, so that nobody waits behind a request that can never fit.
+        if needed > left:
+            least = terms.worst_case_microusd(input_bound_tokens, min(max_output_tokens, MIN_OUTPUT_TOKENS))
+            if least > left:
+                return Refused("max_usd", account.id, shortfall=Shortfall(account.id, needed, least, max(0, left)))
+
+    fits = Fits(max_output_tokens, bound := needed)
+    for account, left in lefts:
+        totals, reserved = account.under_ceiling(at_ms), room_to_leave(account.id, left, bound)
+        if reserved is None or totals.unbounded_holds:
             return MustWait(account.id)
         if totals.held_microusd + reserved + bound <= left:
             continue
         if totals.holds or reserved:
             return MustWait(account.id)
         cap = terms.affordable_output_tokens(input_bound_tokens, fits.max_output_tokens, left)
-        if cap < MIN_OUTPUT_TOKENS:
-            return Refused("max_usd", account.id)
-        fits = Fits(cap, bound := terms.worst_case_microusd(input_bound_tokens, cap), account.id)
+        bound = terms.worst_case_microusd(input_bound_tokens, cap)
+        fits = Fits(cap, bound, Shortfall(account.id, needed, least, left))
     return fits
+
+
+def could_gain_by_count(quote: Quote, verdict: Verdict) -> bool:
+    """Whether a tighter bound on the input could spare the request a wait, a lower cap or a refusal."""
+    terms, input_tokens = quote.terms, quote.input_bound_tokens
+    if terms is None or input_tokens is None:
+        return False
+    if isinstance(verdict, MustWait):
+        whole = terms.worst_case_microusd(input_tokens, quote.max_output_tokens)
+        return _WORTH_A_COUNT * (whole - terms.worst_case_microusd(0, quote.max_output_tokens)) >= whole
+    if not (isinstance(verdict, Fits | Refused) and verdict.shortfall):
+        return False
+    output_alone = terms.worst_case_microusd(0, min(quote.max_output_tokens, MIN_OUTPUT_TOKENS))
+    return output_alone < min(verdict.shortfall.left_microusd, verdict.shortfall.least_microusd)

@@ -6,18 +6,19 @@ from typing import Literal, NotRequired
 from typing_extensions import TypedDict
 
 from actors.budget.accounts import Account, Excess, Loss, Part, Totals
-from actors.budget.entries import Held, OnLoss, Period
+from actors.budget.entries import Demanded, Held, OnLoss, Period
 from actors.codec import Decoder, encode
 from actors.usage import StoredUsage, Usage, stored_usage
 
 
 @dataclass(frozen=True, slots=True)
 class Head:
-    """The part that is read first: where the chain had got to, and the holds that were open."""
+    """The part that is read first: where the chain had got to, and the holds and demands that stood."""
 
     last_seal: str
     revision: int
     holds: tuple[Held, ...]
+    demands: tuple[Demanded, ...] = ()
 
 
 class StoredTotals(TypedDict):

@@ -15,11 +15,13 @@ import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
+from weakref import WeakValueDictionary
 
+import anyio
 import orjson
 
 from actors.budget.accounts import UNVERIFIED, Statement
-from actors.budget.admission import NotAdmitted, Quote
+from actors.budget.admission import MustWait, NotAdmitted, Quote
 from actors.budget.entries import OnLoss, Period
 from actors.budget.messages import (
     Abandon,
@@ -28,6 +30,7 @@ from actors.budget.messages import (
     Ask,
     Change,
     Consult,
+    Count,
     Drain,
     Ended,
     Keep,
@@ -183,6 +186,7 @@ class BudgetRun:
     async def begin(self, tree: str, account: str, work: Work | None = None) -> AccountReport:
         """`work` runs in the same transaction, as to claim a session."""
         self._id = run = RunId(tree, account)
+        self._seniority.peers = self._seniority.group or self._door.single_runs.setdefault(tree, RunGroup(0))
         report, open_runs = await self.report(work), self._door.open_runs
         self.process = report.process
         if parents := next(filter(None, (open_runs.get((tree, above)) for above in report.lineage[1:])), None):
@@ -191,7 +195,13 @@ class BudgetRun:
         return report
 
     async def spend(
-        self, quote: Quote, send: Send, *, keep: Keep | None = None, on_notice: Callable[[Any], object] | None = None
+        self,
+        quote: Quote,
+        send: Send,
+        *,
+        keep: Keep | None = None,
+        count: Count | None = None,
+        on_notice: Callable[[Any], object] | None = None,
     ) -> Ended | NotAdmitted:
         """Wait until the quote fits every ceiling and its hold is durable, have `send` called, and book its ending.
 
@@ -199,13 +209,16 @@ class BudgetRun:
         `keep` commits with the ending, whether or not the caller still waits. `on_notice` runs on the caller's task. It
         gets `MustWait` if the request has to wait, and whatever `send` gives to `permit.notify`.
         If `keep` or `on_notice` raises, the cost is booked, and then this raises `CallerFault`.
+        `count` runs once, on a task of its own, and only if the quote would have the request wait, shrink or stop.
         """
-        run, door = self._begun(), self._door
+        run, door, group = self._begun(), self._door, self._seniority.group
         _check_quote(quote)
         call = _Spending(door, quote, send, on_notice)
-        answer: Answer[Ended | NotAdmitted] = Answer(on_notice and call.notify)
+        answer: Answer[Ended | NotAdmitted] = Answer(call.notify if on_notice or group else None)
         request_id = f"r_{secrets.token_hex(10)}"
-        door.post(Admit(request_id, run, self.process, self._seniority.priority(), quote, call.send, keep, answer))
+        door.post(
+            Admit(request_id, run, self.process, self._seniority.priority(), quote, call.send, keep, answer, count)
+        )
         try:
             outcome = await answer.receive()
         except CallerFault:
@@ -216,6 +229,8 @@ class BudgetRun:
                 door.post(Abandon(run.tree, request_id))
         if isinstance(outcome, Ended) and isinstance(outcome.ending, Metered | Lost):
             self._seniority.paid(outcome.microusd or 0)
+            if group and isinstance(outcome.ending, Metered):
+                group.note_reply(*call.seconds(), outcome.ending.usage.output_tokens, quote.max_output_tokens)
         if call.fault:
             raise call.fault
         return outcome
@@ -259,6 +274,7 @@ class _Door:
     def __init__(self, mailbox: Mailbox[Ask], pricing: Pricing, now_ms: Callable[[], int]) -> None:
         self.mailbox = mailbox
         self.open_runs: dict[tuple[str, str], dict[RunId, Seniority]] = {}
+        self.single_runs: WeakValueDictionary[str, RunGroup] = WeakValueDictionary()
         self._pricing = pricing
         self._now_ms = now_ms
         self._thread = threading.get_ident()
@@ -302,21 +318,29 @@ class _Door:
 
 
 class _Spending:
-    """One `spend` under way: the last check before `send`, and the guard around `on_notice`."""
+    """One `spend` under way: the last check before `send`, the guard around `on_notice`, and how long it takes."""
 
-    __slots__ = ("_door", "_on_notice", "_quote", "_send", "fault")
+    __slots__ = ("_door", "_on_notice", "_quote", "_send", "_sent_at", "_waits_since", "fault")
 
     def __init__(self, door: _Door, quote: Quote, send: Send, on_notice: Callable[[Any], object] | None) -> None:
         self._door = door
         self._quote = quote
         self._send = send
         self._on_notice = on_notice
+        self._waits_since = self._sent_at = math.inf
         self.fault: CallerFault | None = None
 
+    def seconds(self) -> tuple[float, float]:
+        """How long it waited for money, and how long it has taken since."""
+        return max(0, self._sent_at - self._waits_since), anyio.current_time() - self._sent_at
+
     def send(self, permit: Permit) -> Awaitable[Ending]:
+        self._sent_at = anyio.current_time()
         return _send_nothing() if self.fault or not self._card_stands() else self._send(permit)
 
     def notify(self, notice: object) -> None:
+        if isinstance(notice, MustWait):
+            self._waits_since = anyio.current_time()
         try:
             if self._on_notice and not self.fault:
                 self._on_notice(notice)

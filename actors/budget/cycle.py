@@ -19,7 +19,9 @@ from weakref import WeakKeyDictionary
 from actors.budget.accounts import Loss
 from actors.budget.admission import Fits, MustWait, Refused, refusal
 from actors.budget.changes import entry_for
+from actors.budget.demands import demands_of_others, publish
 from actors.budget.entries import CeilingSet, Held, Opened, WentMissing
+from actors.budget.lines import TreeView
 from actors.budget.messages import AccountReport, Admit, Consult, Ended, Open, Work, Write
 from actors.budget.queue import RequestQueue
 from actors.budget.reserves import RunId
@@ -155,11 +157,16 @@ class _CycleWork:
         self._admit()
 
     def _admit(self) -> None:
-        cycle, ledgers = self._cycle, {tree: stored.ledger for tree, stored in self.ledgers.items()}
+        cycle, tx = self._cycle, self._tx
         for tree, damage in self._damaged.items():
             refused = Refused("unverified_record", tree, damage)
             cycle.answers.extend((ask.answer, refused) for ask in self._queue.remove_all(tree))
-        for admit, verdict in self._queue.decide(ledgers, self._at_ms, cycle.loop_ms):
+            self._queue.sharing_trees.discard(tree)
+        trees = {
+            tree: TreeView(stored.ledger, tx.process, demands_of_others(stored, tx, cycle.loop_ms))
+            for tree, stored in self.ledgers.items()
+        }
+        for admit, verdict in self._queue.decide(trees, self._at_ms, cycle.loop_ms):
             match verdict:
                 case Fits():
                     self._hold(admit, verdict)
@@ -167,6 +174,8 @@ class _CycleWork:
                     cycle.waiting.append((admit, verdict))
                 case _:
                     cycle.answers.append((admit.answer, verdict))
+        for tree, view in trees.items():
+            publish(self.ledgers[tree], tx.process, self._queue.demands(tree, view), self._at_ms, cycle.loop_ms)
 
     def _stored(self, tree: str) -> StoredLedger:
         if tree in self._damaged:
@@ -211,11 +220,11 @@ class _CycleWork:
             except CallerFault as fault:
                 return fault
         if settlement.keeps_reserve and flight.ceilings and (bound := flight.fits.bound_microusd):
-            self._queue.reserves.keep(admit.run, flight.ceilings, bound, self._at_ms)
+            self._queue.reserves.keep(admit.run, flight.ceilings, admit.priority.lane, bound, self._at_ms)
         closed = refusal(ceilings, self._at_ms) if settlement.may_close else None
         if closed:
             closed = Refused(closed.reason, closed.stopped_by, settlement.why_closed)
-        return Ended(settlement.ending, flight.fits.lowered_by, closed, settlement.microusd, loss)
+        return Ended(settlement.ending, flight.fits.shortfall, closed, settlement.microusd, loss)
 
     def _note_loss(self, stored: StoredLedger, request: str) -> Loss | None:
         loss = stored.ledger.loss(request)
@@ -294,8 +303,8 @@ class _CycleWork:
             return
         stored, terms = self.ledgers[admit.run.tree], admit.quote.terms
         self._cycle.admitted.append(flight := Flight(admit, fits, stored.ledger.path(admit.run.account)))
-        if (later_microusd := (admit.priority.expects_microusd or 0) - (fits.bound_microusd or 0)) > 0:
-            self._queue.reserves.later_requests.set(admit.run, flight.ceilings, later_microusd)
+        if flight.ceilings and (later_microusd := admit.priority.expects_microusd - (fits.bound_microusd or 0)) > 0:
+            self._queue.reserves.later_requests.set(admit.run, flight.ceilings, admit.priority.lane, later_microusd)
         stored.write(
             Held(
                 self._at_ms,

@@ -122,6 +122,36 @@ class ExcessAccepted:
     kind: Literal["excess_accepted"] = "excess_accepted"
 
 
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """What one lane of a process asks of the others at one ceiling. `turns.py` has the rules.
+
+    `wanted_microusd` is the worst case of its first waiting request, or 0. The lowest `turn` goes first.
+    `expected_microusd` is what its runs under way are expected to need.
+    """
+
+    process: str
+    ceiling: str
+    turn: int
+    wanted_microusd: int
+    starts_run: bool
+    expected_microusd: int
+
+
+@dataclass(frozen=True, slots=True)
+class Demanded:
+    """The entry that replaces all of a process's demands. It moves no money, so the ledger's fold never sees it.
+
+    `after_seq` tells a renewal from the entry that it renews.
+    """
+
+    at_ms: int
+    process: str
+    after_seq: int
+    demands: tuple[Demand, ...]
+    kind: Literal["demanded"] = "demanded"
+
+
 Entry = Opened | CeilingSet | Held | Booked | Unpriced | Released | WentMissing | WrittenOff | ExcessAccepted
 
-decode_entry: Decoder[Entry] = Decoder(Entry, "a ledger entry")
+decode_entry: Decoder[Entry | Demanded] = Decoder(Entry | Demanded, "a ledger entry")

@@ -1,12 +1,12 @@
 """The supervisor's messages: what the client asks of it, and what it answers."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
 from actors.budget.accounts import Loss, Statement
-from actors.budget.admission import NotAdmitted, Quote, Refused
+from actors.budget.admission import NotAdmitted, Quote, Refused, Shortfall
 from actors.budget.entries import OnLoss, Period
 from actors.budget.policy import Priority
 from actors.budget.reserves import RunId
@@ -21,18 +21,20 @@ from actors.runtime import Answer
 Work = Callable[[Any], Any]
 # A write that commits together with a request's ending.
 Keep = Callable[[Any, Ending], object]
+# Asks the provider, at no cost, for a tighter bound on a request's input tokens. It gives None if there is none.
+Count = Callable[[], Awaitable[int | None]]
 
 
 @dataclass(frozen=True, slots=True)
 class Ended:
     """The answer to a request that was admitted, once its ending is durable.
 
-    `closed` is set if that ending closed a ceiling. `microusd` is what it cost, and None if that is unknown. `loss` is
-    what the ledger then has in its place.
+    `shortfall` is set if its output cap was lowered, and `closed` if its ending closed a ceiling. `microusd` is what it
+    cost, and None if that is unknown. `loss` is what the ledger then has in its place.
     """
 
     ending: Ending
-    lowered_by: str | None
+    shortfall: Shortfall | None
     closed: Refused | None
     microusd: int | None
     loss: Loss | None = None
@@ -50,6 +52,7 @@ class Admit:
     send: Send
     keep: Keep | None
     answer: Answer[Ended | NotAdmitted]
+    count: Count | None = None
 
 
 @dataclass(frozen=True, slots=True)

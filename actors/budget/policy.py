@@ -1,33 +1,54 @@
 """Who goes next when money is short. The aim is to finish work, and not to start runs that can't finish.
 
+These rules order the requests of one lane. `turns.py` says how lanes, and so processes, take turns.
+
 1. A run that has paid for a request goes before one that has not. Within each kind, the oldest goes first.
-2. Work that a running run hands down is as old as that run, and counts as having paid.
+2. Work that a running run hands down is in its lane, is as old as that run, and counts as having paid.
 3. A group's runs start in order. Once they have paid they are equally old, and the one that has spent most goes first.
 4. Between two requests, a run keeps a reserve the size of its last hold. A request must leave that room if it starts
    a run or has had to wait. Other requests may use it, since they are work under way too.
-5. A group's run also reserves what it expects to spend after that. Only the runs of groups leave this room.
+5. A run also reserves what it expects to spend after that, and every other request leaves this room.
 6. A run that waits for work that it handed down gives its reserves to that work.
 
-A reserve is no hold: it is never recorded or shown, and it can only make a request wait. `reserves.py` keeps the
+A reserve is no hold: it is never charged or shown, and it can only make a request wait. `reserves.py` keeps the
 amounts and lets them expire, and `queue.py` keeps the waiting requests in this order.
 """
 
 from dataclasses import dataclass
 
-from actors.budget.reserves import Reserves, RunId
+from actors.budget.reserves import Lane, Reserves, RunId
 
 # A run is taken to be a fifth of the way through, unless the finished runs of its group say that it is further.
 _REST_PER_SPENT = 4
 
 
 class RunGroup:
-    """A set of runs that do like work, such as a fan-out's children or a job's items, and their forecast."""
+    """A set of runs that do like work, such as a fan-out's children or a job's items, and their forecast.
 
-    __slots__ = ("_dearest_microusd", "rank")
+    It also sums how long their requests waited for money and took to be answered, and notes the sizes of their replies.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "_dearest_microusd",
+        "answered_seconds",
+        "longest_reply_tokens",
+        "max_output_tokens",
+        "rank",
+        "waited_seconds",
+    )
 
     def __init__(self, rank: int) -> None:
         self.rank = rank
+        self.waited_seconds = self.answered_seconds = 0.0
+        self.longest_reply_tokens = self.max_output_tokens = 0
         self._dearest_microusd = 0
+
+    def note_reply(self, waited_seconds: float, answered_seconds: float, tokens: int, max_output_tokens: int) -> None:
+        self.waited_seconds += waited_seconds
+        self.answered_seconds += answered_seconds
+        self.longest_reply_tokens = max(self.longest_reply_tokens, tokens)
+        self.max_output_tokens = max(self.max_output_tokens, max_output_tokens)
 
     def learn(self, whole_run_microusd: int) -> None:
         self._dearest_microusd = max(self._dearest_microusd, whole_run_microusd)
@@ -40,13 +61,14 @@ class RunGroup:
 
 @dataclass(frozen=True, slots=True)
 class Priority:
-    """One request's claim to go next. `expects_microusd` is its group's forecast, and `above` the runs that wait."""
+    """One request's claim to go next. `expects_microusd` is its run's forecast, and `above` the runs that wait."""
 
     starts_run: bool
     rank: int
     progress_microusd: int = 0
-    expects_microusd: int | None = None
+    expects_microusd: int = 0
     above: tuple[RunId, ...] = ()
+    lane: Lane = "single"
 
     @property
     def order(self) -> tuple[bool, int, int]:
@@ -54,19 +76,26 @@ class Priority:
         return self.starts_run, self.rank, -self.progress_microusd
 
     def room_to_leave(self, reserves: Reserves, ceiling: str, *, has_waited: bool) -> int:
-        """How much of what other runs have reserved under the ceiling this request must not use."""
-        later = 0 if self.expects_microusd is None else reserves.later_requests.under(ceiling)
-        return later + reserves.next_requests.under(ceiling) if later or self.starts_run or has_waited else 0
+        """How much of what the other runs of its lane have reserved under the ceiling this request must not use."""
+        later = reserves.later_requests.under(ceiling, self.lane)
+        if later or self.starts_run or has_waited:
+            return later + reserves.next_requests.under(ceiling, self.lane)
+        return 0
 
 
 class Seniority:
-    """How far one run has come, from which each of its requests gets its `Priority`."""
+    """How far one run has come, from which each of its requests gets its `Priority`.
 
-    __slots__ = ("_above", "_group", "_has_paid", "_inherited_microusd", "_rank", "_spent_microusd")
+    `peers` are the runs from which it learns what a whole run costs: its `group`, or else its tree's single runs.
+    """
+
+    __slots__ = ("_above", "_has_paid", "_inherited_microusd", "_lane", "_rank", "_spent_microusd", "group", "peers")
+    peers: RunGroup
 
     def __init__(self, rank: int, group: RunGroup | None) -> None:
+        self.group = group
         self._rank = rank
-        self._group = group
+        self._lane: Lane = "grouped" if group else "single"
         self._has_paid = False
         self._spent_microusd = 0
         self._inherited_microusd = 0
@@ -76,19 +105,20 @@ class Seniority:
         """Make this the work that `parent` handed down."""
         priority = parent.priority()
         self._rank, self._inherited_microusd, self._has_paid = priority.rank, priority.progress_microusd, True
-        self._above = (parent_id, *priority.above)
+        self._above, self._lane = (parent_id, *priority.above), priority.lane
 
     def paid(self, microusd: int) -> None:
         self._has_paid = True
         self._spent_microusd += microusd
-        if self._group:
-            self._rank = min(self._rank, self._group.rank)
+        if self.group:
+            self._rank = min(self._rank, self.group.rank)
 
     def completed(self) -> None:
-        if self._group:
-            self._group.learn(self._spent_microusd)
+        self.peers.learn(self._spent_microusd)
 
     def priority(self) -> Priority:
-        spent = self._spent_microusd
-        expects = self._group.rest_microusd(spent) if self._group else None
-        return Priority(not self._has_paid, self._rank, self._inherited_microusd + spent, expects, self._above)
+        progress, expects = (
+            self._inherited_microusd + self._spent_microusd,
+            self.peers.rest_microusd(self._spent_microusd),
+        )
+        return Priority(not self._has_paid, self._rank, progress, expects, self._above, self._lane)

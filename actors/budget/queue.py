@@ -1,8 +1,8 @@
 """The requests that wait, kept in the order that `policy.py` gives.
 
-A request waits in one place. That is the queue of the lowest ceiling that it doesn't fit or, if it fits them all, the
-queue of its route. Only the head of a queue is judged, so a release costs the same however many wait. When a ceiling
-is set or closes, all of its tree's requests are judged anew.
+A request waits in one place. That is its lane's queue at the lowest ceiling that it doesn't fit, or the queue of its
+route, or aside until its provider has counted it. Only the head of a queue is judged, so a release costs the same
+however many wait. When a ceiling is set or closes, all of its tree's requests are judged anew.
 """
 
 import heapq
@@ -10,90 +10,93 @@ import itertools
 import math
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import partial
 
-from actors.budget.admission import CardExpired, Fits, MustWait, Refused, RouteRests, Verdict, judge
-from actors.budget.ledger import Ledger
+from actors.budget.admission import (
+    CardExpired,
+    Fits,
+    MustWait,
+    Refused,
+    RouteRests,
+    Verdict,
+    could_gain_by_count,
+    judge,
+)
+from actors.budget.entries import Demand
+from actors.budget.lines import Place, TreeLines, TreeView, Waiter, head_of
 from actors.budget.messages import Admit
 from actors.budget.reserves import Reserves
 from actors.budget.throttle import Throttle, Throttles
 from actors.errors import UnverifiedRecord
 
-
-@dataclass(slots=True, eq=False)
-class _Waiter:
-    """A request in a queue. One that is `gone` stays there, and is skipped when it comes to the head."""
-
-    ask: Admit
-    throttle: Throttle
-    order: tuple[bool, int, int, int]
-    has_waited: bool = False
-    gone: bool = False
-
-    def __lt__(self, other: "_Waiter") -> bool:
-        return self.order < other.order
-
-
-_Queue = list[_Waiter]
-
-
-@dataclass(slots=True)
-class _TreeQueues:
-    """One tree's waiting requests, and the `revision` of its ledger at which they were last judged."""
-
-    waiters: dict[str, _Waiter] = field(default_factory=dict)
-    by_ceiling: dict[str, _Queue] = field(default_factory=dict)
-    revision: int | None = None
-
-
-def _head(queue: _Queue) -> _Waiter | None:
-    while queue and queue[0].gone:
-        heapq.heappop(queue)
-    return queue[0] if queue else None
+# A request to be judged, and the ceiling's queue of which it is the head, if any.
+_Candidates = list[tuple[Waiter, Place | None]]
 
 
 class RequestQueue:
-    """All the requests that wait in one process, with the reserves and throttles that they wait for."""
+    """All the requests that wait in one process, with the reserves and throttles that they wait for.
+
+    `sharing_trees` are those in which it has told other processes of its demands, which must be kept up to date.
+    """
 
     def __init__(self, max_in_flight: int, max_in_all: int = sys.maxsize) -> None:
         self.reserves = Reserves()
         self.throttles = Throttles(max_in_flight, max_in_all)
-        self._trees: dict[str, _TreeQueues] = {}
-        self._throttle_queues: dict[Throttle, _Queue] = {}
-        self._unjudged: list[_Waiter] = []
+        self.sharing_trees: set[str] = set()
+        self._trees: dict[str, TreeLines] = {}
+        self._throttle_queues: dict[Throttle, list[Waiter]] = {}
+        self._unjudged: list[Waiter] = []
+        self._counts: list[tuple[Admit, bool]] = []
         self._arrivals = itertools.count()
 
     def __bool__(self) -> bool:
-        return bool(self._trees)
+        return bool(self._trees or self.sharing_trees)
 
     def __contains__(self, tree: str) -> bool:
-        return tree in self._trees
+        return tree in self._trees or tree in self.sharing_trees
 
     def add(self, ask: Admit) -> None:
         for run in (ask.run, *ask.priority.above):
             self.reserves.give_up(run)
-        waiter = _Waiter(ask, self.throttles.of(ask.quote.route), (*ask.priority.order, next(self._arrivals)))
-        self._trees.setdefault(ask.run.tree, _TreeQueues()).waiters[ask.request_id] = waiter
+        waiter = Waiter(ask, self.throttles.of(ask.quote.route), (*ask.priority.order, next(self._arrivals)))
+        if ask.run.tree not in self._trees:
+            self._trees[ask.run.tree] = TreeLines(self.reserves)
+        self._trees[ask.run.tree].add(waiter)
         self._unjudged.append(waiter)
 
     def remove(self, tree: str, request_id: str) -> None:
-        queues = self._trees.get(tree)
-        if queues and (waiter := queues.waiters.pop(request_id, None)):
-            waiter.gone = True
-            if not queues.waiters:
+        lines = self._trees.get(tree)
+        if lines and (waiter := lines.remove(request_id)):
+            if waiter.is_being_counted:
+                self._counts.append((waiter.ask, False))
+            if not lines.waiters:
                 del self._trees[tree]
 
     def remove_all(self, tree: str | None = None) -> list[Admit]:
-        trees = [self._trees.get(tree, _TreeQueues())] if tree else self._trees.values()
-        asks = [waiter.ask for queues in trees for waiter in queues.waiters.values()]
+        trees = self._trees.values() if tree is None else [self._trees[tree]] if tree in self._trees else []
+        asks = [waiter.ask for lines in trees for waiter in lines.waiters.values()]
         for ask in asks:
             self.remove(ask.run.tree, ask.request_id)
         return asks
 
+    def take_counts(self) -> list[tuple[Admit, bool]]:
+        """The requests whose count has come to be wanted, or is wanted no longer, in that order."""
+        counts, self._counts = self._counts, []
+        return counts
+
+    def counted(self, ask: Admit, tokens: int | None) -> None:
+        """Judge the request anew in its old place, under the provider's bound if that is tighter."""
+        lines, quote = self._trees.get(ask.run.tree), ask.quote
+        if lines and ask.request_id in lines.waiters:
+            if tokens is not None and tokens < (quote.input_bound_tokens or 0):
+                quote = replace(quote, input_bound_tokens=tokens)
+            self.reserves.give_up(ask.run)
+            self._unjudged.append(lines.renew(ask.request_id, replace(ask, quote=quote, count=None)))
+
     def due_trees(self, loop_ms: int, *, polling: bool) -> set[str]:
         """The trees with a request that could now be judged otherwise. Polling adds all that wait at a ceiling."""
-        due = {tree for tree, queues in self._trees.items() if queues.by_ceiling} if polling else set()
+        due = {tree for tree, lines in self._trees.items() if lines.queues} | self.sharing_trees if polling else set()
         for throttle, queue in list(self._throttle_queues.items()):
             room = throttle.room(loop_ms)
             if throttle.rests_until_ms - loop_ms > throttle.least_patience_ms:
@@ -101,10 +104,10 @@ class RequestQueue:
             if room:
                 due |= throttle.stalled_trees
                 throttle.stalled_trees.clear()
-                while room and _head(queue):
+                while room and head_of(queue):
                     self._unjudged.append(heapq.heappop(queue))
                     room -= 1
-            if not _head(queue) and not throttle.stalled_trees:
+            if not head_of(queue) and not throttle.stalled_trees:
                 del self._throttle_queues[throttle]
         self._unjudged = [waiter for waiter in self._unjudged if not waiter.gone]
         return due | {waiter.ask.run.tree for waiter in self._unjudged}
@@ -112,92 +115,105 @@ class RequestQueue:
     def has_room_to_fill(self, loop_ms: int) -> bool:
         return any(throttle.room(loop_ms) for throttle in self._throttle_queues)
 
-    def decide(self, ledgers: Mapping[str, Ledger], now_ms: int, loop_ms: int) -> Iterator[tuple[Admit, Verdict]]:
+    def decide(self, trees: Mapping[str, TreeView], now_ms: int, loop_ms: int) -> Iterator[tuple[Admit, Verdict]]:
         """Judge all that may have become possible. The caller holds each `Fits` before it takes the next verdict.
 
         `MustWait` is given once for a request. `loop_ms` is the event loop's time, by which routes rest.
         """
-        candidates: list[tuple[_Waiter, str]] = []
-        for tree, ledger in ledgers.items():
-            if queues := self._trees.get(tree):
+        candidates: _Candidates = []
+        for tree, view in trees.items():
+            if tree in self:
                 self.reserves.expire(tree, now_ms)
-                if queues.revision not in (None, ledger.revision):
-                    self._start_over(queues)
-                queues.revision = ledger.revision
-                for ceiling in list(queues.by_ceiling):
-                    self._offer_head(queues, ceiling, candidates)
-        candidates.extend((waiter, "") for waiter in self._unjudged)
+            if lines := self._trees.get(tree):
+                if lines.revision not in (None, view.ledger.revision):
+                    self._unjudged += lines.start_over()
+                lines.revision = view.ledger.revision
+                candidates += lines.heads()
+        candidates.extend((waiter, None) for waiter in self._unjudged)
         self._unjudged = []
         heapq.heapify(candidates)
-
         while candidates:
-            waiter, waits_at = heapq.heappop(candidates)
-            if waiter.gone:
+            waiter, place = heapq.heappop(candidates)
+            tree = waiter.ask.run.tree
+            # An older run may have come in front of it.
+            if waiter.gone or (place and self._trees[tree].head(place) is not waiter):
                 continue
-            ask = waiter.ask
-            queues = self._trees[ask.run.tree]
-            if waits_at and _head(queues.by_ceiling.get(waits_at, [])) is not waiter:
-                continue  # An older run has come in front of it.
-            try:
-                verdict = self._judge(waiter, queues, ledgers[ask.run.tree], now_ms)
-            except UnverifiedRecord as error:
-                verdict = Refused("unverified_record", ask.run.tree, str(error))
-            if isinstance(verdict, Fits) and not waiter.throttle.room(loop_ms):
-                rest_ms = waiter.throttle.rests_until_ms - loop_ms
-                if rest_ms > ask.quote.patience_ms:
-                    verdict = RouteRests(waiter.throttle.rest_reason, -(-rest_ms // 1000))
-                elif waits_at and rest_ms <= 0:
-                    # A slot is about to come free. If the head moved, the whole queue would follow it.
-                    waiter.throttle.stalled_trees.add(ask.run.tree)
-                    self._throttle_queues.setdefault(waiter.throttle, [])
-                    continue
-                else:
-                    self._leave(queues, waits_at, candidates)
-                    heapq.heappush(self._throttle_queues.setdefault(waiter.throttle, []), waiter)
-                    waiter.throttle.least_patience_ms = min(waiter.throttle.least_patience_ms, ask.quote.patience_ms)
-                    continue
-            if isinstance(verdict, MustWait):
-                if verdict.ceiling != waits_at:
-                    self._leave(queues, waits_at, candidates)
-                    heapq.heappush(queues.by_ceiling.setdefault(verdict.ceiling, []), waiter)
-                if waiter.has_waited:
-                    continue
-                waiter.has_waited = True
-            else:
-                self._leave(queues, waits_at, candidates)
-                self.remove(ask.run.tree, ask.request_id)
-                if isinstance(verdict, Fits):
-                    waiter.throttle.take()
-            yield ask, verdict
+            if verdict := self._decide_on(waiter, place, trees[tree], candidates, now_ms, loop_ms):
+                yield waiter.ask, verdict
 
-    def _judge(self, waiter: _Waiter, queues: _TreeQueues, ledger: Ledger, now_ms: int) -> Verdict:
+    def demands(self, tree: str, view: TreeView) -> tuple[Demand, ...]:
+        """What other processes should know of this one's part in the tree, once `decide` has ended."""
+        lines = self._trees.get(tree)
+        if lines:
+            lines.end_turns()
+        demands = (lines or TreeLines(self.reserves)).demands(view) if view.is_shared else ()
+        (self.sharing_trees.add if demands else self.sharing_trees.discard)(tree)
+        return demands
+
+    def _decide_on(
+        self, waiter: Waiter, place: Place | None, view: TreeView, candidates: _Candidates, now_ms: int, loop_ms: int
+    ) -> Verdict | None:
+        """Move the request to where it now belongs, and give the verdict if its caller should hear it."""
+        ask, throttle = waiter.ask, waiter.throttle
+        lines = self._trees[ask.run.tree]
+        verdict = self._judge(waiter, lines, view, now_ms)
+        if ask.count and could_gain_by_count(ask.quote, verdict):
+            if not waiter.is_being_counted:
+                waiter.is_being_counted = True
+                self._counts.append((ask, True))
+            if not isinstance(verdict, MustWait):
+                self._step_aside(waiter, view, now_ms)
+                self._leave(lines, place, candidates)
+                return None
+        if isinstance(verdict, Fits | MustWait) and not throttle.room(loop_ms):
+            rest_ms = throttle.rests_until_ms - loop_ms
+            if rest_ms > ask.quote.patience_ms:
+                verdict = RouteRests(throttle.rest_reason, -(-rest_ms // 1000))
+            elif rest_ms > 0 or lines.has_several_routes or (isinstance(verdict, Fits) and not place):
+                self._leave(lines, place, candidates)
+                heapq.heappush(self._throttle_queues.setdefault(throttle, []), waiter)
+                throttle.least_patience_ms = min(throttle.least_patience_ms, ask.quote.patience_ms)
+                return None
+            elif isinstance(verdict, Fits):
+                # All behind it need the same slots. If the head moved, the whole queue would follow it.
+                throttle.stalled_trees.add(ask.run.tree)
+                self._throttle_queues.setdefault(throttle, [])
+                lines.pass_turn(place)
+                return None
+        if isinstance(verdict, MustWait):
+            if place is None or place[0] != verdict.ceiling:
+                self._leave(lines, place, candidates)
+                lines.join(waiter, verdict.ceiling)
+            lines.take_turn((verdict.ceiling, ask.priority.lane), view)
+            has_waited, waiter.has_waited = waiter.has_waited, True
+            return None if has_waited else verdict
+        if isinstance(verdict, Fits):
+            throttle.take()
+            lines.served(ask, view)
+        self._leave(lines, place, candidates)
+        self.remove(ask.run.tree, ask.request_id)
+        return verdict
+
+    def _judge(self, waiter: Waiter, lines: TreeLines, view: TreeView, now_ms: int) -> Verdict:
         ask = waiter.ask
         if (terms := ask.quote.terms) and terms.valid_until_ms <= now_ms:
             return CardExpired()
+        try:
+            return judge(
+                view.ledger.ceilings(ask.run.account), ask.quote, now_ms, partial(lines.room_to_leave, waiter, view)
+            )
+        except UnverifiedRecord as error:
+            return Refused("unverified_record", ask.run.tree, str(error))
 
-        def has_older_waiter(ceiling: str) -> bool:
-            head = _head(queues.by_ceiling.get(ceiling, []))
-            return head is not None and head < waiter
+    def _step_aside(self, waiter: Waiter, view: TreeView, now_ms: int) -> None:
+        """Nobody waits behind a count. But a run under way keeps a reserve meanwhile, as it does in a tool call."""
+        ask = waiter.ask
+        if not ask.priority.starts_run:
+            ceilings = tuple(account.id for account in view.ledger.ceilings(ask.run.account))
+            self.reserves.keep(ask.run, ceilings, ask.priority.lane, waiter.worst_case_microusd, now_ms)
 
-        reserved = partial(ask.priority.room_to_leave, self.reserves, has_waited=waiter.has_waited)
-        return judge(ledger.ceilings(ask.run.account), ask.quote, now_ms, has_older_waiter, reserved)
-
-    def _leave(self, queues: _TreeQueues, ceiling: str, candidates: list[tuple[_Waiter, str]]) -> None:
-        """Take the head off a ceiling's queue, and let the next one be judged."""
-        if ceiling:
-            heapq.heappop(queues.by_ceiling[ceiling])
-            self._offer_head(queues, ceiling, candidates)
-
-    def _offer_head(self, queues: _TreeQueues, ceiling: str, candidates: list[tuple[_Waiter, str]]) -> None:
-        if head := _head(queues.by_ceiling[ceiling]):
-            heapq.heappush(candidates, (head, ceiling))
-        else:
-            del queues.by_ceiling[ceiling]
-
-    def _start_over(self, queues: _TreeQueues) -> None:
-        """A ceiling was set or closed, so every waiter leaves its queue to be judged anew."""
-        queues.by_ceiling.clear()
-        for request_id, waiter in queues.waiters.items():
-            waiter.gone = True
-            queues.waiters[request_id] = _Waiter(waiter.ask, waiter.throttle, waiter.order, waiter.has_waited)
-            self._unjudged.append(queues.waiters[request_id])
+    def _leave(self, lines: TreeLines, place: Place | None, candidates: _Candidates) -> None:
+        """Take the head off a ceiling's queue, and let the next ones there be judged."""
+        if place:
+            for candidate in lines.leave(place):
+                heapq.heappush(candidates, candidate)

@@ -6,11 +6,16 @@ expires in the first second, two in the next, then four, and so on. Each time th
 number is halved. So stuck tools soon stop blocking other runs, while slow tools or a stalled machine lose few reserves.
 """
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import Literal
 
 RESERVE_MS = 1_000
+
+# The runs of fan-outs and jobs, and all others. Each kind has its own queue and reserves at a ceiling.
+Lane = Literal["grouped", "single"]
+LANES: tuple[Lane, ...] = ("grouped", "single")
 
 
 @dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)
@@ -22,27 +27,33 @@ class RunId:
 
 
 class Amounts:
-    """An amount for each run, and their sum under each ceiling."""
+    """An amount for each run, and their sum in each lane under each ceiling."""
 
     def __init__(self) -> None:
-        self._by_run: dict[RunId, tuple[tuple[str, ...], int]] = {}
-        self._sums: Counter[str] = Counter()
+        self._by_run: dict[RunId, tuple[tuple[str, ...], Lane, int]] = {}
+        self._sums: dict[tuple[str, Lane], tuple[int, int]] = {}
 
-    def under(self, ceiling: str) -> int:
-        return self._sums[ceiling]
+    def under(self, ceiling: str, lane: Lane) -> int:
+        return self._sums.get((ceiling, lane), (0, 0))[0]
 
-    def set(self, run: RunId, ceilings: tuple[str, ...], microusd: int) -> None:
+    def mean_under(self, ceiling: str, lane: Lane) -> int:
+        microusd, runs = self._sums.get((ceiling, lane), (0, 1))
+        return microusd // runs
+
+    def set(self, run: RunId, ceilings: tuple[str, ...], lane: Lane, microusd: int) -> None:
         self.drop(run)
-        self._by_run[run] = (ceilings, microusd)
-        for ceiling in ceilings:
-            self._sums[ceiling] += microusd
+        self._by_run[run] = (ceilings, lane, microusd)
+        self._add(ceilings, lane, microusd, 1)
 
     def drop(self, run: RunId) -> None:
-        ceilings, microusd = self._by_run.pop(run, ((), 0))
+        if run in self._by_run:
+            self._add(*self._by_run.pop(run), -1)
+
+    def _add(self, ceilings: tuple[str, ...], lane: Lane, microusd: int, sign: int) -> None:
         for ceiling in ceilings:
-            self._sums[ceiling] -= microusd
-            if not self._sums[ceiling]:
-                del self._sums[ceiling]
+            total, runs = self._sums.pop((ceiling, lane), (0, 0))
+            if runs + sign:
+                self._sums[ceiling, lane] = (total + sign * microusd, runs + sign)
 
 
 @dataclass(slots=True)
@@ -62,11 +73,11 @@ class Reserves:
         self.later_requests = Amounts()
         self._trees: dict[str, _Expiry] = {}
 
-    def keep(self, run: RunId, ceilings: tuple[str, ...], microusd: int, now_ms: int) -> None:
+    def keep(self, run: RunId, ceilings: tuple[str, ...], lane: Lane, microusd: int, now_ms: int) -> None:
         if run.tree not in self._trees:
             self._trees[run.tree] = _Expiry()
         self._trees[run.tree].due_ms[run] = now_ms + RESERVE_MS
-        self.next_requests.set(run, ceilings, microusd)
+        self.next_requests.set(run, ceilings, lane, microusd)
 
     def give_up(self, run: RunId) -> None:
         self.later_requests.drop(run)

@@ -79,9 +79,16 @@ class Settlement:
         return 0 if self.is_free else None
 
     @property
+    def adds_nothing(self) -> bool:
+        """Late usage that can't be priced leaves its loss as it is, unless it shows that the bound was passed."""
+        if not (self.is_late and isinstance(self.ending, Metered) and isinstance(self.price, NoPrice)):
+            return False
+        return (self.ending.reported_microusd or 0) <= (self.flight.fits.bound_microusd or 0)
+
+    @property
     def may_close(self) -> bool:
         if (microusd := self.microusd) is None:
-            return not self.is_written_off
+            return not (self.is_written_off or self.adds_nothing)
         return self.flight.fits.bound_microusd is not None and microusd > self.flight.fits.bound_microusd
 
     @property
@@ -114,6 +121,8 @@ class Settlement:
             loss = ledger.loss(request)
             if loss is None or loss.unpriced or self.is_lost:
                 return None
+        if self.adds_nothing:
+            return None
         if isinstance(self.price, Projection):
             return Booked(at_ms, request, self.price)
         if isinstance(ending, NeverSent):

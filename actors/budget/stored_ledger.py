@@ -10,7 +10,7 @@ import orjson
 
 from actors.budget.accounts import Part
 from actors.budget.checkpoint import Head, decode_head, decode_part, encode_part
-from actors.budget.entries import Entry, decode_entry
+from actors.budget.entries import Demanded, Entry, decode_entry
 from actors.budget.ledger import Ledger
 from actors.codec import encode
 from actors.errors import UnverifiedRecord
@@ -25,12 +25,14 @@ class Chain:
     """A position in a tree's sealed entries, from which they are read or extended.
 
     Each seal covers the tree, the place and the seal before it. With no `trust`, seals go unchecked.
+    `demands` has the newest of each process that has any.
     """
 
     def __init__(self, tree: str, trust: Trust | None, seq: int = 0, last_seal: str = "") -> None:
         self.tree = tree
         self.seq = seq
         self.last_seal = last_seal
+        self.demands: dict[str, Demanded] = {}
         self._trust = trust
 
     def read_page(self, tx: Transaction) -> Iterator[Entry]:
@@ -40,9 +42,18 @@ class Chain:
             if self._trust and not self._trust.verify(self._next_content(stored.body), stored.seal):
                 raise UnverifiedRecord(f"ledger entry {stored.seq} doesn't match its seal")
             self.seq, self.last_seal = stored.seq, stored.seal
-            yield decode_entry(stored.body)
+            if isinstance(entry := decode_entry(stored.body), Demanded):
+                self.note(entry)
+            else:
+                yield entry
 
-    def extend(self, entry: Entry, trust: Trust) -> Sealed:
+    def note(self, entry: Demanded) -> None:
+        if entry.demands:
+            self.demands[entry.process] = entry
+        else:
+            self.demands.pop(entry.process, None)
+
+    def extend(self, entry: Entry | Demanded, trust: Trust) -> Sealed:
         body = encode(entry)
         self.last_seal = trust.seal(self._next_content(body))
         self.seq += 1
@@ -65,6 +76,7 @@ class StoredLedger:
         self._checkpoint_seq = 0
         self._unwritten: list[Sealed] = []
         self._sweep_at_parts = 256
+        self._demands_seen: dict[str, tuple[int, int]] = {}
 
     def begin(self, tx: Transaction, last_seq: int) -> None:
         """Take in what other processes have written. Raises `UnverifiedRecord`."""
@@ -75,6 +87,7 @@ class StoredLedger:
         if stored and stored.seq > self.chain.seq:
             head = decode_head(self._verified(_HEAD, stored))
             self.chain = Chain(self.tree, self._trust, stored.seq, head.last_seal)
+            self.chain.demands = {each.process: each for each in head.demands}
             self.ledger = Ledger(self._recall, head.holds, head.revision)
             self._checkpoint_seq = stored.seq
         while (before := self.chain.seq) != last_seq:
@@ -83,9 +96,25 @@ class StoredLedger:
             if self.chain.seq == before:
                 raise UnverifiedRecord(f"the ledger ends at entry {last_seq}, but it once had {before}")
 
-    def write(self, entry: Entry) -> None:
-        self.ledger.apply(entry)
+    def write(self, entry: Entry | Demanded) -> None:
+        if isinstance(entry, Demanded):
+            self.chain.note(entry)
+        else:
+            self.ledger.apply(entry)
         self._unwritten.append(self.chain.extend(entry, self._trust))
+
+    def demand_age_ms(self, entry: Demanded, loop_ms: int) -> int:
+        """The time since this process first saw the entry."""
+        seen = self._demands_seen.get(entry.process)
+        if seen is None or seen[0] != entry.after_seq:
+            seen = (entry.after_seq, loop_ms)
+            kept = {name: each for name, each in self._demands_seen.items() if name in self.chain.demands}
+            self._demands_seen = kept | {entry.process: seen}
+        return loop_ms - seen[1]
+
+    def forget_demands(self, process: str) -> None:
+        """Those of a dead process need no entry: each reader finds it dead, and the next checkpoint leaves them out."""
+        del self.chain.demands[process]
 
     def end(self, in_use: Container[str]) -> None:
         """Hand over the new entries. Accounts that are not `in_use` may then leave memory."""
@@ -100,7 +129,9 @@ class StoredLedger:
         if self.tree in ledger.parts:
             ledger.changed.add(self.tree)
         parts = {key: self._seal(key, encode_part(ledger.parts[key])) for key in ledger.changed}
-        head = Head(self.chain.last_seal, ledger.revision, tuple(ledger.holds.values()))
+        head = Head(
+            self.chain.last_seal, ledger.revision, tuple(ledger.holds.values()), tuple(self.chain.demands.values())
+        )
         parts[_HEAD] = self._seal(_HEAD, encode(head))
         self._tx.save_checkpoint(self.tree, parts)
         self._checkpoint_seq = self.chain.seq

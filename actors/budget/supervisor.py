@@ -63,6 +63,8 @@ class Supervisor:
         self.cycles = CycleRunner(self._queue, trust, now_ms)
         self._flights: dict[str, Flight] = {}
         self._unsent: list[Flight] = []
+        self._counts: dict[str, Errand] = {}
+        self._counted: list[tuple[Admit, int | None]] = []
         self._look_ups: dict[Flight, Errand] = {}
         self._found: list[tuple[Flight, Ending]] = []
         self._silences = Silences()
@@ -83,9 +85,12 @@ class Supervisor:
             async with anyio.create_task_group() as self._tasks:
                 while True:
                     self._take_asks(self.mailbox.take_all())
+                    while self._counted:
+                        self._queue.counted(*self._counted.pop())
                     self._silences.stop_silent(flight.dispatch for flight in self._flights.values())
                     await self._take_endings()
                     await self._commit()
+                    self._run_counts()
                     if self._must_isolate:
                         continue
                     if not (self._flights or self._look_ups or self._found) and (
@@ -180,6 +185,21 @@ class Supervisor:
         del self._look_ups[flight]
         if is_final_usage(found):
             self._found.append((flight, found))
+        self.mailbox.doorbell.ring()
+
+    def _run_counts(self) -> None:
+        """Start those that the queue now wants, and stop those whose requests have left it."""
+        for admit, is_wanted in self._queue.take_counts():
+            if is_wanted and admit.count:
+                self._counts[admit.request_id] = errand = Errand()
+                self._tasks.start_soon(errand.run, admit.count, partial(self._has_counted, admit))
+            elif admit.request_id in self._counts:
+                self._counts[admit.request_id].stop()
+
+    def _has_counted(self, admit: Admit, tokens: object) -> None:
+        """The queue may be in use in the record's thread, so this only takes note."""
+        del self._counts[admit.request_id]
+        self._counted.append((admit, tokens if type(tokens) is int and tokens > 0 else None))
         self.mailbox.doorbell.ring()
 
     async def _commit(self) -> None:
@@ -286,6 +306,7 @@ class Supervisor:
             self._settle(Settlement(flight, NeverSent(CANCELLED)))
         self.unwritten = error if self._settlements or self._asks else None
         self._queue.remove_all()
+        self._queue.sharing_trees.clear()  # Their demands lapse, and a record that is down isn't polled for them.
         spared = {flight.admit.answer for flight in self._flights.values()}
         for answer in self._owed - spared:
             answer.fail(RecordError(*error.args))

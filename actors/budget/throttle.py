@@ -12,13 +12,15 @@ LOSSES_BEFORE_REST = 5
 FIRST_REST_MS = 1_000
 LONGEST_REST_MS = 15 * 60_000
 LONGEST_RETRY_AFTER_MS = 24 * 3_600_000
+_TAKEN_PER_SLOT_LEFT = 16
 
 
 @dataclass(slots=True)
 class Slots:
-    """A count of the connections that may still be opened."""
+    """A count of the connections that may still be opened, and of those that are in use."""
 
     free: int
+    taken: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -41,18 +43,22 @@ class Throttle:
     def room(self, loop_ms: int) -> int:
         if loop_ms < self.rests_until_ms:
             return 0
-        free = min(self.slots.free, self.all_slots.free)
+        # A route that stalls must not take every slot, so each busy route and provider leaves some for the others.
+        left_for_others = (self.in_flight + self.slots.taken) // _TAKEN_PER_SLOT_LEFT
+        free = max(0, min(self.slots.free, self.all_slots.free - left_for_others))
         if self.losses_in_a_row >= LOSSES_BEFORE_REST:
             return min(free, 0 if self.in_flight else 1)
         return free
 
     def take(self) -> None:
         self.in_flight += 1
+        self.slots.taken += 1
         self.slots.free -= 1
         self.all_slots.free -= 1
 
     def give_back(self) -> None:
         self.in_flight -= 1
+        self.slots.taken -= 1
         self.slots.free += 1
         self.all_slots.free += 1
 

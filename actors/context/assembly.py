@@ -174,6 +174,11 @@ class Assembler:
         return last
 
 
+def counted_bound_tokens(count: int) -> int:
+    """The bound that a provider's own count gives. Anthropic calls its count an estimate, so there is a margin."""
+    return count + count // 20 + 256
+
+
 def _most_bytes(chunk: bytes) -> int:
     """The chunk's length, or that of its NFKC form if more: some tokenizers normalise, and U+FDFA then has 33 bytes."""
     if chunk.isascii():

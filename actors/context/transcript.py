@@ -8,6 +8,11 @@ from actors.context.history import History, extend, newest_first
 from actors.messages import Prompt, Reply, Tier, ToolCall, ToolResult, ToolResults, lowest
 
 GO_ON = Prompt("Your reply was cut short. Go on from exactly where it stopped.", automatic=True)
+WRAP_UP = Prompt(
+    "Your budget is nearly spent. In this reply, call no tools. Give your best answer from what you have so far, in "
+    "the form that was asked for.",
+    automatic=True,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +26,14 @@ class Summary:
     kept: int
     tier: Tier
     keeps_images: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class LastWord:
+    """The answer that a model gave to `WRAP_UP`. The history gets both, but the task is not finished."""
+
+    text: str
+    tier: Tier
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +72,7 @@ class Exposed:
 
 
 CallState = ToolResult | Deferred | Postponed | Approved
-TranscriptItem = Prompt | Reply | Briefing | Summary | Exposed | CallState
+TranscriptItem = Prompt | Reply | LastWord | Briefing | Summary | Exposed | CallState
 
 
 @dataclass(slots=True)
@@ -68,7 +81,7 @@ class Transcript:
 
     `tier` is the lowest of all that the session has seen, compacted away or not. `reply` is the last message if that is
     a reply, and `answer` its text with that of the cut replies that it continues. `is_unanswered` says that no reply
-    has followed the user's last prompt. All three outlive compaction.
+    has followed the user's last prompt, and `is_wrapped_up` that the reply is a `LastWord`. These outlive compaction.
     """
 
     history: History | None = None
@@ -77,6 +90,7 @@ class Transcript:
     reply: Reply | None = None
     answer: str = ""
     is_unanswered: bool = False
+    is_wrapped_up: bool = False
     first_prompt: Prompt | None = None
     last_prompt: Prompt | None = None
     last_metered: Reply | None = None
@@ -104,12 +118,17 @@ class Transcript:
                 self.tier = lowest(self.tier, item.tier)
                 if item.usage:
                     self.last_metered = item
+            case LastWord():
+                self.apply(WRAP_UP)
+                self.apply(Reply(item.text, tier=item.tier))
+                self.is_wrapped_up = True
             case ToolResult() | Deferred() | Postponed() | Approved():
                 self._note_call(item)
             case Prompt():
                 self.history = History(self.history, item)
                 self.tier = lowest(self.tier, item.tier)
                 self.reply, self.answer = None, self.answer if item == GO_ON else ""
+                self.is_wrapped_up = False
                 if not item.automatic:
                     self.first_prompt, self.last_prompt = self.first_prompt or item, item
                     self.is_unanswered = True

@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable
 
 import anyio
 
+LIMIT_SECONDS = 60
+
 
 class Errand:
     """One such question. Its answer is only ever a gain, so any failure just gives None."""
@@ -19,7 +21,7 @@ class Errand:
     async def run(self, ask: Callable[[], Awaitable[object]], post: Callable[[object], None]) -> None:
         found = None
         try:
-            with self._scope:
+            with self._scope, anyio.move_on_after(LIMIT_SECONDS):
                 found = await ask()
         except KeyboardInterrupt:
             raise

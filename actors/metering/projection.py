@@ -32,6 +32,7 @@ class Terms:
     unbilled_statuses: frozenset[int]
     write_off_lost: bool
     input_limit_tokens: int | None = None  # Where input may not fill the window.
+    discounts_cache_reads: bool = True
 
     def worst_case_microusd(self, input_tokens: int, output_tokens: int) -> int:
         return round_up(

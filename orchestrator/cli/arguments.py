@@ -29,6 +29,7 @@ _AS_GIVEN = (
     "max_output_tokens",
     "max_tokens",
     "max_seconds",
+    "wrap_up",
     "context_window",
 )
 _OF_WORKSPACE = ("hide_secrets", "shell_network", "shell_seconds", "delegate", "memory")
@@ -64,6 +65,7 @@ def add_agent_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-turns", type=int, metavar="N", help="replies (default: 200)")
     add("--max-output-tokens", type=int, metavar="N", help="the cap on one reply (default: 8192)")
     add("--max-tokens", type=int, metavar="N", help="input and output, over all replies")
+    add("--wrap-up", action=argparse.BooleanOptionalAction, help="answer with what it has before --max-usd is spent")
     add("--max-seconds", type=float, metavar="N", help="wall-clock time")
     add("--timeout-seconds", type=float, metavar="N", help="for one request (default: 600)")
     add("--context-window", type=int, metavar="N", help="tokens; lowers the card's window, or stands in for it")

@@ -42,6 +42,7 @@ class Recipe:
     max_turns: int | None = None
     max_tokens: int | None = None
     max_seconds: float | None = None
+    wrap_up: bool | None = None
     context_window: int | None = None
     fallback: tuple[str, ...] = ()
     settings: dict[str, Any] = field(default_factory=dict)
@@ -79,6 +80,7 @@ PLAIN_SETTINGS = (
     "max_turns",
     "max_tokens",
     "max_seconds",
+    "wrap_up",
     "context_window",
     "fallback",
 )

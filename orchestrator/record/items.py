@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 
 from actors.codec import Decoder, encode
 from actors.context.briefing import Briefing, Passage, Section
-from actors.context.transcript import Approved, Deferred, Exposed, Postponed, Summary, TranscriptItem
+from actors.context.transcript import Approved, Deferred, Exposed, LastWord, Postponed, Summary, TranscriptItem
 from actors.messages import Image, Prompt, Reply, Stop, Tier, ToolCall, ToolResult
 from actors.usage import StoredUsage, Usage, stored_usage
 
@@ -52,6 +52,14 @@ class StoredReply(TypedDict):
     request_digest: str
     request_guess: int
     tier: NotRequired[Tier]
+
+
+class StoredLastWord(TypedDict):
+    """A stored `LastWord`."""
+
+    kind: Literal["last_word"]
+    text: str
+    tier: Tier
 
 
 class StoredToolResult(TypedDict):
@@ -138,6 +146,7 @@ class StoredApproved(TypedDict):
 StoredItem = (
     StoredPrompt
     | StoredReply
+    | StoredLastWord
     | StoredToolResult
     | StoredBriefing
     | StoredSummary
@@ -170,6 +179,8 @@ def decode_item(body: bytes) -> TranscriptItem:
             return ToolResult(it["call_id"], it["name"], it["text"], it["is_error"], it["tier"], it["pinned"])
         case "prompt":
             return Prompt(it["text"], tuple(Image(**image) for image in it["images"]), it["tier"], it["automatic"])
+        case "last_word":
+            return LastWord(it["text"], it["tier"])
         case "briefing":
             return Briefing(it["signature"], tuple(map(_section, it["sections"])), it.get("notes"))
         case "compacted":
@@ -212,6 +223,8 @@ def _stored(it: TranscriptItem) -> StoredItem:
         case Prompt():
             images = [StoredImage(media_type=image.media_type, base64=image.base64) for image in it.images]
             return StoredPrompt(kind="prompt", text=it.text, images=images, tier=it.tier, automatic=it.automatic)
+        case LastWord():
+            return StoredLastWord(kind="last_word", text=it.text, tier=it.tier)
         case Briefing():
             sections = list(map(_stored_section, it.sections))
             return StoredBriefing(kind="briefing", signature=it.signature, sections=sections, notes=it.notes)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from actors.budget.admission import MustWait, NotAdmitted, Quote
-from actors.budget.messages import Ended
+from actors.budget.messages import Count, Ended
 from actors.context.assembly import Assembled
 from actors.context.transcript import TranscriptItem
 from actors.dispatch.actor import Permit
@@ -61,12 +61,12 @@ class Attempt:
         self._has_left = False
         self.sent: Sent | None = None
 
-    async def spend(self, quote: Quote) -> Ended | NotAdmitted:
+    async def spend(self, quote: Quote, count: Count | None) -> Ended | NotAdmitted:
         run = self._run
         run.activity.in_request = True
         try:
             return await run.budget.spend(
-                quote, self._send, keep=self._keep, on_notice=self._hear if run.is_watched else None
+                quote, self._send, keep=self._keep, count=count, on_notice=self._hear if run.is_watched else None
             )
         except BaseException as error:
             self._has_left = not isinstance(error, Exception)

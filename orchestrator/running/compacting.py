@@ -129,8 +129,8 @@ class Compactor:
                 run.journal.absorb(position, item)
             if answered.closed:
                 raise answered.closed
-            if answered.lowered_by and answered.reply.stop == "length":
-                raise stops.out_of_money(run.id, answered.lowered_by)
+            if answered.shortfall and answered.reply.stop == "length":
+                raise stops.out_of_money(run.id, answered.shortfall.ceiling, answered.shortfall)
             if not (summary := _whole_text(answered.reply)):
                 return False
         return run.journal.length > position

@@ -43,9 +43,17 @@ class SubTask:
 
 
 def delegate(
-    *, model: str | Model | None = None, max_usd_each: Dollars | None = None, max_depth: int = 2, max_width: int = 8
+    *,
+    model: str | Model | None = None,
+    max_usd_each: Dollars | None = None,
+    max_depth: int = 2,
+    max_width: int = 8,
+    wrap_up: bool = True,
 ) -> Tool[object]:
-    """Sub-agents are the calling agent again, with its permissions and no more. `model` may be a cheaper one."""
+    """Sub-agents are the calling agent again, with its permissions and no more. `model` may be a cheaper one.
+
+    `wrap_up` takes the place of the calling agent's own: a sub-agent that runs out of money answers with what it has.
+    """
     for name, bound in {"max_depth": max_depth, "max_width": max_width}.items():
         if type(bound) is not int or bound < 1:
             raise UsageError(f"{name} must be a whole number above 0, not {bound!r}.")
@@ -92,7 +100,7 @@ def delegate(
                 width += len(hand_over.parse(arguments)["tasks"]) if call.name == "delegate" else 0
         if not tasks or width > max_width:
             raise ToolError(f"Give between 1 and {max_width} tasks in one turn. This call was not run.")
-        fan_out = FanOut(parent, sub_agent(parent.agent), ctx.deps, None, None)
+        fan_out = FanOut(parent, sub_agent(parent.agent), ctx.deps, None, None, wrap_up=wrap_up)
         key = _group_key(journal.reply_position, len(earlier))
         if journal.reply_position < 0:
             groups = partial(_earlier_groups, row=parent.row, index=len(earlier))

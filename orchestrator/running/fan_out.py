@@ -32,12 +32,16 @@ from orchestrator.running.opening import Base
 from orchestrator.running.output import OutputType
 from orchestrator.running.run import Run
 from orchestrator.running.runs import Activity
+from orchestrator.running.slow_groups import say_if_it_waited
 from orchestrator.running.state import SessionState
 from orchestrator.running.target import Target, find_target, pressure_tokens
 from orchestrator.task_groups import ungrouped
 
 # Providers cache no shorter prefix, so below this nothing is gained by letting one child go first.
 WARM_ABOVE_TOKENS = 1_024
+# How long the others wait for that child's first byte, if it has stalled.
+_WARM_SECONDS = 3
+_WARMED_TOKENS_A_SECOND = 20_000
 _SUMMARY_KEY = "summary"
 _WORKERS_ONCE_CANCELLED = 500
 
@@ -78,6 +82,8 @@ class FanOut:
         deps: object,
         output: OutputType[Any] | None,
         on_event: OnEvent | None,
+        *,
+        wrap_up: bool | None = None,
     ) -> None:
         check_agent(agent)
         check_listener(on_event)
@@ -85,7 +91,7 @@ class FanOut:
         self._parent = parent
         self._agent = agent
         self._deps = deps
-        self._body = partial(run_agent, once=True, deps=deps, output=output)
+        self._body = partial(run_agent, once=True, deps=deps, output=output, wrap_up=wrap_up)
         self._on_event = on_event
         self._activity = Activity(parent.lineage)
         self._warm = anyio.Event()
@@ -136,22 +142,33 @@ class FanOut:
                 base = await self._summarised(base, group)
             history = base.journal.transcript.history if tasks[0].forked else None
             shared_tokens = preamble.guess + (history.guess if history else 0)
-            if not self._agent.settings.cache or shared_tokens < WARM_ABOVE_TOKENS:
+            if shared_tokens < WARM_ABOVE_TOKENS or not self._gains_by_cache():
                 self._warm.set()
             keys = repeat(None) if key is None else _keys(tasks)
             queue = enumerate(zip(tasks, keys, strict=False))
             with ungrouped():
                 async with anyio.create_task_group() as workers:
                     self._add_worker(workers, queue, group, base)
-                    await self._warm.wait()
+                    with anyio.move_on_after(_WARM_SECONDS + shared_tokens / _WARMED_TOKENS_A_SECOND):
+                        await self._warm.wait()
                     for _ in range(min(len(tasks), concurrency or len(tasks), engine.runs.room) - 1):
                         self._add_worker(workers, queue, group, base)
+        say_if_it_waited(self._runs, group)
         if self._error:
             raise self._error
         return [self._results[index] for index in range(len(tasks))]
 
     def _target(self) -> Target:
         return find_target(self._parent.engine.adapters, self._agent, self._agent.models[0])
+
+    def _gains_by_cache(self) -> bool:
+        """Anthropic caches only what is marked, and nothing is marked under a card that can't price a write."""
+        if not self._agent.settings.cache:
+            return False
+        target = self._target()
+        if (terms := target.terms) is None:
+            return True
+        return terms.discounts_cache_reads and (terms.prices_cache or target.provider.route.protocol != "anthropic")
 
     def _would_each_compact(self, preamble: Preamble, transcript: Transcript, tasks: Sequence[ChildTask]) -> bool:
         """Whether two or more forks would begin by summarising the history that they share."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from actors.context.history import History, messages_of
-from actors.context.transcript import Summary, Transcript, TranscriptItem
+from actors.context.transcript import LastWord, Summary, Transcript, TranscriptItem
 from actors.errors import UnverifiedRecord
 from actors.messages import Message, Prompt, Reply
 from orchestrator.record import sessions
@@ -36,7 +36,7 @@ class Journal:
         if position == self.length:
             self.transcript.apply(item)
             self.length += 1
-            if isinstance(item, Reply):
+            if isinstance(item, Reply | LastWord):
                 self.reply_position = position
             elif isinstance(item, Prompt):
                 self.prompted = True

@@ -1,13 +1,14 @@
 """The agent loop: assemble, ask, run tools, repeat."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import anyio
 
+from actors.budget.admission import Shortfall
 from actors.context.actor import UnderPressure
 from actors.context.briefing import Briefing
 from actors.context.transcript import GO_ON
@@ -27,6 +28,7 @@ from orchestrator.running.prompts import ImageArg, load_images, make_prompt
 from orchestrator.running.run import Body, Run
 from orchestrator.running.tool_calls import ToolCalls
 from orchestrator.running.warnings import warnings_of
+from orchestrator.running.wrap_up import WrapUp, last_word
 
 MAX_FAILED_TURNS = 6
 MAX_OUTPUT_RETRIES = 2
@@ -34,6 +36,10 @@ MAX_EMPTY_RETRIES = 2
 
 _WAS_EMPTY = Prompt(
     "Your reply had no text and no tool call. Go on with the task, or give your answer.", automatic=True
+)
+_HAS_MONEY_AGAIN = Prompt(
+    "You have a new budget. Go on with the task where you stopped, with tools as needed, then answer in full.",
+    automatic=True,
 )
 
 
@@ -74,9 +80,12 @@ async def run_agent(
     deps: object,
     output: OutputType[Any] | None,
     gathered: Briefing | None = None,
+    wrap_up: bool | None = None,
 ) -> None:
     try:
-        await Loop(run, deps, output).go(None if once and run.journal.prompted else prompt, gathered)
+        await Loop(run, deps, output, wrap_up=run.agent.wrap_up if wrap_up is None else wrap_up).go(
+            None if once and run.journal.prompted else prompt, gathered
+        )
     finally:
         run.warnings += warnings_of(run.resolved, run.transcript)
 
@@ -84,11 +93,12 @@ async def run_agent(
 class Loop:
     """One run of an agent, from its prompt to its answer."""
 
-    def __init__(self, run: Run, deps: object, output: OutputType[Any] | None) -> None:
+    def __init__(self, run: Run, deps: object, output: OutputType[Any] | None, *, wrap_up: bool) -> None:
         self._run = run
         self._output = output
         self._model_call = ModelCall(run, run.agent.models)
         self._compactor = Compactor(run, self._model_call)
+        self._wrap_up = WrapUp(run, self._model_call) if wrap_up else None
         self._calls = ToolCalls(run, deps)
         self._output_retries = 0
         self._empty_retries = 0
@@ -163,31 +173,44 @@ class Loop:
             history, position = run.transcript.history, run.journal.length
             assert history is not None
             run.text = run.transcript.answer
+            question = Question(self._preamble, history, lambda reply: reply, False, compactor.threshold_tokens())
+            if self._wrap_up and (shortfall := await self._wrap_up.shortfall(question)):
+                answered = await self._wrap_up.ask(question, shortfall.left_microusd)
+                run.journal.absorb(position, last_word(answered.reply))
+                run.streamed.clear()
+                wrapped_up = self._wrapped_up(shortfall)
+                raise answered.closed or wrapped_up
             try:
-                answered = await self._model_call.ask(
-                    Question(self._preamble, history, lambda reply: reply, False, compactor.threshold_tokens())
-                )
+                outcome = await self._model_call.ask(question)
             except ContextOverflow:
                 if overflowed or not await compactor.compact(self._preamble, "overflow"):
                     raise
                 overflowed = True
                 continue
-            if isinstance(answered, UnderPressure):
+            if isinstance(outcome, UnderPressure):
                 # One run may last for hours, so a failed source is also tried here, where the cache is lost anyway.
                 if await compactor.compact(self._preamble, "pressure") and run.transcript.briefing.failures:
                     await self._brief()
                 continue
-            run.journal.absorb(position, answered.reply)
+            run.journal.absorb(position, outcome.reply)
             run.text = run.transcript.answer
             run.streamed.clear()
-            return answered
+            return outcome
+
+    def _wrapped_up(self, shortfall: Shortfall | None = None) -> Stopped:
+        """There is no money to have an answer corrected, so one that doesn't fit its type is only text."""
+        run = self._run
+        run.text = run.transcript.answer
+        with suppress(InvalidOutput):
+            run.output = self._output.parse(run.text) if self._output else None
+        return stops.wrapped_up(run.id, shortfall)
 
     def _check(self, answered: Answered) -> None:
         if answered.closed:
             raise answered.closed
         if answered.reply.stop == "length":
-            if answered.lowered_by:
-                raise stops.out_of_money(self._run.id, answered.lowered_by)
+            if answered.shortfall:
+                raise stops.out_of_money(self._run.id, answered.shortfall.ceiling, answered.shortfall)
             raise stops.limit_reached(self._run.id, "max_output_tokens", self._model_call.target().max_output_tokens)
         if answered.reply.stop == "error":
             raise Stopped("failed", "provider_error", "The provider ended the reply early. Resume to go on.")
@@ -196,6 +219,11 @@ class Loop:
         """Whether the last message is a finished answer. A reply that is not gets the prompt that it needs."""
         run = self._run
         if (last := run.transcript.reply) is None:
+            return False
+        if run.transcript.is_wrapped_up:
+            if run.journal.reply_position >= 0:  # It is this session's own, whose ceiling can't have grown.
+                raise self._wrapped_up()
+            run.add(_HAS_MONEY_AGAIN)
             return False
         if last.stop == "refusal":
             raise Stopped("failed", "refusal", "The model or its provider refused to answer. Change the prompt.")

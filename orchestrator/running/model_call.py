@@ -1,21 +1,33 @@
 """Getting one reply: each attempt is assembled and admitted anew, with retries and then fallback models."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import cast
 
 import anyio
 
 from actors.backoff import backoff
-from actors.budget.admission import MIN_OUTPUT_TOKENS, CardExpired, NotAdmitted, Quote, Refused, RouteRests, Unbounded
+from actors.budget.admission import (
+    MIN_OUTPUT_TOKENS,
+    CardExpired,
+    NotAdmitted,
+    Quote,
+    Refused,
+    RouteRests,
+    Shortfall,
+    Unbounded,
+)
 from actors.budget.messages import Ended
 from actors.context.actor import Assemble, Ready, UnderPressure
-from actors.context.assembly import Preamble
+from actors.context.assembly import Preamble, counted_bound_tokens
 from actors.context.history import History
 from actors.context.transcript import TranscriptItem
 from actors.dispatch.endings import Failure, Lost, Metered
 from actors.messages import Reply
 from actors.money import to_usd
+from actors.ports import CountingProvider, Provider, Request
 from orchestrator.agent import Model
 from orchestrator.events import Replied, RequestLost, Retrying
 from orchestrator.result import Stopped
@@ -50,23 +62,26 @@ class Question:
 class Answered:
     """A whole reply, and what its request did to the ceilings.
 
-    `lowered_by` is the ceiling that lowered the cap. `closed` is set if this request closed a ceiling.
+    `shortfall` is set if a ceiling lowered its cap, and `closed` if it closed one.
     """
 
     reply: Reply
-    lowered_by: str | None
+    shortfall: Shortfall | None
     closed: Stopped | None
 
 
 class ModelCall:
     """The way in which a run gets replies from its models.
 
-    Once it has fallen back to a model, it stays there for the rest of the run.
+    Once it has fallen back to a model, it stays there for the rest of the run. `last_microusd` is what its last reply
+    in the conversation cost.
     """
 
     def __init__(self, run: Run, models: Sequence[Model]) -> None:
         self.tokens = 0
+        self.last_microusd: int | None = None
         self._run = run
+        self._counted: tuple[Provider, str, int | None] | None = None
         self._models = list(models)
         self._target: Target | None = None
 
@@ -113,16 +128,23 @@ class ModelCall:
             run.emit(Retrying(run.id, self._models[0].name, attempts + 1, failure.kind, round(delay, 3)))
             await self._wait(delay)
 
-    async def _wait(self, seconds: float) -> None:
-        with anyio.move_on_after(seconds):
-            await self._run.engine.draining.wait()
+    async def holds_for(self, question: Question, test: Callable[[int, int], bool]) -> bool:
+        """Whether `test` passes for a bound on the request's input tokens and their likely number.
 
-    async def _attempt(
-        self, question: Question, target: Target, patience_seconds: float
-    ) -> Answered | UnderPressure | tuple[Failure, bool]:
-        """A failure comes with whether the request may have been billed."""
+        The provider is asked for its count only if the test fails without it. A request with no bound passes.
+        """
+        target = self._find_target()
+        ready = await self._assemble(replace(question, compact_above_tokens=None), target)
+        assert isinstance(ready, Ready)
+        if (bound := _input_bound_tokens(ready, target)) is None or test(bound, bound):
+            return True
+        if _may_count(ready, target, bound) and (count := await self._count(ready, target)):
+            return test(min(bound, counted_bound_tokens(count)), min(bound, count))
+        return test(bound, min(bound, ready.estimate.tokens * 11 // 10))
+
+    def _assemble(self, question: Question, target: Target) -> Awaitable[Ready | UnderPressure]:
         run, terms = self._run, target.terms
-        ready = await run.engine.context.ask(
+        return run.engine.context.ask(
             Assemble(
                 target.provider,
                 question.preamble,
@@ -134,6 +156,29 @@ class ModelCall:
                 question.compact_above_tokens,
             )
         )
+
+    async def _count(self, ready: Ready, target: Target) -> int | None:
+        """The provider's count of the request, which is asked for once however often the request is tried."""
+        request, provider = ready.request, target.provider
+        if not (self._counted and self._counted[:2] == (provider, request.digest)):
+            asked = Request("", request.head, request.messages(), target.max_output_tokens)
+            self._counted = (provider, request.digest, await cast(CountingProvider, provider).count(asked))
+        return self._counted[2]
+
+    async def _counted_bound(self, ready: Ready, target: Target) -> int | None:
+        count = await self._count(ready, target)
+        return count and counted_bound_tokens(count)
+
+    async def _wait(self, seconds: float) -> None:
+        with anyio.move_on_after(seconds):
+            await self._run.engine.draining.wait()
+
+    async def _attempt(
+        self, question: Question, target: Target, patience_seconds: float
+    ) -> Answered | UnderPressure | tuple[Failure, bool]:
+        """A failure comes with whether the request may have been billed."""
+        run, terms = self._run, target.terms
+        ready = await self._assemble(question, target)
         if isinstance(ready, UnderPressure):
             return ready
         verdict = await self._spend(question, target, ready, patience_seconds)
@@ -143,6 +188,7 @@ class ModelCall:
         ending = verdict.ending
         closed = stops.refused(run.id, verdict.closed) if verdict.closed else None
         if isinstance(ending, Metered):
+            self.last_microusd = None if question.aside else verdict.microusd
             self.tokens += ending.usage.total_tokens
             if run.is_watched:
                 cost = None if verdict.microusd is None else to_usd(verdict.microusd)
@@ -151,7 +197,7 @@ class ModelCall:
             bound = None if loss.hold.bound_microusd is None else to_usd(loss.hold.bound_microusd)
             run.emit(RequestLost(run.id, loss.hold.request, loss.hold.model, loss.why, bound))
         if reply := whole_reply(ending):
-            return Answered(reply, verdict.lowered_by, closed)
+            return Answered(reply, verdict.shortfall, closed)
         if closed:
             raise closed
         assert ending.failure is not None
@@ -163,10 +209,12 @@ class ModelCall:
         run, terms, provider = self._run, target.terms, target.provider
         # Providers refuse a cap that, with the input, passes the window.
         room = max(MIN_OUTPUT_TOKENS, target.window_tokens - ready.estimate.tokens * 11 // 10)
+        bound = _input_bound_tokens(ready, target)
+        count = partial(self._counted_bound, ready, target) if bound and _may_count(ready, target, bound) else None
         quote = Quote(
             provider.route,
             terms,
-            ready.request.input_bound_tokens(terms.image_tokens) if terms and not provider.unbounded else None,
+            bound,
             min(target.max_output_tokens, room) if terms else target.max_output_tokens,
             int(patience_seconds * 1000),
         )
@@ -174,7 +222,7 @@ class ModelCall:
         attempt = Attempt(run, provider, ready.request, question.as_item, speaks=not question.aside)
         verdict: Ended | NotAdmitted | None = None
         try:
-            verdict = await attempt.spend(quote)
+            verdict = await attempt.spend(quote, count)
             return verdict
         finally:
             if (tracer := run.engine.tracer) and attempt.sent and not isinstance(verdict, NotAdmitted):
@@ -196,3 +244,14 @@ class ModelCall:
                 raise Stopped("cost_unknown", refusal.reason, target.why_no_card or message, refusal.ceiling)
             case Refused():
                 raise stops.refused(self._run.id, refusal)
+
+
+def _input_bound_tokens(ready: Ready, target: Target) -> int | None:
+    terms = target.terms
+    return ready.request.input_bound_tokens(terms.image_tokens) if terms and not target.provider.unbounded else None
+
+
+def _may_count(ready: Ready, target: Target, bound_tokens: int) -> bool:
+    """Most of a long conversation is bounded by its last usage, which a count and its margin can't improve on."""
+    counts_tokens = getattr(target.provider, "counts_tokens", False)  # A provider need not be a `CountingProvider`.
+    return counts_tokens and counted_bound_tokens(ready.estimate.tokens) < bound_tokens

@@ -1,8 +1,9 @@
 """Why a run stopped, in words that name the cause and the next step."""
 
-from actors.budget.admission import Refused
+from actors.budget.admission import Refused, Shortfall
 from actors.dispatch.endings import Failure
 from actors.errors import CallerFault
+from actors.money import format_usd
 from orchestrator.ids import ALLOWANCE_PREFIX
 from orchestrator.result import Stopped
 
@@ -37,13 +38,33 @@ def limit_reached(session_id: str, limit: str, value: float) -> Stopped:
     return Stopped("budget_exhausted", limit, message)
 
 
-def out_of_money(session_id: str, ceiling: str | None) -> Stopped:
+def out_of_money(session_id: str, ceiling: str | None, shortfall: Shortfall | None = None) -> Stopped:
+    cause = f"Too little is left under the ceiling of {ceiling} for a whole reply"
+    if shortfall:
+        needed, least, left = map(
+            format_usd, (shortfall.needed_microusd, shortfall.least_microusd, shortfall.left_microusd)
+        )
+        cause += f": the request needed up to {needed}"
+        if shortfall.left_microusd < shortfall.least_microusd < shortfall.needed_microusd:
+            cause += f", or {least} with the lowest output cap"
+        cause += f", and {left} was left"
+    return _spent(session_id, ceiling, cause)
+
+
+def wrapped_up(session_id: str, shortfall: Shortfall | None = None) -> Stopped:
+    cause = f"Too little is left under the ceiling of {session_id} to go on, so the agent answered with what it had"
+    if shortfall:
+        needed, left = format_usd(shortfall.needed_microusd), format_usd(shortfall.left_microusd)
+        cause += f": another turn and then an answer needed an estimated {needed}, and {left} was left"
+    return _spent(session_id, session_id, cause)
+
+
+def _spent(session_id: str, ceiling: str | None, cause: str) -> Stopped:
     if ceiling and ceiling.startswith(ALLOWANCE_PREFIX):
         advice = "Raise the allowance, or wait for its next period."
     else:
         advice = f"To go on under a new ceiling, run: orchestrator run --from {session_id} --max-usd USD"
-    message = f"Too little is left under the ceiling of {ceiling} for a whole reply. {advice}"
-    return Stopped("budget_exhausted", "max_usd", message, ceiling)
+    return Stopped("budget_exhausted", "max_usd", f"{cause}. {advice}", ceiling)
 
 
 def refused(session_id: str, refusal: Refused) -> Stopped:
@@ -51,7 +72,7 @@ def refused(session_id: str, refusal: Refused) -> Stopped:
     ceiling, cause = refusal.stopped_by, f"{refusal.cause} " if refusal.cause else ""
     match refusal.reason:
         case "max_usd":
-            return out_of_money(session_id, ceiling)
+            return out_of_money(session_id, ceiling, refusal.shortfall)
         case "shutting_down":
             return cancelled(session_id, "shutting_down")
         case "unverified_record":

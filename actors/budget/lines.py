@@ -1,0 +1,185 @@
+"""One tree's waiting requests in one process: a queue for each lane at each ceiling, and whose turn it is."""
+
+import heapq
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from actors.budget.entries import Demand
+from actors.budget.ledger import Ledger
+from actors.budget.messages import Admit
+from actors.budget.reserves import LANES, Lane, Reserves
+from actors.budget.throttle import Throttle
+from actors.budget.turns import NO_TURN, room_for_others
+
+# A ceiling and a lane, which together name one queue.
+Place = tuple[str, Lane]
+# Each change rewrites all of a process's demands, so those for further ceilings go unstated.
+_MAX_DEMANDS = 32
+
+
+@dataclass(slots=True)
+class TreeView:
+    """A tree as one `process` finds it in one cycle: its ledger, and the demands of the other processes."""
+
+    ledger: Ledger
+    process: str
+    others: Sequence[Demand] = ()
+
+    @property
+    def is_shared(self) -> bool:
+        return bool(self.others) or len(self.ledger.processes) > (self.process in self.ledger.processes)
+
+
+@dataclass(slots=True, eq=False)
+class Waiter:
+    """A request in a queue. One that is `gone` stays there, and is skipped when it comes to the head."""
+
+    ask: Admit
+    throttle: Throttle
+    order: tuple[bool, int, int, int]
+    has_waited: bool = False
+    is_being_counted: bool = False
+    gone: bool = False
+
+    def __lt__(self, other: "Waiter") -> bool:
+        return self.order < other.order
+
+    @property
+    def worst_case_microusd(self) -> int:
+        quote = self.ask.quote
+        return (
+            quote.terms.worst_case_microusd(quote.input_bound_tokens or 0, quote.max_output_tokens)
+            if quote.terms
+            else 0
+        )
+
+
+def head_of(queue: list[Waiter]) -> Waiter | None:
+    while queue and queue[0].gone:
+        heapq.heappop(queue)
+    return queue[0] if queue else None
+
+
+class TreeLines:
+    """One tree's waiting requests, and the `revision` of its ledger at which they were last judged."""
+
+    __slots__ = ("_reserves", "_routes", "_turns", "queues", "revision", "waiters")
+
+    def __init__(self, reserves: Reserves) -> None:
+        self.waiters: dict[str, Waiter] = {}
+        self.queues: dict[Place, list[Waiter]] = {}
+        self.revision: int | None = None
+        self._reserves = reserves
+        self._routes: Counter[Throttle] = Counter()
+        self._turns: dict[Place, int] = {}
+
+    @property
+    def has_several_routes(self) -> bool:
+        return len(self._routes) > 1
+
+    def add(self, waiter: Waiter) -> None:
+        self.waiters[waiter.ask.request_id] = waiter
+        self._routes[waiter.throttle] += 1
+
+    def remove(self, request_id: str) -> Waiter | None:
+        if waiter := self.waiters.pop(request_id, None):
+            waiter.gone = True
+            self._routes[waiter.throttle] -= 1
+            if not self._routes[waiter.throttle]:
+                del self._routes[waiter.throttle]
+        return waiter
+
+    def renew(self, request_id: str, counted: Admit | None = None) -> Waiter:
+        """Take a request out of whatever queue it is in, to be judged anew with the same order."""
+        old = self.waiters[request_id]
+        new = self.waiters[request_id] = replace(old, ask=counted, is_being_counted=False) if counted else replace(old)
+        old.gone = True
+        return new
+
+    def start_over(self) -> list[Waiter]:
+        self.queues.clear()
+        return [self.renew(request_id) for request_id in self.waiters]
+
+    def head(self, place: Place) -> Waiter | None:
+        return head_of(self.queues[place]) if place in self.queues else None
+
+    def heads(self, places: Sequence[Place] | None = None) -> list[tuple[Waiter, Place]]:
+        heads = []
+        for place in places or list(self.queues):
+            if head := self.head(place):
+                heads.append((head, place))
+            else:
+                self.queues.pop(place, None)
+        return heads
+
+    def join(self, waiter: Waiter, ceiling: str) -> None:
+        heapq.heappush(self.queues.setdefault((ceiling, waiter.ask.priority.lane), []), waiter)
+
+    def leave(self, place: Place) -> list[tuple[Waiter, Place]]:
+        """Take the head off a queue, and give each lane's head at that ceiling, since it may now be their turn."""
+        heapq.heappop(self.queues[place])
+        return self.heads([(place[0], lane) for lane in LANES])
+
+    def take_turn(self, place: Place, view: TreeView) -> None:
+        """Unless the lane has a turn at the ceiling, give it the one behind all others."""
+        if place not in self._turns:
+            turns = [each.turn for each in self._others_at(place, view) if each.turn != NO_TURN]
+            self._turns[place] = max(turns, default=0) + 1
+
+    def pass_turn(self, place: Place | None) -> None:
+        if place:
+            self._turns.pop(place, None)
+
+    def served(self, ask: Admit, view: TreeView) -> None:
+        for account in view.ledger.ceilings(ask.run.account) if self._turns else ():
+            self.pass_turn((account.id, ask.priority.lane))
+
+    def end_turns(self) -> None:
+        """A lane keeps its turn through a cycle, in which its queue may empty and fill again, and no longer."""
+        if self._turns:
+            self._turns = {place: turn for place, turn in self._turns.items() if self.head(place)}
+
+    def room_to_leave(
+        self, waiter: Waiter, view: TreeView, ceiling: str, left_microusd: int, microusd: int
+    ) -> int | None:
+        """What a request for `microusd` must leave for others under the ceiling. None if one of its lane goes first."""
+        priority = waiter.ask.priority
+        place = (ceiling, priority.lane)
+        if (head := self.head(place)) and head < waiter:
+            return None
+        room = priority.room_to_leave(self._reserves, ceiling, has_waited=waiter.has_waited)
+        if others := self._others_at(place, view):
+            own = self._demand(place, view, microusd, starts_run=priority.starts_run)
+            is_under_way = self._reserves.later_requests.under(*place) > 0
+            room += room_for_others(own, others, left_microusd, is_under_way=is_under_way)
+        return room
+
+    def demands(self, view: TreeView) -> tuple[Demand, ...]:
+        """At the ceilings where anybody waits."""
+        ceilings = dict.fromkeys([each.ceiling for each in view.others if each.wanted_microusd])
+        ceilings |= dict.fromkeys(ceiling for ceiling, _ in self._turns)
+        demands = (self._standing((ceiling, lane), view) for ceiling in ceilings for lane in LANES)
+        return tuple(islice(filter(None, demands), _MAX_DEMANDS))
+
+    def _others_at(self, place: Place, view: TreeView) -> list[Demand]:
+        ceiling, lane = place
+        others = [each for each in view.others if each.ceiling == ceiling] if view.others else []
+        if other_lane := self._standing((ceiling, "grouped" if lane == "single" else "single"), view):
+            others.append(other_lane)
+        return others
+
+    def _standing(self, place: Place, view: TreeView) -> Demand | None:
+        if place in self._turns and (head := self.head(place)):
+            return self._demand(place, view, head.worst_case_microusd, starts_run=head.ask.priority.starts_run)
+        if self._reserves.next_requests.under(*place) or self._reserves.later_requests.under(*place):
+            return self._demand(place, view, 0, starts_run=False)
+        return None
+
+    def _demand(self, place: Place, view: TreeView, microusd: int, *, starts_run: bool) -> Demand:
+        """Work under way is expected to need one more hold at a time, and what its runs have reserved after that."""
+        one_hold = max(0 if starts_run else microusd, self._reserves.next_requests.mean_under(*place))
+        expected = one_hold + self._reserves.later_requests.under(*place)
+        turn = self._turns.get(place, NO_TURN) if microusd else NO_TURN
+        return Demand(view.process, place[0], turn, min(microusd, NO_TURN), starts_run, min(expected, NO_TURN))
