@@ -139,7 +139,8 @@ class Agent(Generic[Deps, Output]):
         if isinstance(model, Model):
             return model
         same_provider = model.partition(":")[0].lower() == self.model.partition(":")[0].lower()
-        settings = ModelSettings(timeout_seconds=self.settings.timeout_seconds)
+        own = self.settings
+        settings = ModelSettings(timeout_seconds=own.timeout_seconds, silence_seconds=own.silence_seconds)
         return Model(model, base_url=self.base_url if same_provider else None, settings=settings)
 
 

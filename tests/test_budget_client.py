@@ -7,7 +7,7 @@ import anyio
 import psycopg
 import pytest
 
-from actors.budget.admission import MustWait, Quote, Refused
+from actors.budget.admission import MustWait, Quote, Refused, Shortfall
 from actors.budget.messages import Ended
 from actors.dispatch.endings import Failure, Lost, Metered, NeverSent
 from actors.errors import CallerFault, RecordError
@@ -54,8 +54,12 @@ async def test_many_runs_under_one_account_spend_its_ceiling_and_no_more(budget)
             tasks.start_soon(work)
 
     ended = [each for each in outcomes if isinstance(each, Ended)]
-    assert Counter((each.microusd, each.lowered_by) for each in ended) == {(11_000, None): 10, (6_000, "root"): 1}
-    assert [each for each in outcomes if each not in ended] == [Refused("max_usd", "root")] * 19
+    assert Counter((each.microusd, each.shortfall and each.shortfall.ceiling) for each in ended) == {
+        (11_000, None): 10,
+        (6_000, "root"): 1,
+    }
+    refused = Refused("max_usd", "root", shortfall=Shortfall("root", 11_000, 3_560, 0))
+    assert [each for each in outcomes if each not in ended] == [refused] * 19
     assert set(notices) == {MustWait("root")}
     assert (await spent(budget)).microusd == 10 * REQUEST_MICROUSD + 6_000
 

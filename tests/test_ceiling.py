@@ -328,7 +328,7 @@ async def test_a_server_that_ignores_the_cap_is_booked_in_full_and_closes_the_ce
 
 
 async def test_an_unbilled_rejection_is_retried_at_no_cost_and_any_other_status_is_a_loss():
-    async with offline([RateLimit(0.01), Reject(529), "Done.", Reject(500)]) as orch:
+    async with offline([RateLimit(0.01), Reject(529), "Done.", Reject(502)]) as orch:
         session = await orch.start(Agent(MODEL, retry=QUICK), max_usd=1)
         assert (await session.run("One")).cost_usd == orch.provider.invoice_usd
         assert (await session.run("Two")).reason == "billing_evidence_missing"

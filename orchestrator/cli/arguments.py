@@ -19,7 +19,15 @@ from orchestrator.redaction import SECRET_NAME, url_secrets
 from orchestrator.running.output import read_schema
 from orchestrator.running.prompts import MAX_PROMPT_CHARACTERS, check_prompt
 
-_SETTINGS = ("temperature", "top_p", "stop", "reasoning_effort", "thinking_tokens", "timeout_seconds")
+_SETTINGS = (
+    "temperature",
+    "top_p",
+    "stop",
+    "reasoning_effort",
+    "thinking_tokens",
+    "timeout_seconds",
+    "silence_seconds",
+)
 _AS_GIVEN = (
     "model",
     "base_url",
@@ -67,7 +75,8 @@ def add_agent_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-tokens", type=int, metavar="N", help="input and output, over all replies")
     add("--wrap-up", action=argparse.BooleanOptionalAction, help="answer with what it has before --max-usd is spent")
     add("--max-seconds", type=float, metavar="N", help="wall-clock time")
-    add("--timeout-seconds", type=float, metavar="N", help="for one request (default: 600)")
+    add("--timeout-seconds", type=float, metavar="N", help="for one request in all (default: no limit)")
+    add("--silence-seconds", type=float, metavar="N", help="for a reply's next bytes (default: 600, or the timeout)")
     add("--context-window", type=int, metavar="N", help="tokens; lowers the card's window, or stands in for it")
 
     add = parser.add_argument_group("sampling and reasoning (default: the provider's)").add_argument

@@ -3,6 +3,7 @@
 from actors.budget.admission import Fits, MustWait, Quote, Refused, RouteRests
 from actors.budget.entries import Booked, Held, Opened, WentMissing
 from actors.budget.ledger import Ledger
+from actors.budget.lines import TreeView
 from actors.budget.messages import Admit
 from actors.budget.policy import Priority
 from actors.budget.queue import RequestQueue
@@ -38,7 +39,7 @@ class Desk:
     def decide(self, now_ms=0):
         verdicts = {}
         self.queue.due_trees(now_ms, polling=True)
-        for ask, verdict in self.queue.decide({"root": self.ledger}, now_ms, now_ms):
+        for ask, verdict in self.queue.decide({"root": TreeView(self.ledger, "a")}, now_ms, now_ms):
             verdicts[ask.request_id] = verdict
             if isinstance(verdict, Fits):
                 self.ledger.apply(Held(0, ask.request_id, ask.run.account, "a", "", "card", verdict.bound_microusd))
@@ -53,7 +54,7 @@ def test_an_older_run_that_joins_a_queue_keeps_its_turn_when_the_one_behind_it_m
     assert desk.decide()["young"] == MustWait("root")
 
     desk.queue.reserves.keep(
-        desk.run("other"), ("child",), 1_000, now_ms=0
+        desk.run("other"), ("child",), "single", 1_000, now_ms=0
     )  # The young one no longer fits its own ceiling.
     desk.ask("old", rank=1)
     assert desk.decide() == {"old": MustWait("root")}
@@ -88,7 +89,7 @@ def full_of_reserves(count):
     """All the room is kept for runs that are in their tools, and as many new runs wait."""
     desk = Desk(("root", None, count * 1_000))
     for number in range(count):
-        desk.queue.reserves.keep(desk.run(f"in a tool {number}"), ("root",), 1_000, now_ms=0)
+        desk.queue.reserves.keep(desk.run(f"in a tool {number}"), ("root",), "single", 1_000, now_ms=0)
         desk.ask(f"new {number}", rank=number)
     assert set(desk.decide().values()) == {MustWait("root")}
     return desk
@@ -106,7 +107,7 @@ def test_a_stalled_machine_loses_one_reserve_however_long_the_stall():
 
 def come_back_and_leave(desk, account, now_ms):
     desk.queue.reserves.give_up(desk.run(account))
-    desk.queue.reserves.keep(desk.run(account), ("root",), 1_000, now_ms)
+    desk.queue.reserves.keep(desk.run(account), ("root",), "single", 1_000, now_ms)
 
 
 def test_reserves_expire_one_at_a_time_while_slow_runs_come_back():
@@ -126,7 +127,7 @@ def test_a_run_with_quick_tools_does_not_slow_the_expiry_of_the_others():
 
 def test_a_parents_reserve_never_delays_its_sub_agents():
     desk = Desk(("root", None, 2_000), ("parent", "root", None), ("child", "parent", None))
-    desk.queue.reserves.keep(desk.run("parent"), ("root",), 1_000, now_ms=0)
+    desk.queue.reserves.keep(desk.run("parent"), ("root",), "single", 1_000, now_ms=0)
     desk.ledger.apply(Held(0, "other", "root", "a", "", "card", 2_000))
     desk.ask("sub", "child", above=["parent"])
     assert desk.decide() == {"sub": MustWait("root")}
