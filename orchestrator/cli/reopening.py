@@ -37,10 +37,8 @@ async def reopened(
     # Unpriced usage and a bill above the bound would only happen again, so their cause must be found first.
     if not shown or any(each.reported_usage or each.billed_usd or each.bound_usd is None for each in shown):
         return False
-    note(
-        f"{counted(shown)} ended without usage ({by_cause(shown)}), so the ceiling is closed. "
-        "A write-off counts the worst case against it, and the cost stays unknown."
-    )
+    note(f"{counted(shown)} ended without usage ({by_cause(shown)}), so the ceiling is closed.")
+    note("A write-off counts the worst case against it, and the cost stays unknown.")
     question = f"Write off ${sum(each.bound_usd or 0 for each in shown)} and go on?"
     if not await (ask(question) if ask else offered(question, engine.draining)):
         return False

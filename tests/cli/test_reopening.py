@@ -2,12 +2,14 @@
 
 import re
 
+import anyio
 import pytest
 
+from orchestrator import Agent, Orchestrator
 from orchestrator.home import find_home
 from orchestrator.testing import Call, Cut, Say
 from tests.cli.process import command, data, on_terminal
-from tests.cli.simulated import MODEL, simulate_fixture  # noqa: F401
+from tests.cli.simulated import MODEL, SONNET, simulate_fixture  # noqa: F401
 from tests.cli.tmux import in_tmux
 
 OFFER = "and go on? [y/N]"
@@ -51,6 +53,17 @@ def test_nothing_is_asked_or_signed_otherwise(simulate, case):
     assert states() == ["open"]
 
 
+def test_run_from_goes_on_past_a_closed_ceiling_and_stays_under_the_allowance(simulate, midday):
+    async def lose():
+        async with Orchestrator() as orch:
+            session = await orch.start(Agent(SONNET), max_usd=1, allowance=await orch.allowance("acme", max_usd=5))
+            return (await session.run("Hi.")).stopped_by
+
+    simulate([Cut("Half"), "Whole."])
+    result = data("run", "--from", anyio.run(lose), "--max-usd", "9")
+    assert (result["text"], result["cost_usd"]) == ("Whole.", data("replay", "allowance:acme", code=4)["known_usd"])
+
+
 def test_ctrl_c_at_the_question_signs_nothing_and_still_gives_the_result(simulate):
     simulate(Cut("Half"))
     with in_tmux(*RUN) as terminal:
@@ -80,7 +93,7 @@ def test_chat_asks_and_takes_the_turn_up_again(simulate):
         terminal.enter("Hi.")
         terminal.until(OFFER)
         terminal.type("y\r")
-        assert "Whole." in terminal.until("left of $1")
+        assert "Whole." in terminal.until("at least $")
 
 
 @pytest.mark.parametrize(("typed", "written_off"), [("\n", False), ("y\nWrite-off\n", True)])
