@@ -1,22 +1,24 @@
 """Running a command inside an orchestrator: signals, the wait for usage, and the result that it ends with."""
 
-import signal
+import argparse
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from decimal import Decimal
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import anyio
 
+from actors.errors import RecordError
 from orchestrator.cli.output import impatient_after, note, say, say_json
+from orchestrator.cli.signals import SIGNALS, receiving_signals
 from orchestrator.cli.tracing import tracing_from_environment
 from orchestrator.jobs.job import Job
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.result import Ceiling, Outcome, Result, result_under
 from orchestrator.running import opening
+from orchestrator.running.engine import PATIENCE_SECONDS, Engine
 from orchestrator.serialise import to_json
 from orchestrator.task_groups import alongside
 
@@ -31,23 +33,35 @@ EXIT_CODES: dict[Outcome, int] = {
     "awaiting_approval": 5,
     "cancelled": 130,
 }
-DRAIN_SECONDS = 30
+DRAIN_SECONDS: float | None = None
 _LAST_WORD_SECONDS = 1
 _MAX_WARNINGS = 10
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 _reporting: ContextVar[anyio.CancelScope] = ContextVar("reporting")
 
 
-def run_with_orchestrator(command: Callable[[Orchestrator], Awaitable[int]]) -> int:
+def add_drain_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--drain-seconds",
+        type=float,
+        metavar="N",
+        help="the longest wait for what is in flight when stopping (default: while a reply's bytes keep coming)",
+    )
+
+
+def run_with_orchestrator(
+    command: Callable[[Orchestrator], Awaitable[int]], drain_seconds: float | None = None, *, is_service: bool = False
+) -> int:
     """The command's exit code.
 
     Ctrl-C and SIGTERM end its runs as `cancelled` and wait for the usage of what is in flight; a second signal ends
     that wait. A command that still hasn't returned is then cancelled, and this raises `KeyboardInterrupt`. Inside
-    `until_reported`, only a third signal does that.
+    `until_reported`, only a third signal does that. A service lets tools finish too, since one that is cut short is
+    not run again.
     """
+    seconds = DRAIN_SECONDS if drain_seconds is None else drain_seconds
     with tracing_from_environment() as tracing:
-        code = anyio.run(_run, command, tracing)
+        code = anyio.run(_run, command, tracing, seconds, is_service)
     if code is None:
         raise KeyboardInterrupt
     return code
@@ -60,39 +74,65 @@ def until_reported() -> Iterator[None]:
         yield
 
 
-async def _run(command: Callable[[Orchestrator], Awaitable[int]], tracing: "TracerProvider | None") -> int | None:
+def waiting_for(what: str, seconds: float | None) -> str:
+    """The start of a sentence that says how long a drain waits."""
+    if seconds is None:
+        return f"Waiting for {what}, with up to {PATIENCE_SECONDS} s between bytes"
+    return f"Waiting up to {seconds:g} s for {what}"
+
+
+async def _run(
+    command: Callable[[Orchestrator], Awaitable[int]],
+    tracing: "TracerProvider | None",
+    seconds: float | None,
+    is_service: bool,
+) -> int | None:
     code, working = None, anyio.CancelScope()
     _reporting.set(anyio.CancelScope(shield=True))
-    with anyio.open_signal_receiver(*_SIGNALS) as signals, impatient_after(_SIGNALS) as patience:
-        orch = Orchestrator(drain_seconds=DRAIN_SECONDS, tracer_provider=tracing)
-        async with orch, alongside(partial(_obey, signals, orch, working)):
-            try:
-                with working:
-                    code = await command(orch)
-            finally:
-                await orch.drain()
+    with receiving_signals() as signals, impatient_after(SIGNALS) as patience, anyio.CancelScope() as whole:
+        orch = Orchestrator(drain_seconds=seconds, tracer_provider=tracing)
+
+        async def listen() -> None:
+            await anext(signals)
+            if orch.is_open:
+                await _obey(signals, orch.engine, working, seconds, is_service)
+            whole.cancel()  # It may be waiting for the record to open.
+
+        async with alongside(listen), orch:
+            with working:
+                code = await command(orch)
     return EXIT_CODES["cancelled"] if patience.ran_out else code
 
 
-async def _obey(signals: AsyncIterator[int], orch: Orchestrator, working: anyio.CancelScope) -> None:
+async def _obey(
+    signals: AsyncIterator[int], engine: Engine, working: anyio.CancelScope, seconds: float | None, is_service: bool
+) -> None:
+    """From the first signal on."""
+
     async def say_waiting() -> None:
         await anyio.sleep(0.1)
-        note(f"Stopping. Waiting up to {DRAIN_SECONDS} s for the usage of requests in flight; Ctrl-C again gives up.")
+        if not is_service:
+            note(f"Stopping. {waiting_for('the usage of requests in flight', seconds)}; Ctrl-C again gives up.")
+        elif seconds is None:
+            tools = f"and up to {PATIENCE_SECONDS} s for tools"
+            note(f"Stopping. {waiting_for('replies in flight', None)}, {tools}; a second signal cuts them.")
+        else:
+            note(f"Stopping. {waiting_for('replies and tools', seconds)}; a second signal cuts them.")
 
-    async def stop(wait_seconds: float) -> None:
+    async def stop(wait_seconds: float | None) -> None:
         async with anyio.create_task_group() as slow:
-            if wait_seconds:
+            if wait_seconds != 0:
                 slow.start_soon(say_waiting)
-            await orch.engine.drain(wait_seconds)
+            await engine.drain(wait_seconds)
             slow.cancel_scope.cancel()
         working.deadline = anyio.current_time() + _LAST_WORD_SECONDS
 
-    await anext(signals)
-    orch.engine.interrupt()
+    if not is_service:
+        engine.interrupt()
     if sys.stderr.isatty():
         note("")  # Ends the line that has the terminal's ^C.
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(stop, DRAIN_SECONDS)
+        tasks.start_soon(stop, seconds)
         await anext(signals)
         tasks.start_soon(stop, 0)
         await anext(signals)
@@ -107,16 +147,23 @@ async def settled(orch: Orchestrator, results: Sequence[Result[Any]]) -> list[Re
     engine = orch.engine
     with anyio.CancelScope(shield=True):
         if not engine.draining.is_set() and any(result.cost_reason == "usage_pending" for result in results):
-            note("Waiting for the usage of requests in flight.")
+            note("Waiting for the usage of requests in flight; Ctrl-C twice gives up.")
         await orch.drain()
-        tree = (await opening.find_row(orch.engine, results[0].session_id)).tree
-        statements = await engine.budget.statements([(tree, result.session_id) for result in results])
+        try:
+            tree = (await opening.find_row(orch.engine, results[0].session_id)).tree
+            statements = await engine.budget.statements([(tree, result.session_id) for result in results])
+        except RecordError as error:  # The results stand as they are, with no cost that the record didn't give.
+            note(f"warning: {error}")
+            return list(results)
     return [result_under(result, statement) for result, statement in zip(results, statements, strict=True)]
 
 
 async def shared_ceiling(orch: Orchestrator, child_id: str) -> Ceiling | None:
     """Of the ceilings that a child shares with its siblings, a closed one, or else the one with least left."""
-    statement = await orch.engine.budget.statement(*await opening.find_account(orch.engine, child_id))
+    try:
+        statement = await orch.engine.budget.statement(*await opening.find_account(orch.engine, child_id))
+    except RecordError:
+        return None
     shared = [Ceiling.of(state) for state in statement.ceilings if state.account != child_id]
     return min(shared, key=lambda ceiling: (not ceiling.closed, ceiling.left_usd), default=None)
 

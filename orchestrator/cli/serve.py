@@ -17,7 +17,8 @@ from actors.money import parse_usd
 from orchestrator.agent import Agent
 from orchestrator.cli.arguments import add_agent_arguments, add_ceiling_argument, recipe_from
 from orchestrator.cli.output import add_output_format, note, say, say_json
-from orchestrator.cli.running import run_with_orchestrator
+from orchestrator.cli.running import add_drain_argument, run_with_orchestrator
+from orchestrator.forking import keep_from_forks
 from orchestrator.ids import ALLOWANCE_PREFIX
 from orchestrator.jobs.submitting import check_cards
 from orchestrator.orchestrator import Orchestrator
@@ -47,6 +48,7 @@ def configure_serve(parser: argparse.ArgumentParser) -> None:
     loss_help = "what a lost request does to the allowance (default: count it at its bound, or close as before)"
     add("--on-loss", type=str.lower, choices=["count", "close"], help=loss_help)
     add("--no-jobs", action="store_true", help="take jobs, but leave running them to other workers")
+    add_drain_argument(parser)
     add_output_format(parser)
     add_agent_arguments(parser)
     parser.set_defaults(handler=_serve, max_usd="1.00")
@@ -96,7 +98,7 @@ def _serve(arguments: argparse.Namespace) -> int:
         return 0
 
     try:
-        return run_with_orchestrator(command)
+        return run_with_orchestrator(command, arguments.drain_seconds, is_service=True)
     except KeyboardInterrupt:  # A signal is how a server ends.
         return 0
 
@@ -136,6 +138,7 @@ def _listen(host: str, port: int) -> socket.socket:
     except (OSError, TypeError, UnicodeError) as error:
         raise UsageError(f"Can't listen on {host} port {port}: {error}. Choose another --host or --port.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it, so no event waits.
+    keep_from_forks(listener)  # Or a pool worker that outlives us would keep the port from our successor.
     return listener
 
 

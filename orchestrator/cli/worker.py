@@ -2,36 +2,23 @@
 
 import argparse
 import os
-import signal
-from collections.abc import AsyncIterator
-from functools import partial
 from typing import Any
-
-import anyio
 
 from actors.errors import UsageError
 from orchestrator.agent import Agent, check_count
 from orchestrator.cli.output import note
-from orchestrator.cli.running import DRAIN_SECONDS
-from orchestrator.cli.tracing import tracing_from_environment
+from orchestrator.cli.running import add_drain_argument, run_with_orchestrator
 from orchestrator.jobs.jobs import WORKER_CONCURRENCY
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.recipes.recipe import Recipe
 from orchestrator.running.building import build_agent
-from orchestrator.task_groups import alongside
 
 
 def configure_worker(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--exit-when-idle", action="store_true", help="exit once no job is running and none can go on")
     add("--concurrency", type=int, default=WORKER_CONCURRENCY, metavar="N", help="items at once (default: %(default)s)")
-    add(
-        "--drain-seconds",
-        type=float,
-        default=DRAIN_SECONDS,
-        metavar="N",
-        help="how long SIGTERM waits for what is in flight (default: %(default)s)",
-    )
+    add_drain_argument(parser)
     add(
         "--agent",
         action="append",
@@ -48,45 +35,28 @@ def configure_worker(parser: argparse.ArgumentParser) -> None:
 def _work(arguments: argparse.Namespace) -> int:
     check_count("--concurrency", arguments.concurrency)
     deps = Recipe(deps=arguments.deps, deps_folder=os.getcwd()).load_deps()
-    with tracing_from_environment() as tracing:
-        orch = Orchestrator(drain_seconds=arguments.drain_seconds, tracer_provider=tracing)
-        troubles = anyio.run(_run, orch, arguments, dict(map(_named_agent, arguments.agent)), deps)
-    if not arguments.exit_when_idle:
+    agents = dict(map(_named_agent, arguments.agent))
+
+    async def work(orch: Orchestrator) -> int:
+        note(f"Working on the jobs in {orch.engine.record.location}.")
+        troubles = await orch.jobs.work(
+            agents=agents,
+            deps=deps,
+            concurrency=arguments.concurrency,
+            until_idle=arguments.exit_when_idle,
+            temporal=arguments.temporal,
+            task_queue=arguments.task_queue,
+        )
+        if orch.engine.draining.is_set():
+            return 0
+        for job_id, trouble in troubles.items():
+            note(f"error: {job_id}: {trouble}")
+        return 1 if troubles else 0
+
+    try:
+        return run_with_orchestrator(work, arguments.drain_seconds, is_service=True)
+    except KeyboardInterrupt:  # A signal is how a worker ends.
         return 0
-    for job_id, trouble in troubles.items():
-        note(f"error: {job_id}: {trouble}")
-    return 1 if troubles else 0
-
-
-async def _run(
-    orch: Orchestrator, arguments: argparse.Namespace, agents: dict[str, Agent[Any, Any]], deps: object
-) -> dict[str, str]:
-    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-        async with orch, alongside(partial(_drain_on_signal, signals, orch, arguments.drain_seconds)):
-            note(f"Working on the jobs in {orch.engine.record.location}.")
-            try:
-                troubles = await orch.jobs.work(
-                    agents=agents,
-                    deps=deps,
-                    concurrency=arguments.concurrency,
-                    until_idle=arguments.exit_when_idle,
-                    temporal=arguments.temporal,
-                    task_queue=arguments.task_queue,
-                )
-                return {} if orch.engine.draining.is_set() else troubles
-            finally:
-                await orch.drain()
-
-
-async def _drain_on_signal(signals: AsyncIterator[int], orch: Orchestrator, seconds: float) -> None:
-    """Unlike an interactive command, this lets tools finish too: one that is cut short is not run again."""
-    await anext(signals)
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(orch.drain)
-        await orch.engine.draining.wait()
-        note(f"Stopping. Waiting up to {seconds:g} s for what is in flight; a second signal stops waiting.")
-        await anext(signals)
-        await orch.engine.drain(0)
 
 
 def _named_agent(given: str) -> tuple[str, Agent[Any, Any]]:

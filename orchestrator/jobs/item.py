@@ -9,6 +9,7 @@ from actors.budget.admission import Refused
 from actors.budget.policy import RunGroup
 from orchestrator.events import Event, OwnListener, Replied, Retrying
 from orchestrator.jobs import agents
+from orchestrator.jobs.holdups import Holdup
 from orchestrator.jobs.spec import Spec
 from orchestrator.jobs.status import room_microusd
 from orchestrator.record.jobs.claims import MAX_CRASHES, Claim, ItemEnding
@@ -46,7 +47,7 @@ class Assignment:
 
 
 async def run_item(
-    engine: Engine, work: Assignment, claim: Claim, deps: object, on_retry: Callable[[Retrying], None]
+    engine: Engine, work: Assignment, claim: Claim, deps: object, holdup: Holdup, on_retry: Callable[[Retrying], None]
 ) -> ItemEnding:
     job, spec, budget = work.session, work.spec, engine.budget.new_run(work.runs)
     begun = await opening.begun(engine, [claim.base]) if claim.base else None
@@ -60,6 +61,7 @@ async def run_item(
 
     def hear(event: Event) -> None:
         nonlocal in_outage
+        holdup.hear(event)
         if isinstance(event, Retrying):
             in_outage = True
             on_retry(event)
@@ -71,7 +73,9 @@ async def run_item(
     images = [] if begun else [base64.b64decode(image.base64) for image in spec.images]
     body = prompted_body(job.agent, prompt, deps, None, images, spec.trust, once=True)
     engine.runs.check_room()
-    result = await Run(session, OwnListener(hear), budget=budget).perform(body)
+    run = Run(session, OwnListener(hear), budget=budget)
+    with holdup.watching(run):
+        result = await run.perform(body)
     if result.outcome == "failed" and result.reason in _FAULTS_OF_THE_WORKER:
         raise Trouble(result.message)
     if result.outcome == "failed" and result.reason == "provider_error" and not in_outage:

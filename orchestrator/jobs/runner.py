@@ -2,9 +2,10 @@
 
 import math
 import secrets
-from collections.abc import Awaitable, Callable, Mapping
+from collections import Counter
+from collections.abc import Awaitable, Callable, Hashable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from orchestrator.agent import Agent
 from orchestrator.errors import Overloaded, SessionBusy
 from orchestrator.events import Retrying
 from orchestrator.jobs.agents import WorkerAgents, check_can_send
+from orchestrator.jobs.holdups import Holdup, providers_of
 from orchestrator.jobs.item import Assignment, Trouble, run_item
 from orchestrator.jobs.spec import read_spec
 from orchestrator.jobs.status import reopened_sessions, stoppage
@@ -60,6 +62,7 @@ class ClaimedItem:
     claim: Claim
     assignment: Assignment
     scope: anyio.CancelScope
+    holdup: Holdup = field(default_factory=Holdup)
 
 
 class Runner:
@@ -81,6 +84,19 @@ class Runner:
     @property
     def troubles(self) -> dict[str, str]:
         return {job_id: known.trouble for job_id, known in self._jobs.items() if known.trouble}
+
+    def holdups(self) -> Counter[Hashable]:
+        """How many of this worker's items wait for each ceiling and each provider."""
+        return Counter(filter(None, (item.holdup.cause() for item in self.items)))
+
+    def held_up_elsewhere(self, job_id: str, holdups: Counter[Hashable]) -> int:
+        """How many items wait for something that this job doesn't need, and so take none of its room.
+
+        Until this worker knows the job's agent, that is all of them.
+        """
+        work = known.assignment if (known := self._jobs.get(job_id)) else None
+        needs = (*work.session.lineage, providers_of(work.session.agent)) if work else ()
+        return holdups.total() - sum(holdups[need] for need in needs)
 
     async def survey(self) -> list[OpenJob]:
         """The open jobs. Runs whose claim has gone, as after a cancel in another process, are stopped."""
@@ -143,45 +159,50 @@ class Runner:
         async with self._claiming:
             if known.trouble:  # One item finds out whether it has passed.
                 most = min(most, int(not any(item.claim.job_id == job.id for item in self.items)))
-            take = partial(
-                claims.claim,
-                job_id=job.id,
-                token=secrets.token_hex(8),
-                most=most,
-                may_take_suspect=not any(item.claim.is_suspect for item in self.items),
-            )
+            token = secrets.token_hex(8)
+            may_take_suspect = not any(item.claim.is_suspect for item in self.items)
+            take = partial(claims.claim, job_id=job.id, token=token, most=most, may_take_suspect=may_take_suspect)
             commit = partial(self._record.transact, lambda sql: take(sql) if _has_seal(sql, job) else [])
-            taken = await self._persistently(commit) if most else []
+            try:
+                taken = await self._persistently(commit) if most else []
+            except anyio.get_cancelled_exc_class():  # The commit may have been on its way.
+                await self._give_back(job.tree, partial(claims.withdraw, job_id=job.id, token=token))
+                raise
             items = [ClaimedItem(claim, known.assignment, anyio.CancelScope()) for claim in taken or ()]
             self.items.update(items)
         return items
 
     async def perform(self, item: ClaimedItem) -> ItemEnding:
         """However this ends, the item is finished or free for another worker."""
-        ending = ItemEnding()
+        ending, tree = ItemEnding(), item.assignment.session.row.tree
+
+        def end(sql: Sql) -> None:
+            claims.end(sql, item.claim, ending)
+
         try:
             with item.scope:
                 ending = await self._attempt(item)
-            await self._end(item, ending)
+            await self._persistently(partial(self.engine.budget.commit, [tree], end))
         except BaseException:
-            with anyio.CancelScope(shield=True):
-                await self._end(item, ending, anyio.current_time() + _GIVE_BACK_SECONDS)
+            await self._give_back(tree, end)
             raise
         finally:
             self.items.discard(item)
         return ending
 
-    async def _end(self, item: ClaimedItem, ending: ItemEnding, give_up_at: float = math.inf) -> None:
-        end = partial(claims.end, claim=item.claim, ending=ending)
-        await self._persistently(
-            partial(self.engine.budget.commit, [item.assignment.session.row.tree], end), give_up_at
-        )
+    async def _give_back(self, tree: str, work: Callable[[Sql], None]) -> None:
+        """A slow record is waited for. A stalled one is not, and gets the write when it answers again."""
+        give_up_at = anyio.current_time() + _GIVE_BACK_SECONDS
+        with self._record.threads.cleaning_up():
+            await self._persistently(partial(self.engine.budget.commit, [tree], work), give_up_at)
 
     async def _attempt(self, item: ClaimedItem) -> ItemEnding:
         job_id, work = item.claim.job_id, item.assignment
         try:
             deps = await self._deps_of(work)
-            ending = await run_item(self.engine, work, item.claim, deps, partial(self._note_outage, job_id))
+            ending = await run_item(
+                self.engine, work, item.claim, deps, item.holdup, partial(self._note_outage, job_id)
+            )
         except (RecordError, SessionBusy, Overloaded, ShuttingDown):
             await self.pause(RECHECK_SECONDS)
             return ItemEnding()

@@ -44,7 +44,13 @@ def stoppage(job: JobRow, statement: Statement) -> Stopped | None:
         return None
     tightest = min(statement.ceilings, key=lambda ceiling: ceiling.max_microusd - ceiling.charged_microusd).account
     if tightest != job.session:
-        return stops.out_of_money(job.session, tightest)
+        stopped = stops.out_of_money(job.session, tightest)
+        if statement.cost.reason == "billing_evidence_missing":
+            stopped.message = (
+                f"{stopped.message} The job's lost requests count at their worst case. "
+                f"To settle them, run: orchestrator reconcile {job.session}"
+            )
+        return stopped
     return Stopped("budget_exhausted", "max_usd", f"The job's ceiling is used up. {_go_on(job)}", tightest)
 
 

@@ -22,7 +22,7 @@ from actors.errors import OrchestratorError, RecordError, ShuttingDown
 from orchestrator import log
 from orchestrator.errors import Overloaded
 from orchestrator.ids import new_id
-from orchestrator.jobs.runner import POLL_SECONDS, RECHECK_SECONDS, Runner
+from orchestrator.jobs.runner import POLL_SECONDS, RECHECK_SECONDS, ClaimedItem, Runner
 from orchestrator.jobs.temporal_workflow import CANCEL_JOB, LANE, RUN_ITEM, Lane
 from orchestrator.record.jobs import claims, rows
 from orchestrator.record.jobs.intake import session_key
@@ -44,6 +44,7 @@ class _Activity:
 
     job_id: str
     session_id: str | None = None
+    item: ClaimedItem | None = None
     error: Exception | None = None
     done: anyio.Event = field(default_factory=anyio.Event)
 
@@ -84,7 +85,7 @@ class TemporalWorker:
         """Runs the job's next free item, and gives its session's id. None ends the lane."""
         errand = _Activity(job_id)
         with _nameless_errors():
-            if self._errands >= self._concurrency:  # Temporal no longer counts those whose activity timed out.
+            if not self._has_room(job_id, self._errands):
                 raise Overloaded("Another worker can take it.")
             self._tasks.start_soon(self._run_errand, errand)
             self._errands += 1
@@ -92,6 +93,8 @@ class TemporalWorker:
                 with anyio.move_on_after(HEARTBEAT_SECONDS):
                     await errand.done.wait()
                     break
+                if self._errands >= self._concurrency and errand.item and errand.item.holdup.cause():
+                    break  # The item waits on here, and Temporal may give its slot to another job.
                 activity.heartbeat(errand.session_id)
             if errand.error:
                 raise errand.error
@@ -102,13 +105,23 @@ class TemporalWorker:
         with _nameless_errors():
             await self._record.transact(partial(rows.cancel, job_id=job_id))
 
+    def _has_room(self, job_id: str, taken: int) -> bool:
+        """Temporal no longer counts the items whose activity has ended or timed out."""
+        if taken >= self._concurrency:
+            taken -= self._runner.held_up_elsewhere(job_id, self._runner.holdups())
+        return taken < self._concurrency
+
     async def _run_errand(self, errand: _Activity) -> None:
         runner = self._runner
         try:
             for found in await self._record.read(partial(claims.open_jobs, only=errand.job_id)):
-                for item in await runner.claim(found.job, 1) if await runner.can_start(found) else ():
+                if not await runner.can_start(found):
+                    continue
+                if not self._has_room(errand.job_id, len(runner.items)):  # Now that the job's agent is known.
+                    raise Overloaded("Another worker can take it.")
+                for item in await runner.claim(found.job, 1):
                     key = session_key(item.claim.position, item.claim.generation)
-                    errand.session_id = new_id("s_", found.job.session, key)
+                    errand.session_id, errand.item = new_id("s_", found.job.session, key), item
                     await runner.perform(item)
             if errand.session_id is None and runner.engine.draining.is_set():
                 raise ShuttingDown("Another worker can take it.")

@@ -41,14 +41,19 @@ class Worker:
         """Start what can be started. False if nothing is running in any worker, and nothing could start."""
         runner = self._runner
         busy = bool(runner.items)
-        for found in await runner.survey():
+        jobs, holdups = await runner.survey(), runner.holdups()
+
+        def room_for(job_id: str) -> int:
+            taken = len(runner.items) - runner.held_up_elsewhere(job_id, holdups)
+            return max(0, min(self._concurrency - taken, runner.engine.runs.room))
+
+        for found in jobs:
             busy = busy or found.running > 0
-            room = min(self._concurrency - len(runner.items), runner.engine.runs.room)
-            if room <= 0:
-                return True
-            if await runner.can_start(found):
+            if not room_for(found.job.id):
                 busy = True
-                for item in await runner.claim(found.job, room):
+            elif await runner.can_start(found):
+                busy = True
+                for item in await runner.claim(found.job, room_for(found.job.id)):
                     tasks.start_soon(self._perform, item)
         return busy
 

@@ -88,7 +88,8 @@ class Engine:
         """For Ctrl-C: tools stop now, and a run that awaits a reply keeps it and goes no further."""
         self.interrupted = True
         self.draining.set()
-        self.budget.drain()
+        if self.budget.is_open:
+            self.budget.drain()
         self._stop_tools()
 
     async def drain(self, seconds: float | None) -> None:

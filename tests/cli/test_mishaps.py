@@ -53,7 +53,7 @@ def test_a_signal_waits_for_usage_and_the_reply_is_not_paid_for_twice(held, sign
     with started("run", "Hi", *MODEL, *ceiling, *JSON) as process:
         held.wait_for_requests(1)
         process.send_signal(sign)
-        read_until(process.stderr, "Waiting up to 30 s")
+        read_until(process.stderr, "up to 30 s between bytes")
         held.gate.set()
         result = parsed(process.stdout.read())
         assert process.wait() == 130

@@ -2,6 +2,7 @@ import signal
 import threading
 from collections import Counter
 from contextlib import ExitStack
+from dataclasses import replace
 from datetime import timedelta
 
 import anyio
@@ -10,8 +11,9 @@ from temporalio.client import Client, WorkflowHistoryEventFilterType
 
 from orchestrator import UsageError
 from orchestrator.jobs import temporal_worker, temporal_workflow
-from orchestrator.testing import Say, offline
+from orchestrator.testing import Reject, Say, offline
 from tests.cli.process import command, data, started
+from tests.cli.simulated import HAIKU
 from tests.jobs.batches import AGENT, echo, finish, results, submit_and_stop, submit_file, tickets, working
 from tests.parts import temporal_server
 
@@ -168,3 +170,19 @@ def test_a_partial_job_gets_no_work_until_it_is_submitted_again(temporal, simula
     assert submit_file(8) == job_id
     command("worker", "--temporal", temporal, "--exit-when-idle")
     assert data("jobs", "show", job_id)["counts"] == {"completed": 8}
+
+
+@pytest.mark.anyio
+@on_asyncio
+@pytest.mark.timeout(100)
+async def test_a_job_on_a_dead_provider_leaves_the_workers_slots_to_others(temporal, anyio_backend):
+    outage = [Reject(503)]
+    async with offline(lambda request: outage[0] if outage and request.model not in HAIKU else "Fine.") as orch:
+        stuck = await orch.jobs.submit(AGENT, items=tickets(3), concurrency=2)
+        async with working(orch, temporal=temporal, concurrency=2):
+            while (await orch.jobs.get(stuck.job_id)).counts.get("running") != 2:
+                await anyio.sleep(0.05)
+            healthy = await orch.jobs.submit(replace(AGENT, model=HAIKU), "Hi.")
+            assert (await orch.jobs.wait(healthy.job_id)).state == "completed"
+            outage.clear()
+            assert (await orch.jobs.wait(stuck.job_id)).state == "completed"

@@ -101,6 +101,15 @@ def claim(sql: Sql, job_id: str, token: str, most: int, *, may_take_suspect: boo
     ]
 
 
+def withdraw(sql: Sql, job_id: str, token: str) -> None:
+    """Undo a `claim` whose items were never begun, if it was committed."""
+    rows.lock(sql, job_id)
+    sql.execute(
+        "UPDATE job_items SET state = 'queued', claim = NULL WHERE state = 'running' AND job = ? AND claim = ?",
+        (job_id, token),
+    )
+
+
 def _free_items(sql: Sql, job_id: str) -> int:
     """Queue what dead workers held and what a decision has woken. Gives the number still running."""
     running, dead = rows.running(sql, job_id)

@@ -1,0 +1,151 @@
+"""Signals and time limits in the commands, with long replies, forking tools and a record that doesn't answer."""
+
+import signal
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import httpx2
+import pytest
+
+from orchestrator.testing import Call, Say
+from tests.cli.process import command, data, parsed, read_until, started
+from tests.cli.simulated import MODEL, SONNET, simulate_fixture  # noqa: F401
+from tests.record.freezing import Relayed, freezable  # noqa: F401
+
+pytestmark = pytest.mark.timeout(100)
+
+SHORT_PATIENCE = [
+    sys.executable,
+    "-c",
+    "from orchestrator.running import engine; engine.PATIENCE_SECONDS = 1.5; "
+    "import runpy; runpy.run_module('orchestrator', run_name='__main__')",
+]
+TOKEN = "a-token-for-this-test"
+AGENTS = f'''
+import multiprocessing, sys
+from orchestrator import Agent
+
+def wait() -> str:
+    """Wait for a line."""
+    print("waiting", flush=True)
+    return sys.stdin.readline()
+
+def compute() -> int:
+    """Use a pool, which ends its workers with SIGTERM."""
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        pool.apply_async(__import__("time").sleep, (3600,))
+        return pool.apply(abs, (-7,))
+
+agent = Agent("{SONNET}", tools=[wait, compute])
+'''
+
+
+def service(name, *words, **options):
+    return started(name, *(("--port", "0", *MODEL) if name == "serve" else ()), *words, **options)
+
+
+def test_sigterm_lets_a_served_reply_finish_while_its_bytes_come(simulate, monkeypatch):
+    provider = simulate(Say("word " * 100, chunks=100, chunk_seconds=0.03))
+    monkeypatch.setenv("ORCHESTRATOR_SERVER_TOKEN", TOKEN)
+    with service("serve", program=SHORT_PATIENCE) as server:
+        url, headers = server.stdout.readline().split()[-1], {"Authorization": f"Bearer {TOKEN}"}
+        with httpx2.Client(base_url=url, headers=headers, trust_env=False, timeout=60) as client:
+            session_id = client.post("/sessions", json={}).json()["id"]
+            with client.stream(
+                "POST", f"/sessions/{session_id}/runs", json={"prompt": "Hi", "mode": "stream"}
+            ) as reply:
+                provider.wait_for_requests(1)
+                server.terminate()
+                assert '"outcome":"completed"' in reply.read().decode()
+        assert server.wait() == 0
+        assert "between bytes" in (said := server.stderr.read()) and "a second signal cuts" in said
+    assert data("resume", session_id)["cost_usd"] == provider.invoice_usd
+
+
+def test_sigterm_lets_a_workers_reply_finish_while_its_bytes_come(simulate):
+    provider = simulate(Say("word " * 100, chunks=100, chunk_seconds=0.03))
+    job_id = data("jobs", "submit", *MODEL, "Hi", "--max-usd", "1")["job_id"]
+    with service("worker", program=SHORT_PATIENCE) as worker:
+        provider.wait_for_requests(1)
+        worker.terminate()
+        assert worker.wait() == 0
+    job = data("jobs", "show", job_id)
+    assert (job["state"], job["cost_usd"]) == ("completed", provider.invoice_usd)
+
+
+@pytest.mark.parametrize(("name", "words"), [("worker", ()), ("serve", ("--drain-seconds", "0.2"))])
+def test_a_second_signal_or_a_drain_time_cuts_a_reply_whose_bytes_still_come(simulate, name, words):
+    provider = simulate(Say("word " * 2000, chunks=2000, chunk_seconds=0.1))
+    job_id = data("jobs", "submit", *MODEL, "Hi", "--max-usd", "1")["job_id"]
+    with service(name, *words) as process:
+        provider.wait_for_requests(1)
+        process.terminate()
+        if not words:
+            read_until(process.stderr, "a second signal cuts")
+            process.terminate()
+        assert process.wait() == 0
+    assert data("jobs", "show", job_id)["cost_reason"] == "billing_evidence_missing"
+
+
+def test_sigterm_lets_a_servers_tool_finish(simulate):
+    provider = simulate([Call("wait"), "Done."])
+    Path("agents.py").write_text(AGENTS)
+    command("jobs", "submit", "--agent", "agents:agent", "Hi")
+    with service("serve", stdin=-1) as server:
+        read_until(server.stdout, "waiting")
+        server.terminate()
+        read_until(server.stderr, "Stopping")
+        server.communicate("finished")
+        assert server.returncode == 0
+    command("worker", "--exit-when-idle")
+    assert provider.requests[1].tool_results[0].text == "finished"
+
+
+def test_a_tools_pool_can_end_its_workers_without_stopping_the_command(simulate):
+    simulate(lambda request: request.tool_results[0].text if request.turn else Call("compute"))
+    Path("agents.py").write_text(AGENTS)
+    assert data("run", "Hi", "--agent", "agents:agent")["text"] == "7"
+
+
+def test_a_worker_exits_at_its_drain_time_though_the_record_is_frozen(simulate, freezable, monkeypatch):  # noqa: F811
+    provider = simulate(lambda request: Say("Whole.", gate=provider.gate))
+    monkeypatch.setenv("ORCHESTRATOR_RECORD", freezable.location)
+    job_id = data("jobs", "submit", *MODEL, "Hi", "--max-usd", "1")["job_id"]
+    with service("worker", "--drain-seconds", "1") as worker:
+        provider.wait_for_requests(1)
+        with freezable.frozen():
+            provider.gate.set()
+            worker.terminate()
+            assert worker.wait(25) == 0
+        assert "open holds will count as lost" in (said := worker.stderr.read()) and "Traceback" not in said
+    assert data("jobs", "watch", job_id, code=4)["cost_reason"] == "billing_evidence_missing"
+
+
+def test_a_server_exits_at_its_drain_time_though_the_record_is_frozen(simulate, postgres, monkeypatch):
+    provider = simulate(lambda request: Say("Whole.", gate=provider.gate))
+    with ExitStack() as stack:
+        monkeypatch.setenv("ORCHESTRATOR_RECORD", (relayed := Relayed(postgres, stack)).location)
+        monkeypatch.setenv("ORCHESTRATOR_SERVER_TOKEN", TOKEN)
+        server = stack.enter_context(service("serve", "--drain-seconds", "1"))
+        url, headers = server.stdout.readline().split()[-1], {"Authorization": f"Bearer {TOKEN}"}
+        client = stack.enter_context(httpx2.Client(base_url=url, headers=headers, trust_env=False, timeout=60))
+        runs = f"/sessions/{client.post('/sessions', json={}).json()['id']}/runs"
+        reply = stack.enter_context(client.stream("POST", runs, json={"prompt": "Hi", "mode": "stream"}))
+        provider.wait_for_requests(1)
+        with relayed.frozen():
+            provider.gate.set()
+            server.terminate()
+            assert server.wait(25) == 0
+        assert '"cost_status":"known"' not in reply.read().decode() and "Traceback" not in server.stderr.read()
+
+
+def test_ctrl_c_ends_a_command_that_waits_for_the_record_to_open(postgres, monkeypatch):
+    with ExitStack() as stack:
+        relayed = Relayed(postgres, stack)
+        monkeypatch.setenv("ORCHESTRATOR_RECORD", relayed.location + "?connect_timeout=3600")
+        with relayed.frozen(), started("sessions", "--output-format", "json") as process:
+            relayed.has_held_bytes.wait()
+            process.send_signal(signal.SIGINT)
+            assert process.wait(25) == 130
+            assert parsed(process.stdout.read())["outcome"] == "cancelled"
