@@ -225,7 +225,7 @@ def test_a_malformed_or_endless_stream_ends_with_its_cause(endless, cause):
                 break
         server.shutdown()
     result = parsed(output)
-    assert (run.returncode, errors) == (4, "")
+    assert (run.returncode, errors.count("\n")) == (4, 1) and errors.startswith("warning: request lost")
     assert cause.format(seconds) in result["message"]
     assert (result["reason"], sent) == ("billing_evidence_missing", 1)
 
