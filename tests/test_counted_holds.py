@@ -8,7 +8,7 @@ import pytest
 
 from orchestrator import Agent, CapLowered, Waiting, tool
 from orchestrator.running.delegate import delegate
-from orchestrator.testing import Call, Cut, Prices, Quirks, RateLimit, Say, offline
+from orchestrator.testing import Call, Cut, Quirks, RateLimit, Say, offline
 from tests.test_ceiling import MODEL, OUTPUT_ONLY, QUICK, outcomes, prompts
 
 pytestmark = pytest.mark.anyio
@@ -118,8 +118,8 @@ async def test_a_count_is_never_taken_for_usage():
 @pytest.mark.parametrize(
     ("max_usd", "words"),
     [
-        ("0.002", "needed up to $0.081920, or $0.002560 with the lowest output cap, and $0.002000 was left"),
-        ("0.01", "needed up to $0.081920, and $0.010000 was left"),
+        ("0.002", "needed up to $0.08192, or $0.00256 with the lowest output cap, and $0.002 was left"),
+        ("0.01", "needed up to $0.08192, and $0.01 was left"),
     ],
     ids=["refused", "cut by a lowered cap"],
 )

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
 import anyio
@@ -12,7 +12,7 @@ from actors.budget import demands
 from actors.budget.admission import MustWait, Quote, Refused
 from actors.budget.messages import Ended
 from actors.dispatch.endings import Metered
-from orchestrator import Agent, ModelSettings, Orchestrator, Usage, sign_card
+from orchestrator import Agent, ModelSettings, Orchestrator, RecordError, Usage, sign_card
 from orchestrator.running import engine, fan_out
 from orchestrator.testing import Call, Prices, Say, offline
 from tests.test_budget_client import REQUEST_MICROUSD, ROUTE, bill_the_most, quote
@@ -162,16 +162,16 @@ async def test_a_process_that_no_longer_takes_its_turn_blocks_nobody(process, re
                 await may_go_on.wait()
                 return await transact(work)
 
-            if fate == "stopped":
+            if fate != "gone away":
                 monkeypatch.setattr(second.engine.record, "transact", stand_still)
                 await is_stopped.wait()
-            else:
-                waiter.cancel()
-            if fate == "dead":
-                await second.__aexit__()
-                await second.__aenter__()
+            waiter.cancel()
             provider.answer()
             await turn.wait()
+        if fate == "dead":
+            record.break_locks()
+            with suppress(RecordError):  # The first finds its own lock gone too, and takes a new one.
+                await first.budget.report("root", "root")
         try:
             with anyio.fail_after(30):
                 async with first.budget.run("root", "root") as run:
@@ -266,8 +266,8 @@ async def test_the_callers_own_tasks_finish_about_as_much_as_a_fan_out():
         async with anyio.create_task_group() as tasks:
             for session, prompt in zip(sessions, prompts(100), strict=True):
                 tasks.start_soon(run, session, prompt)
-    # After 100 first turns, what is left can finish 19 at the very most.
-    assert outcomes(results)["completed", None] >= 15
+    # After 100 first turns, what is left can finish 19 at the very most. With no forecasts, none finish.
+    assert outcomes(results)["completed", None] >= 12
 
 
 @pytest.mark.parametrize(

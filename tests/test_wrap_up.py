@@ -36,7 +36,8 @@ def is_asked_to_answer(request):
 
 
 def reads_for_ever(request):
-    return f'{{"pages": {request.turn}}}' if is_asked_to_answer(request) else Say(calls=[Call("read_page")])
+    pages = sum(len(message.results) for message in request.messages)
+    return f'{{"pages": {pages}}}' if is_asked_to_answer(request) else Say(calls=[Call("read_page")])
 
 
 @pytest.mark.parametrize("model", MODELS)
