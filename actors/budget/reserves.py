@@ -72,8 +72,10 @@ class Reserves:
         self.next_requests = Amounts()
         self.later_requests = Amounts()
         self._trees: dict[str, _Expiry] = {}
+        self._last_ms = self._set_back_ms = 0
 
     def keep(self, run: RunId, ceilings: tuple[str, ...], lane: Lane, microusd: int, now_ms: int) -> None:
+        now_ms = self._steady(now_ms)
         if run.tree not in self._trees:
             self._trees[run.tree] = _Expiry()
         self._trees[run.tree].due_ms[run] = now_ms + RESERVE_MS
@@ -87,7 +89,7 @@ class Reserves:
             self._remove(run)
 
     def expire(self, tree: str, now_ms: int) -> None:
-        expiry = self._trees.get(tree)
+        expiry, now_ms = self._trees.get(tree), self._steady(now_ms)
         if not expiry or now_ms < expiry.last_ms + RESERVE_MS:
             return
         oldest = islice(expiry.due_ms.items(), expiry.next_count)
@@ -95,6 +97,12 @@ class Reserves:
             expiry.last_ms, expiry.next_count = now_ms, 2 * len(overdue)
         for run in overdue:
             self._remove(run)
+
+    def _steady(self, now_ms: int) -> int:
+        """The time, with every step back of the clock left out."""
+        self._set_back_ms += max(0, self._last_ms - now_ms)
+        self._last_ms = now_ms
+        return now_ms + self._set_back_ms
 
     def _remove(self, run: RunId) -> None:
         self.next_requests.drop(run)

@@ -116,10 +116,11 @@ class FanOut:
             return []
         group = new_id(prefix, parent.row.id, key)
         with engine.runs.tracking(self._activity):
-            journal = (await parent.current_journal()).snapshot()
-            opened = await engine.budget.open_account(
-                parent.row.tree, group, parent=parent.row.id, max_microusd=max_microusd
-            )
+            with engine.limiting_stalls(self._agent.max_seconds, self._activity):
+                journal = (await parent.current_journal()).snapshot()
+                opened = await engine.budget.open_account(
+                    parent.row.tree, group, parent=parent.row.id, max_microusd=max_microusd
+                )
             resolved, transcript, gathered = (
                 await engine.toolbox.resolve(self._agent, (parent.row.id,)),
                 journal.transcript,
@@ -228,9 +229,10 @@ class FanOut:
     ) -> Run:
         # Made before the session is, so that earlier prompts count as older runs. A summary is no like work.
         budget = self._parent.engine.budget.new_run(None if key == _SUMMARY_KEY else self._runs)
-        state = await opening.child(
-            self._parent, self._agent, base=base, account=group, max_microusd=max_microusd, key=key
-        )
+        with self._parent.engine.limiting_stalls(None, self._activity):
+            state = await opening.child(
+                self._parent, self._agent, base=base, account=group, max_microusd=max_microusd, key=key
+            )
         run = Run(state, on_event, budget=budget)
         if reason := self._activity.cancelled_because:
             run.activity.cancel(reason)

@@ -78,10 +78,11 @@ async def resume(
     """A recorded session, with `agent` recorded as its own. With none, `build` makes one from the recorded settings."""
     row, budget = await find_row(engine, session_id), engine.budget
     try:
-        if max_microusd is None:
-            report = await budget.report(row.tree, row.id)
-        else:
-            report = await budget.tighten(row.tree, row.id, max_microusd)
+        with engine.limiting_stalls(agent.max_seconds if isinstance(agent, Agent) else None):
+            if max_microusd is None:
+                report = await budget.report(row.tree, row.id)
+            else:
+                report = await budget.tighten(row.tree, row.id, max_microusd)
         if agent is None:
             agent = build(await recorded_recipe(engine, row))
         else:
@@ -162,9 +163,10 @@ async def _get_or_create(
         sessions.save_recipe(sql, seal, recipe)
 
     try:
-        report = await engine.budget.open_account(
-            row.tree, row.id, parent=account, max_microusd=max_microusd, work=create
-        )
+        with engine.limiting_stalls(agent.max_seconds):
+            report = await engine.budget.open_account(
+                row.tree, row.id, parent=account, max_microusd=max_microusd, work=create
+            )
     except UnverifiedRecord as error:
         raise UnverifiedRecord(
             f"The record of {row.tree} can't be verified: {error}. Check the HMAC key, or restore the record."

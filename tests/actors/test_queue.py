@@ -105,6 +105,11 @@ def test_a_stalled_machine_loses_one_reserve_however_long_the_stall():
     assert list(full_of_reserves(20).decide(now_ms=3_600_000)) == ["new 0"]
 
 
+def test_a_clock_that_steps_back_keeps_no_reserve_for_longer():
+    desk = full_of_reserves(20)
+    assert [len(desk.decide(now_ms)) for now_ms in (3_600_000, 0, 1_000)] == [1, 0, 2]
+
+
 def come_back_and_leave(desk, account, now_ms):
     desk.queue.reserves.give_up(desk.run(account))
     desk.queue.reserves.keep(desk.run(account), ("root",), "single", 1_000, now_ms)
