@@ -267,7 +267,7 @@ async def test_the_callers_own_tasks_finish_about_as_much_as_a_fan_out():
             for session, prompt in zip(sessions, prompts(100), strict=True):
                 tasks.start_soon(run, session, prompt)
     # After 100 first turns, what is left can finish 19 at the very most. With no forecasts, none finish.
-    assert outcomes(results)["completed", None] >= 12
+    assert outcomes(results)["completed", None] >= 17
 
 
 @pytest.mark.parametrize(

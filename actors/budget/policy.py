@@ -18,8 +18,10 @@ from dataclasses import dataclass
 
 from actors.budget.reserves import Lane, Reserves, RunId
 
-# A run is taken to be a fifth of the way through, unless the finished runs of its group say that it is further.
+# A run is taken to be a fifth of the way through, and to make at least this many requests, unless finished runs like
+# it say otherwise. Too low a guess spreads the money over runs that can't finish; too high a one only slows them.
 _REST_PER_SPENT = 4
+_LEAST_REQUESTS = 20
 
 
 class RunGroup:
@@ -53,9 +55,12 @@ class RunGroup:
     def learn(self, whole_run_microusd: int) -> None:
         self._dearest_microusd = max(self._dearest_microusd, whole_run_microusd)
 
-    def rest_microusd(self, spent_microusd: int) -> int:
-        """What a run that has spent this much is expected to spend from now on."""
-        guess, to_dearest = _REST_PER_SPENT * spent_microusd, self._dearest_microusd - spent_microusd
+    def rest_microusd(self, spent_microusd: int, requests: int) -> int:
+        """What a run that has spent this much on this many requests is expected to spend from now on."""
+        to_dearest = self._dearest_microusd - spent_microusd
+        if not requests or (self._dearest_microusd and to_dearest <= 0):
+            return _REST_PER_SPENT * spent_microusd
+        guess = spent_microusd * max(_REST_PER_SPENT * requests, _LEAST_REQUESTS - requests) // requests
         return min(guess, to_dearest) if to_dearest > 0 else guess
 
 
@@ -89,7 +94,17 @@ class Seniority:
     `peers` are the runs from which it learns what a whole run costs: its `group`, or else its tree's single runs.
     """
 
-    __slots__ = ("_above", "_has_paid", "_inherited_microusd", "_lane", "_rank", "_spent_microusd", "group", "peers")
+    __slots__ = (
+        "_above",
+        "_has_paid",
+        "_inherited_microusd",
+        "_lane",
+        "_rank",
+        "_requests",
+        "_spent_microusd",
+        "group",
+        "peers",
+    )
     peers: RunGroup
 
     def __init__(self, rank: int, group: RunGroup | None) -> None:
@@ -97,7 +112,7 @@ class Seniority:
         self._rank = rank
         self._lane: Lane = "grouped" if group else "single"
         self._has_paid = False
-        self._spent_microusd = 0
+        self._spent_microusd = self._requests = 0
         self._inherited_microusd = 0
         self._above: tuple[RunId, ...] = ()
 
@@ -110,6 +125,7 @@ class Seniority:
     def paid(self, microusd: int) -> None:
         self._has_paid = True
         self._spent_microusd += microusd
+        self._requests += 1
         if self.group:
             self._rank = min(self._rank, self.group.rank)
 
@@ -119,6 +135,6 @@ class Seniority:
     def priority(self) -> Priority:
         progress, expects = (
             self._inherited_microusd + self._spent_microusd,
-            self.peers.rest_microusd(self._spent_microusd),
+            self.peers.rest_microusd(self._spent_microusd, self._requests),
         )
         return Priority(not self._has_paid, self._rank, progress, expects, self._above, self._lane)

@@ -100,6 +100,10 @@ class Settlement:
 
     @property
     def why_closed(self) -> str:
+        if isinstance(self.ending, Lost) and self.ending.look_up:
+            return (
+                f"{self.ending.failure.message} The provider is asked for its usage, which may yet reopen the ceiling."
+            )
         if not isinstance(self.ending, Metered):
             return self.ending.failure.message
         if isinstance(self.price, NoPrice):

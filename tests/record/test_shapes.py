@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 from actors.budget.checkpoint import Head, StoredPart
 from actors.budget.entries import Entry
 from actors.context.briefing import Briefing, Passage, Section
-from actors.context.transcript import Approved, Deferred, Exposed, Postponed, Summary
+from actors.context.transcript import Approved, Deferred, Exposed, LastWord, Postponed, Summary
 from actors.messages import Image, Prompt, Reply, ToolCall, ToolResult
 from actors.usage import Usage
 from orchestrator.jobs.spec import Spec
@@ -37,6 +37,7 @@ def test_the_stored_types_have_the_fields_of_the_current_format():
     "item",
     [
         Prompt("Look.", (Image("image/png", "AAAA"),), "untrusted", True),
+        LastWord("So far.", "untrusted"),
         Reply(
             "On it.",
             (ToolCall("1", "find", "{}"),),
