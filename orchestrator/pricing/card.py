@@ -204,6 +204,9 @@ class Card:
                 for rates in self.rates
             ),
             prices_cache=all(rates.cache_read is not None and rates.cache_write is not None for rates in self.rates),
+            discounts_cache_reads=any(
+                rates.cache_read is not None and rates.cache_read < rates.input for rates in self.rates
+            ),
             unbilled_statuses=frozenset(self.unbilled_statuses),
             write_off_lost=self.write_off_lost,
             input_limit_tokens=self.max_input_tokens,

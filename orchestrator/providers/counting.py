@@ -3,6 +3,7 @@
 import re
 from time import monotonic
 
+from actors.context.assembly import counted_bound_tokens
 from actors.ports import Request, Route
 from actors.usage import Usage
 from orchestrator import log
@@ -62,7 +63,7 @@ class Counts:
     def compare(self, route: Route, request: Request, usage: Usage) -> None:
         """A model whose bill has passed the bound from its count is never counted again."""
         counted = self._counted.pop(_identity(route.model, request), None) if self._counted else None
-        if counted is not None and usage.all_input_tokens > counted + counted // 20 + 256:
+        if counted is not None and usage.all_input_tokens > counted_bound_tokens(counted):
             self._rest(route.model, float("inf"))
             log.warn("counting_stopped", model=route.name, counted_tokens=counted, input_tokens=usage.all_input_tokens)
 

@@ -4,11 +4,12 @@ import anyio
 import pytest
 
 from actors.messages import Image, Prompt, Reply, ToolSpec
-from actors.ports import CountingProvider, Request
+from actors.ports import Request
+from orchestrator import Agent
 from orchestrator.providers import counting, queries
 from orchestrator.providers.pool import Providers
 from orchestrator.settings import ModelSettings
-from orchestrator.testing import Quirks, Say, SimulatedProvider
+from orchestrator.testing import Quirks, Say, SimulatedProvider, offline
 from tests.providers import sdk_types
 from tests.providers.wire import MODELS, Watcher
 
@@ -42,7 +43,6 @@ async def count(provider, *messages):
 async def test_a_count_is_free_and_is_the_input_that_is_then_billed(connect, model, gzip):
     with SimulatedProvider(["Fine."], quirks=Quirks(gzip=gzip)) as simulated:
         provider = connect(model, simulated, temperature=1, reasoning_effort="low", tool_choice="auto")
-        assert isinstance(provider, CountingProvider)
         request = request_for(provider, PAGE, Reply("So?"), Prompt("This.", (Image("image/png", "A" * 400_000),)))
         tokens = await provider.count(request)
         assert (simulated.requests, simulated.invoice_microusd) == ([], 0)
@@ -129,3 +129,12 @@ async def test_a_model_billed_past_its_count_s_margin_is_counted_no_more(connect
         await provider.send(request_for(provider), Watcher())
         assert (await count(connect("anthropic:m", simulated, temperature=0)) is not None) == goes_on
         assert connect("anthropic:other", simulated).counts_tokens
+
+
+async def test_a_run_s_own_count_is_compared_with_its_bill(monkeypatch):
+    monkeypatch.setattr(queries, "MAX_SECONDS", 3600)
+    agent = Agent("anthropic:m", max_output_tokens=1_000)
+    async with offline("Fine.", quirks=Quirks(counts=lambda request: request.context_tokens // 2)) as orch:
+        for _ in range(2):
+            await (await orch.start(agent, max_usd="0.05")).run(PAGE.text)
+    assert len(orch.provider.count_requests) == 1

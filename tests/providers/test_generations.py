@@ -109,3 +109,13 @@ async def test_a_loss_closes_the_ceiling_and_its_usage_reopens_it(step, monkeypa
         assert (await session.run("Three")).text == "Whole."
         assert (await session.cost()).usd == orch.provider.invoice_usd
         assert await orch.lost(session.id) == []
+
+
+async def test_a_charge_that_the_listed_counts_do_not_explain_stays_a_loss(tmp_path):
+    """The endpoint counts a cache write as plain input, which is cheaper."""
+    agent = Agent("openrouter:anthropic/claude-sonnet-5.6", instructions="A word. " * 2_000)
+    async with offline([Cut("Half")], home=tmp_path) as orch:
+        await (session := await orch.start(agent, max_usd="1")).run("One")
+    assert orch.provider.requests[0].usage.cache_write_tokens
+    async with offline([], home=tmp_path) as orch:
+        assert [lost.why for lost in await orch.lost(session.id)] == ["stream_cut"]

@@ -6,6 +6,7 @@ import time
 import pytest
 
 from actors.dispatch.endings import Lost, Metered
+from orchestrator import Agent, ModelSettings
 from orchestrator.providers import exchange, time_limits
 from orchestrator.testing import SimulatedProvider, Stall
 from tests.providers.loopback import STALL, chunk, head
@@ -52,6 +53,11 @@ async def test_a_total_that_is_set_allows_silence_for_as_long(server, ask, monke
     assert isinstance(await ask(timeout_seconds=3600), Metered)
     server.scripts = [[head(), STALL]]
     assert (await ask()).failure.kind == "timeout"
+
+
+def test_a_fallback_named_alone_has_the_agent_s_limits():
+    limits = ModelSettings(timeout_seconds=90, silence_seconds=5)
+    assert Agent("openai:first", settings=limits).related("gemini:second").settings == limits
 
 
 @pytest.mark.parametrize("model", MODELS.values())
