@@ -7,6 +7,7 @@ import anyio
 
 from benchmarks.contenders import ours
 from benchmarks.instant import URL, InstantProviders
+from benchmarks.meeting import meet
 from benchmarks.work import PROMPT
 from orchestrator import Orchestrator
 from orchestrator.home import find_home
@@ -55,7 +56,7 @@ async def _lap(location, key, agents, seconds, meeting, index, processes):
     async with Orchestrator(record=record, providers=InstantProviders(goes_on)) as orch:
         root = await orch.start(ours.make_agent(URL), max_usd=ours.ROOMY_USD, key=key)
         await (await root.spawn()).run(PROMPT)
-        await _meet(meeting, index, processes)
+        await meet(meeting, index, processes)
         deadline = time.monotonic() + seconds
         async with anyio.create_task_group() as tasks:
             for _ in range(agents):
@@ -66,11 +67,3 @@ async def _lap(location, key, agents, seconds, meeting, index, processes):
         "committing_share": sum(commit_seconds) / seconds,
         "slowest_commit_ms": max(commit_seconds) * 1000,
     }
-
-
-async def _meet(folder, index, processes):
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / str(index)).touch()
-    with anyio.fail_after(120):
-        while len(list(folder.iterdir())) < processes:
-            await anyio.sleep(0.005)

@@ -15,9 +15,10 @@ REQUIREMENTS = ROOT / "benchmarks" / "requirements.txt"
 PEERS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "orchestrator-benchmarks"
 
 # A worker inherits nothing else, so no real key, proxy or exporter's address reaches it.
-_VARIABLES = {
+VARIABLES = {
     "PATH": os.defpath,
     "OPENAI_API_KEY": "sk-" + "not-a-real-key-" * 4,  # As long as a real one, which we keep out of replies.
+    "ANTHROPIC_API_KEY": "sk-ant-" + "not-a-real-key-" * 4,
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "LANGSMITH_TRACING": "false",
     "LOGFIRE_SEND_TO_LOGFIRE": "false",
@@ -29,8 +30,8 @@ _WORKER_SECONDS = 600
 
 @dataclass(frozen=True)
 class Launcher:
-    peers: Path
-    collector: str
+    peers: Path = PEERS
+    collector: str = "default"
 
     def install(self):
         stamp = self.peers / "installed.txt"
@@ -50,7 +51,7 @@ class Launcher:
             ran = subprocess.run(
                 [self.peers / "bin" / "python" if peer else sys.executable, *arguments],
                 cwd=ROOT,
-                env={**_VARIABLES, "HOME": scratch, "ORCHESTRATOR_HOME": home or scratch},
+                env={**VARIABLES, "HOME": scratch, "ORCHESTRATOR_HOME": home or scratch},
                 capture_output=True,
                 text=True,
                 timeout=_WORKER_SECONDS,

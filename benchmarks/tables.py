@@ -38,8 +38,8 @@ _TABLES = {
 
 def readings_table(part, rows):
     title, columns = _TABLES[part]
-    body = [[name, *(_cell(column(readings, path)) for path in columns.values())] for name, readings in rows.items()]
-    return _markdown([title, *columns], body)
+    body = [[name, *(cell(column(readings, path)) for path in columns.values())] for name, readings in rows.items()]
+    return markdown([title, *columns], body)
 
 
 def targets_table(targets):
@@ -50,7 +50,7 @@ def targets_table(targets):
         [each.name, " / ".join(f"{r:.3f}" for r in each.ratios), verdict(each, each.limit), verdict(each, each.goal)]
         for each in targets
     ]
-    return _markdown(["Ratio", "asyncio / trio", "Must reach", "Push toward"], body)
+    return markdown(["Ratio", "asyncio / trio", "Must reach", "Push toward"], body)
 
 
 def column(readings, path):
@@ -59,7 +59,7 @@ def column(readings, path):
     return readings
 
 
-def _cell(values):
+def cell(values):
     if None in values:
         return "unknown"
     low, middle, high = (_number(pick(values)) for pick in (min, median, max))
@@ -70,5 +70,5 @@ def _number(value):
     return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2 if value >= 1 else 3}f}"
 
 
-def _markdown(headings, body):
+def markdown(headings, body):
     return "\n".join(f"| {' | '.join(row)} |" for row in (headings, ["---"] * len(headings), *body))

@@ -1,0 +1,1 @@
+"""What waiting at a ceiling costs in time, and how fairly the money is shared."""
