@@ -1,0 +1,1 @@
+"""Whether allowances stay open, and ceilings close, when the provider fails and a worker is killed."""
