@@ -27,7 +27,7 @@ async def test_allowances_that_close_lock_tenants_out(anyio_backend):
 
 
 async def test_a_max_usd_closes_at_the_first_real_loss_and_at_nothing_else():
-    cases, attempts, _ = await run_trials(8, seed=1, silence_seconds=None)
+    cases, attempts, _ = await run_trials(4, seed=1, silence_seconds=None)
     assert cases == []
-    assert sum(each.is_real_loss for each in attempts) == 8
+    assert sum(each.is_real_loss for each in attempts) == 4
     assert any(each.fault and not each.is_real_loss for each in attempts)

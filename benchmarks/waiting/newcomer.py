@@ -15,7 +15,7 @@ from benchmarks.waiting.work import make_agent, reply, signed_provider
 from orchestrator import Orchestrator
 
 MAX_USD, PROMPT = 2, "Hello"
-RUNS_AT_ONCE = 64  # The ceiling has room for 15 holds.
+RUNS_AT_ONCE, HOLDS = 64, 15  # The ceiling has room for that many holds at the default cap.
 TRIES, PATIENCE_REPLIES, TARGET_REPLIES = 10, 10, 2.5
 WORK = {
     "fan-out, one turn": {"is_fan_out": True, "turns": 1},
@@ -56,7 +56,7 @@ def _waits(launcher, reply_seconds, server, is_fan_out, turns):
         filler = pool.submit(start, "waiting.newcomer:fill", is_fan_out=is_fan_out)
         waits = start("waiting.newcomer:ask", reply_seconds=reply_seconds)
         filler.result()
-        if provider.peak_in_flight >= RUNS_AT_ONCE:
+        if not HOLDS <= provider.peak_in_flight < RUNS_AT_ONCE:
             raise SystemExit("The ceiling was never full, so nothing was measured.")
         return waits
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from benchmarks.tables import markdown
-from benchmarks.waiting.work import make_agent, reply
+from benchmarks.waiting.work import count_finished, make_agent, reply
 from orchestrator.testing import offline
 
 CHILDREN, TOKENS, FITTING_CAP = 64, 500, 600
@@ -19,12 +19,13 @@ WORK = {
     "Five turns, equal replies, default cap": {"turns": 5},
     "Five turns, varied replies, default cap": {"turns": 5, "is_varied": True},
     f"Five turns, equal replies, cap {FITTING_CAP}": {"turns": 5, "cap": FITTING_CAP},
+    "The same, as own tasks": {"turns": 5, "cap": FITTING_CAP, "as_own_tasks": True},
 }
 
 
 def measure(launcher, reply_seconds, servers):
     """On SQLite alone, since the time goes to the replies. For the same reason, several ceilings are timed at once."""
-    timed = partial(launcher.measure, "waiting.slowdown:fan_out", reply_seconds=reply_seconds)
+    timed = partial(launcher.measure, "waiting.slowdown:run_children", reply_seconds=reply_seconds)
     free = {name: timed(**work) for name, work in WORK.items()}
     with ThreadPoolExecutor(4) as pool:
         tight = {
@@ -45,7 +46,7 @@ def measure(launcher, reply_seconds, servers):
     return markdown(headings, body), []
 
 
-async def fan_out(reply_seconds, turns=1, is_varied=False, cap=None, max_usd=None):
+async def run_children(reply_seconds, turns=1, is_varied=False, cap=None, as_own_tasks=False, max_usd=None):
     def script(request):
         tokens = _varied_tokens(f"{request.first_prompt}, turn {request.turn}") if is_varied else TOKENS
         return reply(request, turns, output_tokens=tokens, delay_seconds=reply_seconds * tokens / TOKENS)
@@ -55,10 +56,10 @@ async def fan_out(reply_seconds, turns=1, is_varied=False, cap=None, max_usd=Non
         warm_up_usd = orch.provider.invoice_usd
         session = await orch.start(make_agent(cap=cap), max_usd=max_usd)
         started = time.monotonic()
-        results = await session.fan_out([f"Item {number}" for number in range(CHILDREN)])
+        finished = await count_finished(session, [f"Item {number}" for number in range(CHILDREN)], as_own_tasks)
         return {
             "seconds": time.monotonic() - started,
-            "finished": sum(result.outcome == "completed" for result in results),
+            "finished": finished,
             "usd": float(orch.provider.invoice_usd - warm_up_usd),
         }
 

@@ -3,6 +3,8 @@
 from contextlib import contextmanager
 from pathlib import Path
 
+import anyio
+
 from orchestrator import Agent, tool
 from orchestrator.providers.routes import resolve_route
 from orchestrator.testing import Call, Say, SimulatedProvider
@@ -24,6 +26,21 @@ def make_agent(url=None, cap=None):
 def reply(request, turns, **options):
     """Calls the tool on every turn but the last."""
     return Say("Done.", calls=[Call("step")] if request.turn < turns - 1 else [], **options)
+
+
+async def count_finished(session, prompts, as_own_tasks):
+    """Runs the prompts as a fan-out, or each in a task and a fork of its own."""
+    if not as_own_tasks:
+        return sum(result.outcome == "completed" for result in await session.fan_out(prompts))
+    outcomes = []
+
+    async def run(prompt):
+        outcomes.append((await (await session.fork()).run(prompt)).outcome)
+
+    async with anyio.create_task_group() as tasks:
+        for prompt in prompts:
+            tasks.start_soon(run, prompt)
+    return outcomes.count("completed")
 
 
 @contextmanager
