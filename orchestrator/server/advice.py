@@ -1,9 +1,13 @@
 """What a client is told of a run that stopped. A result's own message speaks to the operator, of commands and files."""
 
+import re
 from typing import Any
 
 from orchestrator.ids import ALLOWANCE_PREFIX
 from orchestrator.result import Result
+
+# The one part of a result's own message that is a client's business too.
+_SHORTFALL = re.compile(r": ([a-z ]+ needed [a-z\d$., ]+ was left)\.")
 
 
 def advice(result: Result[Any], *, in_job: bool) -> str | None:
@@ -13,13 +17,14 @@ def advice(result: Result[Any], *, in_job: bool) -> str | None:
     anew = f'To go on, POST /sessions with {{"history": "{result.session_id}"}}, and run that session with no prompt.'
     if in_job:
         again = anew = "To try again, put its prompt in a new job."
+    amounts = f": {found[1]}" if (found := _SHORTFALL.search(result.message or "")) else ""
     match result.outcome:
         case "completed":
             return None
         case "budget_exhausted" if by_allowance:
-            return "Your allowance is used up."
+            return f"Your allowance is used up{amounts}."
         case "budget_exhausted" if reason == "max_usd":
-            return f"This session has reached its ceiling. {anew}"
+            return f"This session has reached its ceiling{amounts}. {anew}"
         case "budget_exhausted":
             return f"The run reached {reason}. {again}"
         case "cost_unknown" if reason == "billing_evidence_missing" and not by_allowance:

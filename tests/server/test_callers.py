@@ -133,7 +133,9 @@ async def test_new_sessions_do_not_get_round_the_allowance_and_the_host_can_rais
             result = (await client.post(f"{session}/runs", prompt="Hello."))["result"]
             if result["outcome"] != "completed":
                 break
-        assert (result["stopped_by"], result["message"]) == ("allowance:month/ada", "Your allowance is used up.")
+        assert result["stopped_by"] == "allowance:month/ada"
+        assert result["message"].startswith("Your allowance is used up: the request needed up to $0.0")
+        assert result["message"].endswith(f"${Decimal('0.05') - provider.invoice_usd} was left.")
         assert Decimal("0.04") < provider.invoice_usd <= Decimal("0.05")
         plan["usd"] = "1.00"
         assert (await client.post(f"{session}/runs"))["result"]["outcome"] == "completed"
