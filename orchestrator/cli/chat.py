@@ -22,7 +22,7 @@ from orchestrator.cli.context_view import describe_context
 from orchestrator.cli.ids import SESSION_HELP, find_session
 from orchestrator.cli.output import one_line
 from orchestrator.cli.run import check_ready, concerning, read_images
-from orchestrator.cli.running import DRAIN_SECONDS, EXIT_CODES, run_with_orchestrator
+from orchestrator.cli.running import EXIT_CODES, add_drain_argument, run_with_orchestrator
 from orchestrator.home import find_home
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.running import opening
@@ -50,6 +50,7 @@ def configure_chat(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("id", nargs="?", metavar="ID", help=f"resume this session: {SESSION_HELP}")
     parser.add_argument("--from", dest="history", metavar="ID", help="begin with that session's history and settings")
     add_ceiling_argument(parser)
+    add_drain_argument(parser)
     add_agent_arguments(parser)
     parser.set_defaults(handler=_chat, reserves_stdout=True)
 
@@ -65,7 +66,7 @@ def _chat(arguments: argparse.Namespace) -> int:
         with open_lines(earlier, COMMANDS) as lines, concerning(session.id):
             return await Chat(orch, session, lines, open_screen(), history).hold()
 
-    return run_with_orchestrator(chat)
+    return run_with_orchestrator(chat, arguments.drain_seconds)
 
 
 async def _open_session(orch: Orchestrator, arguments: argparse.Namespace) -> Session[Any, Any]:
@@ -204,7 +205,7 @@ class Chat:
         session = self._turns.session
         root = self._parents[0] if self._parents else session
         if (await root.cost()).reason == "usage_pending":
-            self._screen.tell(f"Waiting up to {DRAIN_SECONDS} s for the usage of a cancelled request; Ctrl-C gives up.")
+            self._screen.tell("Waiting for the usage of a cancelled request; Ctrl-C gives up.")
         await self._orch.drain()
         self._screen.tell(f"cost {await root.cost()} · to go on, run: orchestrator chat {session.id}")
 

@@ -10,7 +10,7 @@ from orchestrator.cli.context_view import describe_context
 from orchestrator.cli.ids import SESSION_HELP, find_session
 from orchestrator.cli.output import add_output_format, say, say_json
 from orchestrator.cli.run import check_ready, concerning
-from orchestrator.cli.running import exit_code, print_result, run_with_orchestrator, settled
+from orchestrator.cli.running import add_drain_argument, exit_code, print_result, run_with_orchestrator, settled
 from orchestrator.cli.watching import Narrator, watched
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.recipes.recipe import Recipe
@@ -32,6 +32,7 @@ def configure_compact(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("id", metavar="ID", help=SESSION_HELP)
     add_ceiling_argument(parser, help="tighten the recorded ceiling; it can't be raised")
     add_output_format(parser)
+    add_drain_argument(parser)
     add_agent_arguments(parser)
     parser.set_defaults(handler=_compact, reserves_stdout=True)
 
@@ -85,4 +86,4 @@ def _compact(arguments: argparse.Namespace) -> int:
         print_result(result, arguments.output_format)
         return exit_code(result)
 
-    return run_with_orchestrator(compact)
+    return run_with_orchestrator(compact, arguments.drain_seconds)

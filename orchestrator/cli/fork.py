@@ -22,6 +22,7 @@ from orchestrator.cli.progress import with_progress
 from orchestrator.cli.reopening import reopened, stopped_by_loss
 from orchestrator.cli.run import check_ready, concerning
 from orchestrator.cli.running import (
+    add_drain_argument,
     answer_of,
     cost_of,
     ending_of,
@@ -52,6 +53,7 @@ def configure_fork(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--concurrency", type=int, metavar="N", help="default: as many as the ceiling has room for")
     parser.add_argument("--fresh", action="store_true", help="share the session's ceiling but not its history")
     add_output_format(parser, "stream-json")
+    add_drain_argument(parser)
     add_agent_arguments(parser)
     parser.set_defaults(handler=_fork, reserves_stdout=True)
 
@@ -67,7 +69,7 @@ def _fork(arguments: argparse.Namespace) -> int:
             with until_reported():
                 return await _fan_out(orch, parent, prompts, arguments)
 
-    return run_with_orchestrator(fork)
+    return run_with_orchestrator(fork, arguments.drain_seconds)
 
 
 def _read_prompts(given: list[str]) -> list[str]:

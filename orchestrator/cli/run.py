@@ -19,7 +19,14 @@ from orchestrator.cli.arguments import (
 from orchestrator.cli.ids import SESSION_HELP, find_session
 from orchestrator.cli.output import add_output_format, note, say_json
 from orchestrator.cli.reopening import reopened
-from orchestrator.cli.running import exit_code, print_result, run_with_orchestrator, settled, until_reported
+from orchestrator.cli.running import (
+    add_drain_argument,
+    exit_code,
+    print_result,
+    run_with_orchestrator,
+    settled,
+    until_reported,
+)
 from orchestrator.cli.watching import Narrator, watched
 from orchestrator.events import Event, Finished
 from orchestrator.orchestrator import Orchestrator
@@ -49,6 +56,7 @@ def configure_resume(parser: argparse.ArgumentParser) -> None:
 def _add_common(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--image", action="append", default=[], metavar="FILE", help="goes with PROMPT (repeatable)")
     add_output_format(parser, "stream-json")
+    add_drain_argument(parser)
     add_agent_arguments(parser)
     parser.set_defaults(reserves_stdout=True)
 
@@ -66,7 +74,7 @@ def _run(arguments: argparse.Namespace) -> int:
         session = await orch.start(agent, max_usd=arguments.max_usd, history=history)
         return await _perform(orch, session, prompt, images, arguments.output_format)
 
-    return run_with_orchestrator(run)
+    return run_with_orchestrator(run, arguments.drain_seconds)
 
 
 def _resume(arguments: argparse.Namespace) -> int:
@@ -83,7 +91,7 @@ def _resume(arguments: argparse.Namespace) -> int:
             note(session.notice)
         return await _perform(orch, session, prompt, images, arguments.output_format)
 
-    return run_with_orchestrator(resume)
+    return run_with_orchestrator(resume, arguments.drain_seconds)
 
 
 async def check_ready(orch: Orchestrator, agent: Agent[Any, Any], *, runs_tools: bool = True) -> None:

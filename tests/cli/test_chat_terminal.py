@@ -123,7 +123,7 @@ def test_ctrl_c_cancels_the_turn_and_keeps_the_session_and_its_accounts(simulate
         terminal.enter("Hello?")
         terminal.until("Still here.")
         terminal.enter("/exit")
-        terminal.until("Waiting up to")
+        terminal.until("Waiting for the usage")
         provider.gate.set()
         screen = terminal.until("exit 0")
 
