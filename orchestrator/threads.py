@@ -56,8 +56,8 @@ def _function_name(work: object) -> str:
 
 
 # For tools that are sync functions.
-in_session_thread = _Pool("session_threads", 2_048, 256, lambda _: thread_owner.get()).run
+in_session_thread = _Pool("session_threads", 1_024, 256, lambda _: thread_owner.get()).run
 # For our own work around a tool, such as surveying a workspace or starting an MCP server.
-in_tool_thread = _Pool("tool_threads", 1_024, 256, _function_name).run
+in_tool_thread = _Pool("tool_threads", 256, 64, _function_name).run
 # Few for each kind of source, so that a thousand new sessions don't all read at once.
 in_source_thread = _Pool("source_threads", 64, 4, _function_name).run

@@ -7,7 +7,7 @@ from typing import Any
 from actors.errors import UsageError
 from orchestrator.agent import Agent, check_count
 from orchestrator.cli.output import note
-from orchestrator.cli.running import add_drain_argument, run_with_orchestrator
+from orchestrator.cli.running import add_drain_argument, run_with_orchestrator, until_reported
 from orchestrator.jobs.jobs import WORKER_CONCURRENCY
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.recipes.recipe import Recipe
@@ -39,14 +39,15 @@ def _work(arguments: argparse.Namespace) -> int:
 
     async def work(orch: Orchestrator) -> int:
         note(f"Working on the jobs in {orch.engine.record.location}.")
-        troubles = await orch.jobs.work(
-            agents=agents,
-            deps=deps,
-            concurrency=arguments.concurrency,
-            until_idle=arguments.exit_when_idle,
-            temporal=arguments.temporal,
-            task_queue=arguments.task_queue,
-        )
+        with until_reported():  # Leaving Temporal takes a moment after the drain.
+            troubles = await orch.jobs.work(
+                agents=agents,
+                deps=deps,
+                concurrency=arguments.concurrency,
+                until_idle=arguments.exit_when_idle,
+                temporal=arguments.temporal,
+                task_queue=arguments.task_queue,
+            )
         if orch.engine.draining.is_set():
             return 0
         for job_id, trouble in troubles.items():

@@ -76,6 +76,8 @@ async def run_item(
     run = Run(session, OwnListener(hear), budget=budget)
     with holdup.watching(run):
         result = await run.perform(body)
+    if not run.is_confirmed:  # Its time went on waiting for the record, which is no fault of the item's.
+        return ItemEnding()
     if result.outcome == "failed" and result.reason in _FAULTS_OF_THE_WORKER:
         raise Trouble(result.message)
     if result.outcome == "failed" and result.reason == "provider_error" and not in_outage:

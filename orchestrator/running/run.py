@@ -63,6 +63,7 @@ class Run:
         "budget",
         "engine",
         "id",
+        "is_confirmed",
         "journal",
         "listener_is_ours",
         "on_answering",
@@ -90,6 +91,7 @@ class Run:
         self.budget = budget or engine.budget.new_run()
         self.journal = Journal()
         self.on_answering: Callable[[], None] | None = None
+        self.is_confirmed = True  # False if the record didn't answer at the end of the run.
         self.text = ""
         self.streamed: list[str] = []
         self.streamed_tier: Tier = "operator"
@@ -145,7 +147,7 @@ class Run:
             statement = await self._last_statement()
         text = self.text + "".join(self.streamed)
         result = make_result(self.id, text, self.output, stopped, statement, self.tier, self.warnings)
-        if _UNCONFIRMED in self.warnings and self.state.max_microusd is not None:
+        if not self.is_confirmed and self.state.max_microusd is not None:
             result = replace(result, max_usd=to_usd(self.state.max_microusd))
         self.emit(Finished(self.id, result))
         return result
@@ -193,6 +195,7 @@ class Run:
         except RecordError:
             if not self._is_due():
                 raise
+        self.is_confirmed = False
         self.warnings.append(_UNCONFIRMED)
         self.state.loaded = None  # It may have items that will never be stored.
         first = self._first_statement or Statement(KnownCost(0))

@@ -79,7 +79,7 @@ async def test_a_run_that_cannot_claim_its_session_sends_nothing_and_the_session
         assert (await session.run("Hi.")).cost_usd == orch.provider.invoice_usd
 
 
-async def test_usage_is_written_if_the_record_answers_before_the_drain_ends(record, tmp_path, gate):
+async def test_usage_is_written_if_the_record_answers_before_the_drain_ends(record, gate):
     async with offline(Say("Whole.", gate=gate), record=record.location) as orch:
         session = await orch.start(AGENT, max_usd=1)
         async with session.stream("Hi.") as events:
@@ -118,6 +118,17 @@ async def test_a_cancelled_worker_returns_and_its_items_are_free_once_the_record
         assert (await orch.jobs.get(job.job_id)).counts == {"queued": 3}
 
 
+async def test_an_item_whose_time_went_on_a_frozen_record_goes_on_later(record, gate):
+    async with offline(Say("Whole.", gate=gate), record=record.location) as orch, working(orch):
+        job = await orch.jobs.submit(replace(AGENT, max_seconds=1.5), "Hi.", max_usd=1)
+        await orch.provider.await_requests(1)
+        with Locked(record).frozen():
+            gate.set()
+            await orch.engine.runs.wait_until_none()
+        done = await orch.jobs.wait(job.job_id)
+        assert (done.state, done.cost_usd, len(orch.provider.requests)) == ("completed", orch.provider.invoice_usd, 1)
+
+
 async def test_a_cancelled_write_returns_and_is_not_made_later(freezable):  # noqa: F811
     async with offline("Hi.", record=freezable.location) as orch:
         record = orch.engine.record
@@ -127,7 +138,7 @@ async def test_a_cancelled_write_returns_and_is_not_made_later(freezable):  # no
         assert not await record.transact(lambda sql: sql.query("SELECT * FROM recipes"))
 
 
-async def test_a_record_that_is_only_busy_is_waited_for_past_the_drain_time(tmp_path):
+async def test_a_record_that_is_only_busy_is_waited_for_past_the_drain_time():
     async with offline("Hi.", drain_seconds=0) as orch:
         await orch.drain()
         assert await orch.engine.record.transact(lambda sql: threading.Event().wait(0.8) or "written") == "written"
