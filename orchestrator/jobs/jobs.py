@@ -191,7 +191,10 @@ class Jobs:
         worker = (
             Worker(runner, concurrency) if temporal is None else _on_temporal(runner, concurrency, temporal, task_queue)
         )
-        await worker.run(until_idle=until_idle)
+        try:
+            await worker.run(until_idle=until_idle)
+        finally:
+            runner.sum_up()
         return runner.troubles
 
     async def list(self, *, owner: str | None = None, limit: int | None = 100) -> list[Job]:

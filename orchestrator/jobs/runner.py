@@ -3,7 +3,7 @@
 import math
 import secrets
 from collections import Counter
-from collections.abc import Awaitable, Callable, Hashable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,6 +28,7 @@ from orchestrator.record.jobs.rows import JobRow
 from orchestrator.record.sql import Sql
 from orchestrator.running import opening
 from orchestrator.running.engine import Engine
+from orchestrator.running.slow_groups import say_if_it_waited
 from orchestrator.task_groups import is_fault
 
 T = TypeVar("T")
@@ -79,6 +80,7 @@ class Runner:
         self._deps_for = deps_for
         self._jobs: dict[str, _KnownJob] = {}
         self._stopped_jobs = 0
+        self._slow_jobs: set[str] = set()
         self._claiming = anyio.Lock()
 
     @property
@@ -109,6 +111,7 @@ class Runner:
         for item in items:
             if (item.claim.token, item.claim.position) not in live:
                 item.scope.cancel()
+        self.sum_up(self._jobs.keys() - {each.job.id for each in jobs})
         self._jobs = {each.job.id: self._jobs[each.job.id] for each in jobs if each.job.id in self._jobs}
         self._stopped_jobs = sum(known.stopped_because is not None for known in self._jobs.values())
         return jobs
@@ -132,6 +135,7 @@ class Runner:
                 return False
             if known.stopped_because != stopped.message:
                 log.warn("job_stopped", job=job.id, message=stopped.message)
+                self.sum_up([job.id])
             # However many jobs have stopped, looking at them leaves most of the time to those that run.
             known.rests_until = now + max(RECHECK_SECONDS, self._stopped_jobs / _RECHECKS_PER_SECOND)
             known.stopped_because = stopped.message
@@ -220,6 +224,14 @@ class Runner:
         if work.spec.agent_name is None and work.spec.recipe.deps:
             return work.spec.recipe.load_deps()
         return await self._deps_for(work.spec.owner) if self._deps_for else self._deps
+
+    def sum_up(self, job_ids: Iterable[str] | None = None) -> None:
+        """Say, once for each of these jobs or of all, if its items spent most of their time waiting for money."""
+        for job_id in self._jobs if job_ids is None else job_ids:
+            work = known.assignment if (known := self._jobs.get(job_id)) else None
+            if work and work.runs.waited_seconds > work.runs.answered_seconds and job_id not in self._slow_jobs:
+                self._slow_jobs.add(job_id)
+                say_if_it_waited(work.runs, job_id)
 
     async def pause(self, seconds: float) -> None:
         with anyio.move_on_after(seconds):

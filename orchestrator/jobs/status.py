@@ -5,6 +5,7 @@ from functools import partial
 
 from actors.budget.accounts import UNVERIFIED, Statement
 from actors.budget.admission import Refused
+from actors.money import format_usd
 from orchestrator.clock import moment
 from orchestrator.ids import new_id
 from orchestrator.jobs.job import Item, Job
@@ -43,15 +44,20 @@ def stoppage(job: JobRow, statement: Statement) -> Stopped | None:
     if room is None or room > max(0, job.dry_at_microusd or 0):
         return None
     tightest = min(statement.ceilings, key=lambda ceiling: ceiling.max_microusd - ceiling.charged_microusd).account
-    if tightest != job.session:
-        stopped = stops.out_of_money(job.session, tightest)
+    left = f"{format_usd(max(0, room))} is left"
+    if tightest == job.session:
+        message = f"The job's ceiling is used up: {left}, too little for an item's next request. {_go_on(job)}"
+    else:
+        message = (
+            f"The limit of {tightest} is used up: {left}, too little for an item's next request. "
+            "Raise the allowance, or wait for its next period."
+        )
         if statement.cost.reason == "billing_evidence_missing":
-            stopped.message = (
-                f"{stopped.message} The job's lost requests count at their worst case. "
+            message += (
+                " The job's lost requests count at their worst case. "
                 f"To settle them, run: orchestrator reconcile {job.session}"
             )
-        return stopped
-    return Stopped("budget_exhausted", "max_usd", f"The job's ceiling is used up. {_go_on(job)}", tightest)
+    return Stopped("budget_exhausted", "max_usd", message, tightest)
 
 
 def _go_on(job: JobRow) -> str:

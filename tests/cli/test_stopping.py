@@ -149,3 +149,17 @@ def test_ctrl_c_ends_a_command_that_waits_for_the_record_to_open(postgres, monke
             process.send_signal(signal.SIGINT)
             assert process.wait(25) == 130
             assert parsed(process.stdout.read())["outcome"] == "cancelled"
+
+
+def test_a_run_keeps_both_time_limits_though_the_record_is_frozen(simulate, freezable, monkeypatch):  # noqa: F811
+    provider = simulate(lambda request: Say("Whole.", gate=provider.gate))
+    monkeypatch.setenv("ORCHESTRATOR_RECORD", freezable.location)
+    limits = ("--max-usd", "1", "--max-seconds", "3", "--drain-seconds", "1")
+    with started("run", "Hi", *MODEL, *limits, "--output-format", "json") as process:
+        provider.wait_for_requests(1)
+        with freezable.frozen():
+            provider.gate.set()
+            assert process.wait(25) == 3
+        result = parsed(process.stdout.read())
+        assert "Traceback" not in process.stderr.read()
+    assert (result["reason"], result["cost_status"], result["text"]) == ("max_seconds", "unknown", "Whole.")

@@ -60,7 +60,7 @@ async def test_an_exhausted_ceiling_stops_the_job_and_a_new_one_runs_only_what_i
         job = await orch.jobs.submit(AGENT, items=tickets(60), max_usd="0.05", concurrency=4)
         dry = await finish(orch, job)
         assert (dry.state, dry.reason, dry.stopped_by) == ("budget_exhausted", "max_usd", job.session_id)
-        assert f"--from {job.job_id}" in dry.message
+        assert f"--from {job.job_id}" in dry.message and f"${dry.max_usd - dry.cost_usd} is left" in dry.message
         assert 0 < dry.cost_usd == orch.provider.invoice_usd <= dry.max_usd
         assert len(await orch.sessions(parent=job.session_id)) <= dry.finished + 8 < 30
 
@@ -133,3 +133,34 @@ async def test_an_items_stored_message_gives_no_amount():
         await finish(orch, job := await orch.jobs.submit(AGENT, "Go.", max_usd_each=5))
         [item] = await items_of(orch, job)
     assert item.result.cost_usd == orch.provider.invoice_usd and "$" not in item.result.message
+
+
+@pytest.mark.parametrize(("max_usd", "times_said"), [("0.2", 1), (50, 0)])
+async def test_a_worker_says_once_that_a_job_mostly_waited_though_it_is_topped_up(caplog, max_usd, times_said):
+    agent = replace(AGENT, max_output_tokens=8_000)
+    async with offline(Say("Done.", output_tokens=20, delay_seconds=0.03)) as orch, working(orch):
+        for count in (10, 20):
+            job = await orch.jobs.submit(agent, items=tickets(count), key="k", max_usd=max_usd)
+            await orch.jobs.wait(job.job_id)
+            # The worker has looked at the jobs again by the time that it has run another.
+            await orch.jobs.wait((await orch.jobs.submit(AGENT, "Hi.")).job_id)
+            said = [each.getMessage() for each in caplog.records if "group_waited" in each.getMessage()]
+            assert len(said) == times_said and all(job.job_id in each and "20 tokens" in each for each in said)
+
+
+async def test_an_items_last_word_is_stored_with_its_typed_output():
+    @tool
+    async def look() -> str:
+        """Look."""
+        return "Seen."
+
+    def script(request):
+        is_last = "call no tools" in request.messages[-1].text
+        return '{"found": 3}' if is_last else Say(calls=[Call("look")], output_tokens=200)
+
+    agent = replace(AGENT, tools=[look], name="looker", wrap_up=True, output=dict[str, int])
+    async with offline(script) as orch:
+        job = await orch.jobs.submit(agent, "Look around.", max_usd_each="0.05")
+        await finish(orch, job, agents={"looker": agent})
+        [item] = await items_of(orch, job)
+    assert (item.state, item.result.text, item.result.output) == ("budget_exhausted", '{"found": 3}', {"found": 3})

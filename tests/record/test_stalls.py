@@ -165,3 +165,31 @@ async def test_opening_can_be_cancelled_while_postgresql_is_silent(postgres):
             async with Orchestrator(record=relayed.location + "?connect_timeout=3600"):
                 pytest.fail("It opened.")
         assert scope.cancelled_caught
+
+
+@pytest.mark.parametrize("ended_by", ["max_seconds", "cancel"])
+async def test_a_fan_out_ends_though_it_has_children_still_to_make(record, gate, ended_by):
+    agent = replace(AGENT, max_seconds=1 if ended_by == "max_seconds" else None)
+    async with offline(Say("Slow.", gate=gate), record=record.location, drain_seconds=0) as orch:
+        session = await orch.start(AGENT, max_usd=1)
+
+        async def fan_out():
+            with pytest.raises(RecordError, match="doesn't answer"):
+                await session.fan_out(["a", "b", "c"], agent=agent, concurrency=1)
+
+        with ExitStack() as freeze:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(fan_out)
+                await orch.provider.await_requests(1)
+                freeze.enter_context(Locked(record).frozen())
+                if ended_by == "cancel":
+                    await session.cancel()
+
+
+async def test_starting_and_resuming_keep_to_the_agents_time_limit(record):
+    async with offline([], record=record.location) as orch:
+        session, hasty = await orch.start(AGENT), replace(AGENT, max_seconds=0.1)
+        with Locked(record).frozen():
+            for opening in (partial(orch.start, hasty), partial(orch.resume, session.id, hasty)):
+                with pytest.raises(RecordError, match="doesn't answer"):
+                    await opening()
