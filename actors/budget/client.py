@@ -189,8 +189,10 @@ class BudgetRun:
         self._seniority.peers = self._seniority.group or self._door.single_runs.setdefault(tree, RunGroup(0))
         report, open_runs = await self.report(work), self._door.open_runs
         self.process = report.process
-        if parents := next(filter(None, (open_runs.get((tree, above)) for above in report.lineage[1:])), None):
-            self._seniority.follow(*next(iter(parents.items())))
+        above = (each for account in report.lineage[1:] for each in open_runs.get((tree, account), {}).items())
+        # A run that has asked for money hands nothing down. Its forks could otherwise go before it for ever.
+        if parent := next((each for each in above if not each[1].is_asking), None):
+            self._seniority.follow(*parent)
         open_runs.setdefault((tree, account), {})[run] = self._seniority
         return report
 
@@ -219,12 +221,14 @@ class BudgetRun:
         door.post(
             Admit(request_id, run, self.process, self._seniority.priority(), quote, call.send, keep, answer, count)
         )
+        self._seniority.is_asking = True
         try:
             outcome = await answer.receive()
         except CallerFault:
             self.has_unchecked_writes = False
             raise
         finally:
+            self._seniority.is_asking = False
             if answer.abandoned and door.mailbox.is_open:
                 door.post(Abandon(run.tree, request_id))
         if isinstance(outcome, Ended) and isinstance(outcome.ending, Metered | Lost):

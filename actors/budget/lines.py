@@ -34,11 +34,15 @@ class TreeView:
 
 @dataclass(slots=True, eq=False)
 class Waiter:
-    """A request in a queue. One that is `gone` stays there, and is skipped when it comes to the head."""
+    """A request in a queue. One that is `gone` stays there, and is skipped when it comes to the head.
+
+    `wanted_microusd` is what it asked of the ceiling at which it waits. A lower ceiling may have cut its cap.
+    """
 
     ask: Admit
     throttle: Throttle
     order: tuple[bool, int, int, int]
+    wanted_microusd: int = 0
     has_waited: bool = False
     is_being_counted: bool = False
     gone: bool = False
@@ -145,7 +149,7 @@ class TreeLines:
         self, waiter: Waiter, view: TreeView, ceiling: str, left_microusd: int, microusd: int
     ) -> int | None:
         """What a request for `microusd` must leave for others under the ceiling. None if one of its lane goes first."""
-        priority = waiter.ask.priority
+        priority, waiter.wanted_microusd = waiter.ask.priority, microusd
         place = (ceiling, priority.lane)
         if (head := self.head(place)) and head < waiter:
             return None
@@ -172,7 +176,7 @@ class TreeLines:
 
     def _standing(self, place: Place, view: TreeView) -> Demand | None:
         if place in self._turns and (head := self.head(place)):
-            return self._demand(place, view, head.worst_case_microusd, starts_run=head.ask.priority.starts_run)
+            return self._demand(place, view, head.wanted_microusd, starts_run=head.ask.priority.starts_run)
         if self._reserves.next_requests.under(*place) or self._reserves.later_requests.under(*place):
             return self._demand(place, view, 0, starts_run=False)
         return None

@@ -103,12 +103,14 @@ class Seniority:
         "_requests",
         "_spent_microusd",
         "group",
+        "is_asking",
         "peers",
     )
     peers: RunGroup
 
     def __init__(self, rank: int, group: RunGroup | None) -> None:
         self.group = group
+        self.is_asking = False
         self._rank = rank
         self._lane: Lane = "grouped" if group else "single"
         self._has_paid = False

@@ -1,6 +1,6 @@
 """An admitted request, and what its ending means for the ledger."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from actors.budget.accounts import Account
 from actors.budget.admission import Fits
@@ -92,11 +92,9 @@ class Settlement:
         return self.flight.fits.bound_microusd is not None and microusd > self.flight.fits.bound_microusd
 
     @property
-    def closes(self) -> set[str]:
-        """The accounts whose ceilings, old or new, will close when this is booked."""
-        if not self.may_close:
-            return set()
-        return set(self.flight.lineage).difference(self.flight.counting if self.is_lost else ())
+    def can_be_counted(self) -> bool:
+        """Whether it is a loss with a bound, which leaves open an allowance that counts losses."""
+        return self.is_lost and self.flight.fits.bound_microusd is not None
 
     @property
     def why_closed(self) -> str:
@@ -139,3 +137,26 @@ class Settlement:
         if self.is_free:
             return Released(at_ms, request, ending.status)
         return WentMissing(at_ms, request, f"http_{ending.status}", provider_request_id)
+
+
+class Closings:
+    """The ceilings, old or new, that will close when some endings are booked."""
+
+    __slots__ = ("_always", "_unless_counting")
+
+    def __init__(self, settlements: Iterable[Settlement]) -> None:
+        self._always: set[str] = set()
+        self._unless_counting: set[str] = set()
+        for each in settlements:
+            if each.may_close:
+                (self._unless_counting if each.can_be_counted else self._always).update(each.flight.lineage)
+
+    def __bool__(self) -> bool:
+        return bool(self._always or self._unless_counting)
+
+    def shut_out(self, flight: Flight) -> bool:
+        """It goes by this flight's `counting`, since `on_loss` may have changed since the lost one was admitted."""
+        return any(
+            ceiling in self._always or (ceiling in self._unless_counting and ceiling not in flight.counting)
+            for ceiling in flight.ceilings
+        )

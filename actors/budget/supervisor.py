@@ -20,7 +20,7 @@ from actors.budget.admission import Refused
 from actors.budget.cycle import Cycle, CycleRunner, NeedsIsolation
 from actors.budget.messages import Abandon, Admit, Ask, Consult, Drain, RunEnded, Stop, Write
 from actors.budget.queue import RequestQueue
-from actors.budget.settlement import NO_CARD, Flight, Settlement
+from actors.budget.settlement import NO_CARD, Closings, Flight, Settlement
 from actors.dispatch.actor import CANCELLED, Dispatch, Silences, is_final_usage
 from actors.dispatch.endings import Ending, Lost, Metered, NeverSent
 from actors.dispatch.errand import Errand
@@ -240,20 +240,20 @@ class Supervisor:
             self._start_dispatch(cycle)
             self._answer(cycle)
 
-    def _closing_ceilings(self) -> set[str]:
-        """The accounts whose ceilings, old or new, will close when the endings so far are booked."""
+    def _closing_ceilings(self) -> Closings:
+        """Those that will close when the endings so far are booked."""
         for request_id, ending in self._endings.take_all():
             if isinstance(ending, Metered):
                 self._post_ending(request_id, ending)
             else:
                 self._settle(Settlement(self._flights[request_id], ending))
-        return {account for each in self._settlements if each.may_close for account in each.closes}
+        return Closings(self._settlements)
 
-    def _withdraw_under_closing_ceilings(self) -> set[str]:
+    def _withdraw_under_closing_ceilings(self) -> Closings:
         closing = self._closing_ceilings()
         if closing:
             for flight in self._unsent:
-                if not flight.dispatch.sent and not closing.isdisjoint(flight.ceilings):
+                if not flight.dispatch.sent and closing.shut_out(flight):
                     flight.dispatch.stop()
         return closing
 
@@ -267,7 +267,7 @@ class Supervisor:
         closing = self._withdraw_under_closing_ceilings()
         for flight in cycle.admitted:
             admit, fits = flight.admit, flight.fits
-            if admit.answer.abandoned or not closing.isdisjoint(flight.ceilings):
+            if admit.answer.abandoned or closing.shut_out(flight):
                 self._settle(Settlement(flight, NeverSent(CANCELLED)))
                 continue
             flight.dispatch = Dispatch(

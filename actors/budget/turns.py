@@ -25,9 +25,14 @@ def room_for_others(own: Demand, others: Sequence[Demand], left_microusd: int, *
         rest = expected - demand.expected_microusd
         return not (demand.starts_run and rest and rest + demand.wanted_microusd > left_microusd)
 
-    ahead = sum(
-        other.wanted_microusd
-        for other in others
-        if (other.turn, other.process) < (own.turn, own.process) and (own.starts_run or may_go(other))
-    )
+    ahead, new_runs_go = 0, True
+    for other in sorted((each for each in others if _place(each) < _place(own)), key=_place):
+        # A new run that stands behind one that must wait can't go either, so work under way must not wait for it.
+        new_runs_go = new_runs_go and may_go(other)
+        if own.starts_run or new_runs_go or not other.starts_run:
+            ahead += other.wanted_microusd
     return ahead + (expected - own.expected_microusd if is_under_way or not may_go(own) else 0)
+
+
+def _place(demand: Demand) -> tuple[int, str]:
+    return demand.turn, demand.process

@@ -85,7 +85,7 @@ class Dispatch:
     def sending(self) -> None:
         if self._scope.cancel_called or self._caller.abandoned:
             raise _Withdrawn
-        self.sent = True
+        self.sent = self.has_heard = True  # Time spent connecting is no silence of the provider's.
 
     def answering(self, provider_request_id: str) -> None:
         self._provider_request_id = provider_request_id
