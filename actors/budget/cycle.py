@@ -174,8 +174,15 @@ class _CycleWork:
                     cycle.waiting.append((admit, verdict))
                 case _:
                     cycle.answers.append((admit.answer, verdict))
+        for flight in cycle.admitted:  # A run's own ceiling is seldom shared, and there may be thousands.
+            run = flight.admit.run
+            trees[run.tree].ceilings_in_use += [each for each in flight.ceilings if each != run.account]
         for tree, view in trees.items():
-            publish(self.ledgers[tree], tx.process, self._queue.demands(tree, view), self._at_ms, cycle.loop_ms)
+            stored = self.ledgers[tree]
+            if last := stored.chain.demands.get(tx.process):
+                view.ceilings_in_use += [each.ceiling for each in last.demands]
+            with suppress(UnverifiedRecord):  # Its requests are refused as they are judged.
+                publish(stored, tx.process, self._queue.demands(tree, view, self._at_ms), self._at_ms, cycle.loop_ms)
 
     def _stored(self, tree: str) -> StoredLedger:
         if tree in self._damaged:

@@ -3,7 +3,7 @@
 import heapq
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from actors.budget.entries import Demand
@@ -17,15 +17,21 @@ from actors.budget.turns import NO_TURN, room_for_others
 Place = tuple[str, Lane]
 # Each change rewrites all of a process's demands, so those for further ceilings go unstated.
 _MAX_DEMANDS = 32
+# Until somebody waits, a lane states what it expects only if that is more than one part in this many of what is left.
+_NOTED_SHARE = 8
 
 
 @dataclass(slots=True)
 class TreeView:
-    """A tree as one `process` finds it in one cycle: its ledger, and the demands of the other processes."""
+    """A tree as one `process` finds it in one cycle: its ledger, and the demands of the other processes.
+
+    `ceilings_in_use` are those that this process has lately spent under or spoken of, and may share with others.
+    """
 
     ledger: Ledger
     process: str
     others: Sequence[Demand] = ()
+    ceilings_in_use: list[str] = field(default_factory=list)
 
     @property
     def is_shared(self) -> bool:
@@ -160,12 +166,19 @@ class TreeLines:
             room += room_for_others(own, others, left_microusd, is_under_way=is_under_way)
         return room
 
-    def demands(self, view: TreeView) -> tuple[Demand, ...]:
-        """At the ceilings where anybody waits."""
-        ceilings = dict.fromkeys([each.ceiling for each in view.others if each.wanted_microusd])
-        ceilings |= dict.fromkeys(ceiling for ceiling, _ in self._turns)
+    def demands(self, view: TreeView, now_ms: int) -> tuple[Demand, ...]:
+        """At the ceilings where anybody waits, and at those of which a lane expects to need a good part."""
+        waited_at = dict.fromkeys([each.ceiling for each in view.others if each.wanted_microusd])
+        waited_at |= dict.fromkeys(ceiling for ceiling, _ in self._turns)
+
+        def is_of_note(demand: Demand) -> bool:
+            account = view.ledger.find_account(demand.ceiling)
+            left = (account.max_microusd or 0) - account.charged_microusd(now_ms) if account else 0
+            return demand.ceiling in waited_at or demand.expected_microusd * _NOTED_SHARE > left
+
+        ceilings = waited_at | dict.fromkeys(view.ceilings_in_use)
         demands = (self._standing((ceiling, lane), view) for ceiling in ceilings for lane in LANES)
-        return tuple(islice(filter(None, demands), _MAX_DEMANDS))
+        return tuple(islice(filter(is_of_note, filter(None, demands)), _MAX_DEMANDS))
 
     def _others_at(self, place: Place, view: TreeView) -> list[Demand]:
         ceiling, lane = place

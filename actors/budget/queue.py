@@ -141,12 +141,12 @@ class RequestQueue:
             if verdict := self._decide_on(waiter, place, trees[tree], candidates, now_ms, loop_ms):
                 yield waiter.ask, verdict
 
-    def demands(self, tree: str, view: TreeView) -> tuple[Demand, ...]:
+    def demands(self, tree: str, view: TreeView, now_ms: int) -> tuple[Demand, ...]:
         """What other processes should know of this one's part in the tree, once `decide` has ended."""
         lines = self._trees.get(tree)
         if lines:
             lines.end_turns()
-        demands = (lines or TreeLines(self.reserves)).demands(view) if view.is_shared else ()
+        demands = (lines or TreeLines(self.reserves)).demands(view, now_ms) if view.is_shared else ()
         (self.sharing_trees.add if demands else self.sharing_trees.discard)(tree)
         return demands
 
