@@ -161,7 +161,7 @@ class TreeLines:
             return None
         room = priority.room_to_leave(self._reserves, ceiling, has_waited=waiter.has_waited)
         if others := self._others_at(place, view):
-            own = self._demand(place, view, microusd, starts_run=priority.starts_run)
+            own = self._demand(place, view, waiter)
             is_under_way = self._reserves.later_requests.under(*place) > 0
             room += room_for_others(own, others, left_microusd, is_under_way=is_under_way)
         return room
@@ -189,14 +189,18 @@ class TreeLines:
 
     def _standing(self, place: Place, view: TreeView) -> Demand | None:
         if place in self._turns and (head := self.head(place)):
-            return self._demand(place, view, head.wanted_microusd, starts_run=head.ask.priority.starts_run)
+            return self._demand(place, view, head)
         if self._reserves.next_requests.under(*place) or self._reserves.later_requests.under(*place):
-            return self._demand(place, view, 0, starts_run=False)
+            return self._demand(place, view, None)
         return None
 
-    def _demand(self, place: Place, view: TreeView, microusd: int, *, starts_run: bool) -> Demand:
-        """Work under way is expected to need one more hold at a time, and what its runs have reserved after that."""
-        one_hold = max(0 if starts_run else microusd, self._reserves.next_requests.mean_under(*place))
-        expected = one_hold + self._reserves.later_requests.under(*place)
-        turn = self._turns.get(place, NO_TURN) if microusd else NO_TURN
-        return Demand(view.process, place[0], turn, min(microusd, NO_TURN), starts_run, min(expected, NO_TURN))
+    def _demand(self, place: Place, view: TreeView, head: Waiter | None) -> Demand:
+        """A lane is expected to need one hold at a time, and then what its runs under way or else its head forecast."""
+        one_hold, later = self._reserves.next_requests.mean_under(*place), self._reserves.later_requests.under(*place)
+        if head is None:
+            return Demand(view.process, place[0], NO_TURN, 0, False, min(one_hold + later, NO_TURN))
+        wanted, priority = head.wanted_microusd, head.ask.priority
+        if not priority.starts_run:
+            one_hold, later = max(one_hold, wanted), later or max(0, priority.expects_microusd - wanted)
+        turn = self._turns.get(place, NO_TURN)
+        return Demand(view.process, place[0], turn, wanted, priority.starts_run, min(one_hold + later, NO_TURN))
