@@ -1,7 +1,6 @@
 """Showing a run's events as they come, without ever making the run wait for a slow reader."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from decimal import Decimal
 from typing import TypeVar
 
 import anyio
@@ -13,7 +12,6 @@ from orchestrator.events import (
     Event,
     EventBuffer,
     OnEvent,
-    RequestLost,
     Retrying,
     TextDelta,
     ToolCalled,
@@ -100,8 +98,6 @@ def describe(event: Event) -> str | None:
             return "… waiting for room under the ceiling"
         case CapLowered():
             return f"… output cap lowered to {event.max_output_tokens:,} tokens, to fit the ceiling"
-        case RequestLost(bound_usd=Decimal()):
-            return f"… a request was lost ({one_line(event.why, 100)}), and cost at most ${event.bound_usd}"
         case Retrying():
             return f"… {event.reason}: attempt {event.attempt} with {event.model} in {event.delay_seconds:.1f} s"
         case Compacted():
