@@ -1,6 +1,9 @@
 """Signals and time limits in the commands, with long replies, forking tools and a record that doesn't answer."""
 
+import os
+import re
 import signal
+import socket
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -23,7 +26,7 @@ SHORT_PATIENCE = [
 ]
 TOKEN = "a-token-for-this-test"
 AGENTS = f'''
-import multiprocessing, sys
+import multiprocessing, os, sys, time
 from orchestrator import Agent
 
 def wait() -> str:
@@ -34,10 +37,17 @@ def wait() -> str:
 def compute() -> int:
     """Use a pool, which ends its workers with SIGTERM."""
     with multiprocessing.get_context("fork").Pool(2) as pool:
-        pool.apply_async(__import__("time").sleep, (3600,))
+        pool.apply_async(time.sleep, (3600,))
         return pool.apply(abs, (-7,))
 
-agent = Agent("{SONNET}", tools=[wait, compute])
+def linger() -> None:
+    """Leave a forked process behind."""
+    if not (pid := os.fork()):
+        time.sleep(120)
+        os._exit(0)
+    print("forked", pid, flush=True)
+
+agent = Agent("{SONNET}", tools=[wait, compute, linger])
 '''
 
 
@@ -106,6 +116,20 @@ def test_a_tools_pool_can_end_its_workers_without_stopping_the_command(simulate)
     simulate(lambda request: request.tool_results[0].text if request.turn else Call("compute"))
     Path("agents.py").write_text(AGENTS)
     assert data("run", "Hi", "--agent", "agents:agent")["text"] == "7"
+
+
+def test_a_killed_servers_port_is_free_though_a_tools_fork_lives(simulate):
+    simulate([Call("linger"), "Done."])
+    Path("agents.py").write_text(AGENTS)
+    command("jobs", "submit", "--agent", "agents:agent", "Hi")
+    with service("serve") as server:
+        lines = read_until(server.stdout, "Serving on")
+        lines += [] if any("forked" in line for line in lines) else read_until(server.stdout, "forked")
+    port, pid = (int(re.search(rf"{start}(\d+)", "".join(lines))[1]) for start in ("127.0.0.1:", "forked "))
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    finally:
+        os.kill(pid, signal.SIGKILL)
 
 
 def test_a_worker_exits_at_its_drain_time_though_the_record_is_frozen(simulate, freezable, monkeypatch):  # noqa: F811

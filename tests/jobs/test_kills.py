@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 
 from orchestrator.testing import Cut, RateLimit, Say
-from tests.cli.process import command, data, started
+from tests.cli.process import command, data, read_until, started
 from tests.jobs.batches import echo, results, submit_file, tickets
 
 ITEMS = int(os.environ.get("BATCH_ITEMS", 160))
@@ -68,7 +68,7 @@ def test_on_an_ordinary_card_the_first_kill_stops_the_job_until_reconcile(simula
         provider.wait_for_requests(2)
     provider.gate.set()
     with started("worker") as worker:
-        assert "orchestrator reconcile" in worker.stderr.readline() + worker.stderr.readline()
+        read_until(worker.stderr, "orchestrator reconcile")
         paused = data("jobs", "watch", job_id, code=4)
         assert (paused["counts"], len(provider.requests)) == ({"queued": 6}, 2)
         command("reconcile", paused["session_id"], "--write-off", "--yes")

@@ -115,7 +115,7 @@ async def test_a_session_is_busy_only_while_another_process_runs_it(serve, launc
 async def test_a_killed_process_s_hold_is_lost_for_a_waiter_in_another(serve, launch):
     provider = serve([Say("Never ends.", gate=threading.Event()), "After the write-off."])
     async with Orchestrator() as orch:
-        root = await orch.start(AGENT, max_usd="0.02")
+        root = await orch.start(AGENT, max_usd="0.015")  # Not enough for two, even by the provider's count.
         theirs, ours = await root.spawn(), await root.spawn()
         (other,) = launch(1, "run", theirs.id)
         await provider.await_requests(1)
