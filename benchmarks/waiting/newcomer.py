@@ -43,9 +43,13 @@ def _shown(replies):
 
 
 def _waits(launcher, reply_seconds, server, is_fan_out, turns):
+    spread = random.Random(1)
+
     def script(request):
+        # Replies that all end together would free the whole ceiling at once.
+        seconds = reply_seconds * spread.uniform(0.5, 1.5)
         # The newcomer is answered at once, so the time of its run is its wait.
-        return "Hi." if request.prompt == PROMPT else reply(request, turns, delay_seconds=reply_seconds)
+        return "Hi." if request.prompt == PROMPT else reply(request, turns, delay_seconds=seconds)
 
     with (
         empty_record(server) as (home, record),

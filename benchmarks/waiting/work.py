@@ -28,14 +28,16 @@ def reply(request, turns, **options):
     return Say("Done.", calls=[Call("step")] if request.turn < turns - 1 else [], **options)
 
 
-async def count_finished(session, prompts, as_own_tasks):
+async def count_finished(session, prompts, as_own_tasks, at_once=None):
     """Runs the prompts as a fan-out, or each in a task and a fork of its own."""
     if not as_own_tasks:
-        return sum(result.outcome == "completed" for result in await session.fan_out(prompts))
-    outcomes = []
+        results = await session.fan_out(prompts, concurrency=at_once)
+        return sum(result.outcome == "completed" for result in results)
+    outcomes, slots = [], anyio.Semaphore(at_once or len(prompts))
 
     async def run(prompt):
-        outcomes.append((await (await session.fork()).run(prompt)).outcome)
+        async with slots:
+            outcomes.append((await (await session.fork()).run(prompt)).outcome)
 
     async with anyio.create_task_group() as tasks:
         for prompt in prompts:
