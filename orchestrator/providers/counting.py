@@ -22,7 +22,7 @@ FRAMING_BYTES = 1_024
 _EVERY_MODEL = ""
 # Images, and reasoning that the provider may leave out. Inside a string, these quotes would be escaped.
 _NOT_TEXT = re.compile(rb'"(?:data|image_url|signature|encrypted_content|thoughtSignature)":"[^"]*"')
-_GEMINI_SIGNATURE = re.compile(rb'"thoughtSignature":"([^"]*)"')
+_SEALED_THINKING = re.compile(rb'"(?:thoughtSignature|encrypted_content)":"([^"]*)"')
 
 
 def has_own_count(route: Route) -> bool:
@@ -47,14 +47,16 @@ class Counts:
             if not self.is_available(model):
                 return None
             body = encoder.body(request.head, request.messages, request.max_output_tokens)
-            status, document = await self._queries.ask(post, dump(encoder.to_count(load(body))))
+            status, document, headers = await self._queries.ask(post, dump(encoder.to_count(load(body))))
             tokens = document.get(counting.answer_field) if status == 200 and isinstance(document, dict) else None
-            if type(tokens) is not int or not _is_plausible(tokens, body):
+            if type(tokens) is not int or not (
+                _is_plausible(tokens, body) and _is_makers(encoder.route, counting, headers)
+            ):
                 resting = model if 200 <= status < 500 else _EVERY_MODEL
                 self._rest(resting, monotonic() + REST_SECONDS)
                 return None
-        # Gemini bills the thinking behind a signature as input, and doesn't say that its count includes that.
-        tokens += sum(map(len, _GEMINI_SIGNATURE.findall(body)))
+        # Thinking that is sent back is billed as input. Only Anthropic says that its count includes that.
+        tokens += sum(map(len, _SEALED_THINKING.findall(body)))
         if len(self._counted) >= MAX_REMEMBERED_COUNTS:
             del self._counted[next(iter(self._counted))]
         self._counted[_identity(model, request)] = tokens
@@ -69,6 +71,12 @@ class Counts:
 
     def _rest(self, model: str, until: float) -> None:
         self._rests_until[model] = max(until, self._rests_until.get(model, 0.0))
+
+
+def _is_makers(route: Route, counting: Counting, headers: dict[str, str]) -> bool:
+    """A proxy on loopback may answer with a guess of its own, which can be half of the bill."""
+    name, beginning = counting.makers_header
+    return is_makers_own(route) or headers.get(name, "").startswith(beginning)
 
 
 def _is_plausible(tokens: int, body: bytes) -> bool:

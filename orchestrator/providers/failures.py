@@ -86,6 +86,8 @@ def refusal_in_reply(error: object, request_id: str, asked: Asked | None) -> Rej
     # A type is too broad to vouch for a code that we don't know: Groq calls a model's bad output an invalid request.
     if not isinstance(error, dict) or (status := _usual_status(error.get("code") or error.get("type"))) is None:
         return None
+    if "failed_generation" in error or wordings.QUOTES_OUTPUT.search(str(error.get("message"))):
+        return None
     lead = f"The provider refused inside its reply, as with HTTP {status}"
     failure = _classify(error, status, lead, asked.route.protocol if asked else "", asked)
     # The headers left before the error arose, so only its words can name a wait.

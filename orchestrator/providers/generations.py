@@ -39,7 +39,7 @@ async def find_usage(queries: Queries, post: Post, generation_id: str, lost: Los
     with anyio.move_on_after(MAX_SECONDS):
         while True:
             async with queries.turns:
-                status, document = await queries.ask(post)
+                status, document, _ = await queries.ask(post)
             if status == 200 and (found := _metered(document, generation_id, lost)):
                 return found
             if status in (401, 403):
@@ -58,6 +58,8 @@ def _metered(document: Any, generation_id: str, lost: Lost) -> Metered | None:
             return None
         if not has_counts(generation, "native_tokens_prompt", "native_tokens_completion"):
             return None
+        if generation.get("is_byok") and not has_counts(generation, "upstream_inference_cost"):
+            return None  # The fee alone can't show that the counts leave out a cache write.
         prompt, read, output, reasoning = (
             count(generation, f"native_tokens_{name}") for name in ("prompt", "cached", "completion", "reasoning")
         )

@@ -19,7 +19,8 @@ class Answer(NamedTuple):
     """What a query got. The status is 0 if no whole JSON document came in time."""
 
     status: int
-    document: Any = None
+    document: Any
+    headers: dict[str, str]
 
 
 class Queries:
@@ -37,9 +38,9 @@ class Queries:
         try:
             await slot.post(post, lambda: body, reader, limits)
             is_whole = True
-            return Answer(reader.status, load(reader.body))
+            return Answer(reader.status, load(reader.body), reader.headers)
         except Exception:
-            return Answer(0)
+            return Answer(0, None, {})
         finally:
             await self._connections.release(self._destination, slot, reusable=is_whole)
 
@@ -49,6 +50,7 @@ class _Reader:
 
     def __init__(self, limits: TimeLimits) -> None:
         self.status = 0
+        self.headers: dict[str, str] = {}
         self.body = bytearray()
         self._limits = limits
         self._inflater: Inflater | None = None
@@ -58,7 +60,7 @@ class _Reader:
 
     def responding(self, status: int, headers: dict[str, str]) -> None:
         self._limits.hear()
-        self.status, self._inflater = status, inflater_for(headers)
+        self.status, self.headers, self._inflater = status, headers, inflater_for(headers)
 
     def received(self, chunk: bytes) -> None:
         self._limits.hear()

@@ -34,6 +34,8 @@ NO_CREDIT = _any_of(
 ONLY_A_RATE = _any_of(r"allocated quota exceeded", r"model-studio/error-code#token-limit")
 RATE_LIMIT = _any_of(r"rate[_ ]limit", r"per min", r"throttl")
 BAD_KEY = re.compile(r"API_KEY_INVALID|API key (not valid|expired)")
+# Groq's error for output that it can't parse. A proxy gives it a code of its own, and keeps these words.
+QUOTES_OUTPUT = re.compile(r"failed_generation|tool_use_failed")
 NO_SUCH_MODEL = _any_of(
     r"model_(not_found|decommissioned)|invalid[_ ]model\b|not a valid model|model not exist|unknown[_ ]model",
     r"model \S+ (does not exist|has been (decommissioned|deprecated|retired))",

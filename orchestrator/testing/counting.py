@@ -16,6 +16,8 @@ _FIELDS = {
     openai_responses.NAME: "model input instructions tools tool_choice parallel_tool_calls reasoning text truncation",
     gemini.NAME: "contents generateContentRequest",
 }
+# With Anthropic's request id, these tell a provider's own answer from a proxy's.
+_HEADERS = {openai_responses.NAME: {"openai-version": "2020-10-01"}, gemini.NAME: {"server-timing": "gfet4t7; dur=1"}}
 
 
 def wire_at(path: str) -> Wire | None:
@@ -37,7 +39,7 @@ async def answer(exchange: Exchange, wire: Wire, request: ReceivedRequest, quirk
     except Invalid as invalid:
         request.status, request.error = invalid.status, str(invalid)
         document = wire.error(invalid.status, str(invalid), invalid.code)
-    exchange.answer(request.status, {wire.REQUEST_ID_HEADER: request.id}, document)
+    exchange.answer(request.status, {wire.REQUEST_ID_HEADER: request.id, **_HEADERS.get(wire.NAME, {})}, document)
 
 
 def _as_if_billed(wire: Wire, body: Json) -> Json:

@@ -11,6 +11,7 @@ from orchestrator.providers.pool import Providers
 from orchestrator.settings import ModelSettings
 from orchestrator.testing import Quirks, Say, SimulatedProvider, offline
 from tests.providers import sdk_types
+from tests.providers.loopback import response
 from tests.providers.wire import MODELS, Watcher
 
 pytestmark = pytest.mark.anyio
@@ -53,12 +54,13 @@ async def test_a_count_is_free_and_is_the_input_that_is_then_billed(connect, mod
     assert provider.counts_tokens
 
 
-async def test_gemini_s_count_allows_for_the_thinking_behind_a_signature(connect):
+@pytest.mark.parametrize(("model", "field"), [(COUNTING[1], "encrypted_content"), (COUNTING[2], "thoughtSignature")])
+async def test_a_count_allows_for_the_thinking_behind_a_signature(connect, model, field):
     with SimulatedProvider(Say("So?", reasoning="Hm.")) as simulated:
-        provider = connect(MODELS["gemini"], simulated)
+        provider = connect(model, simulated, reasoning_effort="low")
         reply = (await provider.send(request_for(provider), Watcher())).reply
         tokens = await count(provider, PAGE, reply, Prompt("On."))
-    signature = json.loads(reply.native)[-1]["thoughtSignature"]
+    [signature] = [part[field] for part in json.loads(reply.native) if field in part]
     assert tokens == simulated.count_requests[0].context_tokens + len(signature)
 
 
@@ -138,3 +140,26 @@ async def test_a_run_s_own_count_is_compared_with_its_bill(monkeypatch):
         for _ in range(2):
             await (await orch.start(agent, max_usd="0.05")).run(PAGE.text)
     assert len(orch.provider.count_requests) == 1
+
+
+@pytest.mark.parametrize("model", COUNTING)
+async def test_a_local_proxy_s_own_count_is_not_believed(server, connect, model):
+    answer = json.dumps({"input_tokens": 2_000, "totalTokens": 2_000}).encode()
+    server.scripts = [response(answer, x_request_id="7f3a", server="uvicorn")]
+    provider = connect(model, server.url)
+    assert (await count(provider), provider.counts_tokens) == (None, False)
+
+
+@pytest.mark.parametrize(
+    ("model", "headers"),
+    list(
+        zip(
+            COUNTING,
+            [{"request_id": "req_01"}, {"openai_version": "2020-10-01"}, {"server_timing": "gfet4t7; dur=9"}],
+            strict=True,
+        )
+    ),
+)
+async def test_the_maker_s_count_is_believed_when_a_local_proxy_passes_it_on(server, connect, model, headers):
+    server.scripts = [response(json.dumps({"input_tokens": 2_000, "totalTokens": 2_000}).encode(), **headers)]
+    assert await count(connect(model, server.url)) == 2_000

@@ -58,6 +58,7 @@ async def test_it_is_asked_for_until_it_is_listed_and_final(server, url, ask, mo
         listed(native_tokens_completion=-1),
         listed(total_cost=None),
         listed(model=None),
+        listed(is_byok=True, upstream_inference_cost=None, total_cost=0),
     ]
     server.scripts = [cut(), *unfinished, listed()]
     found = await (await ask("openrouter:m", url)).look_up()

@@ -40,6 +40,7 @@ class AnthropicEncoder(Encoder):
         "/v1/messages/count_tokens",
         ("model", "system", "messages", "tools", "tool_choice", "thinking", "output_config"),
         "input_tokens",
+        ("request-id", "req_"),
     )
     _messages_field = "messages"
     _drops_stale_thinking = False

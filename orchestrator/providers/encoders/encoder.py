@@ -27,11 +27,15 @@ _NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
 
 
 class Counting(NamedTuple):
-    """A protocol's counting endpoint: its path, the fields of a request that it takes, and where it puts the count."""
+    """A protocol's counting endpoint: its path, the fields of a request that it takes, and where it puts the count.
+
+    `makers_header` is the name and the beginning of a header that the provider's own answers have.
+    """
 
     path: str
     fields: tuple[str, ...]
     answer_field: str
+    makers_header: tuple[str, str]
 
 
 class Encoder(ABC):

@@ -35,7 +35,10 @@ class GeminiEncoder(Encoder):
         model = f"/v1beta/models/{quote(route.model, safe='')}"
         self.path = f"{model}:streamGenerateContent?alt=sse"
         self.counting = Counting(
-            f"{model}:countTokens", ("systemInstruction", "contents", "tools", "toolConfig"), "totalTokens"
+            f"{model}:countTokens",
+            ("systemInstruction", "contents", "tools", "toolConfig"),
+            "totalTokens",
+            ("server-timing", "gfe"),
         )
         self._alternates = False  # Servers of open models don't speak this protocol.
         if settings.thinking_tokens is not None and settings.reasoning_effort is not None:

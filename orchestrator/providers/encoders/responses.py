@@ -31,6 +31,7 @@ class ResponsesEncoder(Encoder):
         "/responses/input_tokens",
         ("model", "instructions", "input", "tools", "tool_choice", "reasoning"),
         "input_tokens",
+        ("openai-version", "20"),
     )
     _messages_field = "input"
     _text_type = "input_text"
