@@ -163,7 +163,7 @@ class _CycleWork:
             cycle.answers.extend((ask.answer, refused) for ask in self._queue.remove_all(tree))
             self._queue.sharing_trees.discard(tree)
         trees = {
-            tree: TreeView(stored.ledger, tx.process, demands_of_others(stored, tx, cycle.loop_ms))
+            tree: TreeView(stored.ledger, tx.process, demands_of_others(stored, tx, cycle.loop_ms), stored.chain.seq)
             for tree, stored in self.ledgers.items()
         }
         for admit, verdict in self._queue.decide(trees, self._at_ms, cycle.loop_ms):

@@ -23,7 +23,7 @@ _NOTED_SHARE = 8
 
 @dataclass(slots=True)
 class TreeView:
-    """A tree as one `process` finds it in one cycle: its ledger, and the demands of the other processes.
+    """A tree as one `process` finds it in one cycle: its ledger, the demands of the other processes, and its length.
 
     `ceilings_in_use` are those that this process has lately spent under or spoken of, and may share with others.
     """
@@ -31,6 +31,7 @@ class TreeView:
     ledger: Ledger
     process: str
     others: Sequence[Demand] = ()
+    seq: int = 0
     ceilings_in_use: list[str] = field(default_factory=list)
 
     @property
@@ -43,12 +44,15 @@ class Waiter:
     """A request in a queue. One that is `gone` stays there, and is skipped when it comes to the head.
 
     `wanted_microusd` is what it asked of the ceiling at which it waits. A lower ceiling may have cut its cap.
+    `place` is where it last waited for money, and `turn` what it has brought along from there.
     """
 
     ask: Admit
     throttle: Throttle
     order: tuple[bool, int, int, int]
     wanted_microusd: int = 0
+    place: Place | None = None
+    turn: int = NO_TURN
     has_waited: bool = False
     is_being_counted: bool = False
     gone: bool = False
@@ -132,11 +136,21 @@ class TreeLines:
         heapq.heappop(self.queues[place])
         return self.heads([(place[0], lane) for lane in LANES])
 
-    def take_turn(self, place: Place, view: TreeView) -> None:
-        """Unless the lane has a turn at the ceiling, give it the one behind all others."""
+    def take_turn(self, waiter: Waiter, place: Place, view: TreeView) -> None:
+        """Give the lane the turn that the request brings or, if it has none, the one behind all others in the tree."""
+        if waiter.place != place:
+            self.carry_turn(waiter)
         if place not in self._turns:
             turns = [each.turn for each in self._others_at(place, view) if each.turn != NO_TURN]
-            self._turns[place] = max(turns, default=0) + 1
+            self._turns[place] = max([view.seq, *turns]) + 1
+        self._turns[place] = min(self._turns[place], waiter.turn)
+        waiter.place, waiter.turn = place, NO_TURN
+
+    def carry_turn(self, waiter: Waiter) -> None:
+        """A lane's first request takes the turn along when it must wait for something else, or it might never go."""
+        if place := self._led_by(waiter):
+            waiter.turn = self._turns.pop(place, NO_TURN)
+        waiter.place = None
 
     def pass_turn(self, place: Place | None) -> None:
         if place:
@@ -162,6 +176,9 @@ class TreeLines:
         room = priority.room_to_leave(self._reserves, ceiling, has_waited=waiter.has_waited)
         if others := self._others_at(place, view):
             own = self._demand(place, view, waiter)
+            # Its turn holds at every ceiling over it. Otherwise it could move between two of them without end.
+            turn = self._turns.get(led, NO_TURN) if (led := self._led_by(waiter)) else waiter.turn
+            own = replace(own, turn=turn) if turn < own.turn else own
             is_under_way = self._reserves.later_requests.under(*place) > 0
             room += room_for_others(own, others, left_microusd, is_under_way=is_under_way)
         return room
@@ -179,6 +196,11 @@ class TreeLines:
         ceilings = waited_at | dict.fromkeys(view.ceilings_in_use)
         demands = (self._standing((ceiling, lane), view) for ceiling in ceilings for lane in LANES)
         return tuple(islice(filter(is_of_note, filter(None, demands)), _MAX_DEMANDS))
+
+    def _led_by(self, waiter: Waiter) -> Place | None:
+        """Where it last waited, unless another request goes first there."""
+        head = waiter.place and self.head(waiter.place)
+        return None if head and head < waiter else waiter.place
 
     def _others_at(self, place: Place, view: TreeView) -> list[Demand]:
         ceiling, lane = place

@@ -171,6 +171,7 @@ class RequestQueue:
                 verdict = RouteRests(throttle.rest_reason, -(-rest_ms // 1000))
             elif rest_ms > 0 or lines.has_several_routes or (isinstance(verdict, Fits) and not place):
                 self._leave(lines, place, candidates)
+                lines.carry_turn(waiter)
                 heapq.heappush(self._throttle_queues.setdefault(throttle, []), waiter)
                 throttle.least_patience_ms = min(throttle.least_patience_ms, ask.quote.patience_ms)
                 return None
@@ -178,13 +179,14 @@ class RequestQueue:
                 # All behind it need the same slots. If the head moved, the whole queue would follow it.
                 throttle.stalled_trees.add(ask.run.tree)
                 self._throttle_queues.setdefault(throttle, [])
+                lines.carry_turn(waiter)
                 lines.pass_turn(place)
                 return None
         if isinstance(verdict, MustWait):
             if place is None or place[0] != verdict.ceiling:
                 self._leave(lines, place, candidates)
                 lines.join(waiter, verdict.ceiling)
-            lines.take_turn((verdict.ceiling, ask.priority.lane), view)
+            lines.take_turn(waiter, (verdict.ceiling, ask.priority.lane), view)
             has_waited, waiter.has_waited = waiter.has_waited, True
             return None if has_waited else verdict
         if isinstance(verdict, Fits):
