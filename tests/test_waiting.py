@@ -126,14 +126,14 @@ async def test_siblings_that_fell_behind_take_no_money_from_those_further_on(clo
         if request.turn == 0:
             return five_turns(request, others_are_ahead if request.prompt in slow else None)
         further_on.add(request.prompt)
-        if len(further_on) == 30:
+        if len(further_on) == 6:
             others_are_ahead.set()
         return five_turns(request, slow_ones_wait)
 
     def hear(event):
         if isinstance(event, Waiting):
             waiting.add(event.session_id)
-        if len(waiting) == 50:
+        if len(waiting) == 90:
             slow_ones_wait.set()
 
     async with offline(script, prices=PRICES, clock=clock) as orch:
