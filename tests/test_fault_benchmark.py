@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.faults.checks import judge
+from benchmarks.faults.checks import EXERCISED, judge
 from benchmarks.faults.tenants import Plan, run_tenants
 from benchmarks.faults.trials import run_trials
 
@@ -23,7 +23,7 @@ async def test_tenants_keep_going_within_their_limits_through_faults_and_a_kill(
 async def test_allowances_that_close_lock_tenants_out(anyio_backend):
     verdicts = judge(*await run_tenants(replace(SMALL, messages=120, on_loss="close")))
     assert any("closed as billing_evidence_missing" in case for case in verdicts["No tenant is locked out"])
-    assert verdicts["No limit is passed"] == verdicts["Each invoice lies within its bounds"] == []
+    assert {name for name, cases in verdicts.items() if cases} - {EXERCISED} == {"No tenant is locked out"}
 
 
 async def test_a_max_usd_closes_at_the_first_real_loss_and_at_nothing_else():

@@ -78,6 +78,8 @@ class Client:
                 tenant.spent += 1
                 return None
             else:
+                if session.max_usd and await self._is_closed():  # A closed allowance is named in its place.
+                    session.ending = "cost_unknown"
                 return tenant.unanswered.append(f"{result['outcome']} ({result['reason'] or result['text']})")
         return tenant.unanswered.append(f"not answered in {_TRIES} runs")
 
@@ -97,6 +99,9 @@ class Client:
                 raise RuntimeError(f"{method} {path} was answered with {response.status_code}: {response.text}")
             return json.loads(response.text, parse_float=Decimal)
         raise RuntimeError(f"{method} {path} was cut off {_TRIES} times.")
+
+    async def _is_closed(self):
+        return (await self.call("GET", f"/sessions/{self._session.id}"))["ceilings"][0]["closed"] is not None
 
     async def _open(self, **body):
         max_usd = self._terms["max_usd"]
