@@ -1,12 +1,13 @@
 """The checks, made at each first byte and each commit: the only steps that change the invoice or the record."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import trio
 
 from actors.budget.entries import (
     Booked,
     CeilingSet,
+    Demanded,
     Entry,
     ExcessAccepted,
     Held,
@@ -20,22 +21,12 @@ from actors.budget.ledger import Ledger
 from actors.budget.stored_ledger import Chain, StoredLedger
 from actors.cost import Cost, KnownCost
 from actors.errors import UnverifiedRecord
-from simulation.cards import Keys
+from simulation.cards import Keys, price_microusd
+from simulation.checks import AFTER_LOSS, AFTER_STOP, ALONE, BRACKETS, CEILING, DURABLE, EVIDENCE, KNOWN, REPLAY
 from simulation.invoice import NO_BOUND, Bill, Node, Pool
 from simulation.record import Change, Disk
+from simulation.waiting import Waits
 from simulation.world import World
-
-CEILING = "no ceiling is passed"
-DURABLE = "a hold is durable before its first byte"
-AFTER_LOSS = "nothing is admitted after a loss"
-AFTER_STOP = "nothing leaves after a closure, a lost lock or a drain"
-KNOWN = "a known cost equals the invoice"
-BRACKETS = "an unknown cost brackets the invoice"
-REPLAY = "replay equals the live state"
-EVIDENCE = "evidence is kept"
-SLOTS = "no slot limit is passed"
-ENDS = "every waiter ends"
-ALONE = "a caller's fault fails that caller alone"
 
 # What a write that is at fault leaves behind, unless it is undone.
 HALF_WRITTEN = "half written"
@@ -51,16 +42,25 @@ class Audit:
         self.losses: list[Bill] = []
         self.excesses: dict[Bill, None] = {}
         self.connecting: dict[Bill, None] = {}
+        self.waits = Waits(world, self._demands_in)
         self._world = world
         self._disk = disk
         self._replays: dict[str, tuple[Chain, Ledger]] = {}
+        self._last_seen: dict[tuple[str, str], tuple[int, int]] = {}
+
+    def ceilings_as_judged(self, bill: Bill) -> list[Pool] | None:
+        """As its process's last commit left them. None if that can't be told, because another has written since."""
+        node = self.nodes[bill.account]
+        entries, at_ms = self._last_seen[bill.process, node.tree]
+        return node.ceilings_above(at_ms) if entries == len(self._disk.ledgers[node.tree]) else None
 
     def dispatched(self, bill: Bill) -> None:
         """A loss in another process can't be known before it is in the record. One in the same process can."""
         self.connecting[bill] = None
         for pool in bill.ceilings:
-            for lost, lost_at in pool.unbooked_losses.items():
-                if lost.process == bill.process and lost_at < trio.current_time():
+            for lost, (lost_at, is_countable) in pool.unbooked_losses.items():
+                is_counted = is_countable and pool is bill.counting
+                if lost.process == bill.process and lost_at < trio.current_time() and not is_counted:
                     self._world.fail(AFTER_LOSS, f"{bill.id} was started after {lost.id} closed {pool.node.id}")
 
     def first_byte(self, bill: Bill, microusd: int, *, within_bound: bool) -> None:
@@ -82,18 +82,20 @@ class Audit:
                 if pool.invoice * 100 >= limit * 99 > (pool.invoice - microusd) * 100:
                     world.states["invoice reached 99% of a ceiling"] += 1
 
-    def ended(self, bill: Bill, *, closes: bool) -> None:
+    def ended(self, bill: Bill, *, closes: bool, is_countable: bool) -> None:
         self.connecting.pop(bill, None)
         if closes and bill.state == "held":
             for pool in bill.pools:
-                pool.unbooked_losses[bill] = trio.current_time()
+                pool.unbooked_losses[bill] = (trio.current_time(), is_countable)
 
     def committed(self, change: Change, process: str, *, draining: bool, live: Callable[[str], Ledger]) -> None:
         world = self._world
         world.states["commit"] += 1
         world.states["checkpoint written"] += bool(change.checkpoints)
         world.states["account or loss read from a checkpoint"] += change.parts_read
-        for tree in change.appended:
+        for tree in change.trees:
+            self._last_seen[process, tree] = (len(self._disk.ledgers[tree]), change.began_ms)
+        for tree, appended in change.appended.items():
             if tree not in self._replays:
                 self._replays[tree] = (Chain(tree, Keys()), Ledger())
             chain, replayed = self._replays[tree]
@@ -101,11 +103,14 @@ class Audit:
             try:
                 for entry in chain.read_page(change):
                     replayed.apply(entry)
+                    self.waits.moved(tree)
                     touched.update(dict.fromkeys(self._follow(entry, tree)))
                     if isinstance(entry, Held) and (draining or entry.owner != change.process):
                         world.fail(AFTER_STOP, f"{entry.request} was admitted")
             except UnverifiedRecord as error:
                 return world.fail(REPLAY, f"{tree} can't be replayed: {error}")
+            if b'"kind":"demanded"' in appended[-1].body:
+                self.waits.demanded(tree, process)
             for pool in touched:
                 self._check_pool(pool, replayed)
             ledger = live(tree)
@@ -120,12 +125,14 @@ class Audit:
                 self._bar(bill, change)
         return None
 
-    def left_cleanly(self, process: str) -> None:
+    def left_cleanly(self, process: str, unpriced: Container[str]) -> None:
         """Whatever failed on the way, all that this process learned is now in the record."""
         for bill in self.bills.values():
             if bill.process != process:
                 continue
             unwritten = bill.state == "held" or (bill.ending == "metered" and bill.state == "released")
+            unwritten |= bill.found == "priced" and bill.state != "booked" and bill.id not in unpriced
+            unwritten |= bill.found == "above its bound" and bill.state == "lost"
             if unwritten or (bill.model.carded and not bill.sent and bill.state not in ("asked", "released")):
                 self._world.fail(EVIDENCE, f"{bill.id} ended as {bill.ending}, and is left {bill.state}")
 
@@ -150,6 +157,9 @@ class Audit:
         if not cost.known_microusd <= pool.invoice <= upper + pool.excess:
             self._world.fail(BRACKETS, f"{pool.node.id} says {cost}, and the invoice {pool.invoice}")
 
+    def _demands_in(self, tree: str) -> list[Demanded]:
+        return [entry for process, entry in self._replays[tree][0].demands.items() if process in self._disk.processes]
+
     def _check_pool(self, pool: Pool, ledger: Ledger) -> None:
         totals = ledger.account(pool.node.id).under_ceiling(pool.at_ms)
         self.check_cost(pool, totals.cost)
@@ -170,14 +180,17 @@ class Audit:
         states = self._world.states
         if isinstance(entry, Opened):
             parent = self.nodes[entry.parent] if entry.parent else None
-            self.nodes[entry.account] = Node(entry.account, tree, parent, entry.max_microusd, entry.period)
+            counts = entry.on_loss == "count"
+            self.nodes[entry.account] = Node(entry.account, tree, parent, entry.max_microusd, entry.period, counts)
             return []
         if isinstance(entry, CeilingSet):
             node = self.nodes[entry.account]
             pool = node.pools_above(entry.at_ms)[0]
             states["ceiling set where there was none"] += node.limit is None
-            states["ceiling set below what is committed"] += entry.max_microusd < pool.committed
-            node.limit = entry.max_microusd
+            states["ceiling set below what is committed"] += entry.max_microusd < pool.charged + pool.held
+            was_closed = pool.closed
+            node.limit, node.counts_losses = entry.max_microusd, entry.on_loss == "count"
+            states["allowance closed or opened by its on_loss"] += was_closed != pool.closed
             return [pool]
         if isinstance(entry, Held):  # The client names requests. Each account has one run, which asks once at a time.
             self.bills[entry.request] = self.asking[entry.account]
@@ -188,10 +201,12 @@ class Audit:
                 self._admit(bill, entry)
             case Booked():
                 if bill.state != "held":
-                    states["loss replaced by " + ("attested usage" if entry.attestation else "late usage")] += 1
+                    late = "usage that was looked up" if bill.found else "late usage"
+                    states["loss replaced by " + ("attested usage" if entry.attestation else late)] += 1
+                    states["write-off replaced by usage"] += bill.state == "written off"
                 bill.become("booked", entry.projection.microusd)
                 for pool in bill.pools:
-                    if bill.committed > bill.bound and pool.node.limit is not None:
+                    if bill.amount > bill.bound and pool.node.limit is not None:
                         pool.excesses.add(bill.id)
                         self.excesses[bill] = None
                         states["ceiling closed by a bill above its hold"] += 1
@@ -202,9 +217,17 @@ class Audit:
                 states["loss written off by its card"] += 1
                 bill.become("written off", bill.bound)
                 self.losses.append(bill)
-            case WentMissing() | Unpriced():
-                states["dead owner's hold lost" if entry.why == "process_died" else f"entry: {entry.kind}"] += 1
-                bill.become("lost", 0)
+            case WentMissing():
+                states["dead owner's hold lost" if entry.why == "process_died" else "entry: lost"] += 1
+                bill.become("lost", bill.bound)
+                self.losses.append(bill)
+            case Unpriced():
+                states["entry: unpriced"] += 1
+                if bill.found in ("priced", "unpriced"):
+                    self._world.fail(EVIDENCE, f"{bill.id} lost its bound to late usage that has no price")
+                if bill.found:
+                    bill.bound = price_microusd(bill.usage)
+                bill.become("unpriced", bill.bound)
                 self.losses.append(bill)
             case ExcessAccepted():
                 states["excess accepted by the operator"] += 1
@@ -226,7 +249,11 @@ class Audit:
             bill.ceilings.append(pool)
             pool.limit_at_last_admission = limit
             world.states["admitted in an allowance's second period"] += len(pool.node.pools) > 1
+            if pool.node.counts_losses:
+                bill.counting = pool
+                world.states["admitted after a counted loss"] += bool(pool.countable_losses)
             if pool.closed:
                 world.fail(AFTER_LOSS, f"{bill.id} was admitted under {pool.node.id}, which is closed")
-            if pool.committed > limit:
-                world.fail(CEILING, f"{bill.id} brings {pool.node.id} to {pool.committed}, over {limit}")
+            if (committed := pool.charged + pool.held) > limit:
+                world.fail(CEILING, f"{bill.id} brings {pool.node.id} to {committed}, over {limit}")
+        self.waits.admitted(bill)

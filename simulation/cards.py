@@ -31,6 +31,10 @@ class Model:
     carded: bool = True
     unbounded: str | None = None
 
+    @property
+    def is_bounded(self) -> bool:
+        return self.carded and not self.unbounded
+
     @cached_property
     def terms(self) -> Terms:
         rates = (
@@ -52,9 +56,13 @@ MODELS = {
 }
 
 
+def worst_microusd(input_tokens: int, output_tokens: int) -> int:
+    picousd = input_tokens * INPUT_RATE + output_tokens * OUTPUT_RATE
+    return (picousd * (2 if input_tokens > LONG_CONTEXT_TOKENS else 1) + 999_999) // 1_000_000
+
+
 def price_microusd(usage: Usage) -> int:
-    picousd = usage.all_input_tokens * INPUT_RATE + usage.output_tokens * OUTPUT_RATE
-    return (picousd * (2 if usage.all_input_tokens > LONG_CONTEXT_TOKENS else 1) + 999_999) // 1_000_000
+    return worst_microusd(usage.all_input_tokens, usage.output_tokens)
 
 
 class Keys:
@@ -86,9 +94,10 @@ def project(sample: Sample, keys: Keys) -> Projection:
 
 
 class Cards:
-    """The Pricing port."""
+    """The Pricing port. `failed` are the requests that it should have priced, and did not."""
 
     def __init__(self, world: World, keys: Keys) -> None:
+        self.failed: set[str] = set()
         self._world = world
         self._keys = keys
 
@@ -104,5 +113,6 @@ class Cards:
         if sample.modifiers:
             raise UnpricedUsage(sample.modifiers[0])
         if self._world.injects("pricing error"):
+            self.failed.add(sample.request_id)
             raise self._world.fault()
         return project(sample, self._keys)

@@ -1,6 +1,7 @@
 """One seed from start to finish: processes that come and go, an operator who interferes, and the closing audit."""
 
 import itertools
+import math
 import traceback
 from collections import Counter
 from collections.abc import Iterator
@@ -17,18 +18,21 @@ import trio.testing
 from actors.errors import RecordError, ShuttingDown
 from actors.metering.projection import Sample
 from actors.metering.reconciliation import Reconciliation
-from simulation.audit import ENDS, EVIDENCE, Audit
+from simulation.audit import Audit
 from simulation.cards import Keys, project
+from simulation.checks import ENDS, EVIDENCE
+from simulation.forest import ON_LOSS, Forest
+from simulation.habits import Habit, crowd
 from simulation.invoice import NO_BOUND, Bill
 from simulation.process import Process
 from simulation.record import Disk
-from simulation.runs import Forest, Run
+from simulation.runs import Run
 from simulation.world import Stray, World
 
 REQUESTS_PER_SEED = 400
 _WORK_SECONDS = 20
-# Far longer than any stall, and far shorter than the longest Retry-After, which no caller agrees to wait for.
-_HANG_SECONDS = 60
+# Far longer than a few counts that hang, and far shorter than the longest Retry-After, which no caller waits for.
+_HANG_SECONDS = 900
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,12 +93,14 @@ class _Episode:
         self._forest = Forest(world)
         self._processes: list[Process] = []
         self._callers_each = world.random.choice((4, 12, 24, 40))
+        self._had_enough_at = math.inf
 
     async def play(self) -> None:
         world = self.world
         with world.scope:
             with trio.move_on_after(_HANG_SECONDS) as patience:
                 async with trio.open_nursery() as tasks:
+                    tasks.start_soon(self._watch)
                     for _ in range(world.random.choice((1, 2, 2, 3))):
                         tasks.start_soon(self._keep_a_process_running)
                     tasks.start_soon(self._interfere, tasks)
@@ -104,7 +110,16 @@ class _Episode:
 
     @property
     def _wants_more(self) -> bool:
-        return self.world.states["sent"] < REQUESTS_PER_SEED and trio.current_time() < _WORK_SECONDS
+        """A crowd goes on until all who waited when it had had enough are served, so none is saved by its end."""
+        if self.world.states["sent"] < REQUESTS_PER_SEED and trio.current_time() < _WORK_SECONDS:
+            return True
+        self._had_enough_at = min(self._had_enough_at, trio.current_time())
+        return self.world.is_crowded and self._audit.waits.is_any_older(self._had_enough_at)
+
+    async def _watch(self) -> None:
+        while self._wants_more or self._processes:
+            await self.world.pause(25)
+            self._audit.waits.check_stalls()
 
     def _new_process(self) -> Process:
         return Process(self._forest.name("process"), self.world, self.disk, self._writing, self._audit)
@@ -116,21 +131,21 @@ class _Episode:
             self._processes.remove(process)
 
     async def _call(self, process: Process) -> None:
-        async def one_run_after_another() -> None:
+        async def one_run_after_another(habit: Habit | None) -> None:
             while self._wants_more and process.takes_runs:
-                await Run(process, self._forest).perform()
+                await Run(process, self._forest, habit or Habit.draw(process)).perform()
                 await self.world.pause(1, 2, 4)
 
         async with trio.open_nursery() as callers:
-            for _ in range(self._callers_each):
-                callers.start_soon(one_run_after_another)
+            for habit in crowd(process) if self.world.is_crowded else [None] * self._callers_each:
+                callers.start_soon(one_run_after_another, habit)
         with suppress(ShuttingDown):
             await process.drain(_HANG_SECONDS)
 
     async def _interfere(self, tasks: trio.Nursery) -> None:
         while self._wants_more:
             await self.world.pause(7, 10, 13)
-            if processes := [process for process in self._processes if process.takes_runs]:
+            if processes := [process for process in self._processes if process.takes_work]:
                 tasks.start_soon(self._act_as_operator, self.world.random.choice(processes))
                 tasks.start_soon(self._harm, self.world.random.choice(processes))
 
@@ -143,8 +158,10 @@ class _Episode:
             process.die()
         elif world.injects("lost lock"):
             process.record.drop_lock()
-        elif process.budget.is_open and world.injects("drain"):
-            await process.drain(world.random.choice((0, 0.03, 5)))
+        elif world.injects("process paused"):
+            process.pause(world.random.choice((1, 12)))
+        elif process.takes_runs and world.injects("drain"):
+            await process.drain(*world.random.choice(((0,), (0.03,), (5,), (5, 0.2), (30, 0.2), (30, 0.5))))
 
     async def _act_as_operator(self, process: Process) -> None:
         world, tree = self.world, self._forest.pick()
@@ -156,6 +173,13 @@ class _Episode:
                 await process.budget.tighten(tree.id, account, ceiling)
             if tree.is_allowance and tree.ceiling and world.injects("allowance change"):
                 await process.budget.set_allowance(tree.id, world.random.randrange(2 * tree.ceiling), tree.period)
+            if tree.is_allowance and tree.ceiling and world.injects("on_loss switched"):
+                on_loss = world.random.choice(ON_LOSS)
+                await process.budget.set_allowance(tree.id, tree.ceiling, tree.period, on_loss)
+            if world.is_crowded and tree.parents and tree.ceiling:
+                pool = self._audit.nodes[tree.id].pools_above(world.now_ms())[0]
+                if pool.left < 0.8 * tree.ceiling:
+                    await process.budget.set_allowance(tree.id, pool.charged + tree.ceiling, tree.period)
             while self._audit.losses and world.draws("reconciliation"):
                 await self._reconcile(process, self._audit.losses.pop())
             if self._audit.excesses and world.draws("reconciliation"):

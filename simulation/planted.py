@@ -1,5 +1,6 @@
 """Faults to plant in the kernel, by patching it at run time, to show that every check can fail."""
 
+import itertools
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -7,41 +8,57 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
+from actors.budget import cycle, queue
 from actors.budget.accounts import Loss, Totals
+from actors.budget.admission import MustWait, Refused
 from actors.budget.cycle import Cycle, _CycleWork
-from actors.budget.entries import Held
+from actors.budget.demands import RENEW_MS
+from actors.budget.entries import Demanded, Held
 from actors.budget.ledger import Ledger
-from actors.budget.reserves import RunId
+from actors.budget.lines import TreeLines
+from actors.budget.reserves import Reserves, RunId
+from actors.budget.settlement import Closings, Settlement
 from actors.budget.stored_ledger import StoredLedger
 from actors.budget.supervisor import Supervisor
 from actors.budget.throttle import Throttle
+from actors.dispatch.actor import Dispatch, Silences
 from actors.errors import RecordError
 from actors.runtime import Answer
-from simulation import audit
+from simulation import checks
 from simulation.episode import Outcome, simulate
+from simulation.world import World
 
 MAX_SEEDS = 50
+CROWD = "a crowd"
 
 
 @dataclass(frozen=True, slots=True)
 class Plant:
     """A fault to plant, and the check that must catch it.
 
-    `faulty` takes the place of `method`, and gets the real one as its first argument.
+    `faulty` takes the place of `method`, and gets the real one as its first argument. The hunt for it skips the
+    seeds that lack what it `needs`: some faults, or a crowd.
     """
 
     name: str
     check: str
-    owner: type
+    owner: object
     method: str
     faulty: Callable[..., Any]
+    needs: tuple[str, ...] = ()
 
     def hunt(self, first_seed: int) -> Outcome | None:
         """The first seed on which the expected check fails."""
         real = getattr(self.owner, self.method)
         with patch.object(self.owner, self.method, lambda *arguments: self.faulty(real, *arguments)):
-            outcomes = map(simulate, range(first_seed, first_seed + MAX_SEEDS))
+            outcomes = map(simulate, itertools.islice(filter(self._suits, itertools.count(first_seed)), MAX_SEEDS))
             return next((each for each in outcomes if (each.violation or "").startswith(self.check)), None)
+
+    def _suits(self, seed: int) -> bool:
+        world = World(seed)
+        if world.is_crowded != (CROWD in self.needs):
+            return False
+        return all(world.has(fault) for fault in self.needs if fault != CROWD)
 
 
 def _nothing(*_: object) -> None:
@@ -101,21 +118,136 @@ def _blame_everyone(real: Any, work: _CycleWork, run: RunId | None) -> Any:
     return next(filter(None, (real(work, each) for each in list(work._faults))), None)
 
 
+def _as_if_closing(real: Any, totals: Totals, on_loss: str) -> Any:
+    return real(totals, "close")
+
+
+def _as_if_counting(real: Any, totals: Totals, on_loss: str) -> Any:
+    return real(totals, "count")
+
+
+def _wait_in_vain(real: Any, ceilings: Any, quote: Any, at_ms: int, room_to_leave: Any) -> Any:
+    verdict = real(ceilings, quote, at_ms, room_to_leave)
+    busy = [each for each in ceilings if each.totals.holds]
+    return MustWait(busy[0].id) if busy and isinstance(verdict, Refused) and verdict.shortfall else verdict
+
+
+def _believe_any_count(real: Any, supervisor: Supervisor, admit: Any, tokens: Any) -> None:
+    real(supervisor, admit, int(tokens) if isinstance(tokens, bool | float) else tokens)
+
+
+def _drop_what_is_found(real: Any, supervisor: Supervisor, flight: Any, found: object) -> None:
+    real(supervisor, flight, None)
+
+
+def _book_any_late_usage(real: Any, settlement: Settlement, ledger: Ledger, at_ms: int) -> Any:
+    return real(Settlement(settlement.flight, settlement.ending, settlement.price), ledger, at_ms)
+
+
+def _ignore_the_other_lane(real: Any, lines: TreeLines, place: Any, view: Any) -> Any:
+    return [each for each in real(lines, place, view) if each.process != view.process]
+
+
+def _never_lapse(real: Any, stored: StoredLedger, entry: Demanded, loop_ms: int) -> Any:
+    return min(real(stored, entry, loop_ms), RENEW_MS)
+
+
+def _publish_always(real: Any, stored: StoredLedger, process: str, demands: Any, at_ms: int, loop_ms: int) -> None:
+    if demands or process in stored.chain.demands:
+        stored.write(Demanded(at_ms, process, stored.chain.seq, demands))
+
+
+def _see_one_route(real: Any, lines: TreeLines, waiter: Any) -> None:
+    real(lines, waiter)
+    lines._routes.clear()
+
+
 PLANTS = (
-    Plant("the ledger counts half of each hold", audit.BRACKETS, Ledger, "_count_hold", _hold_half),
-    Plant("the ledger charges nothing for a write-off", audit.CEILING, Ledger, "_count_loss", _write_off_for_free),
-    Plant("the ledger counts a loss as free", audit.KNOWN, Ledger, "_lose", _nothing),
-    Plant("the ledger leaves losses out of its upper bound", audit.BRACKETS, Ledger, "_count_loss", _leave_no_bound),
-    Plant("the ledger writes off losses by itself", audit.AFTER_LOSS, Ledger, "_lose", _write_every_loss_off),
-    Plant("a checkpoint leaves out earlier changes", audit.REPLAY, StoredLedger, "end", _forget_changes),
-    Plant("the supervisor ignores a failed commit", audit.DURABLE, Supervisor, "__init__", _ignore_failed_commits),
-    Plant("the supervisor drops endings when a commit fails", audit.EVIDENCE, Supervisor, "_recover", _drop_endings),
-    Plant("the supervisor misses a late loss", audit.AFTER_LOSS, Supervisor, "_closing_ceilings", lambda *_: set()),
-    Plant("the supervisor crashes without telling callers", audit.ENDS, Supervisor, "_close", _close_in_silence),
-    Plant("the supervisor lets a dead owner's holds stand", audit.EVIDENCE, _CycleWork, "_lose_dead_holds", _nothing),
-    Plant("the supervisor withdraws no unsent hold", audit.AFTER_STOP, _CycleWork, "_is_shut_out", _nothing),
-    Plant("the supervisor doesn't count the slots it takes", audit.SLOTS, Throttle, "take", _nothing),
-    Plant("a listener runs on the actor's task", audit.ALONE, Answer, "notify", _notify_at_once),
-    Plant("one run's failed write fails the others", audit.ALONE, _CycleWork, "_fault_of", _blame_everyone),
-    Plant("a run goes on after its write has failed", audit.ALONE, _CycleWork, "_fault_of", _nothing),
-)  # fmt: skip
+    Plant("the ledger counts half of each hold", checks.BRACKETS, Ledger, "_count_hold", _hold_half),
+    Plant("the ledger charges nothing for a write-off", checks.CEILING, Ledger, "_count_loss", _write_off_for_free),
+    Plant("the ledger counts a loss as free", checks.KNOWN, Ledger, "_lose", _nothing),
+    Plant("the ledger leaves losses out of its upper bound", checks.BRACKETS, Ledger, "_count_loss", _leave_no_bound),
+    Plant("the ledger writes off losses by itself", checks.AFTER_LOSS, Ledger, "_lose", _write_every_loss_off),
+    Plant("a checkpoint leaves out earlier changes", checks.REPLAY, StoredLedger, "end", _forget_changes),
+    Plant("the supervisor ignores a failed commit", checks.DURABLE, Supervisor, "__init__", _ignore_failed_commits),
+    Plant("the supervisor drops endings when a commit fails", checks.EVIDENCE, Supervisor, "_recover", _drop_endings),
+    Plant(
+        "the supervisor misses a late loss", checks.AFTER_LOSS, Supervisor, "_closing_ceilings", lambda *_: Closings(())
+    ),
+    Plant("the supervisor crashes without telling callers", checks.ENDS, Supervisor, "_close", _close_in_silence),
+    Plant("the supervisor lets a dead owner's holds stand", checks.EVIDENCE, _CycleWork, "_lose_dead_holds", _nothing),
+    Plant("the supervisor withdraws no unsent hold", checks.AFTER_STOP, _CycleWork, "_is_shut_out", _nothing),
+    Plant("the supervisor doesn't count the slots it takes", checks.SLOTS, Throttle, "take", _nothing),
+    Plant("a listener runs on the actor's task", checks.ALONE, Answer, "notify", _notify_at_once),
+    Plant("one run's failed write fails the others", checks.ALONE, _CycleWork, "_fault_of", _blame_everyone),
+    Plant("a run goes on after its write has failed", checks.ALONE, _CycleWork, "_fault_of", _nothing),
+    Plant("a counted loss is charged nothing", checks.CEILING, Totals, "charged_microusd", _as_if_closing),
+    Plant("a counted loss closes its allowance", checks.REFUSAL, Totals, "closed", _as_if_closing),
+    Plant("a loss is counted where it should close", checks.AFTER_LOSS, Totals, "closed", _as_if_counting),
+    Plant("a request that can never fit waits", checks.HOPELESS, queue, "judge", _wait_in_vain),
+    Plant("a count is asked on the usual path", checks.COUNT, queue, "could_gain_by_count", lambda *_: True),
+    Plant("a request is refused without its count", checks.REFUSAL, queue, "could_gain_by_count", _nothing),
+    Plant(
+        "a count of nonsense is believed",
+        checks.BRACKETS,
+        Supervisor,
+        "_has_counted",
+        _believe_any_count,
+        ("count gives nonsense",),
+    ),
+    Plant(
+        "usage that was looked up is dropped",
+        checks.EVIDENCE,
+        Supervisor,
+        "_looked_up",
+        _drop_what_is_found,
+        ("stream cut",),
+    ),
+    Plant(
+        "late usage with no price replaces a loss",
+        checks.EVIDENCE,
+        Settlement,
+        "entry",
+        _book_any_late_usage,
+        ("stream cut", "look-up finds unpriced usage"),
+    ),
+    Plant(
+        "a drain cuts a reply that is still coming",
+        checks.SILENCE,
+        Dispatch,
+        "receiving",
+        _nothing,
+        ("drain", "slow reply"),
+    ),
+    Plant(
+        "a drain waits for a silent request",
+        checks.SILENCE,
+        Silences,
+        "stop_silent",
+        _nothing,
+        ("drain", "endpoint stalls"),
+    ),
+    Plant("other processes' demands are ignored", checks.STARVES, cycle, "demands_of_others", lambda *_: [], (CROWD,)),
+    Plant(
+        "the other lane's demand is ignored", checks.STARVES, TreeLines, "_others_at", _ignore_the_other_lane, (CROWD,)
+    ),
+    Plant("a turn is never given up", checks.STARVES, TreeLines, "pass_turn", _nothing, (CROWD,)),
+    Plant(
+        "a paused process keeps its turn",
+        checks.STALLS,
+        StoredLedger,
+        "demand_age_ms",
+        _never_lapse,
+        (CROWD, "process paused"),
+    ),
+    Plant("a stuck tool keeps its reserve", checks.STALLS, Reserves, "expire", _nothing, (CROWD, "stuck tool")),
+    Plant(
+        "a request waits behind another route's slots",
+        checks.STALLS,
+        TreeLines,
+        "add",
+        _see_one_route,
+        (CROWD, "endpoint stalls"),
+    ),
+    Plant("demands are written in every cycle", checks.QUIET, cycle, "publish", _publish_always, (CROWD,)),
+)

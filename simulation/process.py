@@ -12,10 +12,12 @@ from actors.budget.supervisor import Supervisor
 from actors.context.actor import context_actor
 from actors.errors import ShuttingDown
 from actors.metering.actor import metering_actor
-from simulation.audit import EVIDENCE, Audit
+from simulation.audit import Audit
 from simulation.cards import MODELS, Cards, Keys
+from simulation.checks import EVIDENCE
 from simulation.provider import Endpoint
 from simulation.record import Change, Connection, Disk
+from simulation.waiting import Host
 from simulation.world import Crash, World
 
 
@@ -30,12 +32,14 @@ class Process:
         self.world = world
         self.audit = audit
         self.disk = disk
-        self.record = Connection(world, disk, writing, name, self._landed)
         self.max_in_flight = world.random.choice((2, 6, 1_000, 1_000))
+        self.host = audit.waits.hosts[name] = Host(self.max_in_flight)
+        self.record = Connection(world, disk, writing, name, self.host, self._landed)
         self.in_flight: Counter[str] = Counter()
         self.notes: list[str] = []
         self.takes_runs = True
         self.is_ending = False
+        self.silence: tuple[float, float] | None = None  # Since when a drain limits it, and to what.
         self._drained_at = math.inf
         self._doomed: str | None = None
         self._calls_before_crash = 0
@@ -52,6 +56,10 @@ class Process:
         self.budget = Budget(self._supervisor.mailbox, self.cards, self._now_ms)
         self.groups = (None, None, None, self.budget.group(), self.budget.group())
 
+    @property
+    def takes_work(self) -> bool:
+        return self.takes_runs and trio.current_time() > self.host.paused_until
+
     async def live(self, callers: Callable[["Process"], Awaitable[None]]) -> None:
         with self._life:
             async with trio.open_nursery() as actors:
@@ -64,7 +72,7 @@ class Process:
         self.record.drop_lock()
         if not (self._life.cancel_called or self._crashed or self._supervisor.unwritten):
             self.world.states["clean exit"] += 1
-            self.audit.left_cleanly(self.name)
+            self.audit.left_cleanly(self.name, self.cards.failed)
             if missing := set(self.notes) - self.disk.notes:
                 self.world.fail(EVIDENCE, f"the write {min(missing)} was dropped")
 
@@ -73,10 +81,16 @@ class Process:
         self._life.cancel()
         self.record.drop_lock()
 
-    async def drain(self, seconds: float) -> None:
+    def pause(self, seconds: float) -> None:
+        """Its supervisor stops at the next transaction, so it neither renews its demands nor withdraws them."""
+        self.host.paused_until = self.host.silent_until = max(self.host.paused_until, trio.current_time() + seconds)
+
+    async def drain(self, seconds: float, silence_seconds: float = math.inf) -> None:
         self.takes_runs = False
         self._drained_at = min(self._drained_at, trio.current_time())
-        landed = self.budget.drain()
+        landed = self.budget.drain(silence_seconds=silence_seconds)
+        if silence_seconds < math.inf:
+            self.silence = (trio.current_time(), silence_seconds)
         with trio.move_on_after(seconds) as patience:
             await landed.receive()
         if patience.cancelled_caught:

@@ -9,6 +9,7 @@ import trio
 
 from actors.errors import RecordError
 from actors.ports import Sealed
+from simulation.waiting import Host
 from simulation.world import World
 
 T = TypeVar("T")
@@ -36,6 +37,7 @@ class Change:
         self.replies: list[str] = []
         self.notes: list[str] = []
         self.parts_read = 0
+        self.began_ms = 0
         self.is_poisoned = False  # By a write that was put off, and that the record will refuse.
         self._disk = disk
 
@@ -91,16 +93,26 @@ class Change:
 
 
 class Connection:
-    """One process's Record port. `landed` hears of each durable change, with the time at which it was asked for."""
+    """One process's Record port. `landed` hears of each durable change, with the time at which it was asked for.
+
+    While its `host` is paused it keeps its lock, and begins no transaction.
+    """
 
     def __init__(
-        self, world: World, disk: Disk, writing: trio.Lock, name: str, landed: Callable[[Change, float], None]
+        self,
+        world: World,
+        disk: Disk,
+        writing: trio.Lock,
+        name: str,
+        host: Host,
+        landed: Callable[[Change, float], None],
     ) -> None:
         self.process = name
         self.reliable = False
         self._world = world
         self._disk = disk
         self._writing = writing
+        self._host = host
         self._landed = landed
         self._ticks = world.random.choice(((0, 1), (1,), (1, 2), (1, 1, 2, 8)))
         disk.processes.add(name)
@@ -110,21 +122,28 @@ class Connection:
 
     async def transact(self, work: Callable[[Change], T]) -> T:
         world, asked_at = self._world, trio.current_time()
+        while trio.current_time() < self._host.paused_until:
+            await trio.sleep_until(self._host.paused_until)
         async with self._writing:
             await trio.lowlevel.checkpoint_if_cancelled()
             if self.process not in self._disk.processes:
                 self.process += "+"
                 self._disk.processes.add(self.process)
             change = Change(self._disk, self.process)
+            change.began_ms = world.now_ms()
             result = work(change)
             change.flush()
             if change.appended or change.notes:
                 await world.pause(*self._ticks)
                 await trio.lowlevel.checkpoint_if_cancelled()
             if not self.reliable and world.injects("failed commit"):
-                raise RecordError("The disk is full.")
+                raise self._failure("The disk is full.")
             change.land()
             self._landed(change, asked_at)
         if not self.reliable and world.injects("commit lands but reports failure"):
-            raise RecordError("The connection broke.")
+            raise self._failure("The connection broke.")
         return result
+
+    def _failure(self, message: str) -> RecordError:
+        self._host.silent_until = max(self._host.silent_until, trio.current_time())
+        return RecordError(message)

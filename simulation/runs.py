@@ -1,14 +1,11 @@
-"""The callers: runs that grow random trees, spend through the budget's client, and now and then fail or walk away."""
+"""The callers: runs that open accounts, spend through the budget's client, and now and then fail or walk away."""
 
-import itertools
 import math
-from dataclasses import dataclass, field
 from functools import partial
 
 import trio
 
 from actors.budget.admission import CardExpired, MustWait, NotAdmitted, Quote, Refused
-from actors.budget.entries import Period
 from actors.budget.messages import Ended
 from actors.context.actor import Assemble, Ready
 from actors.context.assembly import Assembled, Preamble
@@ -18,70 +15,36 @@ from actors.dispatch.endings import Ending, Metered
 from actors.errors import CallerFault, NoVerifiedCard, RecordError, ShuttingDown, UnverifiedRecord
 from actors.messages import Prompt, ToolResult, ToolResults
 from actors.ports import Request
-from simulation.audit import ALONE, DURABLE, EVIDENCE, HALF_WRITTEN, REPLAY
-from simulation.cards import MODELS
+from simulation.audit import HALF_WRITTEN
+from simulation.checks import ALONE, DURABLE, EVIDENCE, REPLAY
+from simulation.errands import count
+from simulation.forest import Forest
+from simulation.habits import Habit
 from simulation.invoice import Bill
 from simulation.process import Process
 from simulation.record import Change
-from simulation.world import TICK_SECONDS, World
+from simulation.verdicts import check_refusal, check_wait
+from simulation.world import TICK_SECONDS
 
 _PREAMBLE = Preamble("Help.")
 _RESULTS = ToolResults((ToolResult("1", "look", "x" * 90),))
-_SHARES = [model.share for model in MODELS.values()]
-_ROOT_CEILINGS = (None, None, 100_000, 300_000, 600_000, 1_500_000, 4_000_000)
 _CHILD_CEILINGS = (None, None, None, None, None, 20_000, 60_000, 200_000)
-_MAX_DEPTH = 4
-_REFUSALS_BEFORE_A_NEW_TREE = 12
-
-
-@dataclass(slots=True, eq=False)
-class Tree:
-    """One tree in use. `parents` are the accounts that take children, with their depths."""
-
-    id: str
-    ceiling: int | None
-    is_allowance: bool = False
-    period: Period | None = None
-    parents: list[tuple[str, int]] = field(default_factory=list)
-    refusals: int = 0
-
-
-class Forest:
-    """The few trees in use. One that mostly refuses makes way for a new one."""
-
-    def __init__(self, world: World) -> None:
-        self._world = world
-        self._names = itertools.count()
-        self.trees = [self._plant() for _ in range(world.random.choice((1, 1, 2, 3)))]
-
-    def name(self, prefix: str) -> str:
-        return f"{prefix}{next(self._names)}"
-
-    def pick(self) -> Tree:
-        index = self._world.random.randrange(len(self.trees))
-        if self.trees[index].refusals > _REFUSALS_BEFORE_A_NEW_TREE:
-            self.trees[index] = self._plant()
-        return self.trees[index]
-
-    def _plant(self) -> Tree:
-        random = self._world.random
-        ceiling = random.choice(_ROOT_CEILINGS)
-        if ceiling and random.random() < 0.3:
-            return Tree(self.name("allowance"), ceiling, True, random.choice(("day", "month", None)))
-        return Tree(self.name("tree"), ceiling)
+_PREAMBLE_TOKENS = 1_024
 
 
 class Run:
     """A new session's one run. It may be at fault itself, and must never be failed for another's fault."""
 
-    def __init__(self, process: Process, forest: Forest) -> None:
+    def __init__(self, process: Process, forest: Forest, habit: Habit) -> None:
         self._process = process
         self._world = world = process.world
         self._tree = forest.pick()
         self._id = forest.name("session")
-        self._budget = process.budget.new_run(world.random.choice(process.groups))
-        self._endpoint = world.random.choices(process.endpoints, _SHARES)[0]
-        self._cap = world.random.choice((100, 300, 1_000, 1_000, 3_000))
+        self._budget = process.budget.new_run(habit.group)
+        self._habit = habit
+        self._waits = process.audit.waits
+        self._born = self._waits.next_number()
+        self._bytes_per_token = world.random.choice((1, 1, 4))
         self._is_at_fault = False
         self._has_bad_write = False
 
@@ -101,6 +64,8 @@ class Run:
         except UnverifiedRecord as error:
             world.fail(REPLAY, str(error))
         finally:
+            self._waits.callers.pop(self._id, None)
+            self._waits.stirred(self._tree.id)
             self._budget.end(lambda change: change.notes.append(self._id), completed=completed)
             if self._budget.process and process.budget.is_open:
                 process.notes.append(self._id)
@@ -109,31 +74,35 @@ class Run:
         tree, random, budget = self._tree, self._world.random, self._process.budget
         if not tree.parents:
             if tree.is_allowance and tree.ceiling:
-                await budget.set_allowance(tree.id, tree.ceiling, tree.period)
+                await budget.set_allowance(tree.id, tree.ceiling, tree.period, tree.on_loss)
             else:
                 await budget.open_account(tree.id, tree.id, max_microusd=tree.ceiling)
-            tree.parents.append((tree.id, 1))
+            tree.parents = tree.parents or [(tree.id, 1)]
         parent, depth = random.choice(tree.parents)
-        await budget.open_account(tree.id, self._id, parent=parent, max_microusd=random.choice(_CHILD_CEILINGS))
-        if depth + 1 < _MAX_DEPTH and random.random() < 0.2:
-            tree.parents.append((self._id, depth + 1))
+        ceiling = random.choice(_CHILD_CEILINGS)
+        await budget.open_account(tree.id, self._id, parent=parent, max_microusd=ceiling)
+        tree.offer_parent(self._world, self._id, depth + 1, ceiling)
         await self._budget.begin(tree.id, self._id)
+        self._caller = self._waits.began(self._process.host, self._process.audit.nodes[self._id], self._born)
 
     async def _converse(self) -> bool:
         world = self._world
-        history = History(None, Prompt("p" * world.random.choice((10, 200))))
-        for _ in range(world.random.choice((1, 3, 6, 10))):
+        history = History(None, Prompt("p" * self._habit.prompt_bytes))
+        for _ in range(self._habit.turns):
             verdict = await self._ask(history)
             if isinstance(verdict, CardExpired):
                 world.faults["card expiry"] += 1
                 continue
             if not isinstance(verdict, Ended):
                 world.states[f"refused: {verdict.reason}"] += 1
-                self._tree.refusals += 1
+                self._tree.refused(world, verdict.stopped_by if isinstance(verdict, Refused) else None)
                 return False
             if isinstance(verdict.ending, Metered):
                 history = History(History(history, verdict.ending.reply), _RESULTS)
-            await world.pause(0, 0, 0, 1, 4)
+            self._caller.spent_microusd += verdict.microusd or 0
+            self._caller.is_stuck = world.injects("stuck tool")
+            await (world.pause(150, 1_000) if self._caller.is_stuck else world.pause(0, 0, 0, 1, 4))
+            self._caller.is_stuck = False
             for fault in ("write raises", "write is refused at the flush"):
                 if world.injects(fault):
                     self._is_at_fault = self._has_bad_write = True
@@ -147,7 +116,7 @@ class Run:
         change.is_poisoned = True
 
     async def _ask(self, history: History) -> Ended | NotAdmitted:
-        process, endpoint, world = self._process, self._endpoint, self._world
+        process, endpoint, world = self._process, self._habit.endpoint, self._world
         ready = await process.context.ask(Assemble(endpoint, _PREAMBLE, history, None, None, cache=False))
         assert isinstance(ready, Ready)
         try:
@@ -155,17 +124,24 @@ class Run:
         except NoVerifiedCard:
             terms = None
         input_bound = ready.request.input_bound_tokens(None) if terms and not endpoint.unbounded else None
+        # A token for each byte is the most that a tokeniser can count.
+        size = _PREAMBLE_TOKENS + len(ready.request.head) + sum(map(len, ready.request.messages()))
+        cap, tokens = self._habit.cap, size // self._bytes_per_token
+        bill = Bill("", process.name, self._budget.process, self._id, endpoint.model, input_bound, cap, tokens)
+        bill.count = "offered" if world.random.random() < 0.7 else "not offered"
+        process.audit.asking[self._id] = bill
+        self._waits.asked(bill)
         if world.injects("quote makes no sense"):
             self._is_at_fault, input_bound = True, 2**70
-        bill = process.audit.asking[self._id] = Bill("", process.name, self._budget.process, self._id, endpoint.model)
         can_be_stored = not world.draws("reply can't be stored")
         world.states["asked"] += 1
         try:
             verdict = await self._budget.spend(
-                Quote(endpoint.route, terms, input_bound, self._cap, patience_ms=1_500),
+                Quote(endpoint.route, terms, input_bound, cap, patience_ms=world.random.choice((1_500, 5_000))),
                 partial(self._send, ready.request),
                 keep=partial(self._keep, bill, can_be_stored),
-                on_notice=self._hear,
+                count=partial(count, world, process.audit, bill) if bill.count == "offered" else None,
+                on_notice=partial(self._hear, bill),
             )
         except trio.Cancelled:
             world.states["caller left " + ("in flight" if bill.sent else "before the first byte")] += 1
@@ -174,6 +150,8 @@ class Run:
             if bill.state == "held":
                 world.fail(ALONE, f"{self._id} was failed before the cost of {bill.id} was booked")
             raise
+        finally:
+            self._waits.left(self._id)
         self._check(bill, verdict)
         return verdict
 
@@ -184,7 +162,7 @@ class Run:
             self._world.fail(ALONE, f"{permit.request_id} was started after a write of its run had failed")
         self._world.states["output cap lowered"] += bool(permit.lowered_by)
         encoded = Request(permit.request_id, request.head, request.messages(), permit.max_output_tokens)
-        return await self._endpoint.send(encoded, _Progress(permit))
+        return await self._habit.endpoint.send(encoded, _Progress(permit))
 
     def _keep(self, bill: Bill, can_be_stored: bool, change: Change, ending: Ending) -> None:
         if isinstance(ending, Metered):
@@ -195,12 +173,14 @@ class Run:
                 change.notes.append(HALF_WRITTEN)
                 raise self._world.fault()
 
-    def _hear(self, notice: MustWait | str) -> None:
+    def _hear(self, bill: Bill, notice: MustWait | str) -> None:
         world = self._world
         if trio.lowlevel.current_task() is not self._task:
             world.fail(ALONE, f"the listener of {self._id} ran on another task")
         if isinstance(notice, MustWait):
             world.states["waited at the root" if notice.ceiling == self._tree.id else "waited at a lower ceiling"] += 1
+            bill.has_waited = True
+            check_wait(world, bill, self._process.audit.ceilings_as_judged(bill) or [])
         if world.injects("listener raises"):
             self._is_at_fault = True
             raise world.fault()
@@ -208,6 +188,10 @@ class Run:
     def _check(self, bill: Bill, verdict: Ended | NotAdmitted) -> None:
         if isinstance(verdict, Refused) and verdict.reason == "unverified_record":
             self._world.fail(REPLAY, verdict.cause)
+        elif isinstance(verdict, Refused) and verdict.reason != "shutting_down":
+            ceilings = self._process.audit.ceilings_as_judged(bill)
+            if ceilings is not None:
+                check_refusal(self._world, bill, verdict, ceilings)
         if bill.state == "held" or (isinstance(verdict, NotAdmitted) and bill.sent):
             self._world.fail(EVIDENCE, f"{bill.id} was answered with {type(verdict).__name__} while {bill.state}")
         if bill.ending == "metered" and bill.id not in self._process.disk.replies:

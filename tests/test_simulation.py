@@ -10,7 +10,7 @@ import pytest
 from actors.budget.ledger import Ledger
 from actors.metering.projection import Terms
 from simulation.__main__ import main
-from simulation.audit import CEILING
+from simulation.checks import CEILING
 from simulation.episode import simulate, simulate_many
 from simulation.planted import PLANTS
 from simulation.world import FAULTS, World

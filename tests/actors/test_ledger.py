@@ -1,7 +1,7 @@
 """The ledger and admission against an independent model, one transaction at a time and with no event loop."""
 
 import os
-from dataclasses import replace
+from dataclasses import astuple, replace
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 from actors.budget import stored_ledger
 from actors.budget.admission import NotAdmitted, Quote
 from actors.budget.cycle import Cycle, CycleRunner
-from actors.budget.entries import Booked, Held, Opened, Released
+from actors.budget.entries import Booked, Demanded, Held, Opened, Released, decode_entry
 from actors.budget.ledger import Ledger
 from actors.budget.messages import Admit, Consult, Open, Reconcile, SetAllowance, Tighten
 from actors.budget.policy import Priority
@@ -30,7 +30,7 @@ from actors.ports import Route
 from actors.usage import Usage
 from simulation.cards import Keys
 from simulation.record import Change, Disk
-from tests.actors.model import Model, Request
+from tests.actors.model import Line, Model, Request
 
 EXAMPLES = int(os.environ.get("LEDGER_EXAMPLES", "100"))
 KEYS = Keys()
@@ -44,6 +44,7 @@ JANUARY_30_MS = 1_801_267_200_000
 
 # A request of 100 input tokens and a cap of 600 holds 1,000; one with a cap of 256 holds 484.
 limits = st.sampled_from([2_000, 3_000, 1_000, 5_000, 1_484, 999, 484, 483, 10_000, 0])
+on_losses = st.sampled_from([None, "count", "close"])
 picks = st.integers(0, 11)
 # Most steps are committed at once; the rest share a transaction with the steps after them.
 commits = st.sampled_from([True, True, False])
@@ -54,26 +55,37 @@ def priced(microusd):
 
 
 class Process:
-    def __init__(self, owner, now_ms):
-        self.owner = owner
+    def __init__(self, owner, model, now_ms):
+        self.line = Line(model, owner)
         self.queue = RequestQueue(1_000)
         self.cycles = CycleRunner(self.queue, KEYS, now_ms)
-        self.waiters, self.flights, self.endings, self.changes = [], [], [], []
+        self.flights, self.cut, self.endings, self.changes = [], [], [], []
+
+    @property
+    def owner(self):
+        return self.line.owner
+
+    @property
+    def waiters(self):
+        return self.line.waiters
 
 
 class Books(RuleBasedStateMachine):
     """Two processes share one tree. `self.process` is the one whose turn it is."""
 
     @initialize(
-        limit=limits | st.none(), period=st.sampled_from([None, "day", "month"]), children=st.lists(limits, max_size=2)
+        limit=limits | st.none(),
+        period=st.sampled_from([None, "day", "month"]),
+        children=st.lists(limits, max_size=2),
+        on_loss=on_losses,
     )
-    def begin(self, limit, period, children):
+    def begin(self, limit, period, children, on_loss):
         self.now_ms = JANUARY_30_MS
         self.disk = Disk()
-        self.process, self.other = Process("a", lambda: self.now_ms), Process("b", lambda: self.now_ms)
         self.disk.processes |= {"a", "b"}
         self.model = Model(None if limit is None else period)
-        self.change("root", Open(None, None) if limit is None else SetAllowance(limit, period), True)
+        self.process, self.other = (Process(owner, self.model, lambda: self.now_ms) for owner in "ab")
+        self.change("root", Open(None, None) if limit is None else SetAllowance(limit, period, on_loss), True)
         for child in children:
             self.fork(0, child, True)
 
@@ -90,10 +102,13 @@ class Books(RuleBasedStateMachine):
         self.change(f"account{len(self.model.parents)}", Open(self.account(pick), limit), commit)
 
     @rule(pick=picks, limit=limits, commit=commits)
-    def set_limit(self, pick, limit, commit):
-        account = self.account(pick)
-        is_allowance = account == "root" and self.model.period
-        self.change(account, SetAllowance(limit, self.model.period) if is_allowance else Tighten(limit), commit)
+    def tighten(self, pick, limit, commit):
+        self.change(self.account(pick), Tighten(limit), commit)
+
+    @rule(limit=st.none() | limits, on_loss=on_losses, commit=commits)
+    def set_allowance(self, limit, on_loss, commit):
+        limit = (self.model.limits["root"] or 5_000) if limit is None else limit
+        self.change("root", SetAllowance(limit, self.model.period, on_loss), commit)
 
     @rule(
         asks=st.lists(
@@ -127,7 +142,8 @@ class Books(RuleBasedStateMachine):
     @precondition(lambda self: self.process.waiters)
     @rule(pick=picks)
     def abandon(self, pick):
-        self.process.queue.remove("root", self.process.waiters.pop(pick % len(self.process.waiters)).id)
+        self.process.line.leave(request := self.process.waiters[pick % len(self.process.waiters)])
+        self.process.queue.remove("root", request.id)
 
     @precondition(lambda self: self.process.flights)
     @rule(pick=picks, share=st.sampled_from([100, 100, 50, 1, 101]), commit=commits)
@@ -148,7 +164,17 @@ class Books(RuleBasedStateMachine):
             500: (Rejected(500, FAILURE), "lost"),
             "unpriced": (Metered(USAGE, Reply("")), "unpriced"),
         }[how]
+        if how == "cut" and flight.admit.quote.terms:
+            self.process.cut.append(flight)
         self.end(Settlement(flight, ending), (effect,), commit)
+
+    @precondition(lambda self: self.process.cut)
+    @rule(pick=picks, amount=st.sampled_from([5, 5_000, None]), commit=commits)
+    def find_usage(self, pick, amount, commit):
+        """Usage with no price leaves the loss as it is."""
+        flight = self.process.cut.pop(pick % len(self.process.cut))
+        settlement = Settlement(flight, Metered(USAGE), priced(amount) if amount else NoPrice(""), is_late=True)
+        self.end(settlement, ("booked", amount) if amount else ("lost",), commit)
 
     def end(self, settlement, effect, commit):
         self.process.endings.append((settlement, effect))
@@ -172,6 +198,7 @@ class Books(RuleBasedStateMachine):
             self.process, self.other = self.other, self.process
         elif event == "reopen":
             self.process.cycles.forget()
+            self.process.line.first_seen.clear()
         else:
             self.now_ms += 86_400_000
         self.commit()
@@ -181,10 +208,10 @@ class Books(RuleBasedStateMachine):
     def lose_lock(self):
         """Its requests are taken for lost, and their endings come late."""
         self.disk.processes.remove(self.process.owner)
-        self.process.owner += "+"
+        self.model.demands.pop(self.process.owner, None)
+        self.process.line = Line(self.model, self.process.owner + "+")
         self.disk.processes.add(self.process.owner)
         self.process.queue.remove_all()
-        self.process.waiters.clear()
         self.process, self.other = self.other, self.process
         self.commit()
 
@@ -215,16 +242,24 @@ class Books(RuleBasedStateMachine):
         process.endings, process.changes = [], []
         for ask in looks:
             self.check(ask.account, answers[ask.answer].statement)
-        self.check_admission(cycle, answers)
+        written = [decode_entry(each.body) for each in transaction.appended.get("root", ())]
+        entries = len(self.disk.ledgers["root"]) - sum(isinstance(each, Held | Demanded) for each in written)
+        self.check_admission(cycle, answers, entries)
 
         reopened = stored_ledger.StoredLedger("root", KEYS)
         reopened.begin(Change(self.disk, ""), len(self.disk.ledgers["root"]))
         for account in model.parents:
             self.check(account, reopened.ledger.statement(account, self.now_ms))
+        assert {
+            owner: {each.ceiling: (each.turn, each.wanted_microusd, each.starts_run) for each in entry.demands}
+            for owner, entry in reopened.chain.demands.items()
+            if owner in self.disk.processes
+        } == {owner: demands for owner, (_, demands) in model.demands.items()}
 
     def follow(self, account, change):
         """Make the change in the model, and say whether it is allowed."""
-        model = self.model
+        model, is_new = self.model, account not in self.model.parents
+        before = (model.limits.get(account), model.counts_losses)
         if isinstance(change, Reconcile):
             request = model.requests[change.reconciliation.request_id]
             if change.reconciliation.signature == "forged" or request not in self.losses():
@@ -235,11 +270,14 @@ class Books(RuleBasedStateMachine):
                 return False
             else:
                 request.state = "written_off"
-        elif account not in model.parents or isinstance(change, SetAllowance):
+        elif is_new or isinstance(change, SetAllowance):
+            if isinstance(change, SetAllowance) and (is_new or change.on_loss):
+                model.counts_losses = change.on_loss != "close"
             model.parents[account], model.limits[account] = getattr(change, "parent", None), change.max_microusd
         else:
             limits = {model.limits[account], change.max_microusd} - {None}
             model.limits[account] = min(limits, default=None)
+        model.revision += not is_new and before != (model.limits[account], model.counts_losses)
         return True
 
     def check(self, account, statement):
@@ -261,29 +299,21 @@ class Books(RuleBasedStateMachine):
             for each in model.ceilings(account)
         ]
 
-    def check_admission(self, cycle, answers):
-        process, model = self.process, self.model
-        admitted = {flight.admit.request_id: flight for flight in cycle.admitted}
-        blocked = set()
-        for request in sorted(process.waiters, key=lambda each: (each.starts_run, each.rank)):
-            verdict, detail = model.verdict(request, self.now_ms, blocked)
-            flight, refusal = admitted.get(request.id), answers.get(request.id)
-            assert bool(flight) == (verdict == "admitted"), (request, verdict, detail)
-            if flight:
-                assert (flight.fits.max_output_tokens, flight.fits.bound_microusd) == detail
-                assert bool(flight.fits.lowered_by) == (detail[0] < request.cap)
-                request.state, request.at_ms, request.bound = "held", self.now_ms, detail[1]
-                process.flights.append(flight)
+    def check_admission(self, cycle, answers, entries):
+        waiters = self.process.waiters.copy()
+        verdicts = self.process.line.decide(self.now_ms, entries)
+        admitted = {flight.admit.request_id: flight.fits for flight in cycle.admitted}
+        self.process.flights += cycle.admitted
+        for request in waiters:
+            verdict, detail = verdicts.get(request.id, ("waits", None))
+            fits, refusal = admitted.get(request.id), answers.get(request.id)
+            assert (bool(fits), bool(refusal)) == (verdict == "admitted", verdict in ("refused", "spent")), request
+            if fits:
+                assert astuple(fits) == detail
+            elif verdict == "spent":
+                assert (refusal.reason, astuple(refusal.shortfall)) == ("max_usd", detail)
             elif refusal:
-                assert isinstance(refusal, NotAdmitted) and verdict in ("refused", "spent") and refusal.reason in detail
-            elif verdict == "waits":
-                blocked.add(detail)
-                continue
-            else:
-                # One that stands behind an older request hears that its money is gone when its turn comes.
-                assert verdict == "spent" and blocked.intersection(model.ceilings(request.account))
-                continue
-            process.waiters.remove(request)
+                assert isinstance(refusal, NotAdmitted) and refusal.reason in detail
 
 
 def test_the_ledger_and_admission_agree_with_the_model(monkeypatch):
@@ -306,14 +336,14 @@ ORDINARY, UNBOUNDED = (0, True, 0, "ordinary", 100, 600), (0, True, 0, "unbounde
 
 def books_with(limit, asks):
     books = Books()
-    books.begin(limit, None, [])
+    books.begin(limit, None, [], "close")
     books.ask(asks, True)
     return books
 
 
 def test_a_ceiling_set_over_a_request_with_no_bound_waits_for_its_end():
     books = books_with(None, [UNBOUNDED])
-    books.set_limit(0, 5_000, True)
+    books.tighten(0, 5_000, True)
     books.ask([ORDINARY], True)
     assert len(books.process.waiters) == 1
     books.meter(0, 100, True)
@@ -328,6 +358,31 @@ def test_a_late_cut_does_not_undo_a_write_off():
     books.fail(0, "cut", True)
     books.ask([ORDINARY], True)
     assert len(books.process.flights) == 1
+
+
+def test_a_process_that_waits_is_served_before_the_other_is_served_again():
+    books = books_with(2_000, [ORDINARY, ORDINARY])
+    books.meanwhile("other process")
+    books.ask([ORDINARY], True)
+    books.meanwhile("other process")
+    books.ask([ORDINARY], False)
+    books.meter(0, 1, False)
+    books.meter(0, 1, True)
+    assert len(books.process.waiters) == 1
+    books.meanwhile("other process")
+    assert len(books.process.flights) == 1
+
+
+def test_a_demand_that_is_not_renewed_lapses():
+    books = books_with(1_484, [ORDINARY])
+    books.meanwhile("other process")
+    books.ask([ORDINARY], True)
+    books.meanwhile("other process")
+    books.meter(0, 1, False)
+    books.ask([ORDINARY], True)
+    assert not books.process.flights
+    books.meanwhile("next day")
+    assert books.process.flights
 
 
 HOLD = Held(0, "r", "root", "a", "model", "card", 10)
