@@ -5,8 +5,8 @@ from decimal import Decimal
 
 import pytest
 
-from orchestrator import Agent, Finished, TextDelta, UsageError, delegate, tool
-from orchestrator.testing import Call, Cut, Prices, Quirks, Say, offline
+from orchestrator import Agent, Finished, ModelSettings, TextDelta, UsageError, delegate, tool
+from orchestrator.testing import Call, Cut, Prices, Quirks, Reject, Say, offline
 from tests.test_ceiling import MODEL, MODELS
 
 pytestmark = pytest.mark.anyio
@@ -66,6 +66,56 @@ async def test_no_tool_runs_even_if_the_model_calls_one():
         result = await session.run("Read.")
         assert len(read) == len(orch.provider.requests) - 1
     assert (result.reason, result.text, result.output) == ("max_usd", "So far, little.", None)
+
+
+async def test_a_reply_with_only_a_call_is_not_called_an_answer():
+    async with offline(Call("read_page")) as orch:
+        result = await (await orch.start(Agent(MODEL, tools=[reader()[0]], wrap_up=True), max_usd="0.10")).run("Read.")
+    assert (result.reason, result.text) == ("max_usd", "") and "gave no answer" in result.message
+
+
+async def test_a_summary_that_cannot_be_paid_for_gives_way_to_the_answer():
+    async with offline(reads_for_ever, window_tokens=32_000, quirks=Quirks(counts="absent")) as orch:
+        agent = Agent(MODEL, tools=[reader(lambda number: 16_000)[0]], wrap_up=True)
+        result = await (await orch.start(agent, max_usd="0.28")).run("Read.")
+    assert result.reason == "max_usd" and result.text.startswith('{"pages": ')
+
+
+async def test_a_last_request_that_overflows_the_window_is_compacted_like_any_other():
+    refusals = [Reject(400, "prompt is too long: 200001 tokens > 200000 maximum")]
+
+    def script(request):
+        if not request.tools:
+            return "Some pages were read."
+        return refusals.pop() if refusals and is_asked_to_answer(request) else reads_for_ever(request)
+
+    async with offline(script) as orch:
+        result = await (await orch.start(Agent(MODEL, tools=[reader()[0]], wrap_up=True), max_usd="0.20")).run("Read.")
+    assert (result.outcome, refusals) == ("budget_exhausted", [])
+
+
+@pytest.mark.parametrize("max_usd", ["0.60", "0.80"])
+async def test_it_allows_for_the_cache_that_a_lowered_thinking_budget_loses(max_usd):
+    agent = Agent(
+        MODEL,
+        tools=[reader(lambda number: 12_000)[0]],
+        settings=ModelSettings(thinking_tokens=8_000),
+        wrap_up=True,
+    )
+    async with offline(reads_for_ever) as orch:
+        result = await (await orch.start(agent, max_usd=max_usd)).run("Read.")
+    assert result.text.startswith('{"pages": ')
+
+
+@pytest.mark.parametrize("max_usd", ["0.18", "0.20"])
+async def test_it_allows_for_what_many_calls_and_thinking_add_to_the_last_request(max_usd):
+    def script(request):
+        calls = [Call("read_page")] * 16
+        return "So far." if is_asked_to_answer(request) else Say(calls=calls, reasoning="Hm. " * 500)
+
+    async with offline(script, quirks=Quirks(counts="absent")) as orch:
+        agent = Agent(MODEL, tools=[reader(lambda number: 300)[0]], max_output_tokens=700, wrap_up=True)
+        assert (await (await orch.start(agent, max_usd=max_usd)).run("Read.")).text == "So far."
 
 
 @pytest.mark.parametrize("counts", ["exact", "absent"])

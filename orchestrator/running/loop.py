@@ -167,20 +167,16 @@ class Loop:
         self._preamble = run.resolved.preamble(run.transcript.briefing)
 
     async def _ask(self) -> Answered:
-        run, compactor = self._run, self._compactor
+        run, compactor, wrap_up = self._run, self._compactor, self._wrap_up
         overflowed = False
         while True:
             history, position = run.transcript.history, run.journal.length
             assert history is not None
             run.text = run.transcript.answer
             question = Question(self._preamble, history, lambda reply: reply, False, compactor.threshold_tokens())
-            if self._wrap_up and (shortfall := await self._wrap_up.shortfall(question)):
-                answered = await self._wrap_up.ask(question, shortfall.left_microusd)
-                run.journal.absorb(position, last_word(answered.reply))
-                run.streamed.clear()
-                wrapped_up = self._wrapped_up(shortfall)
-                raise answered.closed or wrapped_up
             try:
+                if wrap_up and (shortfall := await wrap_up.shortfall(question)):
+                    raise await self._last_word(wrap_up, question, shortfall)
                 outcome = await self._model_call.ask(question)
             except ContextOverflow:
                 if overflowed or not await compactor.compact(self._preamble, "overflow"):
@@ -188,14 +184,34 @@ class Loop:
                 overflowed = True
                 continue
             if isinstance(outcome, UnderPressure):
-                # One run may last for hours, so a failed source is also tried here, where the cache is lost anyway.
-                if await compactor.compact(self._preamble, "pressure") and run.transcript.briefing.failures:
-                    await self._brief()
+                await self._relieve_pressure(question)
                 continue
             run.journal.absorb(position, outcome.reply)
             run.text = run.transcript.answer
             run.streamed.clear()
             return outcome
+
+    async def _relieve_pressure(self, question: Question) -> None:
+        run, wrap_up = self._run, self._wrap_up
+        try:
+            is_compacted = await self._compactor.compact(self._preamble, "pressure")
+        except Stopped as stopped:
+            # A summary's request has no earlier usage to bound it, so it can be refused where an answer's is not.
+            if wrap_up and (stopped.reason, stopped.stopped_by) == ("max_usd", run.id) and wrap_up.applies_to(question):
+                with suppress(ContextOverflow):
+                    raise await self._last_word(wrap_up, question) from None
+            raise
+        # One run may last for hours, so a failed source is also tried here, where the cache is lost anyway.
+        if is_compacted and run.transcript.briefing.failures:
+            await self._brief()
+
+    async def _last_word(self, wrap_up: WrapUp, question: Question, shortfall: Shortfall | None = None) -> Stopped:
+        run, position = self._run, self._run.journal.length
+        answered = await wrap_up.ask(question)
+        run.journal.absorb(position, last_word(answered.reply))
+        run.streamed.clear()
+        wrapped_up = self._wrapped_up(shortfall)
+        return answered.closed or wrapped_up
 
     def _wrapped_up(self, shortfall: Shortfall | None = None) -> Stopped:
         """There is no money to have an answer corrected, so one that doesn't fit its type is only text."""
@@ -203,7 +219,7 @@ class Loop:
         run.text = run.transcript.answer
         with suppress(InvalidOutput):
             run.output = self._output.parse(run.text) if self._output else None
-        return stops.wrapped_up(run.id, shortfall)
+        return stops.wrapped_up(run.id, shortfall, has_answer=bool(run.text.strip()))
 
     def _check(self, answered: Answered) -> None:
         if answered.closed:

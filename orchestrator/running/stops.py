@@ -51,8 +51,9 @@ def out_of_money(session_id: str, ceiling: str | None, shortfall: Shortfall | No
     return _spent(session_id, ceiling, cause)
 
 
-def wrapped_up(session_id: str, shortfall: Shortfall | None = None) -> Stopped:
-    cause = f"Too little is left under the ceiling of {session_id} to go on, so the agent answered with what it had"
+def wrapped_up(session_id: str, shortfall: Shortfall | None, *, has_answer: bool) -> Stopped:
+    ending = "so the agent answered with what it had" if has_answer else "and the agent gave no answer when asked"
+    cause = f"Too little is left under the ceiling of {session_id} to go on, {ending}"
     if shortfall:
         needed, left = format_usd(shortfall.needed_microusd), format_usd(shortfall.left_microusd)
         cause += f": another turn and then an answer needed an estimated {needed}, and {left} was left"

@@ -6,6 +6,7 @@ shortened until the request fits. Neither changes how a request is held: the bud
 
 from dataclasses import replace
 
+from actors.budget.accounts import CeilingState
 from actors.budget.admission import MIN_OUTPUT_TOKENS, Shortfall
 from actors.context.estimate import clip, guess_text
 from actors.context.history import History
@@ -14,11 +15,13 @@ from actors.messages import Reply, ToolResults
 from actors.metering.projection import Terms
 from orchestrator.running.model_call import Answered, ModelCall, Question
 from orchestrator.running.run import Run
+from orchestrator.running.target import input_room
 
 _ANSWER_TOKENS = 1_024
-# What a later request adds at the least: the words that ask for the answer, and some of each result.
-_ADDED_TOKENS = 700
 _LEAST_RESULT_TOKENS = 48
+# What a later request's bound gains at the least: the words that ask for the answer, and some of each call's result.
+_ASKING_BYTES = 400
+_RESULT_BYTES = 400
 
 
 class WrapUp:
@@ -30,55 +33,68 @@ class WrapUp:
         self._has_ceiling = True
         self._answer_tokens = MIN_OUTPUT_TOKENS
 
+    def applies_to(self, question: Question) -> bool:
+        """Whether the question follows tool results, or a summary that took their place."""
+        history = question.history
+        is_summed_up = history.before is None and not self._run.transcript.is_unanswered
+        return self._has_ceiling and (is_summed_up or isinstance(history.message, ToolResults))
+
     async def shortfall(self, question: Question) -> Shortfall | None:
         """None while there is enough left to ask this, and then to ask for an answer. What is needed is an estimate."""
         run, target = self._run, self._model_call.target()
         terms, last = target.terms, run.transcript.last_metered
-        if not (
-            self._has_ceiling and terms and last and last.usage and isinstance(question.history.message, ToolResults)
-        ):
+        if not (self.applies_to(question) and terms and last and last.usage and (ceiling := await self._ceiling())):
             return None
-        ceilings = (await run.budget.report()).statement.ceilings
-        if not (ceilings and ceilings[0].account == run.id):
-            self._has_ceiling = False
-            return None
-        needed, left = 0, max(0, ceilings[0].max_microusd - ceilings[0].charged_microusd)
-        usage = last.usage
+        needed, left, usage = 0, _left_microusd(ceiling), last.usage
         # Room to think as well as to answer, but no more than a quarter of the ceiling.
         wanted = min(target.max_output_tokens, max(_ANSWER_TOKENS, 2 * usage.output_tokens))
-        affordable = terms.affordable_output_tokens(0, wanted, ceilings[0].max_microusd // 4)
+        affordable = terms.affordable_output_tokens(0, wanted, ceiling.max_microusd // 4)
         self._answer_tokens = max(affordable, min(wanted, MIN_OUTPUT_TOKENS))
+        added_tokens = usage.output_tokens + _added_bytes(last)
+        # A cap lowered to the thinking budget lowers that too, and Anthropic then reads nothing from its cache.
+        steady_cap_tokens = min(target.max_output_tokens, (target.model.settings.thinking_tokens or 0) + 1)
 
         def leaves_an_answer(bound_tokens: int, likely_tokens: int) -> bool:
             nonlocal needed
             likely = terms.worst_case_microusd(likely_tokens, usage.output_tokens)
-            if (last_microusd := self._model_call.last_microusd) is not None:  # What was cached will be again.
+            keeps_cache = terms.worst_case_microusd(bound_tokens, steady_cap_tokens) <= left
+            if keeps_cache and (last_microusd := self._model_call.last_microusd) is not None:
                 added = likely - terms.worst_case_microusd(usage.all_input_tokens, usage.output_tokens)
                 likely = min(likely, last_microusd + max(0, added))
-            later_tokens = likely_tokens + usage.output_tokens + _ADDED_TOKENS
-            needed = max(self._cost(terms, bound_tokens), likely + self._cost(terms, later_tokens))
+            needed = max(self._cost(terms, bound_tokens), likely + self._cost(terms, likely_tokens + added_tokens))
             return needed <= left
 
-        if any(ceiling.closed for ceiling in ceilings) or await self._model_call.holds_for(question, leaves_an_answer):
+        if await self._model_call.holds_for(question, leaves_an_answer):
             return None
         return Shortfall(run.id, needed, needed, left)
 
-    async def ask(self, question: Question, left_microusd: int) -> Answered:
+    async def ask(self, question: Question) -> Answered:
         """The reply's calls are dropped. The transcript keeps the results whole, however they were sent."""
-        terms, history = self._model_call.target().terms, question.history
-        results = history.message
-        assert terms and isinstance(results, ToolResults)
+        target, history = self._model_call.target(), question.history
+        results = history.message.results if isinstance(history.message, ToolResults) else ()
+        ceiling = await self._ceiling()
+
+        def fits(bound_tokens: int, likely_tokens: int) -> bool:
+            return not (target.terms and ceiling) or (
+                self._cost(target.terms, bound_tokens) <= _left_microusd(ceiling)
+                and likely_tokens <= input_room(target.window_tokens, self._answer_tokens, target.terms)
+            )
+
         asked = replace(question, history=History(history, WRAP_UP), as_item=last_word, compact_above_tokens=None)
-        tokens = max(guess_text(result.text) for result in results.results)
-        while tokens > _LEAST_RESULT_TOKENS and not await self._model_call.holds_for(
-            asked, lambda bound_tokens, _: self._cost(terms, bound_tokens) <= left_microusd
-        ):
+        tokens = max((guess_text(result.text) for result in results), default=0)
+        while tokens > _LEAST_RESULT_TOKENS and not await self._model_call.holds_for(asked, fits):
             tokens = max(_LEAST_RESULT_TOKENS, tokens // 2)
-            shorter = tuple(replace(result, text=clip(result.text, tokens)) for result in results.results)
+            shorter = tuple(replace(result, text=clip(result.text, tokens)) for result in results)
             asked = replace(asked, history=History(History(history.before, ToolResults(shorter)), WRAP_UP))
         answered = await self._model_call.ask(asked)
         assert isinstance(answered, Answered)
         return answered
+
+    async def _ceiling(self) -> CeilingState | None:
+        """The session's own, unless it has none or a closed ceiling admits nothing anyway."""
+        ceilings = (await self._run.budget.report()).statement.ceilings
+        self._has_ceiling = bool(ceilings) and ceilings[0].account == self._run.id
+        return ceilings[0] if self._has_ceiling and not any(ceiling.closed for ceiling in ceilings) else None
 
     def _cost(self, terms: Terms, input_tokens: int) -> int:
         """The worst case of a request with room for an answer."""
@@ -87,3 +103,14 @@ class WrapUp:
 
 def last_word(reply: Reply) -> LastWord:
     return LastWord(reply.text, reply.tier)
+
+
+def _left_microusd(ceiling: CeilingState) -> int:
+    """Holds are left out, since a request waits for those to end."""
+    return max(0, ceiling.max_microusd - ceiling.charged_microusd)
+
+
+def _added_bytes(reply: Reply) -> int:
+    """What another reply like this one would add to a bound, with its results at their shortest."""
+    texts = (reply.native or reply.text, *(call.arguments for call in reply.calls))
+    return _ASKING_BYTES + sum(len(text.encode()) for text in texts) + _RESULT_BYTES * len(reply.calls)
