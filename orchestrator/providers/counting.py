@@ -22,7 +22,12 @@ FRAMING_BYTES = 1_024
 _EVERY_MODEL = ""
 # Images, and reasoning that the provider may leave out. Inside a string, these quotes would be escaped.
 _NOT_TEXT = re.compile(rb'"(?:data|image_url|signature|encrypted_content|thoughtSignature)":"[^"]*"')
-_SEALED_THINKING = re.compile(rb'"(?:thoughtSignature|encrypted_content)":"([^"]*)"')
+# The first choice passes over an image's `data`. The other `data` is Anthropic's redacted thinking.
+_SEALED_THINKING = re.compile(
+    rb'"media_type":"[^"]*","data":|"(?:data|signature|encrypted_content|thoughtSignature)":"([^"]*)"'
+)
+# Gemini has counted an image as 258 tokens, and then billed each of its tiles.
+_GEMINI_IMAGE = b'{"inlineData":'
 
 
 def has_own_count(route: Route) -> bool:
@@ -43,6 +48,8 @@ class Counts:
 
     async def count(self, encoder: Encoder, counting: Counting, post: Post, request: Request) -> int | None:
         model = encoder.route.model
+        if any(_GEMINI_IMAGE in message for message in request.messages):
+            return None
         async with self._queries.turns:
             if not self.is_available(model):
                 return None
@@ -55,7 +62,7 @@ class Counts:
                 resting = model if 200 <= status < 500 else _EVERY_MODEL
                 self._rest(resting, monotonic() + REST_SECONDS)
                 return None
-        # Thinking that is sent back is billed as input. Only Anthropic says that its count includes that.
+        # Thinking that is sent back is billed as input at its full length, which a count may not see.
         tokens += sum(map(len, _SEALED_THINKING.findall(body)))
         if len(self._counted) >= MAX_REMEMBERED_COUNTS:
             del self._counted[next(iter(self._counted))]

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import anyio
 import pytest
@@ -18,6 +19,7 @@ pytestmark = pytest.mark.anyio
 COUNTING = [MODELS[protocol] for protocol in ("anthropic", "openai-responses", "gemini")]
 TOOLS = [ToolSpec("look", "Look.", {"type": "object"})]
 PAGE = Prompt("A word. " * 2_000)
+IMAGE = Image("image/png", "A" * 400_000)
 
 
 @pytest.fixture
@@ -44,7 +46,8 @@ async def count(provider, *messages):
 async def test_a_count_is_free_and_is_the_input_that_is_then_billed(connect, model, gzip):
     with SimulatedProvider(["Fine."], quirks=Quirks(gzip=gzip)) as simulated:
         provider = connect(model, simulated, temperature=1, reasoning_effort="low", tool_choice="auto")
-        request = request_for(provider, PAGE, Reply("So?"), Prompt("This.", (Image("image/png", "A" * 400_000),)))
+        images = () if model == MODELS["gemini"] else (IMAGE,)
+        request = request_for(provider, PAGE, Reply("So?"), Prompt("This.", images))
         tokens = await provider.count(request)
         assert (simulated.requests, simulated.invoice_microusd) == ([], 0)
         assert tokens == (await provider.send(request, Watcher())).usage.all_input_tokens
@@ -54,7 +57,25 @@ async def test_a_count_is_free_and_is_the_input_that_is_then_billed(connect, mod
     assert provider.counts_tokens
 
 
-@pytest.mark.parametrize(("model", "field"), [(COUNTING[1], "encrypted_content"), (COUNTING[2], "thoughtSignature")])
+async def test_gemini_s_count_of_an_image_is_not_asked_for(connect):
+    with SimulatedProvider([]) as simulated:
+        provider = connect(MODELS["gemini"], simulated)
+        assert await count(provider, Prompt("This.", (IMAGE,)), Reply("So?"), PAGE) is None
+        assert (simulated.count_requests, provider.counts_tokens) == ([], True)
+
+
+async def test_a_count_allows_for_redacted_thinking(connect):
+    with SimulatedProvider(Say("So?")) as simulated:
+        provider = connect(MODELS["anthropic"], simulated)
+        reply = (await provider.send(request_for(provider), Watcher())).reply
+        blocks = [{"data": "x" * 900, "type": "redacted_thinking"}, {"type": "text", "text": "So?"}]
+        tokens = await count(provider, PAGE, replace(reply, native=json.dumps(blocks)), Prompt("On."))
+    assert tokens == simulated.count_requests[0].context_tokens + 900
+
+
+@pytest.mark.parametrize(
+    ("model", "field"), list(zip(COUNTING, ["signature", "encrypted_content", "thoughtSignature"], strict=True))
+)
 async def test_a_count_allows_for_the_thinking_behind_a_signature(connect, model, field):
     with SimulatedProvider(Say("So?", reasoning="Hm.")) as simulated:
         provider = connect(model, simulated, reasoning_effort="low")
