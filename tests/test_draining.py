@@ -48,6 +48,21 @@ async def test_a_silent_reply_is_cut():
         assert result.cost_reason == "billing_evidence_missing"
 
 
+async def test_one_pause_of_the_process_cuts_no_reply(monkeypatch):
+    monkeypatch.setattr("orchestrator.running.engine.PATIENCE_SECONDS", 2)
+    async with offline(Say("Whole.", gate=(gate := threading.Event()))) as orch:
+        session = await orch.start(Agent(MODEL), max_usd=5)
+        async with session.stream("Go.") as events, anyio.create_task_group() as tasks:
+            await orch.provider.await_requests(1)
+            tasks.start_soon(orch.drain)
+            await orch.engine.draining.wait()
+            await session.cost()
+            gate.wait(2)  # The event loop stands still for the whole patience.
+            await session.cost()
+            gate.set()
+            assert (await events.result()).cost_usd == orch.provider.invoice_usd
+
+
 async def test_a_tool_is_stopped_after_its_time_while_another_run_reads_on():
     is_running = anyio.Event()
 

@@ -129,10 +129,14 @@ class Dispatch:
 
 
 class Silences:
-    """A drain's limit on how long a request may get no byte. Chunks only set a flag, as a clock would cost more."""
+    """A drain's limit on how long a request may get no byte. Chunks only set a flag, as a clock would cost more.
+
+    A process that was paused has bytes still to read. So one gap between looks counts for half of the limit at most.
+    """
 
     def __init__(self) -> None:
         self._limit_seconds = math.inf
+        self._looked_at = self._watched_seconds = 0.0
         self._heard_at: dict[Dispatch, float] = {}
 
     @property
@@ -146,10 +150,12 @@ class Silences:
         if not self.is_limited:
             return
         now = anyio.current_time()
+        self._watched_seconds += min(now - self._looked_at, self._limit_seconds / 2)
+        self._looked_at = now
         for dispatch in dispatches:
             if dispatch.has_heard:
-                dispatch.has_heard, self._heard_at[dispatch] = False, now
-            elif now - self._heard_at[dispatch] >= self._limit_seconds:
+                dispatch.has_heard, self._heard_at[dispatch] = False, self._watched_seconds
+            elif self._watched_seconds - self._heard_at[dispatch] >= self._limit_seconds:
                 dispatch.stop()
 
 
