@@ -42,10 +42,10 @@ def compute() -> int:
 
 def linger() -> None:
     """Leave a forked process behind."""
-    if not (pid := os.fork()):
+    if not os.fork():
+        os.write(1, b"forked %d\\n" % os.getpid())  # Until it first runs, it still has the port.
         time.sleep(120)
         os._exit(0)
-    print("forked", pid, flush=True)
 
 agent = Agent("{SONNET}", tools=[wait, compute, linger])
 '''
