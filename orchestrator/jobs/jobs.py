@@ -121,7 +121,7 @@ class Jobs:
             job, body = submitting.job_row(job_id, session, key, concurrency, spec, adapters)
             merge = partial(intake.merge, job=job, spool=spool, rerun_changed=rerun_changed)
             equal_seal = old.seal if old and kept and spec.runs_like(kept) else None
-            merged = await intake.in_parts(adapters.record, job, body, merge, equal_seal)
+            merged = await intake.in_parts(adapters.record, engine.budget, job, body, merge, equal_seal)
             return submitting.submission(job, session, merged, *remarks)
 
     async def carry_on(self, job_id: str, *, max_usd: Dollars, owner: str | None = None) -> Submission:

@@ -71,7 +71,7 @@ async def carry_on(engine: Engine, old: JobRow, max_usd: Dollars) -> Submission:
     session = await opening.start(engine, stand_in, max_microusd=parse_usd(max_usd), key=job_id, history=history)
     job, body = job_row(job_id, session, None, old.concurrency, replace(spec, session_id=session.row.id), adapters)
     move = partial(intake.move, old=old, job=job)
-    return submission(job, session, await intake.in_parts(adapters.record, job, body, move))
+    return submission(job, session, await intake.in_parts(adapters.record, engine.budget, job, body, move))
 
 
 def submission(job: JobRow, session: SessionState, merged: Merged, *remarks: str) -> Submission:

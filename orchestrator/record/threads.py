@@ -16,7 +16,7 @@ import anyio
 import anyio.lowlevel
 import anyio.to_thread
 
-from actors.errors import RecordError
+from actors.errors import RecordError, ShuttingDown
 from actors.runtime import Doorbell
 
 T = TypeVar("T")
@@ -70,7 +70,10 @@ class _Lane:
 
     def give_up(self) -> None:
         if call := self.current:
-            call.is_abandoned = call.is_given_up = True
+            call.is_abandoned = True
+            if call.asked_at == math.inf:  # It has just had its answer, and may be at work on its caller's state.
+                return
+            call.is_given_up = True
         for scope in self.waiting:
             scope.cancel()
 
@@ -136,7 +139,7 @@ class RecordThreads:
     @contextmanager
     def cleaning_up(self) -> Iterator[None]:
         """Around the last write of a caller that may be cancelled. A failed or stalled record is left as it is."""
-        with anyio.CancelScope(shield=True), self.unless_stalled(), suppress(RecordError):
+        with anyio.CancelScope(shield=True), self.unless_stalled(), suppress(RecordError, ShuttingDown):
             yield
 
     def give_up(self, at: float, stalled_seconds: float = STALL_SECONDS) -> None:

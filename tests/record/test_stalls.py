@@ -118,6 +118,20 @@ async def test_a_cancelled_worker_returns_and_its_items_are_free_once_the_record
         assert (await orch.jobs.get(job.job_id)).counts == {"queued": 3}
 
 
+async def test_a_submission_cancelled_meanwhile_is_cut_short_once_the_record_answers(freezable, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("orchestrator.record.jobs.intake.PART_ITEMS", 5)
+    monkeypatch.setattr("orchestrator.record.jobs.intake._PAUSE_SECONDS", 3_600)
+    async with offline([], record=freezable.location) as orch:
+        with ExitStack() as freeze:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(partial(orch.jobs.submit, AGENT, items=tickets(8)))
+                await until(orch.jobs.list)
+                freeze.enter_context(freezable.frozen())
+                tasks.cancel_scope.cancel()
+        [job] = await orch.jobs.list()
+        assert (await orch.jobs.wait(job.job_id)).state == "failed"
+
+
 async def test_an_item_whose_time_went_on_a_frozen_record_goes_on_later(record, gate):
     async with offline(Say("Whole.", gate=gate), record=record.location) as orch, working(orch):
         job = await orch.jobs.submit(replace(AGENT, max_seconds=1.5), "Hi.", max_usd=1)

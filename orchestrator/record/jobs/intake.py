@@ -9,6 +9,7 @@ from typing import Protocol
 
 import anyio
 
+from actors.budget.client import Budget
 from actors.errors import UsageError
 from actors.messages import clean_text
 from orchestrator.errors import NotFound
@@ -97,7 +98,12 @@ def check_same_session(sql: Sql, job: JobRow, session_id: str) -> None:
 
 
 async def in_parts(
-    record: Database, job: JobRow, spec: bytes, part: Callable[[Sql, Merged], bool], equal_seal: str | None = None
+    record: Database,
+    budget: Budget,
+    job: JobRow,
+    spec: bytes,
+    part: Callable[[Sql, Merged], bool],
+    equal_seal: str | None = None,
 ) -> Merged:
     """Saves the job, and commits one `part` after another until one says that it was the last.
 
@@ -131,8 +137,8 @@ async def in_parts(
             is_done = await record.transact(later)
     except BaseException:
         if arrival.has_marked:
-            with record.threads.cleaning_up():
-                await record.transact(arrival.give_up)
+            with record.threads.cleaning_up():  # The budget keeps the write for a stalled record.
+                await budget.commit([job.tree], arrival.give_up)
         raise
     return merged
 
