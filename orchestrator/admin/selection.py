@@ -18,7 +18,8 @@ _UNITS_MS = {"seconds": 1_000, "minutes": 60_000, "hours": 3_600_000, "days": DA
 _SHORT_UNITS = {"secs": "sec", "mins": "min", "hr": "h", "hrs": "h"}
 _AGO = re.compile(r"(\d{1,6}) ?([a-z]+)(?: ago)?")
 _NAMED_DAY = re.compile(r"(today|yesterday|(?=\d\d?(?::| ?[ap]m)))(.*)")
-_HAS_TIME = re.compile(r":|\dt\d|\d ?[ap]m")
+_HAS_TIME = re.compile(r":|\dt\d|\d ?[ap]m|^\d{4}-?\d\d-?\d\d.\d")
+_DAY_WITH_OFFSET = re.compile(r"\d{4}-?\d\d-?\d\d[-+]")  # Python would read the offset as a time of day.
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +80,8 @@ def _span_ms(value: When, name: str, now_ms: int) -> tuple[int, int]:
     if day := _NAMED_DAY.fullmatch(text):
         text = f"{moment(now_ms - DAY_MS * (day[1] == 'yesterday')).date()} {day[2]}"
     try:
+        if _DAY_WITH_OFFSET.match(text):
+            raise ValueError
         first_ms = moment_ms(text, name)
         moment(first_ms), moment(first_ms + DAY_MS)
     except (ValueError, OverflowError, UsageError):
