@@ -6,8 +6,9 @@ from typing import Any
 from orchestrator.ids import ALLOWANCE_PREFIX
 from orchestrator.result import Result
 
-# The one part of a result's own message that is a client's business too.
+# The parts of a result's own message that are a client's business too.
 _SHORTFALL = re.compile(r": ([a-z ]+ needed [a-z\d$., ]+ was left)\.")
+_MAY_PASS = "To try again, run: orchestrator resume"
 
 
 def advice(result: Result[Any], *, in_job: bool) -> str | None:
@@ -22,7 +23,7 @@ def advice(result: Result[Any], *, in_job: bool) -> str | None:
         case "completed":
             return None
         case "budget_exhausted" if by_allowance:
-            return f"Your allowance is used up{amounts}."
+            return f"Your allowance is used up{amounts}. Ask the server's operator for more, or wait until it renews."
         case "budget_exhausted" if reason == "max_usd":
             return f"This session has reached its ceiling{amounts}. {anew}"
         case "budget_exhausted":
@@ -36,5 +37,7 @@ def advice(result: Result[Any], *, in_job: bool) -> str | None:
             return f"{reason} needs approval. Once that is decided, {step}."
         case "cancelled":
             return f"The run was cancelled. {again}"
+        case "failed" if _MAY_PASS in (result.message or ""):
+            return f"The run failed ({reason}). The operator's log has the details. {again}"
         case "failed":
             return f"The run failed ({reason}). The operator's log has the details."

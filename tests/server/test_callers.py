@@ -135,7 +135,7 @@ async def test_new_sessions_do_not_get_round_the_allowance_and_the_host_can_rais
                 break
         assert result["stopped_by"] == "allowance:month/ada"
         assert result["message"].startswith("Your allowance is used up: the request needed up to $0.0")
-        assert result["message"].endswith(f"${Decimal('0.05') - provider.invoice_usd} was left.")
+        assert f"${Decimal('0.05') - provider.invoice_usd} was left. Ask" in result["message"]
         assert Decimal("0.04") < provider.invoice_usd <= Decimal("0.05")
         plan["usd"] = "1.00"
         assert (await client.post(f"{session}/runs"))["result"]["outcome"] == "completed"

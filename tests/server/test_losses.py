@@ -59,6 +59,13 @@ async def test_with_only_the_allowance_a_loss_is_counted_and_tried_again(tmp_pat
         assert provider.invoice_usd <= spending["allowance"]["spent_usd"] == spending["cost"]["upper_bound_usd"]
 
 
+async def test_a_run_that_gave_up_on_a_failing_provider_names_the_step_that_tries_again(tmp_path):
+    async with workers(tmp_path, [*[Cut("Half")] * 4, "Hi."], agents=UNCAPPED) as (_, client):
+        failed = await chat(client)
+        assert (failed["reason"], failed["message"].endswith("again with no prompt.")) == ("stream_cut", True)
+        assert (await client.post(f"/sessions/{failed['session_id']}/runs"))["result"]["text"] == "Hi."
+
+
 async def test_with_no_ceiling_on_offer_all_work_is_under_the_allowance_and_a_later_ceiling_applies(tmp_path):
     async with workers(tmp_path, [], agents=UNCAPPED, allowance=0) as (_, client):
         session = await client.session()
