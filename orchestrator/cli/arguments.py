@@ -43,6 +43,12 @@ _AS_GIVEN = (
 _OF_WORKSPACE = ("hide_secrets", "shell_network", "shell_seconds", "delegate", "memory")
 
 
+def warn_of_idle_wrap_up(arguments: argparse.Namespace) -> None:
+    """For commands whose --max-usd is shared. A last word is asked for only under a session's own ceiling."""
+    if arguments.wrap_up and arguments.max_usd_each is None:
+        note("warning: --wrap-up applies only under --max-usd-each. Give that too, or there may be no answer.")
+
+
 def add_agent_arguments(parser: argparse.ArgumentParser) -> None:
     """Every default is None, so that `recipe_from` can tell what was given."""
     add = parser.add_argument_group("agent").add_argument
@@ -73,7 +79,8 @@ def add_agent_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-turns", type=int, metavar="N", help="replies (default: 200)")
     add("--max-output-tokens", type=int, metavar="N", help="the cap on one reply (default: 8192)")
     add("--max-tokens", type=int, metavar="N", help="input and output, over all replies")
-    add("--wrap-up", action=argparse.BooleanOptionalAction, help="answer with what it has before --max-usd is spent")
+    wrap_up = "answer with what it has before --max-usd is spent; for forks and jobs, --max-usd-each"
+    add("--wrap-up", action=argparse.BooleanOptionalAction, help=wrap_up)
     add("--max-seconds", type=float, metavar="N", help="wall-clock time")
     add("--timeout-seconds", type=float, metavar="N", help="for one request in all (default: no limit)")
     add("--silence-seconds", type=float, metavar="N", help="for a reply's next bytes (default: 600, or the timeout)")

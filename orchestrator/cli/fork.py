@@ -15,7 +15,13 @@ import anyio
 from actors.errors import UsageError
 from actors.messages import clean_text
 from orchestrator.agent import Agent, check_count
-from orchestrator.cli.arguments import add_agent_arguments, add_ceiling_argument, read_stdin, recipe_from
+from orchestrator.cli.arguments import (
+    add_agent_arguments,
+    add_ceiling_argument,
+    read_stdin,
+    recipe_from,
+    warn_of_idle_wrap_up,
+)
 from orchestrator.cli.ids import SESSION_HELP, find_session
 from orchestrator.cli.output import add_output_format, note, one_line, say, say_json
 from orchestrator.cli.progress import with_progress
@@ -61,6 +67,7 @@ def configure_fork(parser: argparse.ArgumentParser) -> None:
 def _fork(arguments: argparse.Namespace) -> int:
     check_count("--concurrency", arguments.concurrency)
     prompts = _read_prompts(arguments.prompts)
+    warn_of_idle_wrap_up(arguments)
 
     async def fork(orch: Orchestrator) -> int:
         session_id = await find_session(orch, arguments.id)

@@ -20,6 +20,7 @@ from orchestrator.cli.arguments import (
     add_prompt_argument,
     read_prompt,
     recipe_from,
+    warn_of_idle_wrap_up,
 )
 from orchestrator.cli.ids import find_job, find_session, is_job_id
 from orchestrator.cli.output import add_output_format, note, say, say_json
@@ -94,6 +95,8 @@ def _submit(arguments: argparse.Namespace) -> int:
             recorded = await orch.recipe(history) if history else Recipe()
         agent = build_agent(recipe_from(arguments, recorded))
         missing = _missing_deps(orch, agent)
+        if not old:  # A job that is found may keep a --max-usd-each.
+            warn_of_idle_wrap_up(arguments)
         with ExitStack() as stack:
             items = reading = None
             if arguments.each is not None:

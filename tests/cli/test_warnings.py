@@ -64,3 +64,10 @@ def test_a_ceiling_with_no_card_sends_nothing_and_the_cost_is_unknown(simulate, 
         "no_verified_rate_card",
     ]
     assert "unsigned" not in [request.model for request in provider.requests]
+
+
+def test_wrap_up_under_a_shared_ceiling_alone_is_said_to_do_nothing(simulate):
+    simulate("Done.")
+    for words in (("fork", data("run", "Hi.", *MODEL)["session_id"], "Go."), ("jobs", "submit", "Go.", *MODEL)):
+        assert "only under --max-usd-each" in command(*words, "--wrap-up", "--max-usd", "1").stderr
+        assert "warning" not in command(*words, "--wrap-up", "--max-usd-each", "1").stderr
