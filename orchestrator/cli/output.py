@@ -8,8 +8,9 @@ import select
 import signal
 import stat
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import AnyStr, TextIO
 
@@ -35,6 +36,8 @@ class Patience:
 
 _reserved: TextIO | None = None
 _patience: Patience | None = None
+_line_is_open = False
+_saying = threading.RLock()  # A run's text is shown by a thread, and warnings by the event loop.
 
 
 class OutputFailed(OrchestratorError):
@@ -67,8 +70,22 @@ def data_stream() -> TextIO:
 
 
 def say(text: str, end: str = "\n") -> None:
-    with _writing() as stream:
-        _send(stream, stream.write, printable(text) + end)
+    global _line_is_open
+    if said := printable(text) + end:
+        with _saying, _writing() as stream:
+            _line_is_open = not said.endswith("\n")
+            _send(stream, stream.write, said)
+
+
+def end_line(then: str = "") -> None:
+    """Ends text that is streaming to a terminal, so that the note `then`, or whatever comes next, begins a line."""
+    is_terminal = data_stream().isatty()
+    with _saying if is_terminal else nullcontext():  # A pipe's writer may be waiting for its reader.
+        if is_terminal and _line_is_open:
+            with suppress(OutputFailed):
+                say("")
+        if then:
+            note(then)
 
 
 def say_json(value: object) -> None:
@@ -170,7 +187,7 @@ class _Warnings(logging.Handler):
         event, _, fields = message.removeprefix("event=").partition(" ")
         # Commands say `session.notice` themselves.
         if event != "ceiling_kept" and message != self._last:
-            note(f"warning: {event.replace('_', ' ')}: {fields}".removesuffix(": "))
+            end_line(then=f"warning: {event.replace('_', ' ')}: {fields}".removesuffix(": "))
         self._last = message
 
 

@@ -1,6 +1,8 @@
 """Offering a person at a terminal to write off the losses that stopped a run, so that it can go on."""
 
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
+from decimal import Decimal
 from typing import Any
 
 import anyio
@@ -13,7 +15,7 @@ from orchestrator.admin.selection import Selection
 from orchestrator.cli.confirming import has_person, offered
 from orchestrator.cli.output import note
 from orchestrator.cli.reconcile_views import by_cause, counted
-from orchestrator.result import Result
+from orchestrator.result import Ceiling, Result
 from orchestrator.running import opening
 from orchestrator.running.engine import Engine
 
@@ -38,7 +40,8 @@ async def reopened(
     if not shown or any(each.reported_usage or each.billed_usd or each.bound_usd is None for each in shown):
         return False
     note(f"{counted(shown)} ended without usage ({by_cause(shown)}), so the ceiling is closed.")
-    note("A write-off counts the worst case against it, and the cost stays unknown.")
+    left = await _left_afterwards(engine, stopped, shown)
+    note(f"A write-off counts the worst case against it, which leaves ${left}. The cost stays unknown.")
     question = f"Write off ${sum(each.bound_usd or 0 for each in shown)} and go on?"
     if not await (ask(question) if ask else offered(question, engine.draining)):
         return False
@@ -49,7 +52,22 @@ async def reopened(
 
 async def _in_the_way(engine: Engine, stopped: Sequence[Result[Any]]) -> list[LostRequest]:
     """Only those that close a ceiling over these runs: under an allowance, the tree has other conversations' too."""
+    above = {ceiling.id for ceilings in await _ceilings(engine, stopped) for ceiling in ceilings}
+    tree = (await opening.find_row(engine, stopped[0].session_id)).tree
+    return [each for each in (await find_losses(engine, tree, Selection())).requests if above.intersection(each.closes)]
+
+
+async def _left_afterwards(engine: Engine, stopped: Sequence[Result[Any]], lost: Sequence[LostRequest]) -> Decimal:
+    """The most that one of these runs could spend. A request whose cap was lowered to fit leaves almost nothing."""
+    taken: dict[str, Decimal] = defaultdict(Decimal)
+    for each in lost:
+        for ceiling_id in each.closes:
+            taken[ceiling_id] += each.bound_usd or 0
+    rooms = [min(each.left_usd - taken[each.id] for each in ceilings) for ceilings in await _ceilings(engine, stopped)]
+    return max([Decimal(0), *rooms])
+
+
+async def _ceilings(engine: Engine, stopped: Sequence[Result[Any]]) -> list[list[Ceiling]]:
     tree = (await opening.find_row(engine, stopped[0].session_id)).tree
     statements = await engine.budget.statements([(tree, result.session_id) for result in stopped])
-    above = {ceiling.account for statement in statements for ceiling in statement.ceilings}
-    return [each for each in (await find_losses(engine, tree, Selection())).requests if above.intersection(each.closes)]
+    return [[Ceiling.of(state) for state in statement.ceilings] for statement in statements if statement.ceilings]

@@ -5,13 +5,17 @@ import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from decimal import Decimal
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import anyio
 
+from actors.budget.accounts import Statement
 from actors.errors import RecordError
 from orchestrator.cli.output import impatient_after, note, say, say_json
+from orchestrator.cli.reopening import stopped_by_loss
 from orchestrator.cli.signals import SIGNALS, receiving_signals
 from orchestrator.cli.tracing import tracing_from_environment
 from orchestrator.jobs.job import Job
@@ -35,6 +39,7 @@ EXIT_CODES: dict[Outcome, int] = {
 }
 DRAIN_SECONDS: float | None = None
 _LAST_WORD_SECONDS = 1
+_LOOK_UP_NOTICE_SECONDS = 1
 _MAX_WARNINGS = 10
 
 _reporting: ContextVar[anyio.CancelScope] = ContextVar("reporting")
@@ -142,20 +147,35 @@ async def _obey(
 
 async def settled(orch: Orchestrator, results: Sequence[Result[Any]]) -> list[Result[Any]]:
     """The results, with their cost once every request has ended. The orchestrator runs nothing after this."""
-    if all(result.cost_status == "known" for result in results):
+    if all(result.cost_status == "known" and not stopped_by_loss(result) for result in results):
         return list(results)
-    engine = orch.engine
+    engine, reasons = orch.engine, {result.cost_reason for result in results}
+
+    async def say_why(was_stopping: bool) -> None:
+        await anyio.sleep(_LOOK_UP_NOTICE_SECONDS)
+        if not was_stopping and "billing_evidence_missing" in reasons and "usage_pending" not in reasons:
+            note("Waiting for usage that may still come from the provider; Ctrl-C twice gives up.")
+
     with anyio.CancelScope(shield=True):
-        if not engine.draining.is_set() and any(result.cost_reason == "usage_pending" for result in results):
+        if not engine.draining.is_set() and "usage_pending" in reasons:
             note("Waiting for the usage of requests in flight; Ctrl-C twice gives up.")
-        await orch.drain()
+        async with alongside(partial(say_why, engine.draining.is_set())):
+            await orch.drain()
         try:
             tree = (await opening.find_row(orch.engine, results[0].session_id)).tree
             statements = await engine.budget.statements([(tree, result.session_id) for result in results])
         except RecordError as error:  # The results stand as they are, with no cost that the record didn't give.
             note(f"warning: {error}")
             return list(results)
-    return [result_under(result, statement) for result, statement in zip(results, statements, strict=True)]
+    return [_brought_up_to_date(result, statement) for result, statement in zip(results, statements, strict=True)]
+
+
+def _brought_up_to_date(result: Result[Any], statement: Statement) -> Result[Any]:
+    """Usage that was looked up may have reopened the ceiling that stopped the run."""
+    if stopped_by_loss(result) and statement.ceilings and not any(ceiling.closed for ceiling in statement.ceilings):
+        message = "A request was lost, and has been settled since, so the ceiling is open again. To go on, run: "
+        result = replace(result, message=f"{message}orchestrator resume {result.session_id}")
+    return result_under(result, statement)
 
 
 async def shared_ceiling(orch: Orchestrator, child_id: str) -> Ceiling | None:

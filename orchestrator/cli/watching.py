@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import anyio
 
-from orchestrator.cli.output import data_stream, note, one_line, say
+from orchestrator.cli.output import data_stream, end_line, note, one_line, say
 from orchestrator.events import (
     CapLowered,
     Compacted,
@@ -83,8 +83,8 @@ class Narrator:
     def end_text(self) -> str:
         """The text since the last line of narration."""
         text, self._pieces = "".join(self._pieces), []
-        if self._live and text and not text.endswith("\n"):
-            say("")
+        if text:
+            end_line()
         return text
 
 

@@ -1,13 +1,16 @@
 """The questions about lost requests that a person at a terminal is asked, and that no one else is."""
 
 import re
+from decimal import Decimal
 
 import anyio
 import pytest
 
 from orchestrator import Agent, Orchestrator
 from orchestrator.home import find_home
+from orchestrator.providers.routes import resolve_route
 from orchestrator.testing import Call, Cut, Say
+from orchestrator.testing.offline import sign_simulated_card
 from tests.cli.process import command, data, on_terminal
 from tests.cli.simulated import MODEL, SONNET, simulate_fixture  # noqa: F401
 from tests.cli.tmux import in_tmux
@@ -37,6 +40,24 @@ def test_run_and_resume_ask_at_each_loss_and_go_on_only_after_a_yes(simulate):
         screen.type("yes\n")
         assert (screen.all().count("Whole."), process.wait()) == (1, 0)
     assert provider.requests[-1].prompt.endswith("And then?")
+
+
+def test_the_offer_follows_the_cut_text_on_lines_of_its_own_and_says_what_would_be_left(simulate):
+    simulate(Cut("Half"))
+    with on_terminal(*RUN) as (_, screen):
+        shown = screen.until(OFFER)
+    left, bound = re.search(r"leaves \$([\d.]+\d).*Write off \$([\d.]+)", shown, re.S).groups()
+    assert Decimal(left) + Decimal(bound) == 1
+    assert re.search("^warning: request lost.*^1 request ended", shown, re.M | re.S)
+    assert "\r\n\r\n" not in shown
+
+
+def test_a_ceiling_that_late_usage_reopened_is_not_said_to_be_closed(simulate):
+    provider, model = simulate([Cut("Half"), "Whole."]), "openrouter:acme/model"
+    sign_simulated_card(find_home(), resolve_route(model), provider)
+    stopped = data("run", "Hi.", "--model", model, "--max-usd", "1", code=4)
+    assert stopped["cost_usd"] == provider.invoice_usd
+    assert data(*stopped["message"].rpartition("run: orchestrator ")[2].split())["text"] == "Whole."
 
 
 @pytest.mark.parametrize("case", ["no key", "json", "unpriced", "no terminal"])
