@@ -81,6 +81,17 @@ async def test_a_summary_that_cannot_be_paid_for_gives_way_to_the_answer():
     assert result.reason == "max_usd" and result.text.startswith('{"pages": ')
 
 
+async def test_results_are_shortened_to_leave_the_answer_room_in_the_window():
+    def script(request):
+        if is_asked_to_answer(request):
+            return Say("So far.", reasoning="Hm. " * 2_000)
+        return Say(calls=[Call("read_page")], reasoning="Hm. " * 2_000) if request.tools else "Some pages were read."
+
+    async with offline(script, window_tokens=16_000) as orch:
+        agent = Agent(MODEL, tools=[reader(lambda number: 60_000)[0]], wrap_up=True)
+        assert (await (await orch.start(agent, max_usd="0.30")).run("Read.")).text == "So far."
+
+
 async def test_a_last_request_that_overflows_the_window_is_compacted_like_any_other():
     refusals = [Reject(400, "prompt is too long: 200001 tokens > 200000 maximum")]
 

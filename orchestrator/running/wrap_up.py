@@ -1,7 +1,7 @@
 """The last word: before a tool loop's own ceiling runs out, the model is asked to answer with what it has.
 
 Whether a request is the last is a forecast, so it may come a turn early. If it comes late, the newest tool results are
-shortened until the request fits. Neither changes how a request is held: the budget admits it like any other.
+shortened until the request fits the money and the window. The budget admits and holds it like any other.
 """
 
 from dataclasses import replace
@@ -34,10 +34,7 @@ class WrapUp:
         self._answer_tokens = MIN_OUTPUT_TOKENS
 
     def applies_to(self, question: Question) -> bool:
-        """Whether the question follows tool results, or a summary that took their place."""
-        history = question.history
-        is_summed_up = history.before is None and not self._run.transcript.is_unanswered
-        return self._has_ceiling and (is_summed_up or isinstance(history.message, ToolResults))
+        return self._has_ceiling and isinstance(question.history.message, ToolResults)
 
     async def shortfall(self, question: Question) -> Shortfall | None:
         """None while there is enough left to ask this, and then to ask for an answer. What is needed is an estimate."""
@@ -71,8 +68,8 @@ class WrapUp:
     async def ask(self, question: Question) -> Answered:
         """The reply's calls are dropped. The transcript keeps the results whole, however they were sent."""
         target, history = self._model_call.target(), question.history
-        results = history.message.results if isinstance(history.message, ToolResults) else ()
-        ceiling = await self._ceiling()
+        assert isinstance(history.message, ToolResults)
+        results, ceiling = history.message.results, await self._ceiling()
 
         def fits(bound_tokens: int, likely_tokens: int) -> bool:
             return not (target.terms and ceiling) or (
@@ -81,7 +78,7 @@ class WrapUp:
             )
 
         asked = replace(question, history=History(history, WRAP_UP), as_item=last_word, compact_above_tokens=None)
-        tokens = max((guess_text(result.text) for result in results), default=0)
+        tokens = max(guess_text(result.text) for result in results)
         while tokens > _LEAST_RESULT_TOKENS and not await self._model_call.holds_for(asked, fits):
             tokens = max(_LEAST_RESULT_TOKENS, tokens // 2)
             shorter = tuple(replace(result, text=clip(result.text, tokens)) for result in results)
