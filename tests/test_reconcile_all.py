@@ -188,6 +188,8 @@ def test_the_command_clears_an_outage_at_once_and_says_what_it_left(record, monk
     shown = capsys.readouterr()
     assert shown.out == "Attested 2 requests, at $0.\n"
     assert f"{damaged} is left out" in shown.err and "1 request that may have been billed (1 stream_cut)" in shown.err
+    assert main(["reconcile", "--all", "--since", "2025-03-11", "--why", "502"]) == 4
+    assert capsys.readouterr().out == "No such request is lost in the trees that verify.\n"
     record.sql("UPDATE ledger SET seal = ? WHERE seal = 'edited'", seal)
     after = reconcile_json(capsys, "--all", "--write-off", "--yes")
     assert ({each["session_id"] for each in after["reconciled"]}, after["damaged"]) == ({earlier, cut, damaged}, [])

@@ -125,6 +125,7 @@ class Turns:
             self._screen.tell("The call still waits. /continue asks again; a new prompt drops it.", "yellow")
         elif result.message:
             message = result.message.replace(f"run: orchestrator resume {result.session_id}", "type /continue")
+            message = message.replace("orchestrator run --from", "orchestrator chat --from")
             self._screen.tell(f"{ending_of(result)}: {message}", "red")
         line = f"cost {cost_of(result)}"
         if ceiling := min(await self.session.ceilings(), key=lambda each: each.left_usd, default=None):

@@ -105,6 +105,8 @@ async def _reconcile(arguments: argparse.Namespace, orch: Orchestrator) -> int:
         say_json(facts)
     else:
         nothing = "No lost request fits the filters. Leave them out to see all." if selection else "No request is lost."
+        if losses.damaged:
+            nothing = "No such request is lost in the trees that verify."
         say((views.signed_text(done) if done is not None else views.lost_table(lost) if lost else nothing) + standing)
         if still_open := [each for each in lost if each.state == "open"]:
             in_bulk = not signs and bool(arguments.all or selection)

@@ -55,6 +55,7 @@ def test_one_warning_comes_at_80_percent_and_the_ceiling_gives_the_exit_code(sim
 
     events = re.findall(r"^(warning: 84% of the \$0.10 ceiling|warning|cost|budget_exhausted)", done.stderr, re.M)
     assert events == ["cost", "warning: 84% of the $0.10 ceiling", "cost", "budget_exhausted", "cost", "cost"]
+    assert "run: orchestrator chat --from s_" in done.stderr
     assert provider.invoice_usd <= 0.1
 
 
