@@ -189,7 +189,7 @@ PLANTS = (
     Plant("a request is refused without its count", checks.REFUSAL, queue, "could_gain_by_count", _nothing),
     Plant(
         "a count of nonsense is believed",
-        checks.BRACKETS,
+        checks.CEILING,
         Supervisor,
         "_has_counted",
         _believe_any_count,

@@ -9,7 +9,7 @@ import anyio
 import pytest
 
 from orchestrator import Agent, Retry, UsageError, Waiting
-from orchestrator.testing import Cut, Say, offline
+from orchestrator.testing import Cut, Quirks, Say, offline
 
 pytestmark = pytest.mark.anyio
 
@@ -55,7 +55,7 @@ async def chat(orch, allowance, **options):
     [("day", ["completed"] * 2), ("month", ["completed", "budget_exhausted"]), (None, ["budget_exhausted"] * 2)],
 )
 async def test_an_allowance_starts_afresh_at_its_utc_boundary_alone(opened, clock, period, outcomes):
-    async with opened(REPLY) as orch:
+    async with opened(REPLY, quirks=Quirks(counts="absent")) as orch:  # With a count, a short reply would still fit.
         allowance = await orch.allowance("acme", max_usd=ONE_REPLY, period=period)
         assert [(await chat(orch, allowance)).outcome for _ in range(2)] == ["completed", "budget_exhausted"]
         for step, outcome in zip((TICK, timedelta(days=1)), outcomes, strict=True):
