@@ -52,7 +52,7 @@ class Worker:
             if not room_for(found.job.id):
                 busy = True
             elif await runner.can_start(found):
-                busy = True
+                busy, holdups = True, runner.holdups()  # An item that has ended since would free its room twice.
                 for item in await runner.claim(found.job, room_for(found.job.id)):
                     tasks.start_soon(self._perform, item)
         return busy
