@@ -1,7 +1,7 @@
 """The orchestrator: it owns the actors and the record, and is where sessions start."""
 
 from collections.abc import Callable
-from contextlib import AsyncExitStack
+from contextlib import AbstractContextManager, AsyncExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, overload
 
@@ -115,6 +115,9 @@ class Orchestrator:
                 with anyio.CancelScope(shield=True):
                     try:
                         await self.drain()
+                    except KeyboardInterrupt:  # A second Ctrl-C waits for no stalled record.
+                        engine.record.threads.give_up(anyio.current_time())
+                        raise
                     finally:
                         engine.stop()
                         self._running = None
@@ -141,13 +144,13 @@ class Orchestrator:
         It stays under that session's allowance, unless `allowance` names another.
         """
         max_microusd, above = optional_usd(max_usd), id_of(allowance)
-        if history is not None and above is None and max_microusd is not None:
-            above = (await self._find(history)).allowance_id
-        return Session(
-            await opening.start(
+        with self._limiting_stalls(agent):
+            if history is not None and above is None and max_microusd is not None:
+                above = (await self._find(history)).allowance_id
+            state = await opening.start(
                 self.engine, agent, max_microusd=max_microusd, key=key, allowance_id=above, history=history
             )
-        )
+        return Session(state)
 
     @overload
     async def resume(
@@ -161,7 +164,9 @@ class Orchestrator:
         self, session_id: str, agent: Agent[Any, Any] | None = None, *, max_usd: Dollars | None = None
     ) -> Session[Any, Any]:
         """A recorded session. `max_usd` can only tighten its ceiling. With no agent, the recorded settings are used."""
-        return Session(await opening.resume(self.engine, session_id, agent, build_agent, optional_usd(max_usd)))
+        with self._limiting_stalls(agent):
+            state = await opening.resume(self.engine, session_id, agent, build_agent, optional_usd(max_usd))
+        return Session(state)
 
     async def recipe(self, session_id: str) -> Recipe:
         """The settings that the session's agent was recorded with."""
@@ -284,6 +289,9 @@ class Orchestrator:
             raise ShuttingDown("The orchestrator is not open. Use it inside `async with Orchestrator() as orch:`.")
         self._running.budget.check_thread()
         return self._running
+
+    def _limiting_stalls(self, agent: object) -> AbstractContextManager[None]:
+        return self.engine.limiting_stalls(agent.max_seconds if isinstance(agent, Agent) else None)
 
     async def _lost(self, session_id: str | None, whole_record: bool, selection: Selection) -> list[LostRequest]:
         if whole_record is not (session_id is None):

@@ -21,7 +21,7 @@ from actors.runtime import Doorbell
 
 T = TypeVar("T")
 
-# A record that has left one statement unanswered for this long is stalled. One that is only busy is waited for.
+# A record that has left one statement unanswered for this long is stalled. Time spent on work is not counted.
 STALL_SECONDS = 2.0
 _TICK_SECONDS = 0.1
 
@@ -142,8 +142,11 @@ class RecordThreads:
         with anyio.CancelScope(shield=True), self.unless_stalled(), suppress(RecordError, ShuttingDown):
             yield
 
-    def give_up(self, at: float, stalled_seconds: float = STALL_SECONDS) -> None:
-        """From loop time `at`, a call that has stalled for so long raises `RecordError`, as do those behind it."""
+    def give_up(self, at: float, stalled_seconds: float = 0) -> None:
+        """From loop time `at`, a stalled call raises `RecordError`, as do those behind it.
+
+        It must also have had no answer for `stalled_seconds`.
+        """
         self._give_up_at[stalled_seconds] = min(at, self._give_up_at.get(stalled_seconds, math.inf))
         self._doorbell.ring()
 
@@ -179,7 +182,7 @@ class RecordThreads:
         now = anyio.current_time()
         patience = min((seconds for seconds, at in self._give_up_at.items() if at <= now), default=math.inf)
         for lane in self._lanes:
-            if lane.stalled_seconds >= patience:
+            if lane.stalled_seconds >= max(patience, STALL_SECONDS):
                 lane.give_up()
 
     async def _run(self, lane: _Lane, work: Callable[[Call], T]) -> T:

@@ -14,7 +14,8 @@ import pytest
 from orchestrator.testing import Call, Say
 from tests.cli.process import command, data, parsed, read_until, started
 from tests.cli.simulated import MODEL, SONNET, simulate_fixture  # noqa: F401
-from tests.record.freezing import Relayed, freezable  # noqa: F401
+from tests.record.freezing import Locked, Relayed, freezable  # noqa: F401
+from tests.record.records import Stored
 
 pytestmark = pytest.mark.timeout(100)
 
@@ -49,6 +50,28 @@ def linger() -> None:
 
 agent = Agent("{SONNET}", tools=[wait, compute, linger])
 '''
+PROGRAM = f"""
+import sys, threading, time, anyio
+from orchestrator import Agent, Orchestrator
+from orchestrator.running import engine
+
+engine.PATIENCE_SECONDS = 3600
+
+def say_draining(draining):  # Not in a task, where trio could raise the next KeyboardInterrupt.
+    while not draining.is_set():
+        time.sleep(0.02)
+    print("draining", flush=True)
+
+async def main():
+    async with Orchestrator() as orch:
+        threading.Thread(target=say_draining, args=(orch.engine.draining,), daemon=True).start()
+        await (await orch.start(Agent("{SONNET}"), max_usd=1)).run("Hi.")
+
+try:
+    anyio.run(main, backend=sys.argv[1])
+except* KeyboardInterrupt:
+    sys.exit(130)
+"""
 
 
 def service(name, *words, **options):
@@ -173,6 +196,19 @@ def test_ctrl_c_ends_a_command_that_waits_for_the_record_to_open(postgres, monke
             process.send_signal(signal.SIGINT)
             assert process.wait(25) == 130
             assert parsed(process.stdout.read())["outcome"] == "cancelled"
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_second_ctrl_c_ends_a_program_though_the_record_is_frozen(simulate, tmp_path, monkeypatch, backend):
+    provider = simulate(lambda request: Say("Slow.", gate=provider.gate))
+    monkeypatch.setenv("ORCHESTRATOR_RECORD", (locked := Locked(Stored(tmp_path / "record.db"))).location)
+    with started(backend, program=[sys.executable, "-c", PROGRAM]) as process:
+        provider.wait_for_requests(1)
+        with locked.frozen():
+            process.send_signal(signal.SIGINT)
+            read_until(process.stdout, "draining")
+            process.send_signal(signal.SIGINT)
+            assert process.wait(25) == 130
 
 
 def test_a_run_keeps_both_time_limits_though_the_record_is_frozen(simulate, freezable, monkeypatch):  # noqa: F811

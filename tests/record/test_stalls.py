@@ -200,10 +200,11 @@ async def test_a_fan_out_ends_though_it_has_children_still_to_make(record, gate,
                     await session.cancel()
 
 
-async def test_starting_and_resuming_keep_to_the_agents_time_limit(record):
-    async with offline([], record=record.location) as orch:
+async def test_starting_and_resuming_keep_to_the_agents_time_limit(freezable):  # noqa: F811
+    async with offline([], record=freezable.location) as orch:
         session, hasty = await orch.start(AGENT), replace(AGENT, max_seconds=0.1)
-        with Locked(record).frozen():
-            for opening in (partial(orch.start, hasty), partial(orch.resume, session.id, hasty)):
+        start = partial(orch.start, hasty)
+        with freezable.frozen():
+            for opening in (start, partial(start, history=session.id), partial(orch.resume, session.id, hasty)):
                 with pytest.raises(RecordError, match="doesn't answer"):
                     await opening()
