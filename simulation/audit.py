@@ -84,6 +84,7 @@ class Audit:
 
     def ended(self, bill: Bill, *, closes: bool, is_countable: bool) -> None:
         self.connecting.pop(bill, None)
+        self.waits.route_changed(bill)
         if closes and bill.state == "held":
             for pool in bill.pools:
                 pool.unbooked_losses[bill] = (trio.current_time(), is_countable)

@@ -129,6 +129,7 @@ class Process:
                 raise
         finally:
             if name == "supervisor":
+                self.host.silent_until = math.inf
                 self.context.close()
                 self._metering.close()
 

@@ -33,7 +33,7 @@ _LOSSES_BEFORE_REST = 3
 class Host:
     """What can keep one process's requests back, apart from money.
 
-    Until `silent_until`, a pause or a failed commit kept it from withdrawing its demands.
+    Until `silent_until`, a pause, a crash or a failed commit kept it from withdrawing its demands.
     """
 
     max_in_flight: int
@@ -86,6 +86,7 @@ class _Wait:
     excused_at: float
     passes: int = 0
     first_passed_at: float = 0
+    met_lapsing_claim: bool = False
 
 
 class Waits:
@@ -135,6 +136,12 @@ class Waits:
         """Something has happened that may change a demand."""
         self._idle_entries.pop(tree, None)
 
+    def route_changed(self, bill: Bill) -> None:
+        """A request began or ended, so those that share its slots may join a ceiling's queue or leave it."""
+        for wait in self._waits.values() if self._idle_entries else ():
+            if (wait.bill.process, wait.bill.model.endpoint) == (bill.process, bill.model.endpoint):
+                self.stirred(wait.caller.tree)
+
     def moved(self, tree: str) -> None:
         self._moved_at[tree] = trio.current_time()
         self.stirred(tree)
@@ -149,6 +156,7 @@ class Waits:
     def admitted(self, bill: Bill) -> None:
         host = self.hosts[bill.process]
         host.admitted[bill.model.endpoint].append(bill)
+        self.route_changed(bill)
         if not (own := self._waits.pop(bill.account, None)):
             return
         starts_run, own.caller.has_started = not own.caller.has_started, True
@@ -183,16 +191,17 @@ class Waits:
             wait.passes = 0
             return
         if not wait.passes:
-            wait.first_passed_at = now
+            wait.first_passed_at, wait.met_lapsing_claim = now, False
         wait.passes += 1
         self._world.states["waiter passed over"] += 1
         seconds = now - wait.first_passed_at
         if wait.passes <= MAX_PASSES or seconds <= MAX_PASSED_SECONDS:
             return
+        wait.met_lapsing_claim |= self._has_claims_that_lapse(wait.caller.tree)
         # An older run of its process that is in a request or a tool has a reserve, which it must leave.
         if any(each.host is wait.caller.host and each.born < wait.number for each in working):
             wait.passes = 0
-        elif seconds > MAX_PASSED_SECONDS + _LAPSE_SECONDS or not self._has_claims_that_lapse(wait.caller.tree):
+        elif seconds > MAX_PASSED_SECONDS + _LAPSE_SECONDS or not wait.met_lapsing_claim:
             self._world.fail(STARVES, f"{bill.account} was passed by {wait.passes} new runs in {seconds:.2f} s")
 
     def _competes(self, wait: _Wait, admitted: Bill, in_use: set[Node]) -> bool:

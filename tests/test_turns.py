@@ -31,6 +31,11 @@ def process(tmp_path, record):
     return lambda **options: Orchestrator(home=tmp_path, record=record.location, **options)
 
 
+async def bill_little(permit):
+    permit.sending()
+    return Metered(Usage(input_tokens=1))
+
+
 class Provider:
     """Answers the oldest request when the test says so, and bills next to nothing."""
 
@@ -59,16 +64,15 @@ async def kept_full(budget, *, turns, group=None):
     """Four times as many runs as fit ask without end, so whatever comes free is wanted at once."""
     provider, is_over = Provider(), False
 
+    async def send(permit):
+        return await (bill_little if is_over else provider.send)(permit)
+
     async def keep_asking():
         while not is_over:
             async with budget.run("root", "root", group) as run:
                 for _ in range(turns):
                     if not is_over:
-                        await run.spend(quote(budget), lambda permit: (finish if is_over else provider.send)(permit))
-
-    async def finish(permit):
-        permit.sending()
-        return Metered(Usage(input_tokens=1))
+                        await run.spend(quote(budget), send)
 
     await budget.open_account("root", "root", max_microusd=HOLDS * REQUEST_MICROUSD + 1_000)
     async with anyio.create_task_group() as callers:
@@ -175,7 +179,10 @@ async def test_a_process_that_no_longer_takes_its_turn_blocks_nobody(process, re
         try:
             with anyio.fail_after(30):
                 async with first.budget.run("root", "root") as run:
-                    assert (await run.spend(quote(first.budget), bill_the_most)).microusd == REQUEST_MICROUSD
+                    assert (await run.spend(quote(first.budget), bill_little)).shortfall is None
+                monkeypatch.setattr(demands, "LAPSE_MS", 10**9)  # A process that comes later needn't wait it out again.
+                async with process() as third, third.budget.run("root", "root") as run:
+                    assert (await run.spend(quote(third.budget), bill_the_most)).microusd == REQUEST_MICROUSD
         finally:
             may_go_on.set()
 

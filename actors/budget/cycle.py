@@ -162,10 +162,10 @@ class _CycleWork:
             refused = Refused("unverified_record", tree, damage)
             cycle.answers.extend((ask.answer, refused) for ask in self._queue.remove_all(tree))
             self._queue.sharing_trees.discard(tree)
-        trees = {
-            tree: TreeView(stored.ledger, tx.process, demands_of_others(stored, tx, cycle.loop_ms), stored.chain.seq)
-            for tree, stored in self.ledgers.items()
-        }
+        trees: dict[str, TreeView] = {}
+        for tree, stored in self.ledgers.items():
+            others = demands_of_others(stored, tx, self._at_ms, cycle.loop_ms)
+            trees[tree] = TreeView(stored.ledger, tx.process, others, stored.chain.seq)
         for admit, verdict in self._queue.decide(trees, self._at_ms, cycle.loop_ms):
             match verdict:
                 case Fits():

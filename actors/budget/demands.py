@@ -2,7 +2,7 @@
 
 Demands go in the tree's chain, which every cycle reads anyway, so they cost nothing until somebody waits. They are no
 part of the accounts, and can only make a request wait. A process that is alive but stopped must not keep its turn for
-ever, so a demand is renewed while it stands and is ignored once it is not. Each process times that by its own clock.
+ever, so a demand is renewed while it stands. The first process to see one lapse, by its own clock, withdraws it for all.
 """
 
 from actors.budget.entries import Demand, Demanded
@@ -13,13 +13,17 @@ RENEW_MS = 2_000
 LAPSE_MS = 5_000
 
 
-def demands_of_others(stored: StoredLedger, tx: Transaction, loop_ms: int) -> list[Demand]:
+def demands_of_others(stored: StoredLedger, tx: Transaction, at_ms: int, loop_ms: int) -> list[Demand]:
     standing: list[Demand] = []
     for process, entry in list(stored.chain.demands.items()):
         if not tx.is_alive(process):
             stored.forget_demands(process)
-        elif stored.demand_age_ms(entry, loop_ms) < LAPSE_MS and process != tx.process:
+        elif process == tx.process:
+            continue
+        elif stored.demand_age_ms(entry, loop_ms) < LAPSE_MS:
             standing += entry.demands
+        else:
+            stored.write(Demanded(at_ms, process, stored.chain.seq, ()))
     return standing
 
 

@@ -83,7 +83,8 @@ class Settlement:
         """Late usage that can't be priced leaves its loss as it is, unless it shows that the bound was passed."""
         if not (self.is_late and isinstance(self.ending, Metered) and isinstance(self.price, NoPrice)):
             return False
-        return (self.ending.reported_microusd or 0) <= (self.flight.fits.bound_microusd or 0)
+        bound = self.flight.fits.bound_microusd
+        return bound is None or (self.ending.reported_microusd or 0) <= bound
 
     @property
     def may_close(self) -> bool:
