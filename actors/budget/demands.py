@@ -2,7 +2,7 @@
 
 Demands go in the tree's chain, which every cycle reads anyway, so they cost nothing until somebody waits. They are no
 part of the accounts, and can only make a request wait. A process that is alive but stopped must not keep its turn for
-ever, so a demand is renewed while it stands. The first process to see one lapse, by its own clock, withdraws it for all.
+ever, so a demand is renewed while it stands. The first process to see one lapse, by its own clock, withdraws it.
 """
 
 from actors.budget.entries import Demand, Demanded
