@@ -11,7 +11,7 @@ from orchestrator.events import Event, OwnListener, Replied, Retrying
 from orchestrator.jobs import agents
 from orchestrator.jobs.holdups import Holdup
 from orchestrator.jobs.spec import Spec
-from orchestrator.jobs.status import room_microusd
+from orchestrator.jobs.status import room_microusd, sealed_need
 from orchestrator.record.jobs.claims import MAX_CRASHES, Claim, ItemEnding
 from orchestrator.record.jobs.intake import session_key
 from orchestrator.record.jobs.results import encode_result
@@ -94,7 +94,9 @@ async def run_item(
     if result.outcome == "cost_unknown":
         return await _under_unknown_cost(session, result)
     if result.reason == "max_usd" and result.stopped_by != session.row.id:
-        return ItemEnding(dry_at_microusd=room_microusd(await job.statement()))
+        needed = run.stopped.needed_microusd if run.stopped else None
+        need = sealed_need(engine.adapters.trust, claim.job_id, needed) if needed else None
+        return ItemEnding(dry_at_microusd=room_microusd(await job.statement()), dry_need=need)
     if result.reason == "shutting_down":
         return ItemEnding()
     if result.approvals:  # A run's own message says to resume it, which a worker does.

@@ -129,7 +129,7 @@ class Runner:
         if not (found.has_free_items or reopened):
             return False
         statement = await self.engine.budget.statement(job.tree, job.session)
-        if stopped := stoppage(job, statement):
+        if stopped := stoppage(job, statement, self.engine.adapters.trust):
             if stopped.reason == "unverified_record":  # Most often it is this worker that has the wrong key.
                 await self._rest(job.id, Trouble(stopped.message))
                 return False

@@ -6,6 +6,7 @@ from functools import partial
 from actors.budget.accounts import UNVERIFIED, Statement
 from actors.budget.admission import Refused
 from actors.money import format_usd
+from actors.ports import Trust
 from orchestrator.clock import moment
 from orchestrator.ids import new_id
 from orchestrator.jobs.job import Item, Job
@@ -33,7 +34,18 @@ def is_closed(statement: Statement) -> bool:
     return statement is UNVERIFIED or any(ceiling.closed for ceiling in statement.ceilings)
 
 
-def stoppage(job: JobRow, statement: Statement) -> Stopped | None:
+def sealed_need(trust: Trust, job_id: str, microusd: int) -> str:
+    """What a refused request needed, in the form that the job's row keeps. No amount is shown from an unsealed copy."""
+    return f"{microusd} {trust.seal(f'need {job_id} {microusd}'.encode())}"
+
+
+def _needed_microusd(trust: Trust, job: JobRow) -> int | None:
+    amount, _, seal = str(job.dry_need).partition(" ")
+    is_sealed = job.dry_at_microusd is not None and trust.verify(f"need {job.id} {amount}".encode(), seal)
+    return int(amount) if is_sealed else None
+
+
+def stoppage(job: JobRow, statement: Statement, trust: Trust) -> Stopped | None:
     """Why no item of the job may start now."""
     if statement is UNVERIFIED:
         return stops.unverified(job.session, "its ledger doesn't match its seals")
@@ -44,14 +56,13 @@ def stoppage(job: JobRow, statement: Statement) -> Stopped | None:
     if room is None or room > max(0, job.dry_at_microusd or 0):
         return None
     tightest = min(statement.ceilings, key=lambda ceiling: ceiling.max_microusd - ceiling.charged_microusd).account
-    left = f"{format_usd(max(0, room))} is left"
+    amounts = f"{format_usd(max(0, room))} is left"
+    if needed := _needed_microusd(trust, job):
+        amounts = f"an item's next request needed up to {format_usd(needed)}, and {amounts}"
     if tightest == job.session:
-        message = f"The job's ceiling is used up: {left}, too little for an item's next request. {_go_on(job)}"
+        message = f"The job's ceiling is used up: {amounts}. {_go_on(job)}"
     else:
-        message = (
-            f"The limit of {tightest} is used up: {left}, too little for an item's next request. "
-            "Raise the allowance, or wait for its next period."
-        )
+        message = f"The limit of {tightest} is used up: {amounts}. Raise the allowance, or wait for its next period."
         if statement.cost.reason == "billing_evidence_missing":
             message += (
                 " The job's lost requests count at their worst case. "
@@ -94,10 +105,10 @@ async def describe(engine: Engine, job_ids: Sequence[str]) -> list[Job]:
 
     found = await engine.record.read(partial(read, ids=job_ids))
     statements = await engine.budget.statements([(job.tree, job.session) for job, *_ in found])
-    jobs = []
+    jobs, trust = [], engine.adapters.trust
     for (job, counts, arriving), statement in zip(found, statements, strict=True):
         # Items and money are read one after the other. Work done in between must not pass for a job that has stopped.
-        while "queued" in counts and "running" not in counts and stoppage(job, statement):
+        while "queued" in counts and "running" not in counts and stoppage(job, statement, trust):
             [again] = await engine.record.read(partial(read, ids=[job.id]))
             if again == (job, counts, arriving):
                 break
@@ -105,13 +116,15 @@ async def describe(engine: Engine, job_ids: Sequence[str]) -> list[Job]:
         if "cost_unknown" in counts and (reopened := len(await reopened_sessions(engine, job))):
             counts["cost_unknown"] = max(0, counts["cost_unknown"] - reopened)
             counts["queued"] = counts.get("queued", 0) + reopened
-        jobs.append(_job(job, counts, _if_its_own(job, statement), arriving))
+        jobs.append(_job(job, counts, _if_its_own(job, statement), arriving, trust))
     return jobs
 
 
-def _job(job: JobRow, counts: Mapping[ItemState, int], statement: Statement, arriving: arrivals.State | None) -> Job:
+def _job(
+    job: JobRow, counts: Mapping[ItemState, int], statement: Statement, arriving: arrivals.State | None, trust: Trust
+) -> Job:
     counts = {state: count for state, count in counts.items() if count}
-    stopped = None if arriving else _at_rest(job, counts, statement)
+    stopped = None if arriving else _at_rest(job, counts, statement, trust)
     if arriving == "cut_short" and "running" not in counts:
         stopped = Stopped("failed", "partial_submission", PARTIAL)
     state: JobState = stopped.outcome if stopped else "running" if "running" in counts else "queued"
@@ -138,11 +151,11 @@ def _job(job: JobRow, counts: Mapping[ItemState, int], statement: Statement, arr
     )
 
 
-def _at_rest(job: JobRow, counts: Mapping[ItemState, int], statement: Statement) -> Stopped | None:
+def _at_rest(job: JobRow, counts: Mapping[ItemState, int], statement: Statement, trust: Trust) -> Stopped | None:
     if "running" in counts:
         return None
     if "queued" in counts:
-        return stoppage(job, statement)
+        return stoppage(job, statement, trust)
     if "cost_unknown" in counts:
         message = f"{_items(counts['cost_unknown'])} stopped under a closed ceiling. Run: orchestrator reconcile "
         return Stopped("cost_unknown", statement.cost.reason, message + job.session)

@@ -106,6 +106,7 @@ def _to_format_2(sql: Sql, dialect: Dialect, trust: Trust) -> None:
     )
     sql.execute("DELETE FROM job_waits WHERE position <= 0")
 
+    sql.execute("ALTER TABLE jobs ADD COLUMN dry_need TEXT")
     sql.execute("ALTER TABLE job_items ADD COLUMN has_warnings INTEGER NOT NULL DEFAULT 0")
     sql.execute("UPDATE job_items SET has_warnings = 1 WHERE substr(result, length(result) - 2, 3) = ?", (b'"]}',))
 

@@ -51,7 +51,7 @@ CREATE INDEX approvals_pending ON approvals (asked_at_ms) WHERE decision IS NULL
 CREATE TABLE jobs (
     id TEXT PRIMARY KEY, session TEXT NOT NULL, tree TEXT NOT NULL, key TEXT, owner TEXT, agent TEXT NOT NULL,
     created_at_ms BIGINT NOT NULL, concurrency INTEGER NOT NULL, seal TEXT NOT NULL,
-    is_open INTEGER NOT NULL, cancelled INTEGER NOT NULL, dry_at_microusd BIGINT, trouble {bytes}
+    is_open INTEGER NOT NULL, cancelled INTEGER NOT NULL, dry_at_microusd BIGINT, trouble {bytes}, dry_need TEXT
 );
 CREATE INDEX jobs_open ON jobs (created_at_ms) WHERE is_open = 1;
 CREATE INDEX jobs_by_owner ON jobs (owner, created_at_ms);

@@ -70,6 +70,7 @@ class Run:
         "output",
         "resolved",
         "state",
+        "stopped",
         "streamed",
         "streamed_tier",
         "text",
@@ -96,6 +97,7 @@ class Run:
         self.streamed: list[str] = []
         self.streamed_tier: Tier = "operator"
         self.output: object = None
+        self.stopped: Stopped | None = None
         self.warnings: list[str] = []
         self.activity = Activity(state.lineage)
         self.listener_is_ours = isinstance(on_event, OwnListener)
@@ -137,7 +139,7 @@ class Run:
         recorded: tuple[str | None, str | None] = ("cancelled", "cancelled")
         with runs.tracking(self.activity):
             try:
-                stopped = await self._attempt(body)
+                stopped = self.stopped = await self._attempt(body)
                 recorded = (stopped.outcome, stopped.reason) if stopped else ("completed", None)
             except Exception:
                 recorded = (None, None)

@@ -48,7 +48,7 @@ def out_of_money(session_id: str, ceiling: str | None, shortfall: Shortfall | No
         if shortfall.left_microusd < shortfall.least_microusd < shortfall.needed_microusd:
             cause += f", or {least} with the lowest output cap"
         cause += f", and {left} was left"
-    return _spent(session_id, ceiling, cause)
+    return _spent(session_id, ceiling, cause, shortfall)
 
 
 def wrapped_up(session_id: str, shortfall: Shortfall | None, *, has_answer: bool) -> Stopped:
@@ -57,15 +57,16 @@ def wrapped_up(session_id: str, shortfall: Shortfall | None, *, has_answer: bool
     if shortfall:
         needed, left = format_usd(shortfall.needed_microusd), format_usd(shortfall.left_microusd)
         cause += f": another turn and then an answer needed an estimated {needed}, and {left} was left"
-    return _spent(session_id, session_id, cause)
+    return _spent(session_id, session_id, cause, shortfall)
 
 
-def _spent(session_id: str, ceiling: str | None, cause: str) -> Stopped:
+def _spent(session_id: str, ceiling: str | None, cause: str, shortfall: Shortfall | None) -> Stopped:
     if ceiling and ceiling.startswith(ALLOWANCE_PREFIX):
         advice = "Raise the allowance, or wait for its next period."
     else:
         advice = f"To go on under a new ceiling, run: orchestrator run --from {session_id} --max-usd USD"
-    return Stopped("budget_exhausted", "max_usd", f"{cause}. {advice}", ceiling)
+    needed = shortfall.needed_microusd if shortfall else None
+    return Stopped("budget_exhausted", "max_usd", f"{cause}. {advice}", ceiling, needed_microusd=needed)
 
 
 def refused(session_id: str, refusal: Refused) -> Stopped:

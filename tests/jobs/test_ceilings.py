@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from orchestrator import delegate, tool
-from orchestrator.testing import Call, Cut, Say, offline
+from orchestrator.testing import Call, Cut, Prices, Say, offline
 from tests.jobs.batches import AGENT, echo, finish, items_of, tickets, working
 
 pytestmark = pytest.mark.anyio
@@ -164,3 +164,12 @@ async def test_an_items_last_word_is_stored_with_its_typed_output():
         await finish(orch, job, agents={"looker": agent})
         [item] = await items_of(orch, job)
     assert (item.state, item.result.text, item.result.output) == ("budget_exhausted", '{"found": 3}', {"found": 3})
+
+
+async def test_a_job_that_is_out_of_money_says_what_was_needed_and_what_is_left(record):
+    async with offline(dear, record=record.location, prices=Prices(input=0, output=10)) as orch:
+        agent = replace(AGENT, max_output_tokens=1_000)
+        job = await orch.jobs.submit(agent, items=tickets(5), max_usd="0.0061", concurrency=1)
+        assert "needed up to $0.01, and $0.0011 is left." in (await finish(orch, job)).message
+        record.sql("UPDATE jobs SET dry_need = '9' || dry_need")
+        assert "is used up: $0.0011 is left." in (await orch.jobs.get(job.job_id)).message

@@ -43,6 +43,7 @@ class ItemEnding:
     result: EncodedResult | None = None
     setback: bool = False
     dry_at_microusd: int | None = None
+    dry_need: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,7 +153,8 @@ def end(sql: Sql, claim: Claim, ending: ItemEnding) -> None:
     for approval_id in result.approval_ids if result and ending.state == "awaiting_approval" else ():
         sql.defer("INSERT INTO job_waits VALUES (?, ?, ?) ON CONFLICT DO NOTHING", (job_id, position, approval_id))
     if ending.dry_at_microusd is not None:
-        sql.execute("UPDATE jobs SET dry_at_microusd = ? WHERE id = ?", (ending.dry_at_microusd, job_id))
+        dry = (ending.dry_at_microusd, ending.dry_need, job_id)
+        sql.execute("UPDATE jobs SET dry_at_microusd = ?, dry_need = ? WHERE id = ?", dry)
     if ending.state != "queued":
         note_trouble(sql, job_id, None)
         rows.update_openness(sql, job_id)

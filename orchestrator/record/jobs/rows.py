@@ -27,7 +27,8 @@ DECIDED_WAITS = "job_waits JOIN approvals ON approvals.id = approval WHERE decis
 class JobRow:
     """A job's row.
 
-    `dry_at_microusd` is what was left when money ran out. `trouble` is why a worker last could not go on.
+    `dry_at_microusd` is what was left when money ran out, and `dry_need` what that request needed, with a seal.
+    `trouble` is why a worker last could not go on.
     """
 
     id: str
@@ -42,6 +43,7 @@ class JobRow:
     cancelled: int = 0
     dry_at_microusd: int | None = None
     trouble: bytes | None = None
+    dry_need: str | None = None
 
 
 COLUMNS = ", ".join(field.name for field in fields(JobRow))
