@@ -65,7 +65,8 @@ async def _check_need(world: World, audit: Audit, bill: Bill) -> None:
     if ceilings is None or is_short(bill, ceilings):
         return
     has_lost_lock = bill.owner != bill.process  # Then the record doesn't show all the slots that it has taken.
-    if ceilings and (host.may_rest(bill.model) or host.is_full(bill.model) or has_lost_lock):
+    has_just_woken = trio.current_time() < host.paused_until + 0.5  # Its cycle goes by the time before the pause.
+    if ceilings and (host.may_rest(bill.model) or host.is_full(bill.model) or has_lost_lock or has_just_woken):
         return
     await trio.lowlevel.checkpoint()  # Its caller hears of the wait in this same instant.
     if audit.waits.is_waiting(bill) and not bill.has_waited:

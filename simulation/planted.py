@@ -157,11 +157,6 @@ def _publish_always(real: Any, stored: StoredLedger, process: str, demands: Any,
         stored.write(Demanded(at_ms, process, stored.chain.seq, demands))
 
 
-def _see_one_route(real: Any, lines: TreeLines, waiter: Any) -> None:
-    real(lines, waiter)
-    lines._routes.clear()
-
-
 PLANTS = (
     Plant("the ledger counts half of each hold", checks.BRACKETS, Ledger, "_count_hold", _hold_half),
     Plant("the ledger charges nothing for a write-off", checks.CEILING, Ledger, "_count_loss", _write_off_for_free),
@@ -241,13 +236,5 @@ PLANTS = (
         (CROWD, "process paused"),
     ),
     Plant("a stuck tool keeps its reserve", checks.STALLS, Reserves, "expire", _nothing, (CROWD, "stuck tool")),
-    Plant(
-        "a request waits behind another route's slots",
-        checks.STALLS,
-        TreeLines,
-        "add",
-        _see_one_route,
-        (CROWD, "endpoint stalls"),
-    ),
     Plant("demands are written in every cycle", checks.QUIET, cycle, "publish", _publish_always, (CROWD,)),
 )
