@@ -26,9 +26,9 @@ from actors.errors import RecordError
 from actors.runtime import Answer
 from simulation import checks
 from simulation.episode import Outcome, simulate
-from simulation.world import World
+from simulation.world import FAULTS, World
 
-MAX_SEEDS = 50
+MAX_SEEDS = 100
 CROWD = "a crowd"
 
 
@@ -37,7 +37,7 @@ class Plant:
     """A fault to plant, and the check that must catch it.
 
     `faulty` takes the place of `method`, and gets the real one as its first argument. The hunt for it skips the
-    seeds that lack what it `needs`: some faults, or a crowd.
+    seeds that lack what it `needs`: a crowd, or some faults, which it makes more common.
     """
 
     name: str
@@ -50,7 +50,10 @@ class Plant:
     def hunt(self, first_seed: int) -> Outcome | None:
         """The first seed on which the expected check fails."""
         real = getattr(self.owner, self.method)
-        with patch.object(self.owner, self.method, lambda *arguments: self.faulty(real, *arguments)):
+        with (
+            patch.object(self.owner, self.method, lambda *arguments: self.faulty(real, *arguments)),
+            patch.dict(FAULTS, {fault: 4 * FAULTS[fault] for fault in self.needs if fault != CROWD}),
+        ):
             outcomes = map(simulate, itertools.islice(filter(self._suits, itertools.count(first_seed)), MAX_SEEDS))
             return next((each for each in outcomes if (each.violation or "").startswith(self.check)), None)
 
