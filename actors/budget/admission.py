@@ -18,7 +18,8 @@ class Quote:
     """What a request could cost at worst, as its caller states it before it is sent.
 
     `terms` are those of the route's card, and None if it has none. `input_bound_tokens` is None if nothing bounds the
-    input. `patience_ms` is how long the request will wait for a route that is resting.
+    input. `patience_ms` is how long the request will wait for a route that is resting. `may_go_on` says that its
+    reply can lead to further requests, as one that calls a tool does.
     """
 
     route: Route
@@ -26,6 +27,7 @@ class Quote:
     input_bound_tokens: int | None
     max_output_tokens: int
     patience_ms: int = 0
+    may_go_on: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,6 +23,7 @@ from actors.budget.demands import demands_of_others, publish
 from actors.budget.entries import CeilingSet, Held, Opened, WentMissing
 from actors.budget.lines import TreeView
 from actors.budget.messages import AccountReport, Admit, Consult, Ended, Open, Work, Write
+from actors.budget.policy import rest_microusd
 from actors.budget.queue import RequestQueue
 from actors.budget.reserves import RunId
 from actors.budget.settlement import Flight, Settlement
@@ -213,6 +214,7 @@ class _CycleWork:
 
     def _settle(self, settlement: Settlement) -> Ended | Refused | CallerFault:
         flight, admit = settlement.flight, settlement.flight.admit
+        self._queue.reserves.first_requests.drop(admit.run)
         try:
             stored = self._stored(admit.run.tree)
             ceilings = stored.ledger.ceilings(admit.run.account)
@@ -227,11 +229,19 @@ class _CycleWork:
             except CallerFault as fault:
                 return fault
         if settlement.keeps_reserve and flight.ceilings and (bound := flight.fits.bound_microusd):
-            self._queue.reserves.keep(admit.run, flight.ceilings, admit.priority.lane, bound, self._at_ms)
+            self._keep_reserves(flight, bound, settlement.microusd or 0)
         closed = refusal(ceilings, self._at_ms) if settlement.may_close else None
         if closed:
             closed = Refused(closed.reason, closed.stopped_by, settlement.why_closed)
         return Ended(settlement.ending, flight.fits.shortfall, closed, settlement.microusd, loss)
+
+    def _keep_reserves(self, flight: Flight, bound_microusd: int, cost_microusd: int) -> None:
+        reserves, run, priority = self._queue.reserves, flight.admit.run, flight.admit.priority
+        reserves.keep(run, flight.ceilings, priority.lane, bound_microusd, self._at_ms)
+        if priority.starts_run and flight.admit.quote.may_go_on:  # Or new runs take the money before it asks again.
+            later = rest_microusd(cost_microusd, 1, priority.dearest_microusd) - bound_microusd
+            if later > 0:
+                reserves.later_requests.set(run, flight.ceilings, priority.lane, later)
 
     def _note_loss(self, stored: StoredLedger, request: str) -> Loss | None:
         loss = stored.ledger.loss(request)
@@ -310,8 +320,11 @@ class _CycleWork:
             return
         stored, terms = self.ledgers[admit.run.tree], admit.quote.terms
         self._cycle.admitted.append(flight := Flight(admit, fits, stored.ledger.path(admit.run.account)))
-        if flight.ceilings and (later_microusd := admit.priority.expects_microusd - (fits.bound_microusd or 0)) > 0:
-            self._queue.reserves.later_requests.set(admit.run, flight.ceilings, admit.priority.lane, later_microusd)
+        reserves, priority, bound = self._queue.reserves, admit.priority, fits.bound_microusd or 0
+        if flight.ceilings and priority.expects_microusd > bound:
+            reserves.later_requests.set(admit.run, flight.ceilings, priority.lane, priority.expects_microusd - bound)
+        elif flight.ceilings and priority.starts_run and admit.quote.may_go_on:
+            reserves.first_requests.set(admit.run, flight.ceilings, priority.lane, priority.rest_after_first(bound))
         stored.write(
             Held(
                 self._at_ms,

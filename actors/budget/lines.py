@@ -9,6 +9,7 @@ from itertools import islice
 from actors.budget.entries import Demand
 from actors.budget.ledger import Ledger
 from actors.budget.messages import Admit
+from actors.budget.policy import FREE_STARTS
 from actors.budget.reserves import LANES, Lane, Reserves
 from actors.budget.throttle import Throttle
 from actors.budget.turns import NO_TURN, room_for_others
@@ -174,6 +175,8 @@ class TreeLines:
         if (head := self.head(place)) and head < waiter:
             return None
         room = priority.room_to_leave(self._reserves, ceiling, has_waited=waiter.has_waited)
+        if priority.starts_run and self._has_started_many(waiter, place):
+            room += self._reserves.first_requests.under(*place)
         if others := self._others_at(place, view):
             own = self._demand(place, view, waiter)
             # Its turn holds at every ceiling over it. Otherwise it could move between two of them without end.
@@ -196,6 +199,11 @@ class TreeLines:
         ceilings = waited_at | dict.fromkeys(view.ceilings_in_use)
         demands = (self._standing((ceiling, lane), view) for ceiling in ceilings for lane in LANES)
         return tuple(islice(filter(is_of_note, filter(None, demands)), _MAX_DEMANDS))
+
+    def _has_started_many(self, waiter: Waiter, place: Place) -> bool:
+        """Not if another route's request would be kept waiting, since the first requests may be stalled."""
+        in_flight = min(self._reserves.first_requests.runs_under(*place), waiter.throttle.in_flight)
+        return waiter.ask.quote.may_go_on and in_flight >= FREE_STARTS and not self.has_several_routes
 
     def _led_by(self, waiter: Waiter) -> Place | None:
         """Where it last waited, unless another request goes first there."""

@@ -9,6 +9,8 @@ These rules order the requests of one lane. `turns.py` says how lanes, and so pr
    a run or has had to wait. Other requests may use it, since they are work under way too.
 5. A run also reserves what it expects to spend after that, and every other request leaves this room.
 6. A run that waits for work that it handed down gives its reserves to that work.
+7. Nothing is known of a run before its first reply. Once 32 such runs are in flight, another starts only if there is
+   room for eight holds for each, or for what a finished run like them cost. Runs that can't go on are exempt.
 
 A reserve is no hold: it is never charged or shown, and it can only make a request wait. `reserves.py` keeps the
 amounts and lets them expire, and `queue.py` keeps the waiting requests in this order.
@@ -22,6 +24,18 @@ from actors.budget.reserves import Lane, Reserves, RunId
 # it say otherwise. Too low a guess spreads the money over runs that can't finish; too high a one only slows them.
 _REST_PER_SPENT = 4
 _LEAST_REQUESTS = 20
+# So first requests, beyond a number that keeps things moving, can waste an eighth of the money at most.
+FREE_STARTS = 32
+_REST_PER_FIRST_HOLD = 7
+
+
+def rest_microusd(spent_microusd: int, requests: int, dearest_microusd: int) -> int:
+    """What a run that has spent this much on this many requests is expected to spend from now on."""
+    to_dearest = dearest_microusd - spent_microusd
+    if not requests or (dearest_microusd and to_dearest <= 0):
+        return _REST_PER_SPENT * spent_microusd
+    guess = spent_microusd * max(_REST_PER_SPENT * requests, _LEAST_REQUESTS - requests) // requests
+    return min(guess, to_dearest) if to_dearest > 0 else guess
 
 
 class RunGroup:
@@ -32,8 +46,8 @@ class RunGroup:
 
     __slots__ = (
         "__weakref__",
-        "_dearest_microusd",
         "answered_seconds",
+        "dearest_microusd",
         "longest_reply_tokens",
         "max_output_tokens",
         "rank",
@@ -44,7 +58,7 @@ class RunGroup:
         self.rank = rank
         self.waited_seconds = self.answered_seconds = 0.0
         self.longest_reply_tokens = self.max_output_tokens = 0
-        self._dearest_microusd = 0
+        self.dearest_microusd = 0
 
     def note_reply(self, waited_seconds: float, answered_seconds: float, tokens: int, max_output_tokens: int) -> None:
         self.waited_seconds += waited_seconds
@@ -53,20 +67,15 @@ class RunGroup:
         self.max_output_tokens = max(self.max_output_tokens, max_output_tokens)
 
     def learn(self, whole_run_microusd: int) -> None:
-        self._dearest_microusd = max(self._dearest_microusd, whole_run_microusd)
-
-    def rest_microusd(self, spent_microusd: int, requests: int) -> int:
-        """What a run that has spent this much on this many requests is expected to spend from now on."""
-        to_dearest = self._dearest_microusd - spent_microusd
-        if not requests or (self._dearest_microusd and to_dearest <= 0):
-            return _REST_PER_SPENT * spent_microusd
-        guess = spent_microusd * max(_REST_PER_SPENT * requests, _LEAST_REQUESTS - requests) // requests
-        return min(guess, to_dearest) if to_dearest > 0 else guess
+        self.dearest_microusd = max(self.dearest_microusd, whole_run_microusd)
 
 
 @dataclass(frozen=True, slots=True)
 class Priority:
-    """One request's claim to go next. `expects_microusd` is its run's forecast, and `above` the runs that wait."""
+    """One request's claim to go next. `expects_microusd` is its run's forecast, and `above` the runs that wait.
+
+    `dearest_microusd` is the most that a finished run like it has cost, and 0 if none has finished.
+    """
 
     starts_run: bool
     rank: int
@@ -74,11 +83,17 @@ class Priority:
     expects_microusd: int = 0
     above: tuple[RunId, ...] = ()
     lane: Lane = "single"
+    dearest_microusd: int = 0
 
     @property
     def order(self) -> tuple[bool, int, int]:
         """The lowest goes first."""
         return self.starts_run, self.rank, -self.progress_microusd
+
+    def rest_after_first(self, bound_microusd: int) -> int:
+        """What a run may need after a first request that holds this much."""
+        guess = _REST_PER_FIRST_HOLD * bound_microusd
+        return min(guess, self.dearest_microusd or guess)
 
     def room_to_leave(self, reserves: Reserves, ceiling: str, *, has_waited: bool) -> int:
         """How much of what the other runs of its lane have reserved under the ceiling this request must not use."""
@@ -135,8 +150,6 @@ class Seniority:
         self.peers.learn(self._spent_microusd)
 
     def priority(self) -> Priority:
-        progress, expects = (
-            self._inherited_microusd + self._spent_microusd,
-            self.peers.rest_microusd(self._spent_microusd, self._requests),
-        )
-        return Priority(not self._has_paid, self._rank, progress, expects, self._above, self._lane)
+        progress, dearest = self._inherited_microusd + self._spent_microusd, self.peers.dearest_microusd
+        expects = rest_microusd(self._spent_microusd, self._requests, dearest)
+        return Priority(not self._has_paid, self._rank, progress, expects, self._above, self._lane, dearest)

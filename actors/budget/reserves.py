@@ -36,6 +36,9 @@ class Amounts:
     def under(self, ceiling: str, lane: Lane) -> int:
         return self._sums.get((ceiling, lane), (0, 0))[0]
 
+    def runs_under(self, ceiling: str, lane: Lane) -> int:
+        return self._sums.get((ceiling, lane), (0, 0))[1]
+
     def mean_under(self, ceiling: str, lane: Lane) -> int:
         microusd, runs = self._sums.get((ceiling, lane), (0, 1))
         return microusd // runs
@@ -66,11 +69,15 @@ class _Expiry:
 
 
 class Reserves:
-    """What the runs of one process have reserved: for each one's next request, and for its later ones."""
+    """What the runs of one process have reserved: for each one's next request, and for its later ones.
+
+    `first_requests` has what may follow each first request in flight. It ends with that request, so it never expires.
+    """
 
     def __init__(self) -> None:
         self.next_requests = Amounts()
         self.later_requests = Amounts()
+        self.first_requests = Amounts()
         self._trees: dict[str, _Expiry] = {}
         self._last_ms = self._set_back_ms = 0
 

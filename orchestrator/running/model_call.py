@@ -217,6 +217,7 @@ class ModelCall:
             bound,
             min(target.max_output_tokens, room) if terms else target.max_output_tokens,
             int(patience_seconds * 1000),
+            may_go_on=bool(question.preamble.tools),
         )
         run.streamed_tier = "untrusted" if provider.unbounded else "operator"
         attempt = Attempt(run, provider, ready.request, question.as_item, speaks=not question.aside)
