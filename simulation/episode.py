@@ -50,7 +50,8 @@ def simulate(seed: int) -> Outcome:
     episode = _Episode(World(seed))
     world = episode.world
     try:
-        with _seeded(seed):
+        # No seed has enough callers under one ceiling to reach the real number of free starts.
+        with _seeded(seed), patch("actors.budget.lines.FREE_STARTS", 4):
             trio.run(episode.play, clock=trio.testing.MockClock(autojump_threshold=0))
     except (Exception, Stray, BaseExceptionGroup):
         world.violation = world.violation or f"no actor fails by itself:\n{traceback.format_exc()}"

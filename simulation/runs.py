@@ -134,10 +134,11 @@ class Run:
         if world.injects("quote makes no sense"):
             self._is_at_fault, input_bound = True, 2**70
         can_be_stored = not world.draws("reply can't be stored")
+        patience_ms = world.random.choice((1_500, 5_000))
         world.states["asked"] += 1
         try:
             verdict = await self._budget.spend(
-                Quote(endpoint.route, terms, input_bound, cap, patience_ms=world.random.choice((1_500, 5_000))),
+                Quote(endpoint.route, terms, input_bound, cap, patience_ms, may_go_on=self._habit.turns > 1),
                 partial(self._send, ready.request),
                 keep=partial(self._keep, bill, can_be_stored),
                 count=partial(count, world, process.audit, bill) if bill.count == "offered" else None,

@@ -25,6 +25,7 @@ MAX_STALL_SECONDS = 2
 # For the reserves of stuck runs to expire, or the demands of a stopped process to lapse.
 _LAPSE_SECONDS = 6
 _FORECAST_PER_SPENT = 20
+_HOLDS_BEFORE_A_REPLY = 8
 # Fewer than the kernel's, which may take endings in another order.
 _LOSSES_BEFORE_REST = 3
 
@@ -150,7 +151,8 @@ class Waits:
         since, entries = self._idle_entries.setdefault(tree, (trio.current_time(), Counter()))
         entries[process] += 1
         self._world.states["demand written"] += 1
-        if entries[process] > 8 + 2 * (trio.current_time() - since):
+        movers = sum(wait.caller.tree == tree and wait.bill.process == process for wait in self._waits.values())
+        if entries[process] > 8 + movers + 2 * (trio.current_time() - since):  # Each may move up to another ceiling.
             self._world.fail(QUIET, f"{process} wrote {entries[process]} demands while nothing happened in {tree}")
 
     def admitted(self, bill: Bill) -> None:
@@ -173,7 +175,7 @@ class Waits:
         now = trio.current_time()
         for wait in self._waits.values():
             tree, bill = wait.caller.tree, wait.bill
-            still_since = max(wait.asked_at, self._moved_at.get(tree, 0))
+            still_since = max(wait.asked_at, self._moved_at.get(tree, 0), wait.caller.host.paused_until)
             if (
                 now - still_since < 0.5
                 or self._is_away(wait)
@@ -238,7 +240,8 @@ class Waits:
             wait = self._waits.get(account)
             if pool.node in caller.lineage and trio.current_time() > caller.host.paused_until:
                 if not wait:
-                    microusd += 2 * caller.worst_microusd + _FORECAST_PER_SPENT * caller.spent_microusd
+                    holds = 2 if caller.spent_microusd else _HOLDS_BEFORE_A_REPLY
+                    microusd += holds * caller.worst_microusd + _FORECAST_PER_SPENT * caller.spent_microusd
                 elif not caller.host.is_full(wait.bill.model):
                     microusd += 2 * caller.worst_microusd
         return microusd

@@ -8,10 +8,11 @@ from dataclasses import replace
 import anyio
 import pytest
 
-from actors.budget import demands
+from actors.budget import demands, reserves
 from actors.budget.admission import MustWait, Quote, Refused
 from actors.budget.messages import Ended
 from actors.dispatch.endings import Metered
+from benchmarks.waiting.work import count_finished
 from orchestrator import Agent, ModelSettings, Orchestrator, RecordError, Usage, sign_card
 from orchestrator.running import engine, fan_out
 from orchestrator.testing import Call, Prices, Say, offline
@@ -258,23 +259,68 @@ async def test_a_stalled_provider_leaves_connections_for_the_others(monkeypatch)
             gate.set()
 
 
-async def test_the_callers_own_tasks_finish_about_as_much_as_a_fan_out():
+@pytest.mark.parametrize("way", ["fan-out", "own tasks", "job"])
+@pytest.mark.parametrize("turns", [5, 20])
+async def test_money_for_23_items_finishes_21_or_more_however_they_are_started(way, turns):
     def script(request):
-        return Say(calls=[Call("step")] if request.turn < 19 else (), text="ok", output_tokens=1_400)
+        return Say(calls=[Call("step")] if request.turn < turns - 1 else (), text="ok", output_tokens=28_000 // turns)
 
-    async with offline(script, prices=PRICES, clock=StillClock()) as orch:
-        agent, results = Agent(MODEL, tools=[step], max_output_tokens=1_500), []
-        root = await orch.start(agent, max_usd=10)
+    async with offline(script, prices=Prices(input=0, output=15), clock=StillClock()) as orch:
+        agent = Agent(MODEL, tools=[step], max_output_tokens=30_000 // turns, name="stepper")
+        if way == "job":
+            job = await orch.jobs.submit(agent, items=prompts(100), max_usd=10)
+            await orch.jobs.work(agents={agent.name: agent}, until_idle=True)
+            finished = (await orch.jobs.get(job.job_id)).counts["completed"]
+        else:
+            finished = await count_finished(await orch.start(agent, max_usd=10), prompts(100), way == "own tasks")
+    assert finished >= (21 if turns == 20 else 20)  # After 100 first turns, there would be money for 19, or 4.
 
-        async def run(session, prompt):
-            results.append(await session.run(prompt))
 
-        sessions = [await root.fork() for _ in range(100)]
-        async with anyio.create_task_group() as tasks:
-            for session, prompt in zip(sessions, prompts(100), strict=True):
-                tasks.start_soon(run, session, prompt)
-    # After 100 first turns, what is left can finish 19 at the very most. With no forecasts, none finish.
-    assert outcomes(results)["completed", None] >= 17
+@pytest.mark.parametrize(("may_go_on", "holds", "expected"), [(False, 60, 50), (True, 60, 32), (True, 8 * 50, 50)])
+async def test_many_runs_start_at_once_only_if_they_cannot_go_on_or_there_is_room(process, may_go_on, holds, expected):
+    provider, waiting = Provider(), []
+    async with process() as orch, anyio.create_task_group() as tasks:
+        await orch.budget.open_account("root", "root", max_microusd=holds * REQUEST_MICROUSD)
+        wanted = replace(quote(orch.budget), may_go_on=may_go_on)
+
+        async def start():
+            async with orch.budget.run("root", "root") as run:
+                await run.spend(wanted, provider.send, on_notice=waiting.append)
+
+        for _ in range(50):
+            tasks.start_soon(start)
+        while len(provider.open) + len(waiting) < 50:
+            await orch.budget.report("root", "root")
+        at_once = len(provider.open)
+        for _ in range(50):
+            await provider.until_open(1)
+            provider.answer()
+    assert at_once == expected
+
+
+@pytest.mark.parametrize("is_elsewhere", [True, False], ids=["on another route at once", "on theirs in time"])
+async def test_a_run_starts_although_many_first_requests_are_stalled(process, tmp_path, monkeypatch, is_elsewhere):
+    monkeypatch.setattr(reserves, "FIRST_REPLY_MS", 10**9 if is_elsewhere else 1_000)
+    elsewhere = replace(ROUTE, endpoint="http://127.0.0.1:9/v2")
+    sign_card(tmp_path, elsewhere, input=1, output=10, cache_read=1, cache_write=1, context_window=100_000)
+    stalled, waiting = Provider(), anyio.Event()
+    async with process() as orch, anyio.create_task_group() as tasks:
+        await orch.budget.open_account("root", "root", max_microusd=60 * REQUEST_MICROUSD)
+
+        async def start(route, send):
+            wanted = Quote(route, orch.budget.terms(route), 1_000, 1_000, may_go_on=True)
+            async with orch.budget.run("root", "root") as run:
+                return await run.spend(wanted, send, on_notice=lambda notice: waiting.set())
+
+        for _ in range(33):
+            tasks.start_soon(start, ROUTE, stalled.send)
+        await waiting.wait()
+        with anyio.move_on_after(30) as patience:
+            assert isinstance(await start(elsewhere if is_elsewhere else ROUTE, bill_little), Ended)
+        for _ in range(33):
+            await stalled.until_open(1)
+            stalled.answer()
+    assert not patience.cancelled_caught
 
 
 @pytest.mark.parametrize(

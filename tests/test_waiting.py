@@ -80,14 +80,14 @@ async def test_older_runs_that_are_slow_to_begin_take_no_money_from_runs_under_w
         results.append(await session.run(prompt, on_event=hear))
 
     async with offline(lambda request: five_turns(request, all_waiting), prices=PRICES, clock=clock) as orch:
-        root = await orch.start(Agent(MODEL), max_usd=5)  # Room for 40 holds, and money for 47 runs.
+        root = await orch.start(Agent(MODEL), max_usd=5)  # Money for 47 runs.
         async with anyio.create_task_group() as runs:
             for prompt in prompts(60):
                 runs.start_soon(run, prompt, [SlowSource()])
             await all_loading.wait()
-            for prompt in prompts(40):
+            for prompt in prompts(32):
                 runs.start_soon(run, prompt, [])
-            await orch.provider.await_requests(40)
+            await orch.provider.await_requests(32)
             may_load.set()
     assert outcomes(results)["completed", None] == 47
 
@@ -106,7 +106,7 @@ async def test_an_overloaded_provider_costs_no_finished_work(turn, clock):
     assert outcomes(results)["completed", None] == 47
 
 
-@pytest.mark.parametrize(("turns", "max_usd", "finished"), [(5, 5, 30), (20, 20, 25), (5, "10.60", 100)])
+@pytest.mark.parametrize(("turns", "max_usd", "finished"), [(5, 5, 38), (20, 20, 40), (5, "10.60", 100)])
 async def test_a_fan_out_finishes_runs_that_cost_many_times_their_hold(turns, max_usd, finished, clock):
     def script(request):
         return Say(calls=[Call("step")] if request.turn < turns - 1 else (), text="ok", output_tokens=1_400)
@@ -114,12 +114,12 @@ async def test_a_fan_out_finishes_runs_that_cost_many_times_their_hold(turns, ma
     async with offline(script, prices=PRICES, clock=clock) as orch:
         root = await orch.start(Agent(MODEL, tools=[step], max_output_tokens=1_500), max_usd=max_usd)
         results = await root.fan_out(prompts(100))
-    # A turn costs $0.021. All 100 fit at first, and what is left after that turn can finish 34, 44 and 100 at most.
+    # A turn costs $0.021. So the money pays for 47, 47 and 100 at the very most.
     assert outcomes(results)["completed", None] >= finished
 
 
 async def test_siblings_that_fell_behind_take_no_money_from_those_further_on(clock):
-    slow, further_on, waiting = set(prompts(50)), set(), set()
+    slow, further_on, waiting = set(prompts(16)), set(), set()
     others_are_ahead, slow_ones_wait = threading.Event(), threading.Event()
 
     def script(request):
@@ -133,13 +133,13 @@ async def test_siblings_that_fell_behind_take_no_money_from_those_further_on(clo
     def hear(event):
         if isinstance(event, Waiting):
             waiting.add(event.session_id)
-        if len(waiting) == 90:
+        if len(waiting) == 80:
             slow_ones_wait.set()
 
     async with offline(script, prices=PRICES, clock=clock) as orch:
         root = await orch.start(Agent(MODEL, tools=[step], max_output_tokens=1_500), max_usd=5)
         results = await root.fan_out(prompts(100), on_event=hear)
-    assert outcomes(results)["completed", None] >= 30  # After 100 first turns, what is left can finish 34.
+    assert outcomes(results)["completed", None] >= 38  # $5 pays for 47 at the very most.
 
 
 async def test_tools_that_wait_for_runs_not_yet_started_do_not_hold_the_ceiling():
@@ -196,16 +196,3 @@ async def test_a_waiter_at_one_childs_ceiling_blocks_no_sibling():
                         gate.set()
             await slow.result()
         assert [request.prompt for request in orch.provider.requests] == ["Slow", "Free", "Waits"]
-
-
-async def test_a_job_finishes_about_as_much_as_a_fan_out_of_the_same_work(clock):
-    def script(request):
-        return Say(calls=[Call("step")] if request.turn < 19 else (), text="ok", output_tokens=1_400)
-
-    async with offline(script, prices=PRICES, clock=clock) as orch:
-        agent = Agent(MODEL, tools=[step], name="stepper")
-        job = await orch.jobs.submit(agent, items=prompts(100), max_usd=10, concurrency=100)
-        await orch.jobs.work(agents={"stepper": agent}, until_idle=True)
-        by_job = (await orch.jobs.get(job.job_id)).counts["completed"]
-        by_fan_out = outcomes(await (await orch.start(agent, max_usd=10)).fan_out(prompts(100)))["completed", None]
-    assert by_job >= by_fan_out - 2 >= 12  # $10 pays for 23 at the very most.

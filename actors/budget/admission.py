@@ -97,8 +97,13 @@ class RouteRests:
     seconds: int
 
 
+@dataclass(frozen=True, slots=True)
+class LockLost:
+    """The verdict on a request whose run began under a lock that its process has since lost."""
+
+
 NotAdmitted = Refused | Unbounded | CardExpired | RouteRests
-Verdict = Fits | MustWait | NotAdmitted
+Verdict = Fits | MustWait | LockLost | NotAdmitted
 
 
 def refusal(ceilings: Sequence[Account], at_ms: int) -> Refused | None:

@@ -17,7 +17,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from actors.budget.accounts import Loss
-from actors.budget.admission import Fits, MustWait, Refused, refusal
+from actors.budget.admission import Fits, LockLost, MustWait, Refused, refusal
 from actors.budget.changes import entry_for
 from actors.budget.demands import demands_of_others, publish
 from actors.budget.entries import CeilingSet, Held, Opened, WentMissing
@@ -173,6 +173,9 @@ class _CycleWork:
                     self._hold(admit, verdict)
                 case MustWait():
                     cycle.waiting.append((admit, verdict))
+                case LockLost():
+                    message = "This process lost its lock on the record during the run. Run the session again."
+                    cycle.answers.append((admit.answer, RecordError(message)))
                 case _:
                     cycle.answers.append((admit.answer, verdict))
         for flight in cycle.admitted:  # A run's own ceiling is seldom shared, and there may be thousands.
@@ -214,7 +217,7 @@ class _CycleWork:
 
     def _settle(self, settlement: Settlement) -> Ended | Refused | CallerFault:
         flight, admit = settlement.flight, settlement.flight.admit
-        self._queue.reserves.first_requests.drop(admit.run)
+        self._queue.reserves.end_first(admit.run)
         try:
             stored = self._stored(admit.run.tree)
             ceilings = stored.ledger.ceilings(admit.run.account)
@@ -239,7 +242,7 @@ class _CycleWork:
         reserves, run, priority = self._queue.reserves, flight.admit.run, flight.admit.priority
         reserves.keep(run, flight.ceilings, priority.lane, bound_microusd, self._at_ms)
         if priority.starts_run and flight.admit.quote.may_go_on:  # Or new runs take the money before it asks again.
-            later = rest_microusd(cost_microusd, 1, priority.dearest_microusd) - bound_microusd
+            later = rest_microusd(cost_microusd, cost_microusd, 1, priority.dearest_microusd) - bound_microusd
             if later > 0:
                 reserves.later_requests.set(run, flight.ceilings, priority.lane, later)
 
@@ -311,10 +314,7 @@ class _CycleWork:
         return held | {flight.admit.run.account for flight in self._cycle.flights}
 
     def _hold(self, admit: Admit, fits: Fits) -> None:
-        error: Exception | None = self._fault_of(admit.run)
-        if admit.process != self._tx.process:
-            error = RecordError("This process lost its lock on the record during the run. Run the session again.")
-        if error:
+        if error := self._fault_of(admit.run):
             self._queue.throttles.of(admit.quote.route).give_back()
             self._cycle.answers.append((admit.answer, error))
             return
@@ -324,7 +324,8 @@ class _CycleWork:
         if flight.ceilings and priority.expects_microusd > bound:
             reserves.later_requests.set(admit.run, flight.ceilings, priority.lane, priority.expects_microusd - bound)
         elif flight.ceilings and priority.starts_run and admit.quote.may_go_on:
-            reserves.first_requests.set(admit.run, flight.ceilings, priority.lane, priority.rest_after_first(bound))
+            rest = priority.rest_after_first(bound)
+            reserves.begin_first(admit.run, flight.ceilings, priority.lane, rest, self._cycle.loop_ms)
         stored.write(
             Held(
                 self._at_ms,

@@ -29,12 +29,13 @@ FREE_STARTS = 32
 _REST_PER_FIRST_HOLD = 7
 
 
-def rest_microusd(spent_microusd: int, requests: int, dearest_microusd: int) -> int:
+def rest_microusd(spent_microusd: int, last_microusd: int, requests: int, dearest_microusd: int) -> int:
     """What a run that has spent this much on this many requests is expected to spend from now on."""
     to_dearest = dearest_microusd - spent_microusd
     if not requests or (dearest_microusd and to_dearest <= 0):
         return _REST_PER_SPENT * spent_microusd
-    guess = spent_microusd * max(_REST_PER_SPENT * requests, _LEAST_REQUESTS - requests) // requests
+    each = max(spent_microusd // requests, last_microusd)  # Requests mostly grow dearer, with their history.
+    guess = max(_REST_PER_SPENT * spent_microusd, each * (_LEAST_REQUESTS - requests))
     return min(guess, to_dearest) if to_dearest > 0 else guess
 
 
@@ -114,6 +115,7 @@ class Seniority:
         "_has_paid",
         "_inherited_microusd",
         "_lane",
+        "_last_microusd",
         "_rank",
         "_requests",
         "_spent_microusd",
@@ -129,7 +131,7 @@ class Seniority:
         self._rank = rank
         self._lane: Lane = "grouped" if group else "single"
         self._has_paid = False
-        self._spent_microusd = self._requests = 0
+        self._spent_microusd = self._last_microusd = self._requests = 0
         self._inherited_microusd = 0
         self._above: tuple[RunId, ...] = ()
 
@@ -142,6 +144,7 @@ class Seniority:
     def paid(self, microusd: int) -> None:
         self._has_paid = True
         self._spent_microusd += microusd
+        self._last_microusd = microusd
         self._requests += 1
         if self.group:
             self._rank = min(self._rank, self.group.rank)
@@ -151,5 +154,5 @@ class Seniority:
 
     def priority(self) -> Priority:
         progress, dearest = self._inherited_microusd + self._spent_microusd, self.peers.dearest_microusd
-        expects = rest_microusd(self._spent_microusd, self._requests, dearest)
+        expects = rest_microusd(self._spent_microusd, self._last_microusd, self._requests, dearest)
         return Priority(not self._has_paid, self._rank, progress, expects, self._above, self._lane, dearest)

@@ -16,6 +16,7 @@ from functools import partial
 from actors.budget.admission import (
     CardExpired,
     Fits,
+    LockLost,
     MustWait,
     Refused,
     RouteRests,
@@ -121,6 +122,7 @@ class RequestQueue:
         `MustWait` is given once for a request. `loop_ms` is the event loop's time, by which routes rest.
         """
         candidates: _Candidates = []
+        self.reserves.expire_first(loop_ms)
         for tree, view in trees.items():
             if tree in self:
                 self.reserves.expire(tree, now_ms)
@@ -198,6 +200,8 @@ class RequestQueue:
 
     def _judge(self, waiter: Waiter, lines: TreeLines, view: TreeView, now_ms: int) -> Verdict:
         ask = waiter.ask
+        if ask.process != view.process:
+            return LockLost()
         if (terms := ask.quote.terms) and terms.valid_until_ms <= now_ms:
             return CardExpired()
         try:

@@ -12,6 +12,7 @@ from itertools import islice
 from typing import Literal
 
 RESERVE_MS = 1_000
+FIRST_REPLY_MS = 10_000
 
 # The runs of fan-outs and jobs, and all others. Each kind has its own queue and reserves at a ceiling.
 Lane = Literal["grouped", "single"]
@@ -71,13 +72,14 @@ class _Expiry:
 class Reserves:
     """What the runs of one process have reserved: for each one's next request, and for its later ones.
 
-    `first_requests` has what may follow each first request in flight. It ends with that request, so it never expires.
+    `first_requests` has what may follow each first request in flight. It ends with that request, or after ten seconds.
     """
 
     def __init__(self) -> None:
         self.next_requests = Amounts()
         self.later_requests = Amounts()
         self.first_requests = Amounts()
+        self._first_due_ms: OrderedDict[RunId, int] = OrderedDict()
         self._trees: dict[str, _Expiry] = {}
         self._last_ms = self._set_back_ms = 0
 
@@ -87,6 +89,18 @@ class Reserves:
             self._trees[run.tree] = _Expiry()
         self._trees[run.tree].due_ms[run] = now_ms + RESERVE_MS
         self.next_requests.set(run, ceilings, lane, microusd)
+
+    def begin_first(self, run: RunId, ceilings: tuple[str, ...], lane: Lane, microusd: int, loop_ms: int) -> None:
+        self.first_requests.set(run, ceilings, lane, microusd)
+        self._first_due_ms[run] = loop_ms + FIRST_REPLY_MS
+
+    def end_first(self, run: RunId) -> None:
+        if self._first_due_ms.pop(run, None) is not None:
+            self.first_requests.drop(run)
+
+    def expire_first(self, loop_ms: int) -> None:
+        while (oldest := next(iter(self._first_due_ms), None)) and self._first_due_ms[oldest] <= loop_ms:
+            self.end_first(oldest)
 
     def give_up(self, run: RunId) -> None:
         self.later_requests.drop(run)

@@ -181,7 +181,10 @@ class Line:
     def decide(self, now_ms, entries):
         """Give the verdict of each request that waits no longer. The ledger has this many `entries`."""
         model, heads, verdicts = self.model, {}, {}
-        others = self.others(now_ms)
+        for owner in [each for each in model.demands if self.age_ms(each, now_ms) >= 5_000 and each != self.owner]:
+            del model.demands[owner]
+            entries += 1
+        others = self.others()
         is_all_new, self.revision = self.revision != model.revision, model.revision
         for request in sorted(self.waiters, key=lambda each: (each.starts_run, each.rank)):
             is_behind = request.waits_at in heads
@@ -224,11 +227,11 @@ class Line:
     def age_ms(self, owner, now_ms):
         return now_ms - self.first_seen.setdefault(self.model.demands[owner][0], now_ms)
 
-    def others(self, now_ms):
+    def others(self):
         return {
             ceiling: (owner, demand)
             for owner, (_, demands) in self.model.demands.items()
-            if self.age_ms(owner, now_ms) < 5_000 and owner != self.owner
+            if owner != self.owner
             for ceiling, demand in demands.items()
         }
 
