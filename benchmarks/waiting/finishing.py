@@ -12,9 +12,14 @@ from orchestrator import Orchestrator
 
 PROMPTS = [f"Item {number}" for number in range(100)]
 MAX_USD = 10
-ITEM_TOKENS, ITEM_CAP_TOKENS = 28_000, 30_000  # $0.42 of output. Both are divided among an item's turns.
-TARGET_TURNS, FEW_TURNS, LEAST_SHARE = 20, 5, 0.9
-AT_ONCE = (32, 100)  # A job's default, and a fan-out's.
+LEAST_SHARE, JOB_CONCURRENCY = 0.9, 32
+# An item of each kind costs about $0.42: its output cap, and its replies.
+ITEMS = {
+    "20 equal turns": (1_500, {"turns": 20, "input_tokens": 0, "output_tokens": 1_400}),
+    "5 equal turns": (6_000, {"turns": 5, "input_tokens": 0, "output_tokens": 5_600}),
+    "10 turns, 7 KB more each": (1_500, {"turns": 10, "output_tokens": 1_100, "words": 1_450}),
+    "6 turns, 32 KB more each": (1_500, {"turns": 6, "output_tokens": 500, "words": 6_500}),
+}
 # Each way's function below, its number of processes, and its own arguments.
 WAYS = {
     "Fan-out": ("forks", 1, {"as_own_tasks": False}),
@@ -26,25 +31,21 @@ WAYS = {
 
 def measure(launcher, reply_seconds, servers):
     body, misses = [], []
-    for turns, at_once, (name, server) in product((TARGET_TURNS, FEW_TURNS), AT_ONCE, servers.items()):
+    for (kind, item), (name, server) in product(ITEMS.items(), servers.items()):
         with ThreadPoolExecutor(len(WAYS)) as pool:
-            counts = list(pool.map(partial(_finished, launcher, reply_seconds, server, turns, at_once), WAYS.values()))
-        row = f"{turns} turns, {at_once} at once, {name}"
-        body.append([row, *map(str, counts)])
-        if turns == TARGET_TURNS and not min(counts) >= LEAST_SHARE * max(counts) > 0:
-            misses.append(f"The counts of finished items ({row}) are not within 10% of each other.")
+            counts = list(pool.map(partial(_finished, launcher, reply_seconds, server, *item), WAYS.values()))
+        body.append([f"{kind}, {name}", *map(str, counts)])
+        if not min(counts) >= LEAST_SHARE * max(counts) > 0:
+            misses.append(f"The counts of finished items ({kind}, {name}) are not within 10% of each other.")
     return markdown(["Items that finish", *WAYS], body), misses
 
 
-def _finished(launcher, reply_seconds, server, turns, at_once, way):
-    def script(request):
-        tokens = {"input_tokens": 0, "output_tokens": ITEM_TOKENS // turns}
-        return reply(request, turns, delay_seconds=reply_seconds / 4, **tokens)
-
+def _finished(launcher, reply_seconds, server, cap, replies, way):
     function, processes, arguments = way
+    script = partial(reply, delay_seconds=reply_seconds / 4, **replies)
     with empty_record(server) as (home, record), signed_provider(script, home) as provider:
         start = partial(launcher.measure, f"waiting.finishing:{function}", home=home, record=record, url=provider.url)
-        start = partial(start, cap=ITEM_CAP_TOKENS // turns, at_once=at_once, **arguments)
+        start = partial(start, cap=cap, **arguments)
         if processes == 1:
             return start()
         with ThreadPoolExecutor(processes) as pool:
@@ -52,18 +53,18 @@ def _finished(launcher, reply_seconds, server, turns, at_once, way):
             return max(pool.map(lambda index: start(index=index), range(processes)))
 
 
-async def forks(record, url, cap, at_once, as_own_tasks):
+async def forks(record, url, cap, as_own_tasks):
     async with Orchestrator(record=record) as orch:
-        session = await orch.start(make_agent(url, cap), max_usd=MAX_USD)
-        return await count_finished(session, PROMPTS, as_own_tasks, at_once)
+        session = await orch.start(make_agent(url, cap, cache=False), max_usd=MAX_USD)
+        return await count_finished(session, PROMPTS, as_own_tasks)
 
 
-async def job(record, url, cap, at_once, meeting=None, index=0, processes=1):
+async def job(record, url, cap, meeting=None, index=0, processes=1):
     """Each worker takes an equal share of the job's slots, or the first would take them all."""
-    agent = make_agent(url, cap)
+    agent = make_agent(url, cap, cache=False)
     async with Orchestrator(record=record) as orch:
-        submitted = await orch.jobs.submit(agent, items=PROMPTS, key="items", max_usd=MAX_USD, concurrency=at_once)
+        submitted = await orch.jobs.submit(agent, items=PROMPTS, key="items", max_usd=MAX_USD)
         if meeting:
             await meet(meeting, index, processes)
-        await orch.jobs.work(agents={agent.name: agent}, concurrency=at_once // processes, until_idle=True)
+        await orch.jobs.work(agents={agent.name: agent}, concurrency=JOB_CONCURRENCY // processes, until_idle=True)
         return (await orch.jobs.get(submitted.job_id)).counts.get("completed", 0)

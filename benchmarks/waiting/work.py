@@ -5,7 +5,7 @@ from pathlib import Path
 
 import anyio
 
-from orchestrator import Agent, tool
+from orchestrator import Agent, ModelSettings, tool
 from orchestrator.providers.routes import resolve_route
 from orchestrator.testing import Call, Say, SimulatedProvider
 from orchestrator.testing.offline import sign_simulated_card
@@ -14,30 +14,29 @@ MODEL = "anthropic:simulated"
 
 
 @tool
-async def step() -> str:
+async def step(words: int = 1) -> str:
     """Take a step."""
-    return "ok"
+    return "word " * words
 
 
-def make_agent(url=None, cap=None):
-    return Agent(MODEL, base_url=url, tools=[step], name="stepper", max_output_tokens=cap)
+def make_agent(url=None, cap=None, cache=True):
+    settings = ModelSettings(cache=cache)
+    return Agent(MODEL, base_url=url, tools=[step], name="stepper", max_output_tokens=cap, settings=settings)
 
 
-def reply(request, turns, **options):
+def reply(request, turns, words=1, **options):
     """Calls the tool on every turn but the last."""
-    return Say("Done.", calls=[Call("step")] if request.turn < turns - 1 else [], **options)
+    return Say("Done.", calls=[Call("step", words=words)] if request.turn < turns - 1 else [], **options)
 
 
-async def count_finished(session, prompts, as_own_tasks, at_once=None):
+async def count_finished(session, prompts, as_own_tasks):
     """Runs the prompts as a fan-out, or each in a task and a fork of its own."""
     if not as_own_tasks:
-        results = await session.fan_out(prompts, concurrency=at_once)
-        return sum(result.outcome == "completed" for result in results)
-    outcomes, slots = [], anyio.Semaphore(at_once or len(prompts))
+        return sum(result.outcome == "completed" for result in await session.fan_out(prompts))
+    outcomes = []
 
     async def run(prompt):
-        async with slots:
-            outcomes.append((await (await session.fork()).run(prompt)).outcome)
+        outcomes.append((await (await session.fork()).run(prompt)).outcome)
 
     async with anyio.create_task_group() as tasks:
         for prompt in prompts:
