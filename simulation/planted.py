@@ -8,11 +8,11 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
-from actors.budget import cycle, queue
+from actors.budget import queue
 from actors.budget.accounts import Loss, Totals
 from actors.budget.admission import MustWait, Refused
 from actors.budget.cycle import Cycle, _CycleWork
-from actors.budget.demands import RENEW_MS
+from actors.budget.demands import RENEW_MS, Demands
 from actors.budget.entries import Demanded, Held
 from actors.budget.ledger import Ledger
 from actors.budget.lines import TreeLines
@@ -151,13 +151,13 @@ def _ignore_the_other_lane(real: Any, lines: TreeLines, place: Any, view: Any) -
     return [each for each in real(lines, place, view) if each.process != view.process]
 
 
-def _never_lapse(real: Any, stored: StoredLedger, entry: Demanded, loop_ms: int) -> Any:
-    return min(real(stored, entry, loop_ms), RENEW_MS)
+def _never_lapse(real: Any, *arguments: Any) -> Any:
+    return min(real(*arguments), RENEW_MS)
 
 
-def _publish_always(real: Any, stored: StoredLedger, process: str, demands: Any, at_ms: int, loop_ms: int) -> None:
-    if demands or process in stored.chain.demands:
-        stored.write(Demanded(at_ms, process, stored.chain.seq, demands))
+def _publish_always(real: Any, _: Demands, stored: StoredLedger, process: str, own: Any, at_ms: int, *__: int) -> None:
+    if own or process in stored.chain.demands:
+        stored.write(Demanded(at_ms, process, stored.chain.seq, own))
 
 
 PLANTS = (
@@ -225,7 +225,7 @@ PLANTS = (
         _nothing,
         ("drain", "endpoint stalls"),
     ),
-    Plant("other processes' demands are ignored", checks.STARVES, cycle, "demands_of_others", lambda *_: [], (CROWD,)),
+    Plant("other processes' demands are ignored", checks.STARVES, Demands, "of_others", lambda *_: [], (CROWD,)),
     Plant(
         "the other lane's demand is ignored", checks.STARVES, TreeLines, "_others_at", _ignore_the_other_lane, (CROWD,)
     ),
@@ -233,11 +233,11 @@ PLANTS = (
     Plant(
         "a paused process keeps its turn",
         checks.STALLS,
-        StoredLedger,
-        "demand_age_ms",
+        Demands,
+        "_age_ms",
         _never_lapse,
         (CROWD, "process paused"),
     ),
     Plant("a stuck tool keeps its reserve", checks.STALLS, Reserves, "expire", _nothing, (CROWD, "stuck tool")),
-    Plant("demands are written in every cycle", checks.QUIET, cycle, "publish", _publish_always, (CROWD,)),
+    Plant("demands are written in every cycle", checks.QUIET, Demands, "publish", _publish_always, (CROWD,)),
 )

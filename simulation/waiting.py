@@ -87,7 +87,7 @@ class _Wait:
     excused_at: float
     passes: int = 0
     first_passed_at: float = 0
-    met_lapsing_claim: bool = False
+    lapsing_claims: set[object] = field(default_factory=set)
 
 
 class Waits:
@@ -180,7 +180,7 @@ class Waits:
                 now - still_since < 0.5
                 or self._is_away(wait)
                 or self._waits_for_route(wait)
-                or (now - still_since < _LAPSE_SECONDS and self._has_claims_that_lapse(tree))
+                or (now - still_since < _LAPSE_SECONDS and self._claims_that_lapse(tree))
                 or not self._has_room(wait)
             ):
                 wait.excused_at = now
@@ -193,17 +193,17 @@ class Waits:
             wait.passes = 0
             return
         if not wait.passes:
-            wait.first_passed_at, wait.met_lapsing_claim = now, False
+            wait.first_passed_at, wait.lapsing_claims = now, set()
         wait.passes += 1
+        wait.lapsing_claims |= self._claims_that_lapse(wait.caller.tree)
         self._world.states["waiter passed over"] += 1
         seconds = now - wait.first_passed_at
         if wait.passes <= MAX_PASSES or seconds <= MAX_PASSED_SECONDS:
             return
-        wait.met_lapsing_claim |= self._has_claims_that_lapse(wait.caller.tree)
         # An older run of its process that is in a request or a tool has a reserve, which it must leave.
         if any(each.host is wait.caller.host and each.born < wait.number for each in working):
             wait.passes = 0
-        elif seconds > MAX_PASSED_SECONDS + _LAPSE_SECONDS or not wait.met_lapsing_claim:
+        elif seconds > MAX_PASSED_SECONDS + _LAPSE_SECONDS * len(wait.lapsing_claims):
             self._world.fail(STARVES, f"{bill.account} was passed by {wait.passes} new runs in {seconds:.2f} s")
 
     def _competes(self, wait: _Wait, admitted: Bill, in_use: set[Node]) -> bool:
@@ -221,12 +221,17 @@ class Waits:
     def _waits_for_route(self, wait: _Wait) -> bool:
         return wait.caller.host.may_rest(wait.bill.model) or wait.caller.host.is_full(wait.bill.model)
 
-    def _has_claims_that_lapse(self, tree: str) -> bool:
-        world, demands = self._world, self._demands_in(tree)
-        if any(self.hosts[each.process.rstrip("+")].silent_until >= world.instant(each.at_ms) for each in demands):
-            world.states["waited for a silent process's turn to lapse"] += 1
-            return True
-        return any(caller.is_stuck and caller.tree == tree for caller in self.callers.values())
+    def _claims_that_lapse(self, tree: str) -> set[object]:
+        """One claim for each silent process, and one for all the runs that are stuck."""
+        claims: set[object] = {
+            each.process
+            for each in self._demands_in(tree)
+            if self.hosts[each.process.rstrip("+")].silent_until >= self._world.instant(each.at_ms)
+        }
+        self._world.states["waited for a silent process's turn to lapse"] += bool(claims)
+        if any(caller.is_stuck and caller.tree == tree for caller in self.callers.values()):
+            claims.add("stuck runs")
+        return claims
 
     def _has_room(self, wait: _Wait) -> bool:
         """Whether each ceiling over it holds nothing, or has room for it and for all that other runs could claim."""

@@ -19,7 +19,7 @@ from weakref import WeakKeyDictionary
 from actors.budget.accounts import Loss
 from actors.budget.admission import Fits, LockLost, MustWait, Refused, refusal
 from actors.budget.changes import entry_for
-from actors.budget.demands import demands_of_others, publish
+from actors.budget.demands import Demands
 from actors.budget.entries import CeilingSet, Held, Opened, WentMissing
 from actors.budget.lines import TreeView
 from actors.budget.messages import AccountReport, Admit, Consult, Ended, Open, Work, Write
@@ -68,6 +68,7 @@ class CycleRunner:
         self._queue = queue
         self._trust = trust
         self._now_ms = now_ms
+        self._demands = Demands()
         self._process = ""
         self._running: dict[str, set[str]] = {}
         self._idle: OrderedDict[str, None] = OrderedDict()
@@ -94,7 +95,7 @@ class CycleRunner:
             self.forget()
         written = (ask.trees for ask in cycle.asks if isinstance(ask, Write))
         last_seqs = tx.lock_trees(sorted(cycle.trees.union(*written)))
-        work = _CycleWork(cycle, tx, self._queue, self._trust, self._now_ms(), self._faults)
+        work = _CycleWork(cycle, tx, self._queue, self._demands, self._trust, self._now_ms(), self._faults)
         for tree in sorted(cycle.trees):
             # Taken out, so that a ledger whose transaction is rolled back is read from the record again.
             stored = self.ledgers.pop(tree) if tree in self.ledgers else StoredLedger(tree, self._trust)
@@ -121,6 +122,7 @@ class _CycleWork:
         cycle: Cycle,
         tx: Transaction,
         queue: RequestQueue,
+        demands: Demands,
         trust: Trust,
         at_ms: int,
         faults: WeakKeyDictionary[RunId, str],
@@ -129,6 +131,7 @@ class _CycleWork:
         self._damaged: dict[str, str] = {}
         self._cycle = cycle
         self._tx = tx
+        self._demands = demands
         self._queue = queue
         self._trust = trust
         self._at_ms = at_ms
@@ -165,7 +168,7 @@ class _CycleWork:
             self._queue.sharing_trees.discard(tree)
         trees: dict[str, TreeView] = {}
         for tree, stored in self.ledgers.items():
-            others = demands_of_others(stored, tx, self._at_ms, cycle.loop_ms)
+            others = self._demands.of_others(stored, tx, self._at_ms, cycle.loop_ms)
             trees[tree] = TreeView(stored.ledger, tx.process, others, stored.chain.seq)
         for admit, verdict in self._queue.decide(trees, self._at_ms, cycle.loop_ms):
             match verdict:
@@ -186,7 +189,8 @@ class _CycleWork:
             if last := stored.chain.demands.get(tx.process):
                 view.ceilings_in_use += [each.ceiling for each in last.demands]
             with suppress(UnverifiedRecord):  # Its requests are refused as they are judged.
-                publish(stored, tx.process, self._queue.demands(tree, view, self._at_ms), self._at_ms, cycle.loop_ms)
+                own = self._queue.demands(tree, view, self._at_ms)
+                self._demands.publish(stored, tx.process, own, self._at_ms, cycle.loop_ms)
 
     def _stored(self, tree: str) -> StoredLedger:
         if tree in self._damaged:

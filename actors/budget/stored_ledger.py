@@ -76,7 +76,6 @@ class StoredLedger:
         self._checkpoint_seq = 0
         self._unwritten: list[Sealed] = []
         self._sweep_at_parts = 256
-        self._demands_seen: dict[str, tuple[int, int]] = {}
 
     def begin(self, tx: Transaction, last_seq: int) -> None:
         """Take in what other processes have written. Raises `UnverifiedRecord`."""
@@ -102,15 +101,6 @@ class StoredLedger:
         else:
             self.ledger.apply(entry)
         self._unwritten.append(self.chain.extend(entry, self._trust))
-
-    def demand_age_ms(self, entry: Demanded, loop_ms: int) -> int:
-        """The time since this process first saw the entry."""
-        seen = self._demands_seen.get(entry.process)
-        if seen is None or seen[0] != entry.after_seq:
-            seen = (entry.after_seq, loop_ms)
-            kept = {name: each for name, each in self._demands_seen.items() if name in self.chain.demands}
-            self._demands_seen = kept | {entry.process: seen}
-        return loop_ms - seen[1]
 
     def forget_demands(self, process: str) -> None:
         """Those of a dead process need no entry: each reader finds it dead, and the next checkpoint leaves them out."""
