@@ -37,7 +37,7 @@ class Plant:
     """A fault to plant, and the check that must catch it.
 
     `faulty` takes the place of `method`, and gets the real one as its first argument. The hunt for it skips the
-    seeds that lack what it `needs`: a crowd, or some faults, which it makes more common.
+    seeds that lack what it `needs`: a crowd, or some faults. It then has more of those faults, and no others.
     """
 
     name: str
@@ -50,9 +50,10 @@ class Plant:
     def hunt(self, first_seed: int) -> Outcome | None:
         """The first seed on which the expected check fails."""
         real = getattr(self.owner, self.method)
+        chances = {fault: 4 * chance * (fault in self.needs) for fault, chance in FAULTS.items()}
         with (
             patch.object(self.owner, self.method, lambda *arguments: self.faulty(real, *arguments)),
-            patch.dict(FAULTS, {fault: 4 * FAULTS[fault] for fault in self.needs if fault != CROWD}),
+            patch.dict(FAULTS, chances if self.needs else {}),
         ):
             outcomes = map(simulate, itertools.islice(filter(self._suits, itertools.count(first_seed)), MAX_SEEDS))
             return next((each for each in outcomes if (each.violation or "").startswith(self.check)), None)
@@ -239,5 +240,12 @@ PLANTS = (
         (CROWD, "process paused"),
     ),
     Plant("a stuck tool keeps its reserve", checks.STALLS, Reserves, "expire", _nothing, (CROWD, "stuck tool")),
-    Plant("demands are written in every cycle", checks.QUIET, Demands, "publish", _publish_always, (CROWD,)),
+    Plant(
+        "demands are written in every cycle",
+        checks.QUIET,
+        Demands,
+        "publish",
+        _publish_always,
+        (CROWD, "process paused"),
+    ),
 )
