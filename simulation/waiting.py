@@ -235,6 +235,10 @@ class Waits:
 
     def _has_room(self, wait: _Wait) -> bool:
         """Whether each ceiling over it holds nothing, or has room for it and for all that other runs could claim."""
+        if any(
+            bill.is_running and bill.state != "held" for bill in itertools.chain(*wait.caller.host.admitted.values())
+        ):
+            return False  # A lost lock has ended its hold, but its run is still under way.
         ceilings = wait.caller.lineage[0].ceilings_above(self._world.now_ms())
         return all(not pool.node.holds or pool.held + self._claims(pool) <= pool.left for pool in ceilings)
 

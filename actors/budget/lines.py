@@ -56,6 +56,7 @@ class Waiter:
     turn: int = NO_TURN
     has_waited: bool = False
     is_being_counted: bool = False
+    has_stepped_aside: bool = False
     gone: bool = False
 
     def __lt__(self, other: "Waiter") -> bool:
