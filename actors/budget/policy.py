@@ -24,7 +24,7 @@ from actors.budget.reserves import Lane, Reserves, RunId
 # it say otherwise. Too low a guess spreads the money over runs that can't finish; too high a one only slows them.
 _REST_PER_SPENT = 4
 _LEAST_REQUESTS = 20
-# So first requests, beyond a number that keeps things moving, can waste an eighth of the money at most.
+# Beyond a number that keeps work moving, first requests hold an eighth of the money, since some of it may be wasted.
 FREE_STARTS = 32
 _REST_PER_FIRST_HOLD = 7
 
