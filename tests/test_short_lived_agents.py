@@ -40,7 +40,10 @@ async def test_an_agent_whose_tools_refer_to_it_is_freed():
             handlers.add(handler := Handler())
             await (await orch.start(handler.agent)).run("Go")
         await (await orch.start(Agent(MODEL))).run("Hi")
-        gc.collect()
+        with anyio.move_on_after(20):
+            while len(handlers) > 1:  # asyncio keeps a cancelled timer, and its context, until earlier ones have rung.
+                await anyio.lowlevel.checkpoint()
+                gc.collect()
         assert set(handlers) == {handler}
 
 

@@ -28,7 +28,6 @@ STATES = (
     "loss replaced by usage that was looked up",
     "admitted after a counted loss",
     "request counted",
-    "silent request cut by a drain",
     "waiter passed over",
     "waited for a silent process's turn to lapse",
     "loss replaced by attested usage",
@@ -81,3 +80,11 @@ def test_the_invoice_alone_shows_a_passed_ceiling(monkeypatch):
     monkeypatch.setattr(Terms, "worst_case_microusd", lambda terms, input_tokens, output_tokens: 1)
     *_, last = simulate_many(0, 4_000)
     assert "the invoice under" in last.violation
+
+
+def test_drains_among_stalled_requests_are_clean_and_cut_some(monkeypatch):
+    for fault, chance in FAULTS.items():
+        monkeypatch.setitem(FAULTS, fault, 8 * chance * (fault in ("drain", "endpoint stalls", "slow reply")))
+    outcomes = list(simulate_many(0, 2_000))
+    assert [each.violation for each in outcomes if each.violation] == []
+    assert any(each.states["silent request cut by a drain"] for each in outcomes)
