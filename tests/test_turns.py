@@ -261,7 +261,7 @@ async def test_a_stalled_provider_leaves_connections_for_the_others(monkeypatch)
 
 @pytest.mark.parametrize("way", ["fan-out", "own tasks", "job"])
 @pytest.mark.parametrize("turns", [5, 20])
-async def test_money_for_23_items_finishes_21_or_more_however_they_are_started(way, turns):
+async def test_money_for_23_items_finishes_most_of_them_however_they_are_started(way, turns):
     def script(request):
         return Say(calls=[Call("step")] if request.turn < turns - 1 else (), text="ok", output_tokens=28_000 // turns)
 

@@ -196,3 +196,16 @@ async def test_a_waiter_at_one_childs_ceiling_blocks_no_sibling():
                         gate.set()
             await slow.result()
         assert [request.prompt for request in orch.provider.requests] == ["Slow", "Free", "Waits"]
+
+
+async def test_a_job_finishes_about_as_much_as_a_fan_out_of_the_same_work(clock):
+    def script(request):
+        return Say(calls=[Call("step")] if request.turn < 19 else (), text="ok", output_tokens=1_400)
+
+    async with offline(script, prices=PRICES, clock=clock) as orch:
+        agent = Agent(MODEL, tools=[step], name="stepper")
+        job = await orch.jobs.submit(agent, items=prompts(100), max_usd=10, concurrency=100)
+        await orch.jobs.work(agents={"stepper": agent}, until_idle=True)
+        by_job = (await orch.jobs.get(job.job_id)).counts["completed"]
+        by_fan_out = outcomes(await (await orch.start(agent, max_usd=10)).fan_out(prompts(100)))["completed", None]
+    assert by_job >= by_fan_out - 2 >= 12  # $10 pays for 23 at the very most.
