@@ -133,8 +133,13 @@ class CeilingState:
     on_loss: OnLoss = "close"
 
     @property
+    def room_microusd(self) -> int:
+        """What is left, leaving aside holds, which come and go. It is negative if the ceiling is below the spend."""
+        return self.max_microusd - self.charged_microusd
+
+    @property
     def left_microusd(self) -> int:
-        return max(0, self.max_microusd - self.charged_microusd - self.held_microusd)
+        return max(0, self.room_microusd - self.held_microusd)
 
 
 @dataclass(frozen=True, slots=True)

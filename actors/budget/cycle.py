@@ -246,9 +246,13 @@ class _CycleWork:
         reserves, run, priority = self._queue.reserves, flight.admit.run, flight.admit.priority
         reserves.keep(run, flight.ceilings, priority.lane, bound_microusd, self._at_ms)
         if priority.starts_run and flight.admit.quote.may_go_on:  # Or new runs take the money before it asks again.
-            later = rest_microusd(cost_microusd, cost_microusd, 1, priority.dearest_microusd) - bound_microusd
-            if later > 0:
-                reserves.later_requests.set(run, flight.ceilings, priority.lane, later)
+            self._reserve_later(flight, rest_microusd(cost_microusd, cost_microusd, 1, priority.dearest_microusd))
+
+    def _reserve_later(self, flight: Flight, expects_microusd: int) -> None:
+        """The part of a run's forecast that its hold, or a reserve of that size, doesn't cover."""
+        admit, later = flight.admit, expects_microusd - (flight.fits.bound_microusd or 0)
+        if flight.ceilings and later > 0:
+            self._queue.reserves.later_requests.set(admit.run, flight.ceilings, admit.priority.lane, later)
 
     def _note_loss(self, stored: StoredLedger, request: str) -> Loss | None:
         loss = stored.ledger.loss(request)
@@ -324,12 +328,11 @@ class _CycleWork:
             return
         stored, terms = self.ledgers[admit.run.tree], admit.quote.terms
         self._cycle.admitted.append(flight := Flight(admit, fits, stored.ledger.path(admit.run.account)))
-        reserves, priority, bound = self._queue.reserves, admit.priority, fits.bound_microusd or 0
-        if flight.ceilings and priority.expects_microusd > bound:
-            reserves.later_requests.set(admit.run, flight.ceilings, priority.lane, priority.expects_microusd - bound)
-        elif flight.ceilings and priority.starts_run and admit.quote.may_go_on:
-            rest = priority.rest_after_first(bound)
-            reserves.begin_first(admit.run, flight.ceilings, priority.lane, rest, self._cycle.loop_ms)
+        priority = admit.priority
+        self._reserve_later(flight, priority.expects_microusd)
+        if flight.ceilings and priority.starts_run and admit.quote.may_go_on:
+            rest = priority.rest_after_first(fits.bound_microusd or 0)
+            self._queue.reserves.begin_first(admit.run, flight.ceilings, priority.lane, rest, self._cycle.loop_ms)
         stored.write(
             Held(
                 self._at_ms,

@@ -213,8 +213,9 @@ class RequestQueue:
 
     def _step_aside(self, waiter: Waiter, view: TreeView, now_ms: int) -> None:
         """Nobody waits behind a count. But a run under way keeps a reserve meanwhile, as it does in a tool call."""
-        ask, is_again, waiter.has_stepped_aside = waiter.ask, waiter.has_stepped_aside, True
-        if not (ask.priority.starts_run or is_again):  # A reserve that was renewed each time would never expire.
+        ask = waiter.ask
+        if not (ask.priority.starts_run or waiter.has_stepped_aside):  # A renewed reserve would never expire.
+            waiter.has_stepped_aside = True
             ceilings = tuple(account.id for account in view.ledger.ceilings(ask.run.account))
             self.reserves.keep(ask.run, ceilings, ask.priority.lane, waiter.worst_case_microusd, now_ms)
 

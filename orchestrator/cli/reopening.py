@@ -35,39 +35,35 @@ async def reopened(
         await anyio.to_thread.run_sync(reconciling.signing_key, engine)
     except UsageError:
         return False
-    shown = await _in_the_way(engine, stopped)
+    tree = (await opening.find_row(engine, stopped[0].session_id)).tree
+    statements = await engine.budget.statements([(tree, result.session_id) for result in stopped])
+    ceilings = [[Ceiling.of(state) for state in statement.ceilings] for statement in statements if statement.ceilings]
+    shown = await _in_the_way(engine, tree, ceilings)
     # Unpriced usage and a bill above the bound would only happen again, so their cause must be found first.
     if not shown or any(each.reported_usage or each.billed_usd or each.bound_usd is None for each in shown):
         return False
     note(f"{counted(shown)} ended without usage ({by_cause(shown)}), so the ceiling is closed.")
-    left = await _left_afterwards(engine, stopped, shown)
+    left = _left_afterwards(ceilings, shown)
     note(f"A write-off counts the worst case against it, which leaves ${left}. The cost stays unknown.")
     question = f"Write off ${sum(each.bound_usd or 0 for each in shown)} and go on?"
     if not await (ask(question) if ask else offered(question, engine.draining)):
         return False
-    still_open = set(await _in_the_way(engine, stopped))  # Usage may have come while the question waited.
+    still_open = set(await _in_the_way(engine, tree, ceilings))  # Usage may have come while the question waited.
     await reconciling.reconcile(engine, [each for each in shown if each in still_open], None)
     return True
 
 
-async def _in_the_way(engine: Engine, stopped: Sequence[Result[Any]]) -> list[LostRequest]:
+async def _in_the_way(engine: Engine, tree: str, ceilings: Sequence[Sequence[Ceiling]]) -> list[LostRequest]:
     """Only those that close a ceiling over these runs: under an allowance, the tree has other conversations' too."""
-    above = {ceiling.id for ceilings in await _ceilings(engine, stopped) for ceiling in ceilings}
-    tree = (await opening.find_row(engine, stopped[0].session_id)).tree
+    above = {ceiling.id for of_run in ceilings for ceiling in of_run}
     return [each for each in (await find_losses(engine, tree, Selection())).requests if above.intersection(each.closes)]
 
 
-async def _left_afterwards(engine: Engine, stopped: Sequence[Result[Any]], lost: Sequence[LostRequest]) -> Decimal:
+def _left_afterwards(ceilings: Sequence[Sequence[Ceiling]], lost: Sequence[LostRequest]) -> Decimal:
     """The most that one of these runs could spend. A request whose cap was lowered to fit leaves almost nothing."""
     taken: dict[str, Decimal] = defaultdict(Decimal)
     for each in lost:
         for ceiling_id in each.closes:
             taken[ceiling_id] += each.bound_usd or 0
-    rooms = [min(each.left_usd - taken[each.id] for each in ceilings) for ceilings in await _ceilings(engine, stopped)]
+    rooms = [min(each.left_usd - taken[each.id] for each in of_run) for of_run in ceilings]
     return max([Decimal(0), *rooms])
-
-
-async def _ceilings(engine: Engine, stopped: Sequence[Result[Any]]) -> list[list[Ceiling]]:
-    tree = (await opening.find_row(engine, stopped[0].session_id)).tree
-    statements = await engine.budget.statements([(tree, result.session_id) for result in stopped])
-    return [[Ceiling.of(state) for state in statement.ceilings] for statement in statements if statement.ceilings]

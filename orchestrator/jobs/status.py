@@ -27,7 +27,7 @@ PARTIAL = (
 
 def room_microusd(statement: Statement) -> int | None:
     """What is left under the tightest ceiling, leaving aside holds, which come and go."""
-    return min((ceiling.max_microusd - ceiling.charged_microusd for ceiling in statement.ceilings), default=None)
+    return min((ceiling.room_microusd for ceiling in statement.ceilings), default=None)
 
 
 def is_closed(statement: Statement) -> bool:
@@ -36,13 +36,18 @@ def is_closed(statement: Statement) -> bool:
 
 def sealed_need(trust: Trust, job_id: str, microusd: int) -> str:
     """What a refused request needed, in the form that the job's row keeps. No amount is shown from an unsealed copy."""
-    return f"{microusd} {trust.seal(f'need {job_id} {microusd}'.encode())}"
+    return f"{microusd} {trust.seal(_need_content(job_id, str(microusd)))}"
 
 
 def _needed_microusd(trust: Trust, job: JobRow) -> int | None:
+    if job.dry_at_microusd is None or job.dry_need is None:
+        return None
     amount, _, seal = str(job.dry_need).partition(" ")
-    is_sealed = job.dry_at_microusd is not None and trust.verify(f"need {job.id} {amount}".encode(), seal)
-    return int(amount) if is_sealed else None
+    return int(amount) if trust.verify(_need_content(job.id, amount), seal) else None
+
+
+def _need_content(job_id: str, amount: str) -> bytes:
+    return f"need {job_id} {amount}".encode()
 
 
 def stoppage(job: JobRow, statement: Statement, trust: Trust) -> Stopped | None:
@@ -55,7 +60,7 @@ def stoppage(job: JobRow, statement: Statement, trust: Trust) -> Stopped | None:
     room = room_microusd(statement)
     if room is None or room > max(0, job.dry_at_microusd or 0):
         return None
-    tightest = min(statement.ceilings, key=lambda ceiling: ceiling.max_microusd - ceiling.charged_microusd).account
+    tightest = min(statement.ceilings, key=lambda ceiling: ceiling.room_microusd).account
     amounts = f"{format_usd(max(0, room))} is left"
     if needed := _needed_microusd(trust, job):
         amounts = f"an item's next request needed up to {format_usd(needed)}, and {amounts}"

@@ -135,7 +135,6 @@ class Run:
         runs.claim(self.id, self.activity)
         if self.agent.max_seconds:
             self._deadline = anyio.current_time() + self.agent.max_seconds
-        stopped: Stopped | None = None
         recorded: tuple[str | None, str | None] = ("cancelled", "cancelled")
         with runs.tracking(self.activity):
             try:
@@ -148,7 +147,7 @@ class Run:
                 self._let_go(*recorded if records_outcome else (None, None))
             statement = await self._last_statement()
         text = self.text + "".join(self.streamed)
-        result = make_result(self.id, text, self.output, stopped, statement, self.tier, self.warnings)
+        result = make_result(self.id, text, self.output, self.stopped, statement, self.tier, self.warnings)
         if not self.is_confirmed and self.state.max_microusd is not None:
             result = replace(result, max_usd=to_usd(self.state.max_microusd))
         self.emit(Finished(self.id, result))

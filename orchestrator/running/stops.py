@@ -7,6 +7,8 @@ from actors.money import format_usd
 from orchestrator.ids import ALLOWANCE_PREFIX
 from orchestrator.result import Stopped
 
+TRY_AGAIN = "To try again, run: orchestrator resume"
+
 
 def cancelled(session_id: str, reason: str) -> Stopped:
     cause = "The orchestrator is shutting down" if reason == "shutting_down" else "The run was cancelled"
@@ -23,7 +25,7 @@ def unverified(session_id: str, damage: str) -> Stopped:
 
 
 def failed(session_id: str, failure: Failure) -> Stopped:
-    advice = f" To try again, run: orchestrator resume {session_id}" if failure.transient else ""
+    advice = f" {TRY_AGAIN} {session_id}" if failure.transient else ""
     return Stopped("failed", failure.kind, failure.message + advice)
 
 

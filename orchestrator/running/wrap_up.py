@@ -42,7 +42,7 @@ class WrapUp:
         terms, last = target.terms, run.transcript.last_metered
         if not (self.applies_to(question) and terms and last and last.usage and (ceiling := await self._ceiling())):
             return None
-        needed, left, usage = 0, _left_microusd(ceiling), last.usage
+        needed, left, usage = 0, max(0, ceiling.room_microusd), last.usage
         # Room to think as well as to answer, but no more than a quarter of the ceiling.
         wanted = min(target.max_output_tokens, max(_ANSWER_TOKENS, 2 * usage.output_tokens))
         affordable = terms.affordable_output_tokens(0, wanted, ceiling.max_microusd // 4)
@@ -73,7 +73,7 @@ class WrapUp:
 
         def fits(bound_tokens: int, likely_tokens: int) -> bool:
             return not (target.terms and ceiling) or (
-                self._cost(target.terms, bound_tokens) <= _left_microusd(ceiling)
+                self._cost(target.terms, bound_tokens) <= max(0, ceiling.room_microusd)
                 and likely_tokens <= input_room(target.window_tokens, self._answer_tokens, target.terms)
             )
 
@@ -100,11 +100,6 @@ class WrapUp:
 
 def last_word(reply: Reply) -> LastWord:
     return LastWord(reply.text, reply.tier)
-
-
-def _left_microusd(ceiling: CeilingState) -> int:
-    """Holds are left out, since a request waits for those to end."""
-    return max(0, ceiling.max_microusd - ceiling.charged_microusd)
 
 
 def _added_bytes(reply: Reply) -> int:

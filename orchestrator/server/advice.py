@@ -5,10 +5,10 @@ from typing import Any
 
 from orchestrator.ids import ALLOWANCE_PREFIX
 from orchestrator.result import Result
+from orchestrator.running.stops import TRY_AGAIN
 
-# The parts of a result's own message that are a client's business too.
+# The one part of a result's own message that a client is shown too.
 _SHORTFALL = re.compile(r": ([a-z ]+ needed [a-z\d$., ]+ was left)\.")
-_MAY_PASS = "To try again, run: orchestrator resume"
 
 
 def advice(result: Result[Any], *, in_job: bool) -> str | None:
@@ -37,7 +37,7 @@ def advice(result: Result[Any], *, in_job: bool) -> str | None:
             return f"{reason} needs approval. Once that is decided, {step}."
         case "cancelled":
             return f"The run was cancelled. {again}"
-        case "failed" if _MAY_PASS in (result.message or ""):
+        case "failed" if TRY_AGAIN in (result.message or ""):
             return f"The run failed ({reason}). The operator's log has the details. {again}"
         case "failed":
             return f"The run failed ({reason}). The operator's log has the details."
