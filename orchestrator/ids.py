@@ -8,6 +8,7 @@ import orjson
 from actors.errors import UsageError
 
 ALLOWANCE_PREFIX = "allowance:"
+API_KEY_PREFIX = "api_key:"
 MAX_KEY_CHARACTERS = 512
 
 
@@ -22,3 +23,13 @@ def new_id(prefix: str, scope: str | None, key: str | None) -> str:
         return prefix + secrets.token_hex(8)
     check_key(key)
     return prefix + sha256(orjson.dumps((scope, key))).hexdigest()[:32]
+
+
+def new_api_key_account(name: str) -> str:
+    """A revoked key's name may be used again, perhaps under another allowance, so the name alone is no id."""
+    return f"{API_KEY_PREFIX}{secrets.token_hex(8)}:{name}"
+
+
+def api_key_name(account: str) -> str | None:
+    """None unless the account is that of a gateway's API key."""
+    return account.split(":", 2)[2] if account.startswith(API_KEY_PREFIX) else None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from actors.budget.accounts import Account, ClosedReason
+from actors.budget.entries import Tags
 from actors.metering.projection import Terms
 from actors.ports import Route
 
@@ -28,6 +29,7 @@ class Quote:
     max_output_tokens: int
     patience_ms: int = 0
     may_go_on: bool = False
+    tags: Tags = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -26,7 +26,7 @@ def entry_for(change: Change, account_id: str, ledger: Ledger, trust: Trust, at_
     if account is None and isinstance(change, Open):
         if change.parent is not None and len(ledger.path(change.parent)) >= MAX_DEPTH:
             raise UsageError(f"Sessions nest at most {MAX_DEPTH:,} deep. Fork from a session nearer the root.")
-        return Opened(at_ms, account_id, change.parent, change.max_microusd)
+        return Opened(at_ms, account_id, change.parent, change.max_microusd, tags=change.tags)
     account = ledger.account(account_id)
     recorded = account.max_microusd
     if change.max_microusd is not None and (recorded is None or change.max_microusd < recorded):

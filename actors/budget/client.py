@@ -22,7 +22,7 @@ import orjson
 
 from actors.budget.accounts import UNVERIFIED, Statement
 from actors.budget.admission import MustWait, NotAdmitted, Quote
-from actors.budget.entries import OnLoss, Period
+from actors.budget.entries import OnLoss, Period, Tags
 from actors.budget.messages import (
     Abandon,
     AccountReport,
@@ -103,13 +103,16 @@ class Budget:
         *,
         parent: str | None = None,
         max_microusd: int | None = None,
+        tags: Tags = (),
         work: Work | None = None,
     ) -> AccountReport:
         """Get or create an account, by default under the root. One that exists is tightened, never widened.
 
         `work` commits with a new account, and doesn't run for one that exists.
         """
-        change = Open(None if account == tree else parent or tree, max_microusd)
+        if not _are_tags(tags):
+            raise UsageError("An account's tags must be a tuple of pairs of printable text.")
+        change = Open(None if account == tree else parent or tree, max_microusd, tags)
         return await self._door.consult(tree, account, change, work).receive()
 
     async def tighten(self, tree: str, account: str, max_microusd: int) -> AccountReport:
@@ -174,27 +177,37 @@ class Budget:
 class BudgetRun:
     """One piece of work that spends under one account, a request at a time."""
 
-    __slots__ = ("_door", "_id", "_seniority", "has_unchecked_writes", "process")
+    __slots__ = ("_door", "_id", "_seniority", "has_unchecked_writes", "lineage", "process")
 
     def __init__(self, door: "_Door", seniority: Seniority) -> None:
         self._door = door
         self._seniority = seniority
         self._id: RunId | None = None
+        self.lineage: tuple[str, ...] = ()  # Its account and those above it, up to the tree's root.
         self.has_unchecked_writes = False
         self.process = ""  # The name of the lock under which it began. Once that is lost, it sends nothing more.
 
     async def begin(self, tree: str, account: str, work: Work | None = None) -> AccountReport:
         """`work` runs in the same transaction, as to claim a session."""
-        self._id = run = RunId(tree, account)
-        self._seniority.peers = self._seniority.group or self._door.single_runs.setdefault(tree, RunGroup(0))
-        report, open_runs = await self.report(work), self._door.open_runs
-        self.process = report.process
-        above = (each for account in report.lineage[1:] for each in open_runs.get((tree, account), {}).items())
+        self._id = RunId(tree, account)
+        report = await self.report(work)
+        self._open(report.process, report.lineage)
+        return report
+
+    def begin_beside(self, other: "BudgetRun") -> None:
+        """Begin under the account and the lock of a run that has begun before, with no trip to the record."""
+        self._id = RunId(other.lineage[-1], other.lineage[0])
+        self._open(other.process, other.lineage)
+
+    def _open(self, process: str, lineage: tuple[str, ...]) -> None:
+        run, open_runs = self._begun(), self._door.open_runs
+        self.process, self.lineage = process, lineage
+        self._seniority.peers = self._seniority.group or self._door.single_runs.setdefault(run.tree, RunGroup(0))
+        above = (each for account in lineage[1:] for each in open_runs.get((run.tree, account), {}).items())
         # A run that has asked for money hands nothing down. Its forks could otherwise go before it for ever.
         if parent := next((each for each in above if not each[1].is_asking), None):
             self._seniority.follow(*parent)
-        open_runs.setdefault((tree, account), {})[run] = self._seniority
-        return report
+        open_runs.setdefault((run.tree, run.account), {})[run] = self._seniority
 
     async def spend(
         self,
@@ -384,6 +397,8 @@ def _check_quote(quote: Quote) -> None:
         orjson.dumps((quote.route.name, hash(quote.route)))
         if not all(map(_is_count, counts)):
             raise ValueError("A quote's sizes and its worst case must be whole numbers, zero or more.")
+        if not _are_tags(quote.tags):
+            raise ValueError("A quote's tags must be a tuple of pairs of printable text.")
     except Exception as error:
         raise CallerFault.of("Checking the request's quote", error) from error
 
@@ -394,3 +409,9 @@ def _is_count(value: object) -> bool:
 
 def _is_name(value: object) -> bool:
     return isinstance(value, str) and value.isprintable()
+
+
+def _are_tags(value: object) -> bool:
+    return isinstance(value, tuple) and all(
+        isinstance(pair, tuple) and len(pair) == 2 and all(map(_is_name, pair)) for pair in value
+    )

@@ -343,5 +343,6 @@ class _CycleWork:
                 terms.card_digest if terms else None,
                 fits.bound_microusd,
                 bool(terms and terms.write_off_lost),
+                admit.quote.tags,
             )
         )

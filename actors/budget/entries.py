@@ -10,6 +10,8 @@ from actors.usage import Usage
 Period = Literal["month", "day"]
 # What a lost request does to a limit: it counts at its bound, or it closes the limit. A `max_usd` always closes.
 OnLoss = Literal["count", "close"]
+# Names and values, sorted by name. A request has its own and those of the accounts above it, and the nearest wins.
+Tags = tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +24,7 @@ class Opened:
     max_microusd: int | None
     period: Period | None = None
     on_loss: OnLoss = "close"
+    tags: Tags = ()
     kind: Literal["opened"] = "opened"
 
 
@@ -48,6 +51,7 @@ class Held:
     card_digest: str | None
     bound_microusd: int | None
     write_off_lost: bool = False
+    tags: Tags = ()
     kind: Literal["held"] = "held"
 
 
@@ -62,6 +66,7 @@ class Booked:
     request: str
     projection: Projection
     attestation: str = ""
+    provider_request_id: str = ""
     kind: Literal["booked"] = "booked"
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from actors.budget.accounts import Loss, Statement
 from actors.budget.admission import NotAdmitted, Quote, Refused, Shortfall
-from actors.budget.entries import OnLoss, Period
+from actors.budget.entries import OnLoss, Period, Tags
 from actors.budget.policy import Priority
 from actors.budget.reserves import RunId
 from actors.dispatch.actor import Send
@@ -69,6 +69,7 @@ class Open:
 
     parent: str | None
     max_microusd: int | None
+    tags: Tags = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -126,11 +126,11 @@ class Settlement:
                 return None
         if self.adds_nothing:
             return None
-        if isinstance(self.price, Projection):
-            return Booked(at_ms, request, self.price)
         if isinstance(ending, NeverSent):
             return Released(at_ms, request)
         provider_request_id = clean_text(str(ending.provider_request_id))
+        if isinstance(self.price, Projection):
+            return Booked(at_ms, request, self.price, provider_request_id=provider_request_id)
         if isinstance(ending, Metered):
             return Unpriced(at_ms, request, ending.usage, self.price.why, provider_request_id, ending.reported_microusd)
         if isinstance(ending, Lost):

@@ -110,6 +110,11 @@ def _to_format_2(sql: Sql, dialect: Dialect, trust: Trust) -> None:
     sql.execute("ALTER TABLE job_items ADD COLUMN has_warnings INTEGER NOT NULL DEFAULT 0")
     sql.execute("UPDATE job_items SET has_warnings = 1 WHERE substr(result, length(result) - 2, 3) = ?", (b'"]}',))
 
+    sql.execute(
+        f"CREATE TABLE api_keys (digest TEXT PRIMARY KEY, name TEXT NOT NULL, body {dialect.bytes_type} NOT NULL, "
+        "seal TEXT NOT NULL)"
+    )
+
 
 # The first takes format 1 to format 2, and so on.
 _STEPS = (_to_format_2,)

@@ -99,6 +99,8 @@ CREATE TABLE run_events (
     PRIMARY KEY (run, last_number)
 );
 CREATE INDEX run_events_by_age ON run_events (saved_at_ms);
+
+CREATE TABLE api_keys (digest TEXT PRIMARY KEY, name TEXT NOT NULL, body {bytes} NOT NULL, seal TEXT NOT NULL);
 """
 
 
