@@ -19,6 +19,7 @@ from orchestrator.cli.output import note, plain_warnings, reserved_stdout, say
 # `handler`, a function from the parsed arguments to an exit code.
 COMMANDS = {
     "demo": ("demo", "see a ceiling hold, with no key and no network"),
+    "exec": ("exec", "run any program, unchanged, under a ceiling"),
     "run": ("run", "run an agent on a prompt, in a new session"),
     "resume": ("run", "go on with a recorded session"),
     "fork": ("fork", "run one fork of a session for each prompt, in parallel"),
@@ -33,6 +34,10 @@ COMMANDS = {
     "jobs": ("jobs", "submit, list, show, watch and cancel jobs, and print their results"),
     "worker": ("worker", "run the jobs that wait in the record"),
     "serve": ("serve", "offer agents over HTTP, and run jobs"),
+    "gateway": ("gateway", "put other programs' requests to providers under allowances, as a service"),
+    "api-keys": ("api_keys", "create, list and revoke the gateway's API keys"),
+    "allowances": ("allowances", "set and list allowances"),
+    "spend": ("spend", "show verified spend by allowance, model, day, API key, tag or request"),
     "report": ("report", "show cost by agent and model, as text or as a page"),
     "rates": ("rates", "sign, list, revoke and export rate cards"),
     "memory": ("memory", "list and delete the notes that agents have saved"),
@@ -87,7 +92,8 @@ def _parse(words: list[str], output_format: str) -> argparse.Namespace:
         alike = difflib.get_close_matches(name.lower(), COMMANDS, 1)
         parser.error(f"There is no command {name!r}{f'; the nearest is {alike[0]}' if alike else ''}")
     command = commands.choices[name]
-    getattr(importlib.import_module(f"orchestrator.cli.{COMMANDS[name][0]}"), f"configure_{name}")(command)
+    module = importlib.import_module(f"orchestrator.cli.{COMMANDS[name][0]}")
+    getattr(module, f"configure_{name.replace('-', '_')}")(command)
     for actions in command._actions:  # noqa: SLF001 - argparse has no public way to list a parser's commands.
         if isinstance(actions, argparse._SubParsersAction):  # noqa: SLF001
             words = _command_first(words)
