@@ -147,9 +147,7 @@ class Assembler:
             body = provider.encode_head(preamble.system, preamble.tools, cache=cache)
             opening = provider.encode_message(Prompt(preamble.opening, tier="untrusted")) if preamble.opening else b""
             whole = body + opening
-            heads[cache] = _EncodedHead(
-                body, opening, _most_bytes(whole), _digest(orjson.dumps(provider.route) + whole)
-            )
+            heads[cache] = _EncodedHead(body, opening, most_bytes(whole), _digest(orjson.dumps(provider.route) + whole))
         return heads[cache]
 
     def _encode(self, history: History) -> _Encoded:
@@ -166,7 +164,7 @@ class Assembler:
             last = self._encoded[node] = _Encoded(
                 last,
                 chunk,
-                last.text_bytes + _most_bytes(chunk) + 1 - sum(len(image.base64) for image in images),
+                last.text_bytes + most_bytes(chunk) + 1 - sum(len(image.base64) for image in images),
                 last.images + len(images),
                 _digest(last.digest + chunk),
                 _Anchor(message, last) if isinstance(message, Reply) and message.usage else last.anchor,
@@ -179,7 +177,7 @@ def counted_bound_tokens(count: int) -> int:
     return count + count // 20 + 256
 
 
-def _most_bytes(chunk: bytes) -> int:
+def most_bytes(chunk: bytes) -> int:
     """The chunk's length, or that of its NFKC form if more: some tokenizers normalise, and U+FDFA then has 33 bytes."""
     if chunk.isascii():
         return len(chunk)

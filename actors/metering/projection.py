@@ -1,6 +1,6 @@
 """What crosses the pricing port: a card's terms before a request, and a signed projection after it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 
 import orjson
@@ -11,11 +11,15 @@ from actors.usage import Usage
 
 @dataclass(frozen=True, slots=True)
 class DearestRates:
-    """The most that a token can cost, in micro-USD per million, once input passes `above_input_tokens`."""
+    """The most that a token can cost, in micro-USD per million, once input passes `above_input_tokens`.
+
+    `long_cache_rate` is that of a one-hour cache write, which only a request that asks for one can meet.
+    """
 
     above_input_tokens: int
     input_rate: int
     output_rate: int
+    long_cache_rate: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +37,22 @@ class Terms:
     write_off_lost: bool
     input_limit_tokens: int | None = None  # Where input may not fill the window.
     discounts_cache_reads: bool = True
+    covers: frozenset[str] = frozenset()  # What a provider may report, beyond the route's options, at these rates.
+    is_free: bool = False
+
+    @property
+    def prices_long_cache(self) -> bool:
+        return all(rates.long_cache_rate is not None for rates in self.rates)
+
+    def with_long_cache(self) -> "Terms":
+        """For a request that may write its input to the one-hour cache."""
+        dearer = (replace(rates, input_rate=max(rates.input_rate, rates.long_cache_rate or 0)) for rates in self.rates)
+        return replace(self, rates=tuple(dearer))
+
+    def for_replies(self, replies: int) -> "Terms":
+        """For a request with several replies, each of which may use the whole output cap."""
+        dearer = (replace(rates, output_rate=rates.output_rate * replies) for rates in self.rates)
+        return replace(self, rates=tuple(dearer))
 
     def worst_case_microusd(self, input_tokens: int, output_tokens: int) -> int:
         return round_up(

@@ -194,12 +194,12 @@ class Card:
             window_tokens=self.context_window,
             output_limit_tokens=self.output_limit,
             image_tokens=self.image_tokens,
-            # No request of ours asks for one-hour writes.
             rates=tuple(
                 DearestRates(
                     rates.above_input_tokens,
                     max(rates.input, rates.cache_read or 0, rates.cache_write or 0),
                     rates.output,
+                    rates.cache_write_1h,
                 )
                 for rates in self.rates
             ),
@@ -210,6 +210,8 @@ class Card:
             unbilled_statuses=frozenset(self.unbilled_statuses),
             write_off_lost=self.write_off_lost,
             input_limit_tokens=self.max_input_tokens,
+            covers=frozenset(self.covers),
+            is_free=self.is_free,
         )
 
     def price(self, sample: Sample) -> tuple[int, int]:

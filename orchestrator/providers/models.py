@@ -34,6 +34,8 @@ OUTPUT_LIMITS = {
     **dict.fromkeys(("gpt-5", "gpt-5-mini", "gpt-5-nano", "gpt-5.1", "gpt-5.2"), 128_000),
     "gemini-3.8-flash": 65_536,
 }
+# The first match counts.
+_LOW_OUTPUT_LIMITS = ((r"gpt-4o", 16_384),)
 # Families that keep part of their window for output whatever the cap is: the most input, by the window's size.
 _INPUT_LIMITS = ((r"\bgpt-[56]", {400_000: 272_000, 1_050_000: 922_000}),)
 # Dated releases that are listed at more than the name that they are a release of, so its card doesn't price them.
@@ -124,6 +126,11 @@ def known_input_limit(model: str, window_tokens: int) -> int | None:
     """None where input may fill the window, as far as is known."""
     limits = next((limits for family, limits in _INPUT_LIMITS if is_of(family, model)), {})
     return next((limit for window, limit in limits.items() if limit < window_tokens <= window), None)
+
+
+def known_output_limit(model: str) -> int | None:
+    """The most that a cap may be, for a model of a family that takes fewer tokens than a gateway would ask for."""
+    return next((tokens for family, tokens in _LOW_OUTPUT_LIMITS if is_of(family, model)), None)
 
 
 def current_model(provider: str) -> str | None:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from urllib.parse import urlsplit
 
 from actors.dispatch.endings import Ending, Lost, Metered, NeverSent, Rejected
 from actors.messages import Message, Reply, ToolCall, ToolSpec
@@ -23,6 +22,7 @@ from orchestrator.providers.protocols import DECODERS, ENCODERS
 from orchestrator.providers.queries import Queries
 from orchestrator.providers.routes import is_first_party, is_makers_own, is_openrouter
 from orchestrator.providers.slot import Post
+from orchestrator.providers.unbounded import unbounded_part
 from orchestrator.redaction import MIN_REAL_KEY_CHARACTERS, REMOVED, Secrets, keep_from_logs, proxy_secrets
 from orchestrator.settings import ModelSettings
 
@@ -40,7 +40,7 @@ class HttpProvider:
         counts: Counts,
     ) -> None:
         self.route = route
-        self.unbounded = _unbounded(route, settings)
+        self.unbounded = unbounded_part(route, settings)
         self._key = key
         self._is_openrouter = is_openrouter(route)
         self._has_template = not is_makers_own(route)
@@ -197,15 +197,3 @@ def _has_outside_text(route: Route, settings: ModelSettings) -> bool:
     # Chat Completions has no part for a provider's tool, and an MCP server's descriptions come in without any call.
     kinds = (f"{tool.get('type')} {list(tool)}".lower() for tool in settings.provider_tools)
     return any(route.protocol == "openai-chat" or "mcp" in kind for kind in kinds)
-
-
-def _unbounded(route: Route, settings: ModelSettings) -> str | None:
-    if settings.provider_tools:
-        return "a provider-side tool (provider_tools)"
-    if models.is_of(models.RUNS_OWN_TOOLS, route.model):
-        return f"the provider-side tools that {route.model} runs"
-    if models.is_of(models.PICKS_A_MODEL, route.model):
-        return f"the choice of model and tools that {route.model} leaves to the provider"
-    if f".{urlsplit(route.endpoint).hostname}".endswith(".x.ai") and route.protocol == "openai-chat":
-        return "xAI's output cap, which leaves out reasoning and tool calls"
-    return None

@@ -1,5 +1,7 @@
 """JSON as it crosses the wire, where text may hold what UTF-8 can't."""
 
+import re
+from itertools import islice
 from typing import Any
 
 import orjson
@@ -9,6 +11,7 @@ from actors.messages import clean_text
 Json = dict[str, Any]
 
 _MAX_DEPTH = 200
+_KEY_OR_VALUE = re.compile(rb'"[^"]*"?|[{\[]|[^\s"{}\[\],:]+')
 
 
 def dump(value: object) -> bytes:
@@ -26,6 +29,14 @@ def load(data: bytes | bytearray) -> Any:
         import json
 
         return json.loads(data.decode("utf-8", "replace"))
+
+
+def has_more_values(data: bytes, most: int) -> bool:
+    """Whether JSON has more than `most` keys and values, found without parsing it."""
+    if len(data) <= most:
+        return False
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    return any(islice(_KEY_OR_VALUE.finditer(unescaped), most, None))
 
 
 def is_object(text: str) -> bool:

@@ -74,7 +74,7 @@ class AnthropicEncoder(Encoder):
         return present(
             model=self.route.model,
             stream=True,
-            service_tier=self._tier("standard_only"),
+            service_tier=self._tier(),
             temperature=settings.temperature,
             top_p=settings.top_p,
             stop_sequences=settings.stop,

@@ -4,12 +4,12 @@ import copy
 import re
 from collections.abc import Sequence
 from typing import Any
-from urllib.parse import urlsplit
 
 from actors.messages import Prompt, Reply, ToolCall, ToolResults, ToolSpec
 from actors.ports import Route
 from orchestrator.providers import models
 from orchestrator.providers.advice import TOOLS_NEED_NO_THINKING
+from orchestrator.providers.encoders.dialects import NEW_CAP, OLD_CAP, dialect_of
 from orchestrator.providers.encoders.encoder import (
     CACHE_MARKER,
     Encoder,
@@ -24,30 +24,12 @@ from orchestrator.providers.encoders.encoder import (
 from orchestrator.providers.wire_json import Json, present
 from orchestrator.settings import ModelSettings
 
-_OLD_CAP, _NEW_CAP = "max_tokens", "max_completion_tokens"
-# Some servers silently ignore one of the two fields, so a server that isn't listed here is sent both.
-_CAP_FIELDS = {
-    "openai": (_NEW_CAP,),
-    "groq": (_NEW_CAP,),
-    "openrouter": (_OLD_CAP,),
-    "deepseek": (_OLD_CAP,),
-    "mistral": (_OLD_CAP,),
-}
-_DIALECT_OF_DOMAIN = {
-    "api.openai.com": "openai",
-    "openai.azure.com": "openai",
-    "api.groq.com": "groq",
-    "openrouter.ai": "openrouter",
-    "api.deepseek.com": "deepseek",
-    "api.mistral.ai": "mistral",
-}
 _REFUSED_FIELD = re.compile(
     r"same time|\bboth\b|simultaneous|mutually|unsupported|unrecognized|unknown|not (supported|permitted|allowed)",
     re.IGNORECASE,
 )
 _IDS = {"openai": (re.compile(r".{1,40}"), 24), "mistral": (re.compile(r"[a-zA-Z0-9]{9}"), 9)}
 _ANY_ID = (re.compile(r".+"), 24)
-_STANDARD_TIER = {"groq": "on_demand", "mistral": "standard_only"}
 
 
 class ChatEncoder(Encoder):
@@ -58,10 +40,8 @@ class ChatEncoder(Encoder):
 
     def __init__(self, route: Route, settings: ModelSettings) -> None:
         super().__init__(route, settings)
-        host = f".{urlsplit(route.endpoint).hostname}"
-        dialects = (dialect for domain, dialect in _DIALECT_OF_DOMAIN.items() if host.endswith(f".{domain}"))
-        self._dialect = next(dialects, route.provider)
-        self._cap_fields: tuple[str, ...] = _CAP_FIELDS.get(self._dialect, (_OLD_CAP, _NEW_CAP))
+        dialect = dialect_of(route)
+        self._dialect, self._cap_fields = dialect.name, dialect.cap_fields
         self._has_markers = self._dialect == "openrouter" and models.is_of(models.CACHES_ONLY_AT_MARKERS, route.model)
         # A server of open models may be given any name for one, such as a hosted model's.
         self._alternates = not (self._dialect == "openai" or self._has_markers)
@@ -78,9 +58,9 @@ class ChatEncoder(Encoder):
 
     def corrected(self, complaint: str) -> Encoder | None:
         corrected: ChatEncoder = copy.copy(self)
-        if len(self._cap_fields) > 1 and _NEW_CAP in complaint and _REFUSED_FIELD.search(complaint):
+        if len(self._cap_fields) > 1 and NEW_CAP in complaint and _REFUSED_FIELD.search(complaint):
             # A server that names both knows the newer field, which covers reasoning too.
-            corrected._cap_fields = (_NEW_CAP if _OLD_CAP in complaint else _OLD_CAP,)
+            corrected._cap_fields = (NEW_CAP if OLD_CAP in complaint else OLD_CAP,)
         elif self._can_stop_thinking and not self._tools_stop_thinking and TOOLS_NEED_NO_THINKING.search(complaint):
             corrected._tools_stop_thinking = True
         else:
@@ -105,9 +85,8 @@ class ChatEncoder(Encoder):
         return present(
             model=self.route.model,
             stream=True,
-            # Mistral always sends usage, and refuses fields that it doesn't know.
-            stream_options=None if self._dialect == "mistral" else {"include_usage": True},
-            service_tier=self._service_tier(),
+            stream_options={"include_usage": True} if dialect_of(self.route).takes_stream_options else None,
+            service_tier=self._tier(),
             temperature=settings.temperature,
             top_p=settings.top_p,
             stop=settings.stop,
@@ -132,11 +111,6 @@ class ChatEncoder(Encoder):
     def _mark(self, value: Json) -> None:
         if self._has_markers and value["content"] and value["content"][-1]["type"] == "text":
             value["content"][-1]["cache_control"] = CACHE_MARKER
-
-    def _service_tier(self) -> str | None:
-        if self._settings.service_tier is None and self.route.provider not in ("openai-chat", "mistral"):
-            return None
-        return self._tier(_STANDARD_TIER.get(self._dialect, "default"))
 
     def _prompt(self, prompt: Prompt) -> list[Json]:
         if not prompt.images:

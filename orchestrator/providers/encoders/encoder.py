@@ -17,8 +17,9 @@ from actors.ports import Route
 from orchestrator.providers import models
 from orchestrator.providers.encoders import alternation, repeated_ids
 from orchestrator.providers.encoders.schemas import acceptable
+from orchestrator.providers.encoders.tiers import standard_name, standard_tier
 from orchestrator.providers.presets import STANDARD_TIERS
-from orchestrator.providers.routes import is_first_party, is_makers_own
+from orchestrator.providers.routes import is_makers_own
 from orchestrator.providers.wire_json import Json, dump, is_object
 from orchestrator.settings import ModelSettings
 
@@ -144,12 +145,12 @@ class Encoder(ABC):
         """Put a cache breakpoint at the end of a message, in a protocol that has them."""
         return
 
-    def _tier(self, standard: str) -> str | None:
-        """The tier to ask for. Left unsaid on the provider's own host, an account's default could be a dearer one."""
+    def _tier(self) -> str | None:
+        """The tier to ask for."""
         tier = self._settings.service_tier
         if tier is None:
-            return standard if is_first_party(self.route) else None
-        return standard if tier in STANDARD_TIERS and tier != "auto" else tier
+            return standard_tier(self.route)
+        return standard_name(self.route) if tier in STANDARD_TIERS and tier != "auto" else tier
 
     def _refuse(self, setting: str, advice: str) -> NoReturn:
         raise UsageError(f"{self.route.name} can't take {setting}. {advice}")

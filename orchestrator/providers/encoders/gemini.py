@@ -63,7 +63,7 @@ class GeminiEncoder(Encoder):
         mode = _MODES[settings.tool_choice] if functions and settings.tool_choice else None
         return present(
             # A request that names no tier is standard, whatever the account.
-            serviceTier=None if settings.service_tier in (None, "auto") else self._tier("standard"),
+            serviceTier=None if settings.service_tier in (None, "auto") else self._tier(),
             tools=[*([{"functionDeclarations": functions}] if functions else []), *settings.provider_tools],
             toolConfig={"functionCallingConfig": {"mode": mode}} if mode else None,
             systemInstruction={"parts": [{"text": system}]} if system else None,

@@ -64,7 +64,7 @@ class ResponsesEncoder(Encoder):
             stream=True,
             store=False,
             include=["reasoning.encrypted_content"] if reasons else None,
-            service_tier=self._tier("default"),
+            service_tier=self._tier(),
             temperature=settings.temperature,
             top_p=settings.top_p,
             reasoning=present(effort=settings.reasoning_effort),

@@ -1,0 +1,68 @@
+"""Reads a body as JSON that every server would read in the same way."""
+
+import json
+from typing import Any, NoReturn
+
+import orjson
+
+from orchestrator.gateway.bodies.refusals import ambiguous, malformed, quoted
+from orchestrator.gateway.refusal import Refusal
+from orchestrator.providers.wire_json import Json, dump, has_more_values
+
+MAX_VALUES = 1_000_000
+MAX_DEPTH = 254  # As deep as orjson writes.
+
+
+def parse(data: bytes) -> tuple[Json, bytes]:
+    """The body, and its compact form, in which a character is written as itself wherever JSON allows."""
+    if has_more_values(data, MAX_VALUES):
+        message = f"The body has more than {MAX_VALUES:,} JSON keys and values. Send it as several requests."
+        raise Refusal(413, "body_too_large", message)
+    try:
+        document = orjson.loads(data)
+        compact = orjson.dumps(document)
+        # Of a repeated key only the last is kept, and the colon of the other goes with it.
+        is_plain = compact == data or (compact.count(b":") == data.count(b":") and not _has_escaped_colon(data))
+    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+        is_plain = False
+    if not is_plain:
+        document, compact = _parse_slowly(data)
+    if not isinstance(document, dict):
+        raise malformed("The body is not a JSON object. Send one, as the provider's API describes.")
+    return document, compact
+
+
+def _has_escaped_colon(data: bytes) -> bool:
+    return b"\\u003a" in data or b"\\u003A" in data
+
+
+def _parse_slowly(data: bytes) -> tuple[Any, bytes]:
+    """Names what is wrong. It also takes what orjson won't: half of a surrogate pair, as JavaScript may write."""
+    try:
+        text = data.decode()
+        document = json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_no_constant, parse_int=_whole)
+        return document, dump(document)
+    except UnicodeDecodeError:
+        raise malformed("The body is not UTF-8. Send JSON in UTF-8, and don't compress it.") from None
+    except json.JSONDecodeError as error:
+        raise malformed(f"The body is not valid JSON ({error}). Correct it.") from None
+    except (RecursionError, orjson.JSONEncodeError):
+        raise malformed(f"The body is nested more than {MAX_DEPTH} levels deep. Make it flatter.") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Json:
+    found: Json = {}
+    for key, value in pairs:
+        if key in found:
+            raise ambiguous(f"the key {quoted(key)} twice in one object", "Keep one.")
+        found[key] = value
+    return found
+
+
+def _no_constant(name: str) -> NoReturn:
+    raise malformed(f"The body has {name}, which is not JSON. Send a number or null.")
+
+
+def _whole(digits: str) -> int | float:
+    """As orjson reads one. The provider gets the client's own digits either way."""
+    return int(digits) if len(digits) < 19 else float(digits)

@@ -1,0 +1,25 @@
+"""From a call and its bytes to a body that can be bounded."""
+
+from orchestrator.gateway.bodies.anthropic import MessagesBody
+from orchestrator.gateway.bodies.body import Body
+from orchestrator.gateway.bodies.chat import ChatBody
+from orchestrator.gateway.bodies.gemini import GeminiBody
+from orchestrator.gateway.bodies.refusals import unbounded
+from orchestrator.gateway.bodies.responses import ResponsesBody
+from orchestrator.gateway.calls import Call
+
+__all__ = ["Body", "read_body"]
+
+_GENERATING: dict[str, type[Body]] = {
+    "anthropic": MessagesBody,
+    "openai-responses": ResponsesBody,
+    "openai-chat": ChatBody,
+    "gemini": GeminiBody,
+}
+
+
+def read_body(call: Call, data: bytes) -> Body:
+    """For a call that generates or embeds. Raises `Refusal`."""
+    if call.kind == "embed":
+        raise unbounded("embeddings")
+    return _GENERATING[call.protocol](call, data)

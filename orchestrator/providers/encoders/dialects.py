@@ -1,0 +1,42 @@
+"""How the servers that speak Chat Completions differ."""
+
+from functools import lru_cache
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from actors.ports import Route
+
+OLD_CAP, NEW_CAP = "max_tokens", "max_completion_tokens"
+
+
+class Dialect(NamedTuple):
+    """One kind of server.
+
+    `cap_fields` are those to send the cap in. Some servers silently ignore one of the two, so a server that isn't known
+    is sent both. Any one of `obeyed_caps` is enough: the server obeys it, or refuses the request.
+    """
+
+    name: str
+    cap_fields: tuple[str, ...] = (OLD_CAP, NEW_CAP)
+    obeyed_caps: tuple[str, ...] = (OLD_CAP,)
+    standard_tier: str = "default"
+    takes_stream_options: bool = True
+
+
+_BY_DOMAIN = {
+    **dict.fromkeys(("api.openai.com", "openai.azure.com"), Dialect("openai", (NEW_CAP,), (OLD_CAP, NEW_CAP))),
+    "api.groq.com": Dialect("groq", (NEW_CAP,), (OLD_CAP, NEW_CAP), "on_demand"),
+    "openrouter.ai": Dialect("openrouter", (OLD_CAP,)),
+    "api.deepseek.com": Dialect("deepseek", (OLD_CAP,)),
+    # It always sends usage, and refuses fields that it doesn't know.
+    "api.mistral.ai": Dialect("mistral", (OLD_CAP,), standard_tier="standard_only", takes_stream_options=False),
+}
+_BY_NAME = {dialect.name: dialect for dialect in _BY_DOMAIN.values()}
+
+
+@lru_cache(1024)
+def dialect_of(route: Route) -> Dialect:
+    """By the host, or else by the provider's name."""
+    host = f".{urlsplit(route.endpoint).hostname}"
+    known = (dialect for domain, dialect in _BY_DOMAIN.items() if host.endswith(f".{domain}"))
+    return next(known, None) or _BY_NAME.get(route.provider) or Dialect(route.provider)
