@@ -1,6 +1,9 @@
 """The product's errors. Those that cross the kernel's ports are in `actors.errors`, and a run's endings in `result`."""
 
-from actors.errors import OrchestratorError, UsageError
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from actors.errors import OrchestratorError, UnverifiedRecord, UsageError
 
 
 class NotFound(UsageError):
@@ -24,3 +27,14 @@ class SessionBusy(OrchestratorError):
 
 class Overloaded(OrchestratorError):
     """The error for an orchestrator that already has as much work as it takes. Nothing was started."""
+
+
+@contextmanager
+def naming_damage(account: str) -> Iterator[None]:
+    """The kernel's `UnverifiedRecord` only says what is wrong. This adds where, and what to do."""
+    try:
+        yield
+    except UnverifiedRecord as error:
+        raise UnverifiedRecord(
+            f"The record of {account} can't be verified: {error}. Check the HMAC key, or restore the record."
+        ) from None

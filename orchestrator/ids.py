@@ -1,6 +1,7 @@
 """The ids of sessions, jobs and allowances, and the keys from which they are made."""
 
 import secrets
+from collections.abc import Iterable
 from hashlib import sha256
 
 import orjson
@@ -23,6 +24,15 @@ def new_id(prefix: str, scope: str | None, key: str | None) -> str:
         return prefix + secrets.token_hex(8)
     check_key(key)
     return prefix + sha256(orjson.dumps((scope, key))).hexdigest()[:32]
+
+
+def allowance_key(allowance_id: str) -> str:
+    return allowance_id.removeprefix(ALLOWANCE_PREFIX)
+
+
+def nearest_allowance(lineage: Iterable[str]) -> str | None:
+    """Among an account and those above it, lowest first."""
+    return next((account for account in lineage if account.startswith(ALLOWANCE_PREFIX)), None)
 
 
 def new_api_key_account(name: str) -> str:

@@ -1,8 +1,9 @@
 """The orchestrator: it owns the actors and the record, and is where sessions start."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, AsyncExitStack
 from functools import partial
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Self, overload
 
 import anyio
@@ -12,7 +13,7 @@ from actors.budget.entries import OnLoss, Period
 from actors.context.transcript import Transcript
 from actors.errors import ShuttingDown, UsageError
 from actors.messages import clean_text
-from actors.money import Dollars, optional_usd, parse_usd
+from actors.money import Dollars, optional_usd
 from actors.ports import Pricing, Trust
 from actors.usage import Usage
 from orchestrator import log
@@ -25,7 +26,6 @@ from orchestrator.agent import Agent, check_count
 from orchestrator.approvals import Approval
 from orchestrator.clock import Clock
 from orchestrator.home import PathArg, find_home
-from orchestrator.ids import ALLOWANCE_PREFIX, check_key
 from orchestrator.pricing.cards import load_pricing
 from orchestrator.pricing.keys import load_trust
 from orchestrator.providers.pool import Providers
@@ -37,13 +37,15 @@ from orchestrator.record.sql import Database
 from orchestrator.result import Output
 from orchestrator.running import opening
 from orchestrator.running.adapters import Adapters, ProviderPool
-from orchestrator.running.allowance import MAX_KEY_BYTES, Allowance, id_of
+from orchestrator.running.allowance import Allowance, check_handle, find_row, get_or_set
+from orchestrator.running.allowance_list import AllowanceInfo, list_allowances
 from orchestrator.running.building import build_agent
 from orchestrator.running.context_report import ContextReport, report_context
 from orchestrator.running.engine import Engine
 from orchestrator.running.listing import SessionInfo, list_sessions
 from orchestrator.running.session import Session
 from orchestrator.running.tracing import Tracer
+from orchestrator.tags import check_tags
 from orchestrator.task_groups import ungrouped
 from orchestrator.tools.tool import Deps
 
@@ -138,17 +140,26 @@ class Orchestrator:
         key: str | None = None,
         allowance: Allowance | None = None,
         history: str | None = None,
+        tags: Mapping[str, str] | None = None,
     ) -> Session[Deps, Output]:
         """A new session. With a `key` it is get-or-create. `history` is the id of a session to go on from.
 
-        It stays under that session's allowance, unless `allowance` names another.
+        It stays under that session's allowance, unless `allowance` names another. `tags` label all that a new session
+        and its descendants spend. A session that a key finds keeps its own, and none comes with a history.
         """
-        max_microusd, above = optional_usd(max_usd), id_of(allowance)
+        max_microusd, labels = optional_usd(max_usd), check_tags(tags)
+        check_handle(allowance)
         with self._limiting_stalls(agent):
-            if history is not None and above is None and max_microusd is not None:
-                above = (await self._find(history)).allowance_id
+            if history is not None and allowance is None and max_microusd is not None:
+                allowance = await opening.find_allowance_over(self.engine, history)
             state = await opening.start(
-                self.engine, agent, max_microusd=max_microusd, key=key, allowance_id=above, history=history
+                self.engine,
+                agent,
+                max_microusd=max_microusd,
+                key=key,
+                allowance=allowance,
+                history=history,
+                tags=labels,
             )
         return Session(state)
 
@@ -173,18 +184,28 @@ class Orchestrator:
         return await opening.recorded_recipe(self.engine, await self._find(session_id))
 
     async def allowance(
-        self, key: str, *, max_usd: Dollars, period: Period | None = "month", on_loss: OnLoss | None = None
+        self,
+        key: str,
+        *,
+        max_usd: Dollars | None = None,
+        period: Period | EllipsisType | None = ...,
+        parent: Allowance | str | None = None,
+        on_loss: OnLoss | None = None,
     ) -> Allowance:
-        """Get or create a limit for `start(allowance=)`. A new `max_usd` or `on_loss` is recorded, and applies at once.
+        """Get or create a limit for `start(allowance=)`. With only a key, this reads it, or raises `NotFound`.
 
-        A new allowance counts a lost request at its bound, and stays open. With `on_loss="close"` it closes instead.
+        One that exists keeps what is left out. A new `max_usd` or `on_loss` applies at once; `period` and `parent`, an
+        allowance or its key, can't change. A new one is monthly, and counts a lost request at its bound.
         """
-        check_key(key)
-        if len(key.encode()) > MAX_KEY_BYTES:
-            raise UsageError(f"An allowance's key can be at most {MAX_KEY_BYTES:,} bytes of UTF-8. Use a shorter one.")
-        account = ALLOWANCE_PREFIX + key
-        await self.engine.budget.set_allowance(account, parse_usd(max_usd), period, on_loss)
-        return Allowance(account, key, period, self.engine)
+        return await get_or_set(self.engine, key, optional_usd(max_usd), period, parent, on_loss)
+
+    async def allowances(
+        self, *, under: Allowance | str | None = None, limit: int | None = None
+    ) -> list[AllowanceInfo]:
+        """All allowances, or `under` and those below it, each before its children. `limit` leaves out the deepest."""
+        check_count("limit", limit)
+        top = None if under is None else (await find_row(self.engine, under)).id
+        return await list_allowances(self.engine, top, limit)
 
     async def sessions(self, *, parent: str | None = None, limit: int | None = 100) -> list[SessionInfo]:
         """The newest sessions that have no parent, or the children of `parent`, oldest first."""

@@ -123,7 +123,7 @@ Part = Account | Loss | Excess
 
 @dataclass(frozen=True, slots=True)
 class CeilingState:
-    """One ceiling at one moment, in micro-USD."""
+    """One ceiling at one moment, in micro-USD. With a `period`, the amounts are those of that month or day."""
 
     account: str
     max_microusd: int
@@ -131,6 +131,7 @@ class CeilingState:
     held_microusd: int
     closed: ClosedReason | None
     on_loss: OnLoss = "close"
+    period: Period | None = None
 
     @property
     def room_microusd(self) -> int:

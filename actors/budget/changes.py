@@ -7,23 +7,15 @@ from actors.errors import UsageError
 from actors.ports import Trust
 
 MAX_DEPTH = 1_000
+MAX_ALLOWANCE_DEPTH = 8
 
 
 def entry_for(change: Change, account_id: str, ledger: Ledger, trust: Trust, at_ms: int) -> Entry | None:
     if isinstance(change, Reconcile):
         return _reconciling(change, ledger, trust, at_ms)
-    account = ledger.find_account(account_id)
     if isinstance(change, SetAllowance):
-        if account is None:
-            return Opened(at_ms, account_id, None, change.max_microusd, change.period, change.on_loss or "count")
-        if account.period != change.period:
-            raise UsageError(
-                f"{account_id} was made with period={account.period!r}, which can't change. "
-                "Pass that period, or use another key."
-            )
-        wanted = (change.max_microusd, change.on_loss or account.on_loss)
-        return None if wanted == (account.max_microusd, account.on_loss) else CeilingSet(at_ms, account_id, *wanted)
-    if account is None and isinstance(change, Open):
+        return _setting(change, account_id, ledger, at_ms)
+    if isinstance(change, Open) and ledger.find_account(account_id) is None:
         if change.parent is not None and len(ledger.path(change.parent)) >= MAX_DEPTH:
             raise UsageError(f"Sessions nest at most {MAX_DEPTH:,} deep. Fork from a session nearer the root.")
         return Opened(at_ms, account_id, change.parent, change.max_microusd, tags=change.tags)
@@ -32,6 +24,28 @@ def entry_for(change: Change, account_id: str, ledger: Ledger, trust: Trust, at_
     if change.max_microusd is not None and (recorded is None or change.max_microusd < recorded):
         return CeilingSet(at_ms, account_id, change.max_microusd, account.on_loss)
     return None
+
+
+def _setting(change: SetAllowance, account_id: str, ledger: Ledger, at_ms: int) -> Entry | None:
+    if change.may_create and change.max_microusd is not None and ledger.find_account(account_id) is None:
+        if change.parent is not None and len(ledger.path(change.parent)) >= MAX_ALLOWANCE_DEPTH:
+            raise UsageError(f"Allowances nest at most {MAX_ALLOWANCE_DEPTH} deep. Give a parent nearer the top.")
+        period = "month" if change.period is ... else change.period
+        return Opened(at_ms, account_id, change.parent, change.max_microusd, period, change.on_loss or "count")
+    account = ledger.account(account_id)
+    if change.period not in (..., account.period):
+        raise UsageError(
+            f"{account_id} was made with period={account.period!r}, which can't change. "
+            "Leave the period out, or use another key."
+        )
+    if change.parent not in (None, account.parent):
+        made = f"under {account.parent}" if account.parent else "with no parent"
+        raise UsageError(f"{account_id} was made {made}, which can't change. Leave the parent out, or use another key.")
+    limit = account.max_microusd if change.max_microusd is None else change.max_microusd
+    on_loss = change.on_loss or account.on_loss
+    if limit is None or (limit, on_loss) == (account.max_microusd, account.on_loss):
+        return None
+    return CeilingSet(at_ms, account_id, limit, on_loss)
 
 
 def _reconciling(change: Reconcile, ledger: Ledger, trust: Trust, at_ms: int) -> Entry | None:

@@ -12,8 +12,10 @@ import itertools
 import math
 import secrets
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
+from types import EllipsisType
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -21,7 +23,7 @@ import anyio
 import orjson
 
 from actors.budget.accounts import UNVERIFIED, Statement
-from actors.budget.admission import MustWait, NotAdmitted, Quote
+from actors.budget.admission import MustWait, NotAdmitted, Quote, Refused, Unbounded
 from actors.budget.entries import OnLoss, Period, Tags
 from actors.budget.messages import (
     Abandon,
@@ -63,6 +65,11 @@ class Budget:
     def __init__(self, mailbox: Mailbox[Ask], pricing: Pricing, now_ms: Callable[[], int]) -> None:
         self._door = _Door(mailbox, pricing, now_ms)
         self._ranks = itertools.count(1)
+
+    @property
+    def refusals(self) -> Mapping[str, int]:
+        """How many of this process's requests the ceilings have turned away, by reason."""
+        return self._door.refusals
 
     @property
     def is_open(self) -> bool:
@@ -119,11 +126,26 @@ class Budget:
         return await self._door.consult(tree, account, Tighten(max_microusd)).receive()
 
     async def set_allowance(
-        self, tree: str, max_microusd: int, period: Period | None, on_loss: OnLoss | None = None
+        self,
+        tree: str,
+        max_microusd: int | None,
+        period: Period | EllipsisType | None = ...,
+        on_loss: OnLoss | None = None,
+        *,
+        account: str | None = None,
+        parent: str | None = None,
+        may_create: bool = True,
+        work: Work | None = None,
     ) -> AccountReport:
-        """Get or create a tree whose root has a limit that may move either way. A new one counts losses."""
+        """Get or create an account whose limit may move either way: the tree's root, or `account` under `parent`.
+
+        One that exists keeps what is left out. A new one is monthly, and counts losses. `work` commits with it.
+        """
         check_allowance(period, on_loss)
-        return await self._door.consult(tree, tree, SetAllowance(max_microusd, period, on_loss)).receive()
+        if may_create and (parent is None) != (account in (None, tree)):
+            raise UsageError("An allowance is either its tree's root, or has a parent in that tree.")
+        change = SetAllowance(max_microusd, period, on_loss, parent, may_create)
+        return await self._door.consult(tree, account or tree, change, work).receive()
 
     async def reconcile(self, verdicts: Iterable[tuple[Reconciliation, Projection | None]]) -> list[UsageError | None]:
         """Record the operator's signed verdicts in one commit. Gives, for each, why it was refused, if it was."""
@@ -248,6 +270,8 @@ class BudgetRun:
             self._seniority.paid(outcome.microusd or 0)
             if group and isinstance(outcome.ending, Metered):
                 group.note_reply(*call.seconds(), outcome.ending.usage.output_tokens, quote.max_output_tokens)
+        elif isinstance(outcome, Refused | Unbounded):
+            door.refusals[outcome.reason] += 1
         if call.fault:
             raise call.fault
         return outcome
@@ -292,6 +316,7 @@ class _Door:
         self.mailbox = mailbox
         self.open_runs: dict[tuple[str, str], dict[RunId, Seniority]] = {}
         self.single_runs: WeakValueDictionary[str, RunGroup] = WeakValueDictionary()
+        self.refusals: Counter[str] = Counter()
         self._pricing = pricing
         self._now_ms = now_ms
         self._thread = threading.get_ident()
@@ -380,7 +405,7 @@ async def _send_nothing() -> Ending:
 
 
 def check_allowance(period: object, on_loss: object = None) -> None:
-    if period not in ("month", "day", None):
+    if period not in ("month", "day", None, ...):
         raise UsageError(f'period must be "month", "day" or None. Got {period!r}.')
     if on_loss not in ("count", "close", None):
         raise UsageError(f'on_loss must be "count" or "close". Got {on_loss!r}.')

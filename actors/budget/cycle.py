@@ -20,7 +20,7 @@ from actors.budget.accounts import Loss
 from actors.budget.admission import Fits, LockLost, MustWait, Refused, refusal
 from actors.budget.changes import entry_for
 from actors.budget.demands import Demands
-from actors.budget.entries import CeilingSet, Held, Opened, WentMissing
+from actors.budget.entries import CeilingSet, Entry, Held, Opened, WentMissing
 from actors.budget.lines import TreeView
 from actors.budget.messages import AccountReport, Admit, Consult, Ended, Open, Work, Write
 from actors.budget.policy import rest_microusd
@@ -28,6 +28,7 @@ from actors.budget.queue import RequestQueue
 from actors.budget.reserves import RunId
 from actors.budget.settlement import Flight, Settlement
 from actors.budget.stored_ledger import StoredLedger
+from actors.budget.watching import Written, write_watched
 from actors.errors import CallerFault, OrchestratorError, RecordError, UnverifiedRecord
 from actors.ports import Transaction, Trust
 from actors.runtime import Answer
@@ -50,6 +51,7 @@ class Cycle:
     flights: Collection[Flight]
     loop_ms: int
     isolates: bool = False
+    is_watched: bool = False
 
     answers: list[tuple[Answer[Any], object]] = field(default_factory=list)
     admitted: list[Flight] = field(default_factory=list)
@@ -58,6 +60,7 @@ class Cycle:
     ceilings_set: set[str] = field(default_factory=set)
     closing_on_loss: set[str] = field(default_factory=set)
     losses: list[Loss] = field(default_factory=list)
+    written: list[Written] = field(default_factory=list)
 
 
 class CycleRunner:
@@ -197,6 +200,12 @@ class _CycleWork:
             raise UnverifiedRecord(self._damaged[tree])
         return self.ledgers[tree]
 
+    def _append(self, stored: StoredLedger, entry: Entry) -> None:
+        if self._cycle.is_watched:
+            self._cycle.written.append(write_watched(stored, entry))
+        else:
+            stored.write(entry)
+
     def _perform(self, work: Work, run: RunId | None = None, *, may_refuse: bool = False) -> Any:
         """Do one caller's work. Raises `CallerFault`, or if the work `may_refuse`, its own `OrchestratorError`."""
         try:
@@ -226,7 +235,7 @@ class _CycleWork:
             stored = self._stored(admit.run.tree)
             ceilings = stored.ledger.ceilings(admit.run.account)
             if entry := settlement.entry(stored.ledger, self._at_ms):
-                stored.write(entry)
+                self._append(stored, entry)
             loss = self._note_loss(stored, admit.request_id) if entry and settlement.microusd is None else None
         except UnverifiedRecord as error:
             return Refused("unverified_record", admit.run.tree, str(error))
@@ -265,7 +274,7 @@ class _CycleWork:
         dead = {process for process in ledger.processes if process != tx.process and not tx.is_alive(process)}
         for hold in [hold for hold in ledger.holds.values() if hold.owner in dead] if dead else ():
             with suppress(UnverifiedRecord):  # The hold then stands, and its account says that it is damaged.
-                stored.write(WentMissing(self._at_ms, hold.request, "process_died"))
+                self._append(stored, WentMissing(self._at_ms, hold.request, "process_died"))
                 self._note_loss(stored, hold.request)
 
     def _is_shut_out(self, flight: Flight) -> bool:
@@ -301,7 +310,7 @@ class _CycleWork:
             if ask.work and (created or not isinstance(ask.change, Open)):
                 worked = self._perform(ask.work, may_refuse=True)
             if entry:
-                stored.write(entry)
+                self._append(stored, entry)
             if isinstance(entry, CeilingSet):
                 self._cycle.ceilings_set.add(entry.account)
                 if entry.on_loss == "close":
@@ -333,7 +342,8 @@ class _CycleWork:
         if flight.ceilings and priority.starts_run and admit.quote.may_go_on:
             rest = priority.rest_after_first(fits.bound_microusd or 0)
             self._queue.reserves.begin_first(admit.run, flight.ceilings, priority.lane, rest, self._cycle.loop_ms)
-        stored.write(
+        self._append(
+            stored,
             Held(
                 self._at_ms,
                 admit.request_id,
@@ -344,5 +354,5 @@ class _CycleWork:
                 fits.bound_microusd,
                 bool(terms and terms.write_off_lost),
                 admit.quote.tags,
-            )
+            ),
         )

@@ -129,7 +129,7 @@ class Ledger:
             if account.max_microusd is not None:
                 totals, on_loss = account.under_ceiling(at_ms), account.on_loss
                 amounts = (account.max_microusd, totals.charged_microusd(on_loss), totals.held_microusd)
-                ceilings.append(CeilingState(account.id, *amounts, totals.closed(on_loss), on_loss))
+                ceilings.append(CeilingState(account.id, *amounts, totals.closed(on_loss), on_loss, account.period))
         own = self.account(account_id).under_ceiling(at_ms)
         return Statement(own.cost, own.usage, tuple(ceilings))
 

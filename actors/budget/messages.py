@@ -3,6 +3,7 @@
 import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import Any
 
 from actors.budget.accounts import Loss, Statement
@@ -81,14 +82,16 @@ class Tighten:
 
 @dataclass(frozen=True, slots=True)
 class SetAllowance:
-    """A change that gets or creates a tree's root, whose limit may move either way.
+    """A change that gets or creates an allowance, whose limit may move either way. Its period and parent can't.
 
-    With no `on_loss`, a new one counts losses, and one that exists keeps what it has.
+    One that exists keeps what is left out, which for `period` is `...`. A new one is monthly, and counts losses.
     """
 
-    max_microusd: int
-    period: Period | None
+    max_microusd: int | None
+    period: Period | EllipsisType | None = ...
     on_loss: OnLoss | None = None
+    parent: str | None = None
+    may_create: bool = True
 
 
 @dataclass(frozen=True, slots=True)

@@ -39,9 +39,11 @@ class RequestQueue:
     """All the requests that wait in one process, with the reserves and throttles that they wait for.
 
     `sharing_trees` are those in which it has told other processes of its demands, which must be kept up to date.
+    `size` counts the requests, and may be read from any thread.
     """
 
     def __init__(self, max_in_flight: int, max_in_all: int = sys.maxsize) -> None:
+        self.size = 0
         self.reserves = Reserves()
         self.throttles = Throttles(max_in_flight, max_in_all)
         self.sharing_trees: set[str] = set()
@@ -64,11 +66,13 @@ class RequestQueue:
         if ask.run.tree not in self._trees:
             self._trees[ask.run.tree] = TreeLines(self.reserves)
         self._trees[ask.run.tree].add(waiter)
+        self.size += 1
         self._unjudged.append(waiter)
 
     def remove(self, tree: str, request_id: str) -> None:
         lines = self._trees.get(tree)
         if lines and (waiter := lines.remove(request_id)):
+            self.size -= 1
             if waiter.is_being_counted:
                 self._counts.append((waiter.ask, False))
             if not lines.waiters:

@@ -21,6 +21,7 @@ from actors.budget.cycle import Cycle, CycleRunner, NeedsIsolation
 from actors.budget.messages import Abandon, Admit, Ask, Consult, Drain, RunEnded, Stop, Write
 from actors.budget.queue import RequestQueue
 from actors.budget.settlement import NO_CARD, Closings, Flight, Settlement
+from actors.budget.watching import Watcher
 from actors.dispatch.actor import CANCELLED, Dispatch, Silences, is_final_usage
 from actors.dispatch.endings import Ending, Lost, Metered, NeverSent
 from actors.dispatch.errand import Errand
@@ -38,6 +39,7 @@ class Supervisor:
     """The budget's actor. Callers reach it through `Budget`, its client. `unwritten` is why evidence still waits.
 
     `on_loss` is told of each loss under a ceiling that this process has recorded, such as a dead process's.
+    `watchers` are told of each entry that it has made durable, before any caller who waits for that entry.
     """
 
     _tasks: TaskGroup
@@ -54,6 +56,7 @@ class Supervisor:
     ) -> None:
         self.mailbox: Mailbox[Ask] = Mailbox()
         self.unwritten: RecordError | None = None
+        self.watchers: list[Watcher] = []
         self._endings: Mailbox[tuple[str, Ending]] = Mailbox(self.mailbox.doorbell)
         self._record = record
         self._metering = metering
@@ -79,6 +82,15 @@ class Supervisor:
         self._next_poll = 0.0
         # Every answer that a caller may still wait for, wherever its ask has got to when something fails.
         self._owed: WeakSet[Answer[Any]] = WeakSet()
+
+    @property
+    def requests_waiting(self) -> int:
+        """For money, for their route or for a count."""
+        return self._queue.size
+
+    @property
+    def requests_in_flight(self) -> int:
+        return len(self._flights)
 
     async def run(self) -> None:
         try:
@@ -227,6 +239,7 @@ class Supervisor:
         cycle = Cycle(trees, self._settlements, self._asks, self._unsent.copy(), self._flights.values(), loop_ms)
         self._settlements, self._asks = [], []
         cycle.isolates, self._must_isolate = self._must_isolate, False
+        cycle.is_watched = bool(self.watchers)
         try:
             await self._record.transact(partial(self.cycles.work, cycle))
         except NeedsIsolation:  # The next cycle does it again, and heeds what has come meanwhile, such as a drain.
@@ -282,6 +295,10 @@ class Supervisor:
             self._endings.post((request_id, ending))
 
     def _answer(self, cycle: Cycle) -> None:
+        for written in cycle.written:
+            for watcher in self.watchers:
+                with suppress(Exception):
+                    watcher(written)
         for admit, must_wait in cycle.waiting:
             admit.answer.notify(must_wait)
         for answer, value in cycle.answers:

@@ -18,6 +18,7 @@ from orchestrator.recipes.recipe import Recipe, same_provider
 from orchestrator.redaction import SECRET_NAME, url_secrets
 from orchestrator.running.output import read_schema
 from orchestrator.running.prompts import MAX_PROMPT_CHARACTERS, check_prompt
+from orchestrator.tags import parse_tags
 
 _SETTINGS = (
     "temperature",
@@ -109,6 +110,27 @@ def add_ceiling_argument(
         return text
 
     parser.add_argument(flag, type=dollars, metavar="USD", help=help)
+
+
+def add_tag_argument(parser: argparse.ArgumentParser) -> None:
+    """`arguments.tags` is then what `tags=` takes."""
+    help = "a label by which `orchestrator spend` can group the cost; it can't be erased (repeatable)"
+    parser.add_argument("--tag", dest="tags", action=_AddTag, default={}, metavar="NAME=VALUE", help=help)
+
+
+class _AddTag(argparse.Action):
+    """The action of `--tag`, which checks each tag beside those before it."""
+
+    def __call__(self, parser: object, arguments: argparse.Namespace, pair: Any, flag: str | None = None) -> None:
+        try:
+            arguments.tags = parse_tags([*map("=".join, arguments.tags.items()), pair])
+        except UsageError as error:
+            raise argparse.ArgumentError(self, str(error)) from None
+
+
+def add_allowance_argument(parser: argparse.ArgumentParser) -> None:
+    help = "spend under this allowance, which `orchestrator allowances set` makes"
+    parser.add_argument("--allowance", metavar="KEY", help=help)
 
 
 def add_prompt_argument(parser: argparse.ArgumentParser, help: str = "with none, or -, it is read from stdin") -> None:

@@ -24,10 +24,11 @@ from orchestrator.recipes.recipe import Recipe, recipe_of
 from orchestrator.record.jobs import intake, rows
 from orchestrator.record.jobs.rows import JobRow
 from orchestrator.running import opening
-from orchestrator.running.allowance import Allowance, id_of
+from orchestrator.running.allowance import Allowance, check_handle
 from orchestrator.running.building import build_agent
 from orchestrator.running.engine import Engine
 from orchestrator.running.prompts import ImageArg, check_prompt, load_images
+from orchestrator.tags import check_tags
 
 if TYPE_CHECKING:
     from orchestrator.jobs.temporal_worker import TemporalWorker
@@ -61,6 +62,7 @@ class Jobs:
         images: Sequence[ImageArg] | None = None,
         trust: Tier | None = None,
         rerun_changed: bool = False,
+        tags: Mapping[str, str] | None = None,
         reading: Reading | None = None,
     ) -> Submission:
         """Queue one `prompt`, or `items`: prompts, (key, prompt) pairs, or a mapping from keys to prompts.
@@ -69,11 +71,13 @@ class Jobs:
         `agent_name` runs the job; that is `agent.name` by default, for an agent that can't be recorded.
         Each item begins with the conversation of session `history`, and is sent the `images`. A job that is found
         keeps each setting that is left out. A new one's `trust` is `operator`. `reading` is kept for the command.
+        `tags` label all that a new job spends. One that is found keeps its own.
         """
         engine, adapters = self._engine, self._engine.adapters
         agent = build_agent(agent) if isinstance(agent, Recipe) else agent
         agent_name, each_microusd = _name_for_workers(agent, agent_name), optional_usd(max_usd_each, "max_usd_each")
-        max_microusd, allowance_id = optional_usd(max_usd), id_of(allowance)
+        max_microusd, labels = optional_usd(max_usd), check_tags(tags)
+        check_handle(allowance)
         items = _one_or_many(prompt, items)
         _check_options(concurrency, owner, trust)
         attached = await load_images(images or ())
@@ -81,9 +85,9 @@ class Jobs:
         old = await adapters.record.read(partial(rows.look_up, job_id=job_id))
         kept, remarks = None, []
         if history is not None and allowance is None and (old.tree != old.session if old else max_usd is not None):
-            allowance_id = (await opening.find_row(engine, history)).allowance_id  # Going on escapes no allowance.
+            allowance = await opening.find_allowance_over(engine, history)  # Going on escapes no allowance.
         if old:
-            session_id = new_id("s_", allowance_id, job_id)
+            session_id = new_id("s_", allowance.id if allowance else None, job_id)
             await adapters.record.read(partial(intake.check_same_session, job=old, session_id=session_id))
             if kept := await submitting.settings_to_keep(adapters, job_id):
                 each_microusd = kept.each_microusd if each_microusd is None else each_microusd
@@ -97,7 +101,7 @@ class Jobs:
         with SpooledTemporaryFile(2**20) as file:
             await anyio.to_thread.run_sync((spool := Spool(file)).fill, items)
             session = await opening.start(
-                engine, agent, max_microusd=max_microusd, key=job_id, allowance_id=allowance_id, history=history
+                engine, agent, max_microusd=max_microusd, key=job_id, allowance=allowance, history=history, tags=labels
             )
             if history is not None and session.row.base != (await opening.find_row(engine, history)).id:
                 remarks.append("The job keeps the history that it began with. For another, give another --name.")

@@ -8,7 +8,7 @@ from actors.budget.admission import Refused
 from actors.money import format_usd
 from actors.ports import Trust
 from orchestrator.clock import moment
-from orchestrator.ids import new_id
+from orchestrator.ids import nearest_allowance, new_id
 from orchestrator.jobs.job import Item, Job
 from orchestrator.record.jobs import arrivals, rows
 from orchestrator.record.jobs.intake import item_session_id
@@ -100,7 +100,7 @@ async def items_with_costs(engine: Engine, job: JobRow, page: Sequence[Row]) -> 
 
 def _if_its_own(job: JobRow, statement: Statement) -> Statement:
     """A job's row could be made to name another's account, but its session is named after the job."""
-    is_own = job.session == new_id("s_", None if job.tree == job.session else job.tree, job.id)
+    is_own = job.session == new_id("s_", nearest_allowance(each.account for each in statement.ceilings), job.id)
     return statement if is_own else UNVERIFIED
 
 

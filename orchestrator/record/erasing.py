@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 
 from orchestrator.ids import ALLOWANCE_PREFIX
+from orchestrator.record.allowances import BELOW
 from orchestrator.record.jobs import rows as job_rows
 from orchestrator.record.sql import Row, Sql
 
 
 def family_and_readers(sql: Sql, account: str) -> Sequence[Row]:
     """The sessions under an account and those that began from them. A row's last column says if it is under it."""
-    seed = "tree" if account.startswith(ALLOWANCE_PREFIX) else "id"
+    seed = "allowance" if account.startswith(ALLOWANCE_PREFIX) else "id"
     return sql.query(
-        f"WITH RECURSIVE family (member) AS (SELECT id FROM sessions WHERE {seed} = ? "
+        f"{BELOW}, family (member) AS (SELECT id FROM sessions WHERE {seed} IN (SELECT name FROM below) "
         "UNION SELECT id FROM sessions, family WHERE parent = member), "
         "readers (member) AS (SELECT member FROM family UNION SELECT id FROM sessions, readers WHERE base = member) "
         "SELECT id, process, base, erased, id IN (SELECT member FROM family) FROM sessions "

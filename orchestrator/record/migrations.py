@@ -110,6 +110,13 @@ def _to_format_2(sql: Sql, dialect: Dialect, trust: Trust) -> None:
     sql.execute("ALTER TABLE job_items ADD COLUMN has_warnings INTEGER NOT NULL DEFAULT 0")
     sql.execute("UPDATE job_items SET has_warnings = 1 WHERE substr(result, length(result) - 2, 3) = ?", (b'"]}',))
 
+    is_allowance = "substr(tree, 1, 10) = 'allowance:'"
+    sql.execute("CREATE TABLE allowances (id TEXT PRIMARY KEY, tree TEXT NOT NULL, parent TEXT)")
+    sql.execute("CREATE INDEX allowances_by_parent ON allowances (parent)")
+    sql.execute(f"INSERT INTO allowances (id, tree) SELECT DISTINCT tree, tree FROM ledger WHERE {is_allowance}")
+    sql.execute("ALTER TABLE sessions ADD COLUMN allowance TEXT")
+    sql.execute(f"UPDATE sessions SET allowance = tree WHERE {is_allowance}")
+
     sql.execute(
         f"CREATE TABLE api_keys (digest TEXT PRIMARY KEY, name TEXT NOT NULL, body {dialect.bytes_type} NOT NULL, "
         "seal TEXT NOT NULL)"

@@ -21,11 +21,14 @@ CREATE TABLE checkpoints (
     PRIMARY KEY (tree, part)
 );
 
+CREATE TABLE allowances (id TEXT PRIMARY KEY, tree TEXT NOT NULL, parent TEXT);
+CREATE INDEX allowances_by_parent ON allowances (parent);
+
 CREATE TABLE sessions (
     id TEXT PRIMARY KEY, tree TEXT NOT NULL, parent TEXT, key TEXT, created_at_us BIGINT NOT NULL,
     base TEXT, base_length INTEGER NOT NULL, agent TEXT NOT NULL, recipe TEXT NOT NULL,
     title {bytes}, process TEXT, outcome TEXT, reason TEXT, erased INTEGER NOT NULL DEFAULT 0,
-    erasures INTEGER NOT NULL DEFAULT 0
+    erasures INTEGER NOT NULL DEFAULT 0, allowance TEXT
 );
 CREATE INDEX sessions_by_parent ON sessions (parent, created_at_us);
 CREATE INDEX sessions_by_base ON sessions (base) WHERE base IS NOT NULL;

@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from actors.context.transcript import Exposed
 from actors.errors import UnverifiedRecord
 from orchestrator.errors import NotFound, SessionBusy
-from orchestrator.ids import ALLOWANCE_PREFIX
 from orchestrator.record import processes
 from orchestrator.record.items import encode_item
 from orchestrator.record.sql import Row, Sql, as_bytes
 
+GATEWAY_LABEL = "gateway"
+
 _BATCH = 100
 _UNKNOWN_TIER = encode_item(Exposed("untrusted"))
-_COLUMNS = "id, tree, parent, key, created_at_us, base, base_length, agent, recipe"
-_INSERT = f"INSERT INTO sessions ({_COLUMNS}, erasures) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+_COLUMNS = "id, tree, parent, key, created_at_us, base, base_length, agent, recipe, allowance"
+_INSERT = f"INSERT INTO sessions ({_COLUMNS}, erasures) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +23,7 @@ class SessionRow:
     """The part of a session's row that says what and where it is.
 
     Its history begins with the first `base_length` items of session `base`. `recipe` is its settings' seal.
+    `allowance_id` is the nearest allowance over it.
     """
 
     id: str
@@ -33,11 +35,12 @@ class SessionRow:
     base_length: int
     agent: str
     recipe: str
+    allowance_id: str | None = None
 
     @property
-    def allowance_id(self) -> str | None:
-        """A tree is named by its first session, or by the allowance that all its sessions spend from."""
-        return self.tree if self.tree.startswith(ALLOWANCE_PREFIX) else None
+    def is_gateway(self) -> bool:
+        """A gateway has an account and a row as a session does, but no agent and no transcript."""
+        return (self.agent, self.recipe) == (GATEWAY_LABEL, "")
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,11 +108,11 @@ def described(sql: Sql, session_id: str) -> Listed:
 
 
 def _listed(sql: Sql, row: Row) -> Listed:
-    title, process, outcome, reason, erased = row[9:]
+    title, process, outcome, reason, erased = row[10:]
     if process:
         outcome, reason = "running" if processes.is_live(sql, process) else "interrupted", None
     state = "erased" if erased else outcome or "new"
-    return Listed(SessionRow(*row[:9]), as_bytes(title or b"").decode(errors="replace"), state, reason)
+    return Listed(SessionRow(*row[:10]), as_bytes(title or b"").decode(errors="replace"), state, reason)
 
 
 def claim(sql: Sql, session_id: str) -> int:

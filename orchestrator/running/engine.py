@@ -65,6 +65,7 @@ class Engine:
         self._supervisor = Supervisor(
             adapters.record, adapters.trust, self._metering, self.clock.now_ms, *slots, _log_loss
         )
+        self.watchers = self._supervisor.watchers
         self.budget = Budget(self._supervisor.mailbox, adapters.pricing, self.clock.now_ms)
         self._supervisor_ended = anyio.Event()
         self._recipes: WeakKeyDictionary[Agent[Any, Any], tuple[str, bytes]] = WeakKeyDictionary()
@@ -72,6 +73,14 @@ class Engine:
         _keep_ctrl_c_from_actors()
         for actor in (self.context.run, self._metering.run, self._supervise, self.record.threads.watch):
             tasks.start_soon(_shielded, actor)
+
+    @property
+    def requests_waiting(self) -> int:
+        return self._supervisor.requests_waiting
+
+    @property
+    def requests_in_flight(self) -> int:
+        return self._supervisor.requests_in_flight
 
     def tasks(self) -> TaskGroup:
         self.budget.check_thread()

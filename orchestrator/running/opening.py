@@ -2,22 +2,25 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from actors.budget.accounts import UNVERIFIED
-from actors.budget.messages import AccountReport
+from actors.budget.entries import Tags
+from actors.budget.messages import AccountReport, Work
 from actors.errors import UnverifiedRecord, UsageError
 from actors.money import format_usd
 from orchestrator import log
 from orchestrator.agent import Agent, check_agent, label
-from orchestrator.errors import NotFound
-from orchestrator.ids import ALLOWANCE_PREFIX, new_id
+from orchestrator.errors import NotFound, naming_damage
+from orchestrator.ids import ALLOWANCE_PREFIX, allowance_key, nearest_allowance, new_id
 from orchestrator.recipes.recipe import Recipe, unseal_recipe
 from orchestrator.record import sessions
 from orchestrator.record.sessions import SessionRow
 from orchestrator.record.sql import Sql
+from orchestrator.running import allowance as allowances
+from orchestrator.running.allowance import Allowance
 from orchestrator.running.engine import Engine
 from orchestrator.running.journal import Journal, load_journal
 from orchestrator.running.state import SessionState
@@ -31,26 +34,37 @@ class Base:
     journal: Journal
 
 
+class _Place(NamedTuple):
+    """Where a new session goes. With no `tree`, it starts one. `account` is what it is charged under."""
+
+    tree: str | None
+    account: str | None
+    parent: str | None
+    allowance_id: str | None
+
+
 async def start(
     engine: Engine,
     agent: Agent[Any, Any],
     *,
     max_microusd: int | None = None,
     key: str | None = None,
-    allowance_id: str | None = None,
+    allowance: Allowance | None = None,
     history: str | None = None,
+    tags: Tags = (),
 ) -> SessionState:
     """A session with no parent. `history` is the id of a session to go on from."""
     base = None
     if history is not None:
-        old = await find_row(engine, history)
+        old = await find_conversation(engine, history)
         statement = await engine.budget.statement(old.tree, old.id)
-        if max_microusd is None and allowance_id is None and (statement.ceilings or statement is UNVERIFIED):
+        if max_microusd is None and allowance is None and (statement.ceilings or statement is UNVERIFIED):
             raise UsageError(f"Session {old.id} had a ceiling, so going on from it needs a new one: give --max-usd.")
         base = Base(old.id, Journal())
         with suppress(NotFound):  # An erased history is refused below, unless the key finds a session.
             base = Base(old.id, await engine.record.read(partial(load_journal, row=old)))
-    state = await _get_or_create(engine, agent, allowance_id, allowance_id, None, base, max_microusd, key)
+    tree, above = (allowance.tree, allowance.id) if allowance else (None, None)
+    state = await _get_or_create(engine, agent, _Place(tree, above, None, above), base, max_microusd, key, tags)
     return _with_notice_logged(state, max_microusd)
 
 
@@ -65,7 +79,40 @@ async def child(
 ) -> SessionState:
     """A fork of `base` or, with none, a fresh child. It is charged under `account`, or else under its parent."""
     row = parent.row
-    return await _get_or_create(parent.engine, agent, row.tree, account or row.id, row.id, base, max_microusd, key)
+    place = _Place(row.tree, account or row.id, row.id, row.allowance_id)
+    return await _get_or_create(parent.engine, agent, place, base, max_microusd, key)
+
+
+async def open_gateway(
+    engine: Engine,
+    *,
+    tree: str | None,
+    account: str | None,
+    parent: str | None,
+    max_microusd: int | None,
+    tags: Tags = (),
+    title: str = "",
+) -> SessionRow:
+    """An account and a row for a gateway, which is listed as running until `close_gateway`.
+
+    With no `tree`, it starts one. `account` is what it is charged under, and `parent` the session that opened it.
+    """
+    above = (await find_row(engine, parent)).allowance_id if parent else nearest_allowance([account or ""])
+    gateway_id, now_us = new_id("s_", account, None), engine.clock.unique_us()
+    row = SessionRow(gateway_id, tree or gateway_id, parent, None, now_us, None, 0, sessions.GATEWAY_LABEL, "", above)
+
+    def create(sql: Sql) -> None:
+        sessions.create(sql, row)
+        sessions.claim(sql, row.id)
+        sessions.set_title(sql, row.id, title)
+
+    await _open_account(engine, row, account, max_microusd, tags, create)
+    return row
+
+
+async def close_gateway(engine: Engine, row: SessionRow, outcome: str, reason: str | None) -> None:
+    release = partial(sessions.release, session_id=row.id, process=None, outcome=outcome, reason=reason)
+    await engine.budget.commit([row.tree], release)
 
 
 async def resume(
@@ -76,7 +123,7 @@ async def resume(
     max_microusd: int | None = None,
 ) -> SessionState:
     """A recorded session, with `agent` recorded as its own. With none, `build` makes one from the recorded settings."""
-    row, budget = await find_row(engine, session_id), engine.budget
+    row, budget = await find_conversation(engine, session_id), engine.budget
     try:
         with engine.limiting_stalls(agent.max_seconds if isinstance(agent, Agent) else None):
             if max_microusd is None:
@@ -95,7 +142,7 @@ async def resume(
 
 async def borrow(engine: Engine, session_id: str, agent: Agent[Any, Any]) -> SessionState:
     """A recorded session, to read or to have children of. Unlike `resume`, this changes nothing in the record."""
-    row = await find_row(engine, session_id)
+    row = await find_conversation(engine, session_id)
     return _state(engine, row, agent, await engine.budget.report(row.tree, row.id), None)
 
 
@@ -122,60 +169,80 @@ async def find_row(engine: Engine, session_id: str) -> SessionRow:
     return await engine.record.read(partial(sessions.find, session_id=session_id.strip().lower()))
 
 
+async def find_conversation(engine: Engine, session_id: str) -> SessionRow:
+    """As `find_row`, but a gateway is refused."""
+    _refuse_gateway(row := await find_row(engine, session_id))
+    return row
+
+
+async def find_allowance_over(engine: Engine, session_id: str) -> Allowance | None:
+    """The nearest, as the sealed ledger has it."""
+    row = await find_conversation(engine, session_id)
+    statement = await engine.budget.statement(row.tree, row.id)
+    nearest = nearest_allowance([*(each.account for each in statement.ceilings), row.allowance_id or row.tree])
+    return None if nearest is None else await allowances.get_or_set(engine, allowance_key(nearest))
+
+
 async def find_account(engine: Engine, name: str) -> tuple[str, str]:
     """The tree and the account of a session or an allowance."""
     if not (isinstance(name, str) and name.lstrip().lower().startswith(ALLOWANCE_PREFIX)):
         row = await find_row(engine, name)
         return row.tree, row.id
-    key = name.lstrip()[len(ALLOWANCE_PREFIX) :]
-    tree = ALLOWANCE_PREFIX + key
-    if not await engine.record.read(partial(sessions.has_ledger, tree=tree)):
-        raise NotFound(f"No allowance has the key {key[:80]!r}. Check its spelling; letter case counts.")
-    return tree, tree
+    found = await allowances.find_row(engine, name.lstrip()[len(ALLOWANCE_PREFIX) :])
+    return found.tree, found.id
 
 
 async def recorded_recipe(engine: Engine, row: SessionRow) -> Recipe:
+    _refuse_gateway(row)
     body = await engine.record.read(partial(sessions.recipe, seal=row.recipe))
     return unseal_recipe(row.recipe, body, engine.adapters.trust)
+
+
+def _refuse_gateway(row: SessionRow) -> None:
+    if row.is_gateway:
+        raise UsageError(
+            f"{row.id} is a gateway, which stores no conversation and has no agent. "
+            f"For what it spent, run: orchestrator report {row.id}"
+        )
 
 
 async def _get_or_create(
     engine: Engine,
     agent: Agent[Any, Any],
-    tree: str | None,
-    account: str | None,
-    parent: str | None,
+    place: _Place,
     base: Base | None,
     max_microusd: int | None,
     key: str | None,
+    tags: Tags = (),
 ) -> SessionState:
-    """With no `tree`, the session starts one. `account` is what it is charged under."""
+    tree, account, parent, allowance_id = place
     check_agent(agent)
     session_id, (seal, recipe) = new_id("s_", account, key), engine.sealed_recipe(agent)
     journal = base.journal.fork() if base else Journal()  # Now, since a base that is running goes on growing.
     base_id, length = (base.id, base.journal.length) if base else (None, 0)
-    row = SessionRow(
-        session_id, tree or session_id, parent, key, engine.clock.unique_us(), base_id, length, label(agent), seal
-    )
+    now_us, name = engine.clock.unique_us(), label(agent)
+    row = SessionRow(session_id, tree or session_id, parent, key, now_us, base_id, length, name, seal, allowance_id)
 
     def create(sql: Sql) -> None:
         sessions.create(sql, row)
         sessions.save_recipe(sql, seal, recipe)
 
-    try:
-        with engine.limiting_stalls(agent.max_seconds):
-            report = await engine.budget.open_account(
-                row.tree, row.id, parent=account, max_microusd=max_microusd, work=create
-            )
-    except UnverifiedRecord as error:
-        raise UnverifiedRecord(
-            f"The record of {row.tree} can't be verified: {error}. Check the HMAC key, or restore the record."
-        ) from None
+    with engine.limiting_stalls(agent.max_seconds):
+        report = await _open_account(engine, row, account, max_microusd, tags, create)
     if report.created:
         return _state(engine, row, agent, report, max_microusd, journal)
     found = await find_row(engine, row.id)
     await _record_agent(engine, found, agent)
     return _state(engine, found, agent, report, max_microusd)
+
+
+async def _open_account(
+    engine: Engine, row: SessionRow, under: str | None, max_microusd: int | None, tags: Tags, create: Work
+) -> AccountReport:
+    with naming_damage(row.tree):
+        return await engine.budget.open_account(
+            row.tree, row.id, parent=under, max_microusd=max_microusd, tags=tags, work=create
+        )
 
 
 def _state(
@@ -190,6 +257,8 @@ def _state(
     notice = None if own is None or own == asked_microusd else f"The recorded ceiling of {format_usd(own)} stays."
     if notice and asked_microusd is not None:
         notice += f" It can't be raised; for a new one, run: orchestrator run --from {row.id} --max-usd USD"
+    if (allowance_id := nearest_allowance(report.lineage)) != row.allowance_id:
+        row = replace(row, allowance_id=allowance_id)  # It picks the session's notes, and a row has no seal.
     return SessionState(engine, row, agent, report.lineage, report.created, own, notice, journal)
 
 

@@ -4,9 +4,8 @@ from contextlib import suppress
 from decimal import Decimal
 
 from actors.budget.entries import OnLoss, Period
-from actors.errors import UnverifiedRecord
-from actors.money import Dollars, parse_usd, to_usd
-from orchestrator.ids import ALLOWANCE_PREFIX
+from actors.money import Dollars, parse_usd
+from orchestrator.errors import NotFound
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.running.allowance import Allowance
 
@@ -24,10 +23,8 @@ async def allowance_of(
     """Records `max_usd` as its limit, and any `on_loss`. The default never raises a recorded limit."""
     key = allowance_key(caller, period)
     if max_usd is DEFAULT_ALLOWANCE:
-        account = ALLOWANCE_PREFIX + key
-        with suppress(UnverifiedRecord):  # It has no ledger yet. A damaged one raises again below.
-            (recorded,) = (await orch.engine.budget.tighten(account, account, parse_usd(max_usd))).statement.ceilings
-            if on_loss in (None, recorded.on_loss):
-                return Allowance(account, key, period, orch.engine)
-            max_usd = to_usd(recorded.max_microusd)
+        with suppress(NotFound):
+            found = await orch.allowance(key, period=period, on_loss=on_loss)
+            await orch.engine.budget.tighten(found.tree, found.id, parse_usd(max_usd))
+            return found
     return await orch.allowance(key, max_usd=max_usd, period=period, on_loss=on_loss)

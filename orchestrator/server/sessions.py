@@ -39,7 +39,7 @@ async def create_session(context: RequestContext, body: NewSession) -> Response:
             agent,
             max_microusd=optional_usd(max_usd),
             key=key,
-            allowance_id=allowance.id,
+            allowance=allowance,
             history=body.history,
         )
 
