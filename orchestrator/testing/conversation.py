@@ -84,6 +84,12 @@ class Conversation:
         message.images += images
         self.request.context_tokens += self._count(text) + images * IMAGE_TOKENS
 
+    def assume_stored_calls(self) -> None:
+        """Results that open a request answer calls that the provider has stored."""
+        if (messages := self.request.messages) and messages[0].results:
+            calls = tuple(ReceivedCall(result.call_id, "", "{}") for result in messages[0].results)
+            messages.insert(0, ReceivedMessage("assistant", calls=calls))
+
     def finish(self, *, unanswered: str, unexpected: str) -> None:
         """Sum the conversation up and pair calls with results. The two messages take a call's id at `{}`."""
         request = self.request

@@ -23,7 +23,7 @@ _HEADERS = {openai_responses.NAME: {"openai-version": "2020-10-01"}, gemini.NAME
 def wire_at(path: str) -> Wire | None:
     if path == "/v1/messages/count_tokens":
         return anthropic
-    if path.startswith(("/v1/models/", "/v1beta/models/")) and path.endswith(":countTokens"):
+    if path.startswith(gemini.MODEL_PATHS) and path.endswith(":countTokens"):
         return gemini
     return openai_responses if path == "/v1/responses/input_tokens" else None
 

@@ -70,6 +70,9 @@ class ReceivedRequest:
     messages: list[ReceivedMessage] = field(default_factory=list, repr=False)
     tools: list[ReceivedTool] = field(default_factory=list, repr=False)
     max_output_tokens: int | None = None
+    choices: int = 1  # the replies that it asks for
+    streams: bool = False
+    embeds: bool = False
     prompt: str = ""  # the last user text
     first_prompt: str = field(default="", repr=False)
     turn: int = 0  # replies so far

@@ -29,6 +29,7 @@ class Reply:
     stops_for_calls: bool
     repeats_calls: bool
     is_openrouters: bool
+    choices: int
     charge: Mapping[str, object] = field(default_factory=dict)  # OpenRouter's fields beside the counts
 
     def pieces(self, text: str) -> list[str]:
@@ -70,13 +71,14 @@ def compose(step: Say, conversation: Conversation, cached: CacheUse) -> Reply:
         write_1h = 0
     if request.protocol == "gemini":
         uncached, write = uncached + write, 0
+    replies = 0 if request.embeds else request.choices
     usage = Usage(
         input_tokens=uncached,
         cache_read_tokens=read,
         cache_write_tokens=write,
         cache_write_1h_tokens=write_1h,
-        output_tokens=output_tokens,
-        reasoning_tokens=min(reasoning_tokens, output_tokens),
+        output_tokens=output_tokens * replies,
+        reasoning_tokens=min(reasoning_tokens, output_tokens) * replies,
     )
     return Reply(
         id=serial,
@@ -93,6 +95,7 @@ def compose(step: Say, conversation: Conversation, cached: CacheUse) -> Reply:
         stops_for_calls=bool(calls) or step.drop_calls,
         repeats_calls=conversation.quirks.repeats_calls,
         is_openrouters=request.is_for_openrouter,
+        choices=request.choices,
     )
 
 

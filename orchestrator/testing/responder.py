@@ -9,7 +9,7 @@ import anyio
 import orjson
 
 from actors.money import parse_usd, to_usd
-from orchestrator.testing import counting
+from orchestrator.testing import counting, listing
 from orchestrator.testing.cache import PromptCache
 from orchestrator.testing.conversation import Conversation, Invalid, wrong_shapes_refused
 from orchestrator.testing.generations import Generations
@@ -21,8 +21,10 @@ from orchestrator.testing.received import ReceivedRequest
 from orchestrator.testing.reply import compose
 from orchestrator.testing.script import Reject, Say, Script, ServerError, as_action, as_function
 from orchestrator.testing.streaming import Streams
-from orchestrator.testing.wire import anthropic, gemini, openai_chat, openai_responses
+from orchestrator.testing.wire import anthropic, embeddings, gemini, openai_chat, openai_responses
 from orchestrator.testing.wire.protocol import Wire
+
+MAX_CHOICES = 128
 
 
 class Responder:
@@ -50,6 +52,8 @@ class Responder:
         path = exchange.path.partition("?")[0]
         if exchange.method == "POST" and (wire := _wire_at(path)):
             await self._answer_billed(exchange, wire, _received(exchange, wire))
+        elif exchange.method == "POST" and (wire := embeddings.wire_at(path)):
+            await self._answer_billed(exchange, wire, replace(_received(exchange, wire), embeds=True))
         elif exchange.method == "POST" and (wire := counting.wire_at(path)):
             self.invoice.count_requests.append(request := _received(exchange, wire))
             await counting.answer(exchange, wire, request, self._quirks, self.invoice)
@@ -57,6 +61,8 @@ class Responder:
                 request.forget_content()
         elif exchange.method == "GET" and path == Generations.PATH:
             self._generations.answer(exchange)
+        elif exchange.method == "GET" and (listed := listing.PATH.fullmatch(path)):
+            listing.answer(exchange, listed["model"], self._prices, self._window_tokens)
         else:
             message = f"The simulated provider has no {exchange.method} {exchange.path}."
             exchange.answer(404, {}, {"error": {"message": message}})
@@ -114,15 +120,19 @@ class Responder:
         conversation = Conversation(request, self._quirks)
         with wrong_shapes_refused():
             body = orjson.loads(request.body)
-            wire.read(body, conversation)
-            if (kept := self._quirks.kept_input_tokens) and request.context_tokens > kept:
-                request.context_tokens = kept
-                conversation.blocks.clear()  # What is left matches nothing in the cache.
-            wire.check_window(request, self._window_tokens)
+            request.streams = bool(body.get("stream")) or "alt=sse" in request.path
+            if request.embeds:
+                embeddings.read(body, conversation, self._window_tokens)
+            else:
+                wire.read(body, conversation)
+                if (kept := self._quirks.kept_input_tokens) and request.context_tokens > kept:
+                    request.context_tokens = kept
+                    conversation.blocks.clear()  # What is left matches nothing in the cache.
+                wire.check_window(request, self._window_tokens)
         if not isinstance(request.model, str) or not isinstance(request.max_output_tokens, int | None):
             raise Invalid("The model must be a string, and the output cap an integer.")
-        if not (body.get("stream") or "alt=sse" in request.path):
-            raise Invalid("The simulated provider only streams. Ask for a stream.")
+        if not (isinstance(request.choices, int) and 0 < request.choices <= MAX_CHOICES):
+            raise Invalid(f"The number of replies must be from 1 to {MAX_CHOICES}.")
         if self._prices_of(request.model) is None:
             status = 400 if wire is openai_responses else 404
             raise Invalid(f"The model `{request.model}` does not exist.", code="model_not_found", status=status)
@@ -151,7 +161,7 @@ class Responder:
 def _wire_at(path: str) -> Wire | None:
     if path == "/v1/messages":
         return anthropic
-    if path.startswith(("/v1/models/", "/v1beta/models/")) and path.endswith(":streamGenerateContent"):
+    if path.startswith(gemini.MODEL_PATHS) and path.endswith((":generateContent", ":streamGenerateContent")):
         return gemini
     if path == "/v1/responses":
         return openai_responses

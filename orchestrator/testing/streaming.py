@@ -5,6 +5,7 @@ import threading
 from itertools import cycle
 
 import anyio
+import orjson
 
 from orchestrator.testing.cache import CacheUse
 from orchestrator.testing.conversation import Conversation
@@ -13,6 +14,7 @@ from orchestrator.testing.quirks import Quirks
 from orchestrator.testing.received import ReceivedRequest
 from orchestrator.testing.reply import Reply, compose
 from orchestrator.testing.script import Fault, Reject, Say, ServerError, Stall
+from orchestrator.testing.wire import embeddings
 from orchestrator.testing.wire.protocol import Mark, Wire, data_event
 
 GATE_POLL_SECONDS = 0.005
@@ -33,6 +35,9 @@ class Streams:
     async def write_reply(
         self, exchange: Exchange, wire: Wire, request: ReceivedRequest, step: Say, reply: Reply
     ) -> None:
+        if not request.streams:
+            await self._write_whole(exchange, wire, request, step, reply)
+            return
         if not isinstance(step, Fault):
             await self._stream(exchange, wire, request, step, reply, None)
             exchange.end()
@@ -40,7 +45,7 @@ class Streams:
         if last := _LAST_MARKS.get(step.after):
             await self._stream(exchange, wire, request, step, reply, last)
         if isinstance(step, Stall):
-            await _stall(exchange, wire, step)
+            await _stall(exchange, wire.KEEP_ALIVE, step)
         elif isinstance(step, ServerError) and last:
             exchange.write(wire.error_events(reply, _SERVER_ERROR))
             exchange.end()
@@ -48,7 +53,7 @@ class Streams:
             await self.write_rejection(exchange, wire, request, _SERVER_ERROR)
 
     async def write_rejection(self, exchange: Exchange, wire: Wire, request: ReceivedRequest, step: Reject) -> None:
-        if step.in_stream:
+        if step.in_stream and request.streams:
             unsaid = compose(Say(), Conversation(request, self._quirks), CacheUse())
             await self._stream(exchange, wire, request, Say(), unsaid, Mark.AFTER_OPENING)
             exchange.write(wire.error_events(unsaid, step))
@@ -58,12 +63,32 @@ class Streams:
         if step.retry_after_seconds is not None:
             headers["retry-after"] = f"{step.retry_after_seconds:g}"
         error = wire.error(step.status, step.message, step.code)
-        if not self._quirks.errors_in_stream:
+        if not (self._quirks.errors_in_stream and request.streams):
             exchange.answer(step.status, headers, error)
             return
         exchange.begin(200, headers | _EVENT_STREAM)
         exchange.write(b"event: error\n" + data_event(error))
         exchange.end()
+
+    async def _write_whole(
+        self, exchange: Exchange, wire: Wire, request: ReceivedRequest, step: Say, reply: Reply
+    ) -> None:
+        """A fault comes after the headers, or after half of the document."""
+        if step.gate:
+            await self._wait_at(step.gate)
+        headers = {wire.REQUEST_ID_HEADER: request.id}
+        document = embeddings.whole(request, reply) if request.embeds else wire.whole(reply)
+        if not isinstance(step, Fault):
+            exchange.answer(200, headers, document)
+        elif isinstance(step, ServerError):
+            await self.write_rejection(exchange, wire, request, _SERVER_ERROR)
+        elif step.after != "nothing":
+            exchange.begin(200, headers | {"content-type": "application/json"})
+            if step.after == "output":
+                data = orjson.dumps(document)
+                exchange.write(data[: len(data) // 2])
+        if isinstance(step, Stall):
+            await _stall(exchange, b"\n", step)
 
     async def _stream(
         self, exchange: Exchange, wire: Wire, request: ReceivedRequest, step: Say, reply: Reply, last: Mark | None
@@ -92,10 +117,10 @@ class Streams:
         self._gate_watchers.pop(gate, None)
 
 
-async def _stall(exchange: Exchange, wire: Wire, step: Stall) -> None:
+async def _stall(exchange: Exchange, keep_alive: bytes, step: Stall) -> None:
     while True:
         await exchange.flush()
         with anyio.move_on_after(step.keep_alive_seconds or math.inf):
             await exchange.wait_for_hang_up()
             return
-        exchange.write(wire.KEEP_ALIVE)
+        exchange.write(keep_alive)

@@ -11,7 +11,7 @@ from orchestrator.testing.conversation import Conversation, Invalid
 from orchestrator.testing.received import ReceivedRequest, Role
 from orchestrator.testing.reply import Reply
 from orchestrator.testing.script import Reject
-from orchestrator.testing.wire.protocol import Events, Json, Mark, named_event
+from orchestrator.testing.wire.protocol import Events, Json, Mark, as_object, data_of, named_event
 
 NAME = "anthropic"
 REQUEST_ID_HEADER = "request-id"
@@ -46,7 +46,7 @@ def read(body: Json, conversation: Conversation) -> None:
         last_kind = kind
 
     for tool in body.get("tools") or ():
-        conversation.add_tool(tool["name"], tool.get("description"), tool.get("input_schema"))
+        conversation.add_tool(tool.get("name") or tool["type"], tool.get("description"), tool.get("input_schema"))
         end_block("tools", tool)
     for block in _blocks(body.get("system")):
         conversation.add_system(_text(block))
@@ -55,6 +55,11 @@ def read(body: Json, conversation: Conversation) -> None:
     settings = (body.get("tool_choice"), body.get("thinking"))
     for index, message in enumerate(body["messages"]):
         role, blocks = message["role"], _blocks(message["content"])
+        if role == "system" and index:  # A beta lets it come later in a conversation.
+            for block in blocks:
+                conversation.add_system(block.get("text", ""))
+                end_block((role, settings), block)
+            continue
         if role not in ("user", "assistant"):
             raise Invalid(f"messages.{index}.role: Input should be 'user' or 'assistant'")
         if not blocks and (role == "user" or index < len(body["messages"]) - 1):
@@ -78,7 +83,7 @@ def _read_block(conversation: Conversation, role: Role, block: Json, *, new_mess
     match block["type"], role:
         case "text", _:
             conversation.add_text(role, _text(block), new_message=new_message)
-        case "image", "user":
+        case "image" | "document", "user":
             conversation.add_image(role, new_message=new_message)
         case "thinking" | "redacted_thinking", "assistant":
             if "cache_control" in block:
@@ -187,6 +192,25 @@ def stream(reply: Reply) -> Events:
             ending["usage"]["output_tokens_details"] = {"thinking_tokens": usage.reasoning_tokens}
     yield named_event("message_delta", **ending)
     yield named_event("message_stop")
+
+
+def whole(reply: Reply) -> Json:
+    message: Json = {}
+    for event in data_of(stream(reply)):
+        match event["type"]:
+            case "message_start":
+                message = event["message"]
+            case "content_block_start":
+                message["content"].append(event["content_block"])
+            case "content_block_delta":
+                block, delta = message["content"][-1], event["delta"]
+                block |= {name: block.get(name, "") + piece for name, piece in delta.items() if name != "type"}
+            case "content_block_stop" if "partial_json" in (block := message["content"][-1]):
+                block["input"] = as_object(block.pop("partial_json")) or {}
+            case "message_delta":
+                message |= event["delta"]
+                message.get("usage", {}).update(event.get("usage", {}))
+    return message
 
 
 def _content(reply: Reply) -> list[tuple[Json, list[Json], Mark | None]]:

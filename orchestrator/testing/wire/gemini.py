@@ -1,4 +1,4 @@
-"""Gemini's streamGenerateContent, from the server's side."""
+"""Gemini's generateContent, from the server's side."""
 
 import base64
 import re
@@ -12,11 +12,12 @@ from orchestrator.testing.conversation import Conversation, Invalid
 from orchestrator.testing.received import ReceivedRequest, Role
 from orchestrator.testing.reply import Reply
 from orchestrator.testing.script import Reject
-from orchestrator.testing.wire.protocol import Events, Json, Mark, data_event
+from orchestrator.testing.wire.protocol import Events, Json, Mark, as_object, data_event, data_of
 
 NAME = "gemini"
 REQUEST_ID_HEADER = "x-request-id"
 KEEP_ALIVE = b"\r\n"
+MODEL_PATHS = ("/v1/models/", "/v1beta/models/", "/v1alpha/models/")
 
 _STATUSES = {
     401: "UNAUTHENTICATED",
@@ -30,8 +31,12 @@ _STATUSES = {
 
 def read(body: Json, conversation: Conversation) -> None:
     request = conversation.request
-    request.model = unquote(request.path.partition("/models/")[2].rpartition(":")[0])
-    request.max_output_tokens = _field(_field(body, "generationConfig") or {}, "maxOutputTokens")
+    request.model = model_in(request.path)
+    config = _field(body, "generationConfig") or {}
+    request.max_output_tokens, request.choices = (
+        _field(config, "maxOutputTokens"),
+        _field(config, "candidateCount") or 1,
+    )
     for tool in body.get("tools") or ():
         for function in _field(tool, "functionDeclarations") or ():
             schema = _field(function, "parametersJsonSchema") or function.get("parameters")
@@ -73,6 +78,10 @@ def read(body: Json, conversation: Conversation) -> None:
     )
 
 
+def model_in(path: str) -> str:
+    return unquote(path.partition("/models/")[2].rpartition(":")[0])
+
+
 def _field(holder: Json, name: str) -> Any:
     """The API takes either spelling of a field's name."""
     return holder[name] if name in holder else holder.get(re.sub("(?=[A-Z])", "_", name).lower())
@@ -110,8 +119,9 @@ def stream(reply: Reply) -> Events:
     }
 
     def chunk(part: Json, counts: Json = provisional, **ending: object) -> bytes:
-        candidate = {"content": {"role": "model", "parts": [part]}, "index": 0, **ending}
-        data: Json = {"candidates": [candidate], "modelVersion": reply.model, "responseId": f"req_{reply.id}"}
+        content = {"role": "model", "parts": [part]}
+        candidates = [{"content": content, "index": index, **ending} for index in range(reply.choices)]
+        data: Json = {"candidates": candidates, "modelVersion": reply.model, "responseId": f"req_{reply.id}"}
         if reply.reports_usage:
             data["usageMetadata"] = {name: value for name, value in counts.items() if value}
         return data_event(data, b"\r\n")
@@ -131,7 +141,7 @@ def stream(reply: Reply) -> Events:
         yield Mark.AFTER_TEXT
     finish_reason = "MALFORMED_FUNCTION_CALL" if reply.stops_for_calls and not reply.calls else "STOP"
     for call in reply.calls:
-        arguments = _object(call.arguments_json)
+        arguments = as_object(call.arguments_json)
         if arguments is None:  # calls arrive whole or not at all
             finish_reason = "MALFORMED_FUNCTION_CALL"
             break
@@ -145,12 +155,19 @@ def stream(reply: Reply) -> Events:
     yield chunk({"text": "", **signature}, final, finishReason="MAX_TOKENS" if reply.capped else finish_reason)
 
 
-def _object(text: str) -> Json | None:
-    try:
-        value = orjson.loads(text)
-    except orjson.JSONDecodeError:
-        return None
-    return value if isinstance(value, dict) else None
+def whole(reply: Reply) -> Json:
+    chunks = data_of(stream(reply))
+    candidate: Json = {}
+    parts: list[Json] = []
+    for chunk in chunks:
+        candidate |= chunk["candidates"][0]
+        (part,) = candidate["content"]["parts"]
+        if parts and parts[-1].keys() == {"text"} and part.keys() <= {"text", "thoughtSignature"}:
+            parts[-1] = part | {"text": parts[-1]["text"] + part["text"]}
+        elif part != {"text": ""}:
+            parts.append(part)
+    candidate["content"]["parts"] = parts
+    return chunks[-1] | {"candidates": [candidate | {"index": index} for index in range(reply.choices)]}
 
 
 def error(status: int, message: str, code: str | None) -> Json:

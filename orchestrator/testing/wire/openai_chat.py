@@ -15,16 +15,22 @@ KEEP_ALIVE = b": PROCESSING\n\n"
 
 _ERROR_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"} | dict.fromkeys((503, 529), "server_is_overloaded")
 _ERROR_TYPES = {429: "requests"} | dict.fromkeys((503, 529), "service_unavailable_error")
+_SEARCHES = [{"index": 0, "type": "search", "arguments": "{}"}]  # as Groq tells it
 
 
 def read(body: Json, conversation: Conversation) -> None:
     request = conversation.request
     request.model = body["model"]
-    request.max_output_tokens = body.get("max_completion_tokens", body.get("max_tokens"))
+    request.max_output_tokens = next((body[name] for name in _cap_fields(request) if body.get(name) is not None), None)
+    request.choices = body.get("n") or 1
     # Mistral takes no stream_options, and reports usage unasked.
-    conversation.wants_usage = request.path.startswith("/mistral/") or bool(
-        (body.get("stream_options") or {}).get("include_usage")
+    conversation.wants_usage = (
+        not request.streams
+        or request.path.startswith("/mistral/")
+        or bool((body.get("stream_options") or {}).get("include_usage"))
     )
+    if body.get("stream_options") and not request.streams:
+        raise Invalid("The 'stream_options' parameter is only allowed when 'stream' is enabled.")
     # OpenRouter passes markers on to Claude, which caches nothing without them.
     caches = request.is_for_openrouter and "claude" in request.model
     for tool in body.get("tools") or ():
@@ -49,6 +55,13 @@ def read(body: Json, conversation: Conversation) -> None:
     )
 
 
+def _cap_fields(request: ReceivedRequest) -> tuple[str, ...]:
+    """Those that the server obeys, in its order."""
+    if request.path.startswith(("/deepseek/", "/ollama/")):
+        return ("max_tokens",)
+    return ("n_predict",) * request.path.startswith("/llamacpp/") + ("max_completion_tokens", "max_tokens")
+
+
 def _read_message(conversation: Conversation, message: Json) -> None:
     role, content = message["role"], message.get("content") or ""
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
@@ -58,7 +71,7 @@ def _read_message(conversation: Conversation, message: Json) -> None:
         conversation.add_result(message["tool_call_id"], "".join(part["text"] for part in parts))
     elif role in ("user", "assistant"):
         for position, part in enumerate(parts):
-            if part["type"] == "image_url":
+            if part["type"] in ("image_url", "file"):
                 conversation.add_image(role, new_message=position == 0)
             else:
                 conversation.add_text(role, part["text"], new_message=position == 0)
@@ -106,8 +119,8 @@ def stream(reply: Reply) -> Events:
     envelope = _envelope(reply)
 
     def chunk(delta: Json, finish_reason: str | None = None) -> bytes:
-        choice = {"index": 0, "delta": delta, "finish_reason": finish_reason}
-        return data_event(envelope | {"choices": [choice], "usage": None})
+        choices = ({"index": index, "delta": delta, "finish_reason": finish_reason} for index in range(reply.choices))
+        return b"".join(data_event(envelope | {"choices": [choice], "usage": None}) for choice in choices)
 
     yield chunk({"role": "assistant", "content": "" if reply.text else None})
     yield Mark.AFTER_OPENING
@@ -115,7 +128,7 @@ def stream(reply: Reply) -> Events:
         yield chunk({"reasoning_content": reply.reasoning})
     if reply.before_search is not None:
         yield chunk({"content": reply.before_search})
-        yield chunk({"executed_tools": [{"index": 0, "type": "search", "arguments": "{}"}]})  # as Groq tells it
+        yield chunk({"executed_tools": _SEARCHES})
     for piece in reply.pieces(reply.text):
         yield chunk({"content": piece})
         yield Mark.AFTER_TEXT
@@ -129,22 +142,46 @@ def stream(reply: Reply) -> Events:
         function = {"name": call.name, "arguments": call.arguments_json}
         yield chunk({"tool_calls": [{"index": index, "id": call.id, "type": "function", "function": function}]})
     yield Mark.BEFORE_END
-    yield chunk({}, "length" if reply.capped else "tool_calls" if reply.stops_for_calls else "stop")
+    yield chunk({}, _finish_reason(reply))
     if reply.reports_usage:
-        usage = reply.usage
-        counts = {
-            "prompt_tokens": usage.all_input_tokens,
-            "completion_tokens": usage.output_tokens,
-            "total_tokens": usage.all_input_tokens + usage.output_tokens,
-            "prompt_tokens_details": {
-                "cached_tokens": usage.cache_read_tokens,
-                "cache_write_tokens": usage.cache_write_tokens,
-            },
-            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-            **reply.charge,
-        }
-        yield data_event(envelope | {"choices": [], "usage": counts})
+        yield data_event(envelope | {"choices": [], "usage": _counts(reply)})
     yield b"data: [DONE]\n\n"
+
+
+def whole(reply: Reply) -> Json:
+    message: Json = {"role": "assistant", "content": (reply.before_search or "") + reply.text or None}
+    if reply.reasoning:
+        message["reasoning_content"] = reply.reasoning
+    if reply.before_search is not None:
+        message["executed_tools"] = _SEARCHES
+    if reply.calls:
+        message["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments_json}}
+            for call in reply.calls
+        ]
+    choice = {"message": message, "finish_reason": _finish_reason(reply)}
+    choices = [{"index": index, **choice} for index in range(reply.choices)]
+    usage = {"usage": _counts(reply)} if reply.reports_usage else {}
+    return _envelope(reply) | {"object": "chat.completion", "choices": choices, **usage}
+
+
+def _finish_reason(reply: Reply) -> str:
+    return "length" if reply.capped else "tool_calls" if reply.stops_for_calls else "stop"
+
+
+def _counts(reply: Reply) -> Json:
+    usage = reply.usage
+    return {
+        "prompt_tokens": usage.all_input_tokens,
+        "completion_tokens": usage.output_tokens,
+        "total_tokens": usage.all_input_tokens + usage.output_tokens,
+        "prompt_tokens_details": {
+            "cached_tokens": usage.cache_read_tokens,
+            "cache_write_tokens": usage.cache_write_tokens,
+        },
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        **reply.charge,
+    }
 
 
 def error(status: int, message: str, code: str | None) -> Json:

@@ -9,7 +9,7 @@ from orchestrator.testing.received import ReceivedRequest
 from orchestrator.testing.reply import Reply
 from orchestrator.testing.script import Reject
 from orchestrator.testing.wire import openai_chat
-from orchestrator.testing.wire.protocol import Events, Json, Mark, named_event
+from orchestrator.testing.wire.protocol import Events, Json, Mark, data_of, named_event
 
 NAME = "openai-responses"
 REQUEST_ID_HEADER = openai_chat.REQUEST_ID_HEADER
@@ -26,8 +26,7 @@ def read(body: Json, conversation: Conversation) -> None:
         raise Invalid(
             f"Invalid 'max_output_tokens': expected a value >= {MINIMUM_CAP_TOKENS}.", code="integer_below_min_value"
         )
-    for tool in body.get("tools") or ():
-        conversation.add_tool(tool.get("name", tool["type"]), tool.get("description"), tool.get("parameters"))
+    _read_tools(conversation, body)
     conversation.add_system(body.get("instructions") or "")
     given = body["input"]
     items: list[Json] = [{"role": "user", "content": given}] if isinstance(given, str) else given
@@ -37,7 +36,11 @@ def read(body: Json, conversation: Conversation) -> None:
                 _read_message(conversation, item)
             case "function_call":
                 conversation.add_call(item["call_id"], item["name"], item["arguments"])
-            case "function_call_output":
+            case "custom_tool_call":
+                conversation.add_call(item["call_id"], item["name"], item["input"])
+            case "additional_tools":
+                _read_tools(conversation, item)
+            case "function_call_output" | "custom_tool_call_output":
                 parts = _parts(item["output"], "input_text")
                 images = sum(part["type"] == "input_image" for part in parts)
                 conversation.add_result(item["call_id"], "".join(part.get("text", "") for part in parts), images=images)
@@ -49,10 +52,17 @@ def read(body: Json, conversation: Conversation) -> None:
                 conversation.add_reasoning("")
             case kind:
                 raise Invalid(f"Invalid value: '{kind}' is not an input item's type.", code="invalid_value")
+    if body.get("previous_response_id") or body.get("conversation"):
+        conversation.assume_stored_calls()
     conversation.finish(
         unanswered="No tool output found for function call {}.",
         unexpected="No tool call found for function call output with call_id {}.",
     )
+
+
+def _read_tools(conversation: Conversation, holder: Json) -> None:
+    for tool in holder.get("tools") or ():
+        conversation.add_tool(tool.get("name", tool["type"]), tool.get("description"), tool.get("parameters"))
 
 
 def _read_message(conversation: Conversation, item: Json) -> None:
@@ -63,7 +73,7 @@ def _read_message(conversation: Conversation, item: Json) -> None:
         raise Invalid("Invalid 'content': expected a string or a non-empty array.", code="invalid_value")
     text_type = "output_text" if role == "assistant" else "input_text"
     for position, part in enumerate(_parts(item["content"], text_type)):
-        if part["type"] == "input_image" and role == "user":
+        if part["type"] in ("input_image", "input_file") and role == "user":
             conversation.add_image(role, new_message=position == 0)
         elif part["type"] != text_type:
             raise Invalid(f"Invalid value: '{part['type']}'. Expected '{text_type}'.", code="invalid_value")
@@ -172,6 +182,11 @@ def stream(reply: Reply) -> Events:
             **reply.charge,
         }
     yield event(status, response=response)
+
+
+def whole(reply: Reply) -> Json:
+    response: Json = data_of(stream(reply))[-1]["response"]
+    return response
 
 
 def error_events(reply: Reply, step: Reject) -> bytes:

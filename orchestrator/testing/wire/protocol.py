@@ -41,6 +41,9 @@ class Wire(Protocol):
 
     def stream(self, reply: Reply) -> Events: ...
 
+    def whole(self, reply: Reply) -> Json:
+        """The reply to a request that asks for no stream."""
+
     def error(self, status: int, message: str, code: str | None) -> Json: ...
 
     def error_events(self, reply: Reply, step: Reject) -> bytes:
@@ -49,6 +52,20 @@ class Wire(Protocol):
 
 def data_event(data: Json, newline: bytes = b"\n") -> bytes:
     return b"data: " + orjson.dumps(data) + newline * 2
+
+
+def as_object(text: str) -> Json | None:
+    try:
+        value = orjson.loads(text)
+    except orjson.JSONDecodeError:
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def data_of(events: Events) -> list[Json]:
+    """What a client would parse from a stream."""
+    found = (as_object(event.partition(b"data: ")[2].decode()) for event in events if isinstance(event, bytes))
+    return [data for data in found if data]
 
 
 def named_event(name: str, /, **fields: object) -> bytes:
