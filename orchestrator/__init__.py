@@ -42,6 +42,7 @@ from orchestrator.events import (
     ToolReturned,
     Waiting,
 )
+from orchestrator.gateway.refusal import Refusal
 from orchestrator.mcp.server import McpServer, load_mcp_servers
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.result import (
@@ -58,6 +59,7 @@ from orchestrator.result import (
 from orchestrator.running.allowance import Allowance
 from orchestrator.running.context_report import ContextReport
 from orchestrator.running.delegate import delegate
+from orchestrator.running.gateways import Gateway
 from orchestrator.running.listing import SessionInfo
 from orchestrator.running.session import Session
 from orchestrator.settings import ModelSettings
@@ -110,6 +112,7 @@ __all__ = [
     "Event",
     "EventStream",
     "Finished",
+    "Gateway",
     "Instructions",
     "Item",
     "Job",
@@ -130,6 +133,7 @@ __all__ = [
     "PriceTier",
     "Prompt",
     "RecordError",
+    "Refusal",
     "Replay",
     "Replied",
     "Reply",

@@ -1,6 +1,7 @@
 """A provider's own count of a request's input, and when it is not to be asked for or believed."""
 
 import re
+from collections.abc import Callable
 from time import monotonic
 
 from actors.context.assembly import counted_bound_tokens
@@ -46,14 +47,17 @@ class Counts:
     def is_available(self, model: str) -> bool:
         return monotonic() >= max(self._rests_until.get(model, 0.0), self._rests_until.get(_EVERY_MODEL, 0.0))
 
-    async def count(self, encoder: Encoder, counting: Counting, post: Post, request: Request) -> int | None:
+    async def count(
+        self, encoder: Encoder, counting: Counting, post: Post, request: Request, make_body: Callable[[], bytes]
+    ) -> int | None:
+        """`make_body` gives the request as compact JSON."""
         model = encoder.route.model
         if any(_GEMINI_IMAGE in message for message in request.messages):
             return None
         async with self._queries.turns:
             if not self.is_available(model):
                 return None
-            body = encoder.body(request.head, request.messages, request.max_output_tokens)
+            body = make_body()
             status, document, headers = await self._queries.ask(post, dump(encoder.to_count(load(body))))
             tokens = document.get(counting.answer_field) if status == 200 and isinstance(document, dict) else None
             if type(tokens) is not int or not (

@@ -13,7 +13,7 @@ from anyio.abc import ByteStream
 from anyio.streams.tls import TLSStream
 
 from orchestrator.providers.dialer import Dialer
-from orchestrator.providers.slot import Listener, Post
+from orchestrator.providers.slot import Listener, Pause, Post
 from orchestrator.providers.tcp import Tcp
 from orchestrator.providers.time_limits import OutOfTime, TimeLimits
 
@@ -110,12 +110,13 @@ class _Response:
     async def read(self, stream: ByteStream) -> None:
         try:
             while not self.is_whole:
-                self._feed(await stream.receive())
+                if pause := self._feed(await stream.receive()):
+                    await pause()
         except anyio.EndOfStream:
             self._hang_up()
 
-    def _feed(self, data: bytes) -> None:
-        fault = None
+    def _feed(self, data: bytes) -> Pause | None:
+        fault = pause = None
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
@@ -126,13 +127,14 @@ class _Response:
         if self._pieces:
             chunk, self._framing_bytes = b"".join(self._pieces), 0
             self._pieces.clear()
-            self._listener.received(chunk)
+            pause = self._listener.received(chunk)
         else:
             self._framing_bytes += len(data)
             if self._framing_bytes > MAX_FRAMING_BYTES:
                 fault = f"the response's headers passed {MAX_FRAMING_BYTES // 1024} KiB"
         if fault and not self.is_whole:
             raise BadResponse(fault)
+        return pause
 
     def _hang_up(self) -> None:
         """Only a body of no stated length ends this way."""

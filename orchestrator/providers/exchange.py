@@ -4,6 +4,7 @@ import math
 import os
 import ssl
 from collections.abc import Callable, Iterator
+from typing import Protocol
 
 import anyio
 
@@ -14,7 +15,7 @@ from orchestrator.providers.advice import Asked
 from orchestrator.providers.decoders.decoder import Decoder
 from orchestrator.providers.failures import refusal, scrub
 from orchestrator.providers.inflating import PIECE_BYTES, Inflater, inflater_for
-from orchestrator.providers.slot import Post, ProxyRefused, Slot
+from orchestrator.providers.slot import Pause, Post, ProxyRefused, Slot
 from orchestrator.providers.time_limits import KEEP_ALIVE_FACTOR, OutOfTime, TimeLimits
 from orchestrator.redaction import MIN_REAL_KEY_CHARACTERS, StreamWithout
 
@@ -26,10 +27,23 @@ MAX_ERROR_BYTES = 2**20
 MAX_ERROR_SECONDS = 30.0
 
 
+class Copy(Protocol):
+    """Whoever is given the response itself as it arrives, whatever its status. No method blocks or raises."""
+
+    def begin(self, status: int, headers: dict[str, str]) -> None: ...
+
+    def take(self, piece: bytes, *, concludes: bool) -> Pause | None:
+        """A piece of the body, inflated, once the decoder has read it. With one that `concludes`, the usage is in."""
+
+    def complete(self) -> None:
+        """Called if nothing that matters is missing."""
+
+
 class Exchange:
     """A slot's `Listener` for a request that may be billed."""
 
-    def __init__(self, asked: Asked, key: str, decoder: Decoder, progress: Progress) -> None:
+    def __init__(self, asked: Asked, key: str, decoder: Decoder, progress: Progress, copy: Copy | None = None) -> None:
+        self._copy = copy
         self.read_to_end = False
         self.was_dropped = False  # The server closed the connection, and gave no answer to this request.
         self.headers: dict[str, str] = {}
@@ -68,6 +82,8 @@ class Exchange:
             error = raised
         if not self._sent:
             return NeverSent(self._unreachable(error))
+        if self._copy and (self.read_to_end or self._decoder.concluded) and not self._decoder.malformed:
+            self._copy.complete()
         self.was_dropped = self._status == 408 or (error is not None and not self._status)
         if self._status >= 300:
             said = bytes(self._error_body)
@@ -95,21 +111,26 @@ class Exchange:
         self._request_id = scrub(headers.get("request-id") or headers.get("x-request-id") or "", self._key)
         if status >= 300:
             self._limits.begin_stage(MAX_ERROR_SECONDS)
+        if self._copy:
+            self._copy.begin(status, headers)
 
-    def received(self, chunk: bytes) -> None:
+    def received(self, chunk: bytes) -> Pause | None:
         self._progress.receiving()
         self._limits.hear()
         if self._inflater is None:
             self._read(chunk)
-            return
+            return self._copy and self._copy.take(chunk, concludes=self._decoder.concluded)
+        pause = None
         for piece in self._inflater.pieces(chunk):
             if self._decoder.has_ended or len(self._error_body) > MAX_ERROR_BYTES:
                 self._surplus_bytes += len(piece)
                 if self._surplus_bytes > PIECE_BYTES:  # The rest would be inflated only to be dropped.
                     self._inflater = None
                     self._limits.stop()
-                    return
+                    return None
             self._read(piece)
+            pause = self._copy and self._copy.take(piece, concludes=self._decoder.concluded)
+        return pause
 
     def _read(self, chunk: bytes) -> None:
         """It stops the reading by cancelling, which also unwinds httpx2's nested generators."""

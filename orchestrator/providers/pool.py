@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from copy import copy
 from typing import TYPE_CHECKING
 
 from actors.errors import UsageError
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from orchestrator.providers.connections import Connections
     from orchestrator.providers.counting import Counts
     from orchestrator.providers.queries import Queries
+    from orchestrator.providers.upstream import Upstream
 
 MAX_CACHED_PROVIDERS = 1024
 
@@ -50,18 +52,37 @@ class Providers:
         if connections is not None:
             await connections.aclose()
 
-    def _build(self, route: Route, settings: ModelSettings) -> Provider:
+    def as_configured_now(self) -> "Providers":
+        """A pool that shares these connections, and that no later change to the environment reaches."""
+        self._shared_connections()
+        pool = copy(self)
+        pool._environ, pool._providers = dict(self._environ), {}  # noqa: SLF001
+        return pool
+
+    def upstream(self, route: Route, keep_alive: bool | None = None) -> "Upstream":
+        """Raises `UsageError` if the route needs a key and has none."""
         key = _read_key(route, self._environ)
-        from orchestrator.providers.connections import Connections
         from orchestrator.providers.counting import Counts
-        from orchestrator.providers.provider import HttpProvider
         from orchestrator.providers.queries import Queries
+        from orchestrator.providers.upstream import Upstream
+
+        connections = self._shared_connections()
+        if route.endpoint not in self._endpoints:
+            queries = Queries(connections, route.endpoint)
+            self._endpoints[route.endpoint] = (queries, Counts(queries))
+        return Upstream(route, key, keep_alive, connections, *self._endpoints[route.endpoint])
+
+    def _build(self, route: Route, settings: ModelSettings) -> Provider:
+        upstream = self.upstream(route, settings.keep_alive)
+        from orchestrator.providers.provider import HttpProvider
+
+        return HttpProvider(upstream, settings)
+
+    def _shared_connections(self) -> "Connections":
+        from orchestrator.providers.connections import Connections
 
         self._connections = self._connections or Connections()
-        if route.endpoint not in self._endpoints:
-            queries = Queries(self._connections, route.endpoint)
-            self._endpoints[route.endpoint] = (queries, Counts(queries))
-        return HttpProvider(route, settings, key, self._connections, *self._endpoints[route.endpoint])
+        return self._connections
 
 
 def _read_key(route: Route, environ: Mapping[str, str]) -> str:

@@ -68,7 +68,8 @@ class ProxiedSlot:
                 await listener.sending()
 
         content, self._stream = body(), None
-        headers = [*post.headers, ("content-length", str(len(content)))]
+        fields = [*post.headers, ("content-length", str(len(content)))]
+        headers = [(name.encode(), value.encode("latin-1")) for name, value in fields]
         request = httpx2.Request(
             post.method, post.url, headers=headers, stream=httpx2.ByteStream(content), extensions={"trace": trace}
         )
@@ -79,7 +80,8 @@ class ProxiedSlot:
         async with aclosing(response):
             listener.responding(response.status_code, dict(response.headers))
             async for chunk in cast(AsyncIterable[bytes], response.stream):
-                listener.received(chunk)
+                if pause := listener.received(chunk):
+                    await pause()
         stream = response.extensions["network_stream"]
         self._stream = stream if stream.get_extra_info("socket").fileno() >= 0 else None
 

@@ -1,11 +1,13 @@
 """What an exchange needs from a connection, whether it is direct or through a proxy."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Protocol, Self
 from urllib.parse import urlsplit
 
 from orchestrator.providers.time_limits import TimeLimits
+
+Pause = Callable[[], Awaitable[None]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,12 +21,12 @@ class Post:
 
     @classmethod
     def to(cls, url: str, headers: dict[str, str], method: str = "POST") -> Self:
-        """The URL is already quoted, and the only header from outside is the key, which has been checked."""
+        """The URL is already quoted. A header from outside is a checked key, or has been through an HTTP parser."""
         parts = urlsplit(url)
         fields = (("host", parts.netloc), *headers.items())
         target = f"{parts.path}?{parts.query}" if parts.query else parts.path
         lines = [f"{method} {target} HTTP/1.1", *(f"{name}: {value}" for name, value in fields), ""]
-        return cls(method, url, fields, "\r\n".join(lines).encode("ascii"))
+        return cls(method, url, fields, "\r\n".join(lines).encode("latin-1"))
 
 
 class ProxyRefused(Exception):
@@ -40,8 +42,8 @@ class Listener(Protocol):
     def responding(self, status: int, headers: dict[str, str]) -> None:
         """The names are in lower case."""
 
-    def received(self, chunk: bytes) -> None:
-        """A piece of the body."""
+    def received(self, chunk: bytes) -> Pause | None:
+        """A piece of the body. If this gives a pause, the slot awaits it before it reads on."""
 
 
 class Slot(Protocol):

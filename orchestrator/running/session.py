@@ -17,6 +17,7 @@ from orchestrator.running.compacting import compact_now
 from orchestrator.running.context_report import ContextReport, report_context
 from orchestrator.running.engine import Engine
 from orchestrator.running.fan_out import ChildTask, FanOut
+from orchestrator.running.gateways import Gateway, OnRefusal
 from orchestrator.running.journal import load_messages
 from orchestrator.running.listing import SessionInfo, list_sessions
 from orchestrator.running.loop import output_of, prompted_body
@@ -235,6 +236,28 @@ class Session(Generic[Deps, Output]):
         fan_out = FanOut(self._state, agent, deps, typed, on_event)
         tracer, work = self._engine.tracer, fan_out.run(tasks, "fan_out:", key, optional_usd(max_usd), concurrency)
         return await (tracer.fan_out(self.id, len(tasks), work) if tracer else work)
+
+    def gateway(
+        self,
+        *,
+        max_usd: Dollars | None = None,
+        tags: Mapping[str, str] | None = None,
+        max_output_tokens: int | None = None,
+        wait_seconds: float | None = None,
+        on_refusal: OnRefusal | None = None,
+    ) -> Gateway:
+        """`Orchestrator.gateway`, as a child of this session, for another framework or a program as a sub-agent."""
+        return Gateway(
+            self._engine,
+            tree=self._state.row.tree,
+            account=self.id,
+            parent=self.id,
+            max_usd=max_usd,
+            tags=tags,
+            max_output_tokens=max_output_tokens,
+            wait_seconds=wait_seconds,
+            on_refusal=on_refusal,
+        )
 
     async def cancel(self) -> None:
         """End this orchestrator's runs of the session and its descendants. Each returns as `cancelled`."""

@@ -50,6 +50,7 @@ class Source(NamedTuple):
     may_leave_calls_in_text: bool = False
     unopened: Unopened = "rarely"
     asked: Asked | None = None
+    is_passed_on: bool = False  # Another program reads the reply, so only its usage and its stop matter here.
 
 
 ANY_SOURCE = Source()
@@ -94,7 +95,7 @@ class Decoder(ABC):
             for data in self._splitter.feed(chunk):
                 if not self.has_ended:
                     self._read(data)
-            return self._new_text()
+            return "" if self._source.is_passed_on else self._new_text()
         except _WRONG_SHAPE as error:
             self._give_up(error)
             return ""
@@ -114,6 +115,8 @@ class Decoder(ABC):
         try:
             if not self.has_ended:
                 self._read_rest(interruption)
+            if self._source.is_passed_on:
+                return "", self._ending(interruption, request_id or self.response_id)
             if self._stop == "paused" and self._is_parted:  # The next reply's text goes on from this one's.
                 self._text.append(self._gap(""))
             text = self._new_text() + clean_text(self._half_pair + self.thinking.finish(self._stop == "end"))
@@ -267,12 +270,8 @@ class Decoder(ABC):
             usage = None
         if self._stop is None and self._failure is None:
             return Lost(interruption or _CUT, None, request_id)
-        text = self._limits.keep_text(clean_text("".join(self._text)[self.thinking.length :]))
-        reply = self._reply(text, "error" if self._failure or self._stop is None else self._stop)
-        if reply.stop == "end" and not reply.calls and (self._owes_a_call or self._is_a_call(text)):
-            self._failure, reply = _DROPPED_CALL, self._reply(text, "error")
-        if len(reply.calls) > MAX_CALLS:
-            self._failure, reply = _TOO_MANY_CALLS, self._reply(text, "error")
+        stop = "error" if self._failure or self._stop is None else self._stop
+        reply = Reply("", (), stop) if self._source.is_passed_on else self._checked_reply(stop)
         if usage is None or not usage.is_evidence:
             if self._failure:
                 return self._refusal(request_id) or Lost(self._failure, None, request_id)
@@ -280,6 +279,15 @@ class Decoder(ABC):
         modifiers = tuple(sorted(map(_name, self._modifiers)))
         reported = reported_microusd(self._counts, self._source.is_openrouter)
         return Metered(usage, reply, _name(self._model), modifiers, self._failure, request_id, reported)
+
+    def _checked_reply(self, stop: Stop) -> Reply:
+        text = self._limits.keep_text(clean_text("".join(self._text)[self.thinking.length :]))
+        reply = self._reply(text, stop)
+        if reply.stop == "end" and not reply.calls and (self._owes_a_call or self._is_a_call(text)):
+            self._failure, reply = _DROPPED_CALL, self._reply(text, "error")
+        if len(reply.calls) > MAX_CALLS:
+            self._failure, reply = _TOO_MANY_CALLS, self._reply(text, "error")
+        return reply
 
     def _refusal(self, request_id: str) -> Rejected | None:
         if self._stop or self.output_so_far():

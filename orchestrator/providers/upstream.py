@@ -1,0 +1,130 @@
+"""The way to one route over HTTP, for a request that we encoded or that the gateway passes on. It holds the key."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from actors.dispatch.endings import Ending, Lost, Metered, NeverSent, Rejected
+from actors.messages import Reply, ToolCall
+from actors.ports import Progress, Route
+from orchestrator.providers.advice import Asked
+from orchestrator.providers.connections import Connections
+from orchestrator.providers.counting import Counts
+from orchestrator.providers.decoders.decoder import Decoder
+from orchestrator.providers.exchange import Copy, Exchange
+from orchestrator.providers.failures import scrub
+from orchestrator.providers.generations import GENERATION_ID, find_usage, generation_url
+from orchestrator.providers.presets import PRESETS
+from orchestrator.providers.queries import Queries
+from orchestrator.providers.routes import is_openrouter
+from orchestrator.providers.slot import Post
+from orchestrator.redaction import MIN_REAL_KEY_CHARACTERS, REMOVED, Secrets, keep_from_logs, proxy_secrets
+
+
+class Upstream:
+    """One route's key and connections. No ending that it gives has the key in it."""
+
+    def __init__(
+        self,
+        route: Route,
+        key: str,
+        keep_alive: bool | None,
+        connections: Connections,
+        queries: Queries,
+        counts: Counts,
+    ) -> None:
+        self.route = route
+        self.key = key
+        self.counts = counts
+        self.is_openrouter = is_openrouter(route)
+        self._keep_alive = False if keep_alive is None and route.provider == "llamacpp" else keep_alive
+        self._connections = connections
+        self._destination = connections.destination(route.endpoint, self._keep_alive)
+        self._queries = queries
+        self._real_key = key if len(key) >= MIN_REAL_KEY_CHARACTERS else ""
+        self._secrets = Secrets([self._real_key, self._real_key.lower(), *proxy_secrets()])
+        keep_from_logs(self._secrets)
+
+    def post(self, path: str, headers: dict[str, str], method: str = "POST") -> Post:
+        url = self.route.endpoint + PRESETS[self.route.provider].prefix + path
+        return Post.to(url, self._usual_headers() | headers, method)
+
+    async def exchange(
+        self,
+        post: Post,
+        body: Callable[[], bytes],
+        asked: Asked,
+        decoder: Decoder,
+        progress: Progress,
+        copy: Copy | None = None,
+    ) -> Ending:
+        """Make one attempt."""
+        exchange = Exchange(asked, self.key, decoder, progress, copy)
+        slot, idle_seconds = await self._connections.take(self._destination)
+        try:
+            ending = await exchange.run(slot, post, body)
+        finally:
+            await self._connections.release(self._destination, slot, reusable=self._is_reusable(exchange))
+        self._destination.learn_from_response(exchange.headers, idle_seconds, exchange.was_dropped)
+        if isinstance(ending, NeverSent) and ending.failure.kind == "no_file_descriptors":
+            await self._connections.close_idle()
+        ending = self._scrubbed(ending)
+        if self.is_openrouter and isinstance(ending, Lost):
+            generation_id = exchange.headers.get("x-generation-id") or decoder.response_id
+            if GENERATION_ID.fullmatch(generation_id):
+                return replace(ending, look_up=partial(self._look_up, generation_id, ending))
+        return ending
+
+    def _usual_headers(self) -> dict[str, str]:
+        return {
+            "user-agent": "actor-orchestrator",
+            "content-type": "application/json",
+            "accept": "text/event-stream, application/json",
+            "accept-encoding": "identity",
+            **({"connection": "close"} if self._keep_alive is False else {}),
+        }
+
+    async def _look_up(self, generation_id: str, lost: Lost) -> Metered | None:
+        headers = self._usual_headers() | ({"authorization": f"Bearer {self.key}"} if self.key else {})
+        post = Post.to(generation_url(self.route, generation_id), headers, "GET")
+        found = await find_usage(self._queries, post, generation_id, lost)
+        return found and self._with_scrubbed_names(found)
+
+    def _is_reusable(self, exchange: Exchange) -> bool:
+        # llama.cpp offers keep-alive, then closes after a stream. A request that crossed that close would be lost.
+        is_llama_cpp = exchange.headers.get("server", "").startswith("llama.cpp")
+        keep = not is_llama_cpp if self._keep_alive is None else self._keep_alive
+        return keep and exchange.read_to_end
+
+    def _scrubbed(self, ending: Ending) -> Ending:
+        if ending.failure is not None:
+            message = scrub(self._secrets.remove(ending.failure.message), self.key)
+            ending = replace(ending, failure=replace(ending.failure, message=message))
+        if isinstance(ending, NeverSent):
+            return ending
+        if (request_id := scrub(ending.provider_request_id, self.key)) != ending.provider_request_id:
+            ending = replace(ending, provider_request_id=request_id)
+        if isinstance(ending, Metered):
+            ending = self._with_scrubbed_names(ending)
+        if self._real_key and not isinstance(ending, Rejected) and ending.reply:
+            reply = _without(self._real_key, ending.reply)
+            ending = ending if reply is ending.reply else replace(ending, reply=reply)
+        return ending
+
+    def _with_scrubbed_names(self, ending: Metered) -> Metered:
+        model = scrub(ending.served_model, self._real_key)
+        if not ending.modifiers and model == ending.served_model:
+            return ending
+        return replace(ending, served_model=model, modifiers=tuple(map(self._secrets.remove, ending.modifiers)))
+
+
+def _without(key: str, reply: Reply) -> Reply:
+    calls = [(call.id, call.name, call.arguments) for call in reply.calls]
+    if not any(key in text for texts in ((reply.text, reply.native), *calls) for text in texts):
+        return reply
+    return replace(
+        reply,
+        text=reply.text.replace(key, REMOVED),
+        calls=tuple(ToolCall(*(text.replace(key, REMOVED) for text in call)) for call in calls),
+        native="" if key in reply.native else reply.native,  # Once edited, it would no longer match its signature.
+    )

@@ -1,0 +1,163 @@
+"""A gateway that a program opens for a while, with an account and a throwaway key of its own."""
+
+import os
+import secrets
+import socket
+from collections.abc import Callable, Mapping
+from hmac import compare_digest
+from typing import TYPE_CHECKING, Self
+
+import anyio
+
+from actors.cost import Cost
+from actors.errors import UsageError
+from actors.money import Dollars, optional_usd
+from orchestrator.forking import keep_from_forks
+from orchestrator.gateway import environment
+from orchestrator.gateway.payer import Payer
+from orchestrator.gateway.refusal import Refusal
+from orchestrator.result import Ceiling, Outcome, Result, Stopped, make_result
+from orchestrator.running import opening
+from orchestrator.running.engine import Engine
+from orchestrator.running.runs import Activity
+from orchestrator.tags import check_tags
+from orchestrator.task_groups import alongside
+
+if TYPE_CHECKING:
+    from orchestrator.gateway.proxy import Proxy
+
+OnRefusal = Callable[[Refusal], object]
+
+
+class Gateway:
+    """A server on loopback, through which any client of a provider spends under a ceiling. Use it with `async with`.
+
+    `id` is that of its session, which has an account and no transcript. Leaving the block waits for what is in flight.
+    """
+
+    id: str
+    url: str
+    _payer: Payer
+    _proxy: "Proxy"
+
+    def __init__(
+        self,
+        engine: Engine,
+        *,
+        tree: str | None,
+        account: str | None,
+        parent: str | None,
+        max_usd: Dollars | None,
+        tags: Mapping[str, str] | None,
+        max_output_tokens: int | None,
+        wait_seconds: float | None,
+        on_refusal: OnRefusal | None,
+    ) -> None:
+        from orchestrator.gateway.proxy import Proxy  # With the parsers, which most programs never need.
+
+        self.api_key = f"sk-gateway-{secrets.token_hex(24)}"
+        self._engine = engine
+        self._place = (tree, account, parent)
+        self._max_microusd = optional_usd(max_usd)
+        self._tags = check_tags(tags)
+        self._activity: Activity | None = None
+        self._closed = anyio.Event()
+        self._proxy = Proxy(
+            engine.budget,
+            engine.adapters.providers,
+            self._authenticate,
+            max_output_tokens=max_output_tokens,
+            wait_seconds=wait_seconds,
+            on_refusal=on_refusal,
+        )
+
+    async def __aenter__(self) -> Self:
+        if self._activity:
+            raise UsageError("A gateway opens once. Call `gateway()` again.")
+        engine, (tree, account, parent) = self._engine, self._place
+        self._activity = activity = Activity(())
+        row = await opening.open_gateway(
+            engine, tree=tree, account=account, parent=parent, max_microusd=self._max_microusd, tags=self._tags
+        )
+        self.id, self._payer = row.id, Payer(row.tree, row.id, fixed_tags=dict(self._tags))
+        activity.lineage = (await engine.budget.report(row.tree, row.id)).lineage
+        tasks = engine.tasks()
+        try:
+            listener = socket.create_server(("127.0.0.1", 0), backlog=2048)
+        except OSError as error:
+            raise UsageError(f"The gateway can't listen on 127.0.0.1: {error.strerror}.") from None
+        keep_from_forks(listener)
+        self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        tasks.start_soon(self._serve, listener, activity)
+        return self
+
+    async def __aexit__(self, error_type: object, *_: object) -> None:
+        """After an error or a cancellation nothing is waited for. Under a ceiling, replies are still read to the end."""
+        assert self._activity
+        self._proxy.stop()
+        try:
+            if error_type is None:
+                await self._closed.wait()
+        finally:
+            self._activity.scope.cancel()
+
+    @property
+    def requests(self) -> int:
+        """How many have been passed on and have ended, leaving out the free ones."""
+        return self._proxy.requests
+
+    def base_url(self, provider: str) -> str:
+        """What the usual client of a provider, such as "openai", takes as its base URL."""
+        self._check_opened()
+        return environment.base_url(self.url, provider)
+
+    def environment(self) -> dict[str, str]:
+        """This process's environment, for a child: each SDK's variables lead here, and the real keys are left out."""
+        self._check_opened()
+        return environment.environment_for(self.url, self.api_key, os.environ)
+
+    async def cost(self) -> Cost:
+        self._check_opened()
+        return (await self._engine.budget.statement(self._payer.tree, self.id)).cost
+
+    async def ceilings(self) -> list[Ceiling]:
+        """Every ceiling over the gateway, its own first."""
+        self._check_opened()
+        statement = await self._engine.budget.statement(self._payer.tree, self.id)
+        return [Ceiling.of(state) for state in statement.ceilings]
+
+    async def result(self) -> Result[None]:
+        """Its cost and usage so far. It is `completed` unless a ceiling has refused a request, cut one or closed."""
+        self._check_opened()
+        stopped = None
+        if stop := self._payer.stop:
+            outcome: Outcome = "budget_exhausted" if stop.reason == "max_usd" else "cost_unknown"
+            stopped = Stopped(outcome, stop.reason, stop.message, stop.ceiling)
+        statement = await self._engine.budget.statement(self._payer.tree, self.id)
+        return make_result(self.id, "", None, stopped, statement, "untrusted")
+
+    def _check_opened(self) -> None:
+        if not hasattr(self, "url"):
+            raise UsageError("This gateway is not open. Use `async with orch.gateway(...) as gateway:`.")
+
+    async def _authenticate(self, key: str) -> Payer:
+        if compare_digest(key.encode(), self.api_key.encode()):
+            return self._payer
+        raise Refusal(
+            401,
+            "bad_api_key",
+            "The request doesn't carry this gateway's key. Leave the program to read the provider's usual variable, "
+            "such as OPENAI_API_KEY, or give it gateway.api_key.",
+        )
+
+    async def _serve(self, listener: socket.socket, activity: Activity) -> None:
+        async def stop_for_drain() -> None:
+            await self._engine.draining.wait()
+            self._proxy.stop()
+
+        try:
+            with listener, activity.scope, self._engine.runs.tracking(activity):
+                async with alongside(stop_for_drain):
+                    await self._proxy.serve(listener)
+        finally:
+            self._closed.set()
