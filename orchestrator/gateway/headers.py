@@ -1,7 +1,9 @@
 """Which headers cross the gateway, in each direction, and the head of a response."""
 
+from dataclasses import replace
 from http import HTTPStatus
 
+from actors.budget.admission import Quote
 from actors.budget.entries import Tags
 from actors.errors import UsageError
 from orchestrator.gateway.refusal import Refusal
@@ -24,6 +26,7 @@ _NOT_SENT = _OF_ONE_HOP.union(
 )
 # These would speak for the gateway's own address.
 _NOT_RETURNED = _OF_ONE_HOP.union(("set-cookie", "alt-svc", "strict-transport-security"))
+_PICK_A_TIER = ("x-vertex-ai-llm-request-type", "x-vertex-ai-llm-shared-request-type")
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 
 
@@ -43,6 +46,18 @@ def tags_in(headers: dict[str, str]) -> Tags:
     except (UsageError, UnicodeError) as error:
         cause = error if isinstance(error, UsageError) else "Write it in UTF-8."
         raise Refusal(400, "bad_tags", f"The header {TAGS} can't be read. {cause}") from None
+
+
+def widened(quote: Quote, headers: dict[str, str]) -> Quote:
+    """The quote, given the headers that change a cost. Raises `Refusal` for one that can't be priced."""
+    for name in _PICK_A_TIER:
+        if name in headers:
+            raise Refusal(400, "unpriced_usage", f"The header {name} picks a tier that no card prices. Leave it out.")
+    bound, terms = quote.input_bound_tokens or 0, quote.terms
+    is_held_at_window = terms and bound >= (terms.input_limit_tokens or terms.window_tokens)
+    if is_held_at_window and "context-1m" in headers.get("anthropic-beta", "").lower():
+        return replace(quote, input_bound_tokens=max(bound, 1_000_000))
+    return quote
 
 
 def to_provider(headers: dict[str, str]) -> dict[str, str]:

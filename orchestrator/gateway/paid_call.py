@@ -128,7 +128,7 @@ class PaidCall:
         except NoVerifiedCard as error:
             raise Refusal(402, "no_verified_rate_card", str(error)) from None
         patience_ms = max(0, int(1000 * (deadline - anyio.current_time())))
-        self._quote = replace(quote, patience_ms=patience_ms, tags=tags)
+        self._quote = replace(headers.widened(quote, self._request.headers), patience_ms=patience_ms, tags=tags)
         self._target = setup.upstreams.target(route)
         key, hides_usage = self._target.upstream.key, self._body.hides_usage
         self.relay = Relay(self._client, self._request, key, hides_usage=hides_usage)

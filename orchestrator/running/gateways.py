@@ -92,7 +92,7 @@ class Gateway:
         return self
 
     async def __aexit__(self, error_type: object, *_: object) -> None:
-        """After an error or a cancellation nothing is waited for. Under a ceiling, replies are still read to the end."""
+        """After an error or a cancellation it waits for nothing. Under a ceiling, replies are still metered."""
         assert self._activity
         self._proxy.stop()
         try:

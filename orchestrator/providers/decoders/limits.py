@@ -1,10 +1,8 @@
 """How much one response may hold. Bytes alone don't bound memory: `{},` is 3 bytes on the wire and 72 once parsed."""
 
-import re
-from itertools import islice
 from typing import Any, TypeVar
 
-from orchestrator.providers.wire_json import load
+from orchestrator.providers.wire_json import has_more_values, load
 
 T = TypeVar("T")
 
@@ -15,8 +13,6 @@ RESPONSE_BYTES_PER_TOKEN = 2048
 # The base leaves room for Responses, which repeats every tool's schema in its first and last events.
 BASE_VALUES = 200_000
 VALUES_PER_TOKEN = 8
-
-_KEY_OR_VALUE = re.compile(rb'"[^"]*"?|[{\[]|[^\s"{}\[\],:]+')
 
 
 class Oversize(ValueError):
@@ -46,10 +42,8 @@ class Limits:
         return text
 
     def parse(self, data: bytes) -> Any:
-        if len(data) > self._max_values:
-            unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-            if any(islice(_KEY_OR_VALUE.finditer(unescaped), self._max_values, None)):
-                raise self._too_many()
+        if has_more_values(data, self._max_values):
+            raise self._too_many()
         return load(data)
 
     def keep(self, part: T) -> T:

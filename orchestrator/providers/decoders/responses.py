@@ -9,6 +9,7 @@ from orchestrator.providers.decoders.decoder import ANY_SOURCE, Decoder, Source,
 from orchestrator.providers.wire_json import Json, present
 
 _TERMINAL = {"response.completed": "completed", "response.incomplete": "incomplete", "response.failed": "failed"}
+_CLIENTS_CALLS = frozenset({"custom_tool_call", "local_shell_call", "apply_patch_call", "computer_call"})
 
 
 class ResponsesDecoder(Decoder):
@@ -83,7 +84,8 @@ class ResponsesDecoder(Decoder):
         if kind == "message":
             self._has_outside_text |= any(part.get("annotations") for part in item.get("content") or ())
         elif kind != "function_call" and kind.endswith("_call"):
-            self._note_server_tool(kind.removesuffix("_call"))
+            if not (self._source.is_passed_on and _is_run_by_client(item)):
+                self._note_server_tool(kind.removesuffix("_call"))
         else:
             self._has_outside_text |= kind.startswith(("mcp_", "openrouter:"))
 
@@ -164,6 +166,12 @@ class ResponsesDecoder(Decoder):
             total=count(counts, "total_tokens"),
             reasoning=count(outputs, "reasoning_tokens"),
         )
+
+
+def _is_run_by_client(call: Json) -> bool:
+    if call["type"] == "shell_call":
+        return (call.get("environment") or {"type": "local"}).get("type") == "local"
+    return call["type"] in _CLIENTS_CALLS or call.get("execution") == "client"
 
 
 def _call(item: Json, place: object, if_empty: str = "") -> RawCall:
