@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import anyio
 
-from actors.budget.admission import CardExpired, MustWait, NotAdmitted, Quote, Refused, RouteRests, Unbounded
+from actors.budget.admission import CardExpired, MustWait, NotAdmitted, Quote, Refused, RouteRests, Shortfall, Unbounded
 from actors.budget.client import Budget
 from actors.budget.entries import Tags
 from actors.budget.messages import Ended
@@ -179,8 +179,8 @@ class PaidCall:
 
     async def _conclude(self, verdict: Ended | NotAdmitted) -> Ending:
         match verdict:
-            case Ended(shortfall=shortfall) if self._cap_was_too_low:
-                raise await self._worded(Refused("max_usd", shortfall and shortfall.ceiling, shortfall=shortfall))
+            case Ended(shortfall=Shortfall() as shortfall) if self._cap_was_too_low:
+                raise await self._worded(Refused("max_usd", shortfall.ceiling, shortfall=shortfall))
             case Ended(ending, shortfall, closed):
                 if closed:
                     self._payer.note_stop(stop := await self._worded(closed))

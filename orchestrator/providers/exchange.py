@@ -119,7 +119,7 @@ class Exchange:
         self._limits.hear()
         if self._inflater is None:
             self._read(chunk)
-            return self._copy and self._copy.take(chunk, concludes=self._decoder.concluded)
+            return self._copy.take(chunk, concludes=self._decoder.concluded) if self._copy else None
         pause = None
         for piece in self._inflater.pieces(chunk):
             if self._decoder.has_ended or len(self._error_body) > MAX_ERROR_BYTES:
@@ -129,7 +129,7 @@ class Exchange:
                     self._limits.stop()
                     return None
             self._read(piece)
-            pause = self._copy and self._copy.take(piece, concludes=self._decoder.concluded)
+            pause = self._copy.take(piece, concludes=self._decoder.concluded) if self._copy else None
         return pause
 
     def _read(self, chunk: bytes) -> None:
