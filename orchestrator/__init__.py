@@ -57,6 +57,7 @@ from orchestrator.result import (
     RunNotCompleted,
 )
 from orchestrator.running.allowance import Allowance
+from orchestrator.running.allowance_list import AllowanceInfo
 from orchestrator.running.context_report import ContextReport
 from orchestrator.running.delegate import delegate
 from orchestrator.running.gateways import Gateway
@@ -98,6 +99,7 @@ else:
 __all__ = [
     "Agent",
     "Allowance",
+    "AllowanceInfo",
     "Approval",
     "AwaitingApproval",
     "BudgetExhausted",

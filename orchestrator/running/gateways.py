@@ -4,18 +4,20 @@ import os
 import secrets
 import socket
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from hmac import compare_digest
 from typing import TYPE_CHECKING, Self
 
 import anyio
 
 from actors.cost import Cost
-from actors.errors import UsageError
+from actors.errors import RecordError, ShuttingDown, UsageError
 from actors.money import Dollars, optional_usd
 from orchestrator.forking import keep_from_forks
 from orchestrator.gateway import environment
 from orchestrator.gateway.payer import Payer
 from orchestrator.gateway.refusal import Refusal
+from orchestrator.record.sessions import SessionRow
 from orchestrator.result import Ceiling, Outcome, Result, Stopped, make_result
 from orchestrator.running import opening
 from orchestrator.running.engine import Engine
@@ -37,6 +39,7 @@ class Gateway:
 
     id: str
     url: str
+    title = ""  # What the list of sessions shows, if it is set before the gateway opens.
     _payer: Payer
     _proxy: "Proxy"
 
@@ -52,6 +55,7 @@ class Gateway:
         max_output_tokens: int | None,
         wait_seconds: float | None,
         on_refusal: OnRefusal | None,
+        sessions_above: tuple[str, ...] = (),
     ) -> None:
         from orchestrator.gateway.proxy import Proxy  # With the parsers, which most programs never need.
 
@@ -60,7 +64,8 @@ class Gateway:
         self._place = (tree, account, parent)
         self._max_microusd = optional_usd(max_usd)
         self._tags = check_tags(tags)
-        self._activity: Activity | None = None
+        self._activity = Activity(sessions_above)
+        self._was_entered = False
         self._closed = anyio.Event()
         self._proxy = Proxy(
             engine.budget,
@@ -72,28 +77,34 @@ class Gateway:
         )
 
     async def __aenter__(self) -> Self:
-        if self._activity:
+        if self._was_entered:
             raise UsageError("A gateway opens once. Call `gateway()` again.")
-        engine, (tree, account, parent) = self._engine, self._place
-        self._activity = activity = Activity(())
-        row = await opening.open_gateway(
-            engine, tree=tree, account=account, parent=parent, max_microusd=self._max_microusd, tags=self._tags
-        )
-        self.id, self._payer = row.id, Payer(row.tree, row.id, fixed_tags=dict(self._tags))
-        activity.lineage = (await engine.budget.report(row.tree, row.id)).lineage
-        tasks = engine.tasks()
+        self._was_entered, engine, (tree, account, parent) = True, self._engine, self._place
         try:
             listener = socket.create_server(("127.0.0.1", 0), backlog=2048)
         except OSError as error:
             raise UsageError(f"The gateway can't listen on 127.0.0.1: {error.strerror}.") from None
         keep_from_forks(listener)
+        try:
+            row = await opening.open_gateway(
+                engine,
+                tree=tree,
+                account=account,
+                parent=parent,
+                max_microusd=self._max_microusd,
+                tags=self._tags,
+                title=self.title,
+            )
+            self.id, self._payer = row.id, Payer(row.tree, row.id, fixed_tags=dict(self._tags))
+            engine.tasks().start_soon(self._serve, listener, row)
+        except BaseException:
+            listener.close()
+            raise
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        tasks.start_soon(self._serve, listener, activity)
         return self
 
     async def __aexit__(self, error_type: object, *_: object) -> None:
         """After an error or a cancellation it waits for nothing. Under a ceiling, replies are still metered."""
-        assert self._activity
         self._proxy.stop()
         try:
             if error_type is None:
@@ -129,12 +140,14 @@ class Gateway:
     async def result(self) -> Result[None]:
         """Its cost and usage so far. It is `completed` unless a ceiling has refused a request, cut one or closed."""
         self._check_opened()
-        stopped = None
-        if stop := self._payer.stop:
-            outcome: Outcome = "budget_exhausted" if stop.reason == "max_usd" else "cost_unknown"
-            stopped = Stopped(outcome, stop.reason, stop.message, stop.ceiling)
         statement = await self._engine.budget.statement(self._payer.tree, self.id)
-        return make_result(self.id, "", None, stopped, statement, "untrusted")
+        return make_result(self.id, "", None, self._stopped(), statement, "untrusted")
+
+    def _stopped(self) -> Stopped:
+        if (stop := self._payer.stop) is None:
+            return Stopped("completed", None, None)
+        outcome: Outcome = "budget_exhausted" if stop.reason == "max_usd" else "cost_unknown"
+        return Stopped(outcome, stop.reason, stop.message, stop.ceiling)
 
     def _check_opened(self) -> None:
         if not hasattr(self, "url"):
@@ -150,14 +163,20 @@ class Gateway:
             "such as OPENAI_API_KEY, or give it gateway.api_key.",
         )
 
-    async def _serve(self, listener: socket.socket, activity: Activity) -> None:
+    async def _serve(self, listener: socket.socket, row: SessionRow) -> None:
+        engine = self._engine
+
         async def stop_for_drain() -> None:
-            await self._engine.draining.wait()
+            await engine.draining.wait()
             self._proxy.stop()
 
-        try:
-            with listener, activity.scope, self._engine.runs.tracking(activity):
-                async with alongside(stop_for_drain):
-                    await self._proxy.serve(listener)
-        finally:
-            self._closed.set()
+        with engine.runs.tracking(self._activity):
+            try:
+                with listener, self._activity.scope:
+                    async with alongside(stop_for_drain):
+                        await self._proxy.serve(listener)
+            finally:
+                stopped = self._stopped()
+                with anyio.CancelScope(shield=True), suppress(RecordError, ShuttingDown):
+                    await opening.close_gateway(engine, row, stopped.outcome, stopped.reason)
+                self._closed.set()

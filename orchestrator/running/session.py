@@ -257,6 +257,7 @@ class Session(Generic[Deps, Output]):
             max_output_tokens=max_output_tokens,
             wait_seconds=wait_seconds,
             on_refusal=on_refusal,
+            sessions_above=self._state.lineage,
         )
 
     async def cancel(self) -> None:
