@@ -116,11 +116,15 @@ class Trust(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Sealed:
-    """A stored ledger entry, or a part of a checkpoint, as of sequence number `seq`."""
+    """A stored ledger entry, or a part of a checkpoint, as of sequence number `seq`.
+
+    A new entry that may be its tree's first of a UTC day has that day in `opens_day`, counted from 1970.
+    """
 
     seq: int
     body: bytes
     seal: str
+    opens_day: int | None = None
 
 
 class Transaction(Protocol):

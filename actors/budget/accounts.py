@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal
 
-from actors.budget.entries import Held, OnLoss, Period
+from actors.budget.entries import Held, OnLoss, Period, Tags
 from actors.cost import Cost, KnownCost, UnknownCost, UnknownReason
 from actors.errors import UnverifiedRecord
 from actors.usage import NO_USAGE, Usage
@@ -77,6 +77,7 @@ class Account:
     totals: Totals = field(default_factory=Totals)
     periods: dict[str, Totals] = field(default_factory=dict)
     on_loss: OnLoss = "close"
+    tags: Tags = ()
 
     def period_name(self, at_ms: int) -> str:
         try:

@@ -6,7 +6,7 @@ from typing import Literal, NotRequired
 from typing_extensions import TypedDict
 
 from actors.budget.accounts import Account, Excess, Loss, Part, Totals
-from actors.budget.entries import Demanded, Held, OnLoss, Period
+from actors.budget.entries import Demanded, Held, OnLoss, Period, Tags
 from actors.codec import Decoder, encode
 from actors.usage import StoredUsage, Usage, stored_usage
 
@@ -41,7 +41,7 @@ class StoredTotals(TypedDict):
 
 
 class StoredAccount(TypedDict):
-    """A stored `Account`. Format 1 has no `on_loss`, and always closes."""
+    """A stored `Account`. Format 1 has no `tags` and no `on_loss`, and always closes."""
 
     kind: Literal["account"]
     id: str
@@ -51,6 +51,7 @@ class StoredAccount(TypedDict):
     totals: StoredTotals
     periods: dict[str, StoredTotals]
     on_loss: NotRequired[OnLoss]
+    tags: NotRequired[Tags]
 
 
 class StoredLoss(TypedDict):
@@ -92,6 +93,7 @@ def encode_part(it: Part) -> bytes:
             totals=_stored_totals(it.totals),
             periods={name: _stored_totals(totals) for name, totals in it.periods.items()},
             on_loss=it.on_loss,
+            tags=it.tags,
         )
     elif isinstance(it, Loss):
         stored = StoredLoss(
@@ -115,8 +117,8 @@ def decode_part(body: bytes) -> Part:
     match it["kind"]:
         case "account":
             periods = {name: _totals(totals) for name, totals in it["periods"].items()}
-            totals, on_loss = _totals(it["totals"]), it.get("on_loss", "close")
-            return Account(it["id"], it["parent"], it["max_microusd"], it["period"], totals, periods, on_loss)
+            totals, on_loss, tags = _totals(it["totals"]), it.get("on_loss", "close"), it.get("tags", ())
+            return Account(it["id"], it["parent"], it["max_microusd"], it["period"], totals, periods, on_loss, tags)
         case "loss":
             return Loss(it["hold"], it["why"], it["provider_request_id"], it["unpriced"], it["state"])
         case "excess":

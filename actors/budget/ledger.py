@@ -62,6 +62,7 @@ class Ledger:
                 if entry.parent is not None:
                     self.account(entry.parent)
                 account = Account(entry.account, entry.parent, entry.max_microusd, entry.period, on_loss=entry.on_loss)
+                account.tags = entry.tags
                 self._put(entry.account, account)
             case Released():
                 hold, _ = self._end(entry.request)

@@ -4,7 +4,7 @@ The checkpoint's head has the open holds. Each account, loss and excess is a par
 opening a tree costs the same whatever its size.
 """
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 import orjson
 
@@ -18,6 +18,7 @@ from actors.ports import Sealed, Transaction, Trust
 
 CHECKPOINT_EVERY_ENTRIES = 64
 PAGE_ENTRIES = 2_000
+DAY_MS = 86_400_000
 _HEAD = ""
 
 
@@ -34,18 +35,25 @@ class Chain:
         self.last_seal = last_seal
         self.demands: dict[str, Demanded] = {}
         self._trust = trust
+        self._day: int | None = None
 
     def read_page(self, tx: Transaction) -> Iterator[Entry]:
-        for stored in tx.entries(self.tree, self.seq, PAGE_ENTRIES):
-            if stored.seq != self.seq + 1:
-                raise UnverifiedRecord(f"ledger entry {self.seq + 1} is missing")
-            if self._trust and not self._trust.verify(self._next_content(stored.body), stored.seal):
-                raise UnverifiedRecord(f"ledger entry {stored.seq} doesn't match its seal")
-            self.seq, self.last_seal = stored.seq, stored.seal
-            if isinstance(entry := decode_entry(stored.body), Demanded):
+        page = tx.entries(self.tree, self.seq, PAGE_ENTRIES)
+        for body in self.follow((stored.seq, stored.body, stored.seal) for stored in page):
+            if isinstance(entry := decode_entry(body), Demanded):
                 self.note(entry)
             else:
                 yield entry
+
+    def follow(self, rows: Iterable[tuple[int, bytes, str]]) -> Iterator[bytes]:
+        """The bodies of the next entries, each once it is verified. A row is a sequence number, a body and a seal."""
+        for seq, body, seal in rows:
+            if seq != self.seq + 1:
+                raise UnverifiedRecord(f"ledger entry {self.seq + 1} is missing")
+            if self._trust and not self._trust.verify(self._next_content(body), seal):
+                raise UnverifiedRecord(f"ledger entry {seq} doesn't match its seal")
+            self.seq, self.last_seal = seq, seal
+            yield body
 
     def note(self, entry: Demanded) -> None:
         if entry.demands:
@@ -57,7 +65,8 @@ class Chain:
         body = encode(entry)
         self.last_seal = trust.seal(self._next_content(body))
         self.seq += 1
-        return Sealed(self.seq, body, self.last_seal)
+        day_before, self._day = self._day, entry.at_ms // DAY_MS
+        return Sealed(self.seq, body, self.last_seal, None if self._day == day_before else self._day)
 
     def _next_content(self, body: bytes) -> bytes:
         return orjson.dumps(("entry", self.tree, self.seq + 1, self.last_seal)) + body

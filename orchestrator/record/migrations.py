@@ -15,7 +15,7 @@ from actors.budget.stored_ledger import Chain
 from actors.errors import RecordError, UnverifiedRecord
 from actors.ports import Trust
 from orchestrator import log
-from orchestrator.record import approvals, schema
+from orchestrator.record import approvals, days, schema
 from orchestrator.record.sql import Sql
 
 
@@ -81,6 +81,12 @@ def _to_format_2(sql: Sql, dialect: Dialect, trust: Trust) -> None:
         sql.execute("ALTER TABLE ledger ALTER COLUMN format DROP DEFAULT")
     for table, column in (("sessions", "owner"), ("runs", "owner"), ("job_items", "worker")):
         sql.execute(f"ALTER TABLE {table} RENAME COLUMN {column} TO process")
+
+    sql.execute(
+        "CREATE TABLE ledger_days (tree TEXT NOT NULL, day BIGINT NOT NULL, seq BIGINT NOT NULL, "
+        "PRIMARY KEY (tree, day))"
+    )
+    days.mark_all(sql)
 
     sql.execute("ALTER TABLE approvals ADD COLUMN seal TEXT")
     approvals.seal_all(sql, trust)

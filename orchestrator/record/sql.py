@@ -13,6 +13,7 @@ T = TypeVar("T")
 Row = Sequence[Any]
 
 _APPEND = f"INSERT INTO ledger VALUES (?, ?, ?, ?, {FORMAT_VERSION})"
+MARK_DAY = "INSERT INTO ledger_days VALUES (?, ?, ?) ON CONFLICT (tree, day) DO NOTHING"
 
 
 class Connection(Protocol):
@@ -125,6 +126,8 @@ class Sql:
     def append_entries(self, tree: str, entries: Iterable[Sealed]) -> None:
         for entry in entries:
             self.defer(_APPEND, (tree, entry.seq, entry.body, entry.seal))
+            if entry.opens_day is not None:
+                self.defer(MARK_DAY, (tree, entry.opens_day, entry.seq))
 
     def checkpoint_part(self, tree: str, key: str) -> Sealed | None:
         statement = "SELECT seq, body, seal FROM checkpoints WHERE tree = ? AND part = ?"
