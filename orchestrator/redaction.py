@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from copy import copy
+from secrets import token_hex
 from urllib.parse import unquote
 from weakref import WeakSet
 
@@ -16,8 +17,11 @@ REMOVED = "[key removed]"
 # A shorter key is a stand-in, such as "not-needed", which a reply may well say.
 MIN_REAL_KEY_CHARACTERS = 20
 
+_GATEWAY_PREFIX = "gateway1-"
+GATEWAY_KEY = re.compile(_GATEWAY_PREFIX + "[0-9a-f]{64}")
+
 _MIN_KEY_CHARACTERS = 8
-_OWN_KEY = re.compile(r"(?:hmac1|signing1)-[0-9a-f]{64}")
+_OWN_KEY = re.compile(f"(?:hmac1-|signing1-|{_GATEWAY_PREFIX})[0-9a-f]{{64}}")
 _IN_URL = re.compile(r"://[^:/@]*:([^/]+)@|[?&]password=([^&]+)")
 _PROXY_LOGIN = re.compile(r"(?:\w+://)?([^:/@]*:[^/]+)@")
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")
@@ -64,8 +68,12 @@ class StreamWithout:
         return REMOVED.join((*before, text))
 
 
+def new_gateway_key() -> str:
+    return _GATEWAY_PREFIX + token_hex(32)
+
+
 def without_own_keys(text: str) -> str:
-    """Keys made here are known by their form, so the signing key is removed without ever being read."""
+    """Keys made here are known by their form, so the signing key and API keys are removed without being read."""
     return _OWN_KEY.sub(REMOVED, text) if "1-" in text else text
 
 
@@ -125,6 +133,7 @@ def _redact(record: logging.LogRecord) -> bool:
         written = text = f"{record.msg!r} {record.args!r}"
     for secrets in list(_kept_from_logs):
         text = secrets.remove(text)
+    text = without_own_keys(text)
     if text != written:
         record.msg = text
         record.args, record.exc_info, record.exc_text, record.stack_info = (), None, None, None

@@ -1,1 +1,1 @@
-"""Work on recorded sessions that sends no request: replaying, reconciling, deciding and erasing."""
+"""The operator's work, which sends no request: replaying, reconciling, deciding, erasing, keys and metrics."""

@@ -14,6 +14,7 @@ from actors.context.transcript import Approved, Deferred, Exposed, LastWord, Pos
 from actors.messages import Image, Prompt, Reply, ToolCall, ToolResult
 from actors.usage import Usage
 from orchestrator.jobs.spec import Spec
+from orchestrator.record.api_keys import StoredKey
 from orchestrator.record.items import StoredItem, decode_item, encode_item
 from orchestrator.record.jobs.results import StoredResult
 
@@ -22,7 +23,7 @@ PINNED = Path(__file__).parents[1] / "stored" / "shapes.json"
 
 def shapes():
     """Each stored type's fields. One that a reader can do without ends with a question mark."""
-    schema = TypeAdapter(tuple[Entry, Head, StoredPart, StoredItem, StoredResult, Spec]).json_schema()
+    schema = TypeAdapter(tuple[Entry, Head, StoredPart, StoredItem, StoredResult, Spec, StoredKey]).json_schema()
     return {
         name: " ".join(field + "?" * (field not in shape.get("required", ())) for field in shape["properties"])
         for name, shape in schema["$defs"].items()
