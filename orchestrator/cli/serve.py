@@ -1,8 +1,6 @@
 """`orchestrator serve`: agents over HTTP, behind a bearer token, and a worker for jobs."""
 
 import argparse
-import ipaddress
-import os
 import socket
 from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
@@ -16,9 +14,9 @@ from actors.errors import UsageError
 from actors.money import parse_usd
 from orchestrator.agent import Agent
 from orchestrator.cli.arguments import add_agent_arguments, add_ceiling_argument, recipe_from
-from orchestrator.cli.output import add_output_format, note, say, say_json
+from orchestrator.cli.listening import add_address_arguments, announce, listen, take_operator_token
+from orchestrator.cli.output import add_output_format
 from orchestrator.cli.running import add_drain_argument, run_with_orchestrator
-from orchestrator.forking import keep_from_forks
 from orchestrator.ids import ALLOWANCE_PREFIX
 from orchestrator.jobs.submitting import check_cards
 from orchestrator.orchestrator import Orchestrator
@@ -38,8 +36,7 @@ _KEEP_ALIVE_SECONDS = 125
 
 def configure_serve(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--host", default="127.0.0.1", metavar="ADDRESS", help="default: 127.0.0.1")
-    add("--port", type=int, default=8420, metavar="N", help="default: 8420; 0 picks a free one")
+    add_address_arguments(parser, 8420)
     add("--offer", action="append", default=[], metavar="NAME=MODULE:NAME", help="a named agent (repeatable)")
     ceiling_help = "the highest ceiling of one session or job (default: 1.00); none leaves only the allowance"
     add("--max-usd", type=_ceiling, metavar="USD", help=ceiling_help)
@@ -65,13 +62,10 @@ def _ceiling(text: str) -> str | None:
 
 
 def _serve(arguments: argparse.Namespace) -> int:
-    from orchestrator.home import find_home
     from orchestrator.server import Caller, Offer, Service, bearer_tokens
     from orchestrator.server.allowances import DEFAULT_ALLOWANCE, allowance_of
-    from orchestrator.server.tokens import TOKEN_VARIABLE, operator_token
 
-    token, token_place = operator_token(find_home())
-    os.environ.pop(TOKEN_VARIABLE, None)  # Before any agent's code is imported: no tool or child process inherits it.
+    token, token_place = take_operator_token()
     agents = _agents(arguments)
     allowance = DEFAULT_ALLOWANCE if arguments.allowance is None else arguments.allowance
     offer = partial(Offer, max_usd=arguments.max_usd, trust="operator", shared=True)  # There is only one caller.
@@ -90,10 +84,11 @@ def _serve(arguments: argparse.Namespace) -> int:
             on_loss=arguments.on_loss,
             run_jobs=not arguments.no_jobs,
         )
-        with _listen(arguments.host, arguments.port) as listener:
+        with listen(arguments.host, arguments.port) as listener:
             async with service.lifespan():
                 ceiling = await (await allowance_of(orch, _CALLER, allowance, period, arguments.on_loss)).ceiling()
-                _announce(listener, token_place, f"${ceiling.max_usd} a {period}", arguments)
+                terms = f"The bearer token is in {token_place}. Clients may spend ${ceiling.max_usd} a {period}."
+                announce(listener, token_place, terms, arguments.output_format)
                 await _serve_until_drained(service, listener)
         return 0
 
@@ -127,31 +122,6 @@ def _agents(arguments: argparse.Namespace) -> dict[str, Agent[Any, Any]]:
             raise UsageError(f"Two agents are named {name}. Give each a name of its own.")
         agents[name] = build_agent(recipe_from(argparse.Namespace(**vars(arguments) | {"agent": reference})))
     return agents
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    if not host.strip() or not 0 <= port < 2**16:
-        raise UsageError("Give --host an address, such as 127.0.0.1, and --port a number from 0 to 65535.")
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host.strip("[] "), port), family=family, backlog=2048)
-    except (OSError, TypeError, UnicodeError) as error:
-        raise UsageError(f"Can't listen on {host} port {port}: {error}. Choose another --host or --port.") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it, so no event waits.
-    keep_from_forks(listener)  # Or a pool worker that outlives us would keep the port from our successor.
-    return listener
-
-
-def _announce(listener: socket.socket, token_place: str, allowance: str, arguments: argparse.Namespace) -> None:
-    address, port = listener.getsockname()[:2]
-    url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
-    if not ipaddress.ip_address(address).is_loopback:
-        note("warning: this is plain HTTP, open to other machines. Put TLS in front, or the token can be overheard.")
-    note(f"The bearer token is in {token_place}. Clients may spend {allowance}.")
-    if arguments.output_format == "json":
-        say_json({"url": url, "token_place": token_place})
-    else:
-        say(f"Serving on {url}")
 
 
 async def _serve_until_drained(service: "Service", listener: socket.socket) -> None:

@@ -1,0 +1,1 @@
+"""What a service counts, and its page for Prometheus."""

@@ -1,0 +1,10 @@
+"""How much work all jobs together have left."""
+
+from orchestrator.record.jobs.rows import IS_UNFINISHED, UNFINISHED
+from orchestrator.record.sql import Sql
+
+
+def count_unfinished(sql: Sql) -> dict[str, int]:
+    """Items by state. A dead worker's count as running until another worker takes them."""
+    counted = sql.query(f"SELECT state, count(*) FROM job_items WHERE {IS_UNFINISHED} GROUP BY state")
+    return {**dict.fromkeys(UNFINISHED, 0), **{row[0]: row[1] for row in counted}}
