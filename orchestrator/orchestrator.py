@@ -1,6 +1,6 @@
 """The orchestrator: it owns the actors and the record, and is where sessions start."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, AsyncExitStack
 from functools import partial
 from types import EllipsisType
@@ -37,6 +37,7 @@ from orchestrator.record.sql import Database
 from orchestrator.result import Output
 from orchestrator.running import opening
 from orchestrator.running.adapters import Adapters, ProviderPool
+from orchestrator.running.alerts import Alerts, OnAlert, check_alerts
 from orchestrator.running.allowance import Allowance, check_handle, find_row, get_or_set
 from orchestrator.running.allowance_list import AllowanceInfo, list_allowances
 from orchestrator.running.building import build_agent
@@ -63,6 +64,9 @@ class Orchestrator:
     `max_in_flight` bounds the requests to each provider, and by default fits the limit on open files. Past `max_runs`
     at once, a new run raises `Overloaded`. Leaving waits for what is in flight, as `drain` does. `clock` gives the
     seconds since 1970 in place of `time.time`, for a test that needs another date.
+
+    `on_alert`, sync or async, is told when a ceiling closes, and when an allowance passes a share of its limit that
+    is in `alert_at`: by default 0.8 and 0.95. Only the process that recorded the cause is told.
     """
 
     def __init__(
@@ -78,6 +82,8 @@ class Orchestrator:
         max_runs: int = 20_000,
         tracer_provider: "TracerProvider | None" = None,
         clock: Callable[[], float] | None = None,
+        on_alert: OnAlert | None = None,
+        alert_at: Sequence[float] | float | None = None,
     ) -> None:
         check_count("max_in_flight", max_in_flight)
         check_count("max_runs", max_runs)
@@ -90,6 +96,8 @@ class Orchestrator:
         self._max_in_flight = max_in_flight
         self._max_runs = max_runs
         self._tracer = None if tracer_provider is None else _span_maker(tracer_provider)
+        self._on_alert = on_alert
+        self._alert_at = check_alerts(on_alert, alert_at)
         self._running: Engine | None = None
         self._stack = AsyncExitStack()
 
@@ -106,7 +114,8 @@ class Orchestrator:
             await adapters.record.open(trust)
             self._stack = stack.pop_all()
         tasks = await self._stack.enter_async_context(anyio.create_task_group())
-        self._running = Engine(adapters, tasks, Session, self._max_in_flight, self._max_runs)
+        alerts = None if self._on_alert is None else Alerts(self._on_alert, self._alert_at)
+        self._running = Engine(adapters, tasks, Session, self._max_in_flight, self._max_runs, alerts)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -117,6 +126,7 @@ class Orchestrator:
                 with anyio.CancelScope(shield=True):
                     try:
                         await self.drain()
+                        await engine.tell_alerts()  # While `on_alert` can still use the orchestrator.
                     except KeyboardInterrupt:  # A second Ctrl-C waits for no stalled record.
                         engine.record.threads.give_up(anyio.current_time())
                         raise
@@ -145,9 +155,9 @@ class Orchestrator:
         """A new session. With a `key` it is get-or-create. `history` is the id of a session to go on from.
 
         It stays under that session's allowance, unless `allowance` names another. `tags` label all that a new session
-        and its descendants spend. A session that a key finds keeps its own, and none comes with a history.
+        and its descendants spend. Left out, they are the history's. A session that a key finds keeps its own.
         """
-        max_microusd, labels = optional_usd(max_usd), check_tags(tags)
+        max_microusd, labels = optional_usd(max_usd), None if tags is None else check_tags(tags)
         check_handle(allowance)
         with self._limiting_stalls(agent):
             if history is not None and allowance is None and max_microusd is not None:
@@ -233,8 +243,9 @@ class Orchestrator:
         model: Names | None = None,
         why: Names | None = None,
     ) -> list[LostRequest]:
-        """The tree's lost, unpriced and above-bound requests, signed for or not. Takes `allowance.id` too.
+        """The lost, unpriced and above-bound requests, signed for or not, in a session's tree or under `allowance.id`.
 
+        Where allowances nest, a session has those of its nearest one, and any others that keep it from going on.
         `all=True`, in place of an id, covers the record. A tree that doesn't verify is then logged and passed over.
         """
         return await self._lost(session_id, all, select(self._clock.now_ms(), since, until, model, why))
@@ -317,8 +328,8 @@ class Orchestrator:
     async def _lost(self, session_id: str | None, whole_record: bool, selection: Selection) -> list[LostRequest]:
         if whole_record is not (session_id is None):
             raise UsageError("Give either the id of a session or an allowance, or all=True for the whole record.")
-        tree = None if session_id is None else (await self._find_account(session_id))[0]
-        losses = await find_losses(self.engine, tree, selection)
+        tree, account = (None, None) if session_id is None else await self._find_account(session_id)
+        losses = await find_losses(self.engine, tree, selection, account)
         for damaged, problem in losses.damaged.items():
             log.warn("record_unverified", tree=damaged, error=problem, effect="its lost requests are left out")
         return losses.requests

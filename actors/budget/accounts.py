@@ -12,6 +12,13 @@ from actors.usage import NO_USAGE, Usage
 ClosedReason = UnknownReason | Literal["bound_exceeded"]
 
 
+def period_name(period: Period | None, at_ms: int) -> str:
+    try:
+        return time.strftime("%Y-%m" if period == "month" else "%Y-%m-%d", time.gmtime(at_ms // 1000))
+    except (OverflowError, OSError):
+        raise UnverifiedRecord("a ledger entry's time is no date") from None
+
+
 @dataclass(slots=True)
 class Totals:
     """The sums over an account and all below it. A field with no unit counts requests."""
@@ -80,10 +87,7 @@ class Account:
     tags: Tags = ()
 
     def period_name(self, at_ms: int) -> str:
-        try:
-            return time.strftime("%Y-%m" if self.period == "month" else "%Y-%m-%d", time.gmtime(at_ms // 1000))
-        except (OverflowError, OSError):
-            raise UnverifiedRecord("a ledger entry's time is no date") from None
+        return period_name(self.period, at_ms)
 
     def under_ceiling(self, at_ms: int) -> Totals:
         """The totals that the ceiling is held against at that time."""

@@ -315,10 +315,13 @@ class _CycleWork:
                 self._cycle.ceilings_set.add(entry.account)
                 if entry.on_loss == "close":
                     self._cycle.closing_on_loss.add(entry.account)
-            lineage = tuple(account.id for account in stored.ledger.path(ask.account))
+            path = stored.ledger.path(ask.account)
+            lineage, tags = tuple(each.id for each in path), dict(tag for each in reversed(path) for tag in each.tags)
             in_flight = ask.asks_in_flight and ask.account in self._accounts_in_flight
             statement = stored.ledger.statement(ask.account, self._at_ms)
-            return AccountReport(statement, lineage, created, worked, self._tx.process, in_flight)
+            return AccountReport(
+                statement, lineage, created, worked, self._tx.process, in_flight, tuple(sorted(tags.items()))
+            )
         except RecordError:
             raise
         except OrchestratorError as error:

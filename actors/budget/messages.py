@@ -110,7 +110,7 @@ class AccountReport:
     """The answer to a `Consult`. `lineage` is the account and those above it, and `worked` what the work returned.
 
     `process` names this process's lock on the record. `in_flight` says, if that was asked, whether a request of the
-    account's own has yet to end, in any process.
+    account's own has yet to end, in any process. `tags` are those that its requests have from it and from above.
     """
 
     statement: Statement
@@ -119,6 +119,7 @@ class AccountReport:
     worked: Any
     process: str
     in_flight: bool = False
+    tags: Tags = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,7 @@ from orchestrator.admin.reconciling import LostRequest
 from orchestrator.admin.replay import replay
 from orchestrator.admin.selection import Selection
 from orchestrator.clock import moment
+from orchestrator.ids import nearest_allowance
 from orchestrator.record.losses import suspects
 from orchestrator.running.engine import Engine
 
@@ -24,8 +25,12 @@ class Losses:
     damaged: dict[str, str]
 
 
-async def find_losses(engine: Engine, tree: str | None, selection: Selection) -> Losses:
-    """Those of a whole tree, since its sessions share ceilings. With none, those of every tree that verifies."""
+async def find_losses(engine: Engine, tree: str | None, selection: Selection, account: str | None = None) -> Losses:
+    """Those of a tree or, with none, of every tree that verifies.
+
+    An `account` narrows that to its nearest allowance, so that one tenant's command signs for no other's requests.
+    A session also gets those that keep a ceiling over it closed, since it can't go on until they are settled.
+    """
     found: list[tuple[int, LostRequest]] = []
     damaged: dict[str, str] = {}
     for each in await _suspects(engine, selection) if tree is None else [tree]:
@@ -33,7 +38,7 @@ async def find_losses(engine: Engine, tree: str | None, selection: Selection) ->
         if problem := (await replay(engine, each, each, engine.adapters.trust, reader.visit)).problem:
             damaged[each] = problem
         else:
-            found += reader.selected(selection, engine.clock.now_ms())
+            found += reader.selected(selection, account or each, engine.clock.now_ms())
     if tree in damaged:
         raise UnverifiedRecord(
             f"The record of {tree} can't be verified: {damaged[tree]}. Check the HMAC key, or restore the record."
@@ -70,13 +75,21 @@ class _Reader:
             if isinstance(entry, Unpriced):
                 self._unpriced[request] = entry
 
-    def selected(self, selection: Selection, now_ms: int) -> list[tuple[int, LostRequest]]:
+    def selected(self, selection: Selection, account: str, now_ms: int) -> list[tuple[int, LostRequest]]:
         """Each with the time at which it was admitted."""
-        return [
-            (part.hold.at_ms, replace(self._described(part), closes=self._closes(part, now_ms)))
-            for part in self._found.values()
-            if selection.takes_hold(part.hold) and selection.takes_cause(_cause(part))
-        ]
+        lineage = self._lineage(account)
+        scope = nearest_allowance(lineage) or self._tree
+        above = set() if account == scope else set(lineage)
+        found = []
+        for part in self._found.values():
+            if selection.takes_hold(part.hold) and selection.takes_cause(_cause(part)):
+                closes = self._closes(part, now_ms)
+                if scope in self._lineage(part.hold.account) or above.intersection(closes):
+                    found.append((part.hold.at_ms, replace(self._described(part), closes=closes)))
+        return found
+
+    def _lineage(self, account: str) -> list[str]:
+        return [each.id for each in self._ledger.path(account)]
 
     def _closes(self, part: Loss | Excess, now_ms: int) -> tuple[str, ...]:
         hold = part.hold

@@ -11,6 +11,7 @@ from actors.errors import UsageError
 from actors.messages import TIERS, clean_text
 from actors.money import parse_usd
 from orchestrator.cli.output import note
+from orchestrator.ids import ALLOWANCE_PREFIX
 from orchestrator.providers.models import EXAMPLE
 from orchestrator.recipes.checks import Checks
 from orchestrator.recipes.overrides import WorkspaceFlags
@@ -130,7 +131,12 @@ class _AddTag(argparse.Action):
 
 def add_allowance_argument(parser: argparse.ArgumentParser) -> None:
     help = "spend under this allowance, which `orchestrator allowances set` makes"
-    parser.add_argument("--allowance", metavar="KEY", help=help)
+    parser.add_argument("--allowance", type=allowance_key_argument, metavar="KEY", help=help)
+
+
+def allowance_key_argument(text: str) -> str:
+    """A key, or the id `allowance:KEY` as messages give it."""
+    return text[len(ALLOWANCE_PREFIX) :] if text.lower().startswith(ALLOWANCE_PREFIX) else text
 
 
 def add_prompt_argument(parser: argparse.ArgumentParser, help: str = "with none, or -, it is read from stdin") -> None:

@@ -13,7 +13,13 @@ import anyio
 from actors.errors import OrchestratorError, UsageError
 from actors.messages import Prompt, Reply
 from orchestrator.agent import Agent
-from orchestrator.cli.arguments import add_agent_arguments, add_ceiling_argument, recipe_from
+from orchestrator.cli.arguments import (
+    add_agent_arguments,
+    add_allowance_argument,
+    add_ceiling_argument,
+    add_tag_argument,
+    recipe_from,
+)
 from orchestrator.cli.chat_history import ChatHistory
 from orchestrator.cli.chat_input import Editor, Lines, open_lines
 from orchestrator.cli.chat_screen import Screen, open_screen
@@ -21,7 +27,7 @@ from orchestrator.cli.chat_turns import Turns
 from orchestrator.cli.context_view import describe_context
 from orchestrator.cli.ids import SESSION_HELP, find_session
 from orchestrator.cli.output import one_line
-from orchestrator.cli.run import check_ready, concerning, read_images
+from orchestrator.cli.run import check_ready, concerning, read_images, start_session
 from orchestrator.cli.running import EXIT_CODES, add_drain_argument, run_with_orchestrator
 from orchestrator.home import find_home
 from orchestrator.orchestrator import Orchestrator
@@ -50,6 +56,8 @@ def configure_chat(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("id", nargs="?", metavar="ID", help=f"resume this session: {SESSION_HELP}")
     parser.add_argument("--from", dest="history", metavar="ID", help="begin with that session's history and settings")
     add_ceiling_argument(parser)
+    add_allowance_argument(parser)
+    add_tag_argument(parser)
     add_drain_argument(parser)
     add_agent_arguments(parser)
     parser.set_defaults(handler=_chat, reserves_stdout=True)
@@ -58,6 +66,8 @@ def configure_chat(parser: argparse.ArgumentParser) -> None:
 def _chat(arguments: argparse.Namespace) -> int:
     if arguments.id is not None and arguments.history is not None:
         raise UsageError("Give an ID to resume that session, or --from ID to start a new one from it, but not both.")
+    if arguments.id is not None and (arguments.allowance is not None or arguments.tags):
+        raise UsageError("A session keeps its allowance and its tags. For others, start a new one with --from ID.")
 
     async def chat(orch: Orchestrator) -> int:
         session = await _open_session(orch, arguments)
@@ -76,7 +86,7 @@ async def _open_session(orch: Orchestrator, arguments: argparse.Namespace) -> Se
     await check_ready(orch, agent)
     if earlier and arguments.id is not None:
         return await orch.resume(earlier, agent, max_usd=arguments.max_usd)
-    return await orch.start(agent, max_usd=arguments.max_usd, history=earlier)
+    return await start_session(orch, agent, arguments, earlier)
 
 
 class Chat:

@@ -16,8 +16,10 @@ from actors.messages import TIERS, clean_text
 from orchestrator.agent import Agent
 from orchestrator.cli.arguments import (
     add_agent_arguments,
+    add_allowance_argument,
     add_ceiling_argument,
     add_prompt_argument,
+    add_tag_argument,
     read_prompt,
     recipe_from,
     warn_of_idle_wrap_up,
@@ -52,6 +54,8 @@ _FATES = {
 def configure_submit(parser: argparse.ArgumentParser) -> None:
     add_prompt_argument(parser, "with --each, it goes before each line, or has {field} filled in from it")
     add_ceiling_argument(parser, help="one ceiling on all that the job spends")
+    add_allowance_argument(parser)
+    add_tag_argument(parser)
     add = parser.add_argument
     add("--name", type=clean_text, help="submitting it again finds the same job (default: the path of --each)")
     add("--from", dest="history", metavar="ID", help="a session to begin each item from, or a job to take over from")
@@ -87,6 +91,7 @@ def _submit(arguments: argparse.Namespace) -> int:
     async def submit(orch: Orchestrator) -> int:
         adapters = orch.engine.adapters
         history = None if arguments.history is None else await find_session(orch, arguments.history)
+        allowance = None if arguments.allowance is None else await orch.allowance(arguments.allowance)
         old = await adapters.record.read(partial(rows.look_up, job_id=new_id("j_", None, name))) if name else None
         kept = await submitting.settings_to_keep(adapters, old.id) if old else None
         if kept and not kept.recipe.needs_python:
@@ -119,7 +124,9 @@ def _submit(arguments: argparse.Namespace) -> int:
                 max_usd=arguments.max_usd,
                 max_usd_each=arguments.max_usd_each,
                 concurrency=arguments.concurrency,
+                allowance=allowance,
                 history=history,
+                tags=arguments.tags or None,
                 images=arguments.image,
                 trust=arguments.trust,
                 rerun_changed=arguments.rerun_changed,
@@ -160,7 +167,7 @@ def _carry_on(arguments: argparse.Namespace) -> int:
     others = ("prompt", "each", "name", "key", "max_usd_each", "concurrency", "image", "trust", "rerun_changed")
     if (
         arguments.max_usd is None
-        or any(getattr(arguments, each) for each in others)
+        or any(getattr(arguments, each) for each in (*others, "allowance", "tags"))
         or recipe_from(arguments) != Recipe()
     ):
         raise UsageError("--from JOB keeps that job's items and settings. Give a new --max-usd, and nothing else.")

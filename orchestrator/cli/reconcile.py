@@ -83,7 +83,7 @@ async def _reconcile(arguments: argparse.Namespace, orch: Orchestrator) -> int:
         tree, account = await opening.find_account(engine, await find_account(orch, arguments.id, whole=arguments.yes))
     if times := views.times_text(selection):
         note(times)
-    losses, done = await find_losses(engine, tree, selection), None
+    losses, done = await find_losses(engine, tree, selection, account), None
     for damaged, problem in losses.damaged.items():
         note(f"warning: {damaged} is left out, as its record can't be verified: {problem}. {UNVERIFIED_ADVICE}")
     if signs:
@@ -91,7 +91,7 @@ async def _reconcile(arguments: argparse.Namespace, orch: Orchestrator) -> int:
         if (done := await _sign(orch, arguments, losses.requests, usage, selection)) is None:
             return 1
         if done:
-            losses = await find_losses(engine, tree, selection)
+            losses = await find_losses(engine, tree, selection, account)
     lost, standing = losses.requests, ""
     facts: dict[str, object] = {"id": account, "reconciled": done or [], "lost": lost}
     if tree is None or account is None:

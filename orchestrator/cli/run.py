@@ -10,8 +10,10 @@ from actors.errors import OrchestratorError, UsageError
 from orchestrator.agent import Agent
 from orchestrator.cli.arguments import (
     add_agent_arguments,
+    add_allowance_argument,
     add_ceiling_argument,
     add_prompt_argument,
+    add_tag_argument,
     read_optional_prompt,
     read_prompt,
     recipe_from,
@@ -40,6 +42,8 @@ from orchestrator.running.session import Session
 def configure_run(parser: argparse.ArgumentParser) -> None:
     add_prompt_argument(parser)
     add_ceiling_argument(parser)
+    add_allowance_argument(parser)
+    add_tag_argument(parser)
     parser.add_argument("--from", dest="history", metavar="ID", help="begin with that session's history and settings")
     _add_common(parser)
     parser.set_defaults(handler=_run)
@@ -71,7 +75,7 @@ def _run(arguments: argparse.Namespace) -> int:
         history = None if fresh else await find_session(orch, arguments.history)
         agent = fresh or build_agent(recipe_from(arguments, await orch.recipe(history or "")))
         await check_ready(orch, agent)
-        session = await orch.start(agent, max_usd=arguments.max_usd, history=history)
+        session = await start_session(orch, agent, arguments, history)
         return await _perform(orch, session, prompt, images, arguments.output_format)
 
     return run_with_orchestrator(run, arguments.drain_seconds)
@@ -92,6 +96,14 @@ def _resume(arguments: argparse.Namespace) -> int:
         return await _perform(orch, session, prompt, images, arguments.output_format)
 
     return run_with_orchestrator(resume, arguments.drain_seconds)
+
+
+async def start_session(
+    orch: Orchestrator, agent: Agent[Any, Any], arguments: argparse.Namespace, history: str | None
+) -> Session[Any, Any]:
+    allowance = None if arguments.allowance is None else await orch.allowance(arguments.allowance)
+    tags = arguments.tags or None
+    return await orch.start(agent, max_usd=arguments.max_usd, allowance=allowance, history=history, tags=tags)
 
 
 async def check_ready(orch: Orchestrator, agent: Agent[Any, Any], *, runs_tools: bool = True) -> None:

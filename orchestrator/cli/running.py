@@ -22,6 +22,7 @@ from orchestrator.jobs.job import Job
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.result import Ceiling, Outcome, Result, result_under
 from orchestrator.running import opening
+from orchestrator.running.alerts import log_alert
 from orchestrator.running.engine import PATIENCE_SECONDS, Engine
 from orchestrator.serialise import to_json
 from orchestrator.task_groups import alongside
@@ -95,7 +96,7 @@ async def _run(
     code, working = None, anyio.CancelScope()
     _reporting.set(anyio.CancelScope(shield=True))
     with receiving_signals() as signals, impatient_after(SIGNALS) as patience, anyio.CancelScope() as whole:
-        orch = Orchestrator(drain_seconds=seconds, tracer_provider=tracing)
+        orch = Orchestrator(drain_seconds=seconds, tracer_provider=tracing, on_alert=log_alert if is_service else None)
 
         async def listen() -> None:
             await anext(signals)

@@ -71,12 +71,12 @@ class Jobs:
         `agent_name` runs the job; that is `agent.name` by default, for an agent that can't be recorded.
         Each item begins with the conversation of session `history`, and is sent the `images`. A job that is found
         keeps each setting that is left out. A new one's `trust` is `operator`. `reading` is kept for the command.
-        `tags` label all that a new job spends. One that is found keeps its own.
+        `tags` label all that a new job spends. Left out, they are the history's. A job that is found keeps its own.
         """
         engine, adapters = self._engine, self._engine.adapters
         agent = build_agent(agent) if isinstance(agent, Recipe) else agent
         agent_name, each_microusd = _name_for_workers(agent, agent_name), optional_usd(max_usd_each, "max_usd_each")
-        max_microusd, labels = optional_usd(max_usd), check_tags(tags)
+        max_microusd, labels = optional_usd(max_usd), None if tags is None else check_tags(tags)
         check_handle(allowance)
         items = _one_or_many(prompt, items)
         _check_options(concurrency, owner, trust)
@@ -84,8 +84,9 @@ class Jobs:
         job_id = new_id("j_", owner, key)
         old = await adapters.record.read(partial(rows.look_up, job_id=job_id))
         kept, remarks = None, []
-        if history is not None and allowance is None and (old.tree != old.session if old else max_usd is not None):
-            allowance = await opening.find_allowance_over(engine, history)  # Going on escapes no allowance.
+        # Neither submitting again nor going on from a history escapes an allowance.
+        if allowance is None and (earlier := old.session if old else None if max_usd is None else history):
+            allowance = await opening.find_allowance_over(engine, earlier)
         if old:
             session_id = new_id("s_", allowance.id if allowance else None, job_id)
             await adapters.record.read(partial(intake.check_same_session, job=old, session_id=session_id))
@@ -103,6 +104,8 @@ class Jobs:
             session = await opening.start(
                 engine, agent, max_microusd=max_microusd, key=job_id, allowance=allowance, history=history, tags=labels
             )
+            if old and labels not in (None, await opening.tags_of(engine, session.row)):
+                remarks.append("The job keeps the tags that it began with. For others, give another --name.")
             if history is not None and session.row.base != (await opening.find_row(engine, history)).id:
                 remarks.append("The job keeps the history that it began with. For another, give another --name.")
             elif history is not None and (await session.journal()).transcript.open_calls:

@@ -68,7 +68,10 @@ async def carry_on(engine: Engine, old: JobRow, max_usd: Dollars) -> Submission:
     job_id = intake.successor_id(old.id)
     stand_in = Agent[Any, Any](spec.recipe.model or old.agent, name=old.agent, recipe=spec.recipe)
     history = old.session if spec.forked else None
-    session = await opening.start(engine, stand_in, max_microusd=parse_usd(max_usd), key=job_id, history=history)
+    tags = await opening.tags_of(engine, await opening.find_row(engine, old.session))
+    session = await opening.start(
+        engine, stand_in, max_microusd=parse_usd(max_usd), key=job_id, history=history, tags=tags
+    )
     job, body = job_row(job_id, session, None, old.concurrency, replace(spec, session_id=session.row.id), adapters)
     move = partial(intake.move, old=old, job=job)
     return submission(job, session, await intake.in_parts(adapters.record, engine.budget, job, body, move))

@@ -64,6 +64,11 @@ def check_handle(allowance: object) -> None:
         raise UsageError("allowance takes what `await orch.allowance(key, max_usd=...)` gives.")
 
 
+def check_parent(parent: object) -> None:
+    if not isinstance(parent, Allowance | str | None):
+        raise UsageError(f"parent takes an Allowance, or its key. Got a {type(parent).__name__}.")
+
+
 async def find_row(engine: Engine, allowance: Allowance | str) -> AllowanceRow:
     """By its handle or its key."""
     key = allowance.key if isinstance(allowance, Allowance) else allowance
@@ -81,6 +86,7 @@ async def get_or_set(
     on_loss: OnLoss | None = None,
 ) -> Allowance:
     """What is left out stays as it is. With no `max_microusd`, none is made."""
+    check_parent(parent)
     row, above = await _look_up(engine, key), None if parent is None else await find_row(engine, parent)
     set_in = partial(
         engine.budget.set_allowance,

@@ -24,6 +24,7 @@ from orchestrator.agent import Agent
 from orchestrator.machine import descriptors_for_requests
 from orchestrator.recipes.recipe import recipe_of, seal_recipe
 from orchestrator.running.adapters import Adapters
+from orchestrator.running.alerts import Alerts
 from orchestrator.running.runs import ActiveRuns, Activity
 from orchestrator.running.toolbox import Toolbox
 
@@ -37,6 +38,7 @@ class Engine:
     """The parts of an open orchestrator, for the layers that are built on it: jobs, the server and the commands.
 
     `make_session` gives the handle that a tool sees as `ctx.session`, for a run whose caller holds none.
+    Each function in `watchers` is told of every ledger entry that this process makes durable.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class Engine:
         make_session: Callable[[Any], Any],
         max_in_flight: int | None,
         max_runs: int,
+        alerts: Alerts | None = None,
     ) -> None:
         self.adapters = adapters
         self.record = adapters.record
@@ -73,6 +76,10 @@ class Engine:
         _keep_ctrl_c_from_actors()
         for actor in (self.context.run, self._metering.run, self._supervise, self.record.threads.watch):
             tasks.start_soon(_shielded, actor)
+        self._alerts = alerts
+        if alerts:
+            self.watchers.append(alerts.watch)
+            tasks.start_soon(_shielded, alerts.run)
 
     @property
     def requests_waiting(self) -> int:
@@ -143,7 +150,17 @@ class Engine:
         self.budget.stop()
 
     async def stopped(self) -> None:
-        await self._supervisor_ended.wait()
+        try:
+            await self._supervisor_ended.wait()
+            await self.tell_alerts()
+        finally:
+            if self._alerts:
+                self._alerts.stop()
+
+    async def tell_alerts(self) -> None:
+        """Give `on_alert` a last few seconds for those that wait."""
+        if self._alerts:
+            await self._alerts.catch_up()
 
     async def _let_work_end(self, silence_seconds: float) -> None:
         with anyio.CancelScope(deadline=self._tools_deadline):

@@ -51,20 +51,21 @@ async def start(
     key: str | None = None,
     allowance: Allowance | None = None,
     history: str | None = None,
-    tags: Tags = (),
+    tags: Tags | None = None,
 ) -> SessionState:
-    """A session with no parent. `history` is the id of a session to go on from."""
+    """A session with no parent. `history` is the id of a session to go on from, whose `tags` are the default."""
     base = None
     if history is not None:
         old = await find_conversation(engine, history)
         statement = await engine.budget.statement(old.tree, old.id)
         if max_microusd is None and allowance is None and (statement.ceilings or statement is UNVERIFIED):
             raise UsageError(f"Session {old.id} had a ceiling, so going on from it needs a new one: give --max-usd.")
+        tags = await tags_of(engine, old) if tags is None else tags
         base = Base(old.id, Journal())
         with suppress(NotFound):  # An erased history is refused below, unless the key finds a session.
             base = Base(old.id, await engine.record.read(partial(load_journal, row=old)))
     tree, above = (allowance.tree, allowance.id) if allowance else (None, None)
-    state = await _get_or_create(engine, agent, _Place(tree, above, None, above), base, max_microusd, key, tags)
+    state = await _get_or_create(engine, agent, _Place(tree, above, None, above), base, max_microusd, key, tags or ())
     return _with_notice_logged(state, max_microusd)
 
 
@@ -181,6 +182,13 @@ async def find_allowance_over(engine: Engine, session_id: str) -> Allowance | No
     statement = await engine.budget.statement(row.tree, row.id)
     nearest = nearest_allowance([*(each.account for each in statement.ceilings), row.allowance_id or row.tree])
     return None if nearest is None else await allowances.get_or_set(engine, allowance_key(nearest))
+
+
+async def tags_of(engine: Engine, row: SessionRow) -> Tags:
+    """A session whose ledger is damaged has none."""
+    with suppress(UnverifiedRecord):
+        return (await engine.budget.report(row.tree, row.id)).tags
+    return ()
 
 
 async def find_account(engine: Engine, name: str) -> tuple[str, str]:

@@ -4,6 +4,7 @@ from contextlib import suppress
 from decimal import Decimal
 
 from actors.budget.entries import OnLoss, Period
+from actors.errors import UsageError
 from actors.money import Dollars, parse_usd
 from orchestrator.errors import NotFound
 from orchestrator.orchestrator import Orchestrator
@@ -13,18 +14,27 @@ from orchestrator.running.allowance import Allowance
 DEFAULT_ALLOWANCE = Decimal("20.00")
 
 
-def allowance_key(caller: str, period: Period | None) -> str:
-    return f"{period or 'total'}/{caller}"
+def allowance_key(caller: str, period: Period | None, parent: str | None = None) -> str:
+    """It has all that an allowance can't change, so a caller who is given another period or parent gets a new one."""
+    return f"{period or 'total'}{'' if parent is None else '@' + parent}/{caller}"
 
 
 async def allowance_of(
-    orch: Orchestrator, caller: str, max_usd: Dollars, period: Period | None, on_loss: OnLoss | None = None
+    orch: Orchestrator,
+    caller: str,
+    max_usd: Dollars,
+    period: Period | None,
+    on_loss: OnLoss | None = None,
+    parent: Allowance | str | None = None,
 ) -> Allowance:
     """Records `max_usd` as its limit, and any `on_loss`. The default never raises a recorded limit."""
-    key = allowance_key(caller, period)
+    key = allowance_key(caller, period, parent.key if isinstance(parent, Allowance) else parent)
     if max_usd is DEFAULT_ALLOWANCE:
         with suppress(NotFound):
-            found = await orch.allowance(key, period=period, on_loss=on_loss)
+            found = await orch.allowance(key, period=period, parent=parent, on_loss=on_loss)
             await orch.engine.budget.tighten(found.tree, found.id, parse_usd(max_usd))
             return found
-    return await orch.allowance(key, max_usd=max_usd, period=period, on_loss=on_loss)
+    try:
+        return await orch.allowance(key, max_usd=max_usd, period=period, parent=parent, on_loss=on_loss)
+    except NotFound as error:  # The operator's fault, so no 404.
+        raise UsageError(f"The parent of a caller's allowance is missing. {error}") from None

@@ -9,6 +9,7 @@ from starlette.requests import Request
 from actors.money import MAX_USD
 from orchestrator.server.policy import Limits
 from orchestrator.server.refusals import Refusal, invalid
+from orchestrator.tags import MAX_TAGS, MAX_VALUE_CHARACTERS
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -17,6 +18,12 @@ PromptText = Annotated[str, Field(pattern=r"[^\s\x1c-\x1f]")]
 MaxUsd = Annotated[
     Annotated[float, Field(ge=0, le=MAX_USD)] | Annotated[str, Field(pattern=r"^[0-9]{1,9}(\.[0-9]{1,6})?$")] | None,
     Field(description="Dollars, rounded down to a millionth. At most the agent's own ceiling, which is the default."),
+]
+TagValues = Annotated[
+    dict[str, Annotated[str, Field(min_length=1, max_length=MAX_VALUE_CHARACTERS)]] | None,
+    Field(
+        max_length=MAX_TAGS, description="Names and values by which the operator groups cost. They are never erased."
+    ),
 ]
 
 
@@ -35,6 +42,7 @@ class NewSession(Body):
     history: Key | None = Field(
         None, description="The id of a session of yours to go on from, under a new ceiling. Its agent is the default."
     )
+    tags: TagValues = None
 
 
 class NewFork(Body):
@@ -64,6 +72,7 @@ class NewJob(Body):
     max_usd: MaxUsd = None
     max_usd_each: MaxUsd = None
     key: Key | None = Field(None, description="The same key gives the same job again.")
+    tags: TagValues = None
 
 
 class Decision(Body):

@@ -48,6 +48,7 @@ async def submit_job(context: RequestContext, body: NewJob) -> Response:
         allowance=await context.allowance(),
         owner=caller.id,
         trust=offer.trust,
+        tags=context.tags(body.tags),
     )
     return await _shown(context, submission.job_id, 201 if submission.created else 200)
 

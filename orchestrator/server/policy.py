@@ -1,7 +1,7 @@
 """What the operator decides and no client can change: the agents on offer, who is calling, and the limits."""
 
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import KW_ONLY, asdict, dataclass, field
 from typing import Any
 
@@ -11,8 +11,9 @@ from actors.errors import UsageError
 from actors.messages import TIERS, Tier
 from actors.money import Dollars, optional_usd, parse_usd
 from orchestrator.agent import Agent, check_count
-from orchestrator.running.allowance import Allowance
+from orchestrator.running.allowance import Allowance, check_parent
 from orchestrator.sources.memory import Memory
+from orchestrator.tags import check_tags
 from orchestrator.workspace.workspace import Workspace
 
 MAX_CALLER_CHARACTERS = 256
@@ -23,12 +24,15 @@ class Caller:
     """Whoever made a request, and what they may do.
 
     `allowance` is an amount for each of the service's periods, or an `Allowance`; None takes the service's default.
+    An amount is kept under `parent`, an allowance or its key. `tags` go on its new sessions and jobs, over its own.
     `deps` goes to the tools. Only a caller who `may_approve` decides the calls that wait in its sessions.
     """
 
     id: str
     _: KW_ONLY
     allowance: Allowance | Dollars | None = None
+    parent: Allowance | str | None = None
+    tags: Mapping[str, str] | None = field(default=None, hash=False)
     deps: object = field(default=None, repr=False)
     may_approve: bool = False
 
@@ -39,6 +43,10 @@ class Caller:
             raise UsageError(f"may_approve must be True or False. Got {self.may_approve!r}.")
         if self.allowance is not None and not isinstance(self.allowance, Allowance):
             parse_usd(self.allowance, "allowance")
+        if isinstance(self.allowance, Allowance) and self.parent is not None:
+            raise UsageError("An Allowance has its parent already. Give a caller `parent` only with an amount.")
+        check_parent(self.parent)
+        check_tags(self.tags)
 
 
 Authenticate = Callable[[Request], Caller | Awaitable[Caller | None] | None]

@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from actors.budget.entries import OnLoss, Period
+from actors.errors import UsageError
 from actors.money import MICROUSD_PER_USD, Dollars, format_usd, to_usd
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.record import ownership
@@ -25,8 +26,9 @@ from orchestrator.serialise import to_json
 from orchestrator.server.allowances import allowance_of
 from orchestrator.server.policy import Caller, Limits, Offer
 from orchestrator.server.purger import Purger
-from orchestrator.server.refusals import Refusal
+from orchestrator.server.refusals import Refusal, invalid
 from orchestrator.server.relay import Relay
+from orchestrator.tags import check_tags
 
 T = TypeVar("T")
 
@@ -44,6 +46,7 @@ class Policy:
     allowance: Dollars
     period: Period | None
     on_loss: OnLoss | None
+    parent: Allowance | str | None
     limits: Limits
     jobs_lack_deps: bool
 
@@ -79,7 +82,17 @@ class RequestContext:
         given = self.policy.allowance if self.caller.allowance is None else self.caller.allowance
         if isinstance(given, Allowance):
             return given
-        return await allowance_of(self.orchestrator, self.caller.id, given, self.policy.period, self.policy.on_loss)
+        policy, parent = self.policy, self.caller.parent or self.policy.parent
+        return await allowance_of(self.orchestrator, self.caller.id, given, policy.period, policy.on_loss, parent)
+
+    def tags(self, asked: Mapping[str, str] | None) -> dict[str, str]:
+        """The client's, under those that the host gives the caller."""
+        tags = {**(asked or {}), **(self.caller.tags or {})}
+        try:
+            check_tags(tags)
+        except UsageError as error:
+            raise invalid(f"tags: {error}") from None
+        return tags
 
     def offer(self, name: str | None) -> tuple[str, Offer]:
         offers = self.policy.offers

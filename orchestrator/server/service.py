@@ -23,6 +23,7 @@ from orchestrator.agent import Agent
 from orchestrator.ids import check_key
 from orchestrator.jobs.runner import DepsFor
 from orchestrator.orchestrator import Orchestrator
+from orchestrator.running.allowance import Allowance, check_parent
 from orchestrator.server.allowances import DEFAULT_ALLOWANCE
 from orchestrator.server.bodies import Body, read_body, read_query
 from orchestrator.server.health import card_warnings
@@ -48,6 +49,7 @@ class Service:
     `authenticate` takes the request and gives the `Caller`, or None. A caller with no allowance of its own may spend
     `allowance` in each `period`: by default $20, or its recorded limit if that is lower. Such an allowance counts a
     lost request at its bound, unless it was recorded as closing; `on_loss` sets that for all of them.
+    They are kept under `parent`, an allowance or its key, unless a caller names another.
     `orchestrator` is opened and closed with the service, unless it is open already.
     With `run_jobs` the service is a worker too, and `await job_deps(caller_id)` gives a job's tools their deps.
     """
@@ -61,6 +63,7 @@ class Service:
         allowance: Dollars = DEFAULT_ALLOWANCE,
         period: Period | None = "month",
         on_loss: OnLoss | None = None,
+        parent: Allowance | str | None = None,
         limits: Limits | None = None,
         run_jobs: bool = True,
         job_deps: DepsFor | None = None,
@@ -72,10 +75,13 @@ class Service:
         if not callable(authenticate):
             raise UsageError("authenticate must be a function from the request to a Caller, such as bearer_tokens().")
         check_allowance(period, on_loss)
+        check_parent(parent)
         parse_usd(allowance, "allowance")
         offers = {name: each if isinstance(each, Offer) else Offer(each) for name, each in agents.items()}
         self.orchestrator = orchestrator or Orchestrator()
-        self.policy = Policy(offers, allowance, period, on_loss, limits or Limits(), run_jobs and job_deps is None)
+        self.policy = Policy(
+            offers, allowance, period, on_loss, parent, limits or Limits(), run_jobs and job_deps is None
+        )
         self._run_jobs = run_jobs
         self._job_deps = job_deps
         self._authenticate = authenticate

@@ -5,8 +5,10 @@ from functools import partial
 
 from starlette.responses import Response
 
+from actors.budget.accounts import Statement
 from actors.money import optional_usd
 from orchestrator.clock import moment
+from orchestrator.ids import ALLOWANCE_PREFIX
 from orchestrator.record import ownership, sessions
 from orchestrator.record.ownership import Kind, Owned
 from orchestrator.result import Ceiling
@@ -17,6 +19,7 @@ from orchestrator.server.bodies import NewFork, NewSession, Page
 from orchestrator.server.refusals import key_in_use
 from orchestrator.server.request_context import RequestContext, ceiling, check_runnable, json_response
 from orchestrator.server.views import CostView, Messages, Sessions, SessionView, shown_messages
+from orchestrator.tags import check_tags
 
 
 async def create_session(context: RequestContext, body: NewSession) -> Response:
@@ -24,12 +27,15 @@ async def create_session(context: RequestContext, body: NewSession) -> Response:
 
     With `history`, it goes on from a session of yours, such as one whose own ceiling is spent or closed.
     """
-    name, scope = body.agent, "session"
+    name, scope, asked_tags = body.agent, "session", body.tags
     if body.history is not None:
         old = await context.read(partial(ownership.find, caller=context.caller.id, session_id=body.history))
         check_runnable(old, body.history)
         name, scope = old.agent if name is None else name, f"history:{old.id}"
+        if asked_tags is None:
+            asked_tags = dict(await opening.tags_of(context.engine, await opening.find_row(context.engine, old.id)))
     name, offer = context.offer(name)
+    tags = check_tags(context.tags(asked_tags))
     max_usd, key = ceiling(offer, body.max_usd), ownership.private_key(context.caller.id, scope, body.key)
 
     async def start() -> SessionState:
@@ -41,6 +47,7 @@ async def create_session(context: RequestContext, body: NewSession) -> Response:
             key=key,
             allowance=allowance,
             history=body.history,
+            tags=tags,
         )
 
     return await _get_or_create(context, "session", name, key, start)
@@ -76,7 +83,7 @@ async def list_children(context: RequestContext, page: Page) -> Response:
 
 
 async def get_session(context: RequestContext) -> Response:
-    """A session, what it and its descendants have cost, and every ceiling over it."""
+    """A session, what it and its descendants have cost, and the ceilings over it, up to your allowance."""
     owned = await context.owned()
     return json_response((await _views(context, [(context.id, owned.agent if owned.id == context.id else None)]))[0])
 
@@ -117,6 +124,16 @@ async def _get_or_create(
     return json_response(view, status, context.location(f"/sessions/{owned.id}"))
 
 
+def _own_ceilings(statement: Statement) -> list[Ceiling]:
+    """Up to the caller's allowance. Those above it count what other callers spend."""
+    shown = []
+    for state in statement.ceilings:
+        shown.append(Ceiling.of(state))
+        if state.account.startswith(ALLOWANCE_PREFIX):
+            break
+    return shown
+
+
 async def _views(context: RequestContext, named: Sequence[tuple[str, str | None]]) -> list[SessionView]:
     listed = await context.read(lambda sql: [sessions.described(sql, session_id) for session_id, _ in named])
     statements = await context.engine.budget.statements([(each.row.tree, each.row.id) for each in listed])
@@ -131,7 +148,7 @@ async def _views(context: RequestContext, named: Sequence[tuple[str, str | None]
             each.reason,
             CostView.of(statement.cost),
             statement.usage,
-            [Ceiling.of(state) for state in statement.ceilings],
+            _own_ceilings(statement),
         )
         for each, statement, (_, agent) in zip(listed, statements, named, strict=True)
     ]
