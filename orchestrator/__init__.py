@@ -56,6 +56,7 @@ from orchestrator.result import (
     RunFailed,
     RunNotCompleted,
 )
+from orchestrator.running.alerts import Alert, CeilingClosed, SharePassed
 from orchestrator.running.allowance import Allowance
 from orchestrator.running.allowance_list import AllowanceInfo
 from orchestrator.running.context_report import ContextReport
@@ -98,6 +99,7 @@ else:
 
 __all__ = [
     "Agent",
+    "Alert",
     "Allowance",
     "AllowanceInfo",
     "Approval",
@@ -105,6 +107,7 @@ __all__ = [
     "BudgetExhausted",
     "CapLowered",
     "Ceiling",
+    "CeilingClosed",
     "Compacted",
     "Compaction",
     "ContextReport",
@@ -151,6 +154,7 @@ __all__ = [
     "Session",
     "SessionBusy",
     "SessionInfo",
+    "SharePassed",
     "ShuttingDown",
     "Skills",
     "Source",

@@ -43,6 +43,7 @@ from orchestrator.running.allowance_list import AllowanceInfo, list_allowances
 from orchestrator.running.building import build_agent
 from orchestrator.running.context_report import ContextReport, report_context
 from orchestrator.running.engine import Engine
+from orchestrator.running.gateways import Gateway, OnRefusal
 from orchestrator.running.listing import SessionInfo, list_sessions
 from orchestrator.running.session import Session
 from orchestrator.running.tracing import Tracer
@@ -188,6 +189,34 @@ class Orchestrator:
         with self._limiting_stalls(agent):
             state = await opening.resume(self.engine, session_id, agent, build_agent, optional_usd(max_usd))
         return Session(state)
+
+    def gateway(
+        self,
+        *,
+        max_usd: Dollars | None = None,
+        allowance: Allowance | None = None,
+        tags: Mapping[str, str] | None = None,
+        max_output_tokens: int | None = None,
+        wait_seconds: float | None = None,
+        on_refusal: OnRefusal | None = None,
+    ) -> Gateway:
+        """A server on loopback that puts any client of a provider under a ceiling. Use it with `async with`.
+
+        `max_output_tokens` is the cap for a request that has none. A request waits for room for up to `wait_seconds`.
+        `on_refusal` is called for each request that is turned away, and must not block.
+        """
+        check_handle(allowance)
+        return Gateway(
+            self.engine,
+            tree=allowance.tree if allowance else None,
+            account=allowance.id if allowance else None,
+            parent=None,
+            max_usd=max_usd,
+            tags=tags,
+            max_output_tokens=max_output_tokens,
+            wait_seconds=wait_seconds,
+            on_refusal=on_refusal,
+        )
 
     async def recipe(self, session_id: str) -> Recipe:
         """The settings that the session's agent was recorded with."""
