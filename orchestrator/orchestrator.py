@@ -54,6 +54,7 @@ from orchestrator.tools.tool import Deps
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
 
+    from orchestrator.admin.api_keys import ApiKeys
     from orchestrator.jobs.jobs import Jobs
     from orchestrator.report.report import Report
 
@@ -338,6 +339,13 @@ class Orchestrator:
         from orchestrator.jobs.jobs import Jobs
 
         return Jobs(self.engine)
+
+    @property
+    def api_keys(self) -> "ApiKeys":
+        """The keys with which programs use `orchestrator gateway`."""
+        from orchestrator.admin.api_keys import ApiKeys
+
+        return ApiKeys(self.engine)
 
     @property
     def is_open(self) -> bool:

@@ -27,6 +27,7 @@ from orchestrator.running.allowance import Allowance, check_parent
 from orchestrator.server.allowances import DEFAULT_ALLOWANCE
 from orchestrator.server.bodies import Body, read_body, read_query
 from orchestrator.server.health import card_warnings
+from orchestrator.server.metrics import MetricsEndpoint
 from orchestrator.server.openapi import describe
 from orchestrator.server.operations import OPERATIONS, Operation
 from orchestrator.server.policy import Authenticate, Caller, Limits, Offer
@@ -52,6 +53,7 @@ class Service:
     They are kept under `parent`, an allowance or its key, unless a caller names another.
     `orchestrator` is opened and closed with the service, unless it is open already.
     With `run_jobs` the service is a worker too, and `await job_deps(caller_id)` gives a job's tools their deps.
+    With a `metrics_token`, `/metrics` answers whoever sends that as a bearer token.
     """
 
     def __init__(
@@ -67,6 +69,7 @@ class Service:
         limits: Limits | None = None,
         run_jobs: bool = True,
         job_deps: DepsFor | None = None,
+        metrics_token: str | None = None,
     ) -> None:
         if not (isinstance(agents, Mapping) and agents):
             raise UsageError("Name the agents that clients may pick, as in Service({'support': agent}, ...).")
@@ -90,8 +93,10 @@ class Service:
         self._has_started = False
         self._requests: Counter[str] = Counter()
         self._quota = Quota(self.policy.limits.daily_bytes_per_caller)
+        self._metrics = MetricsEndpoint(metrics_token)
         endpoints: dict[str, dict[str, ASGIApp]] = {
             "/health": dict.fromkeys(("GET", "HEAD"), _public(self._health)),
+            "/metrics": {"GET": self._show_metrics},
             "/openapi.json": {"GET": _public(lambda request: describe(root_path(request)))},
         }
         for operation in OPERATIONS:
@@ -116,6 +121,7 @@ class Service:
             if not self.orchestrator.is_open:
                 await stack.enter_async_context(self.orchestrator)
             self._relay = relay = Relay(self.orchestrator.engine, self.policy.limits)
+            self._metrics.start(self.orchestrator.engine)
             self._purger = Purger(self.orchestrator.engine.record)
             self.orchestrator.engine.tasks().start_soon(self._purger.run)
             self._has_started = True
@@ -166,8 +172,17 @@ class Service:
             except ClientDisconnect:
                 return
             except Exception as error:
-                response = _refused(error)
+                self._metrics.refused(refusal := refusal_for(error))
+                response = _refused(refusal)
             await response(scope, receive, send)
+
+    async def _show_metrics(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            self._started(for_new_work=False)
+            response = await self._metrics.respond(Request(scope))
+        except Refusal as refusal:
+            response = _refused(refusal)
+        await response(scope, receive, send)
 
     async def _handle(self, operation: Operation, context: RequestContext) -> Response:
         if operation.takes is None:
