@@ -34,13 +34,7 @@ class Launcher:
     collector: str = "default"
 
     def install(self):
-        stamp = self.peers / "installed.txt"
-        if stamp.exists() and stamp.read_text() == sys.version + REQUIREMENTS.read_text():
-            return
-        print(f"Installing the peers into {self.peers} ...", flush=True)
-        venv.create(self.peers, with_pip=True, symlinks=True)
-        subprocess.run([self.peers / "bin" / "python", "-m", "pip", "install", "-qq", "-r", REQUIREMENTS], check=True)
-        stamp.write_text(sys.version + REQUIREMENTS.read_text())
+        install(self.peers, REQUIREMENTS.read_text())
 
     def measure(self, target, /, *, peer=False, backend="asyncio", collector=None, home=None, **arguments):
         command = ["-m", "benchmarks.worker", target, backend, collector or self.collector, json.dumps(arguments)]
@@ -59,6 +53,18 @@ class Launcher:
         if ran.returncode:
             raise SystemExit(f"{ran.stderr[-5000:]}\nThis measurement failed: {' '.join(map(str, arguments))}")
         return ran.stdout
+
+
+def install(folder, requirements):
+    """Makes `folder` an environment that has `requirements`, the text of a requirements file."""
+    stamp, wanted = folder / "installed.txt", folder / "requirements.txt"
+    if stamp.exists() and stamp.read_text() == sys.version + requirements:
+        return
+    print(f"Installing into {folder} ...", flush=True)
+    venv.create(folder, with_pip=True, symlinks=True)
+    wanted.write_text(requirements)
+    subprocess.run([folder / "bin" / "python", "-m", "pip", "install", "-qq", "-r", wanted], check=True)
+    stamp.write_text(sys.version + requirements)
 
 
 @contextmanager

@@ -22,13 +22,18 @@ _CAP = re.compile(rb'"max(?:_completion)?_tokens": *(\d+)')
 
 @dataclass
 class Script:
-    """No reply starts until `gather` requests wait. Every `cut_every`th reply is billed, and cut before its usage."""
+    """How the provider answers. It bills each request in full as it arrives, up to the output cap that it carries.
+
+    No reply starts until `gather` requests wait. Every `cut_every`th reply is cut before its usage.
+    """
 
     turns: int = 1
     pace_seconds: float = 0
     gather: int = 1
     cut_every: int = 0
     output_tokens: int = 50
+    output_usd: int = OUTPUT_USD
+    omits_usage: bool = False
 
 
 @dataclass
@@ -89,10 +94,11 @@ class _Server:
         stop = "length" if output_tokens < script.output_tokens else "stop" if turn >= script.turns else None
         self._open += 1
         invoice.requests += 1
-        invoice.microusd += tokens * INPUT_USD + output_tokens * OUTPUT_USD
+        invoice.microusd += tokens * INPUT_USD + output_tokens * script.output_usd
         invoice.most_at_once = max(invoice.most_at_once, self._open)
         usage = {"prompt_tokens": tokens, "completion_tokens": output_tokens}
-        end = _event(model, choices=[], usage={**usage, "total_tokens": sum(usage.values())})
+        usage["total_tokens"] = tokens + output_tokens
+        end = b"" if script.omits_usage else _event(model, choices=[], usage=usage)
         content = _content(model, turn, stop)
         is_cut = script.cut_every and invoice.requests % script.cut_every == 0
         chunks = content[:WORDS] if is_cut else [*content, end + _chunk(b"[DONE]") + b"0\r\n\r\n"]
@@ -125,7 +131,10 @@ class _Connection(asyncio.Protocol):
     def data_received(self, data):
         self._unread += data
         head, found, body = self._unread.partition(b"\r\n\r\n")
-        if found and len(body) >= int(_LENGTH.search(head)[1]):
+        if found and head.startswith(b"GET "):  # LiteLLM asks for the list of models.
+            self._unread = b""
+            self._transport.write(b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n")
+        elif found and len(body) >= int(_LENGTH.search(head)[1]):
             self._unread = b""
             self._server.take(self._transport, body)
 

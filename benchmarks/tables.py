@@ -43,14 +43,16 @@ def readings_table(part, rows):
 
 
 def targets_table(targets):
-    def verdict(target, limit):
-        return "" if limit is None else f"{limit:.3g}: {'met' if max(target.ratios) <= limit else 'missed'}"
-
     body = [
-        [each.name, " / ".join(f"{r:.3f}" for r in each.ratios), verdict(each, each.limit), verdict(each, each.goal)]
+        [each.name, " / ".join(f"{r:.3f}" for r in each.ratios)]
+        + [verdict(max(each.ratios), limit) for limit in (each.limit, each.goal)]
         for each in targets
     ]
     return markdown(["Ratio", "asyncio / trio", "Must reach", "Push toward"], body)
+
+
+def verdict(ratio, limit):
+    return "" if limit is None else f"{limit:.3g}: {'met' if ratio <= limit else 'missed'}"
 
 
 def column(readings, path):

@@ -1,0 +1,1 @@
+"""Our gateway beside other gateways that keep a budget."""
