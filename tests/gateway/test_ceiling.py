@@ -133,7 +133,7 @@ async def test_a_client_that_hangs_up_is_still_metered():
     async with offline(Say("One two three.", gate=gate)) as orch:
         async with orch.gateway(max_usd="1") as gateway:
             async with connected(gateway, raw(gateway)) as (_, reader):
-                await reader.receive_until(b"One", 2**16)
+                await reader.receive_until(b"data: ", 2**16)
             gate.set()
         assert (await gateway.cost()).usd == orch.provider.invoice_usd > 0
 
@@ -142,7 +142,7 @@ async def test_a_client_that_hangs_up_while_it_waits_costs_nothing():
     gate = threading.Event()
     async with offline(Say("One two.", gate=gate, output_tokens=10), prices=BY_OUTPUT) as orch:
         async with orch.gateway(max_usd="0.06") as gateway, connected(gateway, raw(gateway)) as (_, reader):
-            await reader.receive_until(b"One", 2**16)
+            await reader.receive_until(b"data: ", 2**16)
             async with connected(gateway, raw(gateway, body(prompt="Gone."))):
                 pass
             gate.set()
@@ -155,7 +155,7 @@ async def test_a_wait_is_bounded_and_may_be_tried_again():
     async with offline(Say("One two.", gate=gate, output_tokens=10), prices=BY_OUTPUT) as orch:
         allowance = await orch.allowance("team", max_usd="0.06")
         async with orch.gateway(allowance=allowance) as patient, connected(patient, raw(patient)) as (_, reader):
-            await reader.receive_until(b"One", 2**16)
+            await reader.receive_until(b"data: ", 2**16)
             async with orch.gateway(allowance=allowance, wait_seconds=0.05) as hasty:
                 response = await ask(hasty)
             gate.set()
@@ -188,7 +188,7 @@ async def test_the_cost_is_pending_while_a_reply_streams():
     gate = threading.Event()
     async with offline(Say("One two.", gate=gate)) as orch, orch.gateway(max_usd="1") as gateway:
         async with connected(gateway, raw(gateway)) as (_, reader):
-            await reader.receive_until(b"One", 2**16)
+            await reader.receive_until(b"data: ", 2**16)
             assert (await gateway.cost()).reason == "usage_pending"
             gate.set()
 

@@ -69,7 +69,7 @@ async def test_closing_finishes_what_is_in_flight_and_turns_away_what_waits(how)
     async with offline(Say("One two.", gate=gate, output_tokens=10), prices=BY_OUTPUT) as orch:
         gateway = await orch.gateway(max_usd="0.06").__aenter__()
         async with connected(gateway, raw(gateway)) as (_, first), anyio.create_task_group() as tasks:
-            await first.receive_until(b"One", 2**16)
+            await first.receive_until(b"data: ", 2**16)
             waiting = raw(gateway, body(), "expect: 100-continue")
             async with connected(gateway) as (_, idle), connected(gateway, waiting[:-1]) as (stream, second):
                 await second.receive_until(b"\r\n\r\n", 100)
@@ -87,7 +87,7 @@ async def test_an_error_in_the_block_comes_out_at_once_and_the_reply_is_still_me
     async with offline(Say("One two.", gate=gate)) as orch:
         with pytest.raises(KeyError):
             async with orch.gateway(max_usd="1") as gateway, connected(gateway, raw(gateway)) as (_, reader):
-                await reader.receive_until(b"One", 2**16)
+                await reader.receive_until(b"data: ", 2**16)
                 raise KeyError
         gate.set()
 
