@@ -59,7 +59,7 @@ class Audit:
         self.connecting[bill] = None
         for pool in bill.ceilings:
             for lost, (lost_at, is_countable) in pool.unbooked_losses.items():
-                is_counted = is_countable and pool is bill.counting
+                is_counted = is_countable and pool in bill.counting
                 if lost.process == bill.process and lost_at < trio.current_time() and not is_counted:
                     self._world.fail(AFTER_LOSS, f"{bill.id} was started after {lost.id} closed {pool.node.id}")
 
@@ -251,10 +251,12 @@ class Audit:
             pool.limit_at_last_admission = limit
             world.states["admitted in an allowance's second period"] += len(pool.node.pools) > 1
             if pool.node.counts_losses:
-                bill.counting = pool
+                bill.counting.append(pool)
                 world.states["admitted after a counted loss"] += bool(pool.countable_losses)
             if pool.closed:
                 world.fail(AFTER_LOSS, f"{bill.id} was admitted under {pool.node.id}, which is closed")
             if (committed := pool.charged + pool.held) > limit:
                 world.fail(CEILING, f"{bill.id} brings {pool.node.id} to {committed}, over {limit}")
+        periods = {pool.node.period for pool in bill.pools if pool.node.period}
+        world.states["admitted under a daily and a monthly allowance"] += len(periods) > 1
         self.waits.admitted(bill)

@@ -177,6 +177,10 @@ class _Episode:
             if tree.is_allowance and tree.ceiling and world.injects("on_loss switched"):
                 on_loss = world.random.choice(ON_LOSS)
                 await process.budget.set_allowance(tree.id, tree.ceiling, tree.period, on_loss)
+            if tree.nested and world.injects("allowance change"):
+                account, limit = world.random.choice(tree.nested)
+                limit, on_loss = world.random.randrange(2 * limit), world.random.choice(ON_LOSS)
+                await process.budget.set_allowance(tree.id, limit, on_loss=on_loss, account=account, may_create=False)
             if world.is_crowded and tree.parents and tree.ceiling:
                 pool = self._audit.nodes[tree.id].pools_above(world.now_ms())[0]
                 if pool.left < 0.8 * tree.ceiling:

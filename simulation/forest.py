@@ -7,6 +7,7 @@ from actors.budget.entries import OnLoss, Period
 from simulation.world import World
 
 ON_LOSS: tuple[OnLoss | None, ...] = (None, "count", "close")
+PERIODS: tuple[Period | None, ...] = ("day", "month", None)
 _ROOT_CEILINGS = (None, None, 100_000, 300_000, 600_000, 1_500_000, 4_000_000)
 # A few holds wide. The operator keeps raising a crowd's allowance, so that about this much is left.
 _CROWD_CEILINGS = (60_000, 100_000, 200_000)
@@ -16,7 +17,10 @@ _REFUSALS_BEFORE_A_NEW_TREE = 12
 
 @dataclass(slots=True, eq=False)
 class Tree:
-    """One tree in use. `parents` are the accounts that take children, with their depths."""
+    """One tree in use. `parents` are the accounts that take children, with their depths.
+
+    `nested` are the allowances below its root, with their first limits.
+    """
 
     id: str
     ceiling: int | None
@@ -24,6 +28,7 @@ class Tree:
     period: Period | None = None
     on_loss: OnLoss | None = None
     parents: list[tuple[str, int]] = field(default_factory=list)
+    nested: list[tuple[str, int]] = field(default_factory=list)
     refusals: int = 0
 
     def offer_parent(self, world: World, account: str, depth: int, ceiling: int | None) -> None:
@@ -31,6 +36,10 @@ class Tree:
         is_wanted = ceiling and len(self.parents) < 3 if world.is_crowded else world.random.random() < 0.2
         if is_wanted and depth < _MAX_DEPTH:
             self.parents.append((account, depth))
+
+    def takes_allowance_under(self, world: World, parent: str, depth: int) -> bool:
+        is_allowance = self.is_allowance and (parent == self.id or parent in dict(self.nested))
+        return is_allowance and not world.is_crowded and depth < _MAX_DEPTH - 1 and world.random.random() < 0.3
 
     def refused(self, world: World, ceiling: str | None) -> None:
         if world.is_crowded:
@@ -62,6 +71,5 @@ class Forest:
             return Tree(self.name("allowance"), random.choice(_CROWD_CEILINGS), True)
         ceiling = random.choice(_ROOT_CEILINGS)
         if ceiling and random.random() < 0.4:
-            period: Period | None = random.choice(("day", "month", None))
-            return Tree(self.name("allowance"), ceiling, True, period, random.choice(ON_LOSS))
+            return Tree(self.name("allowance"), ceiling, True, random.choice(PERIODS), random.choice(ON_LOSS))
         return Tree(self.name("tree"), ceiling)

@@ -98,7 +98,7 @@ class Bill:
     amount: int = 0
     pools: list[Pool] = field(default_factory=list)
     ceilings: list[Pool] = field(default_factory=list)
-    counting: Pool | None = None
+    counting: list[Pool] = field(default_factory=list)
     barred: tuple[float, str] | None = None
 
     sent: bool = False

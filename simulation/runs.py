@@ -18,7 +18,7 @@ from actors.ports import Request
 from simulation.audit import HALF_WRITTEN
 from simulation.checks import ALONE, DURABLE, EVIDENCE, REPLAY
 from simulation.errands import count
-from simulation.forest import Forest
+from simulation.forest import ON_LOSS, PERIODS, Forest
 from simulation.habits import Habit
 from simulation.invoice import Bill
 from simulation.process import Process
@@ -29,6 +29,7 @@ from simulation.world import TICK_SECONDS
 _PREAMBLE = Preamble("Help.")
 _RESULTS = ToolResults((ToolResult("1", "look", "x" * 90),))
 _CHILD_CEILINGS = (None, None, None, None, None, 20_000, 60_000, 200_000)
+_NESTED_LIMITS = (60_000, 200_000, 600_000)
 _PREAMBLE_TOKENS = 1_024
 
 
@@ -79,6 +80,13 @@ class Run:
                 await budget.open_account(tree.id, tree.id, max_microusd=tree.ceiling)
             tree.parents = tree.parents or [(tree.id, 1)]
         parent, depth = random.choice(tree.parents)
+        if tree.takes_allowance_under(self._world, parent, depth):
+            name, limit = f"allowance-of-{self._id}", random.choice(_NESTED_LIMITS)
+            period, on_loss = random.choice(PERIODS), random.choice(ON_LOSS)
+            await budget.set_allowance(tree.id, limit, period, on_loss, account=name, parent=parent)
+            parent, depth = name, depth + 1
+            tree.nested.append((name, limit))
+            tree.parents.append((name, depth))
         ceiling = random.choice(_CHILD_CEILINGS)
         await budget.open_account(tree.id, self._id, parent=parent, max_microusd=ceiling)
         tree.offer_parent(self._world, self._id, depth + 1, ceiling)

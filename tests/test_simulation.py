@@ -36,6 +36,7 @@ STATES = (
     "excess accepted by the operator",
     "ceiling set below what is committed",
     "admitted in an allowance's second period",
+    "admitted under a daily and a monthly allowance",
     "account or loss read from a checkpoint",
     "refused: billing_evidence_missing",
     "refused: bound_exceeded",

@@ -158,8 +158,11 @@ class Alerts:
 
     async def _tell(self, alert: Alert) -> None:
         try:
-            # In a thread, a sync function can block nothing. An async one only makes its coroutine there.
-            told = await anyio.to_thread.run_sync(self._on_alert, alert, abandon_on_cancel=True, limiter=self._thread)
+            # In a thread, a sync function can block nothing. An async one only makes its coroutine there, and trio
+            # lets a thread give that back only inside something else.
+            [told] = await anyio.to_thread.run_sync(
+                lambda: [self._on_alert(alert)], abandon_on_cancel=True, limiter=self._thread
+            )
             if inspect.isawaitable(told):
                 await told
         except BaseException as error:
