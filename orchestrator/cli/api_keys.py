@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import datetime
 
-from orchestrator.admin.api_keys import ApiKey, ApiKeys
+from orchestrator.admin.api_keys import ApiKey
 from orchestrator.cli.output import add_output_format, note, say, say_json, table
 from orchestrator.cli.running import run_with_orchestrator
 from orchestrator.orchestrator import Orchestrator
@@ -38,7 +38,7 @@ def configure_api_keys(parser: argparse.ArgumentParser) -> None:
 
 def _create(arguments: argparse.Namespace) -> int:
     async def create(orch: Orchestrator) -> int:
-        key = await ApiKeys(orch.engine).create(
+        key = await orch.api_keys.create(
             arguments.name, allowance=arguments.allowance, models=arguments.models, until=arguments.until
         )
         if arguments.output_format == "json":
@@ -55,7 +55,7 @@ def _create(arguments: argparse.Namespace) -> int:
 
 def _list(arguments: argparse.Namespace) -> int:
     async def show(orch: Orchestrator) -> int:
-        keys = await ApiKeys(orch.engine).list()
+        keys = await orch.api_keys.list()
         if arguments.output_format == "json":
             say_json({"api_keys": [_without_secret(key) for key in keys]})
         else:
@@ -69,7 +69,7 @@ def _list(arguments: argparse.Namespace) -> int:
 
 def _revoke(arguments: argparse.Namespace) -> int:
     async def revoke(orch: Orchestrator) -> int:
-        key = await ApiKeys(orch.engine).revoke(arguments.name)
+        key = await orch.api_keys.revoke(arguments.name)
         if arguments.output_format == "json":
             say_json(_without_secret(key))
         else:

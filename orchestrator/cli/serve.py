@@ -83,6 +83,7 @@ def _serve(arguments: argparse.Namespace) -> int:
             period=period,
             on_loss=arguments.on_loss,
             run_jobs=not arguments.no_jobs,
+            metrics_token=token,
         )
         with listen(arguments.host, arguments.port) as listener:
             async with service.lifespan():

@@ -19,7 +19,7 @@ def read_patterns(given: str | Sequence[str]) -> tuple[str, ...]:
     listed = given if isinstance(given, list | tuple) else [given]
     written = [part.strip() for each in listed if isinstance(each, str) for part in each.split(",")]
     if len(written) < len(listed) or not (written and all(written)):
-        raise UsageError("A key's models are names such as anthropic:claude-*, and none may be empty.")
+        raise UsageError("A key's models are names such as anthropic:*haiku*, and none may be empty.")
     if len(written) > _MAX_PATTERNS:
         raise UsageError(f"A key can name at most {_MAX_PATTERNS} models. Cover several with a *, as in openai:*.")
     names = (f"{name}:*" if name.lower() in PRESETS else name for name in written)

@@ -7,7 +7,6 @@ import anyio
 import pytest
 
 from orchestrator import Agent, NotFound, Orchestrator, UsageError, tool
-from orchestrator.admin.api_keys import ApiKeys
 from orchestrator.gateway.model_limits import matcher, read_patterns
 from orchestrator.testing import Call, offline
 from tests.cli.process import command, data
@@ -20,7 +19,7 @@ MODEL = "anthropic:claude-sonnet-4-5"
 async def keys():
     async with Orchestrator(clock=NOW.timestamp) as orch:
         await orch.allowance("acme", max_usd=1)
-        yield ApiKeys(orch.engine)
+        yield orch.api_keys
 
 
 async def states(keys):
@@ -32,8 +31,8 @@ async def test_a_key_is_shown_once_and_only_its_digest_is_stored(record):
     async with Orchestrator(record=record.location) as orch:
         org = await orch.allowance("org", max_usd=9)
         acme = await orch.allowance("acme", max_usd=1, parent=org)
-        made = await ApiKeys(orch.engine).create(" Search ", allowance=acme, models="openai")
-        [listed] = await ApiKeys(orch.engine).list()
+        made = await orch.api_keys.create(" Search ", allowance=acme, models="openai")
+        [listed] = await orch.api_keys.list()
     assert (listed.name, listed.state, listed.allowance, listed.models) == ("Search", "active", "acme", ("openai:*",))
     assert listed.api_key is None
     stored = record.sql("SELECT * FROM api_keys") + record.sql("SELECT * FROM ledger")
@@ -46,7 +45,7 @@ async def test_of_makers_that_race_for_a_name_in_two_trees_one_gets_it(record):
 
     async def create(orch, allowance):
         try:
-            made.append(await ApiKeys(orch.engine).create("app", allowance=allowance))
+            made.append(await orch.api_keys.create("app", allowance=allowance))
         except UsageError as error:
             assert "already" in str(error)
 
@@ -55,7 +54,7 @@ async def test_of_makers_that_race_for_a_name_in_two_trees_one_gets_it(record):
         async with anyio.create_task_group() as tasks:
             for pair in pairs * 3:
                 tasks.start_soon(create, *pair)
-        assert len(made) == len(await ApiKeys(first.engine).list()) == 1
+        assert len(made) == len(await first.api_keys.list()) == 1
 
 
 @pytest.mark.anyio
@@ -136,7 +135,7 @@ def test_models_are_matched_as_people_mean_them(given, allowed, refused):
 @pytest.mark.anyio
 async def test_a_key_that_a_tool_finds_reaches_no_model_and_no_log(caplog):
     async with offline([Call("read_settings"), "Done."]) as orch:
-        made = await ApiKeys(orch.engine).create("app", allowance=await orch.allowance("acme", max_usd=1))
+        made = await orch.api_keys.create("app", allowance=await orch.allowance("acme", max_usd=1))
 
         @tool
         def read_settings() -> str:

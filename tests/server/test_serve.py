@@ -12,6 +12,7 @@ import httpx2
 import pytest
 
 from orchestrator.testing import Call, Say, SimulatedProvider
+from tests.admin.scraping import samples
 from tests.server.serving import LONG_TEXT, MODEL, PATIENCE_SECONDS, Client, text_of
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
@@ -57,6 +58,8 @@ async def test_it_binds_loopback_needs_its_token_runs_jobs_and_drains(tmp_path, 
         async with serving(tmp_path, environment) as (_, restarted):
             assert restarted.headers == client.headers
             assert (await restarted.get("/cost"))["cost"]["cost_usd"] == provider.invoice_usd
+            found = samples((await restarted.send("GET", "/metrics")).text)
+            assert found["allowance_known_spend_usd", "month/operator"] == provider.invoice_usd
     token_file, log = tmp_path / "home/server-token.key", (tmp_path / "log").read_text()
     assert token_file.stat().st_mode & 0o777 == 0o600
     assert token_file.read_text().strip() not in log

@@ -6,13 +6,15 @@ from actors.budget.entries import Booked, Released, Unpriced, WentMissing
 from actors.budget.watching import Written
 from actors.usage import Usage
 from orchestrator.admin.metrics.tally import Tally
+from orchestrator.pricing.cards import CardPricing
 from orchestrator.running.engine import Engine
 
 MAX_MODELS = 200
 _MAX_MODEL_CHARACTERS = 128
 _OTHER_MODEL = "other"
 
-WAITING, IN_FLIGHT = ("requests_waiting",), ("requests_in_flight",)
+RESTARTS, CARD_END = ("worker_restarts",), ("card_end_timestamp_seconds",)
+_WAITING, _IN_FLIGHT = ("requests_waiting",), ("requests_in_flight",)
 _ENDINGS = ("metered", "unpriced", "lost", "rejected", "never_sent")
 
 
@@ -31,13 +33,15 @@ class Counts:
         self._tally.add(("refusals", reason))
 
     def update(self) -> None:
-        """Copy into the tally what the budget counts itself."""
+        """Copy into the tally what the budget and the cards keep themselves."""
         refusals = Counter(self._engine.budget.refusals)
         for reason, count in (refusals - self._budget_refusals).items():
             self._tally.add(("budget_refusals", reason), count)
         self._budget_refusals = refusals
-        self._tally.set(WAITING, self._engine.requests_waiting)
-        self._tally.set(IN_FLIGHT, self._engine.requests_in_flight)
+        self._tally.set(_WAITING, self._engine.requests_waiting)
+        self._tally.set(_IN_FLIGHT, self._engine.requests_in_flight)
+        if isinstance(pricing := self._engine.adapters.pricing, CardPricing):
+            self._tally.set(CARD_END, (pricing.first_end_ms((), self._engine.clock.now_ms()) or 0) // 1000)
 
     def _count(self, written: Written) -> None:
         entry, hold, add = written.entry, written.hold, self._tally.add
@@ -77,6 +81,12 @@ class Counts:
             for name in ("known_spend_usd", "unknown_spend_bound_usd", "unbounded_requests", "late_endings"):
                 self._tally.add((name, model), 0)
         return model
+
+
+def clear_gauges(tally: Tally) -> None:
+    """Once its process has ended. Its counters stand, so that the sums never fall."""
+    for series in (_WAITING, _IN_FLIGHT, CARD_END):
+        tally.set(series, 0)
 
 
 def _ending(entry: Booked | Unpriced | WentMissing | Released) -> str:

@@ -11,9 +11,8 @@ import anyio
 
 from actors.errors import RecordError, ShuttingDown, UsageError
 from actors.money import MICROUSD_PER_USD
-from orchestrator.admin.metrics.counts import Counts
+from orchestrator.admin.metrics.counts import CARD_END, Counts
 from orchestrator.admin.metrics.tally import Series, Tally
-from orchestrator.pricing.cards import CardPricing
 from orchestrator.record import allowances
 from orchestrator.record.jobs.backlog import count_unfinished
 from orchestrator.running.allowance_list import AllowanceInfo, list_allowances
@@ -62,11 +61,14 @@ def check_installed() -> None:
 
 
 class Metrics:
-    """One service's metrics. It counts from when it is made, in `own`. `others` are its other processes' tallies."""
+    """One service's metrics. It counts from when it is made. If it has several processes, each has a tally.
 
-    def __init__(self, engine: Engine, own: Tally | None = None, others: Sequence[Tally] = ()) -> None:
+    This one's is the first of `tallies`.
+    """
+
+    def __init__(self, engine: Engine, tallies: Sequence[Tally] = ()) -> None:
         self._engine = engine
-        self._tallies = [own or Tally(), *others]
+        self._tallies = tallies or [Tally()]
         self.counts = Counts(engine, self._tallies[0])
 
     async def page(self) -> bytes:
@@ -76,9 +78,12 @@ class Metrics:
         recorded = await self._recorded()
         self.counts.update()
         sums: Counter[Series] = Counter()
-        for numbers in (*(tally.items() for tally in self._tallies), self._of_cards(), recorded):
+        for numbers in (*(tally.items() for tally in self._tallies), recorded):
             for series, number in numbers:
-                sums[series] += number
+                if series != CARD_END:
+                    sums[series] += number
+                elif number:
+                    sums[series] = min(number, sums[series] or number)
         registry = CollectorRegistry()
         registry.register(_Snapshot(sums))
         return generate_latest(registry)
@@ -94,11 +99,6 @@ class Metrics:
                 *((("job_items", state), count) for state, count in items.items()),
             ]
         return [(("record_up",), 0)]
-
-    def _of_cards(self) -> Numbers:
-        pricing = self._engine.adapters.pricing
-        ends_ms = pricing.first_end_ms((), self._engine.clock.now_ms()) if isinstance(pricing, CardPricing) else None
-        return [] if ends_ms is None else [(("card_end_timestamp_seconds",), ends_ms // 1000)]
 
 
 def _of_allowance(allowance: AllowanceInfo) -> Iterator[tuple[Series, int]]:

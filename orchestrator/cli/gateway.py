@@ -1,0 +1,99 @@
+"""`orchestrator gateway`: other programs' requests to providers, under allowances, for whoever has an API key."""
+
+import argparse
+import resource
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+import anyio
+
+from actors.errors import UsageError
+from orchestrator.admin.gateway_service import GatewayService
+from orchestrator.admin.metrics.tally import Tally
+from orchestrator.admin.tokens import TOKEN_VARIABLE, Token
+from orchestrator.cli.gateway_workers import WORKER_FLAG, Workers, follow_supervisor, inherited
+from orchestrator.cli.listening import add_address_arguments, announce, listen, take_operator_token
+from orchestrator.cli.output import add_output_format
+from orchestrator.cli.running import add_drain_argument, run_with_orchestrator, until_reported
+from orchestrator.gateway.proxy import DEFAULT_OUTPUT_TOKENS, DEFAULT_WAIT_SECONDS
+from orchestrator.machine import descriptor_limit
+from orchestrator.orchestrator import Orchestrator
+from orchestrator.task_groups import alongside
+
+MAX_WORKERS = 64
+
+_DESCRIPTORS = 65_536
+_FOR_WORKERS = ("max_output_tokens", "wait_seconds", "drain_seconds")
+
+
+def configure_gateway(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add_address_arguments(parser, 8421)
+    add("--workers", type=int, default=1, metavar="N", help="processes that share the port (default: 1)")
+    cap_help = f"the cap for a request that has none (default: {DEFAULT_OUTPUT_TOKENS})"
+    add("--max-output-tokens", type=int, metavar="N", help=cap_help)
+    wait_help = f"how long a request may wait for room (default: {DEFAULT_WAIT_SECONDS:g})"
+    add("--wait-seconds", type=float, metavar="N", help=wait_help)
+    add_drain_argument(parser)
+    add_output_format(parser)
+    add(WORKER_FLAG, help=argparse.SUPPRESS)
+    parser.set_defaults(handler=_gateway)
+
+
+def _gateway(arguments: argparse.Namespace) -> int:
+    if not 1 <= arguments.workers <= MAX_WORKERS:
+        raise UsageError(f"--workers takes a number from 1 to {MAX_WORKERS}. One for each core is enough.")
+    token, token_place = take_operator_token()
+    _allow_more_descriptors()
+
+    def service_of(orch: Orchestrator, tallies: Sequence[Tally] = ()) -> GatewayService:
+        limits = {"max_output_tokens": arguments.max_output_tokens, "wait_seconds": arguments.wait_seconds}
+        return GatewayService(orch.engine, Token(token), tallies, **limits)
+
+    def say_where(listener: socket.socket) -> None:
+        terms = (
+            "Clients need an API key: orchestrator api-keys create NAME --allowance KEY\n"
+            f"The bearer token for /metrics is in {token_place}."
+        )
+        announce(listener, token_place, terms, arguments.output_format)
+
+    async def serve_alone(orch: Orchestrator) -> int:
+        service = service_of(orch)
+        with listen(arguments.host, arguments.port) as listener, until_reported():
+            say_where(listener)
+            await service.serve(listener)
+        return 0
+
+    async def serve_as_worker(orch: Orchestrator) -> int:
+        listener, tallies = inherited(arguments.as_worker)
+        service = service_of(orch, tallies)
+        with listener, until_reported():
+            async with alongside(partial(follow_supervisor, orch)):
+                await service.serve(listener)
+        return 0
+
+    async def supervise() -> None:
+        async with Orchestrator(drain_seconds=arguments.drain_seconds) as orch:
+            service_of(orch)  # So that a bad setting or record is reported once, and not by each worker.
+        given = {name: value for name in _FOR_WORKERS if (value := getattr(arguments, name)) is not None}
+        words = ["gateway", *(f"--{name.replace('_', '-')}={value}" for name, value in given.items())]
+        with listen(arguments.host, arguments.port) as listener:
+            await Workers(arguments.workers, listener, words, {TOKEN_VARIABLE: token}).run(partial(say_where, listener))
+
+    with suppress(KeyboardInterrupt):  # A signal is how a server ends.
+        if arguments.workers > 1:
+            anyio.run(supervise)
+        else:
+            serve = serve_as_worker if arguments.as_worker else serve_alone
+            run_with_orchestrator(serve, arguments.drain_seconds, is_service=True)
+    return 0
+
+
+def _allow_more_descriptors() -> None:
+    """A request takes two, and a shell's usual limit is 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _DESCRIPTORS if most == resource.RLIM_INFINITY else min(most, _DESCRIPTORS)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(wanted, descriptor_limit()), most))
