@@ -103,7 +103,8 @@ def _parse(words: list[str], output_format: str) -> argparse.Namespace:
                 return command.parse_args(words)
             command, words = actions.choices[words[0]], words[1:]
     arguments, left_over = command.parse_known_args(words)
-    if left_over:  # In `resume ID --max-usd 1 PROMPT`, argparse has closed the positionals before it reaches the last.
+    # In `resume ID --max-usd 1 PROMPT`, argparse has closed the positionals before it reaches the last.
+    if left_over and name != "exec":
         arguments, left_over = command.parse_known_intermixed_args(words)
     if left_over:
         is_prompt = hasattr(arguments, "prompt") and not left_over[0].startswith("-")
@@ -132,6 +133,8 @@ class _Version(argparse.Action):
 
 def _format_asked_for(words: list[str]) -> str:
     """Read apart from the other arguments, so that an error in those can be JSON too."""
+    if _command_first(words)[:1] == ["exec"]:  # stdout is its child's, and so is any --output-format.
+        return "text"
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--output-format", nargs="?", type=str.lower)
     return parser.parse_known_args(words)[0].output_format or "text"

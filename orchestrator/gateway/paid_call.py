@@ -13,6 +13,7 @@ from actors.context.assembly import counted_bound_tokens
 from actors.dispatch.actor import CANCELLED, Permit
 from actors.dispatch.endings import Ending, Metered, NeverSent
 from actors.errors import NoVerifiedCard, RecordError, UnverifiedRecord
+from actors.metering.projection import Terms
 from actors.ports import Request as Counted
 from actors.ports import Route
 from orchestrator import log
@@ -122,16 +123,24 @@ class PaidCall:
         raise stops.waited_in_vain(self._setup.wait_seconds, self._waits_at)
 
     def _prepare(self, route: Route, tags: Tags, deadline: float) -> None:
-        setup = self._setup
-        try:
-            quote = self._body.quote(route, setup.budget.terms, setup.max_output_tokens)
-        except NoVerifiedCard as error:
-            raise Refusal(402, "no_verified_rate_card", str(error)) from None
+        quote = self._quoted(route)
         patience_ms = max(0, int(1000 * (deadline - anyio.current_time())))
         self._quote = replace(headers.widened(quote, self._request.headers), patience_ms=patience_ms, tags=tags)
-        self._target = setup.upstreams.target(route)
+        self._target = self._setup.upstreams.target(route)
         key, hides_usage = self._target.upstream.key, self._body.hides_usage
         self.relay = Relay(self._client, self._request, key, hides_usage=hides_usage)
+
+    def _quoted(self, route: Route) -> Quote:
+        asked: list[Route] = []
+
+        def terms_of(route: Route) -> Terms:
+            asked.append(route)
+            return self._setup.budget.terms(route)
+
+        try:
+            return self._body.quote(route, terms_of, self._setup.max_output_tokens)
+        except NoVerifiedCard as error:
+            raise Refusal(402, "no_verified_rate_card", str(error), route=asked[0]) from None
 
     async def _spend(self) -> Ended | NotAdmitted:
         run = await self._payer.begin(self._setup.budget)

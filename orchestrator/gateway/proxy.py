@@ -77,11 +77,11 @@ class Proxy:
         self._body_bytes = 0
 
     async def serve(self, listener: socket.socket) -> None:
-        """Until `stop`, and then until what is in flight has been answered. The caller closes the listener."""
+        """Until `stop`, and then until what is in flight has been answered. The listener is closed at the stop."""
         listener.setblocking(False)
         with self._serving:
             async with anyio.create_task_group() as tasks:
-                with self._accepting:
+                with listener, self._accepting:
                     while True:
                         await self._accept(listener, tasks)
                 for client in self._idle:
@@ -150,7 +150,7 @@ class Proxy:
         if request.method in ("GET", "HEAD") and (page := self._pages.get(path)):
             content_type, data = await page(keys[0])
             return _respond(client, request, 200, {"content-type": content_type}, data)
-        if request.method == "HEAD" and path.strip("/").count("/") == 0:  # Some clients first ask if anyone is there.
+        if request.method == "HEAD":  # No provider's call is one, but some clients first ask if anyone is there.
             return _respond(client, request, 200, {}, b"")
         payer = await self._payer(keys)
         if request.headers.get("upgrade", "").lower() == "websocket":

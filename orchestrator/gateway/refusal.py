@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from actors.ports import Route
 from orchestrator.providers.wire_json import Json, dump
 
 # By status: Anthropic's type, OpenAI's type, and Google's status.
@@ -22,13 +23,14 @@ class Refusal(Exception):
     """The answer to a request that the gateway doesn't pass on, or that its provider didn't answer.
 
     `reason` is one word for programs, and `message` names the cause and the next step. `ceiling` is set if one refused
-    it. Clients are told to try again only if there is a `retry_after_seconds`.
+    it, and `route` if that has no card. Clients are told to try again only if there is a `retry_after_seconds`.
     """
 
     status: int
     reason: str
     message: str
     ceiling: str | None = field(default=None, kw_only=True)
+    route: Route | None = field(default=None, kw_only=True)
     retry_after_seconds: int | None = field(default=None, kw_only=True)
 
     def __str__(self) -> str:

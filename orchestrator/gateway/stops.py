@@ -8,11 +8,15 @@ from actors.budget.admission import Refused, RouteRests, Shortfall
 from actors.dispatch.endings import Failure
 from actors.money import format_usd
 from orchestrator.gateway.refusal import Refusal
-from orchestrator.ids import ALLOWANCE_PREFIX
+from orchestrator.ids import ALLOWANCE_PREFIX, api_key_name
 
 
 def shutting_down() -> Refusal:
     return Refusal(503, "shutting_down", "The gateway is shutting down. Nothing was sent.", retry_after_seconds=1)
+
+
+def revoked() -> Refusal:
+    return Refusal(401, "revoked_api_key", "That API key was revoked. Ask the gateway's operator for a new one.")
 
 
 def record_failed() -> Refusal:
@@ -54,6 +58,8 @@ def refused(refusal: Refused, statement: Statement, account: str) -> Refusal:
     match refusal.reason:
         case "shutting_down":
             return shutting_down()
+        case "max_usd" if api_key_name(ceiling):  # Revoking a key gives its account a ceiling of zero.
+            return revoked()
         case "max_usd":
             return _spent(statement, ceiling, _too_little(refusal.shortfall))
         case "unverified_record":

@@ -1,7 +1,6 @@
 """A gateway that a program opens for a while, with an account and a throwaway key of its own."""
 
 import os
-import secrets
 import socket
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -18,6 +17,7 @@ from orchestrator.gateway import environment
 from orchestrator.gateway.payer import Payer
 from orchestrator.gateway.refusal import Refusal
 from orchestrator.record.sessions import SessionRow
+from orchestrator.redaction import new_gateway_key
 from orchestrator.result import Ceiling, Outcome, Result, Stopped, make_result
 from orchestrator.running import opening
 from orchestrator.running.engine import Engine
@@ -59,7 +59,7 @@ class Gateway:
     ) -> None:
         from orchestrator.gateway.proxy import Proxy  # With the parsers, which most programs never need.
 
-        self.api_key = f"sk-gateway-{secrets.token_hex(24)}"
+        self.api_key = new_gateway_key()
         self._engine = engine
         self._place = (tree, account, parent)
         self._max_microusd = optional_usd(max_usd)
@@ -172,7 +172,7 @@ class Gateway:
 
         with engine.runs.tracking(self._activity):
             try:
-                with listener, self._activity.scope:
+                with self._activity.scope:
                     async with alongside(stop_for_drain):
                         await self._proxy.serve(listener)
             finally:
