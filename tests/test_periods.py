@@ -1,12 +1,14 @@
 """The commands that read an allowance's whole ledger give every period's cost, whichever period it is now."""
 
+import json
 from contextlib import asynccontextmanager
 from decimal import Decimal
 
 import anyio
 import pytest
 
-from orchestrator import Agent, Retry
+from actors.budget import stored_ledger
+from orchestrator import Agent, Retry, Usage
 from orchestrator.testing import Cut, Say, offline
 from tests.cli.process import command, data
 from tests.report.ledgers import HOUR_MS, NEW_YEAR_MS
@@ -72,3 +74,22 @@ async def test_a_report_charges_the_period_that_the_ledger_did_when_a_clock_step
     async with spent_at((25, 23), [PAID, PAID]) as orch:
         by_period = [(name, share.cost.usd) for name, share in (await orch.report(ALLOWANCE)).by_period]
     assert by_period == [(day, PAID_USD) for day in DAYS]
+
+
+@pytest.mark.anyio
+async def test_past_days_leave_an_allowances_part_and_still_count_when_they_are_needed(record, tmp_path, monkeypatch):
+    monkeypatch.setattr(stored_ledger, "CHECKPOINT_EVERY_ENTRIES", 1)
+    options = {"record": record.location, "home": tmp_path}
+    async with spent_at((0, 1, *range(24, 240, 24)), [PAID, Cut("Half"), *[PAID] * 9], **options):
+        pass
+    [(body,)] = record.sql("SELECT body FROM checkpoints WHERE part = ?", ALLOWANCE)
+    assert list(json.loads(bytes(body))["periods"]) == ["2025-01-09", "2025-01-10"]
+
+    async with offline([], clock=lambda: NEW_YEAR_MS / 1000, **options) as orch:
+        allowance, (lost,) = await orch.allowance("acme"), await orch.lost(ALLOWANCE)
+        assert (await allowance.ceiling()).spent_usd == PAID_USD + lost.bound_usd
+        await orch.reconcile(ALLOWANCE, usage=Usage(input_tokens=1_000, output_tokens=100))
+        assert (await allowance.cost()).usd == 2 * PAID_USD
+        assert [cost.usd for _, cost in (await orch.replay(ALLOWANCE)).by_period] == [2 * PAID_USD, *[PAID_USD] * 9]
+        record.sql("DELETE FROM checkpoints WHERE part = ?", f"period:{DAYS[1]}:{ALLOWANCE}")
+        assert (await orch.replay(ALLOWANCE)).problem == "the checkpoint doesn't match the entries"

@@ -1,6 +1,7 @@
 """The state that a ledger folds into, and what can be read off it."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -74,7 +75,8 @@ class Totals:
 class Account:
     """One node of a tree: its ceiling, if it has one, and its totals.
 
-    With a `period`, the ceiling applies to each UTC month or day apart.
+    With a `period`, the ceiling applies to each UTC month or day apart. `periods` may lack older ones, which a
+    checkpoint keeps as parts of their own, and `recall` gives by their key.
     """
 
     id: str
@@ -85,6 +87,7 @@ class Account:
     periods: dict[str, Totals] = field(default_factory=dict)
     on_loss: OnLoss = "close"
     tags: Tags = ()
+    recall: Callable[[str], "Part | None"] | None = field(default=None, compare=False, repr=False)
 
     def period_name(self, at_ms: int) -> str:
         return period_name(self.period, at_ms)
@@ -93,7 +96,16 @@ class Account:
         """The totals that the ceiling is held against at that time."""
         if self.period is None:
             return self.totals
-        return self.periods.get(self.period_name(at_ms)) or Totals()
+        return self.find_period(self.period_name(at_ms)) or Totals()
+
+    def find_period(self, name: str) -> Totals | None:
+        is_past = name not in self.periods and name < max(self.periods, default="")
+        if is_past and self.recall and isinstance(past := self.recall(self.period_key(name)), PastPeriod):
+            self.periods[name] = past.totals
+        return self.periods.get(name)
+
+    def period_key(self, name: str) -> str:
+        return f"period:{name}:{self.id}"
 
     def closed(self, at_ms: int) -> ClosedReason | None:
         return self.under_ceiling(at_ms).closed(self.on_loss)
@@ -123,7 +135,14 @@ class Excess:
     is_accepted: bool = False
 
 
-Part = Account | Loss | Excess
+@dataclass(frozen=True, slots=True)
+class PastPeriod:
+    """The totals of one of an allowance's older periods."""
+
+    totals: Totals
+
+
+Part = Account | Loss | Excess | PastPeriod
 
 
 @dataclass(frozen=True, slots=True)

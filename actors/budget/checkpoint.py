@@ -5,7 +5,7 @@ from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-from actors.budget.accounts import Account, Excess, Loss, Part, Totals
+from actors.budget.accounts import Account, Excess, Loss, Part, PastPeriod, Totals
 from actors.budget.entries import Demanded, Held, OnLoss, Period, Tags
 from actors.codec import Decoder, encode
 from actors.usage import StoredUsage, Usage, stored_usage
@@ -75,7 +75,14 @@ class StoredExcess(TypedDict):
     is_accepted: bool
 
 
-StoredPart = StoredAccount | StoredLoss | StoredExcess
+class StoredPeriod(TypedDict):
+    """A stored `PastPeriod`."""
+
+    kind: Literal["period"]
+    totals: StoredTotals
+
+
+StoredPart = StoredAccount | StoredLoss | StoredExcess | StoredPeriod
 
 decode_head: Decoder[Head] = Decoder(Head, "the checkpoint")
 _decode: Decoder[StoredPart] = Decoder(StoredPart, "the checkpoint")
@@ -104,6 +111,8 @@ def encode_part(it: Part) -> bytes:
             unpriced=it.unpriced,
             state=it.state,
         )
+    elif isinstance(it, PastPeriod):
+        stored = StoredPeriod(kind="period", totals=_stored_totals(it.totals))
     else:
         stored = StoredExcess(
             kind="excess", hold=it.hold, microusd=it.microusd, ceilings=it.ceilings, is_accepted=it.is_accepted
@@ -121,6 +130,8 @@ def decode_part(body: bytes) -> Part:
             return Account(it["id"], it["parent"], it["max_microusd"], it["period"], totals, periods, on_loss, tags)
         case "loss":
             return Loss(it["hold"], it["why"], it["provider_request_id"], it["unpriced"], it["state"])
+        case "period":
+            return PastPeriod(_totals(it["totals"]))
         case "excess":
             return Excess(it["hold"], it["microusd"], it["ceilings"], it["is_accepted"])
 

@@ -237,6 +237,7 @@ class _CycleWork:
             if entry := settlement.entry(stored.ledger, self._at_ms):
                 self._append(stored, entry)
             loss = self._note_loss(stored, admit.request_id) if entry and settlement.microusd is None else None
+            closed = refusal(ceilings, self._at_ms) if settlement.may_close else None
         except UnverifiedRecord as error:
             return Refused("unverified_record", admit.run.tree, str(error))
         if not settlement.is_late and (keep := admit.keep):
@@ -246,7 +247,6 @@ class _CycleWork:
                 return fault
         if settlement.keeps_reserve and flight.ceilings and (bound := flight.fits.bound_microusd):
             self._keep_reserves(flight, bound, settlement.microusd or 0)
-        closed = refusal(ceilings, self._at_ms) if settlement.may_close else None
         if closed:
             closed = Refused(closed.reason, closed.stopped_by, settlement.why_closed)
         return Ended(settlement.ending, flight.fits.shortfall, closed, settlement.microusd, loss)

@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from actors.budget.accounts import Account, CeilingState, Excess, Loss, Part, Statement, Totals
+from actors.budget.accounts import Account, CeilingState, Excess, Loss, Part, PastPeriod, Statement, Totals
 from actors.budget.entries import (
     Booked,
     CeilingSet,
@@ -31,6 +31,7 @@ from actors.errors import UnverifiedRecord
 from actors.usage import Usage
 
 _EXCESS = "excess:"  # A request may have both a loss and an excess, so their keys differ.
+_RECENT_PERIODS = 2
 
 
 class Ledger:
@@ -134,6 +135,16 @@ class Ledger:
         own = self.account(account_id).under_ceiling(at_ms)
         return Statement(own.cost, own.usage, tuple(ceilings))
 
+    def take_changed_parts(self) -> dict[str, Part]:
+        """For a checkpoint. Older periods leave their account, or each of its days would slow every later one."""
+        parts = {key: self.parts[key] for key in self.changed}
+        self.changed.clear()
+        for account in [part for part in parts.values() if isinstance(part, Account) and part.period]:
+            account.recall = self._recall
+            for name in sorted(account.periods)[:-_RECENT_PERIODS]:
+                parts[account.period_key(name)] = PastPeriod(account.periods.pop(name))
+        return parts
+
     def _hold(self, hold: Held) -> None:
         if hold.request in self.holds:
             raise UnverifiedRecord(f"request {hold.request} is held twice")
@@ -225,13 +236,16 @@ class Ledger:
             self.changed.add(account.id)
             every.append(account.totals)
             if account.period:
-                every.append(account.periods.setdefault(account.period_name(hold.at_ms), Totals()))
+                name = account.period_name(hold.at_ms)
+                every.append(account.find_period(name) or account.periods.setdefault(name, Totals()))
         return every
 
     def _find(self, key: str) -> Part | None:
         part = self.parts.get(key)
         if part is None and (part := self._recall(key)) is not None:
             self.parts[key] = part
+            if isinstance(part, Account):
+                part.recall = self._recall
         return part
 
     def _put(self, key: str, part: Part) -> None:

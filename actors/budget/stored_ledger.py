@@ -1,7 +1,7 @@
 """A tree's ledger as the record keeps it: a sealed chain of entries, and a sealed checkpoint in parts.
 
-The checkpoint's head has the open holds. Each account, loss and excess is a part of its own, read when first needed, so
-opening a tree costs the same whatever its size.
+The checkpoint's head has the open holds. Each account, loss, excess and past period is a part of its own, read when
+first needed, so opening a tree costs the same whatever its size.
 """
 
 from collections.abc import Container, Iterable, Iterator
@@ -127,14 +127,13 @@ class StoredLedger:
             return
         if self.tree in ledger.parts:
             ledger.changed.add(self.tree)
-        parts = {key: self._seal(key, encode_part(ledger.parts[key])) for key in ledger.changed}
+        parts = {key: self._seal(key, encode_part(part)) for key, part in ledger.take_changed_parts().items()}
         head = Head(
             self.chain.last_seal, ledger.revision, tuple(ledger.holds.values()), tuple(self.chain.demands.values())
         )
         parts[_HEAD] = self._seal(_HEAD, encode(head))
         self._tx.save_checkpoint(self.tree, parts)
         self._checkpoint_seq = self.chain.seq
-        ledger.changed.clear()
         if len(ledger.parts) > self._sweep_at_parts:
             ledger.parts = {key: part for key, part in ledger.parts.items() if key in in_use}
             self._sweep_at_parts = 256 + 2 * len(ledger.parts)

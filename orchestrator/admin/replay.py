@@ -66,6 +66,10 @@ def _fold_page(
     if trust:
         book = StoredLedger(chain.tree, trust)
         book.begin(sql, chain.seq)
-        if book.ledger.path(account) != ledger.path(account):
+        kept, folded = book.ledger.path(account), ledger.path(account)
+        for each, whole in zip(kept, folded, strict=False):
+            for name in whole.periods:
+                each.find_period(name)
+        if kept != folded:
             raise UnverifiedRecord("the checkpoint doesn't match the entries")
     return True
