@@ -1,11 +1,13 @@
 """`orchestrator gateway`: other programs' requests to providers, under allowances, for whoever has an API key."""
 
 import argparse
+import os
 import resource
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from urllib.parse import urlsplit
 
 import anyio
 
@@ -20,6 +22,8 @@ from orchestrator.cli.running import add_drain_argument, run_with_orchestrator, 
 from orchestrator.gateway.proxy import DEFAULT_OUTPUT_TOKENS, DEFAULT_WAIT_SECONDS
 from orchestrator.machine import descriptor_limit
 from orchestrator.orchestrator import Orchestrator
+from orchestrator.providers.presets import PRESETS
+from orchestrator.providers.routes import is_loopback
 from orchestrator.task_groups import alongside
 
 MAX_WORKERS = 64
@@ -45,6 +49,8 @@ def configure_gateway(parser: argparse.ArgumentParser) -> None:
 def _gateway(arguments: argparse.Namespace) -> int:
     if not 1 <= arguments.workers <= MAX_WORKERS:
         raise UsageError(f"--workers takes a number from 1 to {MAX_WORKERS}. One for each core is enough.")
+    if not arguments.as_worker:
+        _check_no_loop(arguments.host, arguments.port)
     token, token_place = take_operator_token()
     _allow_more_descriptors()
 
@@ -89,6 +95,21 @@ def _gateway(arguments: argparse.Namespace) -> int:
             serve = serve_as_worker if arguments.as_worker else serve_alone
             run_with_orchestrator(serve, arguments.drain_seconds, is_service=True)
     return 0
+
+
+def _check_no_loop(host: str, port: int) -> None:
+    """A shell that has run a client may still have its variables, and the gateway would then call itself."""
+    for variable in (variable for preset in PRESETS.values() for variable in preset.url_variables):
+        try:
+            url = urlsplit(given := os.environ.get(variable, "").strip())
+            is_ours = url.port == port and (is_loopback(given) or url.hostname == host.strip("[] "))
+        except ValueError:  # The first request to that provider says what is wrong with its URL.
+            continue
+        if is_ours:
+            raise UsageError(
+                f"{variable} leads to this gateway itself. Unset it, or give the provider's URL. "
+                "Only clients are pointed at the gateway."
+            )
 
 
 def _allow_more_descriptors() -> None:
