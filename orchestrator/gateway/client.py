@@ -14,7 +14,7 @@ from anyio.abc import TaskGroup
 from orchestrator.gateway.refusal import Refusal
 from orchestrator.providers.tcp import Tcp
 
-MAX_HEAD_BYTES = 64 * 1024
+MAX_HEAD_BYTES = 256 * 1024
 # Providers take up to 100 MB.
 MAX_BODY_BYTES = 128 * 2**20
 # Longer than clients and load balancers keep an idle connection, so that none is closed under a request.
@@ -69,12 +69,13 @@ class Client:
         _check_size(int(request.headers.get("content-length", 0)))
         if not request.is_whole and request.headers.get("expect", "").lower() == "100-continue":
             self.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        read_bytes = 0  # Not the body's own length, since the parser also keeps trailers.
         while not request.is_whole:
             with anyio.move_on_after(STALL_SECONDS) as stall:
-                await self._read()
+                read_bytes += await self._read()
             if stall.cancelled_caught:
                 raise Gone
-            _check_size(len(request.body))
+            _check_size(read_bytes)
         body, request.body = bytes(request.body), bytearray()
         return body
 
@@ -119,12 +120,13 @@ class Client:
         self._socket.close()
         self._requests.close()
 
-    async def _read(self) -> None:
+    async def _read(self) -> int:
         try:
-            data = await self._tcp.receive(2**18)
+            data = await self._tcp.receive(MAX_HEAD_BYTES)
         except (anyio.EndOfStream, anyio.BrokenResourceError):
             raise Gone from None
         self._requests.feed(data)
+        return len(data)
 
     def _send(self, data: bytes | bytearray) -> int:
         try:
@@ -166,7 +168,7 @@ class _Requests:
             raise Refusal(400, "bad_request", "The request is not valid HTTP/1.1. The gateway has no TLS.") from None
         if self.arrived and not self.arrived[-1].has_head:
             self._head_bytes += len(data)
-        if self._head_bytes > 2**18 + MAX_HEAD_BYTES:
+        if self._head_bytes > MAX_HEAD_BYTES:
             raise Refusal(431, "too_large", f"The request's headers pass {MAX_HEAD_BYTES // 1024} KiB. Send fewer.")
 
     def close(self) -> None:

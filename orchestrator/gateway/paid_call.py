@@ -16,7 +16,6 @@ from actors.errors import NoVerifiedCard, RecordError, UnverifiedRecord
 from actors.metering.projection import Terms
 from actors.ports import Request as Counted
 from actors.ports import Route
-from orchestrator import log
 from orchestrator.gateway import headers, stops
 from orchestrator.gateway.bodies.reading import Body
 from orchestrator.gateway.calls import Call
@@ -76,16 +75,20 @@ class PaidCall:
             return await self._conclude(await self._admitted(route, tags))
         except UnverifiedRecord as error:
             return await self._conclude(Refused("unverified_record", self._payer.tree, str(error)))
-        except RecordError as error:
+        except RecordError:
             if self.has_left and self._ending:  # The supervisor books it when the record is back.
                 return self._ending
-            log.warn("record_failed", error=str(error), effect="the gateway refuses requests")
-            raise stops.record_failed() from None
+            raise
 
-    def turn_away(self) -> None:
-        """Refuse the request if it is still waiting."""
+    def wind_down(self) -> None:
+        """Called again and again while the gateway stops. A request that still waits is refused.
+
+        A reply that isn't streamed is silent until it is whole, so a drain must not cut it while its client waits.
+        """
         if self._waiting.deadline < math.inf:
             self._waiting.cancel()
+        elif self.has_left and not (self.relay.status or self._client.has_hung_up()):
+            self._permit.receiving()
 
     def sending(self) -> None:
         self._permit.sending()

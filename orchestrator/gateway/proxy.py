@@ -8,7 +8,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from actors.budget.client import Budget
-from actors.errors import ShuttingDown, UsageError
+from actors.errors import RecordError, ShuttingDown, UsageError
 from orchestrator import log
 from orchestrator.forking import keep_from_forks
 from orchestrator.gateway import headers, stops
@@ -29,7 +29,7 @@ DEFAULT_OUTPUT_TOKENS = 32_768
 # Under the 300 s for which the least patient of the common clients wait for a response.
 DEFAULT_WAIT_SECONDS = 240.0
 MAX_BYTES_OF_ALL_BODIES = 8 * MAX_BODY_BYTES
-_ACCEPT_AGAIN_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 _LAST_READ_SECONDS = 5.0
 _STOPS = frozenset({"max_usd", "unverified_record", "no_verified_rate_card", "unpriced_usage"})
 
@@ -84,11 +84,7 @@ class Proxy:
                 with listener, self._accepting:
                     while True:
                         await self._accept(listener, tasks)
-                for client in self._idle:
-                    client.cut()
-                for call in self._paid:
-                    call.turn_away()
-                self._give_up_on_readers()
+                await self._wind_down()
 
     def stop(self) -> None:
         """Take no more requests, and turn away those that wait."""
@@ -103,7 +99,7 @@ class Proxy:
             except BlockingIOError:
                 return
             except OSError:  # Mostly for want of descriptors. The connection waits in the listener's queue.
-                await anyio.sleep(_ACCEPT_AGAIN_SECONDS)
+                await anyio.sleep(_POLL_SECONDS)
                 return
             keep_from_forks(connected)
             connected.setblocking(False)
@@ -111,10 +107,15 @@ class Proxy:
                 connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             tasks.start_soon(self._converse, Client(connected, tasks))
 
-    def _give_up_on_readers(self) -> None:
-        """Once every cost is booked, a client that is slow to send or to read isn't waited for long."""
-        if self._is_stopping and not self._paid:
-            self._serving.deadline = min(self._serving.deadline, anyio.current_time() + _LAST_READ_SECONDS)
+    async def _wind_down(self) -> None:
+        for client in self._idle:
+            client.cut()
+        while self._paid:
+            for call in self._paid:
+                call.wind_down()
+            await anyio.sleep(_POLL_SECONDS)
+        # Every cost is booked, so a client that is slow to send or to read isn't waited for long.
+        self._serving.deadline = anyio.current_time() + _LAST_READ_SECONDS
 
     async def _converse(self, client: Client) -> None:
         try:
@@ -200,7 +201,6 @@ class Proxy:
             finally:
                 self.requests += paid.has_left
                 self._paid.remove(paid)
-                self._give_up_on_readers()
             relay = paid.relay
         # A client that followed a redirect would leave the gateway, with its key and its prompt.
         if ending.failure and (not relay.status or 300 <= relay.status < 400):
@@ -212,6 +212,9 @@ class Proxy:
             refusal = error
         elif isinstance(error, ShuttingDown):
             refusal = stops.shutting_down()
+        elif isinstance(error, RecordError):
+            log.warn("record_failed", error=str(error), effect="the gateway refuses requests")
+            refusal = stops.record_failed()
         else:
             log.warn("gateway_crashed", error=type(error).__name__, place=log.place_of(error))
             refusal = Refusal(500, "crashed", f"The gateway failed with {type(error).__name__}. Its log says where.")

@@ -64,7 +64,7 @@ class Gateway:
         self._place = (tree, account, parent)
         self._max_microusd = optional_usd(max_usd)
         self._tags = check_tags(tags)
-        self._activity = Activity(sessions_above)
+        self._activity = Activity(sessions_above, in_request=True)  # So a drain lets its replies end.
         self._was_entered = False
         self._closed = anyio.Event()
         self._proxy = Proxy(

@@ -8,6 +8,7 @@ import anyio
 import pytest
 
 from orchestrator import Agent, Orchestrator, ToolContext, UsageError, tool
+from orchestrator.running import engine
 from orchestrator.testing import Call, Cut, Say, offline
 from tests.gateway.calling import BY_OUTPUT, ask, body, connected, raw, rest_of, until
 from tests.providers.wire import MODELS
@@ -130,3 +131,32 @@ async def test_a_gateway_says_when_it_is_not_open_or_the_provider_is_unknown():
             assert gateway.base_url("openai-chat") == gateway.base_url("OpenAI") == f"{gateway.url}/openai/v1"
             with pytest.raises(UsageError, match="Providers: anthropic"):
                 gateway.base_url("claude")
+
+
+async def test_a_drain_waits_through_silence_for_a_reply_whose_client_still_waits(monkeypatch):
+    monkeypatch.setattr(engine, "PATIENCE_SECONDS", 2)
+    responses = {}
+
+    async def script(request):
+        await anyio.sleep(3 if request.prompt == "Patient." else 3_600)
+        return "Whole."
+
+    async def patient():
+        responses["patient"] = await ask(gateway, prompt="Patient.", stream=False)
+
+    async with offline(script) as orch, anyio.create_task_group() as tasks:
+        gateway = await orch.gateway(max_usd="1").__aenter__()
+        tasks.start_soon(patient)
+        async with connected(gateway, raw(gateway, body(prompt="Gone.", stream=False))):
+            await orch.provider.await_requests(2)
+        await orch.drain()
+        assert [lost.why for lost in await orch.lost(gateway.id)] == ["cancelled"]
+    assert responses["patient"].json()["choices"][0]["message"]["content"] == "Whole."
+
+
+async def test_a_gateway_is_listed_among_the_sessions_with_how_it_ended():
+    async with offline("Yes.") as orch:
+        async with orch.gateway(max_usd=0) as gateway:
+            await ask(gateway)
+            assert [(each.id, each.state) for each in await orch.sessions()] == [(gateway.id, "running")]
+        assert [each.state for each in await orch.sessions()] == ["budget_exhausted"]
