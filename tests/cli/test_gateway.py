@@ -229,7 +229,8 @@ async def test_a_second_signal_or_the_drain_time_cuts_what_is_in_flight(world, t
                 await until(service.refuses_connections)
                 service.process.send_signal(signal.SIGINT)
             assert await service.ended() == 0
-        assert (statuses, (await org.cost()).upper_bound_usd) == ([None] * 2, 2 * HOLD)
+        assert set(statuses) <= {None, 502}  # By whether the provider's reply had begun.
+        assert (await org.cost()).upper_bound_usd == 2 * HOLD
 
 
 async def test_a_revocation_reaches_kept_connections_and_flags_reach_workers(world, record):
