@@ -96,7 +96,7 @@ async def test_a_loss_closes_the_ceiling_and_its_usage_reopens_it(step, monkeypa
             await anyio.sleep(0.005)
         return await find_usage(*arguments)
 
-    monkeypatch.setattr("orchestrator.providers.provider.find_usage", find_later)
+    monkeypatch.setattr("orchestrator.providers.upstream.find_usage", find_later)
     async with offline([step, "Whole."], quirks=Quirks(generation_seconds=0.02)) as orch:
         try:
             session = await orch.start(Agent("openrouter:maker/model"), max_usd="1")
