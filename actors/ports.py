@@ -118,7 +118,7 @@ class Trust(Protocol):
 class Sealed:
     """A stored ledger entry, or a part of a checkpoint, as of sequence number `seq`.
 
-    A new entry that may be its tree's first of a UTC day has that day in `opens_day`, counted from 1970.
+    A new entry whose UTC day may differ from that of the entry before it has its day in `opens_day`, counted from 1970.
     """
 
     seq: int

@@ -75,6 +75,8 @@ if TYPE_CHECKING:
     from orchestrator.jobs.job import Item, Job, Submission
     from orchestrator.pricing.signing import PriceTier, sign_card
     from orchestrator.report.report import Report
+    from orchestrator.report.spend import Spend
+    from orchestrator.report.spend_rows import SpendRow
     from orchestrator.sources.instructions import Instructions
     from orchestrator.sources.outlines import Outlines
     from orchestrator.sources.skills import Skills
@@ -87,6 +89,8 @@ else:
         "Report": "report.report",
         "PriceTier": "pricing.signing",
         "Skills": "sources.skills",
+        "Spend": "report.spend",
+        "SpendRow": "report.spend_rows",
         "Submission": "jobs.job",
         "sign_card": "pricing.signing",
     }
@@ -159,6 +163,8 @@ __all__ = [
     "Skills",
     "Source",
     "SourceQuery",
+    "Spend",
+    "SpendRow",
     "Started",
     "Submission",
     "TextDelta",

@@ -57,6 +57,7 @@ if TYPE_CHECKING:
     from orchestrator.admin.api_keys import ApiKeys
     from orchestrator.jobs.jobs import Jobs
     from orchestrator.report.report import Report
+    from orchestrator.report.spend import Spend
 
 
 class Orchestrator:
@@ -262,6 +263,22 @@ class Orchestrator:
         from orchestrator.report.gather import gather
 
         return await gather(self.engine, *await self._find_account(session_id))
+
+    async def spend(
+        self,
+        by: Names = ("allowance", "model"),
+        *,
+        since: When | None = None,
+        until: When | None = None,
+        allowance: Allowance | str | None = None,
+    ) -> "Spend":
+        """Verified spend over the whole record, or under one `allowance`, with a row for each group.
+
+        `by` takes "allowance", "model", "day", "api_key", "tag:NAME" and "request". Both times are included.
+        """
+        from orchestrator.report.spending import spend
+
+        return await spend(self.engine, by, since, until, allowance)
 
     async def lost(
         self,

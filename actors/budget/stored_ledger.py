@@ -40,7 +40,9 @@ class Chain:
     def read_page(self, tx: Transaction) -> Iterator[Entry]:
         page = tx.entries(self.tree, self.seq, PAGE_ENTRIES)
         for body in self.follow((stored.seq, stored.body, stored.seal) for stored in page):
-            if isinstance(entry := decode_entry(body), Demanded):
+            entry = decode_entry(body)
+            self._day = entry.at_ms // DAY_MS
+            if isinstance(entry, Demanded):
                 self.note(entry)
             else:
                 yield entry

@@ -1,6 +1,8 @@
 """Writing to stdout and stderr: data on the first, everything else on the second."""
 
 import argparse
+import csv
+import io
 import logging
 import os
 import re
@@ -9,18 +11,24 @@ import signal
 import stat
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import AnyStr, TextIO
+from itertools import chain, islice
+from typing import AnyStr, TextIO, TypeVar
 
 from actors.errors import OrchestratorError
 from actors.messages import clean_text
 from orchestrator.serialise import to_json
 
+T = TypeVar("T")
+
 # Control characters but tab and newline, and the marks that reorder text.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# What a spreadsheet would take for a formula. Some also take the full-width signs, and some skip spaces first.
+_FORMULA = re.compile("[\t\n]|\\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
 
+_BATCH_ROWS = 1_000
 # A pipe that has any room takes this many characters without blocking.
 _PIECE = select.PIPE_BUF // 4
 _STALL_MS = 1_000
@@ -89,8 +97,48 @@ def end_line(then: str = "") -> None:
 
 
 def say_json(value: object) -> None:
+    _say_bytes(to_json(value) + b"\n")
+
+
+def say_lines(lines: Iterable[str]) -> None:
+    for batch in _batches(lines):
+        say("\n".join(batch))
+
+
+def say_json_list(facts: dict[str, object], name: str, values: Iterable[object]) -> None:
+    """One JSON object: the `facts`, and under `name` an array that is never whole in memory."""
+    _say_bytes(to_json(facts | {name: []}).removesuffix(b"]}"))
+    for number, batch in enumerate(_batches(values)):
+        _say_bytes(b"," * bool(number) + to_json(batch)[1:-1])
+    _say_bytes(b"]}\n")
+
+
+def say_csv(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """In UTF-8, whatever the locale. Text is quoted, and gets an apostrophe first if it would be run as a formula.
+
+    Numbers are written as they are, and None as an empty cell.
+    """
+    for batch in _batches(chain([columns], rows)):
+        written = io.StringIO()
+        cells = ([_text_cell(cell) if isinstance(cell, str) else cell for cell in row] for row in batch)
+        csv.writer(written, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(cells)
+        _say_bytes(written.getvalue().encode())
+
+
+def _text_cell(text: str) -> str:
+    text = text if text.isprintable() else printable(text)
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def _batches(items: Iterable[T]) -> Iterator[list[T]]:
+    left = iter(items)
+    while batch := list(islice(left, _BATCH_ROWS)):
+        yield batch
+
+
+def _say_bytes(data: bytes) -> None:
     with _writing() as stream:
-        _send(stream, stream.buffer.write, to_json(value) + b"\n")
+        _send(stream, stream.buffer.write, data)
 
 
 def note(text: str) -> None:

@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from actors.errors import UsageError
@@ -13,7 +13,7 @@ from orchestrator.cli.running import EXIT_CODES, run_with_orchestrator
 from orchestrator.clock import moment
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.report import wording
-from orchestrator.report.figures import NOTHING, Share
+from orchestrator.report.figures import Share, shortened
 from orchestrator.report.report import Report
 from orchestrator.result import cost_fields
 
@@ -31,7 +31,7 @@ def _report(arguments: argparse.Namespace) -> int:
     async def report(orch: Orchestrator) -> int:
         found = await orch.report(await find_account(orch, arguments.id))
         if arguments.html is not None:
-            _write(arguments.html, found.html())
+            write_page(arguments.html, found.html())
         if arguments.output_format == "json":
             say_json(_as_json(found))
         else:
@@ -43,7 +43,7 @@ def _report(arguments: argparse.Namespace) -> int:
     return run_with_orchestrator(report)
 
 
-def _write(path: str, page: str) -> None:
+def write_page(path: str, page: str) -> None:
     try:
         Path(os.path.expanduser(path)).write_text(page, encoding="utf-8")
     except OSError as error:
@@ -67,7 +67,7 @@ def _as_text(report: Report) -> Iterator[str]:
     for what, shares in (("Period", report.by_period[::-1]), ("Agent", report.by_agent), ("Model", report.by_model)):
         if shares:
             yield ""
-            yield from _table(what, shares)
+            yield from share_table([what], [([name], share) for name, share in shortened(shares, _MAX_LINES)], 48)
     if unknown := report.unknown_requests:
         yield f"\n{wording.PARTIAL}\n{wording.count(len(unknown), 'request')} of unknown cost:"
         for each in unknown[:_MAX_LINES]:
@@ -76,15 +76,18 @@ def _as_text(report: Report) -> Iterator[str]:
             yield "For the rest, pass --output-format json."
 
 
-def _table(what: str, shares: Sequence[tuple[str, Share]]) -> Iterator[str]:
-    listed = list(shares[:_MAX_LINES])
-    if rest := shares[_MAX_LINES:]:
-        listed.append((f"{len(rest):,} more", sum((share for _, share in rest), NOTHING)))
-    rows = [[name.upper() for name in (what, *wording.COLUMNS)]]
-    rows += [[one_line(name, 48), *wording.cells(share), wording.amount(share.cost)] for name, share in listed]
+def share_table(heads: Sequence[str], lines: Iterable[tuple[Sequence[str], Share]], width: int) -> Iterator[str]:
+    """A line's names go under `heads`, cut to `width`. Its cost comes last, since an unknown one is long."""
+    rows = [[head.upper() for head in (*heads, *wording.COLUMNS)]]
+    for names, share in lines:
+        blanks = [""] * (len(heads) - len(names))
+        rows.append(
+            [*(one_line(name, width) for name in names), *blanks, *wording.cells(share), wording.amount(share.cost)]
+        )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for name, *figures, cost in rows:
-        yield "  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), cost])
+    named = len(heads)
+    for *cells, cost in rows:
+        yield "  ".join([*map(str.ljust, cells[:named], widths), *map(str.rjust, cells[named:], widths[named:]), cost])
 
 
 def _as_json(report: Report) -> dict[str, object]:

@@ -11,9 +11,13 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from actors.errors import UsageError
 from orchestrator.pricing.files import UnreadableNow, Watched, changing, read_text, replace_file
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.hmac import HMAC
 
 HMAC_FILE, PUBLIC_FILE, SIGNING_FILE = "hmac.key", "public.key", "signing.key"
 HMAC_VARIABLE, PUBLIC_VARIABLE = "ORCHESTRATOR_HMAC_KEY", "ORCHESTRATOR_PUBLIC_KEY"
@@ -30,6 +34,7 @@ class Keyring:
     def __init__(self, hmac_keys: Watched[tuple[bytes, ...]], public_keys: Watched[tuple[str, ...]]) -> None:
         self._hmac_keys = hmac_keys
         self._public_keys = public_keys
+        self._keyed = _KeyedHmacs()
 
     @property
     def public_keys(self) -> tuple[str, ...]:
@@ -40,21 +45,37 @@ class Keyring:
         return [key.decode() for key in self._hmac_keys.recent()]
 
     def seal(self, content: bytes) -> str:
-        return hmac.digest(self._hmac_keys.recent()[0], content, "sha256").hex()
+        return self._seal_with(self._hmac_keys.recent()[0], content)
 
     def verify(self, content: bytes, seal: str) -> bool:
         # Another process may seal with a new key before this one is due to look at the file.
-        return _sealed(self._hmac_keys.recent(), content, seal) or _sealed(self._hmac_keys.latest(), content, seal)
+        return self._sealed(self._hmac_keys.recent(), content, seal) or self._sealed(
+            self._hmac_keys.latest(), content, seal
+        )
 
     def verify_operator(self, statement: bytes, signature: str) -> bool:
         return signed_by(self.public_keys, statement, signature)
 
+    def _sealed(self, keys: tuple[bytes, ...], content: bytes, seal: str) -> bool:
+        for key in keys if seal.isascii() else ():  # noqa: SIM110 - a generator would add half to the time.
+            if hmac.compare_digest(self._seal_with(key, content), seal):
+                return True
+        return False
 
-def _sealed(keys: tuple[bytes, ...], content: bytes, seal: str) -> bool:
-    for key in keys if seal.isascii() else ():
-        if hmac.compare_digest(hmac.digest(key, content, "sha256").hex(), seal):
-            return True
-    return False
+    def _seal_with(self, key: bytes, content: bytes) -> str:
+        keyed = self._keyed[key].copy()
+        keyed.update(content)
+        return keyed.finalize().hex()
+
+
+class _KeyedHmacs(dict[bytes, "HMAC"]):
+    """An HMAC for each key, ready for content. Copying one takes less than half the time of making another."""
+
+    def __missing__(self, key: bytes) -> "HMAC":
+        from cryptography.hazmat.primitives.hashes import SHA256
+        from cryptography.hazmat.primitives.hmac import HMAC
+
+        return self.setdefault(key, HMAC(key, SHA256()))
 
 
 def signed_by(public_keys: tuple[str, ...], statement: bytes, signature: str) -> bool:

@@ -12,16 +12,10 @@ from actors.budget.checkpoint import decode_head, decode_part
 from actors.budget.entries import Booked, Held, Released, Unpriced, WentMissing, decode_entry
 from actors.errors import UnverifiedRecord
 from orchestrator.record.sql import Sql, as_bytes
+from orchestrator.record.trees import TREES_AFTER
 
-_PAGE_TREES = 500
-# Steps from one tree to the next in the index, so that a large tree costs no more than a small one.
-_PAGE = (
-    "WITH RECURSIVE page (name, number) AS (SELECT (SELECT min(tree) FROM ledger WHERE tree > ?), 1 UNION ALL "
-    "SELECT (SELECT min(tree) FROM ledger WHERE tree > name), number + 1 FROM page "
-    f"WHERE name IS NOT NULL AND number < {_PAGE_TREES})"
-)
 _ENTRIES = (
-    f"{_PAGE} SELECT name, body FROM page LEFT JOIN ledger ON tree = name AND seq > "
+    f"{TREES_AFTER} SELECT name, body FROM page LEFT JOIN ledger ON tree = name AND seq > "
     "coalesce((SELECT c.seq FROM checkpoints c WHERE c.tree = name AND part = ''), 0) "
     "WHERE name IS NOT NULL ORDER BY number, seq"
 )

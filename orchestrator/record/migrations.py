@@ -83,8 +83,8 @@ def _to_format_2(sql: Sql, dialect: Dialect, trust: Trust) -> None:
         sql.execute(f"ALTER TABLE {table} RENAME COLUMN {column} TO process")
 
     sql.execute(
-        "CREATE TABLE ledger_days (tree TEXT NOT NULL, day BIGINT NOT NULL, seq BIGINT NOT NULL, "
-        "PRIMARY KEY (tree, day))"
+        "CREATE TABLE ledger_days (tree TEXT NOT NULL, day BIGINT NOT NULL, first_seq BIGINT NOT NULL, "
+        "last_opening_seq BIGINT NOT NULL, PRIMARY KEY (tree, day))"
     )
     days.mark_all(sql)
 

@@ -16,7 +16,10 @@ CREATE TABLE ledger (
     PRIMARY KEY (tree, seq)
 );
 
-CREATE TABLE ledger_days (tree TEXT NOT NULL, day BIGINT NOT NULL, seq BIGINT NOT NULL, PRIMARY KEY (tree, day));
+CREATE TABLE ledger_days (
+    tree TEXT NOT NULL, day BIGINT NOT NULL, first_seq BIGINT NOT NULL, last_opening_seq BIGINT NOT NULL,
+    PRIMARY KEY (tree, day)
+);
 
 CREATE TABLE checkpoints (
     tree TEXT NOT NULL, part TEXT NOT NULL, seq BIGINT NOT NULL, body {bytes} NOT NULL, seal TEXT NOT NULL,

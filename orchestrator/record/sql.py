@@ -13,7 +13,10 @@ T = TypeVar("T")
 Row = Sequence[Any]
 
 _APPEND = f"INSERT INTO ledger VALUES (?, ?, ?, ?, {FORMAT_VERSION})"
-MARK_DAY = "INSERT INTO ledger_days VALUES (?, ?, ?) ON CONFLICT (tree, day) DO NOTHING"
+MARK_DAY = (
+    "INSERT INTO ledger_days VALUES (?, ?, ?, ?) "
+    "ON CONFLICT (tree, day) DO UPDATE SET last_opening_seq = excluded.last_opening_seq"
+)
 
 
 class Connection(Protocol):
@@ -127,7 +130,7 @@ class Sql:
         for entry in entries:
             self.defer(_APPEND, (tree, entry.seq, entry.body, entry.seal))
             if entry.opens_day is not None:
-                self.defer(MARK_DAY, (tree, entry.opens_day, entry.seq))
+                self.defer(MARK_DAY, (tree, entry.opens_day, entry.seq, entry.seq))
 
     def checkpoint_part(self, tree: str, key: str) -> Sealed | None:
         statement = "SELECT seq, body, seal FROM checkpoints WHERE tree = ? AND part = ?"

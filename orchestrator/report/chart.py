@@ -1,7 +1,7 @@
 """The chart of what was spent and held against the ceiling. Its size doesn't grow with the number of requests."""
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, groupby
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate, count, groupby
 
 from actors.money import to_usd
 from orchestrator.report.axis import Axis
@@ -9,10 +9,11 @@ from orchestrator.report.figures import Figures, Level
 from orchestrator.report.markup import Content, Markup, legend, percent, tag
 from orchestrator.report.wording import dollars, duration, happening, moment
 
+HEADROOM = 1.14
 _COLUMNS = 800
 _HEIGHT = 1_000
 _MAX_RULED_EVENTS = 12
-_MAX_HEADROOM = 8  # A ceiling further above the peak would flatten the chart, so it is left out.
+_MAX_CEILING_TO_PEAK = 8  # A ceiling further above the peak would flatten the chart, so it is left out.
 _LAYERS: tuple[tuple[str, str, Callable[[Level], int]], ...] = (
     ("spent", "Spent", lambda level: level.spent_microusd),
     ("written_off", "Written off; cost unknown", lambda level: level.written_off_microusd),
@@ -24,25 +25,23 @@ _LAYERS: tuple[tuple[str, str, Callable[[Level], int]], ...] = (
 def chart(report: Figures, axis: Axis) -> Markup:
     peak = max(level.top_microusd for level in report.levels)
     ceilings = {level.max_microusd for level in report.levels if level.max_microusd is not None}
-    shown = {ceiling for ceiling in ceilings if not peak or ceiling <= _MAX_HEADROOM * peak}
+    shown = {ceiling for ceiling in ceilings if not peak or ceiling <= _MAX_CEILING_TO_PEAK * peak}
     notes = [tag("p", note) for note in _notes(report, ceilings - shown)]
     if not (highest := max([peak, *shown])):
         return tag("div.chart", tag("div.key", notes), tag("p.empty", "No amount to draw."))
-    top = highest * 1.14
-    step = next(size * 10**power for power in range(16) for size in (1, 2, 5) if size * 10**power * 5 >= top)
+    top = highest * HEADROOM
     points = _thinned(report.levels, axis)
     layers = [layer for layer in _LAYERS if any(map(layer[2], report.levels))]
     closed = _closed_stretches(report.levels, axis)
     key = [("ceiling", "Ceiling")] * bool(shown) + [(kind, meaning) for kind, meaning, _ in reversed(layers)]
-    lines = [(percent(1 - value / top), dollars(to_usd(value))) for value in range(step, int(top * 0.94), step)]
     plot = tag(
         "svg.plot",
-        (tag("line.rule", x1=0, x2="100%", y1=y, y2=y) for y, _ in lines),
+        rules(top),
         closed,
         tag("svg", _shapes(points, top, shown), viewBox=f"0 0 {_COLUMNS} {_HEIGHT}", preserveAspectRatio="none"),
         (_cut(axis, start, end) for start, end in axis.cuts),
         _marks(report, axis),
-        (tag("text.value", label, x=0, y=y, dx=-8, dy=4) for y, label in lines),
+        value_labels(top),
         [tag("text.limit", dollars(to_usd(last)), x="100%", y=percent(1 - last / top), dx=8, dy=4)]
         if (last := report.levels[-1].max_microusd) is not None and last in shown
         else None,
@@ -50,11 +49,25 @@ def chart(report: Figures, axis: Axis) -> Markup:
         aria_label=f"Spent and held over time. Together they peaked at {dollars(to_usd(peak))}.",
     )
     key += [("closed", "Ceiling closed")] * bool(closed) + [("cut", "A long pause, shortened")] * bool(axis.cuts)
-    return tag("div.chart", tag("div.key", legend(key), notes), tag("div", plot, ticks(axis)))
+    return tag("div.chart", tag("div.key", legend(key), notes), tag("div", plot, ticks(axis.ticks())))
 
 
-def ticks(axis: Axis) -> Markup:
-    return tag("svg.ticks", (tag("text", label, x=percent(place), y=16) for place, label in axis.ticks()))
+def ticks(labels: Iterable[tuple[float, str]]) -> Markup:
+    return tag("svg.ticks", (tag("text", label, x=percent(place), y=16) for place, label in labels))
+
+
+def rules(top: float) -> list[Markup]:
+    return [tag("line.rule", x1=0, x2="100%", y1=y, y2=y) for y, _ in _round_amounts(top)]
+
+
+def value_labels(top: float) -> list[Markup]:
+    return [tag("text.value", dollars(to_usd(value)), x=0, y=y, dx=-8, dy=4) for y, value in _round_amounts(top)]
+
+
+def _round_amounts(top: float) -> list[tuple[str, int]]:
+    """Up to four, each with its height on a chart that reaches `top` micro-USD."""
+    step = next(size * 10**power for power in count() for size in (1, 2, 5) if size * 10**power * 5 >= top)
+    return [(percent(1 - value / top), value) for value in range(step, int(top * 0.94), step)]
 
 
 def _notes(report: Figures, too_high: set[int]) -> Iterator[str]:

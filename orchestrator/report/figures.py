@@ -1,5 +1,6 @@
 """What a report holds. Every amount is one that the ledger stored."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Literal, get_args
@@ -34,7 +35,7 @@ class Share:
 
     def __add__(self, other: "Share") -> "Share":
         return Share(
-            _sum(self.cost, other.cost),
+            add_costs(self.cost, other.cost),
             self.usage + other.usage,
             self.requests + other.requests,
             self.priced_requests + other.priced_requests,
@@ -154,7 +155,29 @@ def bound_microusd(cost: Cost) -> int | None:
     return cost.microusd if isinstance(cost, KnownCost) else cost.upper_bound_microusd
 
 
-def _sum(first: Cost, second: Cost) -> Cost:
+def grouped(shares: Iterable[tuple[str, Share]]) -> dict[str, Share]:
+    groups: dict[str, Share] = {}
+    for name, share in shares:
+        groups[name] = groups[name] + share if name in groups else share
+    return groups
+
+
+def dearest_first(shares: Iterable[tuple[str, Share]]) -> tuple[tuple[str, Share], ...]:
+    return tuple(sorted(grouped(shares).items(), key=lambda group: (-known_microusd(group[1].cost), group[0])))
+
+
+def shortened(shares: Sequence[tuple[str, Share]], limit: int) -> list[tuple[str, Share]]:
+    """The first `limit`, and then one for the rest."""
+    rest = shares[limit:]
+    return [*shares[:limit], *([(f"{len(rest):,} more", sum((share for _, share in rest), NOTHING))] if rest else [])]
+
+
+def most_microusd(cost: Cost) -> int:
+    """Its upper bound or, where it has none, the part that is known."""
+    return bound_microusd(cost) or known_microusd(cost)
+
+
+def add_costs(first: Cost, second: Cost) -> Cost:
     if isinstance(first, KnownCost) and isinstance(second, KnownCost):
         return KnownCost(first.microusd + second.microusd)
     reason = min((cost.reason for cost in (first, second) if cost.reason), key=_STRONGEST_FIRST.index)

@@ -1,6 +1,5 @@
 """Reading a report off a replay, entry by entry."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -25,7 +24,7 @@ from actors.money import to_usd
 from orchestrator.admin.replay import replay
 from orchestrator.record import sessions
 from orchestrator.record.sessions import Listed
-from orchestrator.report.figures import NOTHING, AccountLine, RequestLine, Share, known_microusd
+from orchestrator.report.figures import NOTHING, AccountLine, RequestLine, Share, dearest_first, grouped
 from orchestrator.report.gauge import Gauge
 from orchestrator.report.report import Report
 from orchestrator.result import Ceiling
@@ -79,9 +78,9 @@ class _Reader:
             entries=entries,
             until_ms=until_ms,
             ceiling=Ceiling.of(ceilings[0]) if ceilings else None,
-            by_agent=_dearest_first((each.agent or each.id, each.own) for each in accounts if each.own.requests),
-            by_model=_dearest_first((each.model, each.share) for each in requests),
-            by_period=tuple(sorted(_grouped(periods).items())),
+            by_agent=dearest_first((each.agent or each.id, each.own) for each in accounts if each.own.requests),
+            by_model=dearest_first((each.model, each.share) for each in requests),
+            by_period=tuple(sorted(grouped(periods).items())),
             accounts=accounts,
             requests=requests,
             levels=tuple(level for level in self._gauge.levels if level.at_ms <= until_ms),
@@ -137,7 +136,7 @@ class _Reader:
         request.ended_at_ms = request.ended_at_ms or self._at_ms
 
     def _accounts(self, listed: dict[str, Listed]) -> tuple[AccountLine, ...]:
-        own = _grouped((each.account, each.share) for each in self._requests.values())
+        own = grouped((each.account, each.share) for each in self._requests.values())
         totals = dict(own)
         lines = []
         for opened in reversed(self._opened.values()):
@@ -151,14 +150,3 @@ class _Reader:
             agent, state = (session.row.agent, session.state) if session else (None, None)
             lines.append(AccountLine(name, parent, agent, state, opened.at_ms, max_usd, own.get(name, NOTHING), total))
         return tuple(reversed(lines))
-
-
-def _grouped(shares: Iterable[tuple[str, Share]]) -> dict[str, Share]:
-    groups: dict[str, Share] = {}
-    for name, share in shares:
-        groups[name] = groups[name] + share if name in groups else share
-    return groups
-
-
-def _dearest_first(shares: Iterable[tuple[str, Share]]) -> tuple[tuple[str, Share], ...]:
-    return tuple(sorted(_grouped(shares).items(), key=lambda group: (-known_microusd(group[1].cost), group[0])))

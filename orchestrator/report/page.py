@@ -1,14 +1,12 @@
-"""A report as one page. Its policy allows its own style sheet and nothing else."""
+"""A report as one page."""
 
-from base64 import b64encode
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from hashlib import sha256
-from importlib.resources import files
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 
-from orchestrator.report import wording
+from orchestrator.report import layout, wording
 from orchestrator.report.axis import Axis
 from orchestrator.report.chart import chart
-from orchestrator.report.figures import NOTHING, Figures, Share
+from orchestrator.report.figures import Figures, Share, shortened
 from orchestrator.report.markup import Content, Markup, cost_cell, percent, tag
 from orchestrator.report.timeline import model_classes, timeline
 from orchestrator.report.wording import count, dollars, moment
@@ -18,20 +16,11 @@ MAX_LISTED = 10
 
 
 def render(report: Figures) -> str:
-    style = files(__package__).joinpath("page.css").read_text(encoding="utf-8")
-    digest = b64encode(sha256(style.encode()).digest()).decode()
-    policy = f"default-src 'none'; style-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'"
-    return (
-        '<!doctype html><html lang="en"><head><meta charset="utf-8">'
-        f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"{tag('title', f'Cost of {report.id}')}<style>{style}</style></head>"
-        f"{tag('body', tag('main', _unverified(report) if report.problem else _verified(report)))}</html>\n"
-    )
+    return layout.document(f"Cost of {report.id}", _unverified(report) if report.problem else _verified(report))
 
 
 def _header(report: Figures, facts: str, badge: Markup) -> Markup:
-    return tag("header", tag("div", tag("h1", "Cost report"), tag("p", tag("code", report.id), facts)), badge)
+    return layout.header("Cost report", [tag("code", report.id), facts], badge)
 
 
 def _unverified(report: Figures) -> Iterator[Content]:
@@ -70,7 +59,7 @@ def _verified(report: Figures) -> Iterator[Content]:
             for each in unknown[:MAX_LISTED]
         ]
         heads = [tag("th", "Request"), tag("th.words", "Model"), tag("th.words", "Ending"), tag("th", "Cost")]
-        yield tag("section.card", tag("h2", "Requests of unknown cost"), _table(heads, rows), _left_out(unknown))
+        yield tag("section.card", tag("h2", "Requests of unknown cost"), layout.table(heads, rows), _left_out(unknown))
     if events := report.events:
         lines = (
             tag(f"li.on-{event.kind}", tag("i"), tag("time", moment(event.at_ms)), wording.happening(event))
@@ -79,57 +68,32 @@ def _verified(report: Figures) -> Iterator[Content]:
         yield tag(
             "section.card", tag("h2", "Latest changes to the ceiling"), tag("ol.events", lines), _left_out(events)
         )
-    yield tag(
-        "footer",
-        f"Amounts are the signed projections that the ledger stored, not an invoice. {wording.PARTIAL} Times are UTC.",
-    )
+    yield tag("footer", layout.FOOTNOTE)
 
 
 def _tiles(report: Figures) -> Iterator[Markup]:
-    total, cost, ceiling = report.total, report.cost, report.ceiling
-    label = "Cost, all periods" if report.by_period else "Cost"
-    if cost.usd is None:
-        yield _tile(label, tag("span.unknown", "unknown"), f"{wording.bounds(cost)}: {wording.REASONS[cost.reason]}")
-    else:
-        yield _tile(label, dollars(cost.usd), f"{total.usage.total_tokens:,} tokens, all priced")
+    total, ceiling = report.total, report.ceiling
+    yield layout.cost_tile("Cost, all periods" if report.by_period else "Cost", total)
     meter = None
     if ceiling and ceiling.max_usd:
         used = percent(min(1, float(ceiling.spent_usd) / float(ceiling.max_usd)))
         bar = tag("rect.lost" if ceiling.closed else "rect.spent", width=used, height="100%")
         meter = tag("svg.meter", bar, role="img", aria_label=f"{used} used")
-    yield _tile("Ceiling", dollars(ceiling.max_usd) if ceiling else "none", wording.ceiling_remark(report), meter)
-    yield _tile("Caching saved", *wording.saving(total))
-    remark = f"in {count(sum(account.kind == 'session' for account in report.accounts), 'session')}"
-    unknown = f"; {total.unknown_requests:,} of unknown cost" if total.unknown_requests else ""
-    yield _tile("Requests", f"{total.requests:,}", remark + unknown)
-
-
-def _tile(label: str, figure: str, remark: str, meter: Markup | None = None) -> Markup:
-    return tag("div.card", tag("h2", label), tag("strong", figure), meter, tag("p", remark))
+    yield layout.tile("Ceiling", dollars(ceiling.max_usd) if ceiling else "none", wording.ceiling_remark(report), meter)
+    yield layout.tile("Caching saved", *wording.saving(total))
+    kinds = Counter(account.kind for account in report.accounts)
+    spenders = [count(kinds[kind], wording.kind(kind)) for kind in ("session", "gateway", "api_key") if kinds[kind]]
+    yield layout.requests_tile(total, f"from {', '.join(spenders) or 'no session'}")
 
 
 def _shares(what: str, shares: Sequence[tuple[str, Share]], colours: Mapping[str, str]) -> Markup | None:
     if not shares:
         return None
-    listed = list(shares[:MAX_TABLE_ROWS])
-    if rest := shares[MAX_TABLE_ROWS:]:
-        listed.append((f"{len(rest):,} more", sum((share for _, share in rest), NOTHING)))
-    rows = (
-        [
-            tag("th", tag(f"i.{colours[name]}") if name in colours else None, name),
-            *(
-                tag("td", cell, data_label=column)
-                for column, cell in zip(wording.COLUMNS, [*wording.cells(share), cost_cell(share.cost)], strict=True)
-            ),
-        ]
-        for name, share in listed
+    named = (
+        ([tag(f"i.{colours[name]}") if name in colours else None, name], share)
+        for name, share in shortened(shares, MAX_TABLE_ROWS)
     )
-    heads = [tag("th", name) for name in (what, *wording.COLUMNS)]
-    return tag("section.card", tag("h2", f"By {what.lower()}"), _table(heads, rows))
-
-
-def _table(heads: list[Markup], rows: Iterable[list[Markup]]) -> Markup:
-    return tag("table", tag("thead", tag("tr", heads)), tag("tbody", (tag("tr", row) for row in rows)))
+    return tag("section.card", tag("h2", f"By {what.lower()}"), layout.share_table(what, named))
 
 
 def _left_out(items: Sequence[object]) -> Markup | None:

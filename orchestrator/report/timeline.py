@@ -51,7 +51,7 @@ def timeline(report: Figures, axis: Axis) -> list[Content]:
     return [
         legend([*key, ("idle", "Waiting, in a tool or idle")]),
         tag("ol.tree", (_draw(row, axis, colours) for row in rows)),
-        tag("div.under", ticks(axis)),
+        tag("div.under", ticks(axis.ticks())),
         tag("p.note", note) if any(row.folded for row in rows) else None,
     ]
 

@@ -6,8 +6,11 @@ from decimal import Decimal
 from actors.cost import Cost
 from actors.money import to_usd
 from orchestrator.report.figures import CeilingEvent, Figures, RequestLine, Share
+from orchestrator.report.spend_rows import SpendRows
 
+NONE = "(none)"
 REASONS = {
+    "unverified_record": "part of the record can't be verified",
     "billing_evidence_missing": "a request ended with no usage",
     "unpriced_usage": "a card had no rate for some usage",
     "no_verified_rate_card": "a request was sent with no rate card",
@@ -42,9 +45,10 @@ def cells(share: Share) -> list[str]:
     """A share under all of `COLUMNS` but the cost."""
     usage, saved = share.usage, share.cache_saved_usd
     tokens = (usage.input_tokens, usage.cache_read_tokens, usage.cache_write_tokens, usage.output_tokens)
-    uncounted = share.unknown_requests and not usage.total_tokens
+    unverified = share.cost.reason == "unverified_record"
+    uncounted = (share.unknown_requests or unverified) and not usage.total_tokens
     return [
-        f"{share.requests:,}",
+        "unknown" if unverified and not share.requests else f"{share.requests:,}",
         *("unknown" if uncounted else f"{number:,}" for number in tokens),
         "unknown" if saved is None else dollars(saved, aligned=True),
     ]
@@ -69,6 +73,20 @@ def ceiling_remark(report: Figures) -> str:
     if ceiling.id != report.id:
         return f"{state}; it belongs to {ceiling.id}"
     return f"{state}, in the current period" if report.by_period else state
+
+
+def kind(name: str) -> str:
+    """Of an account."""
+    return "API key" if name == "api_key" else name.replace("_", "-")
+
+
+def scope(spend: SpendRows) -> str:
+    """Which requests were asked about."""
+    since = spend.since and f"{spend.since:%Y-%m-%d %H:%M:%S}".removesuffix(" 00:00:00")
+    until = spend.until and f"{spend.until:%Y-%m-%d %H:%M:%S}".removesuffix(" 23:59:59")
+    when = f"{since} to {until}" if since and until else f"Since {since}" if since else f"Until {until}"
+    under = "" if spend.allowance is None else f", under the allowance {spend.allowance}"
+    return (f"{when} UTC" if since or until else "All time") + under
 
 
 def fate(request: RequestLine) -> str:

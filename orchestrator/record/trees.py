@@ -1,0 +1,82 @@
+"""Going through the record's trees and their entries, a page at a time. No seal is checked here."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from orchestrator.record.sql import Sql, as_bytes
+
+# A sequence number, a body and a seal. A `Sealed` for each would add a fifth to the time of reading a whole record.
+EntryRow = tuple[int, bytes, str]
+
+PAGE_TREES = 500
+# Steps from one tree to the next in the index, so that a large tree costs no more than a small one.
+TREES_AFTER = (
+    "WITH RECURSIVE page (name, number) AS (SELECT (SELECT min(tree) FROM ledger WHERE tree > ?), 1 UNION ALL "
+    "SELECT (SELECT min(tree) FROM ledger WHERE tree > name), number + 1 FROM page "
+    f"WHERE name IS NOT NULL AND number < {PAGE_TREES})"
+)
+_LAST_SEQ = "SELECT seq FROM ledger WHERE tree = name ORDER BY seq DESC LIMIT 1"
+_EXTENTS = (
+    f"SELECT name, first_seq, opening_seq, ({_LAST_SEQ}), "
+    "(SELECT seq FROM checkpoints WHERE tree = name AND part = '') FROM ({}) AS listed ORDER BY name"
+)
+# A tree that has lost all its entries is still among the days.
+_ALL = f"{TREES_AFTER} " + _EXTENTS.format(
+    "SELECT name, 1 AS first_seq, 0 AS opening_seq FROM (SELECT name FROM page WHERE name IS NOT NULL UNION "
+    f"SELECT tree FROM (SELECT DISTINCT tree FROM ledger_days WHERE tree > ? ORDER BY tree LIMIT {PAGE_TREES}) AS days"
+    f") AS either ORDER BY name LIMIT {PAGE_TREES}"
+)
+_ONE = _EXTENTS.format("SELECT CAST(? AS TEXT) AS name, 1 AS first_seq, 0 AS opening_seq")
+_ON_DAYS = _EXTENTS.format(
+    "SELECT tree AS name, min(first_seq) AS first_seq, max(last_opening_seq) AS opening_seq FROM ledger_days "
+    f"WHERE tree {{}} ? AND day BETWEEN ? AND ? GROUP BY tree ORDER BY tree LIMIT {PAGE_TREES}"
+)
+
+
+class Extent(NamedTuple):
+    """Where some days lie in one tree, whose entries must reach `end_seq`.
+
+    No entry of those days is before `first_seq`. From `last_opening_seq` on, none follows an entry of another day.
+    """
+
+    tree: str
+    first_seq: int
+    last_opening_seq: int
+    end_seq: int
+
+
+def extents(sql: Sql, after: str, days: range | None, only: str | None) -> list[Extent]:
+    """The page of trees that follows `after`, or the `only` one. With `days`, just those that have entries then."""
+    if days is None:
+        rows = sql.query(_ALL, (after, after)) if only is None else sql.query(_ONE, (only,))
+    else:
+        rows = sql.query(_ON_DAYS.format("=" if only else ">"), (only or after, days.start, days.stop - 1))
+    return [
+        Extent(tree, _number(first), _number(opening), max(_number(last), _number(checkpointed)))
+        for tree, first, opening, last, checkpointed in rows
+        if isinstance(tree, str)
+    ]
+
+
+def last_seq(sql: Sql, tree: str) -> int:
+    return _number(sql.query("SELECT max(seq) FROM ledger WHERE tree = ?", (tree,))[0][0])
+
+
+def entries(sql: Sql, tree: str, after_seq: int, limit: int) -> list[EntryRow]:
+    statement = "SELECT seq, body, seal FROM ledger WHERE tree = ? AND seq > ? ORDER BY seq LIMIT ?"
+    return [(seq, as_bytes(body), str(seal)) for seq, body, seal in sql.query(statement, (tree, after_seq, limit))]
+
+
+def all_entries(sql: Sql, trees: Sequence[str]) -> dict[str, list[EntryRow]]:
+    """Of trees that are small, in one statement."""
+    statement = f"SELECT tree, seq, body, seal FROM ledger WHERE tree IN ({', '.join('?' * len(trees))})"
+    found: dict[str, list[EntryRow]] = defaultdict(list)
+    for tree, seq, body, seal in sql.query(f"{statement} ORDER BY tree, seq", trees):
+        found[tree].append((seq, as_bytes(body), str(seal)))
+    return found
+
+
+def _number(seq: object) -> int:
+    """Every tree has a first entry, and SQLite lets an edit change a column's type."""
+    return seq if isinstance(seq, int) else 1

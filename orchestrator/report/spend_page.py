@@ -1,0 +1,121 @@
+"""Spend as one page: its total, charts over time and by each name, and the dearest rows."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from orchestrator.report import bars, layout, wording
+from orchestrator.report.figures import Share, dearest_first, grouped, most_microusd, shortened
+from orchestrator.report.grouping import TAG_PREFIX
+from orchestrator.report.markup import Content, Markup, tag
+from orchestrator.report.spend_rows import SpendRow, SpendRows
+
+MAX_BARS = 12
+MAX_TABLE_ROWS = 100
+MAX_PROBLEMS = 10
+_COLOURS = 4
+_OTHERS = f"model{_COLOURS}"
+
+Ranked = Sequence[tuple[str, Share]]
+
+
+def render(spend: SpendRows) -> str:
+    return layout.document("Spend", _parts(spend))
+
+
+def _parts(spend: SpendRows) -> Iterator[Content]:
+    rows, total = [row for row in spend if row.requests], spend.total.share
+    trees = wording.count(spend.unverified_trees, "tree")
+    badge = tag("span.badge.bad", f"{trees} not verified") if spend.unverified_trees else None
+    yield layout.header("Spend", wording.scope(spend), badge or tag("span.badge", "✓ Verified from the ledger"))
+    if badge:
+        yield tag(
+            "section.card.alarm",
+            tag("h2", f"The spend of {trees} is unknown, and is in no chart or row below"),
+            tag(
+                "ul",
+                (tag("li", tag("code", tree), f": {why}") for tree, why in [*spend.problems.items()][:MAX_PROBLEMS]),
+            ),
+            tag("p.note", wording.UNVERIFIED_ADVICE),
+        )
+    tokens = f"{total.usage.all_input_tokens:,} in, {total.usage.output_tokens:,} out"
+    yield tag(
+        "section.tiles",
+        layout.cost_tile("Cost", total),
+        layout.requests_tile(total, f"in {wording.count(len(rows), 'row')}"),
+        layout.tile("Tokens", f"{total.usage.total_tokens:,}", tokens),
+        layout.tile("Caching saved", *wording.saving(total)),
+    )
+    if not rows:
+        yield tag("section.card", tag("p.empty", "No verified request was admitted then."))
+    else:
+        ranked = {name: _ranked(rows, name) for name in spend.by if name not in ("day", "request")}
+        # Time is stacked by the first name that tells requests apart.
+        stacked = next((name for name, shares in ranked.items() if len(shares) > 1), None)
+        colours = {
+            value: f"model{rank}" for rank, (value, _) in enumerate(ranked[stacked][:_COLOURS] if stacked else ())
+        }
+        yield _over_time(rows, stacked, colours)
+        yield (_by(name, shares, colours if name == stacked else None) for name, shares in ranked.items())
+        yield _table(rows, spend.by)
+    yield tag("footer", layout.FOOTNOTE)
+
+
+def _ranked(rows: Sequence[SpendRow], name: str) -> Ranked:
+    """No value is empty, so the empty text stands for None."""
+    place = rows[0].columns.index(name)
+    return dearest_first((row.values[place] or "", row.share) for row in rows)
+
+
+def _over_time(rows: Sequence[SpendRow], stacked: str | None, colours: dict[str, str]) -> Markup | None:
+    columns = rows[0].columns
+    if not (when := next((name for name in ("day", "admitted_at") if name in columns), None)):
+        return None
+    days = [str(row.values[columns.index(when)]).partition("T")[0] for row in rows]
+    periods = bars.periods_between(min(days), max(days))
+    length, place = len(periods[0]), columns.index(stacked or when)
+    parts: dict[str, list[tuple[str, Share]]] = defaultdict(list)
+    for day, row in zip(days, rows, strict=True):
+        parts[day[:length]].append((colours.get(row.values[place] or "", _OTHERS) if stacked else "spent", row.share))
+    shares = {period: grouped(each) for period, each in parts.items()}
+    key = {colour: value or wording.NONE for value, colour in colours.items()} | {_OTHERS: "Others", "spent": "Spent"}
+    key = {colour: meaning for colour, meaning in key.items() if any(colour in each for each in shares.values())}
+    unit = ("year", "month", "day")[periods[0].count("-")]
+    title = tag("h2", f"By {unit}", tag("small", f"and {_said(stacked)}") if stacked else None)
+    return tag("section.card", title, bars.columns(shares, periods, key))
+
+
+def _by(name: str, shares: Ranked, colours: dict[str, str] | None) -> Markup:
+    listed = [
+        (_value(value), "spent" if colours is None else colours.get(value, _OTHERS), share)
+        for value, share in shares[:MAX_BARS]
+    ]
+    listed += [(tag("small", more), "idle", share) for more, share in shortened(shares, MAX_BARS)[MAX_BARS:]]
+    return tag("section.card", tag("h2", f"By {_said(name)}"), bars.bars(listed))
+
+
+def _table(rows: Sequence[SpendRow], by: Sequence[str]) -> Markup:
+    """Past the limit it has the dearest, and one line for the rest."""
+    is_whole = len(rows) <= MAX_TABLE_ROWS
+    shown = rows if is_whole else heapq.nlargest(MAX_TABLE_ROWS, rows, key=lambda row: most_microusd(row.cost))
+    lines: list[tuple[Content, Share]] = [(_group(row), row.share) for row in shown]
+    note = None
+    if not is_whole:
+        ids = set(map(id, shown))
+        lines += shortened([("", row.share) for row in rows if id(row) not in ids], 0)
+        note = tag("p.note", "The CSV and the JSON have every row.")
+    what = ", ".join(map(_said, by)) or "group"
+    title = "Rows" if is_whole else f"The {MAX_TABLE_ROWS} dearest rows"
+    return tag("section.card", tag("h2", title), layout.share_table(what[0].upper() + what[1:], lines), note)
+
+
+def _group(row: SpendRow) -> Content:
+    return [tag("span.part", _value(value)) for value in row.values] or "All requests"
+
+
+def _value(value: str | None) -> Markup:
+    return tag("bdi", value) if value else tag("span.empty", wording.NONE)
+
+
+def _said(name: str) -> str:
+    return "API key" if name == "api_key" else name.replace(TAG_PREFIX, "tag ", 1)
