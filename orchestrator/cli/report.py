@@ -99,11 +99,15 @@ def _as_json(report: Report) -> dict[str, object]:
         **facts,
         **total,
         "ceiling": report.ceiling,
+        "ceilings_above": report.ceilings_above,
         "by_agent": [{"agent": name} | _share(share) for name, share in report.by_agent],
         "by_model": [{"model": name} | _share(share) for name, share in report.by_model],
         "by_period": [{"period": name} | _share(share) for name, share in report.by_period],
         "accounts": [
-            {name: getattr(each, name) for name in ("id", "parent", "kind", "agent", "state", "max_usd")}
+            {
+                name: getattr(each, name)
+                for name in ("id", "parent", "kind", "name", "agent", "state", "max_usd", "period")
+            }
             | _share(each.total)
             for each in report.accounts
         ],

@@ -6,9 +6,11 @@ from decimal import Decimal
 from typing import Literal, get_args
 
 from actors.budget.accounts import ClosedReason
+from actors.budget.entries import Period
 from actors.cost import Cost, KnownCost, UnknownCost, UnknownReason
 from actors.money import to_usd
 from actors.usage import NO_USAGE, Usage
+from orchestrator.ids import allowance_key, api_key_name
 from orchestrator.result import Ceiling
 
 _STRONGEST_FIRST = get_args(UnknownReason)
@@ -68,7 +70,10 @@ class RequestLine:
 
 @dataclass(frozen=True, slots=True)
 class AccountLine:
-    """A session, a group of them or an allowance. `total` is `own` and all below. Only a session has an `agent`."""
+    """A session, a gateway, a group of sessions, an allowance or an API key. `total` is `own` and all below.
+
+    Only a session and a gateway have an `agent`, and only an allowance has a `period`.
+    """
 
     id: str
     parent: str | None
@@ -78,10 +83,17 @@ class AccountLine:
     max_usd: Decimal | None
     own: Share
     total: Share
+    period: Period | None = None
+    is_gateway: bool = False
 
     @property
     def kind(self) -> str:
-        return self.id.partition(":")[0] if ":" in self.id else "session"
+        return "gateway" if self.is_gateway else self.id.partition(":")[0] if ":" in self.id else "session"
+
+    @property
+    def name(self) -> str | None:
+        """An allowance's key, or an API key's name."""
+        return allowance_key(self.id) if self.kind == "allowance" else api_key_name(self.id)
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +128,7 @@ class Figures:
     """All that a report shows. With a `problem` the record is unverified, and there is no figure.
 
     `ceiling` is the account's own or the nearest above. `levels` and `events` follow all that is charged to it.
+    `ceilings_above` are the others over it, nearest first.
     An allowance's report covers all its periods. `accounts` has parents before their children.
     """
 
@@ -132,6 +145,7 @@ class Figures:
     requests: tuple[RequestLine, ...] = ()
     levels: tuple[Level, ...] = ()
     events: tuple[CeilingEvent, ...] = ()
+    ceilings_above: tuple[Ceiling, ...] = ()
 
     def __repr__(self) -> str:
         return f"<Report {self.id}>"

@@ -22,6 +22,7 @@ from actors.budget.ledger import Ledger
 from actors.cost import KnownCost, UnknownCost
 from actors.money import to_usd
 from orchestrator.admin.replay import replay
+from orchestrator.ids import api_key_name
 from orchestrator.record import sessions
 from orchestrator.record.sessions import Listed
 from orchestrator.report.figures import NOTHING, AccountLine, RequestLine, Share, dearest_first, grouped
@@ -78,13 +79,14 @@ class _Reader:
             entries=entries,
             until_ms=until_ms,
             ceiling=Ceiling.of(ceilings[0]) if ceilings else None,
-            by_agent=dearest_first((each.agent or each.id, each.own) for each in accounts if each.own.requests),
+            by_agent=dearest_first((_spender(each), each.own) for each in accounts if each.own.requests),
             by_model=dearest_first((each.model, each.share) for each in requests),
             by_period=tuple(sorted(grouped(periods).items())),
             accounts=accounts,
             requests=requests,
             levels=tuple(level for level in self._gauge.levels if level.at_ms <= until_ms),
             events=tuple(event for event in self._gauge.events if event.at_ms <= until_ms),
+            ceilings_above=tuple(map(Ceiling.of, ceilings[1:])),
         )
 
     def _take(self, entry: Entry) -> bool:
@@ -146,7 +148,14 @@ class _Reader:
             if parent:
                 totals[parent] = totals.get(parent, NOTHING) + total
             ceiling = self._ledger.account(name).max_microusd
-            max_usd = None if ceiling is None else to_usd(ceiling)
             agent, state = (session.row.agent, session.state) if session else (None, None)
-            lines.append(AccountLine(name, parent, agent, state, opened.at_ms, max_usd, own.get(name, NOTHING), total))
+            if ceiling == 0 and api_key_name(name) is not None:  # That is how the ledger revokes one.
+                ceiling, state = None, "revoked"
+            facts = (agent, state, opened.at_ms, None if ceiling is None else to_usd(ceiling))
+            is_gateway = session is not None and session.row.is_gateway
+            lines.append(AccountLine(name, parent, *facts, own.get(name, NOTHING), total, opened.period, is_gateway))
         return tuple(reversed(lines))
+
+
+def _spender(account: AccountLine) -> str:
+    return f"API key {account.name}" if account.kind == "api_key" else account.agent or account.id

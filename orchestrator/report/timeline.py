@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate, groupby
 
+from orchestrator.report import wording
 from orchestrator.report.axis import Axis
 from orchestrator.report.chart import ticks
 from orchestrator.report.figures import NOTHING, AccountLine, Figures, RequestLine, known_microusd
@@ -101,18 +102,27 @@ def _draw(row: _Row, axis: Axis, colours: dict[str, str]) -> Markup:
         name = _name(first)
     return tag(
         f"li.depth{min(row.depth, _MAX_INDENT)}{'.dense' * (len(row.requests) > _MAX_BARS_IN_A_ROW)}",
-        tag("div.name", name, title="" if row.folded else f"{first.agent or first.kind} {first.id}"),
+        tag("div.name", name, title="" if row.folded else f"{first.agent or wording.kind(first.kind)} {first.id}"),
         tag("svg.strip", _strip(row, axis, colours), role="img", aria_label=count(len(row.requests), "request")),
         tag("div.cost", cost_cell(total.cost)),
     )
 
 
 def _name(account: AccountLine) -> list[Markup]:
-    parts = [tag("b", account.agent or account.kind.replace("_", "-"))]
+    parts = [tag("b", account.agent or account.name or wording.kind(account.kind))]
+    if account.name and not account.period:
+        parts.append(tag("small", wording.kind(account.kind)))
     if account.agent:
         parts.append(tag("code", account.id[:8]))
     if account.max_usd is not None:
-        parts.append(tag("small", f"max {dollars(account.max_usd)}"))
+        parts.append(
+            tag(
+                "small",
+                f"{dollars(account.max_usd)} a {account.period}"
+                if account.period
+                else f"max {dollars(account.max_usd)}",
+            )
+        )
     if account.state not in (None, "new", "completed"):
         parts.append(tag("small.state", (account.state or "").replace("_", " ")))
     return parts

@@ -71,8 +71,14 @@ def ceiling_remark(report: Figures) -> str:
     if ceiling.on_loss == "count" and not ceiling.closed and any(each.state == "lost" for each in report.requests):
         state += " with losses counted at their bounds"
     if ceiling.id != report.id:
-        return f"{state}; it belongs to {ceiling.id}"
-    return f"{state}, in the current period" if report.by_period else state
+        state += f"; it belongs to {ceiling.id}"
+    elif report.by_period:
+        state += ", in the current period"
+    tightest = min((ceiling, *report.ceilings_above), key=lambda each: (not each.closed, each.left_usd))
+    if tightest is ceiling or ceiling.closed:
+        return state
+    short = f"is closed: {REASONS[tightest.closed]}" if tightest.closed else f"has {dollars(tightest.left_usd)} left"
+    return f"{state}; but {tightest.id}, above it, {short}"
 
 
 def kind(name: str) -> str:

@@ -10,8 +10,9 @@ from actors.budget.stored_ledger import StoredLedger
 from actors.metering.projection import Projection
 from actors.usage import Usage
 from orchestrator import Agent, Retry
-from orchestrator.record import sessions
+from orchestrator.record import allowances, sessions
 from orchestrator.testing import Cut, RateLimit, Say
+from tests.gateway.calling import ask
 
 SONNET = "anthropic:claude-sonnet-4-5"
 HAIKU = "anthropic:claude-haiku-4-5"
@@ -34,6 +35,19 @@ async def eventful(orch, name="lead"):
     await (await session.spawn(agent=worker)).run("Again")
     await (await session.spawn(agent=worker)).run("Cut again")
     return session
+
+
+async def company(orch):
+    """Nested allowances with a session, a gateway and two API keys, one of them revoked."""
+    org = await orch.allowance("org", max_usd="0.50")
+    acme = await orch.allowance("acme", max_usd=5, period="day", parent=org)
+    await (await orch.start(Agent(SONNET, name="lead"), allowance=org)).run("Plan")
+    async with orch.gateway(allowance=acme) as gateway:
+        await ask(gateway)
+    for name in ("ci", "laptop"):
+        await orch.api_keys.create(name, allowance=acme)
+    await orch.api_keys.revoke("laptop")
+    return gateway.id
 
 
 def tamper(home):
@@ -62,6 +76,8 @@ async def write_ledger(orch, entries):
             book.write(entry)
             if isinstance(entry, Opened) and entry.account.startswith("s_"):
                 sessions.create(sql, sessions.SessionRow(entry.account, tree, None, None, 0, None, 0, "triage", ""))
+            elif isinstance(entry, Opened) and entry.account.startswith("allowance:"):
+                allowances.claim(sql, allowances.AllowanceRow(entry.account, tree, entry.parent))
         book.end(())
 
     await adapters.record.transact(write)

@@ -9,7 +9,18 @@ import pytest
 from actors.budget.entries import CeilingSet, Opened
 from orchestrator import Agent, NotFound, Orchestrator, Usage, delegate
 from orchestrator.testing import Call, Cut, Say, SimulatedProvider, offline
-from tests.report.ledgers import EVENTFUL, HAIKU, HOUR_MS, NEW_YEAR_MS, SONNET, eventful, request, tamper, write_ledger
+from tests.report.ledgers import (
+    EVENTFUL,
+    HAIKU,
+    HOUR_MS,
+    NEW_YEAR_MS,
+    SONNET,
+    company,
+    eventful,
+    request,
+    tamper,
+    write_ledger,
+)
 
 pytestmark = pytest.mark.anyio
 
@@ -143,6 +154,36 @@ async def test_an_allowance_is_reported_by_period_and_starts_each_afresh():
     assert report.cost.microusd == 10_000
     assert [level.top_microusd for level in report.levels if level.at_ms == february_ms] == [0]
     assert [(event.kind, event.microusd) for event in report.events] == [("raised", 80_000)]
+
+
+async def test_a_nested_allowance_is_reported_alone_by_its_own_period_and_with_the_limit_above(midday):
+    async with offline("Done.") as orch:
+        gateway = await company(orch)
+        org, acme, alone = [await orch.report(name) for name in ("allowance:org", "allowance:acme", gateway)]
+        by_session, by_gateway = (request.microusd for request in orch.provider.requests)
+    assert [(each.kind, each.name, each.state, each.max_usd, each.period) for each in acme.accounts] == [
+        ("allowance", "acme", None, 5, "day"),
+        ("gateway", None, "completed", None, None),
+        ("api_key", "ci", None, None, None),
+        ("api_key", "laptop", "revoked", None, None),
+    ]
+    assert (org.cost.microusd, acme.cost.microusd, alone.cost) == (by_session + by_gateway, by_gateway, acme.cost)
+    assert [len(period) for report in (org, acme) for period, _ in report.by_period] == [7, 10]
+    assert {name for name, _ in org.by_agent} == {"lead", "gateway"}
+    assert (acme.levels[-1].spent_microusd, acme.ceiling.id) == (by_gateway, "allowance:acme")
+    assert (acme.ceilings_above, org.ceilings_above) == ((org.ceiling,), ())
+    assert f"but allowance:org, above it, has ${org.ceiling.left_usd} left" in acme.html()
+    assert "from 1 session, 1 gateway, 2 API keys" in org.html()
+
+
+async def test_the_requests_of_an_api_key_go_under_its_name():
+    keys = ["api_key:01:ci", "api_key:02:ci"]  # The name was used again.
+    entries = [Opened(NEW_YEAR_MS, "allowance:Acme", None, 50_000)]
+    for key in keys:
+        entries += [Opened(NEW_YEAR_MS, key, "allowance:Acme", None), *request(key, NEW_YEAR_MS, 2_000, 7_000)]
+    async with offline("unused") as orch:
+        report = await orch.report(await write_ledger(orch, entries))
+    assert [(name, share.cost.microusd) for name, share in report.by_agent] == [("API key ci", 14_000)]
 
 
 async def test_an_edited_ledger_gives_no_figure(tmp_path):

@@ -72,7 +72,7 @@ async def test_a_request_in_flight_is_pending_and_holds_nothing_up():
     async with offline(Say("Slow.", gate=gate)) as orch, anyio.create_task_group() as tasks:
         session = await orch.start(Agent(SONNET), max_usd=1)
         tasks.start_soon(session.run, "Go")
-        await anyio.to_thread.run_sync(orch.provider.wait_for_requests, 1)
+        await orch.provider.await_requests(1)
         (row,) = await orch.spend()
         gate.set()
     assert (row.cost_usd, row.cost_reason, row.known_usd) == (None, "usage_pending", 0)
