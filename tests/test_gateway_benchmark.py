@@ -24,7 +24,7 @@ def provider():
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("start", [ours.in_program], ids=["max_usd"])
+@pytest.mark.parametrize("start", [ours.service, ours.in_program], ids=["allowance", "max_usd"])
 def test_the_invoice_stays_under_the_limit_and_no_cheap_call_is_refused(provider, start, name):
     assert list(failures(name, spend(start, provider, SMALL[name]))) == []
 

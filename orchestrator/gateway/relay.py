@@ -31,7 +31,7 @@ class Relay:
         self.own_headers: dict[str, str] = {}
         self._client = client
         self._request = request
-        self._key = key
+        self._key, self._key_bytes = key, key.encode()
         self._keyless: StreamWithout | None = None
         self._usage = WithoutUsageChunk() if hides_usage else None
         self._withheld = bytearray()
@@ -72,7 +72,8 @@ class Relay:
             self._client.cut()
 
     def _framed(self, piece: bytes, *, is_last: bool = False) -> bytes:
-        if keyless := self._keyless:
+        # No key has a line feed, so none can begin at the end of a piece that is whole lines.
+        if (keyless := self._keyless) and (keyless.held or not piece.endswith(b"\n") or self._key_bytes in piece):
             piece = (keyless.feed(piece.decode("latin-1")) + (keyless.held if is_last else "")).encode("latin-1")
         return b"%x\r\n%b\r\n" % (len(piece), piece) if piece and not self._request.is_http_1_0 else piece
 

@@ -1,4 +1,4 @@
-"""HTTP/1.1 straight to the server: a socket, anyio's TLS, and llhttp's parser.
+"""HTTP/1.1 straight to the server: a socket, TLS, and llhttp's parser.
 
 A general client's work on each chunk was over half of a turn's CPU. Proxies stay with httpx2.
 """
@@ -9,13 +9,12 @@ from contextlib import suppress
 
 import anyio
 import httptools
-from anyio.abc import ByteStream
-from anyio.streams.tls import TLSStream
 
 from orchestrator.providers.dialer import Dialer
 from orchestrator.providers.slot import Listener, Pause, Post
 from orchestrator.providers.tcp import Tcp
 from orchestrator.providers.time_limits import OutOfTime, TimeLimits
+from orchestrator.providers.tls import Tls
 
 # Headers, trailers and chunk sizes: all that comes between two pieces of a body.
 MAX_FRAMING_BYTES = 128 * 1024
@@ -34,7 +33,7 @@ class DirectSlot:
         self._dialer = dialer
         self._tls = tls
         self._tcp: Tcp | None = None
-        self._stream: ByteStream | None = None
+        self._stream: Tcp | Tls | None = None
 
     @property
     def is_connected(self) -> bool:
@@ -66,7 +65,7 @@ class DirectSlot:
         if tcp:
             await tcp.aclose()
 
-    async def _send(self, post: Post, body: Callable[[], bytes], listener: Listener) -> ByteStream:
+    async def _send(self, post: Post, body: Callable[[], bytes], listener: Listener) -> Tcp | Tls:
         stream = self._stream or await self._connect()
         await listener.sending()
         # A server may refuse a request before it has read it all, and its answer is still worth reading.
@@ -74,14 +73,11 @@ class DirectSlot:
             await stream.send(_framed(post.head, body()))
         return stream
 
-    async def _connect(self) -> ByteStream:
+    async def _connect(self) -> Tcp | Tls:
         self._stream = self._tcp = Tcp(await self._dialer.connect())
         if self._tls:
-            # Few servers end TLS with its closing handshake. A cut shows in HTTP's framing, or the protocol's own.
-            name = self._dialer.host.removesuffix(".")
-            self._stream = await TLSStream.wrap(
-                self._stream, hostname=name, ssl_context=self._tls, standard_compatible=False
-            )
+            self._stream = Tls(self._tcp)
+            await self._stream.shake_hands(self._tls, self._dialer.host.removesuffix("."))
         return self._stream
 
 
@@ -107,15 +103,16 @@ class _Response:
             lenient_chunked_length=True, lenient_optional_cr_before_lf=True, lenient_spaces_after_chunk_size=True
         )
 
-    async def read(self, stream: ByteStream) -> None:
+    async def read(self, stream: Tcp | Tls) -> None:
         try:
             while not self.is_whole:
-                if pause := self._feed(await stream.receive()):
+                if callable(pause := await stream.feed(self._feed)):
                     await pause()
         except anyio.EndOfStream:
             self._hang_up()
 
-    def _feed(self, data: bytes) -> Pause | None:
+    def _feed(self, data: bytes) -> Pause | bool:
+        """The listener's pause, or else whether the response is whole."""
         fault = pause = None
         try:
             self._parser.feed_data(data)
@@ -134,7 +131,7 @@ class _Response:
                 fault = f"the response's headers passed {MAX_FRAMING_BYTES // 1024} KiB"
         if fault and not self.is_whole:
             raise BadResponse(fault)
-        return pause
+        return pause or self.is_whole
 
     def _hang_up(self) -> None:
         """Only a body of no stated length ends this way."""

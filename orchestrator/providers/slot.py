@@ -43,7 +43,10 @@ class Listener(Protocol):
         """The names are in lower case."""
 
     def received(self, chunk: bytes) -> Pause | None:
-        """A piece of the body. If this gives a pause, the slot awaits it before it reads on."""
+        """A piece of the body. If this gives a pause, the slot awaits it before it reads on.
+
+        Like `responding`, it may be called by the event loop itself, on no task.
+        """
 
 
 class Slot(Protocol):

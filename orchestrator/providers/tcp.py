@@ -1,16 +1,22 @@
-"""A TCP connection that is read only when its task runs.
+"""A TCP connection that is read only when its reader is ready to use what comes.
 
 asyncio's own streams read every ready socket first. With thousands of replies at once, they would all sit in memory.
 """
 
 import select
 import socket
+from collections.abc import Callable
+from typing import TypeVar
 
 import anyio
-from anyio.abc import ByteStream
+import sniffio
+
+T = TypeVar("T")
+
+_PIECE_BYTES = 65536
 
 
-class Tcp(ByteStream):
+class Tcp:
     """One TCP connection."""
 
     def __init__(self, connected: socket.socket) -> None:
@@ -22,18 +28,57 @@ class Tcp(ByteStream):
         poller.register(self._socket, select.POLLIN)
         return bool(poller.poll(0))
 
-    async def receive(self, max_bytes: int = 65536) -> bytes:
+    async def receive(self, max_bytes: int = _PIECE_BYTES) -> bytes:
         while True:
             await anyio.wait_readable(self._socket)
+            if data := self._recv(max_bytes):
+                return data
+
+    async def feed(self, take: Callable[[bytes], T | None]) -> T:
+        """Give `take` each piece that arrives, perhaps on no task, until it returns something true or raises."""
+        if sniffio.current_async_library() == "asyncio":
+            return await self._feed_from_loop(take)
+        while not (result := take(await self.receive())):
+            pass
+        return result
+
+    async def _feed_from_loop(self, take: Callable[[bytes], T | None]) -> T:
+        """On asyncio, watching a socket anew and waking a task would nearly double the cost of a chunk."""
+        import asyncio
+
+        loop, descriptor = asyncio.get_running_loop(), self._socket.fileno()
+        outcome: asyncio.Future[T] = loop.create_future()
+
+        def read() -> None:
+            if outcome.done():  # The task has been cancelled or answered, and has yet to run.
+                return
             try:
-                data = self._socket.recv(max_bytes)
-            except BlockingIOError:
-                continue
-            except OSError as error:
-                raise anyio.BrokenResourceError from error
-            if not data:
-                raise anyio.EndOfStream
-            return data
+                # `take` may cancel the task.
+                if (data := self._recv(_PIECE_BYTES)) and (result := take(data)) and not outcome.done():
+                    outcome.set_result(result)
+            except BaseException as error:
+                if not outcome.done():
+                    outcome.set_exception(error)
+
+        # The callback runs in a copy of this context, but on no task. anyio would not know its loop without this.
+        token = sniffio.current_async_library_cvar.set("asyncio")
+        loop.add_reader(descriptor, read)
+        sniffio.current_async_library_cvar.reset(token)
+        try:
+            return await outcome
+        finally:
+            loop.remove_reader(descriptor)
+
+    def _recv(self, max_bytes: int) -> bytes | None:
+        try:
+            data = self._socket.recv(max_bytes)
+        except BlockingIOError:
+            return None
+        except OSError as error:
+            raise anyio.BrokenResourceError from error
+        if not data:
+            raise anyio.EndOfStream
+        return data
 
     async def send(self, item: bytes) -> None:
         unsent = memoryview(item)
@@ -44,9 +89,6 @@ class Tcp(ByteStream):
                 await anyio.wait_writable(self._socket)
             except OSError as error:
                 raise anyio.BrokenResourceError from error
-
-    async def send_eof(self) -> None:
-        self._socket.shutdown(socket.SHUT_WR)
 
     async def aclose(self) -> None:
         self._socket.close()

@@ -1,0 +1,84 @@
+"""TLS over a `Tcp`. anyio's would wake a task for each record, and a streamed reply has one for each token."""
+
+import ssl
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+import anyio
+
+from orchestrator.providers.tcp import Tcp
+
+T = TypeVar("T")
+
+_RECORD_BYTES = 2**14  # The most that one record holds, so a read leaves none of it behind.
+
+
+class Tls:
+    """The client's end of one TLS connection.
+
+    Few servers end TLS with its closing handshake, so none is expected. A cut shows in HTTP's framing, or the
+    protocol's own.
+    """
+
+    _ssl: ssl.SSLObject
+
+    def __init__(self, tcp: Tcp) -> None:
+        self._tcp = tcp
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._end: Exception | None = None
+
+    async def shake_hands(self, context: ssl.SSLContext, host: str) -> None:
+        wrap = partial(context.wrap_bio, self._incoming, self._outgoing, server_hostname=host)
+        # The context for the system's own certificates reads them from disk here.
+        self._ssl = wrap() if type(context) is ssl.SSLContext else await anyio.to_thread.run_sync(wrap)
+        await self._complete(self._ssl.do_handshake)
+
+    async def send(self, item: bytes) -> None:
+        await self._complete(partial(self._ssl.write, item))
+
+    async def feed(self, take: Callable[[bytes], T | None]) -> T:
+        """As `Tcp.feed`. Records before an alert or a damaged record are still given: they may have the usage."""
+        result: T | None = None
+
+        def decrypt(data: bytes) -> bool:
+            nonlocal result
+            if text := self._decrypted(data):
+                result = take(text)
+            return bool(result or self._end or self._outgoing.pending)
+
+        decrypt(b"")  # What came with the end of the handshake.
+        while not result:
+            if self._end:
+                raise self._end
+            await self._flush()  # The server may ask for new keys at any time.
+            await self._tcp.feed(decrypt)
+        return result
+
+    def _decrypted(self, data: bytes) -> bytes:
+        self._incoming.write(data)
+        pieces = []
+        try:
+            while self._incoming.pending and not self._end:
+                pieces.append(piece := self._ssl.read(_RECORD_BYTES))
+                if not piece:
+                    self._end = anyio.EndOfStream()
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLError as error:
+            self._end = error
+        return b"".join(pieces)
+
+    async def _complete(self, step: Callable[[], object]) -> None:
+        while True:
+            try:
+                step()
+            except ssl.SSLWantReadError:
+                await self._flush()
+                self._incoming.write(await self._tcp.receive())
+            else:
+                return await self._flush()
+
+    async def _flush(self) -> None:
+        if self._outgoing.pending:
+            await self._tcp.send(self._outgoing.read())

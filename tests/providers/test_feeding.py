@@ -1,0 +1,115 @@
+"""Reading a connection through a callback, with TLS and without. The transport's tests cover the usual replies."""
+
+import asyncio
+import os
+import select
+import socket
+import ssl
+from contextlib import suppress
+
+import anyio
+import pytest
+from anyio.to_thread import run_sync
+
+from orchestrator.providers.tcp import Tcp
+from orchestrator.providers.tls import Tls
+from tests.providers.loopback import certificate
+
+pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("error")]
+
+
+@pytest.fixture
+def ends():
+    ours, theirs = socket.socketpair()
+    ours.setblocking(False)
+    with ours, theirs:
+        yield Tcp(ours), theirs
+
+
+@pytest.fixture
+async def secured(ends, tmp_path):
+    serving, trusted = certificate(tmp_path, "localhost")
+    trusting = ssl.create_default_context(cafile=trusted)
+    serving.verify_mode, serving.post_handshake_auth, trusting.post_handshake_auth = ssl.CERT_OPTIONAL, True, True
+    tls = Tls(ends[0])
+    with serving.wrap_socket(ends[1], server_side=True, do_handshake_on_connect=False) as server:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(run_sync, server.do_handshake)
+            await tls.shake_hands(trusting, "localhost")
+        yield tls, server
+
+
+async def test_a_cancelled_wait_loses_nothing_and_reads_no_more(ends):
+    (tcp, theirs), taken = ends, []
+    theirs.send(b"one")
+    with anyio.CancelScope() as scope:
+
+        def take(data):
+            taken.append(data)
+            scope.cancel()
+            theirs.send(b"two")
+
+        await tcp.feed(take)
+    await anyio.wait_all_tasks_blocked()
+    assert (taken, await tcp.feed(bytes)) == ([b"one"], b"two")
+
+
+async def test_what_the_reader_raises_reaches_its_task(ends):
+    ends[1].send(b"one")
+    with pytest.raises(ZeroDivisionError):
+        await ends[0].feed(lambda data: 1 / 0)
+
+
+def test_the_reader_can_use_anyio_on_a_loop_that_anyio_did_not_start(ends):
+    ends[1].send(b"one")
+    assert isinstance(asyncio.run(ends[0].feed(lambda data: anyio.Event())), anyio.Event)
+    ends[1].send(b"two")
+    assert asyncio.run(ends[0].feed(lambda data: anyio.current_time())) > 0
+
+
+async def test_megabytes_cross_tls_whole_in_both_directions(secured):
+    (tls, server), sent, taken = secured, os.urandom(3 * 2**20), bytearray()
+
+    def echo():
+        with server.makefile("rb") as reader:
+            server.sendall(reader.read(len(sent)))
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(run_sync, echo)
+        await tls.send(sent)
+        await tls.feed(lambda data: taken.extend(data) or len(taken) == len(sent))
+    assert taken == sent
+
+
+@pytest.mark.parametrize("pauses", [False, True])
+@pytest.mark.parametrize(("end", "error"), [("alert", anyio.EndOfStream), ("damage", ssl.SSLError)])
+async def test_records_that_arrive_with_the_end_of_tls_are_given_first(secured, end, error, pauses):
+    """The server keeps its socket open, so only TLS tells of the end."""
+    (tls, server), taken = secured, []
+    server.sendall(b"one")
+    server.sendall(b"two")
+    if end == "damage":
+        os.write(server.fileno(), b"\x17\x03\x03\x00\x20" + bytes(32))
+    else:
+        server.setblocking(False)
+        with suppress(ssl.SSLWantReadError):
+            server.unwrap()
+    with pytest.raises(error):
+        while True:
+            await tls.feed(lambda data: taken.append(data) or pauses)
+    assert taken == [b"onetwo"]
+
+
+async def test_a_server_that_asks_something_of_tls_in_a_reply_is_answered(secured):
+    (tls, server), taken = secured, bytearray()
+
+    def ask_and_wait():
+        server.verify_client_post_handshake()
+        server.sendall(b"one")
+        was_answered = select.select([server], [], [], 30)[0]
+        server.sendall(b"two" if was_answered else b"not")
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(run_sync, ask_and_wait)
+        await tls.feed(lambda data: taken.extend(data) or len(taken) == 6)
+    assert taken == b"onetwo"
