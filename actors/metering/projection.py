@@ -39,6 +39,7 @@ class Terms:
     discounts_cache_reads: bool = True
     covers: frozenset[str] = frozenset()  # What a provider may report, beyond the route's options, at these rates.
     is_free: bool = False
+    fee_microusd: int = 0  # What one request may cost beyond its input and its output cap.
 
     @property
     def prices_long_cache(self) -> bool:
@@ -54,8 +55,11 @@ class Terms:
         dearer = (replace(rates, output_rate=rates.output_rate * replies) for rates in self.rates)
         return replace(self, rates=tuple(dearer))
 
+    def with_fee(self, microusd: int) -> "Terms":
+        return replace(self, fee_microusd=self.fee_microusd + microusd)
+
     def worst_case_microusd(self, input_tokens: int, output_tokens: int) -> int:
-        return round_up(
+        return self.fee_microusd + round_up(
             max(
                 input_tokens * rates.input_rate + output_tokens * rates.output_rate
                 for rates in self._reachable(input_tokens)
@@ -65,7 +69,7 @@ class Terms:
     def affordable_output_tokens(self, input_tokens: int, output_tokens: int, microusd: int) -> int:
         """The largest cap, up to `output_tokens`, whose worst case fits `microusd`. Negative if none does."""
         for rates in self._reachable(input_tokens):
-            left_picousd = microusd * 1_000_000 - input_tokens * rates.input_rate
+            left_picousd = (microusd - self.fee_microusd) * 1_000_000 - input_tokens * rates.input_rate
             if left_picousd < 0:
                 return -1
             if rates.output_rate:

@@ -8,10 +8,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import orjson
 
 from actors.errors import UsageError
+from actors.ports import Route
 from orchestrator.cli.confirming import add_yes, chosen, confirmed, has_person
 from orchestrator.cli.output import add_output_format, note, say, say_json
 from orchestrator.cli.rates_views import card_json, card_text, differences_text
@@ -19,9 +21,9 @@ from orchestrator.clock import Clock
 from orchestrator.home import find_home
 from orchestrator.pricing import keys
 from orchestrator.pricing.card import RATE_CLASSES, Card
-from orchestrator.pricing.drafting import draft_cards
+from orchestrator.pricing.drafting import Draft, draft_cards
 from orchestrator.pricing.expiry import NOTICE_MS, covered_until_ms, ending_warning
-from orchestrator.pricing.given import read_card_file, read_flags
+from orchestrator.pricing.given import Given, read_card_file, read_flags
 from orchestrator.pricing.rates_file import (
     RATES_FILE,
     RATES_VARIABLE,
@@ -51,7 +53,7 @@ def configure_rates(parser: argparse.ArgumentParser) -> None:
         add_output_format(action)
         return action
 
-    _configure_sign(add("sign", _sign, "draft a model's rate card, show it, and sign it"))
+    _configure_sign(add("sign", _sign, "draft models' rate cards, show them, and sign them"))
     add("list", _list, "show the cards in use").add_argument("--all", action="store_true", help="superseded ones too")
     revoke = add("revoke", _revoke, "stop cards from admitting requests; past costs stand")
     revoke.add_argument("card", metavar="MODEL|DIGEST", help="all of a model's cards, or one card by its digest")
@@ -65,9 +67,9 @@ def configure_rates(parser: argparse.ArgumentParser) -> None:
 
 
 def _configure_sign(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=f"such as {EXAMPLE}")
+    parser.add_argument("models", nargs="+", metavar="MODEL", help=f"such as {EXAMPLE}; the flags apply to each")
     parser.add_argument("--base-url", metavar="URL", help="the endpoint, if not the provider's usual one")
-    parser.add_argument("--option", action="append", default=[], metavar="service_tier=TIER", help="as in requests")
+    parser.add_argument("--option", action="append", default=[], metavar="NAME=VALUE", help="service_tier, speed or inference_geo")
     parser.add_argument("--from", dest="file", type=Path, metavar="FILE", help="TOML or JSON; flags win over it")
     parser.add_argument("--renew", action="store_true", help="keep the choices of the model's last card")
     add_yes(parser)
@@ -89,24 +91,43 @@ def _configure_sign(parser: argparse.ArgumentParser) -> None:
 
 
 def _sign(arguments: argparse.Namespace) -> int:
-    home, route = find_home(), find_route(arguments.model, arguments.base_url, arguments.option)
+    home = find_home()
+    routes = dict.fromkeys(find_route(model, arguments.base_url, arguments.option) for model in arguments.models)
     given = (read_card_file(arguments.file) if arguments.file else {}) | read_flags(vars(arguments))
-    in_use = card_in_use(home, route, Clock().now_ms())
-    draft = draft_cards(route, renew(home, route, given) if arguments.renew else given, Clock().now_ms(), in_use)
-    cards, is_settled = draft.cards, arguments.yes or arguments.renew or "write_off_lost" in given
+    drafts = _drafts(home, list(routes), given, renewing=arguments.renew)
+    is_settled = arguments.yes or arguments.renew or "write_off_lost" in given
+    choice: dict[str, Any] = {}
     if not is_settled and has_person() and keys.can_sign(home):
         note(_ON_LOSS)
-        write_off = chosen(
-            "What should a lost request do? [C]lose, or [w]rite off:", {"close": False, "write off": True}
-        )
-        cards = tuple(replace(card, write_off_lost=write_off) for card in cards)
-    note("\n".join([*draft.notes, *(card_text(card, "draft") for card in cards)]))
-    if in_use:
-        note(differences_text(in_use, cards[0], renewing=arguments.renew))
-    if not confirmed("Sign this?", arguments.yes):
+        answers = {"close": False, "write off": True}
+        choice["write_off_lost"] = chosen("What should a lost request do? [C]lose, or [w]rite off:", answers)
+    cards: list[Card] = []
+    for draft, in_use in drafts:
+        own = [replace(card, **choice) for card in draft.cards]
+        note("\n" * bool(cards) + "\n".join([*draft.notes, *(card_text(card, "draft") for card in own)]))
+        if in_use:
+            note(differences_text(in_use, own[0], renewing=arguments.renew))
+        cards += own
+    if not confirmed("Sign this?" if len(drafts) == 1 else f"Sign these {len(drafts)} models?", arguments.yes):
         return 1
     _report(arguments, sign_cards(home, cards), "signed")
     return 0
+
+
+def _drafts(home: Path, routes: list[Route], given: Given, *, renewing: bool) -> list[tuple[Draft, Card | None]]:
+    """Each route's draft, with its card in use. An error names every model that has none."""
+    drafts, problems, at_ms = [], [], Clock().now_ms()
+    for route in routes:
+        in_use = card_in_use(home, route, at_ms)
+        try:
+            drafts.append((draft_cards(route, renew(home, route, given) if renewing else given, at_ms, in_use), in_use))
+        except UsageError as error:
+            if len(routes) == 1:
+                raise
+            problems.append(f"{route.name}: {error}")
+    if problems:
+        raise UsageError("\n".join(["No card was signed.", *problems]))
+    return drafts
 
 
 def _report(arguments: argparse.Namespace, cards: Sequence[Card], verb: str) -> None:

@@ -16,13 +16,13 @@ from actors.ports import Route
 from orchestrator.pricing.model_names import is_dearer_release, same_model
 from orchestrator.providers.models import known_input_limit
 from orchestrator.providers.presets import PRESETS
+from orchestrator.providers.price_options import STANDARD_OPTIONS
 from orchestrator.providers.routes import is_loopback
 
 UNBILLED_STATUSES = (400, 401, 402, 403, 404, 413, 422, 429, 503, 529)
 RATE_CLASSES = ("input", "output", "cache_read", "cache_write", "cache_write_1h")
 
 _BILL_NO_FAILURE = ("anthropic", "gemini", "openrouter")  # Their docs say so. OpenAI's don't.
-_STANDARD_TIER = "service_tier=default"
 _MAX_TOKENS = 1_000_000_000
 _MAX_RATE = 10**12
 # Listed prices run from $0.0017 to $600 per million tokens, so this is below all of them and above each per token.
@@ -241,11 +241,12 @@ class Card:
             if modifier not in self.route.options and modifier not in self.covers:
                 raise self._unpriced(repr(modifier[:200]), "rates that allow for it, and name it with --covers")
         served = sample.served_model.strip()
-        # A provider may serve at its standard tier instead. Attested usage names no model, and no tier either.
-        if served and self.route.options and _STANDARD_TIER not in self.covers:
-            reported = [modifier for modifier in sample.modifiers if modifier.startswith("service_tier=")]
-            if not reported:
-                raise self._unpriced("its standard tier", f"--covers {_STANDARD_TIER}, if these rates allow for it")
+        # A provider may serve at its standard prices instead. Attested usage names no model, and no option either.
+        for name in (option.partition("=")[0] for option in self.route.options) if served else ():
+            standard = f"{name}={STANDARD_OPTIONS.get(name)}"
+            if standard not in self.covers and not any(each.startswith(f"{name}=") for each in sample.modifiers):
+                what = f"its standard {name.rpartition('_')[2]}"
+                raise self._unpriced(what, f"--covers {standard}, if these rates allow for it")
         if not served or served == self.route.model or served.lower().endswith(".gguf"):
             return
         names = [name for name in (self.route.model, *self.aliases) if same_model(name, served)]

@@ -13,7 +13,7 @@ from orchestrator.pricing.own_rates import own_rates
 from orchestrator.pricing.price_list import Listing, Period, find_listing
 from orchestrator.pricing.refusals import sign_command
 from orchestrator.pricing.signing import CLOCK_SKEW_MS, DAY_MS, VALID_DAYS
-from orchestrator.providers.models import image_token_bound
+from orchestrator.providers.models import EMBEDS, OPTION_SURCHARGES, image_token_bound, is_of
 from orchestrator.providers.routes import is_loopback, resolve_route
 
 
@@ -37,6 +37,8 @@ def draft_cards(route: Route, given: Given, at_ms: int, in_use: Card | None = No
     listing = find_listing(resolve_route(given["prices_of"]) if "prices_of" in given else route)
     exact = listing if listing and listing.is_exact else None
     window = given.get("context_window", exact.context_window if exact else None)
+    if "input" in given and exact is None and is_of(EMBEDS, route.model):
+        given = {"output": 0, **given}
     if "input" in given and "output" in given:
         rates, notes = own_rates(given, exact, from_ms)
         periods, prices_of = [Period(from_ms, until_ms, rates, varies=False)], ""
@@ -105,14 +107,15 @@ def _served_names(route: Route, listing: Listing | None) -> tuple[str, ...]:
     if listing is None:
         return ()
     # OpenRouter answers under a model's permanent name, which can be quite unlike the one that was asked for.
-    return (*listing.model_ids, *(listing.spellings if route.provider == "openrouter" else ()))
+    # So does text-embedding-ada-002.
+    return (*listing.model_ids, *(listing.spellings if route.provider == "openrouter" or listing.embeds else ()))
 
 
 def _ask_for_rates(route: Route, listing: Listing | None) -> str:
     window = "" if listing and listing.is_exact and listing.context_window else " --context-window TOKENS"
     return (
         "Give your own rates, in dollars per million tokens (0 for a local model): "
-        f"{sign_command(route)} --input USD --output USD{window}"
+        f"{sign_command(route)} --input USD{'' if is_of(EMBEDS, route.model) else ' --output USD'}{window}"
     )
 
 
@@ -130,7 +133,7 @@ def _no_exact_listing(route: Route, given: Given, nearest: Listing | None) -> Us
 
 def _listed_periods(route: Route, given: Given, listing: Listing, from_ms: int, until_ms: int) -> list[Period]:
     try:
-        periods = listing.periods(route.options, from_ms, until_ms)
+        periods = listing.periods(tuple(name for name in route.options if name not in OPTION_SURCHARGES), from_ms, until_ms)
     except UsageError as error:
         raise UsageError(f"{error} {_ask_for_rates(route, listing)}") from None
     if not ("prices_of" in given or is_loopback(route.endpoint) or has_known_prices(route)):
@@ -138,7 +141,7 @@ def _listed_periods(route: Route, given: Given, listing: Listing, from_ms: int, 
             f"The list's prices are those of the provider's own host, and {route.endpoint} may charge others. If it "
             f"charges the same, add --prices-of {shlex.quote(listing.name)}. {_ask_for_rates(route, listing)}"
         )
-    if percent := surcharge_percent(route, listing):
+    for percent in filter(None, (surcharge_percent(route, listing), *map(OPTION_SURCHARGES.get, route.options))):
         periods = [replace(each, rates=tuple(_raised(rates, percent) for rates in each.rates)) for each in periods]
     if "tiers" in given:
         raise UsageError("Tiers need your own base rates too. Add input and output.")
@@ -170,6 +173,8 @@ def _listing_notes(route: Route, listing: Listing, periods: list[Period]) -> lis
         notes.append(f"{route.endpoint} adds {percent}% to this model's list prices, and so does the card.")
     elif not has_known_prices(route):
         notes.append(f"These are the provider's list prices. Check that {route.endpoint} charges the same.")
+    for option in OPTION_SURCHARGES.keys() & route.options:
+        notes.append(f"{option} adds {OPTION_SURCHARGES[option]}% to the list's prices, and so does the card.")
     if route.provider == "openrouter":
         notes.append("OpenRouter charges the price of the host that it picks, which may be above the listed one.")
     if len(periods) > 1:

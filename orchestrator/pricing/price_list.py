@@ -12,7 +12,7 @@ from actors.money import MICROUSD_PER_USD
 from actors.ports import Route
 from orchestrator.pricing.card import RATE_CLASSES, Rates
 from orchestrator.pricing.model_names import same_model
-from orchestrator.providers.models import OUTPUT_LIMITS, SERVED_AS, WINDOWS
+from orchestrator.providers.models import EMBEDS, OUTPUT_LIMITS, SERVED_AS, WINDOWS, is_of
 
 _PROVIDER_IDS = {"openai-chat": "openai", "gemini": "google"}
 # Tokens that usage counts as plain input or output, but that may have a price of their own.
@@ -57,6 +57,10 @@ class Listing:
         return tuple(name for name in _spelt_out(self.models[0].match) if ":" not in name)
 
     @property
+    def embeds(self) -> bool:
+        return is_of(EMBEDS, self.models[0].id)
+
+    @property
     def output_limit(self) -> int | None:
         return OUTPUT_LIMITS.get(self.models[0].id)
 
@@ -98,6 +102,8 @@ class Listing:
             options = ", ".join(f"{name}={value}" for name, value in context.items())
             raise UsageError(f"The price list has no prices for {self.name} with {options}.")
         prices = {key: price for key, price in vars(model.get_prices(moment, context)).items() if price is not None}
+        if self.embeds:  # It writes nothing, and the gateway sends it only text.
+            prices = {key: price for key, price in prices.items() if key not in _SUBCLASSES} | {"output_mtok": 0}
         if missing := [name for name in ("input", "output") if f"{name}_mtok" not in prices]:
             raise UsageError(f"The price list has no {' or '.join(missing)} price for {self.name}.")
         dearer = [key for key, plain in _SUBCLASSES.items() if _at(prices.get(key, 0), 0) > _at(prices[plain], 0)]

@@ -25,6 +25,7 @@ from orchestrator.pricing.keys import (
 )
 from orchestrator.pricing.rates_file import RATES_FILE, RatesSource, SignedCard, Status, encode_rates
 from orchestrator.providers.models import image_token_bound
+from orchestrator.providers.price_options import STANDARD_OPTIONS, price_option
 from orchestrator.providers.routes import resolve_route
 from orchestrator.settings import ModelSettings
 
@@ -64,13 +65,20 @@ def tiered_rates(tiers: Iterable[PriceTier]) -> tuple[Rates, ...]:
 
 def find_route(model: str, base_url: str | None, options: Iterable[str]) -> Route:
     """The route that requests with these options take."""
-    tiers = set()
+    values: dict[str, str] = {}
     for option in options:
-        name, _, value = (part.strip() for part in option.partition("="))
-        tiers.add(value)
-        if name.lower().replace("-", "_") != "service_tier" or not value or len(tiers) > 1:
-            raise UsageError(f"A card's one option is its service tier, as in service_tier=flex. Got {option[:80]!r}.")
-    return resolve_route(model, base_url, ModelSettings(service_tier=next(iter(tiers), None)))
+        name, _, value = (part.strip().lower() for part in option.partition("="))
+        name = name.replace("-", "_")
+        if name not in STANDARD_OPTIONS or not value or values.setdefault(name, value) != value:
+            raise UsageError(
+                "A card's options are its service tier, speed and region, each once, as in service_tier=flex, "
+                f"speed=fast or inference_geo=us. Got {option[:80]!r}."
+            )
+    route = resolve_route(model, base_url, ModelSettings(service_tier=values.pop("service_tier", None)))
+    others = [option for name, value in values.items() if (option := price_option(name, value))]
+    if others and route.protocol != "anthropic":
+        raise UsageError(f"Only anthropic: models take {others[0][:80]}. For a faster tier, give service_tier=priority.")
+    return replace(route, options=tuple(sorted((*route.options, *others))))
 
 
 def sign_card(

@@ -1,6 +1,7 @@
 """What is known of particular models. It goes stale, so it is data, and all of it is here."""
 
 import re
+from functools import lru_cache
 from typing import Any
 
 # The names that docs, the demo and messages give as examples.
@@ -23,6 +24,7 @@ _CURRENT_ELSEWHERE = {
 WINDOWS = {
     **dict.fromkeys(("gemini-2.5-pro", "gemini-3-pro-preview", "gemini-3.1-pro-preview"), 1_048_576),
     **dict.fromkeys(("llama-3.1-8b-instant", "llama-3.3-70b-versatile"), 131_072),
+    "gemini-embedding-001": 2_048,
     "meta-llama/llama-4-scout-17b-16e-instruct": 131_072,
     **dict.fromkeys(("mistral-medium-latest", "mistral-small-latest"), 256_000),
     **dict.fromkeys(("mistral-large", "ministral-8b-latest"), 128_000),
@@ -34,8 +36,14 @@ OUTPUT_LIMITS = {
     **dict.fromkeys(("gpt-5", "gpt-5-mini", "gpt-5-nano", "gpt-5.1", "gpt-5.2"), 128_000),
     "gemini-3.8-flash": 65_536,
 }
-# The first match counts.
-_LOW_OUTPUT_LIMITS = ((r"gpt-4o", 16_384),)
+# The limits under 64,000, by family, for a request that has no cap of its own. The first match counts.
+_LOW_OUTPUT_LIMITS = (
+    (r"gpt-4o-2024-05-13|gpt-3\.5|gpt-4(?![o.])|claude-3-(haiku|opus|sonnet)", 4_096),
+    (r"claude-3[.-]5|gemini-(1\.5|2\.0)|gemma-?[23]|llama-4-", 8_192),
+    (r"gpt-4o|gpt-4\.5|gpt-[\d.]*-?chat|gpt-audio|qwen/qwen3\.[68]-27b|kimi-k2-instruct", 16_384),
+    (r"claude-opus-4([.-][01]|-\d{8}|$)", 32_000),
+    (r"gpt-4\.1|gemma-4|llama-3\.3-70b-versatile|qwen/qwen3-32b", 32_768),
+)
 # Families that keep part of their window for output whatever the cap is: the most input, by the window's size.
 _INPUT_LIMITS = ((r"\bgpt-[56]", {400_000: 272_000, 1_050_000: 922_000}),)
 # Dated releases that are listed at more than the name that they are a release of, so its card doesn't price them.
@@ -50,6 +58,8 @@ DEARER_RELEASES = {
 }
 # Regional hosts: the percent that each adds to list prices, and the older models that it spares.
 SURCHARGES = dict.fromkeys(("eu.api.openai.com", "us.api.openai.com"), (10, r"gpt-[34]|gpt-5(?:\.[123])?(?:-|$)|o\d"))
+# The percent that each of these options adds to list prices.
+OPTION_SURCHARGES = {"inference_geo=us": 10}
 # These listings write to the cache unasked, at a price of its own where the list has one.
 WRITES_CACHE_UNASKED = r"openai(?:-chat)?:|openrouter:openai/"
 # Another model answers to these names, and replies may carry its name.
@@ -71,11 +81,16 @@ _IMAGE_TOKENS = (
 # Families, as patterns that `is_of` looks for in a name.
 _GPT_5_6_ON = r"\bgpt-(5\.[6-9]|[6-9])"
 RUNS_OWN_TOOLS = r":online\b|-search-(preview|api)|deep-?research|^(groq/)?compound|(^|[/-])sonar"
-PICKS_A_MODEL = r"^openrouter/auto|@preset/"
+PICKS_A_MODEL = r"^openrouter/(auto|fusion|pareto)|@preset/"
+MAKES_MEDIA = r"(gemini|gpt)-.*-(image|tts)\b|nano-banana"
+EMBEDS = r"embed"
+EMBEDS_WITHOUT_USAGE = r"^(gemini-embedding-(001|exp)|text-embedding-00|embedding-)"  # At Google.
 HAS_HIDDEN_SETTINGS = r"@preset/"  # Which may turn on a search.
 TAKES_ANY_ORDER_OF_ROLES = r"claude|gemini|\bgpt-\d|^o\d"  # No chat template lies behind these.
 ENCRYPTS_REASONING = r"^(o\d|gpt-[5-9])(?!.*chat)"
 CACHES_ONLY_AT_MARKERS = r"claude"
+BILLS_MARKED_CACHE_WRITES = rf"claude|gemini|qwen|{_GPT_5_6_ON}"  # Others ignore a mark.
+OPENAIS_OWN = r"^(gpt-(?!oss)|chatgpt-|o\d)"
 # These match a cache by key and by breakpoint. From GPT-6.2, `instructions` come after the input and are never cached.
 CACHES_BY_KEY = _GPT_5_6_ON
 NO_CHAT_TOOLS_WHILE_THINKING = _GPT_5_6_ON
@@ -128,8 +143,9 @@ def known_input_limit(model: str, window_tokens: int) -> int | None:
     return next((limit for window, limit in limits.items() if limit < window_tokens <= window), None)
 
 
+@lru_cache(1024)
 def known_output_limit(model: str) -> int | None:
-    """The most that a cap may be, for a model of a family that takes fewer tokens than a gateway would ask for."""
+    """The most that a cap may be, for a model of a family that has a low limit."""
     return next((tokens for family, tokens in _LOW_OUTPUT_LIMITS if is_of(family, model)), None)
 
 

@@ -9,14 +9,15 @@ from urllib.parse import quote, urlsplit
 from actors.errors import UsageError
 from actors.ports import Route
 from orchestrator.providers.models import EXAMPLE
-from orchestrator.providers.presets import PRESETS, STANDARD_TIERS
+from orchestrator.providers.presets import PRESETS
+from orchestrator.providers.price_options import price_option
 from orchestrator.settings import ModelSettings
 
 _DEFAULT_SETTINGS = ModelSettings()
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _OLLAMA_PORT = 11434
 _HOST = re.compile(r"[a-z0-9_.-]+|\[[0-9a-f:.]+\]")
-_MAX_MODEL_CHARACTERS = 512
+MAX_MODEL_CHARACTERS = 512
 
 
 def resolve_route(
@@ -34,10 +35,8 @@ def resolve_route(
         url = _ollama_url(url)
     # These servers' own clients add the prefix, while OpenAI-style clients are given it: both spellings are in use.
     endpoint = _normalise(url, source).removesuffix(preset.prefix) if url else preset.default_url
-    # "fast" is another name for "priority", and replies carry the latter.
-    tier = "priority" if settings.service_tier == "fast" else settings.service_tier
-    options = () if tier is None or tier in STANDARD_TIERS else (f"service_tier={tier}",)
-    return Route(provider, preset.protocol, endpoint, name, options)
+    tier = price_option("service_tier", settings.service_tier)
+    return Route(provider, preset.protocol, endpoint, name, (tier,) if tier else ())
 
 
 def key_variables() -> frozenset[str]:
@@ -78,9 +77,9 @@ def split_model(model: str) -> tuple[str, str]:
         raise UsageError(f"{problem}. Write PROVIDER:MODEL, such as {EXAMPLE}. Providers: {', '.join(PRESETS)}.")
     if provider == "gemini":
         name = name.removeprefix("models/")
-    if not name or not name.isprintable() or len(name) > _MAX_MODEL_CHARACTERS:
+    if not name or not name.isprintable() or len(name) > MAX_MODEL_CHARACTERS:
         raise UsageError(
-            f"Put a model's name after '{provider}:', in at most {_MAX_MODEL_CHARACTERS} printable characters."
+            f"Put a model's name after '{provider}:', in at most {MAX_MODEL_CHARACTERS} printable characters."
         )
     return provider, name
 

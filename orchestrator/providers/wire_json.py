@@ -33,7 +33,8 @@ def load(data: bytes | bytearray) -> Any:
 
 def has_more_values(data: bytes, most: int) -> bool:
     """Whether JSON has more than `most` keys and values, found without parsing it."""
-    if len(data) <= most:
+    # Each but the first follows one of these.
+    if len(data) <= most or sum(map(data.count, b",:[{")) < most:
         return False
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     return any(islice(_KEY_OR_VALUE.finditer(unescaped), most, None))

@@ -51,6 +51,7 @@ class Conversation:
         self._count = quirks.tokenizer
         self.blocks: list[Block] = []  # stays empty for a protocol with no breakpoints
         self.wants_usage = True
+        self.options: dict[str, object] = {}  # settings that the usage repeats
         self._in_blocks = 0
 
     def add_tool(self, name: str, description: str | None, parameters: dict[str, Any] | None) -> None:

@@ -30,6 +30,7 @@ class Reply:
     repeats_calls: bool
     is_openrouters: bool
     choices: int
+    options: Mapping[str, object]
     charge: Mapping[str, object] = field(default_factory=dict)  # OpenRouter's fields beside the counts
 
     def pieces(self, text: str) -> list[str]:
@@ -96,6 +97,7 @@ def compose(step: Say, conversation: Conversation, cached: CacheUse) -> Reply:
         repeats_calls=conversation.quirks.repeats_calls,
         is_openrouters=request.is_for_openrouter,
         choices=request.choices,
+        options=conversation.options,
     )
 
 

@@ -1,32 +1,28 @@
-"""What all protocols' bodies share: from what a request asks for, to its card, its bound and its output cap."""
+"""What all protocols' bodies share: from what a request asks for, to its quote and the bytes that are sent."""
 
-import re
-import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import ClassVar
 
 from actors.budget.admission import MIN_OUTPUT_TOKENS, Quote
-from actors.context.assembly import FRESH_MARGIN_TOKENS, most_bytes
-from actors.context.estimate import guess_text
-from actors.errors import NoVerifiedCard
 from actors.metering.projection import Terms
 from actors.ports import Route
+from orchestrator.gateway.bodies.card_needs import CardNeeds
 from orchestrator.gateway.bodies.editing import edited
-from orchestrator.gateway.bodies.fields import Fields, is_set, text, whole_number
+from orchestrator.gateway.bodies.fields import Fields, is_set, text
 from orchestrator.gateway.bodies.parsing import parse
-from orchestrator.gateway.bodies.refusals import malformed, quoted, unbounded, unpriced
+from orchestrator.gateway.bodies.refusals import ambiguous, malformed, quoted, unbounded
+from orchestrator.gateway.bodies.tally import Tally
 from orchestrator.gateway.calls import Call
-from orchestrator.pricing.refusals import sign_command
 from orchestrator.providers import models
-from orchestrator.providers.encoders.tiers import standard_tier, tier_option
+from orchestrator.providers.encoders.tiers import standard_tier
+from orchestrator.providers.routes import MAX_MODEL_CHARACTERS
 from orchestrator.providers.unbounded import unbounded_route
 from orchestrator.providers.wire_json import Json
 
 MAX_CHOICES = 128
-MAX_MODEL_CHARACTERS = 512
-_OPTION_VALUE = re.compile(r"[a-z0-9_-]{1,40}")
+# The most that a provider writes into the input for a tool that it knows by name, and that the client runs.
+BUILT_IN_TOOL_TOKENS = 4_096
 
 
 class Body(ABC):
@@ -42,35 +38,27 @@ class Body(ABC):
 
     def __init__(self, call: Call, data: bytes) -> None:
         document, compact = parse(data)
-        self.choices = 1
-        self.hides_usage = False
         self._data = data
         self._fields = self._names.of(document, "The body")
-        self.model = call.model or _model(self._fields)
-        self._text_bytes = max(len(data), most_bytes(compact))
-        self._compact = compact
+        self.model = _checked_model(call.model or text(self._fields, "model"))
+        self.choices = 1
+        self.hides_usage = False
         self._cap: int | None = None  # The client's own.
-        self._images = 0
-        self._hidden_tokens = FRESH_MARGIN_TOKENS  # What the provider adds to the input.
-        self._may_fill_window = False  # Its bytes don't bound its input.
+        self._input = Tally(data, compact)
+        self._needs = CardNeeds()
         self._names_no_tier = False
-        self._options: list[str] = []  # What changes every rate, and so has a card of its own.
-        self._modifiers: dict[str, str] = {}  # What the card must cover, and what in the request leads to that.
-        self._cache_writes: set[str] = set()  # By the names of their rates.
         self._read(self._fields)
 
     def quote(self, route: Route, terms_of: Callable[[Route], Terms], default_cap: int) -> Quote:
-        """`route` is the model's, with no options. Raises `Refusal`, and lets `NoVerifiedCard` pass."""
+        """`route` is the model's, with no options. Raises `Refusal`, and lets `NoVerifiedCard` pass.
+
+        The quote's cap is that of one reply, and its terms allow for all of them.
+        """
         if part := unbounded_route(route):
             raise unbounded(part, "Use another model.")
-        route, terms = self._card(route, terms_of)
-        if not terms.is_free:
-            self._check_priced(route, terms)
-        input_tokens = self._text_bytes + self._hidden_tokens + self._images * (terms.image_tokens or 0)
-        if self._may_fill_window or (self._images and terms.image_tokens is None):
-            input_tokens = max(input_tokens, terms.window_tokens)
+        route, terms = self._needs.card(route, terms_of)
         cap = self._default_cap(terms, default_cap) if self._cap is None else self._cap
-        return Quote(route, self._held_at(route, terms), input_tokens, cap)
+        return Quote(route, self._held_at(route, terms), self._input.bound_tokens(terms), cap)
 
     def to_send(self, quote: Quote, cap: int) -> bytes | None:
         """The body with the cap that was admitted. None if the request isn't valid with so low a cap."""
@@ -82,8 +70,8 @@ class Body(ABC):
         return edited(self._data, self._fields, changes, self._names.name_of)
 
     def to_count(self, quote: Quote) -> Json | None:
-        """The body, where the provider's own count of it would be a sound and tighter bound."""
-        return None
+        """The body, where the provider's own count of it would be a sound bound."""
+        return self._fields if self._input.is_countable else None
 
     @abstractmethod
     def _read(self, fields: Json) -> None:
@@ -93,85 +81,51 @@ class Body(ABC):
     def _changes(self, route: Route, cap: int) -> Json | None:
         """The fields that give the request this cap, and have its usage reported."""
 
-    def _card(self, route: Route, terms_of: Callable[[Route], Terms]) -> tuple[Route, Terms]:
-        """The card for the request's options, or else the plain one if that was signed to cover them."""
-        if not self._options:
-            return route, terms_of(route)
-        exact = replace(route, options=tuple(sorted(self._options)))
-        try:
-            return exact, terms_of(exact)
-        except NoVerifiedCard as missing:
-            try:
-                terms = terms_of(route)
-            except NoVerifiedCard:
-                raise missing from None
-            if not (terms.is_free or terms.covers.issuperset(self._options)):
-                raise
-            return route, terms
-
-    def _check_priced(self, route: Route, terms: Terms) -> None:
-        """Usage that its card doesn't price would close the ceiling, after the money was spent."""
-        for modifier, what in self._modifiers.items():
-            if modifier not in terms.covers:
-                flags = f"--input USD --output USD --covers {shlex.quote(modifier)}"
-                raise unpriced(what, f"{sign_command(route)} {flags}")
-        if "cache_write_1h" in self._cache_writes and not terms.prices_long_cache:
-            raise unpriced("a one-hour cache mark", f"{sign_command(route)} --cache-write USD --cache-write-1h USD")
-        if self._cache_writes and not terms.prices_cache and self._bills_cache_writes(route):
-            raise unpriced("a cache mark", f"{sign_command(route)} --cache-write USD")
-
-    def _bills_cache_writes(self, route: Route) -> bool:
-        return True
-
     def _held_at(self, route: Route, terms: Terms) -> Terms:
-        """The terms with the dearest rates that this request can meet."""
-        if "cache_write_1h" in self._cache_writes:
-            terms = terms.with_long_cache()
         return terms if self.choices == 1 else terms.for_replies(self.choices)
 
     def _default_cap(self, terms: Terms, default_cap: int) -> int:
-        """Providers refuse a cap above the model's limit, and some one that passes the window with the input."""
+        """Providers refuse a cap above the model's limit, and some refuse one that passes the window with the input."""
         cap = min(default_cap, terms.output_limit_tokens)
-        if terms.output_limit_tokens == terms.window_tokens:  # The card was drafted with no limit known.
+        if terms.output_limit_tokens == terms.window_tokens:  # The card names no limit.
             cap = min(cap, models.known_output_limit(self.model) or cap)
-        images_tokens = self._images * (terms.image_tokens or 0)
-        if self._text_bytes + images_tokens + cap > terms.window_tokens:
-            sample = self._compact[:65_536]
-            guess = guess_text(sample.decode(errors="ignore")) * self._text_bytes // len(sample)
-            cap = min(cap, max(MIN_OUTPUT_TOKENS, terms.window_tokens - guess * 11 // 10))
-        return max(cap, self._least_cap)
+        return max(self._input.room_tokens(terms, cap), min(cap, MIN_OUTPUT_TOKENS), self._least_cap)
+
+    def _add_server_tool(self, kind: str, tool: object) -> None:
+        """A tool that the provider runs, or one of a kind that is not known, which it might."""
+        raise unbounded(f"the provider-side tool {quoted(kind)}", "Turn it off, or use a tool that your program runs.")
 
     def _refuse_any(self, fields: Json, parts: Mapping[str, str]) -> None:
         """`parts` says what each field asks for."""
-        for name in parts.keys() & fields.keys():
+        for name in sorted(parts.keys() & fields.keys()):
             if is_set(fields[name]):
                 raise unbounded(f"{parts[name]} ({name})")
 
-    def _read_choices(self, fields: Json, *names: str) -> None:
-        self.choices = max(whole_number(fields, name, 1) or 1 for name in names)
+    def _refuse_media_output(self, name: str, modalities: object) -> None:
+        for modality in modalities if isinstance(modalities, list) else [modalities]:
+            if modality is not None and not (isinstance(modality, str) and modality.lower() == "text"):
+                raise unbounded(f"output other than text ({name} has {quoted(modality)})", "Ask for text alone.")
+        if models.is_of(models.MAKES_MEDIA, self.model):
+            raise unbounded(f"the images or speech that {self.model} makes", "Use a model that writes text.")
+
+    def _refuse_other_model(self, fields: Json) -> None:
+        """For a call whose path names the model."""
+        if (named := text(fields, "model")).removeprefix("models/") not in ("", self.model):
+            raise ambiguous(f"the model {quoted(named)}, and the path has another", "Name the same one in both.")
+
+    def _set_choices(self, choices: int | None) -> None:
+        self.choices = max(self.choices, choices or 1)
         if self.choices > MAX_CHOICES:
             raise malformed(f"The request asks for {self.choices:,} replies. Ask for at most {MAX_CHOICES}.")
 
     def _read_tier(self, fields: Json) -> None:
+        """With "auto", as with no tier, the account's default could be a dearer one."""
         tier = text(fields, self._tier_field)
         self._names_no_tier = tier in ("", "auto")
-        if option := tier_option(self._option_value(tier, self._tier_field)):
-            self._options.append(option)
-
-    def _option_value(self, value: str, name: str) -> str:
-        if value and not _OPTION_VALUE.fullmatch(value.lower()):
-            raise malformed(f"{name} must be one of the provider's names for it. Got {quoted(value)}.")
-        return value.lower()
-
-    def _add_image(self, inline: object) -> None:
-        """`inline` is its base64, alone or as a data URL. That is no text, so it leaves the count of bytes."""
-        self._images += 1
-        if isinstance(inline, str) and inline.isascii():
-            self._text_bytes -= len(inline)
+        self._needs.add_option("service_tier", tier)
 
 
-def _model(fields: Json) -> str:
-    model = text(fields, "model")
+def _checked_model(model: str) -> str:
     if not (0 < len(model) <= MAX_MODEL_CHARACTERS and model.isprintable() and model == model.strip()):
-        raise malformed(f"model must be a model's name, with no space around it. Got {quoted(fields.get('model'))}.")
+        raise malformed(f"model must be a model's name, with no space around it. Got {quoted(model)}.")
     return model

@@ -1,7 +1,6 @@
 """Reads a body's fields, and refuses those that servers would read in different ways."""
 
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from orchestrator.gateway.bodies.refusals import ambiguous, malformed, quoted
@@ -14,15 +13,16 @@ _NUMERAL = re.compile(r"-?[0-9]{1,12}")
 class Fields:
     """The names of one protocol's fields.
 
-    Servers written in Go ignore a name's case, and others don't. With `snake_case`, a field also has the second
-    spelling that Google's APIs give it.
+    Servers written in Go ignore a name's case, and others don't, so only the usual case is taken. `unread` are common
+    fields that change no cost, and only save time. With `snake_case`, a field also has the second spelling that
+    Google's APIs give it.
     """
 
-    def __init__(self, names: str, *, snake_case: bool = False) -> None:
-        self._names = frozenset(names.split())
-        self._by_fold = {name.casefold(): name for name in self._names}
-        self._aliases = {_snake(name): name for name in self._names if snake_case and _snake(name) != name}
-        self._by_fold |= self._aliases
+    def __init__(self, names: str, *, unread: str = "", snake_case: bool = False) -> None:
+        read = names.split()
+        self._names = frozenset((*read, *unread.split()))
+        self._aliases = {_snake(name): name for name in read if snake_case and _snake(name) != name}
+        self._by_fold = {name.casefold(): name for name in read} | self._aliases
 
     def of(self, value: object, what: str) -> Json:
         """An object's fields under their usual names. Null has none."""
@@ -44,27 +44,28 @@ class Fields:
                 raise ambiguous(f"the key {quoted(key)}, which is {name} in other letters", f"Write {name}.")
         return renamed
 
-    def each(self, value: object, what: str) -> Iterator[Json]:
+    def each(self, value: object) -> list[Json]:
         """The objects of a list. Some servers take one object in place of a list, or lists in a list."""
-        if isinstance(value, dict):
-            yield self.of(value, what)
-        elif isinstance(value, list):
-            for item in value:
-                if isinstance(item, dict):
-                    yield item if self._names.issuperset(item) else self.of(item, what)
-                elif isinstance(item, list):
-                    yield from self.each(item, what)
+        if not isinstance(value, list):
+            return [self.of(value, "")] if isinstance(value, dict) else []
+        found, is_usual = [], self._names.issuperset
+        for item in value:
+            if isinstance(item, dict) and is_usual(item):
+                found.append(item)
+            else:
+                found += self.each(item)
+        return found
 
     def name_of(self, key: str) -> str:
         return self._aliases.get(key, key)
 
 
-def whole_number(fields: Json, name: str, least: int) -> int | None:
-    """None if it is absent. Many servers take 5.0 and "5" for 5."""
+def whole_number(fields: Json, name: str, least: int, *, may_be_text: bool = False) -> int | None:
+    """None if it is absent. Google's APIs take "5" for 5, but llama.cpp ignores such a field."""
     value: Any = fields.get(name)
     if value is None:
         return None
-    number = int(value) if isinstance(value, str) and _NUMERAL.fullmatch(value) else value
+    number = int(value) if may_be_text and isinstance(value, str) and _NUMERAL.fullmatch(value) else value
     if type(number) not in (int, float) or not least <= number <= MAX_NUMBER or number % 1:
         raise malformed(f"{name} must be a whole number from {least} to {MAX_NUMBER:,}. Got {quoted(value)}.")
     return int(number)

@@ -9,7 +9,7 @@ from orchestrator.gateway.bodies.refusals import ambiguous, malformed, quoted
 from orchestrator.gateway.refusal import Refusal
 from orchestrator.providers.wire_json import Json, dump, has_more_values
 
-MAX_VALUES = 1_000_000
+MAX_VALUES = 500_000  # An embeddings request may have 300,000 tokens, each as a number.
 MAX_DEPTH = 254  # As deep as orjson writes.
 
 

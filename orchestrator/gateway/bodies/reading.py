@@ -3,8 +3,8 @@
 from orchestrator.gateway.bodies.anthropic import MessagesBody
 from orchestrator.gateway.bodies.body import Body
 from orchestrator.gateway.bodies.chat import ChatBody
+from orchestrator.gateway.bodies.embeddings import GeminiEmbeddingsBody, OpenAIEmbeddingsBody
 from orchestrator.gateway.bodies.gemini import GeminiBody
-from orchestrator.gateway.bodies.refusals import unbounded
 from orchestrator.gateway.bodies.responses import ResponsesBody
 from orchestrator.gateway.calls import Call
 
@@ -21,5 +21,5 @@ _GENERATING: dict[str, type[Body]] = {
 def read_body(call: Call, data: bytes) -> Body:
     """For a call that generates or embeds. Raises `Refusal`."""
     if call.kind == "embed":
-        raise unbounded("embeddings")
+        return (GeminiEmbeddingsBody if call.protocol == "gemini" else OpenAIEmbeddingsBody)(call, data)
     return _GENERATING[call.protocol](call, data)

@@ -1,6 +1,7 @@
 """The ways in which a body is refused."""
 
 from orchestrator.gateway.refusal import Refusal
+from orchestrator.providers.wire_json import dump
 
 
 def malformed(message: str) -> Refusal:
@@ -17,16 +18,13 @@ def unbounded(part: str, next_step: str = "Leave it out.") -> Refusal:
     )
 
 
-def server_tool(name: object) -> Refusal:
-    """For a tool that the provider runs, and for one of a type that is not known, which it might."""
-    return unbounded(f"the provider-side tool {quoted(name)}", "Turn it off, or use a tool that your program runs.")
-
-
 def unpriced(what: str, command: str) -> Refusal:
-    message = f"The request has {what}, which its rate card doesn't price. Leave that out, or run: {command}"
+    message = f"The request has {what}, which its rate card doesn't price. Leave that out, or price it with: {command}"
     return Refusal(400, "unpriced_usage", message)
 
 
 def quoted(value: object) -> str:
     """A client's own text, fit to go in a message."""
-    return ascii(value[:80] if isinstance(value, str) else value)[:100]
+    if isinstance(value, dict | list):
+        return "an object" if isinstance(value, dict) else "a list"
+    return ascii(value[:80]) if isinstance(value, str) else dump(value).decode()

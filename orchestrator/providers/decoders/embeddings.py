@@ -1,8 +1,11 @@
 """Reads the usage of an embeddings reply, in OpenAI's form or Gemini's, and keeps none of its vectors."""
 
+import json
 import re
+from contextlib import suppress
 from typing import Any
 
+from actors.dispatch.endings import Failure
 from actors.usage import Usage
 from orchestrator.providers.decoders.calls import RawCall
 from orchestrator.providers.decoders.counts import count
@@ -11,7 +14,7 @@ from orchestrator.providers.wire_json import Json
 
 # Large enough for all that a reply has before its vectors, or after them.
 _END_BYTES = 16_384
-_FIELD = re.compile(rb'"(usage|usageMetadata|model|id)"\s*:\s*')
+_FIELD = re.compile(r'"(usage|usageMetadata|model|id)"\s*:\s*')
 
 
 class EmbeddingsDecoder(Decoder):
@@ -29,17 +32,13 @@ class EmbeddingsDecoder(Decoder):
         self._tail = (self._tail + chunk[max(room, len(chunk) - _END_BYTES) :])[-_END_BYTES:]
         return ""
 
-    def _read_rest(self, interruption: object) -> None:
-        import json
-
-        ends = self._head + self._tail
-        if interruption is not None or not ends.strip():
+    def _read_rest(self, interruption: Failure | None) -> None:
+        if interruption is not None or not (self._head + self._tail).rstrip().endswith(b"}"):
             return
-        if self._bytes == len(ends):
-            self._whole(self._limits.parse(ends))
-            return
-        read, text = json.JSONDecoder().raw_decode, ends.decode("latin-1")
-        self._whole({field[1].decode(): read(text, field.end())[0] for field in _FIELD.finditer(ends)})
+        if self._bytes == len(self._head) + len(self._tail):
+            self._whole(self._limits.parse(self._head + self._tail))
+        else:
+            self._whole(_fields_in(self._head) | _fields_in(self._tail))
 
     def _whole(self, document: Any) -> None:
         if document.get("error"):
@@ -61,3 +60,12 @@ class EmbeddingsDecoder(Decoder):
 
     def _other_output(self) -> int:
         return 0 if self._failure else self._bytes
+
+
+def _fields_in(piece: bytes) -> Json:
+    """Those of `_FIELD` that a piece of JSON holds whole."""
+    text, read, found = piece.decode(errors="replace"), json.JSONDecoder().raw_decode, {}
+    for field in _FIELD.finditer(text):
+        with suppress(ValueError):
+            found[field[1]] = read(text, field.end())[0]
+    return found

@@ -124,10 +124,15 @@ class AnthropicEncoder(Encoder):
         wanted = 0 if self._settings.reasoning_effort == "none" else self._settings.thinking_tokens
         if wanted is None:
             return {}
-        if wanted == 0 or max_output_tokens <= MIN_THINKING_TOKENS:
-            return {"type": "disabled"}
-        budget = max(MIN_THINKING_TOKENS, thinking_budget(wanted, max_output_tokens))
-        return {"type": "enabled", "budget_tokens": budget}
+        budget = wanted and lowered_thinking_budget(wanted, max_output_tokens)
+        return {"type": "enabled", "budget_tokens": budget} if budget else {"type": "disabled"}
+
+
+def lowered_thinking_budget(wanted: int, max_output_tokens: int) -> int | None:
+    """A budget that Claude takes with this cap. None if the cap is too low for any."""
+    if max_output_tokens <= MIN_THINKING_TOKENS:
+        return None
+    return max(MIN_THINKING_TOKENS, thinking_budget(wanted, max_output_tokens))
 
 
 def _text(text: str) -> list[Json]:

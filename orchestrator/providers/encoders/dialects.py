@@ -5,6 +5,8 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from actors.ports import Route
+from orchestrator.providers import models
+from orchestrator.providers.routes import is_loopback
 
 OLD_CAP, NEW_CAP = "max_tokens", "max_completion_tokens"
 
@@ -40,3 +42,15 @@ def dialect_of(route: Route) -> Dialect:
     host = f".{urlsplit(route.endpoint).hostname}"
     known = (dialect for domain, dialect in _BY_DOMAIN.items() if host.endswith(f".{domain}"))
     return next(known, None) or _BY_NAME.get(route.provider) or Dialect(route.provider)
+
+
+@lru_cache(1024)
+def likely_dialect(route: Route) -> Dialect:
+    """For a caller that can't try again. OpenAI refuses both caps at once, also behind a company's proxy.
+
+    A server on loopback may be given any name for its model.
+    """
+    is_proxied = route.provider == "openai-chat" and not is_loopback(route.endpoint)
+    if is_proxied and dialect_of(route).name == route.provider and models.is_of(models.OPENAIS_OWN, route.model):
+        return _BY_NAME["openai"]
+    return dialect_of(route)

@@ -1,20 +1,12 @@
-"""Service tiers: which have a card of their own, and what to ask for so that the standard prices apply."""
+"""Which service tier to ask for, so that the standard prices apply."""
 
 from functools import lru_cache
 
 from actors.ports import Route
 from orchestrator.providers.encoders.dialects import dialect_of
-from orchestrator.providers.presets import STANDARD_TIERS
 from orchestrator.providers.routes import is_first_party
 
 _ACCOUNT_PICKS_THE_TIER = ("anthropic", "openai", "openai-chat", "mistral")
-
-
-def tier_option(tier: str | None) -> str | None:
-    """The route's option for a tier. "fast" is another name for "priority", and replies carry the latter."""
-    if not tier or tier in STANDARD_TIERS:
-        return None
-    return f"service_tier={'priority' if tier == 'fast' else tier}"
 
 
 def standard_name(route: Route) -> str:

@@ -35,6 +35,7 @@ def read(body: Json, conversation: Conversation) -> None:
     request.model, request.max_output_tokens = body["model"], body["max_tokens"]
     if "anthropic-version" not in request.headers:
         raise Invalid("anthropic-version: header is required")
+    conversation.options = {name: body[name] for name in ("speed", "inference_geo") if body.get(name)}
     last_kind = None
 
     def end_block(place: object, block: Json) -> None:
@@ -172,6 +173,7 @@ def stream(reply: Reply) -> Events:
             },
             "output_tokens": min(usage.output_tokens, 1),
             "service_tier": reply.service_tier or "standard",
+            **reply.options,
         }
     yield named_event("message_start", message=message)
     yield KEEP_ALIVE
