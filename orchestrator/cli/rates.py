@@ -69,7 +69,9 @@ def configure_rates(parser: argparse.ArgumentParser) -> None:
 def _configure_sign(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("models", nargs="+", metavar="MODEL", help=f"such as {EXAMPLE}; the flags apply to each")
     parser.add_argument("--base-url", metavar="URL", help="the endpoint, if not the provider's usual one")
-    parser.add_argument("--option", action="append", default=[], metavar="NAME=VALUE", help="service_tier, speed or inference_geo")
+    parser.add_argument(
+        "--option", action="append", default=[], metavar="NAME=VALUE", help="service_tier, speed or inference_geo"
+    )
     parser.add_argument("--from", dest="file", type=Path, metavar="FILE", help="TOML or JSON; flags win over it")
     parser.add_argument("--renew", action="store_true", help="keep the choices of the model's last card")
     add_yes(parser)

@@ -133,7 +133,9 @@ def _no_exact_listing(route: Route, given: Given, nearest: Listing | None) -> Us
 
 def _listed_periods(route: Route, given: Given, listing: Listing, from_ms: int, until_ms: int) -> list[Period]:
     try:
-        periods = listing.periods(tuple(name for name in route.options if name not in OPTION_SURCHARGES), from_ms, until_ms)
+        periods = listing.periods(
+            tuple(name for name in route.options if name not in OPTION_SURCHARGES), from_ms, until_ms
+        )
     except UsageError as error:
         raise UsageError(f"{error} {_ask_for_rates(route, listing)}") from None
     if not ("prices_of" in given or is_loopback(route.endpoint) or has_known_prices(route)):

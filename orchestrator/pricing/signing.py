@@ -75,9 +75,11 @@ def find_route(model: str, base_url: str | None, options: Iterable[str]) -> Rout
                 f"speed=fast or inference_geo=us. Got {option[:80]!r}."
             )
     route = resolve_route(model, base_url, ModelSettings(service_tier=values.pop("service_tier", None)))
-    others = [option for name, value in values.items() if (option := price_option(name, value))]
+    others = list(filter(None, map(price_option, values, values.values())))
     if others and route.protocol != "anthropic":
-        raise UsageError(f"Only anthropic: models take {others[0][:80]}. For a faster tier, give service_tier=priority.")
+        raise UsageError(
+            f"Only anthropic: models take {others[0][:80]}. For a faster tier, give service_tier=priority."
+        )
     return replace(route, options=tuple(sorted((*route.options, *others))))
 
 

@@ -35,7 +35,7 @@ class Exchange:
         self._queue(h11.Data(self._gzip.compress(data) + self._gzip.flush(zlib.Z_SYNC_FLUSH) if self._gzip else data))
 
     def end(self) -> None:
-        if self._gzip:
+        if self._gzip and self.method != "HEAD":
             self._queue(h11.Data(self._gzip.flush()))
         self._queue(h11.EndOfMessage())
 
@@ -44,7 +44,8 @@ class Exchange:
         body = orjson.dumps(document)
         length = {} if self._gzip else {"content-length": str(len(body))}
         self.begin(status, {**headers, "content-type": "application/json", **length})
-        self.write(body)
+        if self.method != "HEAD":
+            self.write(body)
         self.end()
 
     async def wait_for_hang_up(self) -> None:

@@ -99,3 +99,8 @@ def test_each_sdk_lists_the_models_that_have_prices():
         with pytest.raises(openai.NotFoundError):
             client.models.retrieve("c")
     assert not provider.requests
+
+
+def test_a_probe_with_head_is_answered():
+    with SimulatedProvider([]) as provider, httpx2.Client(base_url=provider.url) as client:
+        assert [client.head("/api/hello").status_code, client.get("/v1/models").status_code] == [404, 200]

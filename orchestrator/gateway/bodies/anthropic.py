@@ -31,7 +31,7 @@ class MessagesBody(Body):
 
     _names = Fields(
         "model max_tokens messages system tools stream service_tier speed inference_geo thinking budget_tokens "
-        "context_management edits thread resumption token output_format cache_control ttl type role content source "
+        "context_management edits thread resumption token cache_control ttl type role content source "
         f"media_type data tool definition name tool_name tool_changes {' '.join(_UNBOUNDED)} {ROUTER_FIELDS}",
         unread="text id input tool_use_id is_error signature description input_schema",
     )
@@ -56,8 +56,6 @@ class MessagesBody(Body):
             self._read_blocks(message.get("content"))
         for name, references in self._references.items():  # The provider writes the definition out at each.
             self._input.add_hidden(references * len(dump(self._tools.get(name))))
-        if fields.get("output_format"):  # The counting endpoint isn't sent it.
-            self._input.is_countable = False
 
     def _changes(self, route: Route, cap: int) -> Json | None:
         if cap == self._cap:

@@ -1,4 +1,4 @@
-"""What a request needs of its rate card. Usage that the card doesn't price would close the ceiling once it was spent."""
+"""What a request needs of its rate card. Unpriced usage would close the ceiling, after the money was spent."""
 
 import re
 import shlex

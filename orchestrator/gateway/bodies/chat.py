@@ -59,7 +59,9 @@ class ChatBody(OpenAIStyleBody):
 
     def _changes(self, route: Route, cap: int) -> Json | None:
         dialect = likely_dialect(route)
-        changes = self._cap_changes(cap, dialect.cap_fields if self._caps.keys().isdisjoint(dialect.obeyed_caps) else ())
+        changes = self._cap_changes(
+            cap, dialect.cap_fields if self._caps.keys().isdisjoint(dialect.obeyed_caps) else ()
+        )
         if changes is not None and self.hides_usage and dialect.takes_stream_options:
             changes["stream_options"] = {"include_usage": True}
         return changes

@@ -10,8 +10,9 @@ _UNBOUNDED = {
     "routingConfig": "a model that the provider picks",
 }
 _STORED = ("cachedContent", "continuationToken")
-_SCHEMAS = ("responseSchema", "responseJsonSchema", "responseFormat")
-_TEXT_FIELDS = frozenset({"text", "functionCall", "executableCode", "codeExecutionResult", "thought", "thoughtSignature"})
+_TEXT_FIELDS = frozenset(
+    {"text", "functionCall", "executableCode", "codeExecutionResult", "thought", "thoughtSignature"}
+)
 _SILENT = ("image/", "text/", "application/pdf", "application/json")
 
 
@@ -21,7 +22,7 @@ class GeminiBody(Body):
     _names = Fields(
         "model contents systemInstruction tools toolConfig functionDeclarations computerUse serviceTier "
         "generationConfig maxOutputTokens candidateCount responseModalities parts functionResponse inlineData fileData "
-        f"mimeType data {' '.join((*_UNBOUNDED, *_STORED, *_SCHEMAS, *_TEXT_FIELDS))}",
+        f"mimeType data {' '.join((*_UNBOUNDED, *_STORED, *_TEXT_FIELDS))}",
         unread="role id name response",
         snake_case=True,
     )
@@ -54,8 +55,6 @@ class GeminiBody(Body):
         self._set_choices(whole_number(config, "candidateCount", 0, may_be_text=True))
         self._refuse_any(config, _UNBOUNDED)
         self._refuse_media_output("responseModalities", config.get("responseModalities"))
-        if any(map(config.get, _SCHEMAS)):  # The counting endpoint isn't sent them.
-            self._input.is_countable = False
 
     def _read_parts(self, holder: Json) -> None:
         names = self._names
@@ -72,7 +71,9 @@ class GeminiBody(Body):
 
     def _read_media(self, media: Json, *, is_inline: bool) -> None:
         media_type = text(media, "mimeType").lower()
-        self._input.is_countable = False  # Gemini has counted an image as 258 tokens, and then billed each of its tiles.
+        self._input.is_countable = (
+            False  # Gemini has counted an image as 258 tokens, and then billed each of its tiles.
+        )
         if is_inline:
             self._input.add_image(media_type, text(media, "data"))
         else:

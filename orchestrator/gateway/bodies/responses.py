@@ -28,9 +28,9 @@ class ResponsesBody(OpenAIStyleBody):
     """The body of a Responses request."""
 
     _names = Fields(
-        f"{SHARED_FIELDS} {_CAP} input instructions output encrypted_content environment execution add replace text "
-        f"format {' '.join((*_UNBOUNDED, *_STORED))}",
-        unread="name call_id arguments status summary description parameters strict annotations",
+        f"{SHARED_FIELDS} {_CAP} input instructions output encrypted_content environment execution add replace "
+        f"{' '.join((*_UNBOUNDED, *_STORED))}",
+        unread="text name call_id arguments status summary description parameters strict annotations",
     )
     _cap_fields = (_CAP, "n_predict")
     _least_cap = 16
@@ -41,8 +41,6 @@ class ResponsesBody(OpenAIStyleBody):
         self._refuse_any(fields, _UNBOUNDED)
         if any(is_set(fields.get(name)) for name in _STORED):
             self._input.add_unseen()
-        if names.of(names.of(fields.get("text"), "text").get("format"), "format").get("type", "text") != "text":
-            self._input.is_countable = False  # The counting endpoint isn't sent the schema.
         self._read_tools(fields.get("tools"))
         for name in ("instructions", "input"):
             for item in names.each(fields.get(name)):
