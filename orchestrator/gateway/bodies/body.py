@@ -16,13 +16,14 @@ from orchestrator.gateway.bodies.tally import Tally
 from orchestrator.gateway.calls import Call
 from orchestrator.providers import models
 from orchestrator.providers.encoders.tiers import standard_tier
-from orchestrator.providers.routes import MAX_MODEL_CHARACTERS
+from orchestrator.providers.routes import MAX_MODEL_CHARACTERS, is_makers_own
 from orchestrator.providers.unbounded import unbounded_route
 from orchestrator.providers.wire_json import Json
 
 MAX_CHOICES = 128
 # The most that a provider writes into the input for a tool that it knows by name, and that the client runs.
 BUILT_IN_TOOL_TOKENS = 4_096
+_STOP_AT_THE_WINDOW = ("openai-responses", "gemini")  # Their makers take a cap that would pass it.
 
 
 class Body(ABC):
@@ -57,7 +58,7 @@ class Body(ABC):
         if part := unbounded_route(route):
             raise unbounded(part, "Use another model.")
         route, terms = self._needs.card(route, terms_of)
-        cap = self._default_cap(terms, default_cap) if self._cap is None else self._cap
+        cap = self._default_cap(route, terms, default_cap) if self._cap is None else self._cap
         return Quote(route, self._held_at(route, terms), self._input.bound_tokens(terms), cap)
 
     def to_send(self, quote: Quote, cap: int) -> bytes | None:
@@ -84,12 +85,16 @@ class Body(ABC):
     def _held_at(self, route: Route, terms: Terms) -> Terms:
         return terms if self.choices == 1 else terms.for_replies(self.choices)
 
-    def _default_cap(self, terms: Terms, default_cap: int) -> int:
+    def _default_cap(self, route: Route, terms: Terms, default_cap: int) -> int:
         """Providers refuse a cap above the model's limit, and some refuse one that passes the window with the input."""
         cap = min(default_cap, terms.output_limit_tokens)
         if terms.output_limit_tokens == terms.window_tokens:  # The card names no limit.
             cap = min(cap, models.known_output_limit(self.model) or cap)
-        return max(self._input.room_tokens(terms, cap), min(cap, MIN_OUTPUT_TOKENS), self._least_cap)
+        if not (route.protocol in _STOP_AT_THE_WINDOW and is_makers_own(route)):
+            # The room is a guess. Too low a cap would cut the reply unseen, and too high a one gets a clear error.
+            least = max(MIN_OUTPUT_TOKENS, terms.window_tokens // 32)
+            cap = min(cap, max(least, self._input.room_tokens(terms, cap)))
+        return max(cap, self._least_cap)
 
     def _add_server_tool(self, kind: str, tool: object) -> None:
         """A tool that the provider runs, or one of a kind that is not known, which it might."""

@@ -17,7 +17,7 @@ def parse(data: bytes) -> tuple[Json, bytes]:
     """The body, and its compact form, in which a character is written as itself wherever JSON allows."""
     if has_more_values(data, MAX_VALUES):
         message = f"The body has more than {MAX_VALUES:,} JSON keys and values. Send it as several requests."
-        raise Refusal(413, "body_too_large", message)
+        raise Refusal(413, "too_large", message)
     try:
         document = orjson.loads(data)
         compact = orjson.dumps(document)

@@ -11,7 +11,7 @@ _PICTURE = re.compile(r"image/(?:png|jpe?g|webp|gif|hei[cf])(?![\w+.-])", re.IGN
 # A call's arguments are JSON inside a string, which a server may parse. These escapes then outgrow their 7 bytes.
 _GROWING_ESCAPE = re.compile(rb"\\\\u(?i:3[23]..|fdf.|0f7[79]|203[47]|2057|22[23]0|222d|2a0c)")
 _MOST_GROWTH_BYTES = 26
-_BASE64 = re.compile(rb"(?<![\w+/])[\w+/]{256,}")
+_BASE64 = re.compile(rb'[",][\w+/-]{256,}')
 
 
 class Tally:
@@ -70,7 +70,6 @@ class Tally:
         """How much of `wanted` the text is likely to leave of the window. It is a guess, and bounds nothing."""
         if self._text_bytes + wanted <= terms.window_tokens:
             return wanted
-        # An image's base64 would pass for the densest of text.
-        text = _BASE64.sub(b"", self._compact) if self._may_fill_window or self._images else self._compact
-        guess = guess_text(text.decode()) + self._images * IMAGE_GUESS_TOKENS
+        # Images and sealed thinking would pass for the densest of text.
+        guess = guess_text(_BASE64.sub(b"", self._compact).decode()) + self._images * IMAGE_GUESS_TOKENS
         return min(wanted, terms.window_tokens - guess * 11 // 10)
