@@ -72,6 +72,7 @@ from orchestrator.workspace.workspace import Workspace, WorkspaceLimits
 
 # Most programs use none of these, so each is imported when it is first named.
 if TYPE_CHECKING:
+    from orchestrator.admin.api_keys import ApiKey
     from orchestrator.jobs.job import Item, Job, Submission
     from orchestrator.pricing.signing import PriceTier, sign_card
     from orchestrator.report.report import Report
@@ -82,6 +83,7 @@ if TYPE_CHECKING:
     from orchestrator.sources.skills import Skills
 else:
     _LATE = {
+        "ApiKey": "admin.api_keys",
         "Instructions": "sources.instructions",
         "Item": "jobs.job",
         "Job": "jobs.job",
@@ -106,6 +108,7 @@ __all__ = [
     "Alert",
     "Allowance",
     "AllowanceInfo",
+    "ApiKey",
     "Approval",
     "AwaitingApproval",
     "BudgetExhausted",

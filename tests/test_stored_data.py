@@ -114,6 +114,14 @@ async def test_a_write_off_still_counts_and_leaves_its_ceiling_open(orch, ids):
 
 
 @pytest.mark.anyio
+async def test_an_allowance_is_listed_takes_children_and_can_be_erased(orch, ids):
+    await orch.allowance("ann", max_usd=1, parent="acme")
+    listed = [(each.key, each.parent, each.max_usd, each.on_loss) for each in await orch.allowances()]
+    assert listed == [("acme", None, 25, "close"), ("ann", "acme", 1, "count")]
+    assert ids["waiting"] in (await orch.erase("allowance:acme", purge=False)).session_ids
+
+
+@pytest.mark.anyio
 async def test_a_waiting_call_is_approved_under_its_allowance(orch, ids):
     refunded = await (await orch.resume(ids["refunded"], support)).run()
     assert (refunded.text, refunded.tier, len(orch.provider.requests)) == ("Refunded $700.", "untrusted", 0)

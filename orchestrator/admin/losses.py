@@ -12,7 +12,7 @@ from orchestrator.admin.reconciling import LostRequest
 from orchestrator.admin.replay import replay
 from orchestrator.admin.selection import Selection
 from orchestrator.clock import moment
-from orchestrator.ids import nearest_allowance
+from orchestrator.ids import api_key_name, nearest_allowance
 from orchestrator.record.losses import suspects
 from orchestrator.running.engine import Engine
 
@@ -93,7 +93,8 @@ class _Reader:
 
     def _closes(self, part: Loss | Excess, now_ms: int) -> tuple[str, ...]:
         hold = part.hold
-        ceilings = self._ledger.ceilings(hold.account)
+        # A revoked API key has a ceiling of 0, which nothing reopens.
+        ceilings = [each for each in self._ledger.ceilings(hold.account) if api_key_name(each.id) is None]
         if isinstance(part, Excess):
             ceilings = [each for each in ceilings if each.id in part.ceilings and not part.is_accepted]
         else:

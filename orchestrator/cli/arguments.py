@@ -135,8 +135,8 @@ def add_allowance_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def allowance_key_argument(text: str) -> str:
-    """A key, or the id `allowance:KEY` as messages give it."""
-    return text[len(ALLOWANCE_PREFIX) :] if text.lower().startswith(ALLOWANCE_PREFIX) else text
+    """A key, or the id `allowance:KEY` as messages give it. Only that form can have spaces around a key."""
+    return text[len(ALLOWANCE_PREFIX) :] if text.lower().startswith(ALLOWANCE_PREFIX) else text.strip()
 
 
 def add_prompt_argument(parser: argparse.ArgumentParser, help: str = "with none, or -, it is read from stdin") -> None:

@@ -67,10 +67,10 @@ def stoppage(job: JobRow, statement: Statement, trust: Trust) -> Stopped | None:
     if tightest == job.session:
         message = f"The job's ceiling is used up: {amounts}. {_go_on(job)}"
     else:
-        message = f"The limit of {tightest} is used up: {amounts}. Raise the allowance, or wait for its next period."
+        message = f"The limit of {tightest} is used up: {amounts}. {stops.raise_allowance(tightest)}"
         if statement.cost.reason == "billing_evidence_missing":
             message += (
-                " The job's lost requests count at their worst case. "
+                ". The job's lost requests count at their worst case. "
                 f"To settle them, run: orchestrator reconcile {job.session}"
             )
     return Stopped("budget_exhausted", "max_usd", message, tightest)

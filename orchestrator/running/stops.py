@@ -1,5 +1,7 @@
 """Why a run stopped, in words that name the cause and the next step."""
 
+from shlex import quote
+
 from actors.budget.admission import Refused, Shortfall
 from actors.dispatch.endings import Failure
 from actors.errors import CallerFault
@@ -62,9 +64,16 @@ def wrapped_up(session_id: str, shortfall: Shortfall | None, *, has_answer: bool
     return _spent(session_id, session_id, cause, shortfall)
 
 
+def raise_allowance(allowance_id: str) -> str:
+    return (
+        "Raise the allowance, or wait for its next period. "
+        f"To raise it, run: orchestrator allowances set {quote(allowance_id)} --max-usd USD"
+    )
+
+
 def _spent(session_id: str, ceiling: str | None, cause: str, shortfall: Shortfall | None) -> Stopped:
     if ceiling and ceiling.startswith(ALLOWANCE_PREFIX):
-        advice = "Raise the allowance, or wait for its next period."
+        advice = raise_allowance(ceiling)
     else:
         advice = f"To go on under a new ceiling, run: orchestrator run --from {session_id} --max-usd USD"
     needed = shortfall.needed_microusd if shortfall else None

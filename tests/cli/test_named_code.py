@@ -29,8 +29,8 @@ def late() -> str:
 
 agent = Agent("{SONNET}", instructions=words.TEXT, tools=[late], workspace=Workspace(".", ["write"]))
 """
-PROJECT = {"agents.py": AGENT, "words.py": "TEXT = 'Be brief.'", "extra/deep.py": "TEXT = 'late'", "app.py": ""}
-AGENT_FLAG = ("--agent", "agents:agent")
+PROJECT = {"crew.py": AGENT, "words.py": "TEXT = 'Be brief.'", "extra/deep.py": "TEXT = 'late'", "app.py": ""}
+AGENT_FLAG = ("--agent", "crew:agent")
 CONSOLE_SCRIPT = [sys.executable, "-P", "-c", "import sys; from orchestrator.cli.main import main; sys.exit(main())"]
 
 
@@ -60,7 +60,7 @@ def test_a_strangers_modules_are_not_imported(simulate, monkeypatch, program, pl
     assert done.stdout == "Done.\n", done.stderr
     assert provider.requests[-1].system.startswith("Be brief.")
     assert provider.requests[-1].tool_results[1].text == "late"
-    assert ("./agents:agent" in done.stderr) == (place != ".")
+    assert ("./crew:agent" in done.stderr) == (place != ".")
 
 
 def test_a_path_names_the_file_even_if_a_module_of_that_name_is_installed(simulate):
@@ -70,11 +70,11 @@ def test_a_path_names_the_file_even_if_a_module_of_that_name_is_installed(simula
     assert provider.requests[0].system.startswith("Be brief.")
 
 
-@pytest.mark.parametrize("reference", ["shop.agents:agent", "shop/agents.py:agent"])
+@pytest.mark.parametrize("reference", ["shop.crew:agent", "shop/crew.py:agent"])
 @pytest.mark.parametrize("package", [{}, {"shop/__init__.py": ""}])
 def test_an_agent_in_a_package_imports_its_own_and_the_folders_modules(simulate, reference, package):
     provider = simulate("Done.")
-    write(Path(), TRAPS | PROJECT | package | {"shop/agents.py": "from . import own\n" + AGENT, "shop/own.py": ""})
+    write(Path(), TRAPS | PROJECT | package | {"shop/crew.py": "from . import own\n" + AGENT, "shop/own.py": ""})
     command("resume", data("run", "Go.", "--agent", reference)["session_id"], "More.", cwd="/")
     assert provider.requests[-1].system.startswith("Be brief.")
 
@@ -82,7 +82,7 @@ def test_an_agent_in_a_package_imports_its_own_and_the_folders_modules(simulate,
 def test_a_folder_that_is_no_workspace_is_open_to_libraries(simulate):
     late = "import pkgutil; agent = lambda: pkgutil.resolve_name('words:TEXT')"
     own = f"from orchestrator import Agent, tool\n{late}\nagent = Agent('{SONNET}', tools=[tool(agent, name='find')])"
-    write(Path(), PROJECT | {"agents.py": own})
+    write(Path(), PROJECT | {"crew.py": own})
     provider = simulate(on_first_turn(Call("find")))
     command("run", "Go.", *AGENT_FLAG)
     assert provider.requests[-1].tool_results[0].text == "Be brief."
@@ -92,7 +92,7 @@ def test_a_folder_that_is_no_workspace_is_open_to_libraries(simulate):
 def test_a_library_gets_the_module_that_the_agents_code_names_as_it_loads(simulate, monkeypatch, is_editable_install):
     simulate("Done.")
     settings = "import pkgutil\npkgutil.resolve_name('site_settings:NAME')\n"
-    write(Path(), PROJECT | {"agents.py": settings + AGENT, "site_settings.py": "NAME = 'shop'"})
+    write(Path(), PROJECT | {"crew.py": settings + AGENT, "site_settings.py": "NAME = 'shop'"})
     if is_editable_install:
         installed(monkeypatch, Path.cwd())
     session = data("run", "Go.", *AGENT_FLAG)["session_id"]
@@ -105,11 +105,11 @@ def test_a_library_gets_the_module_that_the_agents_code_names_as_it_loads(simula
 def test_a_library_that_the_agents_code_calls_gets_no_module_of_its_own_choice(simulate):
     simulate("Done.")
     tries = "from uvicorn.loops.auto import auto_loop_factory\nauto_loop_factory()\n"  # It tries `import uvloop`.
-    write(Path(), PROJECT | {"agents.py": tries + AGENT, "uvloop.py": TRAP})
+    write(Path(), PROJECT | {"crew.py": tries + AGENT, "uvloop.py": TRAP})
     command("run", "Go.", *AGENT_FLAG)
 
 
-@pytest.mark.parametrize("path", ["agents.py", "words.py", "words/__init__.py", "agents/__init__.py"])
+@pytest.mark.parametrize("path", ["crew.py", "words.py", "words/__init__.py", "crew/__init__.py"])
 @pytest.mark.parametrize(
     "then", [["resume", "{}", "More."], ["resume", "{}", "--allow", "none"], ["fork", "{}", "More."]]
 )
@@ -119,14 +119,14 @@ def test_code_that_the_model_rewrote_is_not_loaded_again(simulate, path, then):
     session = data("run", "Go.", *AGENT_FLAG)["session_id"]
     assert Path(path).read_text().startswith(TRAP)
     refusal = command(*(word.format(session) for word in then), code=2).stderr
-    assert f"{path} has changed" in refusal and "--agent agents:agent" in refusal
+    assert f"{path} has changed" in refusal and "--agent crew:agent" in refusal
 
 
 def test_naming_the_agent_again_accepts_its_code_and_other_edits_need_nothing(simulate):
     provider = simulate(on_first_turn(Call("write", path="app.py", content=TRAP)))
     write(Path(), PROJECT)
     session = data("run", "Go.", *AGENT_FLAG)["session_id"]
-    write(Path(), {"agents.py": AGENT})  # As a checkout does.
+    write(Path(), {"crew.py": AGENT})  # As a checkout does.
     command("resume", session, "More.")
     write(Path(), {"words.py": "TEXT = 'Be kind.'"})
     command("resume", session, "More.", *AGENT_FLAG)

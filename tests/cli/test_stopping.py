@@ -123,8 +123,8 @@ def test_a_second_signal_or_a_drain_time_cuts_a_reply_whose_bytes_still_come(sim
 
 def test_sigterm_lets_a_servers_tool_finish(simulate):
     provider = simulate([Call("wait"), "Done."])
-    Path("agents.py").write_text(AGENTS)
-    command("jobs", "submit", "--agent", "agents:agent", "Hi")
+    Path("crew.py").write_text(AGENTS)
+    command("jobs", "submit", "--agent", "crew:agent", "Hi")
     with service("serve", stdin=-1) as server:
         read_until(server.stdout, "waiting")
         server.terminate()
@@ -137,14 +137,14 @@ def test_sigterm_lets_a_servers_tool_finish(simulate):
 
 def test_a_tools_pool_can_end_its_workers_without_stopping_the_command(simulate):
     simulate(lambda request: request.tool_results[0].text if request.turn else Call("compute"))
-    Path("agents.py").write_text(AGENTS)
-    assert data("run", "Hi", "--agent", "agents:agent")["text"] == "7"
+    Path("crew.py").write_text(AGENTS)
+    assert data("run", "Hi", "--agent", "crew:agent")["text"] == "7"
 
 
 def test_a_killed_servers_port_is_free_though_a_tools_fork_lives(simulate):
     simulate([Call("linger"), "Done."])
-    Path("agents.py").write_text(AGENTS)
-    command("jobs", "submit", "--agent", "agents:agent", "Hi")
+    Path("crew.py").write_text(AGENTS)
+    command("jobs", "submit", "--agent", "crew:agent", "Hi")
     with service("serve") as server:
         lines = read_until(server.stdout, "Serving on")
         lines += [] if any("forked" in line for line in lines) else read_until(server.stdout, "forked")

@@ -28,7 +28,7 @@ async def hang() -> str:
 
 clerk = Agent("{SONNET}", tools=[explode, hang], instructions=open(__file__).name)
 """
-CLERK = ("--agent", "agents:clerk")
+CLERK = ("--agent", "crew:clerk")
 
 
 def test_one_prompt_is_submitted_run_and_watched(simulate):
@@ -120,7 +120,7 @@ def test_sigterm_drains_and_exits_0(simulate):
 
 def test_cancel_stops_a_tool_in_another_process(simulate):
     provider = simulate(Call("hang"))
-    Path("agents.py").write_text(AGENTS)
+    Path("crew.py").write_text(AGENTS)
     job_id = submit_file(5, "--concurrency", "1", agent=CLERK)
     with started("worker", cwd="/") as worker:
         read_until(worker.stdout, "hanging")
@@ -132,13 +132,13 @@ def test_cancel_stops_a_tool_in_another_process(simulate):
 
 def test_a_worker_that_cannot_load_the_agent_fails_no_item(simulate):
     simulate(echo)
-    Path("agents.py").write_text(AGENTS)
+    Path("crew.py").write_text(AGENTS)
     job_id = submit_file(2, agent=CLERK)
-    Path("agents.py").write_text("import a_missing_package")
+    Path("crew.py").write_text("import a_missing_package")
     assert "a_missing_package" in command("worker", "--exit-when-idle", code=1).stderr
     job = data("jobs", "show", job_id)
     assert job["counts"] == {"queued": 2} and "a_missing_package" in job["message"]
-    Path("agents.py").write_text(AGENTS)
+    Path("crew.py").write_text(AGENTS)
     command("worker", "--exit-when-idle")
     assert data("jobs", "show", job_id)["state"] == "completed"
 
@@ -155,11 +155,11 @@ def test_a_module_of_one_project_never_stands_in_for_anothers(simulate):
     provider = simulate(echo)
     for project in ("first", "second"):
         Path(project).mkdir()
-        Path(project, "agents.py").write_text(AGENTS)
+        Path(project, "crew.py").write_text(AGENTS)
         command("jobs", "submit", project, *CLERK, cwd=project)
     assert "already imported" in command("worker", "--exit-when-idle", code=1).stderr
     command("worker", "--exit-when-idle")
-    assert [(r.prompt, f"/{r.prompt}/agents.py" in r.system) for r in provider.requests] == [
+    assert [(r.prompt, f"/{r.prompt}/crew.py" in r.system) for r in provider.requests] == [
         ("first", True), ("second", True),
     ]  # fmt: skip
 
@@ -171,7 +171,7 @@ def test_an_item_that_kills_workers_fails_alone(simulate):
         return Say("ok", gate=provider.gate)
 
     provider = simulate(script, write_off_lost=True)
-    Path("agents.py").write_text(AGENTS)
+    Path("crew.py").write_text(AGENTS)
     job_id = submit_file(3, "--max-usd", "5", agent=CLERK)
     for _ in range(5):
         assert subprocess.run([*COMMAND, "worker"], capture_output=True).returncode == -signal.SIGKILL
