@@ -65,7 +65,8 @@ class Proxy:
         if not (on_refusal is None or callable(on_refusal)):
             raise UsageError("on_refusal takes a function, which is called with each refusal.")
         self.requests = 0
-        self._setup = Setup(budget, Upstreams(providers), cap, seconds)
+        self.upstreams = Upstreams(providers)
+        self._setup = Setup(budget, self.upstreams, cap, seconds)
         self._authenticate = authenticate
         self._on_refusal = on_refusal
         self._pages = pages or {}

@@ -40,6 +40,14 @@ class Upstreams:
         self.route = lru_cache(MAX_CACHED_PROVIDERS)(self._route)
         self.target = lru_cache(MAX_CACHED_PROVIDERS)(self._target)
 
+    def reaches(self, provider: str) -> bool:
+        """Whether the provider has a key, or needs none."""
+        try:
+            self.target(self.route(provider, "MODEL"))
+        except Refusal:
+            return False
+        return True
+
     def _route(self, provider: str, model: str) -> Route:
         try:
             return self._providers.route(f"{provider}:{model}", None, SETTINGS)

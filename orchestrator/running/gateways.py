@@ -125,7 +125,7 @@ class Gateway:
     def environment(self) -> dict[str, str]:
         """This process's environment, for a child: each SDK's variables lead here, and the real keys are left out."""
         self._check_opened()
-        return environment.environment_for(self.url, self.api_key, os.environ)
+        return environment.environment_for(self.url, self.api_key, os.environ, self._proxy.upstreams.reaches)
 
     async def cost(self) -> Cost:
         self._check_opened()
