@@ -1,26 +1,45 @@
 """`orchestrator demo`: the real stack against a simulated provider. Every figure is measured, every claim checked."""
 
 import argparse
+import json
+import logging
+import os
 import signal
+import sys
 from dataclasses import dataclass
 from decimal import Decimal
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import anyio
 from rich.console import Console
 from rich.text import Text
 
+from actors.errors import OrchestratorError
 from actors.money import format_usd, parse_usd
 from orchestrator.agent import Agent
 from orchestrator.cli.output import add_output_format, note, say, say_json
 from orchestrator.cli.progress import bar, with_progress
 from orchestrator.providers.models import EXAMPLE
+from orchestrator.providers.routes import resolve_route
 from orchestrator.running.session import Session
-from orchestrator.testing import Call, Cut, OfflineOrchestrator, ReceivedRequest, Say, Step, offline
+from orchestrator.testing import Call, Cut, OfflineOrchestrator, ReceivedRequest, Say, SimulatedProvider, Step, offline
+from orchestrator.testing.offline import sign_simulated_card
 from orchestrator.tools.function import tool
 
 AGENTS = 64
 MAX_USD = Decimal("1.00")
+EXEC_MAX_USD = Decimal("0.25")
+# It knows nothing of us, sets no output cap, and asks until it gets an error.
+RUNAWAY = """
+import json, os, urllib.request
+url, key = os.environ["OPENAI_BASE_URL"] + "/chat/completions", os.environ["OPENAI_API_KEY"]
+body = json.dumps({"model": "simulated", "messages": [{"role": "user", "content": "Try again."}]})
+for _ in range(100):
+    urllib.request.urlopen(urllib.request.Request(url, body.encode(), {"Authorization": "Bearer " + key})).read()
+"""
+_FOR_PYTHON = ("PYTHON", "LD_", "DYLD_", "PATH", "HOME", "LANG", "LC_")
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,9 +77,12 @@ def configure_demo(parser: argparse.ArgumentParser) -> None:
 def _demo(arguments: argparse.Namespace) -> int:
     as_text = arguments.output_format == "text"
     before = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    logger = logging.getLogger("orchestrator")
+    logger.addFilter(_is_for_the_viewer)
     try:
         scenes = anyio.run(_play, as_text)
     finally:
+        logger.removeFilter(_is_for_the_viewer)
         signal.signal(signal.SIGTERM, before)
     if not as_text:
         say_json({"simulated": True, "scenes": scenes})
@@ -68,6 +90,11 @@ def _demo(arguments: argparse.Namespace) -> int:
         return 0
     note("error: A claim of the demo did not hold. That is a fault in orchestrator; please report it.")
     return 1
+
+
+def _is_for_the_viewer(record: logging.LogRecord) -> bool:
+    """The agents are meant to wait for room, and the viewer has no cap to lower."""
+    return not record.getMessage().startswith("event=group_waited")
 
 
 async def _play(as_text: bool) -> list[Scene]:
@@ -96,11 +123,13 @@ async def _play(as_text: bool) -> list[Scene]:
         show(scene, Text.assemble(" " * 23, bar(MAX_USD, invoice), (f" {invoice / MAX_USD:.1%} of the ceiling", "dim")))
         show(await _cut_stream(orch))
         show(await _replay(orch, session, invoice))
+    show(await _exec())
     if as_text:
         _print(
             Text(),
             Text("Next, with a real model and its key:", "bold"),
             Text(f"   orchestrator rates sign {EXAMPLE}"),
+            Text("   orchestrator exec --max-usd 5 -- python your_app.py"),
             Text(f'   orchestrator run "Hello" --model {EXAMPLE} --max-usd 1'),
         )
     return scenes
@@ -154,6 +183,36 @@ async def _replay(orch: OfflineOrchestrator, session: Session[Any, Any], invoice
         {"with the key": str(trusted.cost), "without it": f"{untrusted.cost.status} ({untrusted.cost.reason})"},
         "The record gives the same cost, but only once its seals are verified.",
         trusted.cost.usd == invoice_usd and untrusted.cost.reason == "unverified_record",
+    )
+
+
+async def _exec() -> Scene:
+    with (
+        TemporaryDirectory(prefix="orchestrator-") as home,
+        SimulatedProvider(Say("Still failing.", output_tokens=2_400)) as provider,
+    ):
+        model, result_file = "openai-chat:simulated", Path(home, "result.json")
+        sign_simulated_card(Path(home), resolve_route(model, provider.base_url(model)), provider)
+        # Only what Python itself needs: no proxy, key or record of the user's.
+        environment = {name: value for name, value in os.environ.items() if name.startswith(_FOR_PYTHON)}
+        environment |= provider.environment() | {"ORCHESTRATOR_HOME": home, "no_proxy": "*"}
+        words = ["exec", "--max-usd", str(EXEC_MAX_USD), "--result", str(result_file), "--", sys.executable, "-c"]
+        done = await anyio.run_process(
+            [sys.executable, "-m", "orchestrator", *words, RUNAWAY], env=environment, check=False
+        )
+        if not result_file.exists():
+            raise OrchestratorError(f"The demo couldn't run `exec`: {done.stderr.decode(errors='replace').strip()}")
+        result = json.loads(result_file.read_bytes(), parse_float=Decimal)
+    return Scene(
+        f"`orchestrator exec --max-usd {EXEC_MAX_USD}` runs another program, which is stuck in a loop",
+        {
+            "the program": f"{len(provider.requests)} requests answered, then {result['outcome']}",
+            "exit code": str(done.returncode),
+            "our cost": f"${result['cost_usd']}",
+            "provider's invoice": _dollars(provider.invoice_usd),
+        },
+        "The ceiling held for code that knows nothing of it.",
+        done.returncode == 3 and 0 < provider.invoice_usd == result["cost_usd"] <= EXEC_MAX_USD,
     )
 
 

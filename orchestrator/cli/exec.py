@@ -42,6 +42,7 @@ _ABOUT = (
     "can read and reach all that you can. The exit code is the program's, or 3 if a ceiling was spent, "
     "or 4 if one closed or a rate card was missing."
 )
+_WAS_STOPPED = "The program was stopped, since it went on retrying requests that were refused."
 _NOTHING_CAME = (
     "No request came through the gateway. If the program called a model, it has a key, a login or a base URL of its "
     "own, and what it spent is neither limited nor counted here."
@@ -94,11 +95,12 @@ class _Execution:
         async for number in signals:
             if self._child:
                 await self._child.take(number)
-            if number in ENDING_SIGNALS and self._gives_up:
-                self._gives_up.set()
-            elif number in ENDING_SIGNALS and not self._child:
+            if number in ENDING_SIGNALS and (self._gives_up or not self._child):
                 self._interrupted_by = number
-                whole.cancel()
+                if self._gives_up:
+                    self._gives_up.set()
+                else:
+                    whole.cancel()
 
     async def _run_in(self, orch: Orchestrator) -> int:
         arguments, refusals = self._arguments, Refusals()
@@ -125,13 +127,12 @@ class _Execution:
                     was_stopped = await _wait_for(child, refusals)
                 has_ended.set()
             await orch.drain()  # A lost request's usage may still be looked up.
-        result = await gateway.result()
-        warnings = [*result.warnings, *(message for message in refusals.messages if message != result.message)]
+        result = refusals.told_in(await gateway.result())
         if was_stopped:
-            warnings.append("The program was stopped, since it went on retrying requests that were refused.")
-        if not (gateway.requests or refusals.messages or result.message):
-            warnings.append(_NOTHING_CAME)
-        return self._report(replace(result, warnings=tuple(warnings)), child.status)
+            result = replace(result, warnings=(_WAS_STOPPED, *result.warnings))
+        elif not (gateway.requests or result.warnings or result.message or self._interrupted_by):
+            result = replace(result, warnings=(_NOTHING_CAME,))
+        return self._report(result, child.status)
 
     async def _offer_to_give_up(self, orch: Orchestrator, has_ended: anyio.Event) -> None:
         await has_ended.wait()
@@ -154,6 +155,10 @@ class _Execution:
         if result.outcome != "completed":
             note(f"{ending_of(result)}: {result.message}")
             code = exit_code(result)
+        elif self._interrupted_by and result.cost_usd is None:
+            message = "The wait for the usage of requests in flight was given up."
+            result = replace(result, outcome="cancelled", reason="cancelled", message=message)
+            code = 128 + self._interrupted_by
         elif -status in ENDING_SIGNALS:
             result = replace(result, outcome="cancelled", reason="cancelled", message=_ending(status))
         elif status:

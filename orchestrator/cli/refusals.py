@@ -1,8 +1,17 @@
 """What the gateway has refused a child, and whether the child keeps on asking."""
 
+import shlex
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
 import anyio
 
+from actors.ports import Route
 from orchestrator.gateway.refusal import Refusal
+from orchestrator.pricing.refusals import sign_command
+from orchestrator.result import Result
 
 # A child is stopped once it has been refused in this many rounds and for this long, with nothing passed on between.
 ROUNDS = 5
@@ -10,17 +19,18 @@ PATIENCE_SECONDS = 10.0
 # Requests that were sent together, as a batch's are, make one round.
 ROUND_SECONDS = 1.0
 
-_MAX_MESSAGES = 8
+_MAX_MESSAGES = 5
+_MAX_CARDS = 100
 # A client that tried a WebSocket goes on over HTTP, and one that is still there at the end is not the child.
 _UNREMARKABLE = ("websocket", "shutting_down")
 
 
 class Refusals:
-    """The refusals so far. `messages` has those that no ceiling made, since a child may not show them."""
+    """The refusals so far. Those that no ceiling made are kept for the end, since a child may not show them."""
 
     def __init__(self) -> None:
-        self.messages: dict[str, None] = {}
         self.keeps_retrying = anyio.Event()
+        self._kept: dict[str, Route | None] = {}
         self._passed = -1
         self._rounds = 0
         self._first_at = self._round_at = 0.0
@@ -29,8 +39,22 @@ class Refusals:
         """`passed` counts the requests that have been passed on."""
         if refusal.status == 402:
             self._count(passed, anyio.current_time())
-        if not (refusal.ceiling or refusal.reason in _UNREMARKABLE) and len(self.messages) < _MAX_MESSAGES:
-            self.messages[refusal.message] = None
+        room = _MAX_CARDS if refusal.route else _MAX_MESSAGES
+        if not (refusal.ceiling or refusal.reason in _UNREMARKABLE) and len(self._kept) < room:
+            self._kept[refusal.message] = refusal.route
+
+    def told_in(self, result: Result[Any]) -> Result[Any]:
+        """The result with each as a warning, but with one message for all the cards that only need signing."""
+        messages, message = list(self._kept), result.message
+        unsigned = {
+            text: route for text, route in self._kept.items() if route and text.endswith(f"Run: {sign_command(route)}")
+        }
+        if len(unsigned) > 1:
+            together = _sign_them_all(dict.fromkeys(unsigned.values()))
+            messages = [together, *(text for text in messages if text not in unsigned)]
+            message = together if message in unsigned else message
+        warnings = (*result.warnings, *(text for text in messages if text != message))
+        return replace(result, message=message, warnings=warnings)
 
     def _count(self, passed: int, now: float) -> None:
         if passed != self._passed:
@@ -39,3 +63,14 @@ class Refusals:
             self._rounds, self._round_at = self._rounds + 1, now
         if self._rounds >= ROUNDS and now - self._first_at >= PATIENCE_SECONDS:
             self.keeps_retrying.set()
+
+
+def _sign_them_all(routes: Collection[Route]) -> str:
+    """A command's flags apply to each of its models, so models that need other flags get another command."""
+    by_flags: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for route in routes:
+        _, _, _, name, *flags = shlex.split(sign_command(route))
+        by_flags[tuple(flags)].append(name)
+    commands = (shlex.join(["orchestrator", "rates", "sign", *names, *flags]) for flags, names in by_flags.items())
+    names = ", ".join(dict.fromkeys(route.name for route in routes))
+    return f"No verified rate cards for {names}. Run: {' && '.join(commands)}"

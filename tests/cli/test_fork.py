@@ -129,7 +129,7 @@ def test_the_demo_checks_its_claims_and_ignores_the_users_set_up(simulate):
     ours, invoice = (Decimal(re.search(rf"{name} +\$([\d.]+)", shown)[1]) for name in ("our cost", "invoice"))
     assert Decimal("0.90") < ours == invoice <= 1
     assert "simulated" in shown
-    assert shown.count("✓") == 3
+    assert shown.count("✓") == 4
     assert sorted(find_home().iterdir()) == before
     assert not usual.requests
 
