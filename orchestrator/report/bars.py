@@ -36,7 +36,7 @@ def columns(shares: Mapping[str, Mapping[str, Share]], periods: Sequence[str], k
         role="img",
         aria_label=f"Spend from {periods[0]} to {periods[-1]}.",
     )
-    labels = [(middles[period], period) for period in periods[:: -(-len(periods) // _MAX_TICKS)]]
+    labels = [(middles[period], _label(period)) for period in periods[:: -(-len(periods) // _MAX_TICKS)]]
     unknown = [_UNKNOWN] * any(total.unknown_requests for total in totals.values())
     notes = tag("p", _NO_BOUND) if unbounded else None
     return tag(
@@ -50,8 +50,8 @@ def periods_between(first_day: str, last_day: str) -> list[str]:
     return list(dict.fromkeys(day.isoformat()[:length] for day in days))
 
 
-def bars(shares: Sequence[tuple[Content, str, Share]]) -> Markup:
-    """Each has a name, a colour and a share."""
+def bars(shares: Sequence[tuple[Content, str, Share]], rest: Sequence[tuple[str, Share]]) -> Markup:
+    """Each has a name, a colour and a share. The `rest` gets no bar, which could dwarf the others."""
     widest = max(most_microusd(share.cost) for _, _, share in shares) or 1
 
     def draw(name: Content, colour: str, share: Share) -> Markup:
@@ -67,7 +67,11 @@ def bars(shares: Sequence[tuple[Content, str, Share]]) -> Markup:
         )
         return tag("li", tag("div.label", name), strip, tag("div.cost", cost_cell(share.cost)))
 
-    return tag("ol.tree", (draw(*each) for each in shares))
+    more = (
+        tag("li", tag("div.empty", name), tag("div.strip"), tag("div.cost", cost_cell(share.cost)))
+        for name, share in rest
+    )
+    return tag("ol.tree", (draw(*each) for each in shares), more)
 
 
 def _column(
@@ -92,3 +96,8 @@ def _column(
         len(key) > 1
     )
     return tag("g", tag("title", "\n".join(said)), shapes())
+
+
+def _label(period: str) -> str:
+    """A day's is short, so that four fit a phone."""
+    return f"{date.fromisoformat(period):%b} {int(period[-2:])}" if period.count("-") == 2 else period

@@ -11,7 +11,8 @@ from orchestrator.report.markup import Content, Markup, tag
 from orchestrator.report.spend_rows import SpendRow, SpendRows
 
 MAX_BARS = 12
-MAX_TABLE_ROWS = 100
+MAX_TABLE_ROWS = 40
+DEAREST_ROWS = 20
 MAX_PROBLEMS = 10
 _COLOURS = 4
 _OTHERS = f"model{_COLOURS}"
@@ -24,7 +25,7 @@ def render(spend: SpendRows) -> str:
 
 
 def _parts(spend: SpendRows) -> Iterator[Content]:
-    rows, total = [row for row in spend if row.requests], spend.total.share
+    rows = [row for row in spend if row.requests]
     trees = wording.count(spend.unverified_trees, "tree")
     badge = tag("span.badge.bad", f"{trees} not verified") if spend.unverified_trees else None
     yield layout.header("Spend", wording.scope(spend), badge or tag("span.badge", "✓ Verified from the ledger"))
@@ -38,14 +39,7 @@ def _parts(spend: SpendRows) -> Iterator[Content]:
             ),
             tag("p.note", wording.UNVERIFIED_ADVICE),
         )
-    tokens = f"{total.usage.all_input_tokens:,} in, {total.usage.output_tokens:,} out"
-    yield tag(
-        "section.tiles",
-        layout.cost_tile("Cost", total),
-        layout.requests_tile(total, f"in {wording.count(len(rows), 'row')}"),
-        layout.tile("Tokens", f"{total.usage.total_tokens:,}", tokens),
-        layout.tile("Caching saved", *wording.saving(total)),
-    )
+    yield tag("section.tiles", _tiles(spend, len(rows)))
     if not rows:
         yield tag("section.card", tag("p.empty", "No verified request was admitted then."))
     else:
@@ -59,6 +53,25 @@ def _parts(spend: SpendRows) -> Iterator[Content]:
         yield (_by(name, shares, colours if name == stacked else None) for name, shares in ranked.items())
         yield _table(rows, spend.by)
     yield tag("footer", layout.FOOTNOTE)
+
+
+def _tiles(spend: SpendRows, rows: int) -> Iterator[Markup]:
+    """One loss in a month makes its cost unknown, so the known part gets a tile of its own."""
+    total = spend.total.share
+    yield layout.cost_tile("Cost", total)
+    if total.cost.usd is None:
+        yield layout.tile(
+            "The known part",
+            wording.dollars(total.cost.known_usd),
+            f"for {wording.count(total.priced_requests, 'priced request')}",
+        )
+    else:
+        tokens = f"{total.usage.all_input_tokens:,} in, {total.usage.output_tokens:,} out"
+        yield layout.tile("Tokens", f"{total.usage.total_tokens:,}", tokens)
+    yield layout.requests_tile(
+        total, "in the trees that verify" if spend.unverified_trees else f"in {wording.count(rows, 'row')}"
+    )
+    yield layout.tile("Caching saved", *wording.saving(total))
 
 
 def _ranked(rows: Sequence[SpendRow], name: str) -> Ranked:
@@ -81,7 +94,11 @@ def _over_time(rows: Sequence[SpendRow], stacked: str | None, colours: dict[str,
     key = {colour: value or wording.NONE for value, colour in colours.items()} | {_OTHERS: "Others", "spent": "Spent"}
     key = {colour: meaning for colour, meaning in key.items() if any(colour in each for each in shares.values())}
     unit = ("year", "month", "day")[periods[0].count("-")]
-    title = tag("h2", f"By {unit}", tag("small", f"and {_said(stacked)}") if stacked else None)
+    title = tag(
+        "h2",
+        f"By {unit}{f' and {_said(stacked)}' if stacked else ''}",
+        tag("small", wording.span(min(days), max(days))),
+    )
     return tag("section.card", title, bars.columns(shares, periods, key))
 
 
@@ -90,14 +107,18 @@ def _by(name: str, shares: Ranked, colours: dict[str, str] | None) -> Markup:
         (_value(value), "spent" if colours is None else colours.get(value, _OTHERS), share)
         for value, share in shares[:MAX_BARS]
     ]
-    listed += [(tag("small", more), "idle", share) for more, share in shortened(shares, MAX_BARS)[MAX_BARS:]]
-    return tag("section.card", tag("h2", f"By {_said(name)}"), bars.bars(listed))
+    rest = shortened(shares, MAX_BARS)[MAX_BARS:]
+    has_unknown = any(share.unknown_requests for _, _, share in listed)
+    title = tag(
+        "h2", f"By {_said(name)}", tag("small", "red is unknown cost, up to its bound") if has_unknown else None
+    )
+    return tag("section.card", title, bars.bars(listed, rest))
 
 
 def _table(rows: Sequence[SpendRow], by: Sequence[str]) -> Markup:
     """Past the limit it has the dearest, and one line for the rest."""
     is_whole = len(rows) <= MAX_TABLE_ROWS
-    shown = rows if is_whole else heapq.nlargest(MAX_TABLE_ROWS, rows, key=lambda row: most_microusd(row.cost))
+    shown = rows if is_whole else heapq.nlargest(DEAREST_ROWS, rows, key=lambda row: most_microusd(row.cost))
     lines: list[tuple[Content, Share]] = [(_group(row), row.share) for row in shown]
     note = None
     if not is_whole:
@@ -105,7 +126,7 @@ def _table(rows: Sequence[SpendRow], by: Sequence[str]) -> Markup:
         lines += shortened([("", row.share) for row in rows if id(row) not in ids], 0)
         note = tag("p.note", "The CSV and the JSON have every row.")
     what = ", ".join(map(_said, by)) or "group"
-    title = "Rows" if is_whole else f"The {MAX_TABLE_ROWS} dearest rows"
+    title = "Rows" if is_whole else f"The {DEAREST_ROWS} dearest rows"
     return tag("section.card", tag("h2", title), layout.share_table(what[0].upper() + what[1:], lines), note)
 
 

@@ -86,11 +86,15 @@ def kind(name: str) -> str:
     return "API key" if name == "api_key" else name.replace("_", "-")
 
 
+def span(first: str, last: str) -> str:
+    return first if first == last else f"{first} to {last}"
+
+
 def scope(spend: SpendRows) -> str:
     """Which requests were asked about."""
     since = spend.since and f"{spend.since:%Y-%m-%d %H:%M:%S}".removesuffix(" 00:00:00")
     until = spend.until and f"{spend.until:%Y-%m-%d %H:%M:%S}".removesuffix(" 23:59:59")
-    when = f"{since} to {until}" if since and until else f"Since {since}" if since else f"Until {until}"
+    when = span(since, until) if since and until else f"Since {since}" if since else f"Until {until}"
     under = "" if spend.allowance is None else f", under the allowance {spend.allowance}"
     return (f"{when} UTC" if since or until else "All time") + under
 

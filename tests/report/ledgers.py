@@ -3,6 +3,7 @@
 import random
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 from itertools import count
 
 from actors.budget.entries import Booked, Held, Opened, WentMissing
@@ -94,4 +95,22 @@ def batch(requests):
         for turn in range(5):
             microusd = None if (5 * number + turn) % 1_000 == 500 else chance.randrange(1_000, 6_000)
             entries += request(session, at_ms + turn * 20_000, 15_000, microusd, HAIKU if turn else SONNET)
+    return entries
+
+
+def month(requests, tenants, days=31):
+    """An organisation's tenants, each with an API key. One request in 300 is lost."""
+    chance, root = random.Random(1), "allowance:example-corp"
+    entries, keys = [Opened(NEW_YEAR_MS, root, None, None)], []
+    for tenant in tenants:
+        keys.append(f"api_key:{len(keys):016x}:{tenant}-prod")
+        entries += [Opened(NEW_YEAR_MS, f"allowance:{tenant}", root, None)]
+        entries += [Opened(NEW_YEAR_MS, keys[-1], f"allowance:{tenant}", None)]
+    for number in range(requests):
+        day = chance.choices(range(days), [(20 + day) * (1 if day % 7 in (3, 4) else 3) for day in range(days)])[0]
+        key = keys[int(len(keys) * chance.random() ** 2)]
+        model, microusd = chance.choice([(HAIKU, 2_000), (SONNET, 12_000), ("openai:gpt-5", 7_000)])
+        microusd = None if number % 300 == 299 else chance.randrange(microusd, 2 * microusd)
+        held, ending = request(key, NEW_YEAR_MS + 24 * HOUR_MS * day + number, 900, microusd, model)
+        entries += [replace(held, tags=(("feature", chance.choice(["search", "chat", "chat"])),)), ending]
     return entries

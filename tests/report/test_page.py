@@ -4,28 +4,25 @@ import os
 import time
 from decimal import Decimal
 from itertools import count
-from pathlib import Path
 from types import SimpleNamespace
 
 import anyio
 import pytest
-from playwright.sync_api import sync_playwright
 
 from actors.budget.entries import Opened
 from orchestrator import Agent
 from orchestrator.testing import offline
-from tests.parts import chromium_path
 from tests.report import ledgers
+from tests.report.browsing import MARKUP, check_fit
 from tests.report.ledgers import HOUR_MS, NEW_YEAR_MS, request, write_ledger
 
 REQUESTS = int(os.environ.get("REPORT_REQUESTS", 3_000))
-MARKUP = '<img src=x onerror="alert(1)"></style>' + "W" * 120
-NAMES = ["eventful", "resumed", "large", "deep", "empty", "unverified"]
+NAMES = ["eventful", "resumed", "large", "deep", "empty", "company", "unverified"]
 
 
 async def make_reports(home):
     chat, chain = "s_0c", [f"s_d{number:03x}" for number in range(1_000)]
-    async with offline(ledgers.EVENTFUL, home=home) as orch:
+    async with offline([*ledgers.EVENTFUL, "Planned.", "Hello."], home=home) as orch:
         ids = {
             "eventful": (await ledgers.eventful(orch, MARKUP)).id,
             "resumed": await write_ledger(
@@ -44,7 +41,9 @@ async def make_reports(home):
                 + request(chain[-1], NEW_YEAR_MS, 1_000, 5_000),
             ),
             "empty": (await orch.start(Agent(ledgers.SONNET), max_usd=0)).id,
+            "company": "allowance:org",
         }
+        await ledgers.company(orch)
         reports = {name: await orch.report(session_id) for name, session_id in ids.items()}
         ledgers.tamper(home)
         return reports | {"unverified": await orch.report(ids["eventful"])}
@@ -58,43 +57,9 @@ def reports(tmp_path_factory):
         return anyio.run(make_reports, tmp_path_factory.mktemp("home"))
 
 
-@pytest.fixture(scope="module")
-def browser(reports):
-    """After `reports`, since Playwright keeps an event loop running in this thread."""
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium_path()) as browser:
-        yield browser
-
-
-@pytest.fixture
-def show(browser, reports, tmp_path):
-    """Opens a page, which may load nothing else and must break no rule of its own policy."""
-    page, file = browser.new_page(), tmp_path / "report.html"
-    page.set_default_timeout(240_000)
-    loaded, complaints = set(), []
-    page.on("request", lambda request: loaded.add(request.url))
-    page.on("console", lambda message: complaints.append(message.text))
-
-    def show(name):
-        file.write_text(reports[name].html(), encoding="utf-8")
-        page.goto(file.as_uri())
-        return page
-
-    yield show
-    page.close()
-    assert (loaded, complaints) == ({file.as_uri()}, [])
-
-
 @pytest.mark.parametrize("name", NAMES)
 def test_a_page_fits_a_desk_and_a_phone_in_light_and_dark(show, name):
-    page, backgrounds = show(name), set()
-    for width, scheme in ((1200, "light"), (360, "dark")):
-        page.set_viewport_size({"width": width, "height": 800})
-        page.emulate_media(color_scheme=scheme)
-        assert page.evaluate("document.documentElement.scrollWidth") == width
-        backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
-        if folder := os.environ.get("SCREENSHOTS"):
-            page.screenshot(path=Path(folder, f"{name}-{scheme}.png"), full_page=True)
-    assert len(backgrounds) == 2
+    check_fit(show(name), name)
 
 
 def test_names_stay_text_and_no_message_is_on_the_page(show):
@@ -102,6 +67,18 @@ def test_names_stay_text_and_no_message_is_on_the_page(show):
     assert page.locator(".name b").first.text_content() == MARKUP
     assert page.locator("img, script").count() == 0
     assert not [text for text in ("secret", "Planned", "The first") if text in page.content()]
+
+
+def test_allowances_gateways_and_api_keys_have_their_names(show):
+    names = [" ".join(name.split()) for name in show("company").locator(".name").all_inner_texts()]
+    assert [name.partition(" s_")[0] for name in names] == [
+        "org $0.50 a month",
+        "acme $5.00 a day",
+        "gateway",
+        "ci API key",
+        "laptop API key revoked",
+        "lead",
+    ]
 
 
 def test_the_policy_refuses_a_script(browser, reports, tmp_path):
