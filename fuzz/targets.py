@@ -1,10 +1,11 @@
 """Every target by name."""
 
-from fuzz import cards, record, streams, typed
+from fuzz import bodies, cards, record, streams, typed
 
 TARGETS = {
     "splitter": (streams.check_splitter, streams.seeds),
     "decoders": (streams.check_decoders, streams.seeds),
+    "bodies": (bodies.check_bodies, bodies.seeds),
     "rates": (cards.check_rates, cards.rates_seeds),
     "card-file": (cards.check_card_file, cards.card_file_seeds),
     "dollars": (cards.check_dollars, cards.dollar_seeds),
