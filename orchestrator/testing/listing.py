@@ -24,7 +24,7 @@ def answer(exchange: Exchange, model: str | None, prices: Prices | Mapping[str, 
             {"type": "model", "id": name, "display_name": name, "created_at": "1970-01-01T00:00:00Z"} for name in names
         ]
         listing: Json = {"data": entries, "has_more": False, "first_id": None, "last_id": None}
-    elif "x-goog-api-key" in exchange.headers:
+    elif exchange.path.startswith("/v1beta/") or any(name.startswith("x-goog-") for name in exchange.headers):
         error = gemini.error
         entries = [{"name": f"models/{name}", "inputTokenLimit": window_tokens} for name in names]
         listing = {"models": entries}

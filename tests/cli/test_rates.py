@@ -4,6 +4,7 @@ import re
 import shlex
 import sys
 from datetime import UTC, datetime
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
@@ -288,3 +289,38 @@ def test_rotate_retires_the_old_key_and_keeps_cards_active(rates, key, file):
     assert json.loads(rates(f"rotate {key} --yes --output-format json").out) == {"rotated": key}
     assert (find_home() / file).read_text().split()[1:] == old
     assert cards(rates)[0]["state"] == "active"
+
+
+def test_several_models_are_signed_on_one_answer(rates, monkeypatch):
+    terminal = io.StringIO("y\n")
+    terminal.isatty = lambda: True
+    monkeypatch.setattr(sys, "stdin", terminal)
+    shown = rates("sign openai:gpt-5 openai-chat:gpt-4o OpenAI:gpt-5 --no-write-off-lost")
+    assert (shown.out + shown.err).count("Sign these 2 models?") == 1
+    assert [card["model"] for card in cards(rates)] == ["openai:gpt-5", "openai-chat:gpt-4o"]
+
+
+def test_if_one_of_several_models_has_no_draft_none_is_signed(rates):
+    error = rates("sign openai:nope openai:gpt-5 groq:nope --yes", 2).err
+    assert all(words in error for words in ("No card was signed", "sign openai:nope --input", "sign groq:nope --input"))
+    assert cards(rates) == []
+
+
+def test_an_embedding_model_is_drafted_with_nothing_for_output(rates):
+    rates("sign openai:text-embedding-3-small gemini:gemini-embedding-2 gemini:gemini-embedding-001 --yes")
+    rates("sign mistral:mistral-embed openai:text-embedding-ada-002 --yes")
+    rates("sign ollama:nomic-embed-text --input 0.01 --context-window 2048 --yes")
+    signed = [terms(resolve_route(card["model"])).rates[0] for card in cards(rates)]
+    assert [each.input_rate for each in signed] == [20_000, 200_000, 150_000, 100_000, 100_000, 10_000]
+    assert {each.output_rate for each in signed} == {0}
+    assert "text-embedding-ada-002-v2" in cards(rates)[4]["aliases"]  # OpenAI answers under that name.
+
+
+def test_speed_and_region_have_cards_of_their_own(rates):
+    for options in ("", "--option speed=fast", "--option Inference-Geo=US --option speed=fast"):
+        rates(f"sign anthropic:claude-opus-5-6 {options} --yes")
+    plain, fast, both = cards(rates)
+    assert (fast["options"], both["options"]) == (["speed=fast"], ["inference_geo=us", "speed=fast"])
+    outputs = [Decimal(str(card["rates"][0]["output"])) for card in (plain, fast, both)]
+    assert [output / outputs[0] for output in outputs] == [1, 2, Decimal("2.2")]
+    assert "service_tier=priority" in rates("sign openai:gpt-5 --option speed=fast --yes", 2).err

@@ -131,6 +131,14 @@ def test_modifier_is_priced_only_by_a_card_that_names_it(home):
     assert price(home, sign(home, options=[flex], covers=[geo]), usage, modifiers=(flex, geo)) == 3
 
 
+def test_a_card_with_several_options_prices_only_a_reply_that_had_them_all(home):
+    usage, options = Usage(input_tokens=1), ("inference_geo=us", "speed=fast")
+    card = sign_card(home, "anthropic:m", input=3, output=15, context_window=9_000, options=options)
+    assert price(home, card, usage, served_model="m", modifiers=options) == 3
+    with pytest.raises(UnpricedUsage, match=r"standard speed.* --covers speed=standard"):
+        price(home, card, usage, served_model="m", modifiers=options[:1])
+
+
 def test_flex_rates_do_not_price_a_reply_served_at_the_standard_tier(home):
     usage, flex = Usage(input_tokens=1), ["service_tier=flex"]
     with pytest.raises(UnpricedUsage, match="standard tier"):

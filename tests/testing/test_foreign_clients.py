@@ -95,6 +95,7 @@ def test_each_sdk_lists_the_models_that_have_prices():
         with anthropic_client(provider) as claude, gemini_client(provider) as gemini:
             assert [model.id for model in (*client.models.list(), *claude.models.list())] == ["a", "b"] * 2
             assert [model.name for model in gemini.models.list()] == ["models/a", "models/b"]
+        assert len(httpx2.get(f"{provider.url}/v1beta/models").json()["models"]) == 2  # With no key.
         assert client.models.retrieve("b").id == "b"
         with pytest.raises(openai.NotFoundError):
             client.models.retrieve("c")

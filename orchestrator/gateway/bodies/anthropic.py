@@ -8,7 +8,6 @@ from orchestrator.gateway.bodies.body import BUILT_IN_TOOL_TOKENS, Body
 from orchestrator.gateway.bodies.fields import Fields, text, whole_number
 from orchestrator.gateway.bodies.refusals import quoted, unbounded
 from orchestrator.gateway.bodies.routers import ROUTER_FIELDS, refuse_routing
-from orchestrator.providers.encoders.anthropic import lowered_thinking_budget
 from orchestrator.providers.wire_json import Json, dump
 
 _UNBOUNDED = {
@@ -41,7 +40,7 @@ class MessagesBody(Body):
         self._tools: dict[str, Json] = {}
         self._references: Counter[str] = Counter()
         self._cap = whole_number(fields, "max_tokens", 0)  # With 0, the request only fills the cache.
-        self._thinking_tokens = whole_number(names.of(fields.get("thinking"), "thinking"), "budget_tokens", 0)
+        self._set_thinking(whole_number(names.of(fields.get("thinking"), "thinking"), "budget_tokens", 0))
         self._refuse_any(fields, _UNBOUNDED)
         refuse_routing(names, fields, self.model)
         self._read_tier(fields)
@@ -57,13 +56,10 @@ class MessagesBody(Body):
         for name, references in self._references.items():  # The provider writes the definition out at each.
             self._input.add_hidden(references * len(dump(self._tools.get(name))))
 
-    def _changes(self, route: Route, cap: int) -> Json | None:
-        if cap == self._cap:
-            return {}
-        if not self._thinking_tokens or self._thinking_tokens < cap:
-            return {"max_tokens": cap}
-        budget = lowered_thinking_budget(self._thinking_tokens, cap)
-        return {"max_tokens": cap, "thinking": {"budget_tokens": budget}} if budget else None
+    def _changes(self, route: Route, cap: int) -> Json:
+        if budget := self._lowered_thinking(cap):
+            return {"max_tokens": cap, "thinking": {"budget_tokens": budget}}
+        return {} if cap == self._cap else {"max_tokens": cap}
 
     def _read_state(self, fields: Json) -> None:
         names = self._names

@@ -15,6 +15,7 @@ from orchestrator.gateway.bodies.refusals import ambiguous, malformed, quoted, u
 from orchestrator.gateway.bodies.tally import Tally
 from orchestrator.gateway.calls import Call
 from orchestrator.providers import models
+from orchestrator.providers.encoders.anthropic import MIN_THINKING_TOKENS, lowered_thinking_budget
 from orchestrator.providers.encoders.tiers import standard_tier
 from orchestrator.providers.routes import MAX_MODEL_CHARACTERS, is_makers_own
 from orchestrator.providers.unbounded import unbounded_route
@@ -35,7 +36,7 @@ class Body(ABC):
 
     _names: ClassVar[Fields]
     _tier_field: ClassVar[str] = "service_tier"
-    _least_cap: ClassVar[int] = 1
+    _least_cap = 1
 
     def __init__(self, call: Call, data: bytes) -> None:
         document, compact = parse(data)
@@ -45,6 +46,7 @@ class Body(ABC):
         self.choices = 1
         self.hides_usage = False
         self._cap: int | None = None  # The client's own.
+        self._thinking_tokens = 0
         self._input = Tally(data, compact)
         self._needs = CardNeeds()
         self._names_no_tier = False
@@ -63,8 +65,9 @@ class Body(ABC):
 
     def to_send(self, quote: Quote, cap: int) -> bytes | None:
         """The body with the cap that was admitted. None if the request isn't valid with so low a cap."""
-        if (cap < self._least_cap and cap != self._cap) or (changes := self._changes(quote.route, cap)) is None:
+        if cap < self._least_cap and cap != self._cap:
             return None
+        changes = self._changes(quote.route, cap)
         is_auto = self._fields.get(self._tier_field) == "auto"
         if self._names_no_tier and (tier := standard_tier(quote.route, is_auto=is_auto)):
             changes[self._tier_field] = tier
@@ -79,7 +82,7 @@ class Body(ABC):
         """Note all that affects the cost. Raises `Refusal`."""
 
     @abstractmethod
-    def _changes(self, route: Route, cap: int) -> Json | None:
+    def _changes(self, route: Route, cap: int) -> Json:
         """The fields that give the request this cap, and have its usage reported."""
 
     def _held_at(self, route: Route, terms: Terms) -> Terms:
@@ -93,7 +96,7 @@ class Body(ABC):
         if not (route.protocol in _STOP_AT_THE_WINDOW and is_makers_own(route)):
             # The room is a guess. Too low a cap would cut the reply unseen, and too high a one gets a clear error.
             least = max(MIN_OUTPUT_TOKENS, terms.window_tokens // 32)
-            cap = min(cap, max(least, self._input.room_tokens(terms, cap)))
+            cap = min(cap, max(least, self._input.room_tokens(self._fields, terms, cap)))
         return max(cap, self._least_cap)
 
     def _add_server_tool(self, kind: str, tool: object) -> None:
@@ -122,6 +125,17 @@ class Body(ABC):
         self.choices = max(self.choices, choices or 1)
         if self.choices > MAX_CHOICES:
             raise malformed(f"The request asks for {self.choices:,} replies. Ask for at most {MAX_CHOICES}.")
+
+    def _set_thinking(self, budget_tokens: int | None) -> None:
+        """Claude takes only a cap above its budget for thinking, which has a minimum."""
+        self._thinking_tokens = budget_tokens or 0
+        self._least_cap = max(self._least_cap, min(self._thinking_tokens, MIN_THINKING_TOKENS) + 1)
+
+    def _lowered_thinking(self, cap: int) -> int | None:
+        """The budget that must go with a cap of the gateway's, if the client's own can't."""
+        if cap == self._cap or self._thinking_tokens < cap:
+            return None
+        return lowered_thinking_budget(self._thinking_tokens, cap)
 
     def _read_tier(self, fields: Json) -> None:
         """With "auto", as with no tier, the account's default could be a dearer one."""

@@ -44,14 +44,14 @@ class CardNeeds:
             return route, terms
         if self.writes_cache and not terms.prices_cache:
             flags = "--cache-write USD" + " --cache-write-1h USD" * self.writes_long_cache
-            raise unpriced("a cache mark", f"{sign_command(route)} --renew {flags}")
+            raise unpriced("a cache mark", _with_rates(route, terms, flags))
         if self.writes_long_cache and not terms.prices_long_cache:
-            raise unpriced("a one-hour cache mark", f"{sign_command(route)} --renew --cache-write-1h USD")
+            raise unpriced("a one-hour cache mark", _with_rates(route, terms, "--cache-write-1h USD"))
         for modifier, what in self._modifiers.items():
             if modifier not in terms.covers:
                 rates = "--input USD --output USD" + " --cache-write USD" * modifier.startswith("cache")
                 covers = " ".join(f"--covers {shlex.quote(name)}" for name in sorted({*terms.covers, modifier}))
-                raise unpriced(what, f"{sign_command(route)} --renew {rates} {covers}")
+                raise unpriced(what, f"{_with_rates(route, terms, rates)} {covers}")
         return route, terms.with_long_cache() if self.writes_long_cache else terms
 
     def _find(self, route: Route, terms_of: Callable[[Route], Terms]) -> tuple[Route, Terms]:
@@ -67,6 +67,11 @@ class CardNeeds:
             if not (terms.is_free or terms.covers.issuperset(self._options)):
                 raise
             return route, terms
+
+
+def _with_rates(route: Route, terms: Terms, flags: str) -> str:
+    """The command that signs the card again with other rates. Only a file gives those of long-context tiers."""
+    return f"{sign_command(route)} --renew {flags if len(terms.rates) == 1 else '--from FILE'}"
 
 
 def _word(name: str, value: str) -> str:

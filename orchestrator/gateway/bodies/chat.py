@@ -57,11 +57,11 @@ class ChatBody(OpenAIStyleBody):
             return terms
         return terms.with_fee(round_up(self._predicted_tokens * max(rates.output_rate for rates in terms.rates)))
 
-    def _changes(self, route: Route, cap: int) -> Json | None:
+    def _changes(self, route: Route, cap: int) -> Json:
         dialect = likely_dialect(route)
         changes = self._cap_changes(
             cap, dialect.cap_fields if self._caps.keys().isdisjoint(dialect.obeyed_caps) else ()
         )
-        if changes is not None and self.hides_usage and dialect.takes_stream_options:
+        if self.hides_usage and dialect.takes_stream_options:
             changes["stream_options"] = {"include_usage": True}
         return changes

@@ -47,7 +47,7 @@ class GeminiBody(Body):
         if b'"thought_signature"' in self._data:  # A count allows for a signature only in its usual spelling.
             self._input.is_countable = False
 
-    def _changes(self, route: Route, cap: int) -> Json | None:
+    def _changes(self, route: Route, cap: int) -> Json:
         return {} if cap == self._cap else {"generationConfig": {"maxOutputTokens": cap}}
 
     def _read_config(self, config: Json) -> None:

@@ -7,7 +7,6 @@ from orchestrator.gateway.bodies.fields import text, whole_number
 from orchestrator.gateway.bodies.refusals import quoted, unbounded
 from orchestrator.gateway.bodies.routers import ROUTER_FIELDS, refuse_routing
 from orchestrator.providers import models
-from orchestrator.providers.encoders.anthropic import lowered_thinking_budget
 from orchestrator.providers.wire_json import Json
 
 _UNBOUNDED = {
@@ -46,7 +45,7 @@ class OpenAIStyleBody(Body):
         refuse_routing(self._names, fields, self.model)
         self._read_tier(fields)
         self._read_marks(fields)
-        self._thinking_tokens = self._read_reasoning(fields)
+        self._set_thinking(self._read_reasoning(fields))
 
     def _read_reasoning(self, holder: Json) -> int | None:
         """Gives OpenRouter's budget for thinking."""
@@ -58,13 +57,11 @@ class OpenAIStyleBody(Body):
             raise unbounded(f"the reasoning mode {quoted(mode)}", "Leave it out, and raise the effort instead.")
         return whole_number(reasoning, "max_tokens", _NO_LIMIT)
 
-    def _cap_changes(self, cap: int, missing: tuple[str, ...]) -> Json | None:
+    def _cap_changes(self, cap: int, missing: tuple[str, ...]) -> Json:
         """`missing` are the fields to add, if the server obeys none of the client's."""
         changes: Json = {name: cap for name, own in self._caps.items() if not 0 < own <= cap}
         changes |= {name: cap for name in missing if name not in self._caps}
-        if cap != self._cap and self._thinking_tokens and self._thinking_tokens >= cap:
-            if not (budget := lowered_thinking_budget(self._thinking_tokens, cap)):
-                return None
+        if budget := self._lowered_thinking(cap):
             changes["reasoning"] = {"max_tokens": budget}
         return changes
 

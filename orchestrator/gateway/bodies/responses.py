@@ -46,7 +46,7 @@ class ResponsesBody(OpenAIStyleBody):
             for item in names.each(fields.get(name)):
                 self._read_item(item)
 
-    def _changes(self, route: Route, cap: int) -> Json | None:
+    def _changes(self, route: Route, cap: int) -> Json:
         return self._cap_changes(cap, (_CAP,))
 
     def _read_item(self, item: Json) -> None:

@@ -5,6 +5,7 @@ import re
 from actors.context.assembly import FRESH_MARGIN_TOKENS, most_bytes
 from actors.context.estimate import IMAGE_GUESS_TOKENS, guess_text
 from actors.metering.projection import Terms
+from orchestrator.providers.wire_json import Json, dump
 
 # Other kinds, such as SVG, may be read as text or as a document.
 _PICTURE = re.compile(r"image/(?:png|jpe?g|webp|gif|hei[cf])(?![\w+.-])", re.IGNORECASE)
@@ -20,13 +21,12 @@ class Tally:
     `is_countable` says that the provider's count of the request would be of all that it then bills.
     """
 
-    __slots__ = ("_compact", "_hidden_tokens", "_images", "_may_fill_window", "_text_bytes", "is_countable")
+    __slots__ = ("_hidden_tokens", "_images", "_may_fill_window", "_text_bytes", "is_countable")
 
     def __init__(self, data: bytes, compact: bytes) -> None:
         """`compact` is the body with its escapes undone."""
         growth_bytes = _MOST_GROWTH_BYTES * _GROWING_ESCAPE.subn(b"", compact)[1]
         self.is_countable = True
-        self._compact = compact
         self._text_bytes = max(len(data), most_bytes(compact)) + growth_bytes
         self._hidden_tokens = FRESH_MARGIN_TOKENS
         self._images = 0
@@ -66,10 +66,10 @@ class Tally:
             return max(tokens, terms.window_tokens)
         return tokens
 
-    def room_tokens(self, terms: Terms, wanted: int) -> int:
+    def room_tokens(self, document: Json, terms: Terms, wanted: int) -> int:
         """How much of `wanted` the text is likely to leave of the window. It is a guess, and bounds nothing."""
         if self._text_bytes + wanted <= terms.window_tokens:
             return wanted
         # Images and sealed thinking would pass for the densest of text.
-        guess = guess_text(_BASE64.sub(b"", self._compact).decode()) + self._images * IMAGE_GUESS_TOKENS
+        guess = guess_text(_BASE64.sub(b"", dump(document)).decode()) + self._images * IMAGE_GUESS_TOKENS
         return min(wanted, terms.window_tokens - guess * 11 // 10)

@@ -40,7 +40,7 @@ def test_json_that_servers_would_read_differently_is_refused(path, data, named):
     ("path", "document"),
     [
         (CHAT, body(CHAT, MAX_TOKENS=9)),
-        (CHAT, body(CHAT, **{"max_to\N{KELVIN SIGN}en\N{LATIN SMALL LETTER LONG S}": 9})),
+        (CHAT, body(CHAT) | {"max_to\N{KELVIN SIGN}en\N{LATIN SMALL LETTER LONG S}": 9}),
         (CHAT, body(CHAT, N=9)),
         (CHAT, body(CHAT, stream=True, stream_options={"include_usage": True, "Include_Usage": False})),
         (CHAT, body(CHAT, {"type": "text", "Type": "image_url"})),

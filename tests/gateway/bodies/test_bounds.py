@@ -214,6 +214,8 @@ def test_a_one_hour_mark_is_held_at_its_rate_and_needs_one(place):
     assert refusal(MESSAGES, marked("1h"), "unpriced_usage", rates=short).endswith(
         "orchestrator rates sign anthropic:m --renew --cache-write-1h USD"
     )
+    tiered = (RATES, replace(short[0], above_input_tokens=200_000))
+    assert refusal(MESSAGES, marked("1h"), "unpriced_usage", rates=tiered).endswith("--renew --from FILE")
     unwritten = (replace(RATES, cache_write=None),)
     assert refusal(MESSAGES, marked("5m"), "unpriced_usage", rates=unwritten).endswith("--cache-write USD")
 

@@ -129,6 +129,7 @@ def test_a_lowered_cap_keeps_the_thinking_budget_valid(path, field, budget):
     assert asked.changes(8_000) == {OLD: 8_000, field: {"type": "enabled", budget: 6_000}}
     assert asked.changes(1_025)[field][budget] == 1_024
     assert asked.sent(1_024) is None
+    assert Asked(path, body(path, **{field: {budget: 10_000}}), default_cap=500).cap == 1_025
 
 
 def test_responses_gets_no_cap_under_its_minimum():
