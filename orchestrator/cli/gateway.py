@@ -93,7 +93,7 @@ def _gateway(arguments: argparse.Namespace) -> int:
             anyio.run(supervise)
         else:
             serve = serve_as_worker if arguments.as_worker else serve_alone
-            run_with_orchestrator(serve, arguments.drain_seconds, is_service=True)
+            run_with_orchestrator(serve, arguments.drain_seconds, is_service=True, has_tools=False)
     return 0
 
 

@@ -109,7 +109,7 @@ class Workers:
 
     async def _obey(self, signals: AsyncIterator[int]) -> None:
         await anext(signals)
-        note("Stopping. Waiting for replies in flight; a second signal cuts them.")
+        note("Stopping. Each worker finishes its replies in flight; a second signal cuts them.")
         await self._drain()
         await anext(signals)
         await self._order(_CUT)

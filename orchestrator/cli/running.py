@@ -56,7 +56,11 @@ def add_drain_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def run_with_orchestrator(
-    command: Callable[[Orchestrator], Awaitable[int]], drain_seconds: float | None = None, *, is_service: bool = False
+    command: Callable[[Orchestrator], Awaitable[int]],
+    drain_seconds: float | None = None,
+    *,
+    is_service: bool = False,
+    has_tools: bool = True,
 ) -> int:
     """The command's exit code.
 
@@ -67,7 +71,7 @@ def run_with_orchestrator(
     """
     seconds = DRAIN_SECONDS if drain_seconds is None else drain_seconds
     with tracing_from_environment() as tracing:
-        code = anyio.run(_run, command, tracing, seconds, is_service)
+        code = anyio.run(_run, command, tracing, seconds, is_service, has_tools)
     if code is None:
         raise KeyboardInterrupt
     return code
@@ -92,6 +96,7 @@ async def _run(
     tracing: "TracerProvider | None",
     seconds: float | None,
     is_service: bool,
+    has_tools: bool,
 ) -> int | None:
     code, working = None, anyio.CancelScope()
     _reporting.set(anyio.CancelScope(shield=True))
@@ -101,7 +106,7 @@ async def _run(
         async def listen() -> None:
             await anext(signals)
             if orch.is_open:
-                await _obey(signals, orch.engine, working, seconds, is_service)
+                await _obey(signals, orch.engine, working, seconds, is_service, has_tools)
             whole.cancel()  # It may be waiting for the record to open.
 
         async with alongside(listen), orch:
@@ -111,7 +116,12 @@ async def _run(
 
 
 async def _obey(
-    signals: AsyncIterator[int], engine: Engine, working: anyio.CancelScope, seconds: float | None, is_service: bool
+    signals: AsyncIterator[int],
+    engine: Engine,
+    working: anyio.CancelScope,
+    seconds: float | None,
+    is_service: bool,
+    has_tools: bool,
 ) -> None:
     """From the first signal on."""
 
@@ -119,6 +129,8 @@ async def _obey(
         await anyio.sleep(0.1)
         if not is_service:
             note(f"Stopping. {waiting_for('the usage of requests in flight', seconds)}; Ctrl-C again gives up.")
+        elif not has_tools:
+            note(f"Stopping. {waiting_for('replies in flight', seconds)}; a second signal cuts them.")
         elif seconds is None:
             tools = f"and up to {PATIENCE_SECONDS} s for tools"
             note(f"Stopping. {waiting_for('replies in flight', None)}, {tools}; a second signal cuts them.")

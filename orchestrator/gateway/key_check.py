@@ -17,6 +17,7 @@ from actors.ports import Trust
 from actors.runtime import Doorbell
 from orchestrator import log
 from orchestrator.clock import moment
+from orchestrator.gateway import stops
 from orchestrator.gateway.model_limits import matcher
 from orchestrator.gateway.payer import Payer
 from orchestrator.gateway.refusal import Refusal
@@ -67,21 +68,22 @@ class KeyCheck:
     async def authenticate(self, api_key: str) -> Payer:
         if not GATEWAY_KEY.fullmatch(api_key):
             problem = "That is no API key of this gateway" if api_key else "The request has no API key"
-            raise Refusal(401, "invalid_api_key", f"{problem}. {_ASK}")
+            raise Refusal(401, "bad_api_key", f"{problem}. {_ASK}")
         digest = api_keys.digest_of(api_key)
         known = self._known.get(digest)
         if known is None or anyio.current_time() > known.read_at + FRESH_SECONDS:
             await self._read(digest)
             if (known := self._known.get(digest)) is None:
-                raise Refusal(401, "invalid_api_key", f"This gateway doesn't know that API key. {_ASK}")
+                raise Refusal(401, "bad_api_key", f"This gateway doesn't know that API key. {_ASK}")
         if known.key is None or known.payer is None:
             message = "The gateway can't verify its record of that API key. Its operator should check the HMAC key."
             raise Refusal(401, "unverified_api_key", message)
-        if (state := known.key.state(self._now_ms())) == "active":
-            return known.payer
-        ended_at = moment(known.key.revoked_at_ms or known.key.until_ms or 0)
-        ended = f"{'was revoked' if state == 'revoked' else 'expired'} on {ended_at:%Y-%m-%d at %H:%M} UTC"
-        raise Refusal(401, f"{state}_api_key", f"That API key {ended}. Ask the gateway's operator for a new one.")
+        if (state := known.key.state(self._now_ms())) == "revoked":
+            raise stops.revoked()
+        if state == "expired":
+            ended = f"That API key expired on {moment(known.key.until_ms or 0):%Y-%m-%d at %H:%M} UTC."
+            raise Refusal(401, "expired_api_key", f"{ended} Ask the gateway's operator for a new one.")
+        return known.payer
 
     async def check_record(self) -> None:
         """Raises `Refusal` unless keys can be checked now."""
@@ -116,8 +118,7 @@ class KeyCheck:
             if not batch.digests[digest]:
                 del batch.digests[digest]
         if not batch.succeeded:
-            message = "The gateway can't reach its record, so it passes nothing on. Try again."
-            raise Refusal(503, "record_unavailable", message, retry_after_seconds=1)
+            raise stops.record_failed()
 
     async def _fetch(self, digests: list[str]) -> list[KeyRow] | None:
         try:

@@ -85,7 +85,7 @@ async def test_only_a_key_is_served_and_it_works_at_once(record):
     async with served(record=record.location) as service:
         for wrong in ("", "sk-something", new_gateway_key(), TOKEN):
             response = await service.ask(wrong)
-            assert outcome_of(response) == (401, "invalid_api_key")
+            assert outcome_of(response) == (401, "bad_api_key")
             assert "api-keys create" in message_of(response) and not (wrong and wrong in response.text)
             assert (await service.get("/openai/v1/models", wrong)).status_code == 401
         assert await service.outcome(await service.key()) == (200, None)
@@ -200,7 +200,7 @@ def failing(record):
 async def test_nobody_is_let_in_while_the_record_fails_or_stalls(record, forgetful, monkeypatch):
     async def assert_closed():
         for response in (await service.ask(key), await service.get("/health")):
-            assert (*outcome_of(response), response.headers["retry-after"]) == (503, "record_unavailable", "1")
+            assert (*outcome_of(response), response.headers["retry-after"]) == (503, "record_failed", "2")
             assert "record.db" not in response.text and "postgres" not in response.text
 
     async def assert_open():
