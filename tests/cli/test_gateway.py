@@ -47,8 +47,7 @@ class Service:
 
     @property
     def workers(self):
-        tasks = Path(f"/proc/{self.process.pid}/task").iterdir()
-        return {int(pid) for task in tasks for pid in (task / "children").read_text().split()}
+        return set(map(int, Path(f"/proc/{self.process.pid}/task/{self.process.pid}/children").read_text().split()))
 
     async def ask(self, **fields):
         """Its status, on a connection of its own. None if that broke."""
