@@ -22,7 +22,7 @@ FRAMING_BYTES = 1_024
 
 _EVERY_MODEL = ""
 # Images, and reasoning that the provider may leave out. Inside a string, these quotes would be escaped.
-_NOT_TEXT = re.compile(rb'"(?:data|image_url|signature|encrypted_content|thoughtSignature)":"[^"]*"')
+_NOT_TEXT = re.compile(rb'"(?:data|file_data|image_url|signature|encrypted_content|thoughtSignature)":"[^"]*"')
 # The first choice passes over an image's `data`. The other `data` is Anthropic's redacted thinking.
 _SEALED_THINKING = re.compile(
     rb'"media_type":"[^"]*","data":|"(?:data|signature|encrypted_content|thoughtSignature)":"([^"]*)"'
