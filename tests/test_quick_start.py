@@ -11,9 +11,11 @@ import pytest
 
 from orchestrator.providers.models import CURRENT, CURRENT_CHEAP, EXAMPLE
 from orchestrator.testing import Call, Prices, Say, SimulatedProvider
+from tests.cli.children import ASKING
 from tests.cli.process import command, data
 
 README = (Path(__file__).parent.parent / "README.md").read_text()
+EXEC_PAGE = (Path(__file__).parent.parent / "docs/exec.md").read_text()
 # What each provider publishes: prices, the window and the output limit, and the tokens of its largest image.
 PUBLISHED = {
     "anthropic:claude-sonnet-5-6": (Prices(2, 10, "0.10", "2.50", 4), 1_000_000, 128_000, 4_784),
@@ -103,3 +105,14 @@ def test_the_command_reads_the_repository_and_answers_at_the_cost_of_its_invoice
     assert (result["outcome"], result["warnings"]) == ("completed", [])
     assert 0 < result["cost_usd"] == provider.invoice_usd <= result["max_usd"]
     assert "sleep(1)" in provider.requests[-1].tool_results[0].text
+
+
+@pytest.mark.parametrize("model", [EXAMPLE])
+def test_exec_runs_an_existing_program_at_the_cost_of_its_invoice(model, provider):
+    words = shlex.split(re.search(r"\borchestrator (exec --max-usd .* python \w+\.py)", README + EXEC_PAGE)[1])
+    Path(words[-1]).write_text(f"import os\n{ASKING}\nprint(ask({model.partition(':')[2]!r}))")
+
+    done = command(*words[:-2], sys.executable, words[-1])
+
+    assert done.stdout == "200\n"
+    assert 0 < Decimal(re.match(r"cost \$([\d.]+) ", done.stderr)[1]) == provider.invoice_usd

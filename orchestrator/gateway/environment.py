@@ -46,7 +46,8 @@ _OTHER_NAMES = {
     "openrouter": _OtherNames(urls=("OPENROUTER_API_BASE",), logins=("OR_API_KEY",)),
     "groq": _OtherNames(urls=("GROQ_API_BASE",)),
     "deepseek": _OtherNames(urls=("DEEPSEEK_API_BASE",)),
-    "mistral": _OtherNames(urls=("MISTRAL_API_BASE",)),
+    # For chat, litellm reads only the second, wherever it points.
+    "mistral": _OtherNames(urls=("MISTRAL_API_BASE", "MISTRAL_AZURE_API_BASE")),
 }
 # Each sends a client to another cloud or proxy, whatever its base URL is.
 DETOURS = (
@@ -70,6 +71,7 @@ DETOURS = (
     "AZURE_OPENAI_AD_TOKEN",
     "AZURE_OPENAI_API_KEY",
     "AZURE_OPENAI_ENDPOINT",
+    "MISTRAL_AZURE_API_KEY",
 )
 _LEFT_OUT = frozenset(
     {

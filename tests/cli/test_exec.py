@@ -10,7 +10,10 @@ from decimal import Decimal
 from pathlib import Path
 
 import pytest
+import trio.testing
 
+from orchestrator import Refusal
+from orchestrator.cli.refusals import Refusals
 from orchestrator.testing import Cut, Say
 from tests.cli.children import ASKING, QUICK, has_ended, python
 from tests.cli.process import COMMAND, command, data, parsed, read_until, started
@@ -241,6 +244,28 @@ def test_a_child_that_handles_its_refusals_is_left_to_finish(simulate):
     with started(*SPENT, *program, program=QUICK) as process:
         out, errors = process.communicate()
     assert (process.returncode, out) == (3, "402 402\nSaved.\n") and "stopped" not in errors
+
+
+@pytest.mark.parametrize(
+    ("seconds", "passes_between", "is_stopped"),
+    [
+        ([0] * 500, False, False),  # A batch.
+        ([0] * 500 + [60], False, False),  # And then its summary.
+        ([0, 0.2, 0.6, 1.4, 3, 6.2], False, False),  # A client that gives up by itself.
+        (range(100), True, False),  # Cheaper requests still fit.
+        (range(11), False, True),
+        (range(0, 300, 60), False, True),
+    ],
+)
+def test_what_counts_as_going_on_retrying(seconds, passes_between, is_stopped):
+    async def refuse():
+        refusals, start = Refusals(), trio.current_time()
+        for number, moment in enumerate(seconds):
+            await trio.sleep_until(start + moment)
+            refusals.add(Refusal(402, "max_usd", "Spent.", ceiling="s_1"), passed=number * passes_between)
+        return refusals.keeps_retrying.is_set()
+
+    assert trio.run(refuse, clock=trio.testing.MockClock(autojump_threshold=0)) == is_stopped
 
 
 def test_our_warnings_wait_until_the_child_has_ended(simulate):

@@ -9,13 +9,14 @@ import struct
 import subprocess
 import termios
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
 from orchestrator.cli import descendants
 from orchestrator.testing import Say
 from tests.cli.children import ASKING, QUICK, python
-from tests.cli.process import COMMAND, Screen, data, started
+from tests.cli.process import COMMAND, Screen, data, parsed, started
 from tests.cli.simulated import simulate_fixture  # noqa: F401
 
 EXEC = ("exec", "--max-usd", "1", "--")
@@ -129,6 +130,16 @@ def test_ctrl_c_that_ends_the_child_still_gives_the_cost():
         screen.until("200")
         screen.type("\x03")
         assert "cost $0.0" in screen.all() and process.wait() == 130
+
+
+def test_a_terminal_that_hangs_up_ends_the_child_and_the_result_is_still_written():
+    program = python(ASKING, "print(ask()); signal.pause()")
+    with in_a_terminal(*COMMAND, "exec", "--result", "result", *EXEC[1:], *program) as (process, screen, terminal):
+        screen.until("200")
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), terminal)
+        assert process.wait() == 128 + signal.SIGHUP
+    assert parsed(Path("result").read_text())["cost_usd"] > 0
 
 
 @pytest.mark.parametrize("pause", ["pass", "os.kill(os.getpid(), signal.SIGSTOP)"], ids=["ctrl-z", "by itself"])
