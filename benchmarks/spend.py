@@ -128,9 +128,9 @@ async def build(home, record, shape, requests):
     return month.microusd
 
 
-async def query(home, record, **asked):
+async def query(record, **asked):
     """The first call of a fresh process."""
-    async with Orchestrator(home=home, record=record) as orch:
+    async with Orchestrator(record=record) as orch:
         before_mb, cpu, wall = memory_mb("VmRSS"), time.process_time(), time.perf_counter()
         rows = await orch.spend(**asked)
         return {

@@ -1,4 +1,5 @@
 """Make docs/images/report.png from a real run: agents with tools share a ceiling, on the simulated provider.
+And docs/images/spend.png, from a made-up month.
 
 Run from the repository's root: python -m scripts.report_image
 """
@@ -14,8 +15,9 @@ from orchestrator import Agent, Waiting, tool
 from orchestrator.providers.models import CURRENT_CHEAP, EXAMPLE
 from orchestrator.testing import Call, Prices, Say, offline
 from tests.parts import chromium_path
+from tests.report.ledgers import month, write_ledger
 
-IMAGE = Path(__file__).parent.parent / "docs" / "images" / "report.png"
+IMAGES = Path(__file__).parent.parent / "docs" / "images"
 WIDTH = 1180
 MAX_USD = "0.026"
 FILES = ["cart", "checkout", "coupons", "invoice", "ledger", "orders", "refunds", "search", "stock", "tax"]
@@ -62,17 +64,28 @@ async def run() -> str:
         return report.html()
 
 
-def main() -> None:
+async def spend() -> str:
+    async with offline("unused") as orch:
+        await write_ledger(orch, month(20_000, ["acme", "globex", "initech", "umbrella", "hooli"], lose_every=15_000))
+        return (await orch.spend("allowance,model,day", since="2025-01", until="2025-01")).html()
+
+
+def picture(name: str, html: str, cards: int) -> None:
+    """Of the page down to the end of that many cards."""
     with TemporaryDirectory() as folder:
-        file = Path(folder, "report.html")
-        file.write_text(anyio.run(run), encoding="utf-8")
+        file = Path(folder, "page.html")
+        file.write_text(html, encoding="utf-8")
         with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium_path()) as browser:
             page = browser.new_page(viewport={"width": WIDTH, "height": 1200}, device_scale_factor=1.25)
             page.goto(file.as_uri())
-            card = page.locator("section.card").first.bounding_box()
-            page.screenshot(
-                path=IMAGE, clip={"x": 0, "y": 0, "width": WIDTH, "height": card["y"] + card["height"] + 13}
-            )
+            card = page.locator("section.card").nth(cards - 1).bounding_box()
+            clip = {"x": 0, "y": 0, "width": WIDTH, "height": card["y"] + card["height"] + 13}
+            page.screenshot(path=IMAGES / f"{name}.png", clip=clip)
+
+
+def main() -> None:
+    picture("report", anyio.run(run), 1)
+    picture("spend", anyio.run(spend), 2)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
-"""Which lost requests the operator means: by time, model and cause, as people write them."""
+"""Which requests the operator means: by time, model and cause, as people write them."""
 
+import calendar
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ _UNITS_MS = {"seconds": 1_000, "minutes": 60_000, "hours": 3_600_000, "days": DA
 _SHORT_UNITS = {"secs": "sec", "mins": "min", "hr": "h", "hrs": "h"}
 _AGO = re.compile(r"(\d{1,6}) ?([a-z]+)(?: ago)?")
 _NAMED_DAY = re.compile(r"(today|yesterday|(?=\d\d?(?::| ?[ap]m)))(.*)")
+_MONTH = re.compile(r"([1-9]\d{3})[-/](0?[1-9]|1[0-2])")
 _HAS_TIME = re.compile(r":|\dt\d|\d ?[ap]m|^\d{4}-?\d\d-?\d\d.\d")
 _DAY_WITH_OFFSET = re.compile(r"\d{4}-?\d\d-?\d\d[-+]")  # Python would read the offset as a time of day.
 
@@ -48,7 +50,7 @@ class Selection:
 
 
 def select(now_ms: int, since: When | None, until: When | None, model: Names | None, why: Names | None) -> Selection:
-    """A time with no zone is in UTC. `until` takes in the whole of the day or the second that it names."""
+    """A time with no zone is in UTC. `until` takes in the whole of the month, day or second that it names."""
     since_ms = None if since is None else _span_ms(since, "since", now_ms)[0]
     until_ms = None if until is None else _span_ms(until, "until", now_ms)[1]
     if since_ms is not None and until_ms is not None and until_ms < since_ms:
@@ -77,6 +79,9 @@ def _span_ms(value: When, name: str, now_ms: int) -> tuple[int, int]:
         for unit, unit_ms in _UNITS_MS.items():
             if unit.startswith(_SHORT_UNITS.get(ago[2], ago[2])):
                 return (at_ms := max(0, now_ms - int(ago[1]) * unit_ms)), at_ms
+    if month := _MONTH.fullmatch(text):
+        _, days = calendar.monthrange(int(month[1]), int(month[2]))
+        return (first_ms := moment_ms(f"{month[1]}-{int(month[2]):02}-01", name)), first_ms + days * DAY_MS - 1
     if day := _NAMED_DAY.fullmatch(text):
         text = f"{moment(now_ms - DAY_MS * (day[1] == 'yesterday')).date()} {day[2]}"
     try:
@@ -86,9 +91,9 @@ def _span_ms(value: When, name: str, now_ms: int) -> tuple[int, int]:
         moment(first_ms), moment(first_ms + DAY_MS)
     except (ValueError, OverflowError, UsageError):
         raise UsageError(
-            f"{name} must be a date written year first (2027-03-31), a time (2027-03-31 14:30, or 14:30 for today), "
-            f"yesterday, or a span back from now (90m, 2h, 3d). Times are in UTC unless they end with an offset, "
-            f"such as +02:00. Got {str(value)[:64]!r}."
+            f"{name} must be a date written year first (2027-03-31), a month (2027-03), a time (2027-03-31 14:30, or "
+            f"14:30 for today), yesterday, or a span back from now (90m, 2h, 3d). Times are in UTC unless they end "
+            f"with an offset, such as +02:00. Got {str(value)[:64]!r}."
         ) from None
     length_ms = DAY_MS if not _HAS_TIME.search(text) else 1 if first_ms % 1_000 else 1_000
     return first_ms, first_ms + length_ms - 1

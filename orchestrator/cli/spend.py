@@ -26,8 +26,8 @@ def configure_spend(parser: argparse.ArgumentParser) -> None:
         action="append",
         help="any of allowance,model,day,api_key,tag:NAME,request; default: allowance,model, and day with --html",
     )
-    parser.add_argument("--since", metavar="TIME", help="such as 2027-03-01, '2027-03-31 14:30', yesterday or 30d; UTC")
-    parser.add_argument("--until", metavar="TIME", help="the same; a day that it names is included")
+    parser.add_argument("--since", metavar="TIME", help="such as 2027-03, 2027-03-31, 14:30, yesterday or 30d; in UTC")
+    parser.add_argument("--until", metavar="TIME", help="the same; a month or day that it names is included")
     parser.add_argument("--allowance", metavar="KEY", help="only this allowance and those below it")
     parser.add_argument("--html", metavar="FILE", help="also write one self-contained page, with charts")
     add_output_format(parser, "csv")

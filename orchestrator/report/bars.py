@@ -11,6 +11,7 @@ from orchestrator.report.markup import Content, Markup, cost_cell, legend, perce
 _UNKNOWN = ("lost", "Cost unknown, at its bound")
 _MAX_COLUMNS = 125
 _MAX_TICKS = 7
+_SLIVER = 0.01  # The least share of a chart that an unknown cost takes, so that one loss among many is seen.
 _NO_BOUND = "Some cost is unknown and has no upper bound, so the chart understates it. A dot marks where."
 
 
@@ -52,13 +53,13 @@ def periods_between(first_day: str, last_day: str) -> list[str]:
 
 def bars(shares: Sequence[tuple[Content, str, Share]], rest: Sequence[tuple[str, Share]]) -> Markup:
     """Each has a name, a colour and a share. The `rest` gets no bar, which could dwarf the others."""
-    widest = max(most_microusd(share.cost) for _, _, share in shares) or 1
+    widest = (1 + _SLIVER) * max(most_microusd(share.cost) for _, _, share in shares) or 1
 
     def draw(name: Content, colour: str, share: Share) -> Markup:
         known, whole = known_microusd(share.cost) / widest, most_microusd(share.cost) / widest
         strip = tag(
             "svg.strip",
-            tag("rect.lost", width=percent(max(known + 0.005, whole)), height="100%")
+            tag("rect.lost", width=percent(max(known + _SLIVER, whole)), height="100%")
             if share.unknown_requests
             else None,
             tag(f"rect.{colour}", width=percent(max(0.002, known)), height="100%") if known else None,
@@ -85,7 +86,7 @@ def _column(
         y = 1.0
         for colour, microusd in parts:
             if microusd:
-                y -= (height := max(microusd / top, 0.01 * (colour == "lost")))  # One loss among many is still seen.
+                y -= (height := max(microusd / top, _SLIVER * (colour == "lost")))
                 place = {"x": percent(middle - 0.4 * width), "y": percent(y)}
                 yield tag(f"rect.{colour}", **place, width=percent(0.8 * width), height=percent(height))
         if total.cost.upper_bound_usd is None:

@@ -98,8 +98,8 @@ def batch(requests):
     return entries
 
 
-def month(requests, tenants, days=31):
-    """An organisation's tenants, each with an API key. One request in 300 is lost."""
+def month(requests, tenants, days=31, lose_every=300):
+    """An organisation's tenants, each with an API key."""
     chance, root = random.Random(1), "allowance:example-corp"
     entries, keys = [Opened(NEW_YEAR_MS, root, None, None)], []
     for tenant in tenants:
@@ -110,7 +110,7 @@ def month(requests, tenants, days=31):
         day = chance.choices(range(days), [(20 + day) * (1 if day % 7 in (3, 4) else 3) for day in range(days)])[0]
         key = keys[int(len(keys) * chance.random() ** 2)]
         model, microusd = chance.choice([(HAIKU, 2_000), (SONNET, 12_000), ("openai:gpt-5", 7_000)])
-        microusd = None if number % 300 == 299 else chance.randrange(microusd, 2 * microusd)
+        microusd = None if number % lose_every == lose_every - 1 else chance.randrange(microusd, 2 * microusd)
         held, ending = request(key, NEW_YEAR_MS + 24 * HOUR_MS * day + number, 900, microusd, model)
         entries += [replace(held, tags=(("feature", chance.choice(["search", "chat", "chat"])),)), ending]
     return entries

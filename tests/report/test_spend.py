@@ -98,6 +98,9 @@ async def test_a_request_belongs_to_the_day_that_admitted_it():
         assert await days() == [("2025-01-01", 7), ("2025-01-02", 11)]
         assert await days(until="2025-01-01") == await days(until=datetime(2025, 1, 1).date()) == [("2025-01-01", 7)]
         assert await days(since="2 Jan 2025") == await days(since="2025-01-02T01:00+01:00") == [("2025-01-02", 11)]
+        assert await days(since="2025-01", until="2025/1") == await days()
+        february = await orch.spend(since="2024-02", until="2024-02")
+        assert (february.since.day, february.until) == (1, datetime(2024, 2, 29, 23, 59, 59, tzinfo=UTC))
         assert await days(since=datetime(2025, 1, 3, tzinfo=UTC)) == []
         assert (await orch.spend("request"))[0].group["admitted_at"] == "2025-01-01T23:59:59.999Z"
 

@@ -96,6 +96,8 @@ def test_unknown_costs_are_marked_wherever_they_count(show, reports):
     assert page.locator(".tiles strong").first.inner_text() == "unknown"
     assert page.locator(".plot rect.lost").count() == len({row.day for row in reports["month"] if row.cost_reason}) > 0
     assert page.locator(".strip .lost").count() == page.locator(".cost .unknown").count() > 0
+    strip, known, lost = (page.locator(f".strip{part}").first.bounding_box() for part in ("", " .model0", " .lost"))
+    assert known["width"] + 3 < lost["width"] <= strip["width"] + 2
     page = show("marked up")
     assert page.locator(".plot circle.lost").count() == 1 and "no upper bound" in page.inner_text(".key")
     page = show("unverified")

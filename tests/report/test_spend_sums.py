@@ -2,11 +2,12 @@
 
 import os
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import pytest
 
 from actors.budget.entries import Opened
-from actors.budget.stored_ledger import DAY_MS
+from actors.budget.stored_ledger import DAY_MS, StoredLedger
 from orchestrator import Orchestrator
 from orchestrator.pricing.keys import Keyring
 from orchestrator.record import days
@@ -111,3 +112,20 @@ async def test_one_day_costs_no_more_than_its_own_entries(record, small_pages, s
         ({"team": None}, 1, 1),
     ]
     assert 203 <= len(seals_checked) < 250
+
+
+async def test_a_process_whose_clock_is_behind_is_heard_after_one_whose_clock_is_ahead(small_pages):
+    async with Orchestrator() as orch:
+        behind, ahead = (StoredLedger("tree", orch.engine.adapters.trust) for _ in range(2))
+        tomorrow = [entry for _ in range(20) for entry in request("tree", NEW_YEAR_MS + DAY_MS, 1, 5)]
+
+        def write(book, entries, sql):
+            book.begin(sql, sql.lock_trees(["tree"])["tree"])
+            for entry in entries:
+                book.write(entry)
+            book.end(())
+
+        await orch.engine.record.transact(partial(write, behind, [Opened(NEW_YEAR_MS, "tree", None, None)]))
+        await orch.engine.record.transact(partial(write, ahead, tomorrow))
+        await orch.engine.record.transact(partial(write, behind, request("tree", NEW_YEAR_MS, 1, 7)))
+        assert (await orch.spend(until="2025-01-01")).total.cost.microusd == 7
