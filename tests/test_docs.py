@@ -91,4 +91,4 @@ def test_docs_examples_and_messages_name_only_current_models():
     named = {
         name for file in files for name in re.findall(r"\b(?:anthropic|openai|gemini):[a-z][\w.-]*\w", file.read_text())
     }
-    assert named - {"anthropic:simulated"} == set(MODELS)
+    assert named - {"anthropic:simulated"} == {*MODELS, "openai:text-embedding-3-small"}
