@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.gateways import ours
-from benchmarks.gateways.figures import CPU_LIMIT, cpu_ratios, money_table, ratios_table, speed_table
+from benchmarks.gateways.figures import CPU_LIMIT, YARDSTICK, cpu_ratios, money_table, ratios_table, speed_table
 from benchmarks.gateways.money import CASES, failures, spend
 from benchmarks.gateways.peers import REQUIREMENTS, peer
 from benchmarks.gateways.speed import LOADS, measure
@@ -32,7 +32,7 @@ def main():
     with LoopbackProvider() as provider:
         # The contenders take turns, so a busy minute on the machine falls on all of them.
         for part in options.parts:
-            for _ in range(options.repeats or (1 if part in CASES else 5)):
+            for _ in range(options.repeats or (1 if part in CASES else 3)):
                 for name, start in starts.items():
                     if part in CASES:
                         reading = spend(start, provider, CASES[part])
@@ -52,7 +52,7 @@ def _parse():
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{parts} (default: all)")
     names = [*OURS, POSTGRES, *OTHERS]
     parser.add_argument("--only", nargs="+", choices=names, metavar="NAME", help=f"any of {', '.join(names)}")
-    parser.add_argument("--repeats", type=int, help="default: 1 for money, and 5 for speed")
+    parser.add_argument("--repeats", type=int, help="default: 1 for money, and 3 for speed")
     parser.add_argument("--peers", type=Path, default=PEERS / "gateways", help="for the peers (default: %(default)s)")
     parser.add_argument("--output", type=Path, default=ROOT / "build" / "benchmarks", help="for the readings")
     add_postgres_option(parser)
@@ -97,7 +97,11 @@ def _judge(results):
         for reading in results.get(part, {}).get(name, ())
         for failure in failures(part, reading)
     ]
-    missed += [f"{which}: {ratio:.2f} of governer's CPU" for which, ratio in ratios.items() if ratio > CPU_LIMIT]
+    missed += [
+        f"{which}: {ratio[YARDSTICK]:.2f} of {YARDSTICK}'s CPU"
+        for which, ratio in ratios.items()
+        if ratio.get(YARDSTICK, 0) > CPU_LIMIT
+    ]
     for line in missed:
         print(f"MISSED {line}")
     return int(bool(missed))

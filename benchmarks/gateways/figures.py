@@ -6,6 +6,8 @@ from benchmarks.gateways.money import CASES, LIMIT_USD
 from benchmarks.tables import cell, column, markdown, verdict
 
 CPU_LIMIT, CPU_GOAL = 1 / 2, 1 / 3
+# The target is set against governer with its ledger. Without one it writes nothing, and forgets its spend when it ends.
+_GOVERNERS = YARDSTICK, _FASTEST = "governer-strict", "governer"
 
 # Each heading, with the load and the field that it shows.
 _SPEED = {
@@ -49,21 +51,23 @@ def speed_table(results):
 
 
 def cpu_ratios(results, names):
-    """Our CPU a request over governer's: the median of the repeats' ratios, as a repeat's readings are neighbours."""
+    """Our CPU a request over each governer's: the median of the repeats' ratios, as their readings are neighbours."""
+
+    def ratio(ours, theirs):
+        return median(our["cpu_ms"] / their["cpu_ms"] for our, their in zip(ours, theirs, strict=True))
+
     return {
-        f"{part}, {name}": median(
-            ours["cpu_ms"] / theirs["cpu_ms"] for ours, theirs in zip(rows[name], rows["governer"], strict=True)
-        )
-        for part in ("burst", "paced")
-        if "governer" in (rows := results.get(part, {}))
+        f"{part}, {name}": {other: ratio(rows[name], rows[other]) for other in _GOVERNERS if other in rows}
+        for part, rows in results.items()
         for name in names
-        if name in rows
+        if part in ("burst", "paced") and name in rows and not rows.keys().isdisjoint(_GOVERNERS)
     }
 
 
 def ratios_table(ratios):
-    body = [
-        [which, f"{ratio:.3f}", *(verdict(ratio, limit) for limit in (CPU_LIMIT, CPU_GOAL))]
-        for which, ratio in ratios.items()
-    ]
-    return markdown(["CPU a request / governer's", "Ratio", "Must reach", "Push toward"], body) if body else None
+    def cells(ratio):
+        return ["", "", ""] if ratio is None else [f"{ratio:.3f}", verdict(ratio, CPU_LIMIT), verdict(ratio, CPU_GOAL)]
+
+    body = [[which, *cells(each.get(YARDSTICK)), cells(each.get(_FASTEST))[0]] for which, each in ratios.items()]
+    headings = ["Our CPU a request", f"Over {YARDSTICK}'s", "Must reach", "Push toward", f"Over {_FASTEST}'s"]
+    return markdown(headings, body) if body else None

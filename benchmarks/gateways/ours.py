@@ -1,4 +1,4 @@
-"""Our gateway in both forms, with default settings, on a new record."""
+"""Our gateway in both forms, each on a new record."""
 
 import json
 import subprocess
@@ -16,6 +16,8 @@ from benchmarks.work import INPUT_USD
 from orchestrator import Orchestrator, sign_card
 
 _COMMAND = (sys.executable, "-m", "orchestrator")
+# After five losses in a row a model rests, for longer each time. By default a lone client would wait through minutes.
+_WAIT_SECONDS = 30
 
 
 @contextmanager
@@ -29,7 +31,8 @@ def service(provider_url, limit_usd, postgres_url=None):
 
         run("allowances", "set", "shop", "--max-usd", str(limit_usd))
         key, port = run("api-keys", "create", "clients", "--allowance", "shop")["api_key"], free_port()
-        with started([*_COMMAND, "gateway", "--port", port], home, variables, partial(listens, port)) as pid:
+        command = [*_COMMAND, "gateway", "--port", port, "--wait-seconds", _WAIT_SECONDS]
+        with started(command, home, variables, partial(listens, port)) as pid:
             yield Running(f"http://127.0.0.1:{port}/openai/v1", key, pid)
 
 

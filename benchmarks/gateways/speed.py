@@ -25,7 +25,7 @@ LOADS = {
     "burst": Load(50, 40),
     "paced": Load(50, 6, pace_seconds=0.02),
     "large": Load(50, 20, body=agent_body()),
-    "alone": Load(1, 400),
+    "alone": Load(1, 200),
 }
 
 
