@@ -47,6 +47,7 @@ def _spend(arguments: argparse.Namespace) -> int:
             _say_csv(found)
         else:
             say_lines(_as_text(found))
+        _note_unused_tags(found)
         if found.unverified_trees:
             _note_problems(found)
         return EXIT_CODES["cost_unknown"] if found.unverified_trees else 0
@@ -88,6 +89,12 @@ def _as_text(spend: Spend) -> Iterator[str]:
     if unknown := spend.total.unknown_requests:
         yield f"\n{wording.count(unknown, 'request')} of unknown cost. {wording.PARTIAL}"
         yield "To list those that can be settled: orchestrator reconcile --all"
+
+
+def _note_unused_tags(spend: Spend) -> None:
+    for name in spend.total.tags if spend.total.requests else ():
+        if not any(row.tags[name] for row in spend):
+            note(f"None of these requests has the tag {name}. Check its spelling; letter case counts.")
 
 
 def _note_problems(spend: Spend) -> None:

@@ -65,6 +65,11 @@ def test_text_has_a_line_for_each_group_and_marks_what_is_unknown(recorded, caps
     assert lines[7].startswith("1 request of unknown cost")
 
 
+def test_a_tag_that_no_request_has_is_pointed_out(recorded, capsys):
+    said = spend(capsys, "--by", "tag:feature,tag:Feature").err
+    assert said == "None of these requests has the tag Feature. Check its spelling; letter case counts.\n"
+
+
 def test_json_has_exact_amounts_and_null_for_the_unknown(recorded, capsys):
     found = as_json(capsys, "--by", "day", "--by", "Allowance", "--since", "2025-01-01", "--until", "2025/1/2")
     assert (found["by"], found["until"], found["unverified_trees"]) == (["day", "allowance"], "2025-01-02T23:59:59Z", 0)
