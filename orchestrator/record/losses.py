@@ -16,8 +16,7 @@ from orchestrator.record.trees import TREES_AFTER
 
 _ENTRIES = (
     f"{TREES_AFTER} SELECT name, body FROM page LEFT JOIN ledger ON tree = name AND seq > "
-    "coalesce((SELECT c.seq FROM checkpoints c WHERE c.tree = name AND part = ''), 0) "
-    "WHERE name IS NOT NULL ORDER BY number, seq"
+    "coalesce((SELECT c.seq FROM checkpoints c WHERE c.tree = name AND part = ''), 0) ORDER BY number, seq"
 )
 _PARTS = (
     "SELECT tree, part, body FROM checkpoints WHERE tree > ? AND tree <= ? "

@@ -10,27 +10,27 @@ from orchestrator.record.sql import Sql, as_bytes
 EntryRow = tuple[int, bytes, str]
 
 PAGE_TREES = 500
-# Steps from one tree to the next in the index, so that a large tree costs no more than a small one.
+WINDOW_DAYS = 2_000
+# Steps from one tree to the next in the indexes, so that a large tree costs no more than a small one. A tree that has
+# lost all its entries is still among the days.
 TREES_AFTER = (
-    "WITH RECURSIVE page (name, number) AS (SELECT (SELECT min(tree) FROM ledger WHERE tree > ?), 1 UNION ALL "
-    "SELECT (SELECT min(tree) FROM ledger WHERE tree > name), number + 1 FROM page "
-    f"WHERE name IS NOT NULL AND number < {PAGE_TREES})"
+    "WITH RECURSIVE steps (name, number) AS (SELECT CAST(? AS TEXT), 0 UNION ALL SELECT (SELECT min(tree) FROM ("
+    "SELECT min(tree) AS tree FROM ledger WHERE tree > name UNION ALL "
+    "SELECT min(tree) FROM ledger_days WHERE tree > name) AS either), number + 1 "
+    f"FROM steps WHERE name IS NOT NULL AND number < {PAGE_TREES}), "
+    "page AS (SELECT name, number FROM steps WHERE name IS NOT NULL AND number > 0)"
 )
-_LAST_SEQ = "SELECT seq FROM ledger WHERE tree = name ORDER BY seq DESC LIMIT 1"
 _EXTENTS = (
-    f"SELECT name, first_seq, opening_seq, ({_LAST_SEQ}), "
+    "SELECT name, first_seq, opening_seq, (SELECT seq FROM ledger WHERE tree = name ORDER BY seq DESC LIMIT 1), "
     "(SELECT seq FROM checkpoints WHERE tree = name AND part = '') FROM ({}) AS listed ORDER BY name"
 )
-# A tree that has lost all its entries is still among the days.
-_ALL = f"{TREES_AFTER} " + _EXTENTS.format(
-    "SELECT name, 1 AS first_seq, 0 AS opening_seq FROM (SELECT name FROM page WHERE name IS NOT NULL UNION "
-    f"SELECT tree FROM (SELECT DISTINCT tree FROM ledger_days WHERE tree > ? ORDER BY tree LIMIT {PAGE_TREES}) AS days"
-    f") AS either ORDER BY name LIMIT {PAGE_TREES}"
-)
+_ALL = f"{TREES_AFTER} " + _EXTENTS.format("SELECT name, 1 AS first_seq, 0 AS opening_seq FROM page")
 _ONE = _EXTENTS.format("SELECT CAST(? AS TEXT) AS name, 1 AS first_seq, 0 AS opening_seq")
+# The trees are bounded at both ends. With only a LIMIT, PostgreSQL may group all the rest of them for each page.
+_WINDOW_END = "SELECT max(tree) FROM (SELECT tree FROM ledger_days WHERE tree > ? ORDER BY tree LIMIT ?) AS next"
 _ON_DAYS = _EXTENTS.format(
     "SELECT tree AS name, min(first_seq) AS first_seq, max(last_opening_seq) AS opening_seq FROM ledger_days "
-    f"WHERE tree {{}} ? AND day BETWEEN ? AND ? GROUP BY tree ORDER BY tree LIMIT {PAGE_TREES}"
+    "WHERE tree {} ? AND tree <= ? AND day BETWEEN ? AND ? GROUP BY tree"
 )
 
 
@@ -46,17 +46,24 @@ class Extent(NamedTuple):
     end_seq: int
 
 
-def extents(sql: Sql, after: str, days: range | None, only: str | None) -> list[Extent]:
-    """The page of trees that follows `after`, or the `only` one. With `days`, just those that have entries then."""
+def extents(sql: Sql, after: str, days: range | None, only: str | None) -> tuple[list[Extent], str | None]:
+    """Some trees that follow `after`, or the `only` one, and then the next `after`, or None.
+
+    With `days`, just those that have entries then, which may be none of this page's.
+    """
     if days is None:
-        rows = sql.query(_ALL, (after, after)) if only is None else sql.query(_ONE, (only,))
+        rows = sql.query(_ONE, (only,)) if only else sql.query(_ALL, (after,))
+        end = rows[-1][0] if rows else None
     else:
-        rows = sql.query(_ON_DAYS.format("=" if only else ">"), (only or after, days.start, days.stop - 1))
-    return [
-        Extent(tree, _number(first), _number(opening), max(_number(last), _number(checkpointed)))
+        end = only or sql.query(_WINDOW_END, (after, WINDOW_DAYS))[0][0]
+        statement = _ON_DAYS.format(">=" if only else ">")
+        rows = sql.query(statement, (only or after, end, days.start, days.stop - 1)) if end else ()
+    found = [
+        Extent(str(tree), _number(first), _number(opening), max(_number(last), _number(checkpointed)))
         for tree, first, opening, last, checkpointed in rows
-        if isinstance(tree, str)
     ]
+    # A name that an edit has left as no text can't be gone past.
+    return found, None if only or end == after or not isinstance(end, str) else end
 
 
 def last_seq(sql: Sql, tree: str) -> int:

@@ -56,8 +56,9 @@ class Scan:
         return next(self._steps, True) is True
 
     def _all_trees(self) -> Iterator[None]:
-        after = ""
-        while page := trees.extents(self._sql, after, self._days if self._is_limited else None, self._only):
+        after: str | None = ""
+        while after is not None:
+            page, after = trees.extents(self._sql, after, self._days if self._is_limited else None, self._only)
             small: list[Extent] = []
             entries = 0
             for extent in page:
@@ -70,9 +71,7 @@ class Scan:
                     small, entries = [], 0
             if small:
                 yield from self._small_trees(small)
-            if self._only:
-                return
-            after = page[-1].tree
+            yield
 
     def _small_trees(self, extents: list[Extent]) -> Iterator[None]:
         yield

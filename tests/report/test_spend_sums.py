@@ -29,6 +29,7 @@ def small_pages(monkeypatch):
     monkeypatch.setattr("orchestrator.report.scan.PAGE_ENTRIES", 30)
     monkeypatch.setattr("orchestrator.report.scan.MIN_SKIPPED_ENTRIES", 10)
     monkeypatch.setattr("orchestrator.report.tally.MAX_PAYERS", 8)
+    monkeypatch.setattr("orchestrator.record.trees.WINDOW_DAYS", 3)
 
 
 @pytest.fixture
