@@ -126,7 +126,7 @@ class _Execution:
                 with _holding_stderr():
                     was_stopped = await _wait_for(child, refusals)
                 has_ended.set()
-            await orch.drain()  # A lost request's usage may still be looked up.
+                await orch.drain()  # Unlike leaving the gateway, this doesn't wait long for a provider that is silent.
         result = refusals.told_in(await gateway.result())
         if was_stopped:
             result = replace(result, warnings=(_WAS_STOPPED, *result.warnings))
