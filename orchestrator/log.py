@@ -6,7 +6,11 @@ from typing import Any
 
 
 def warn(event: str, **fields: Any) -> None:
-    import structlog  # Slow to import, and most runs log nothing.
+    try:
+        import structlog  # Slow to import, and most runs log nothing.
+    except OSError:  # No file descriptor is left, which may be the very thing to report.
+        logging.getLogger("orchestrator").warning("event=%s %r", event, fields)
+        return
 
     renderer = structlog.processors.LogfmtRenderer(key_order=["event"])
     logger = structlog.wrap_logger(

@@ -5,6 +5,7 @@ The gateway runs under trio too, and has about a millisecond of CPU for a reques
 
 import socket
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 
 import anyio
@@ -64,18 +65,19 @@ class Client:
             return arrived[0]
         raise Gone
 
-    async def read_body(self, request: Request) -> bytes:
-        """Raises `Gone` or `Refusal`."""
+    async def read_body(self, request: Request, on_growth: Callable[[int], None]) -> bytes:
+        """Raises `Gone` or `Refusal`. `on_growth` is told how many more bytes have come, and may refuse them."""
         _check_size(int(request.headers.get("content-length", 0)))
         if not request.is_whole and request.headers.get("expect", "").lower() == "100-continue":
             self.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        read_bytes = 0  # Not the body's own length, since the parser also keeps trailers.
+        on_growth(read_bytes := len(request.body))
         while not request.is_whole:
             with anyio.move_on_after(STALL_SECONDS) as stall:
-                read_bytes += await self._read()
+                more_bytes = await self._read()  # Not the body's own growth, since the parser also keeps trailers.
             if stall.cancelled_caught:
                 raise Gone
-            _check_size(read_bytes)
+            _check_size(read_bytes := read_bytes + more_bytes)
+            on_growth(more_bytes)
         body, request.body = bytes(request.body), bytearray()
         return body
 

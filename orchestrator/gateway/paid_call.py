@@ -90,6 +90,11 @@ class PaidCall:
         elif self.has_left and not (self.relay.status or self._client.has_hung_up()):
             self._permit.receiving()
 
+    def give_up_if_gone(self) -> None:
+        """Ends the wait of a request whose client has hung up. Otherwise that is seen only when its turn comes."""
+        if self._waiting.deadline < math.inf and self._client.has_hung_up():
+            self._waiting.cancel()
+
     def sending(self) -> None:
         self._permit.sending()
         self.has_left = True
@@ -121,6 +126,8 @@ class PaidCall:
                 if self._client.has_hung_up():
                     raise Gone
                 self._waiting.deadline = deadline
+        if self._client.has_hung_up():
+            raise Gone
         if anyio.current_time() < deadline:
             raise stops.shutting_down()
         raise stops.waited_in_vain(self._setup.wait_seconds, self._waits_at)

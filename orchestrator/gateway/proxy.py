@@ -1,8 +1,8 @@
 """The gateway's server: it takes connections, finds who pays for each request, and answers it."""
 
 import socket
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 
 import anyio
 from anyio.abc import TaskGroup
@@ -12,7 +12,7 @@ from actors.errors import RecordError, ShuttingDown, UsageError
 from orchestrator import log
 from orchestrator.forking import keep_from_forks
 from orchestrator.gateway import headers, stops
-from orchestrator.gateway.bodies.reading import read_body
+from orchestrator.gateway.bodies.reading import Body, read_body
 from orchestrator.gateway.calls import Call, find_call, key_in_query, protocol_of
 from orchestrator.gateway.client import MAX_BODY_BYTES, Client, Gone, Request
 from orchestrator.gateway.free_call import pass_on_free
@@ -21,6 +21,7 @@ from orchestrator.gateway.payer import Payer
 from orchestrator.gateway.refusal import Refusal
 from orchestrator.gateway.relay import Relay
 from orchestrator.gateway.upstreams import Upstreams
+from orchestrator.machine import descriptor_limit
 from orchestrator.providers.pool import Providers
 
 __all__ = ["DEFAULT_OUTPUT_TOKENS", "DEFAULT_WAIT_SECONDS", "Page", "Payer", "Proxy"]
@@ -29,7 +30,10 @@ DEFAULT_OUTPUT_TOKENS = 32_768
 # Under the 300 s for which the least patient of the common clients wait for a response.
 DEFAULT_WAIT_SECONDS = 240.0
 MAX_BYTES_OF_ALL_BODIES = 8 * MAX_BODY_BYTES
+_LARGE_BODY_BYTES = 2**20
 _POLL_SECONDS = 0.05
+# A connection that has only just been opened or answered is likely to have a request on its way.
+_LEAST_IDLE_SECONDS = 1.0
 _LAST_READ_SECONDS = 5.0
 _STOPS = frozenset({"max_usd", "unverified_record", "no_verified_rate_card", "unpriced_usage"})
 
@@ -73,9 +77,13 @@ class Proxy:
         self._is_stopping = False
         self._accepting = anyio.CancelScope()
         self._serving = anyio.CancelScope()
-        self._idle: set[Client] = set()
+        # Each may need a second descriptor for its provider, and the rest are for the record and the application.
+        self._max_clients = descriptor_limit() // 3
+        self._clients = 0
+        self._idle_since: dict[Client, float] = {}
         self._paid: set[PaidCall] = set()
         self._body_bytes = 0
+        self._large_bodies = anyio.CapacityLimiter(1)
 
     async def serve(self, listener: socket.socket) -> None:
         """Until `stop`, and then until what is in flight has been answered. The listener is closed at the stop."""
@@ -94,22 +102,38 @@ class Proxy:
 
     async def _accept(self, listener: socket.socket, tasks: TaskGroup) -> None:
         await anyio.wait_readable(listener)
-        while True:
+        if self._is_full:  # The connection waits in the listener's queue.
+            self._make_room()
+            await anyio.sleep(_POLL_SECONDS)
+        while not self._is_full:
             try:
                 connected, _ = listener.accept()
             except BlockingIOError:
                 return
-            except OSError:  # Mostly for want of descriptors. The connection waits in the listener's queue.
+            except OSError:  # Mostly for want of descriptors.
                 await anyio.sleep(_POLL_SECONDS)
                 return
             keep_from_forks(connected)
             connected.setblocking(False)
             with suppress(OSError):
                 connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._clients += 1
             tasks.start_soon(self._converse, Client(connected, tasks))
 
+    @property
+    def _is_full(self) -> bool:
+        return self._clients >= self._max_clients
+
+    def _make_room(self) -> None:
+        now = anyio.current_time()
+        for client, since in self._idle_since.items():
+            if now - since >= _LEAST_IDLE_SECONDS:
+                client.cut()
+        for call in self._paid:
+            call.give_up_if_gone()
+
     async def _wind_down(self) -> None:
-        for client in self._idle:
+        for client in self._idle_since:
             client.cut()
         while self._paid:
             for call in self._paid:
@@ -124,17 +148,19 @@ class Proxy:
                 while not (self._is_stopping or client.is_gone) and await self._answer_next(client):
                     pass
         finally:
+            self._clients -= 1
             client.close()
 
     async def _answer_next(self, client: Client) -> bool:
         """Whether the connection can take another request."""
         request = Request()
         try:
-            self._idle.add(client)
+            self._idle_since[client] = anyio.current_time()
             try:
                 request = await client.next_request()
             finally:
-                self._idle.discard(client)
+                del self._idle_since[client]
+            request.keeps_alive &= not self._is_full
             await self._answer(client, request)
         except Gone:
             raise
@@ -143,6 +169,7 @@ class Proxy:
             _respond(client, request, refusal.status, refusal.headers(), refusal.body(protocol_of(request.target)))
         await client.flushed()
         if not request.is_whole:
+            request.body.clear()
             await client.linger()
         return request.is_whole and request.keeps_alive
 
@@ -160,21 +187,31 @@ class Proxy:
         call = find_call(request.method, path, query)
         if request.headers.get("content-encoding", "identity").lower() != "identity":
             raise Refusal(415, "compressed_body", "The gateway reads each request's body. Send it uncompressed.")
-        size = min(MAX_BODY_BYTES, int(request.headers.get("content-length", MAX_BODY_BYTES * (not request.is_whole))))
-        if self._body_bytes + size > MAX_BYTES_OF_ALL_BODIES:
-            message = "The gateway has too many large requests under way. Nothing was sent. Try again."
-            raise Refusal(503, "overloaded", message, retry_after_seconds=1)
-        self._body_bytes += size
         try:
-            data = await client.read_body(request)
-            self._body_bytes, size = self._body_bytes - size + len(data), len(data)
-            await self._pass_on(payer, client, request, call, data)
+            with self._counting_body() as on_growth:
+                await self._pass_on(payer, client, request, call, await client.read_body(request, on_growth))
         except Refusal as refusal:
             if refusal.status == 402 or refusal.reason in _STOPS:
                 payer.note_stop(refusal)
             raise
+
+    @contextmanager
+    def _counting_body(self) -> Iterator[Callable[[int], None]]:
+        """Only bytes that have come count, so a body takes no room by being announced, or by having no length."""
+        own_bytes = 0
+
+        def count(more_bytes: int) -> None:
+            nonlocal own_bytes
+            if self._body_bytes + more_bytes > MAX_BYTES_OF_ALL_BODIES:
+                message = "The gateway has too many large requests under way. Nothing was sent. Try again."
+                raise Refusal(503, "overloaded", message, retry_after_seconds=1)
+            own_bytes += more_bytes
+            self._body_bytes += more_bytes
+
+        try:
+            yield count
         finally:
-            self._body_bytes -= size
+            self._body_bytes -= own_bytes
 
     async def _payer(self, keys: list[str]) -> Payer:
         for key in dict.fromkeys(keys[:-1]):
@@ -183,16 +220,17 @@ class Proxy:
         return await self._authenticate(keys[-1])
 
     async def _pass_on(self, payer: Payer, client: Client, request: Request, call: Call, data: bytes) -> None:
+        body = None if call.kind in ("count", "models") else await self._read_body(call, data)
         if self._is_stopping:
             raise stops.shutting_down()
-        if call.kind in ("count", "models"):
+        if body is None:
             upstreams = self._setup.upstreams
             target = upstreams.target(upstreams.route(call.provider, call.model or "MODEL"))
             ending = await pass_on_free(
                 call, request, data, target, relay := Relay(client, request, target.upstream.key)
             )
         else:
-            self._paid.add(paid := PaidCall(self._setup, payer, client, request, call, read_body(call, data)))
+            self._paid.add(paid := PaidCall(self._setup, payer, client, request, call, body))
             try:
                 ending = await paid.run()
             except Exception:
@@ -207,6 +245,12 @@ class Proxy:
         if ending.failure and (not relay.status or 300 <= relay.status < 400):
             raise stops.unanswered(ending.failure)
         await relay.finish()
+
+    async def _read_body(self, call: Call, data: bytes) -> Body:
+        """The largest take seconds, and several times their size in memory. Other clients are served meanwhile."""
+        if len(data) < _LARGE_BODY_BYTES:
+            return read_body(call, data)
+        return await anyio.to_thread.run_sync(read_body, call, data, limiter=self._large_bodies)
 
     def _refusal_for(self, error: Exception) -> Refusal:
         if isinstance(error, Refusal):

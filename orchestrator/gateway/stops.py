@@ -91,10 +91,12 @@ def _too_little(shortfall: Shortfall | None) -> str:
 
 
 def _spent(statement: Statement, ceiling: str, cause: str) -> Refusal:
-    advice = "Run the program again with a higher --max-usd."
+    advice = "Run the program again with a higher --max-usd, or max_usd in Python."
     if ceiling.startswith(ALLOWANCE_PREFIX):
         key = shlex.quote(ceiling.removeprefix(ALLOWANCE_PREFIX))
-        advice = f"Wait for its next period, or raise it: orchestrator allowances set {key} --max-usd USD"
+        renews = any(each.period for each in statement.ceilings if each.account == ceiling)
+        lead = "Wait for its next period, or raise it" if renews else "To raise it, run"
+        advice = f"{lead}: orchestrator allowances set {key} --max-usd USD"
     return Refusal(402, "max_usd", f"{_limit(statement, ceiling)} {cause}. {advice}", ceiling=ceiling)
 
 

@@ -132,3 +132,17 @@ async def test_llama_cpp_obeys_the_cap_that_it_is_sent(llama, caps, tmp_path, mo
     async with Orchestrator(home=tmp_path) as orch, orch.gateway(max_usd="1", max_output_tokens=3) as gateway:
         await post(gateway, "/llamacpp/v1/chat/completions", body(cap=None, model="smollm2", ignore_eos=True, **caps))
         assert (await gateway.result()).usage.output_tokens == 3
+
+
+@pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens", "n_predict"])
+@pytest.mark.parametrize("protocol", ["anthropic", "openai-responses"])
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_llama_cpp_keeps_within_its_hold_in_its_other_protocols(llama, protocol, name, tmp_path, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", llama.url)
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{llama.url}/v1")
+    for provider in ("anthropic", "openai"):
+        sign_card(tmp_path, f"{provider}:smollm2", input=0, cache_read=0, output=1, context_window=2_048)
+    document = body(protocol, cap=16, model="smollm2", ignore_eos=True) | {name: 20}
+    async with Orchestrator(home=tmp_path) as orch, orch.gateway(max_usd="1") as gateway:
+        await post(gateway, PATHS[protocol], document)
+        assert (await gateway.result()).outcome == "completed" and (await gateway.cost()).usd > 0

@@ -7,6 +7,7 @@ import anyio
 import pytest
 
 from orchestrator import Orchestrator
+from orchestrator.gateway import proxy
 from orchestrator.testing import Cut, RateLimit, Reject, Say, ServerError, SimulatedProvider, offline
 from tests.gateway.calling import BY_OUTPUT, CHAT, PATHS, ask, body, client_of, connected, message_of, raw, until
 
@@ -196,3 +197,31 @@ async def test_the_cost_is_pending_while_a_reply_streams():
             return (await gateway.cost()).status == "known"
 
         await until(is_known)
+
+
+@pytest.mark.parametrize("hangs_up", [False, True], ids=["idle", "gone while it waits"])
+async def test_a_full_gateway_drops_a_connection_that_is_of_no_use(hangs_up, monkeypatch):
+    monkeypatch.setattr(proxy, "descriptor_limit", lambda: 6)
+    monkeypatch.setattr(proxy, "_LEAST_IDLE_SECONDS", 60 if hangs_up else 0.05)
+    gate = threading.Event()
+    async with offline(Say("One two.", gate=gate, output_tokens=10), prices=BY_OUTPUT) as orch:
+        async with orch.gateway(max_usd="0.06") as gateway, connected(gateway, raw(gateway)) as (_, reader):
+            await reader.receive_until(b"data: ", 2**16)
+            async with connected(gateway, raw(gateway) if hangs_up else b"") as (useless, _):
+                if hangs_up:
+                    await useless.aclose()
+                try:
+                    async with connected(gateway, b"HEAD / HTTP/1.1\r\n\r\n") as (_, third):
+                        with anyio.fail_after(20):
+                            assert await third.receive_exactly(12) == b"HTTP/1.1 200"
+                finally:
+                    gate.set()
+        assert len(orch.provider.requests) == 1
+
+
+@pytest.mark.parametrize("period", ["month", None])
+async def test_only_an_allowance_with_a_period_is_said_to_renew(period):
+    async with offline("Hi.") as orch:
+        allowance = await orch.allowance("team", max_usd=0, period=period)
+        async with orch.gateway(allowance=allowance) as gateway:
+            assert ("next period" in message_of(await ask(gateway))) == bool(period)

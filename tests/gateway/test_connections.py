@@ -1,10 +1,16 @@
 """A gateway as an HTTP server: keys, paths, framing and limits."""
 
 import json
+import sys
+import threading
+from contextlib import AsyncExitStack
+from types import SimpleNamespace
 
+import anyio
 import pytest
 
 from orchestrator.gateway import client, proxy
+from orchestrator.gateway.bodies.reading import read_body
 from tests.gateway.calling import CHAT, PATHS, ask, body, client_of, connected, message_of, raw, rest_of
 from tests.providers.loopback import chunk, response
 from tests.providers.wire import stream
@@ -171,3 +177,61 @@ async def test_a_client_that_stalls_is_dropped(sent_bytes, gateway, server, monk
     monkeypatch.setattr(client, "IDLE_SECONDS", 0.05)
     monkeypatch.setattr(client, "STALL_SECONDS", 0.05)
     assert (await exchange(gateway, raw(gateway)[:sent_bytes]), server.requests) == (b"", [])
+
+
+@pytest.mark.parametrize("framing", ["transfer-encoding: chunked", f"content-length: {client.MAX_BODY_BYTES}"])
+async def test_a_body_that_has_yet_to_come_takes_no_room(framing, gateway, server):
+    server.scripts = [response(*stream("openai-chat", "Hi"))]
+    fields = [f"POST {CHAT} HTTP/1.1", f"authorization: Bearer {gateway.api_key}", "expect: 100-continue", framing]
+    async with AsyncExitStack() as stack:
+        for _ in range(10):
+            _, reader = await stack.enter_async_context(connected(gateway, "\r\n".join([*fields, "", ""]).encode()))
+            assert await reader.receive_until(b"\r\n\r\n", 1_000) == b"HTTP/1.1 100 Continue"
+        assert (await ask(gateway)).status_code == 200
+
+
+async def test_others_are_served_while_a_large_body_is_read(gateway, server, monkeypatch):
+    server.scripts, has_begun, may_end = [response(*stream("openai-chat", "Hi"))], threading.Event(), threading.Event()
+
+    def read_slowly(call, data):
+        if len(data) > 2**20:
+            has_begun.set()
+            assert may_end.wait(5)
+        return read_body(call, data)
+
+    async def ask_at_length():
+        assert (await ask(gateway, prompt="a" * 2**20)).status_code == 200
+
+    monkeypatch.setattr(proxy, "read_body", read_slowly)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(ask_at_length)
+        await anyio.to_thread.run_sync(has_begun.wait)
+        assert (await ask(gateway)).status_code == 200
+        may_end.set()
+
+
+CROWDED = """
+import anyio, resource, sys
+from orchestrator import Orchestrator
+
+async def main():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (96, 96))
+    async with Orchestrator(home=sys.argv[1]) as orch, orch.gateway(max_usd=100) as gateway:
+        print(f"{gateway.url} {gateway.api_key}", end="", flush=True)
+        await anyio.to_thread.run_sync(sys.stdin.read)
+
+anyio.run(main, backend=sys.argv[2])
+"""
+
+
+@pytest.mark.usefixtures("gateway")  # For its cards and its variables.
+async def test_more_clients_than_descriptors_take_turns(server, tmp_path, anyio_backend_name):
+    server.scripts = [response(*stream("openai-chat", "Hi"))]
+    command = [sys.executable, "-c", CROWDED, tmp_path / "home", anyio_backend_name]
+    async with await anyio.open_process(command) as process, AsyncExitStack() as stack:
+        url, api_key = (await process.stdout.receive()).decode().split()
+        gateway = SimpleNamespace(url=url, api_key=api_key)
+        connections = [await stack.enter_async_context(connected(gateway)) for _ in range(100)]
+        for connection, _ in connections:
+            await connection.send(raw(gateway))
+        assert {await reader.receive_exactly(12) for _, reader in connections} == {b"HTTP/1.1 200"}

@@ -6,6 +6,7 @@ from actors.money import round_up
 from actors.ports import Route
 from orchestrator.gateway.bodies.fields import Fields, switch, text
 from orchestrator.gateway.bodies.openai_style import SHARED_FIELDS, OpenAIStyleBody
+from orchestrator.gateway.bodies.refusals import unbounded
 from orchestrator.providers.encoders.dialects import NEW_CAP, OLD_CAP, likely_dialect
 from orchestrator.providers.wire_json import Json, dump
 
@@ -52,6 +53,10 @@ class ChatBody(OpenAIStyleBody):
 
     def _held_at(self, route: Route, terms: Terms) -> Terms:
         """The part of a prediction that the reply doesn't use is billed as output."""
+        if self.choices > 1 and route.provider == "llamacpp" and not terms.is_free:
+            raise unbounded(
+                "several replies from llama.cpp, which reports the usage of one", "Send a request for each."
+            )
         terms = super()._held_at(route, terms)
         if not self._predicted_tokens:
             return terms

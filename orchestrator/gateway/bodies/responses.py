@@ -5,6 +5,7 @@ from orchestrator.gateway.bodies.body import BUILT_IN_TOOL_TOKENS
 from orchestrator.gateway.bodies.fields import Fields, is_set, text
 from orchestrator.gateway.bodies.openai_style import SHARED_FIELDS, OpenAIStyleBody
 from orchestrator.gateway.bodies.refusals import unbounded
+from orchestrator.providers.encoders.dialects import NEW_CAP
 from orchestrator.providers.wire_json import Json
 
 _CAP = "max_output_tokens"
@@ -28,16 +29,18 @@ class ResponsesBody(OpenAIStyleBody):
     """The body of a Responses request."""
 
     _names = Fields(
-        f"{SHARED_FIELDS} {_CAP} input instructions output encrypted_content environment execution add replace "
-        f"{' '.join((*_UNBOUNDED, *_STORED))}",
+        f"{SHARED_FIELDS} {_CAP} {NEW_CAP} input instructions output encrypted_content environment execution "
+        f"add replace {' '.join((*_UNBOUNDED, *_STORED))}",
         unread="text name call_id arguments status summary description parameters strict annotations",
     )
-    _cap_fields = (_CAP, "n_predict")
+    _cap_fields = (_CAP, NEW_CAP, "n_predict")  # llama.cpp puts the other two before the protocol's own.
     _least_cap = 16
 
     def _read(self, fields: Json) -> None:
         names = self._names
         self._read_shared(fields)
+        if self.choices > 1:  # It is no part of the protocol. llama.cpp takes it, and reports the usage of one.
+            raise unbounded("several replies to one Responses request", "Send a request for each.")
         self._refuse_any(fields, _UNBOUNDED)
         if any(is_set(fields.get(name)) for name in _STORED):
             self._input.add_unseen()

@@ -154,7 +154,6 @@ def test_images_by_address_are_held_above_the_window_if_they_can_cost_more():
         (CHAT, {"n": 3}),
         (CHAT, {"n": 2, "best_of": 3}),
         (CHAT, {"n": 1, "n_cmpl": 3}),
-        (RESPONSES, {"n": 3}),
         (GEMINI, {"generationConfig": {"candidateCount": 3}}),
     ],
 )
@@ -162,6 +161,11 @@ def test_each_reply_is_held_at_the_whole_cap(path, fields):
     asked = Asked(path, body(path, **fields), default_cap=1_000, rates=(Rates(0, 0, 10_000_000, 0, 0, 0),))
     assert (asked.body.choices, asked.cap, asked.hold) == (3, 1_000, 30_000)
     assert asked.quote.terms.affordable_output_tokens(asked.bound, asked.cap, 15_000) == 500
+
+
+@pytest.mark.parametrize("path", [RESPONSES, "/llamacpp/v1/chat/completions"])
+def test_several_replies_are_refused_where_the_usage_would_be_that_of_one(path):
+    assert "Send a request for each" in refusal(path, body(path, n=2), "unpriced_usage")
 
 
 def test_a_prediction_is_held_as_output_beside_the_cap():
