@@ -165,6 +165,8 @@ class Exchange:
         return Failure("stream_cut", message, transient=True)
 
     def _overrun(self) -> str:
+        if self._copy:  # A gateway has none of these settings.
+            return f"sent no output for {self._silence_seconds:g} s or more. Stream a reply that takes so long."
         match self._limits.nearest:
             case "total":
                 return f"didn't finish in {self._total_seconds:g} s; timeout_seconds sets that limit."

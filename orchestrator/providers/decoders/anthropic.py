@@ -1,6 +1,6 @@
 """Reads Anthropic Messages."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from actors.messages import Stop
 from actors.usage import Usage
@@ -22,6 +22,8 @@ _STREAMED_FIELDS = {"thinking_delta": "thinking", "signature_delta": "signature"
 
 class AnthropicDecoder(Decoder):
     """The decoder of one Messages response."""
+
+    _no_content: ClassVar[Json] = {"content": [], "stop_reason": None}
 
     def __init__(self, origin: str, max_output_tokens: int, source: Source = ANY_SOURCE) -> None:
         super().__init__(origin, max_output_tokens, source)

@@ -1,6 +1,6 @@
 """Reads Chat Completions, from OpenAI and from every server that imitates it."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from actors.messages import Stop
 from actors.usage import Usage
@@ -27,6 +27,8 @@ _DETAIL_TEXT = {"reasoning.text": "text", "reasoning.summary": "summary"}
 
 class ChatDecoder(Decoder):
     """The decoder of one Chat Completions response."""
+
+    _no_content: ClassVar[Json] = {"choices": [{"message": {}}]}
 
     def __init__(self, origin: str, max_output_tokens: int, source: Source = ANY_SOURCE) -> None:
         super().__init__(origin, max_output_tokens, source)

@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from actors.dispatch.endings import Failure, Lost, Metered, Rejected
 from actors.messages import Reply, Stop, Tier, clean_text
@@ -23,6 +23,7 @@ MAX_CALLS = 1_000
 
 _BRACE = ord("{")
 _LINE = re.compile(rb".+")
+_COUNT = re.compile(rb'_tokens"|TokenCount"')
 # What reading JSON of the wrong shape raises.
 _WRONG_SHAPE = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 _CUT = Failure("stream_cut", "The reply ended before it was complete.", transient=True)
@@ -62,13 +63,16 @@ class Decoder(ABC):
     Neither `feed` nor `finish` raises, whatever the bytes.
     """
 
+    # The fields that make a whole reply an empty one, and leave its usage, its model and its tier.
+    _no_content: ClassVar[Json] = {}
+
     def __init__(self, origin: str, max_output_tokens: int, source: Source = ANY_SOURCE) -> None:
         self.concluded = False  # The outcome is known, or an error came: little more is worth waiting for.
         self.malformed: Failure | None = None
         self._origin = origin
         self._source = source
-        self._limits = Limits(max_output_tokens)
-        self._splitter = EventSplitter()
+        self._limits = Limits(max_output_tokens, is_passed_on=source.is_passed_on)
+        self._splitter = EventSplitter(self._limits.max_event_bytes)
         self._began = False
         self.has_ended = False
         self._text: list[str] = []
@@ -93,8 +97,13 @@ class Decoder(ABC):
         try:
             self._limits.read(chunk)
             for data in self._splitter.feed(chunk):
-                if not self.has_ended:
-                    self._read(data)
+                try:
+                    if not self.has_ended:
+                        self._read(data)
+                except _WRONG_SHAPE as error:
+                    self._pass_over(error)
+                    if _COUNT.search(data):  # It may have had later counts than those that we have.
+                        self._counts = {}
             return "" if self._source.is_passed_on else self._new_text()
         except _WRONG_SHAPE as error:
             self._give_up(error)
@@ -189,10 +198,17 @@ class Decoder(ABC):
         if self._failure is None:
             self._error = error
         self._fail(error)
+        self.concluded = True
 
     def _fail(self, error: object) -> None:
         self._failure = self._failure or failure_in_reply(error)
-        self.concluded = True
+        self.concluded |= not self._source.is_passed_on  # Another program may have asked for several choices.
+
+    def _pass_over(self, error: Exception) -> None:
+        """What we can't read in another program's reply is no reason to drop it. It counts as output."""
+        if isinstance(error, Oversize) or not self._source.is_passed_on:
+            raise error
+        self._text.append("")
 
     def _note_tier(self, tier: object) -> None:
         if tier and (name := _name(tier).lower()) not in STANDARD_TIERS:
@@ -237,10 +253,14 @@ class Decoder(ABC):
         self._began = True
         document = self._limits.parse(data)
         self._note_aside(document)
-        if self._failure is None:
-            self._whole(document)
-        if self._stop is None and self._failure is None:
-            raise TypeError
+        try:
+            if self._failure is None:
+                self._whole(document)
+            if self._stop is None and self._failure is None:
+                raise TypeError
+        except _WRONG_SHAPE as error:
+            self._pass_over(error)
+            self._whole(document | self._no_content)
 
     def _new_text(self) -> str:
         if not (new := len(self._text) - self._shown):

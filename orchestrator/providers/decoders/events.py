@@ -9,9 +9,10 @@ _LEADING = b"\xef\xbb\xbf \t\r\n"
 class EventSplitter:
     """The cutter of one body, which takes time linear in it however it arrives."""
 
-    __slots__ = ("_after_cr", "_data", "_is_error", "_partial", "is_plain")
+    __slots__ = ("_after_cr", "_data", "_is_error", "_max_bytes", "_partial", "is_plain")
 
-    def __init__(self) -> None:
+    def __init__(self, max_bytes: int = MAX_EVENT_BYTES) -> None:
+        self._max_bytes = max_bytes
         # Told by the first byte, since compatible servers mislabel both forms and some ignore "stream".
         self.is_plain: bool | None = None
         self._partial = bytearray()
@@ -31,7 +32,7 @@ class EventSplitter:
         if (
             chunk.startswith(b"data: ")
             and chunk.endswith(b"\n\n")
-            and len(chunk) <= MAX_EVENT_BYTES
+            and len(chunk) <= self._max_bytes
             and not (self._partial or self._data or self._is_error or self._after_cr or 13 in chunk)
         ):
             events = chunk[6:-2].split(b"\n\ndata: ")
@@ -71,8 +72,8 @@ class EventSplitter:
             elif line.startswith(b"data:"):
                 data += line[5:]
                 data += b"\n"
-                if len(data) > MAX_EVENT_BYTES:
-                    raise _oversize()
+                if len(data) > self._max_bytes:
+                    raise _oversize(self._max_bytes)
             elif line in (b"event: error", b"event:error"):
                 self._is_error = True
             elif line.startswith((b"error:", b'{"error"')):  # Errors that some servers write outside any event.
@@ -81,8 +82,8 @@ class EventSplitter:
 
     def _hold(self, piece: bytes) -> None:
         self._partial += piece
-        if len(self._partial) > MAX_EVENT_BYTES:
-            raise _oversize()
+        if len(self._partial) > self._max_bytes:
+            raise _oversize(self._max_bytes)
 
 
 def _as_error(data: bytes) -> bytes:
@@ -92,5 +93,5 @@ def _as_error(data: bytes) -> bytes:
     return data if b'"error"' in data else b'{"error":%b}' % data
 
 
-def _oversize() -> Oversize:
-    return Oversize(f"one part of it passed the limit of {MAX_EVENT_BYTES // 2**20} MiB")
+def _oversize(max_bytes: int) -> Oversize:
+    return Oversize(f"one part of it passed the limit of {max_bytes // 2**20} MiB")

@@ -1,7 +1,7 @@
 """Reads Gemini's generateContent."""
 
 from itertools import groupby
-from typing import Any
+from typing import Any, ClassVar
 
 from actors.usage import Usage
 from orchestrator.providers.decoders.calls import RawCall
@@ -17,6 +17,8 @@ _TOOL_PARTS = frozenset({"functionCall", "executableCode", "codeExecutionResult"
 
 class GeminiDecoder(Decoder):
     """The decoder of one generateContent response."""
+
+    _no_content: ClassVar[Json] = {"candidates": [{"finishReason": "STOP"}]}
 
     def __init__(self, origin: str, max_output_tokens: int, source: Source = ANY_SOURCE) -> None:
         super().__init__(origin, max_output_tokens, source)

@@ -13,6 +13,10 @@ RESPONSE_BYTES_PER_TOKEN = 2048
 # The base leaves room for Responses, which repeats every tool's schema in its first and last events.
 BASE_VALUES = 200_000
 VALUES_PER_TOKEN = 8
+# Another program's request may ask for logprobs, which give each token 20 others, each with its bytes as a list.
+PASSED_ON_EVENT_BYTES = 128 * 2**20
+PASSED_ON_BYTES_PER_TOKEN = 16_384
+PASSED_ON_VALUES_PER_TOKEN = 512
 
 
 class Oversize(ValueError):
@@ -22,11 +26,16 @@ class Oversize(ValueError):
 class Limits:
     """One number of JSON values limits each event, and also all that is kept from every event together."""
 
-    __slots__ = ("_kept_values", "_max_bytes", "_max_values", "_read_bytes")
+    __slots__ = ("_kept_values", "_max_bytes", "_max_values", "_read_bytes", "max_event_bytes")
 
-    def __init__(self, max_output_tokens: int) -> None:
-        self._max_bytes = BASE_RESPONSE_BYTES + RESPONSE_BYTES_PER_TOKEN * max_output_tokens
-        self._max_values = BASE_VALUES + VALUES_PER_TOKEN * max_output_tokens
+    def __init__(self, max_output_tokens: int, *, is_passed_on: bool = False) -> None:
+        self.max_event_bytes, bytes_per_token, values_per_token = (
+            (PASSED_ON_EVENT_BYTES, PASSED_ON_BYTES_PER_TOKEN, PASSED_ON_VALUES_PER_TOKEN)
+            if is_passed_on
+            else (MAX_EVENT_BYTES, RESPONSE_BYTES_PER_TOKEN, VALUES_PER_TOKEN)
+        )
+        self._max_bytes = BASE_RESPONSE_BYTES + bytes_per_token * max_output_tokens
+        self._max_values = BASE_VALUES + values_per_token * max_output_tokens
         self._read_bytes = self._kept_values = 0
 
     def read(self, chunk: bytes) -> None:

@@ -1,6 +1,6 @@
 """Reads OpenAI Responses."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from actors.usage import Usage
 from orchestrator.providers.decoders.calls import RawCall
@@ -14,6 +14,8 @@ _CLIENTS_CALLS = frozenset({"custom_tool_call", "local_shell_call", "apply_patch
 
 class ResponsesDecoder(Decoder):
     """The decoder of one Responses response."""
+
+    _no_content: ClassVar[Json] = {"output": []}
 
     def __init__(self, origin: str, max_output_tokens: int, source: Source = ANY_SOURCE) -> None:
         super().__init__(origin, max_output_tokens, source)
@@ -55,6 +57,7 @@ class ResponsesDecoder(Decoder):
 
     def _whole(self, document: Any) -> None:
         if "output" in document:
+            self._items = []
             self._conclude(document, document.get("status") or "completed")
         else:
             self._take_error(document["error"])
