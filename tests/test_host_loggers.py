@@ -1,6 +1,7 @@
 """Keys are taken out of the logs of the libraries that carry them, and the host's own logging is left alone."""
 
 import logging
+import subprocess
 import sys
 from pathlib import Path
 
@@ -40,3 +41,12 @@ async def test_a_name_shared_with_the_mcp_library_keeps_the_hosts_records_and_lo
         logger.info("%d invoices", "a mistake that must not raise")
     assert {"client", "mcp.client.stdio"} <= {each.name for each in caplog.records if "[hidden]" in each.getMessage()}
     assert KEY not in caplog.text
+
+
+def test_the_first_warning_is_logged_even_with_no_file_descriptor_left():
+    program = (
+        "import resource; from orchestrator import log; resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3)); "
+        "log.warn('record_failed', error='Too many open files')"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert done.stderr.startswith("event=record_failed") and "Too many open files" in done.stderr

@@ -58,6 +58,8 @@ class Client:
         arrived = self._requests.arrived
         if arrived and arrived[0].is_whole and arrived[0] is self._requests.given:
             arrived.popleft()
+        if arrived:  # Thousands may come in one read, and be answered with no wait that lets other clients in.
+            await anyio.lowlevel.checkpoint()
         with anyio.move_on_after(IDLE_SECONDS):
             while not (arrived and arrived[0].has_head):
                 await self._read()

@@ -31,6 +31,9 @@ from orchestrator.providers.decoders.embeddings import EmbeddingsDecoder
 from orchestrator.providers.protocols import DECODERS
 from orchestrator.providers.wire_json import dump
 
+# For a route that rests. Clients have retries and fallbacks of their own for a longer wait.
+PATIENCE_SECONDS = 5.0
+
 
 @dataclass(frozen=True, slots=True)
 class Setup:
@@ -134,7 +137,7 @@ class PaidCall:
 
     def _prepare(self, route: Route, tags: Tags, deadline: float) -> None:
         quote = self._quoted(route)
-        patience_ms = max(0, int(1000 * (deadline - anyio.current_time())))
+        patience_ms = max(0, int(1000 * min(PATIENCE_SECONDS, deadline - anyio.current_time())))
         self._quote = replace(headers.widened(quote, self._request.headers), patience_ms=patience_ms, tags=tags)
         self._target = self._setup.upstreams.target(route)
         key, hides_usage = self._target.upstream.key, self._body.hides_usage

@@ -1,7 +1,7 @@
 """Whom a request is charged to."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from actors.budget.client import Budget, BudgetRun
 from orchestrator.gateway.refusal import Refusal
@@ -42,4 +42,4 @@ class Payer:
 
     def note_stop(self, stop: Refusal) -> None:
         if self.stop is None or (self.stop.reason == "max_usd" and stop.reason != "max_usd"):
-            self.stop = stop
+            self.stop = replace(stop)  # A copy, since a traceback would keep the request's body in memory.

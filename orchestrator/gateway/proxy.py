@@ -166,6 +166,7 @@ class Proxy:
             raise
         except Exception as error:
             refusal = self._refusal_for(error)
+            error.__traceback__ = None  # Or its frames, and the body in them, would wait for the garbage collector.
             _respond(client, request, refusal.status, refusal.headers(), refusal.body(protocol_of(request.target)))
         await client.flushed()
         if not request.is_whole:

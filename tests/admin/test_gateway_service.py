@@ -1,5 +1,6 @@
 """The gateway's service in this process: whom it lets in, and what a record's trouble does."""
 
+import gc
 import socket
 import threading
 from contextlib import asynccontextmanager, contextmanager
@@ -14,6 +15,7 @@ from orchestrator import Orchestrator
 from orchestrator.admin.gateway_service import GatewayService
 from orchestrator.admin.tokens import Token
 from orchestrator.gateway import key_check
+from orchestrator.gateway.paid_call import PaidCall
 from orchestrator.record import api_keys
 from orchestrator.redaction import new_gateway_key
 from orchestrator.testing import Say, offline
@@ -239,3 +241,16 @@ async def test_only_the_operator_sees_metrics_and_no_label_is_a_clients_text():
     refusals = {key[1]: count for key, count in samples(page).items() if key[0] == "refusals_total"}
     assert refusals == {"max_usd": 1, "unknown_path": 1, "unauthenticated": 2}
     assert "clients-own-words" not in page
+
+
+async def test_a_refused_request_leaves_memory_with_no_help_from_the_garbage_collector():
+    async with served(max_usd="0") as service:
+        key = await service.key()
+        gc.collect()
+        gc.disable()
+        try:
+            assert await service.outcome(key) == (402, "max_usd")
+            await service.get("/health")
+            assert not any(type(each) is PaidCall for each in gc.get_objects())
+        finally:
+            gc.enable()

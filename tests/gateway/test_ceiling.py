@@ -123,10 +123,10 @@ async def test_a_providers_refusal_passes_once_and_costs_nothing():
         assert (await gateway.cost()).usd == orch.provider.invoice_usd
 
 
-async def test_a_pause_that_outlasts_the_wait_is_passed_on_without_asking_the_provider():
-    async with offline([RateLimit(3_600)]) as orch, orch.gateway(max_usd="1") as gateway:
+async def test_a_long_pause_is_passed_on_without_asking_the_provider():
+    async with offline([RateLimit(50)]) as orch, orch.gateway(max_usd="1") as gateway:
         responses = [await ask(gateway) for _ in range(2)]
-    assert [(each.status_code, int(each.headers["retry-after"]) > 3_000) for each in responses] == [(429, True)] * 2
+    assert [(each.status_code, int(each.headers["retry-after"]) > 5) for each in responses] == [(429, True)] * 2
 
 
 async def test_a_client_that_hangs_up_is_still_metered():

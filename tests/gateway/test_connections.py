@@ -11,6 +11,7 @@ import pytest
 
 from orchestrator.gateway import client, proxy
 from orchestrator.gateway.bodies.reading import read_body
+from orchestrator.testing import offline
 from tests.gateway.calling import CHAT, PATHS, ask, body, client_of, connected, message_of, raw, rest_of
 from tests.providers.loopback import chunk, response
 from tests.providers.wire import stream
@@ -235,3 +236,13 @@ async def test_more_clients_than_descriptors_take_turns(server, tmp_path, anyio_
         for connection, _ in connections:
             await connection.send(raw(gateway))
         assert {await reader.receive_exactly(12) for _, reader in connections} == {b"HTTP/1.1 200"}
+
+
+async def test_a_long_pipeline_lets_other_tasks_run():
+    refusals, seen = [], set()
+    async with offline("Hi.") as orch, orch.gateway(on_refusal=refusals.append) as gateway:
+        async with connected(gateway, b"GET / HTTP/1.1\r\n\r\n" * 50):
+            while len(refusals) < 50:
+                seen.add(len(refusals))
+                await anyio.lowlevel.checkpoint()
+        assert seen - {0}

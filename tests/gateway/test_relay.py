@@ -1,5 +1,6 @@
 """What crosses a gateway, byte for byte, in front of a scripted server."""
 
+import gc
 import gzip
 import itertools
 import json
@@ -13,7 +14,10 @@ from hypothesis import strategies as st
 
 from orchestrator import Usage
 from orchestrator.gateway import relay
+from orchestrator.gateway.bodies.chat import ChatBody
+from orchestrator.gateway.paid_call import PaidCall
 from orchestrator.gateway.usage_chunk import WithoutUsageChunk
+from orchestrator.providers import exchange
 from tests.gateway.calling import (
     CHAT,
     PATHS,
@@ -28,7 +32,7 @@ from tests.gateway.calling import (
     rest_of,
     until,
 )
-from tests.providers.loopback import HANG_UP, chunk, head, response
+from tests.providers.loopback import HANG_UP, STALL, chunk, head, response
 from tests.providers.wire import DONE, chat_chunk, chat_usage, responses_end, sse, stream
 
 pytestmark = pytest.mark.anyio
@@ -193,3 +197,36 @@ async def test_a_slow_client_gets_the_whole_of_a_long_reply(gateway, server, mon
         async for piece in streamed.aiter_bytes():
             size += len(piece)
     assert (size // 2**20, piece.endswith(DONE), (await gateway.result()).usage) == (24, True, USAGE)
+
+
+@pytest.mark.parametrize(
+    ("script", "model"),
+    [
+        (response(*stream("openai-chat", "Hi")), "served"),
+        (response(b'{"error": {"message": "No."}}', status=400), "served"),
+        (response(b"data: {\n\n"), "served"),
+        ([], "unpriced"),
+    ],
+    ids=["metered", "rejected", "unreadable", "refused"],
+)
+async def test_a_request_leaves_memory_with_no_help_from_the_garbage_collector(
+    script, model, server, reserved_port, tmp_path, monkeypatch
+):
+    server.scripts, url = [script], f"http://127.0.0.1:{reserved_port if script is None else server.port}"
+    async with in_front_of(url, tmp_path / "home", monkeypatch) as gateway:
+        gc.collect()
+        gc.disable()
+        try:
+            await ask(gateway, model=model)
+            await gateway.cost()
+            assert not any(type(each) in (PaidCall, ChatBody) for each in gc.get_objects())
+        finally:
+            gc.enable()
+
+
+async def test_a_silent_provider_is_a_504_that_names_no_setting_of_an_agent(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(exchange, "SILENCE_SECONDS", 0.5)
+    server.scripts = [[STALL]]
+    async with in_front_of(server.url, tmp_path / "home", monkeypatch, max_usd=None) as gateway:
+        got = await ask(gateway)
+    assert (got.status_code, "silence_seconds" in message_of(got)) == (504, False)
