@@ -16,7 +16,7 @@ from actors.budget.turns import NO_TURN, room_for_others
 
 # A ceiling and a lane, which together name one queue.
 Place = tuple[str, Lane]
-# Each change rewrites all of a process's demands, so those for further ceilings go unstated.
+# Each change rewrites all of a process's demands, so it states only this many, and its longest waits first.
 _MAX_DEMANDS = 32
 # Until somebody waits, a lane states what it expects only if that is more than one part in this many of what is left.
 _NOTED_SHARE = 8
@@ -81,7 +81,7 @@ def head_of(queue: list[Waiter]) -> Waiter | None:
 class TreeLines:
     """One tree's waiting requests, and the `revision` of its ledger at which they were last judged."""
 
-    __slots__ = ("_reserves", "_routes", "_turns", "queues", "revision", "waiters")
+    __slots__ = ("_reserves", "_routes", "_served", "_turns", "queues", "revision", "waiters")
 
     def __init__(self, reserves: Reserves) -> None:
         self.waiters: dict[str, Waiter] = {}
@@ -90,6 +90,7 @@ class TreeLines:
         self._reserves = reserves
         self._routes: Counter[Throttle] = Counter()
         self._turns: dict[Place, int] = {}
+        self._served: dict[Place, tuple[int, int]] = {}  # In this cycle: the turn that a lane had, and what it got.
 
     @property
     def has_several_routes(self) -> bool:
@@ -158,12 +159,16 @@ class TreeLines:
         if place:
             self._turns.pop(place, None)
 
-    def served(self, ask: Admit, view: TreeView) -> None:
-        for account in view.ledger.ceilings(ask.run.account) if self._turns else ():
-            self.pass_turn((account.id, ask.priority.lane))
+    def served(self, ask: Admit, view: TreeView, microusd: int) -> None:
+        for account in view.ledger.ceilings(ask.run.account) if self._turns or self._served else ():
+            place = (account.id, ask.priority.lane)
+            turn, given = self._served.get(place, (NO_TURN, 0))
+            self._served[place] = (min(turn, self._turns.get(place, NO_TURN)), given + microusd)
+            self.pass_turn(place)
 
     def end_turns(self) -> None:
         """A lane keeps its turn through a cycle, in which its queue may empty and fill again, and no longer."""
+        self._served.clear()
         if self._turns:
             self._turns = {place: turn for place, turn in self._turns.items() if self.head(place)}
 
@@ -182,6 +187,9 @@ class TreeLines:
             own = self._demand(place, view, waiter)
             # Its turn holds at every ceiling over it. Otherwise it could move between two of them without end.
             turn = self._turns.get(led, NO_TURN) if (led := self._led_by(waiter)) else waiter.turn
+            last_turn, given = self._served.get(place, (NO_TURN, 0))
+            if given + microusd < max(each.wanted_microusd for each in others):
+                turn = min(turn, last_turn)
             own = replace(own, turn=turn) if turn < own.turn else own
             is_under_way = self._reserves.later_requests.under(*place) > 0
             room += room_for_others(own, others, left_microusd, is_under_way=is_under_way)
@@ -189,8 +197,8 @@ class TreeLines:
 
     def demands(self, view: TreeView, now_ms: int) -> tuple[Demand, ...]:
         """At the ceilings where anybody waits, and at those of which a lane expects to need a good part."""
-        waited_at = dict.fromkeys([each.ceiling for each in view.others if each.wanted_microusd])
-        waited_at |= dict.fromkeys(ceiling for ceiling, _ in self._turns)
+        waited_at = dict.fromkeys(ceiling for ceiling, _ in sorted(self._turns, key=self._turns.__getitem__))
+        waited_at |= dict.fromkeys(each.ceiling for each in view.others if each.wanted_microusd)
 
         def is_of_note(demand: Demand) -> bool:
             account = view.ledger.find_account(demand.ceiling)

@@ -197,7 +197,7 @@ class RequestQueue:
             return None if has_waited else verdict
         if isinstance(verdict, Fits):
             throttle.take()
-            lines.served(ask, view)
+            lines.served(ask, view, verdict.bound_microusd or 0)
         self._leave(lines, place, candidates)
         self.remove(ask.run.tree, ask.request_id)
         return verdict

@@ -1,7 +1,9 @@
 """The order of waiting, with no event loop."""
 
+import pytest
+
 from actors.budget.admission import Fits, MustWait, Quote, Refused, RouteRests
-from actors.budget.entries import Booked, Held, Opened, WentMissing
+from actors.budget.entries import Booked, Demand, Held, Opened, WentMissing
 from actors.budget.ledger import Ledger
 from actors.budget.lines import TreeView
 from actors.budget.messages import Admit
@@ -36,14 +38,41 @@ class Desk:
         self.ledger.apply(Booked(0, request, priced(microusd)))
         self.throttle.give_back()
 
-    def decide(self, now_ms=0):
-        verdicts = {}
+    def decide(self, now_ms=0, others=(), seq=0):
+        verdicts, view = {}, TreeView(self.ledger, "a", others, seq)
         self.queue.due_trees(now_ms, polling=True)
-        for ask, verdict in self.queue.decide({"root": TreeView(self.ledger, "a")}, now_ms, now_ms):
+        for ask, verdict in self.queue.decide({"root": view}, now_ms, now_ms):
             verdicts[ask.request_id] = verdict
             if isinstance(verdict, Fits):
                 self.ledger.apply(Held(0, ask.request_id, ask.run.account, "a", "", "card", verdict.bound_microusd))
+        self.demands = self.queue.demands("root", view, now_ms)
         return verdicts
+
+
+@pytest.mark.parametrize(("other_wants", "served"), [(1_000, 1), (2_000, 1), (5_500, 5)])
+def test_one_turn_serves_as_many_small_requests_as_the_other_process_wants_for_its_one(other_wants, served):
+    desk = Desk(("root", None, 6_000))
+    desk.ledger.apply(Held(0, "large", "root", "b", "", "card", 6_000))
+    for number in range(6):
+        desk.ask(f"small {number}")
+    desk.decide()
+    desk.book("large", 0)
+    desk.ledger.apply(Held(0, "rest", "root", "b", "", "card", 0 if served > 1 else 4_001))
+    other = Demand("b", "root", desk.demands[0].turn + 1, other_wants, True, 0)
+    assert list(desk.decide(others=[other])) == [f"small {number}" for number in range(served)]
+    assert desk.demands[0].turn > other.turn
+    assert desk.decide(others=[other]) == {}
+
+
+def test_a_process_that_waits_at_more_ceilings_than_it_can_state_states_its_longest_waits():
+    tenants = [f"tenant {number}" for number in range(100)]
+    desk = Desk(("root", None, None), *((tenant, "root", 1_000) for tenant in tenants))
+    theirs = [Demand("b", tenant, 1_000, 1_000, True, 0) for tenant in tenants[-32:]]
+    for seq, tenant in enumerate(tenants):
+        desk.ledger.apply(Held(0, tenant, tenant, "b", "", "card", 1_000))
+        desk.ask(f"for {tenant}", tenant)
+        desk.decide(others=theirs, seq=seq)
+    assert [each.ceiling for each in desk.demands] == tenants[:32]
 
 
 def test_an_older_run_that_joins_a_queue_keeps_its_turn_when_the_one_behind_it_moves():
