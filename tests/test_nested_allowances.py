@@ -116,21 +116,23 @@ async def test_of_two_processes_that_make_one_key_under_different_parents_one_is
     async with opened([], record=record.location) as one, opened([], record=record.location) as other:
         for key in ("left", "right"):
             await one.allowance(key, max_usd=1)
-        for key in map(str, range(8)):
-            made, refused = [], []
+        outcomes = {str(number): [] for number in range(120)}
 
-            async def make(orch, parent, key=key, made=made, refused=refused):
-                try:
-                    made.append(await orch.allowance(key, max_usd=1, parent=parent))
-                except UsageError as error:
-                    refused.append(str(error))
+        async def make(orch, key, parent):
+            try:
+                outcomes[key].append((await orch.allowance(key, max_usd=1, parent=parent)).parent)
+            except UsageError as error:
+                outcomes[key].append(str(error))
 
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(make, one, "left")
-                tasks.start_soon(make, other, "right")
-            assert made == [await one.allowance(key)]
-            assert [f"made under allowance:{made[0].parent}" in each for each in refused] == [True]
-        assert record.sql("SELECT count(*) FROM ledger") == [(10,)]
+        async with anyio.create_task_group() as tasks:
+            for key, last_first in zip(outcomes, reversed(outcomes), strict=True):  # As a deadlock would need.
+                tasks.start_soon(make, one, key, "left")
+                tasks.start_soon(make, other, last_first, "right")
+        for each in await one.allowances():
+            if each.parent:
+                [refusal] = set(outcomes.pop(each.key)) - {each.parent}
+                assert f"made under allowance:{each.parent}" in refusal
+        assert (outcomes, record.sql("SELECT count(*) FROM ledger")) == ({}, [(122,)])
 
 
 async def test_a_loss_is_counted_or_closes_at_each_level_by_its_own_rule_and_period(opened, clock):

@@ -8,6 +8,8 @@ from orchestrator.record.sql import Sql
 BELOW = (
     "WITH RECURSIVE below (name) AS (SELECT CAST(? AS TEXT) UNION SELECT id FROM allowances, below WHERE parent = name)"
 )
+# No tree has this name. Makers take its lock, or two that claim the same keys in different orders would deadlock.
+_MAKERS = "new allowances"
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +29,7 @@ def look_up(sql: Sql, allowance_id: str) -> AllowanceRow | None:
 
 def claim(sql: Sql, row: AllowanceRow) -> bool:
     """False if the key is another tree's. Trees are locked apart, so this row is all that two racing makers share."""
+    sql.lock_trees([_MAKERS])
     sql.execute("INSERT INTO allowances VALUES (?, ?, ?) ON CONFLICT DO NOTHING", (row.id, row.tree, row.parent))
     found = look_up(sql, row.id)
     return found is not None and found.tree == row.tree

@@ -5,7 +5,8 @@ Writers can't deadlock, because each takes its locks in one order:
 1. The record's lock. A transaction that begins by locking trees shares it, and then writes only those trees' rows.
    Any other has it alone, as on SQLite, so it may read and then write whatever it likes.
 2. Its trees, sorted. These are row locks, since the server's table of advisory locks holds only a few thousand.
-3. Rows that trees have in common, sorted (`Sql.defer_common`).
+3. One more such row, if it makes an allowance (`allowances.claim`).
+4. Rows that trees have in common, sorted (`Sql.defer_common`).
 
 A process's own lock belongs to its writing connection, so one that has lost it can commit nothing.
 """
