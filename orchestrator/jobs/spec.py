@@ -42,6 +42,8 @@ class Spec:
     def runs_like(self, other: "Spec") -> bool:
         """Leaves aside how the items were read, and what building the agent notes in its recipe."""
         recipe = replace(self.recipe, reach=other.recipe.reach, checks=other.recipe.checks)
+        if not (recipe.agent or recipe.wrap_up or other.recipe.wrap_up):  # For a model, left out and off are the same.
+            recipe = replace(recipe, wrap_up=other.recipe.wrap_up)
         return replace(self, recipe=recipe, reading=other.reading) == other
 
 

@@ -2,12 +2,14 @@
 
 import json
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import anyio
 import pytest
 
-from orchestrator import Orchestrator
+from orchestrator import Agent, Orchestrator
+from orchestrator.recipes.recipe import recipe_of
 from orchestrator.testing import offline
 from tests.cli.process import command, data
 from tests.cli.simulated import MODEL
@@ -131,3 +133,12 @@ async def test_a_job_that_goes_on_from_a_history_stays_under_its_allowance():
         first, again = [await orch.jobs.submit(AGENT, "a", key="k", max_usd=5, history=old.id) for _ in range(2)]
         ceilings = await (await orch.resume(first.session_id, AGENT)).ceilings()
         assert (again.job_id, [each.id for each in ceilings]) == (first.job_id, [first.session_id, allowance.id])
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(("wrap_up", "has_changed"), [(False, False), (True, True)])
+async def test_a_setting_that_the_last_release_did_not_store_is_no_change_while_it_is_off(wrap_up, has_changed):
+    async with offline(echo) as orch:
+        await orch.jobs.submit(replace(recipe_of(Agent(AGENT.model)), wrap_up=None), "a", key="k")
+        again = await orch.jobs.submit(Agent(AGENT.model, wrap_up=wrap_up), "a", key="k")
+        assert any("settings have changed" in each for each in again.notices) == has_changed
