@@ -54,6 +54,9 @@ async def test_unpriced_usage_has_no_bound_and_shows_its_allowance_closed():
         metrics = Metrics(orch.engine)
         await ask(orch, allowance=await orch.allowance("acme", max_usd=1))
         found = samples(await metrics.page())
+        [unpriced] = await orch.lost("allowance:acme")
+        await orch.reconcile("allowance:acme", usage=unpriced.reported_usage)
+        assert samples(await metrics.page())["tokens_total", "output", MODEL] == unpriced.reported_usage.output_tokens
     assert [found["requests_total", "unpriced", MODEL], found["unbounded_requests_total", MODEL]] == [1, 1]
     assert [found["known_spend_usd_total", MODEL], found["unknown_spend_bound_usd_total", MODEL]] == [0, 0]
     assert found["allowance_closed", "acme"] == 1

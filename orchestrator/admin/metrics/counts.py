@@ -50,7 +50,8 @@ class Counts:
         model = hold.model if hold.model in self._models else self._new_model(hold.model)
         if isinstance(entry, Booked):
             add(("known_spend_usd", model), entry.projection.microusd)
-            self._count_tokens(model, entry.projection.usage)
+            if not entry.attestation:  # That is the operator's word, and the provider's may have been counted already.
+                self._count_tokens(model, entry.projection.usage)
         elif isinstance(entry, Unpriced):
             self._count_tokens(model, entry.usage)
         if written.follows_ending:
