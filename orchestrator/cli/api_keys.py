@@ -6,6 +6,7 @@ from dataclasses import asdict
 from datetime import datetime
 
 from orchestrator.admin.api_keys import ApiKey
+from orchestrator.cli.arguments import allowance_key_argument
 from orchestrator.cli.output import add_output_format, note, say, say_json, table
 from orchestrator.cli.running import run_with_orchestrator
 from orchestrator.orchestrator import Orchestrator
@@ -21,7 +22,8 @@ def configure_api_keys(parser: argparse.ArgumentParser) -> None:
     creating = actions.add_parser("create", help="make a key, and print it once", allow_abbrev=False)
     add = creating.add_argument
     add("name", metavar="NAME", help="what `spend` and `revoke` call it")
-    add("--allowance", required=True, metavar="KEY", help="what it spends from; see: orchestrator allowances")
+    allowance_help = "what it spends from; see: orchestrator allowances"
+    add("--allowance", type=allowance_key_argument, required=True, metavar="KEY", help=allowance_help)
     models_help = "a model that it may use, in which * is any text, or a provider (repeatable; default: any)"
     add("--model", "--models", action="append", dest="models", metavar="PROVIDER:NAME", help=models_help)
     until_help = "its last day or time in UTC, or a span from now such as 30d (default: until it is revoked)"

@@ -158,7 +158,7 @@ def test_the_command_creates_lists_and_revokes():
     made = command("api-keys", "create", "one", "--allowance", "acme", "--model", "openai", "--until", "2099-01-31")
     assert made.stdout.startswith("gateway1-") and len(made.stdout.split()) == 1
     assert "until 2099-01-31 23:59 UTC" in made.stderr
-    other = data("api-keys", "create", "two", "--allowance", "acme")
+    other = data("api-keys", "create", "two", "--allowance", "allowance:acme")
     assert other["api_key"] != made.stdout.strip()
     assert data("api-keys", "revoke", "two")["state"] == "revoked"
     listed = data("api-keys", "list")["api_keys"]
