@@ -4,7 +4,7 @@ A process has two lanes: the runs of its fan-outs and jobs, and its single runs.
 a lane. Between lanes, in one process or in several, each states a `Demand`, and these rules hold:
 
 1. The lane that has waited longest goes next. Others leave room for its first request, and may use the rest.
-2. A lane that has been served goes to the back. Small requests share a turn, while their sum is less than another wants.
+2. A lane that has been served goes to the back. Small requests share a turn, up to what another lane wants.
    A request that must wait for something else takes the turn along.
 3. A run starts only if what is left covers both its request and the work that other lanes have under way. Until then
    it keeps its turn against other new runs, but not against that work.
