@@ -20,10 +20,10 @@ class Token:
     """One token, against which others are checked in a time that tells nothing about it."""
 
     def __init__(self, token: str, name: str = "A token") -> None:
-        self._digest = _digest(_check(token, name))
+        self.digest = digest_of(_check(token, name))
 
     def matches(self, given: str) -> bool:
-        return hmac.compare_digest(self._digest, _digest(given))
+        return hmac.compare_digest(self.digest, digest_of(given))
 
 
 def operator_token(home: Path) -> tuple[str, str]:
@@ -44,7 +44,7 @@ def operator_token(home: Path) -> tuple[str, str]:
     return _check(token, f"The token in {path}"), str(path)
 
 
-def _digest(token: str) -> bytes:
+def digest_of(token: str) -> bytes:
     return sha256(token.encode(errors="replace")).digest()
 
 

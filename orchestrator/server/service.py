@@ -172,9 +172,13 @@ class Service:
             except ClientDisconnect:
                 return
             except Exception as error:
-                self._metrics.refused(refusal := refusal_for(error))
-                response = _refused(refusal)
+                response = self._refuse(error)
             await response(scope, receive, send)
+
+    def _refuse(self, error: Exception) -> Response:
+        """Apart from `_answer`, whose frame would form a cycle with the refusal, and keep the request's body."""
+        self._metrics.refused(refusal := refusal_for(error))
+        return _refused(refusal)
 
     async def _show_metrics(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:

@@ -4,18 +4,16 @@ from collections.abc import Mapping
 
 from starlette.requests import Request
 
-from orchestrator.admin.tokens import Token
+from orchestrator.admin.tokens import Token, digest_of
 from orchestrator.server.policy import Authenticate, Caller
 
 
 def bearer_tokens(callers: Mapping[str, Caller]) -> Authenticate:
-    """Finds the caller by `Authorization: Bearer TOKEN`, in a time that tells nothing about any token."""
-    known = [(Token(token), caller) for token, caller in callers.items()]
+    """Finds the caller by `Authorization: Bearer TOKEN`. Only digests are compared, so timing reveals no token."""
+    known = {Token(token).digest: caller for token, caller in callers.items()}
 
     async def authenticate(request: Request) -> Caller | None:
-        given = bearer_of(request)
-        matches = [caller for token, caller in known if token.matches(given)]
-        return matches[0] if matches else None
+        return known.get(digest_of(bearer_of(request)))
 
     return authenticate
 

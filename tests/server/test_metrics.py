@@ -1,9 +1,12 @@
 """`/metrics` of a mounted service."""
 
+import gc
+
 import pytest
 
 from orchestrator import UsageError
 from orchestrator.server import Service
+from orchestrator.server.refusals import Refusal
 from tests.admin.scraping import samples
 from tests.server.serving import AGENT, MODEL, by_header, workers
 
@@ -30,3 +33,14 @@ async def test_with_no_token_there_are_none(tmp_path):
         assert await client.refusal("GET", "/metrics", headers={"Authorization": "Bearer"}) == (404, "not_found")
     with pytest.raises(UsageError, match="metrics_token must be 16"):
         Service({"a": AGENT}, authenticate=by_header, metrics_token="")
+
+
+async def test_a_refusal_leaves_memory_with_no_help_from_the_garbage_collector(tmp_path):
+    async with workers(tmp_path, "Done.", metrics_token=TOKEN) as (_, client):
+        gc.collect()
+        gc.disable()
+        try:
+            assert await client.refusal("POST", "/sessions", {"agent": "nobody"}) == (404, "unknown_agent")
+            assert not any(type(each) is Refusal for each in gc.get_objects())
+        finally:
+            gc.enable()
