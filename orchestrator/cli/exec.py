@@ -4,6 +4,7 @@ import argparse
 import errno
 import io
 import os
+import re
 import shutil
 import signal
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -58,7 +59,7 @@ def configure_exec(parser: argparse.ArgumentParser) -> None:
     add("--max-output-tokens", type=int, metavar="N", help="the cap for a request that names none (default: 32768)")
     add("--wait-seconds", type=float, metavar="N", help="the longest that a request waits for room (default: 240)")
     add_tag_argument(parser)
-    add("--result", metavar="FILE", help="write the outcome and the cost there, as JSON")
+    add("--result", metavar="FILE", help="write the outcome and the cost there, as JSON; - is stdout")
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="the program and its arguments")
     parser.set_defaults(handler=_exec)
 
@@ -114,19 +115,18 @@ class _Execution:
         )
         gateway.title = one_line(os.path.basename(self._command[0]), 80)  # Its arguments may hold a prompt or a key.
         has_ended = anyio.Event()
-        async with alongside(partial(self._offer_to_give_up, orch, has_ended)):
-            async with gateway:
-                environment = gateway.environment()
-                if left_out := [name for name in DETOURS if os.environ.get(name)]:
-                    note(f"warning: The program doesn't get {', '.join(left_out)}, which would lead past the gateway.")
-                try:
-                    self._child = child = Child(self._command, environment)
-                except OSError as error:
-                    return await self._not_started(gateway, error)
-                with _holding_stderr():
-                    was_stopped = await _wait_for(child, refusals)
-                has_ended.set()
-                await orch.drain()  # Unlike leaving the gateway, this doesn't wait long for a provider that is silent.
+        async with alongside(partial(self._offer_to_give_up, orch, has_ended)), gateway:
+            environment = gateway.environment()
+            if left_out := [name for name in DETOURS if os.environ.get(name)]:
+                note(f"warning: The program doesn't get {', '.join(left_out)}, which would lead past the gateway.")
+            try:
+                self._child = child = Child(self._command, environment)
+            except OSError as error:
+                return await self._not_started(gateway, error)
+            with _holding_stderr():
+                was_stopped = await _wait_for(child, refusals)
+            has_ended.set()
+            await orch.drain()  # Unlike leaving the gateway, this doesn't wait long for a provider that is silent.
         result = refusals.told_in(await gateway.result())
         if was_stopped:
             result = replace(result, warnings=(_WAS_STOPPED, *result.warnings))
@@ -237,17 +237,25 @@ def _why_not_started(name: str, error: OSError) -> tuple[int, str]:
 
 def _check_result_file(path: str) -> None:
     """An earlier result is emptied, so that it can't pass for this run's. The program finds no new file."""
-    is_new = not os.path.lexists(path)
-    if is_new or os.path.isfile(path) or os.path.isdir(path) or not os.access(path, os.W_OK):  # Not a pipe.
+    if _descriptor(path) is not None:
         _write(path, b"")
-    if is_new:
+    elif not os.path.lexists(path):
+        _write(path, b"")
         os.unlink(path)
+    elif os.path.isfile(path) or os.path.isdir(path) or not os.access(path, os.W_OK):  # Not a pipe.
+        _write(path, b"")
+
+
+def _descriptor(path: str) -> int | None:
+    """The open file that a path names. Opened again, it would have a position of its own, and writes would overlap."""
+    numbered = re.fullmatch(r"/(?:dev|proc/self)/fd/([0-9]{1,9})", path)
+    return int(numbered[1]) if numbered else {"-": 1, "/dev/stdout": 1, "/dev/stderr": 2}.get(path)
 
 
 def _write(path: str, data: bytes) -> None:
+    descriptor = _descriptor(path)
     try:
-        # /dev/stdout may be a file that has the program's output.
-        with open(path, "ab" if path.startswith(("/dev/", "/proc/")) else "wb") as file:
+        with open(path if descriptor is None else descriptor, "wb", closefd=descriptor is None) as file:
             file.write(data)
     except OSError as error:
         raise UsageError(f"Can't write the result to {path!r}: {error.strerror}. Give --result another file.") from None

@@ -6,6 +6,7 @@ import gc
 import importlib
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -75,6 +76,8 @@ def _parse(words: list[str], output_format: str) -> argparse.Namespace:
         """An argument parser with this command's form of error."""
 
         def error(self, message: str) -> NoReturn:
+            if re.match(r"argument --max-usd\S*: (expected one argument|.* Got '[^\W\d_])", message):
+                message = f"{message.removesuffix('.')}. A shell drops an unquoted $5, so write 5"
             note(f"error: {message.removesuffix('.')}. See: {self.prog} --help")
             say_failure(output_format, "failed", "bad_usage", message)
             self.exit(2)
@@ -86,6 +89,8 @@ def _parse(words: list[str], output_format: str) -> argparse.Namespace:
         commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
     words = _command_first([*words[1:], "--help"] if words[:1] in ([], ["help"]) else words)
     if words[0].startswith("-"):
+        if words[0] not in ("-h", "--help", "--version", "--") and not COMMANDS.keys().isdisjoint(words):
+            parser.error(f"Put {words[0].partition('=')[0]} after the command's name")
         return parser.parse_args(words)
     name, *words = words
     if name not in COMMANDS:

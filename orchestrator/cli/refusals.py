@@ -37,7 +37,7 @@ class Refusals:
 
     def add(self, refusal: Refusal, passed: int) -> None:
         """`passed` counts the requests that have been passed on."""
-        if refusal.status == 402:
+        if refusal.status == 402 or refusal.reason == "unpriced_usage":  # Those that decide the exit code.
             self._count(passed, anyio.current_time())
         room = _MAX_CARDS if refusal.route else _MAX_MESSAGES
         if not (refusal.ceiling or refusal.reason in _UNREMARKABLE) and len(self._kept) < room:

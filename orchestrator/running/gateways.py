@@ -159,8 +159,9 @@ class Gateway:
         raise Refusal(
             401,
             "bad_api_key",
-            "The request doesn't carry this gateway's key. Leave the program to read the provider's usual variable, "
-            "such as OPENAI_API_KEY, or give it gateway.api_key.",
+            "The request doesn't carry this gateway's key. The program must use what it is given in the provider's "
+            "usual variable, such as OPENAI_API_KEY (in Python, gateway.api_key). If it loads its own from a file, "
+            "such as .env, export that key before the gateway starts, and don't let the file override it.",
         )
 
     async def _serve(self, listener: socket.socket, row: SessionRow) -> None:

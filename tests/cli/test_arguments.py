@@ -121,6 +121,12 @@ def test_bad_input_names_its_cause_and_starts_nothing(simulate, monkeypatch, cap
     assert in_process(capsys, "sessions")[1] == {"sessions": []}
 
 
+def test_a_flag_before_the_command_is_told_where_to_go(capsys):
+    with pytest.raises(SystemExit):
+        main(["--max-usd", "5", "exec", "--", "true"])
+    assert "Put --max-usd after the command's name" in capsys.readouterr().err
+
+
 def test_the_version_is_shown():
     assert command("--version").stdout.startswith("orchestrator 0.")
 

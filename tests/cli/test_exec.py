@@ -6,6 +6,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import tempfile
 from decimal import Decimal
 from pathlib import Path
 
@@ -95,6 +96,7 @@ def test_it_says_when_nothing_came_through_and_what_it_turned_away(simulate):
     assert "No request came through" in command(*EXEC, "true").stderr
     assert (result()["outcome"], result()["cost_usd"], len(result()["warnings"])) == ("completed", 0, 1)
     own_key = command(*EXEC, *python(ASKING, "os.environ['ANTHROPIC_API_KEY'] = 'its-own'; ask(); ask()")).stderr
+    assert "export that key" in own_key
     assert own_key.count("doesn't carry this gateway's key") == 1 and "No request came through" not in own_key
 
 
@@ -120,6 +122,9 @@ def test_the_childs_arguments_are_never_ours(dashes):
     [
         (["--", "touch", "ran"], "Give --max-usd or --allowance"),
         (["--max-usd", "1", "--"], "Name the program"),
+        (["--max-usd", "--", "touch", "ran"], "A shell drops an unquoted $5"),
+        (["--max-usd", "touch", "ran"], "Got 'touch'. A shell drops an unquoted $5"),
+        (["--max-usd", "1", "--result", "/dev/fd/77", "--", "touch", "ran"], "Can't write the result"),
         (["--max-usd", "1", "--bogus", "--", "touch", "ran"], "unrecognized arguments: --bogus"),
         (["--allowance", "nobody", "--", "touch", "ran"], "orchestrator allowances set nobody"),
         (["--max-usd", "1", "--wait-seconds", "nan", "--", "touch", "ran"], "wait_seconds must"),
@@ -154,13 +159,26 @@ def test_a_program_that_cannot_start_gives_a_shells_code(name, mode, code, said)
 def test_the_result_file_is_neither_stale_nor_in_the_childs_way():
     assert command(*EXEC, "ls").stdout == ""
     assert command(*EXEC, "cat", "result.json").stdout == ""
-    with open("log", "w") as log:
-        command("exec", "--max-usd", "1", "--result", "/dev/stdout", "--", "echo", "Its own.", stdout=log)
-    own, written = Path("log").read_text().splitlines()
-    assert (own, parsed(written)["outcome"]) == ("Its own.", "completed")
     os.mkdir("gone")
     done = command("exec", "--max-usd", "1", "--result", "gone/result.json", "--", "rmdir", "gone", code=1)
     assert "cost $0.00" in done.stderr and "Can't write the result" in done.stderr
+
+
+@pytest.mark.parametrize("name", ["-", "/dev/stdout", "/dev/fd/1"])
+def test_a_result_on_stdout_comes_between_the_childs_output_and_what_follows(name):
+    with open("log", "w") as log:
+        command("exec", "--max-usd", "1", "--result", name, "--", "echo", "Its own.", stdout=log)
+        log.write("The next step's.\n")
+    own, written, later = Path("log").read_text().splitlines()
+    assert (own, parsed(written)["outcome"], later) == ("Its own.", "completed", "The next step's.")
+    assert os.listdir() == ["log"]
+
+
+def test_a_result_in_shared_memory_replaces_the_last_one():
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as file:
+        Path(file.name).write_text("The last one.")
+        command("exec", "--max-usd", "1", "--result", file.name, "--", "true")
+        assert parsed(Path(file.name).read_text())["outcome"] == "completed"
 
 
 def test_bytes_pass_through_pipes_untouched():
@@ -235,6 +253,14 @@ def test_a_child_that_keeps_retrying_is_stopped_with_all_that_it_started(simulat
     orphan, *rest = out.split()
     assert has_ended(int(orphan)) and rest == ["Saved.", "Bystander."]
     assert "went on retrying" in errors
+
+
+def test_a_child_that_keeps_sending_what_has_no_bound_is_stopped(simulate):
+    provider = simulate("Unsent")
+    program = python(ASKING, "while ask(tools=[{'type': 'web_search_20250305', 'name': 'web_search'}]) == 400: pass")
+    with started(*EXEC, *program, program=QUICK) as process:
+        errors = process.communicate(timeout=30)[1]
+    assert process.returncode == 4 and "went on retrying" in errors and not provider.requests
 
 
 def test_a_child_that_handles_its_refusals_is_left_to_finish(simulate):
