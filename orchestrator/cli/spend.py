@@ -23,7 +23,8 @@ def configure_spend(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--by",
         metavar="NAMES",
-        action="append",
+        nargs="+",
+        action="extend",
         help="any of allowance,model,day,api_key,tag:NAME,request; default: allowance,model, and day with --html",
     )
     parser.add_argument("--since", metavar="TIME", help="such as 2027-03, 2027-03-31, 14:30, yesterday or 30d; in UTC")
@@ -87,8 +88,11 @@ def _as_text(spend: Spend) -> Iterator[str]:
     ]
     yield from share_table(heads, [*lines, (["total"], spend.total.share)], _MAX_VALUE_CHARACTERS)
     if unknown := spend.total.unknown_requests:
-        yield f"\n{wording.count(unknown, 'request')} of unknown cost. {wording.PARTIAL}"
-        yield "To list those that can be settled: orchestrator reconcile --all"
+        reason = spend.total.cost.reason or ""  # The strongest, so with either weak one nothing can be settled.
+        yield f"\n{wording.count(unknown, 'request')} of unknown cost: {wording.REASONS[reason]}."
+        yield wording.PARTIAL
+        if reason not in ("no_verified_rate_card", "usage_pending"):
+            yield "To list those that can be settled: orchestrator reconcile --all"
 
 
 def _note_unused_tags(spend: Spend) -> None:

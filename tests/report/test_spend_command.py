@@ -62,7 +62,19 @@ def test_text_has_a_line_for_each_group_and_marks_what_is_unknown(recorded, caps
         f"(none) {SONNET} 1 300 4,000 0 500 $0.003600 $0.000001",
         "total 3 600 8,000 0 1,000 $0.007200 unknown: at least $1.500001, at most $1.520001",
     ]
-    assert lines[7].startswith("1 request of unknown cost")
+    assert lines[7] == "1 request of unknown cost: a request ended with no usage."
+    assert lines[-1].endswith("orchestrator reconcile --all")
+
+
+def test_text_sends_nobody_to_reconcile_what_has_no_card(capsys):
+    held, lost = request("s_01", NEW_YEAR_MS, 5, None)
+    record([Opened(NEW_YEAR_MS, "s_01", None, None), replace(held, card_digest=None), lost])
+    text = spend(capsys).out
+    assert "sent with no rate card" in text and "reconcile" not in text
+
+
+def test_names_may_have_spaces_between_them(recorded, capsys):
+    assert as_json(capsys, "--by", "allowance,", "model", "day")["by"] == ["allowance", "model", "day"]
 
 
 def test_a_tag_that_no_request_has_is_pointed_out(recorded, capsys):
