@@ -57,7 +57,7 @@ class DirectSlot:
                 limits.check()
         finally:
             response.close()
-            if not response.keeps_connection:
+            if not response.keeps_connection or (isinstance(stream, Tls) and stream.has_ended):
                 await self.aclose()
 
     async def aclose(self) -> None:

@@ -80,6 +80,8 @@ class Exchange:
             if self._reporting:
                 raise
             error = raised
+            for cause in _causes(error, set()):  # Or the request would stay in memory until the collector ran.
+                cause.__traceback__ = None
         if not self._sent:
             return NeverSent(self._unreachable(error))
         if self._copy and (self.read_to_end or self._decoder.concluded) and not self._decoder.malformed:

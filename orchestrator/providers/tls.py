@@ -28,6 +28,11 @@ class Tls:
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._end: Exception | None = None
 
+    @property
+    def has_ended(self) -> bool:
+        """The server may end TLS and keep its socket open."""
+        return self._end is not None
+
     async def shake_hands(self, context: ssl.SSLContext, host: str) -> None:
         wrap = partial(context.wrap_bio, self._incoming, self._outgoing, server_hostname=host)
         # The context for the system's own certificates reads them from disk here.

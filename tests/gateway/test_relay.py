@@ -206,8 +206,10 @@ async def test_a_slow_client_gets_the_whole_of_a_long_reply(gateway, server, mon
         (response(b'{"error": {"message": "No."}}', status=400), "served"),
         (response(b"data: {\n\n"), "served"),
         ([], "unpriced"),
+        ([HANG_UP], "served"),
+        (None, "served"),
     ],
-    ids=["metered", "rejected", "unreadable", "refused"],
+    ids=["metered", "rejected", "unreadable", "refused", "lost", "unreachable"],
 )
 async def test_a_request_leaves_memory_with_no_help_from_the_garbage_collector(
     script, model, server, reserved_port, tmp_path, monkeypatch

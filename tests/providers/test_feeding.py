@@ -5,13 +5,19 @@ import os
 import select
 import socket
 import ssl
+import threading
 from contextlib import suppress
+from functools import partial
+from types import SimpleNamespace
 
 import anyio
 import pytest
 from anyio.to_thread import run_sync
 
+from orchestrator.providers.direct import DirectSlot
+from orchestrator.providers.slot import Post
 from orchestrator.providers.tcp import Tcp
+from orchestrator.providers.time_limits import TimeLimits
 from orchestrator.providers.tls import Tls
 from tests.providers.loopback import certificate
 
@@ -113,3 +119,24 @@ async def test_a_server_that_asks_something_of_tls_in_a_reply_is_answered(secure
         tasks.start_soon(run_sync, ask_and_wait)
         await tls.feed(lambda data: taken.extend(data) or len(taken) == 6)
     assert taken == b"onetwo"
+
+
+async def test_a_connection_whose_tls_ended_with_its_reply_is_not_used_again(tmp_path):
+    """Such a server keeps its socket open until the client ends TLS too, and a request sent meanwhile would be lost."""
+    (serving, trusted), (ours, theirs) = certificate(tmp_path, "localhost"), socket.socketpair()
+    ours.setblocking(False)
+
+    def answer_and_end():
+        handshake.join()
+        server.sendall(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n")
+        server.setblocking(False)
+        with suppress(ssl.SSLWantReadError):
+            server.unwrap()
+
+    dialer = SimpleNamespace(host="localhost", connect=partial(run_sync, lambda: ours))
+    listener = SimpleNamespace(sending=partial(run_sync, answer_and_end), responding=lambda *_: None)
+    slot = DirectSlot(dialer, ssl.create_default_context(cafile=trusted))
+    with ours, serving.wrap_socket(theirs, server_side=True, do_handshake_on_connect=False) as server:
+        (handshake := threading.Thread(target=server.do_handshake)).start()
+        await slot.post(Post.to("https://localhost/", {}), bytes, listener, TimeLimits(60))
+        assert not slot.is_connected
