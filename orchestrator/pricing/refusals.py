@@ -1,5 +1,6 @@
 """Why a route has no verified card, and the command that gives it one."""
 
+import re
 import shlex
 from collections.abc import Collection
 from contextlib import suppress
@@ -32,6 +33,11 @@ def explain_absence(route: Route, signed_routes: Collection[Route], source: Rate
         cause = f"its card was signed for other options ({_options(here[-1])}, not {_options(route)})"
     elif namesakes:
         cause = f"its card was signed for another endpoint ({namesakes[-1].endpoint}, not {route.endpoint})"
+        if re.fullmatch(rf"http://127\.0\.0\.1:\d+/{route.provider.removesuffix('-chat')}(/v1)?", route.endpoint):
+            cause += (
+                ". That looks like a gateway. Under `orchestrator exec` its port changes each run, so no card will do: "
+                "leave out that exec, and set the ceiling here. For a gateway that keeps its address, sign one"
+            )
     elif alike := [other.name for other in signed_routes if other.name.lower() == route.name.lower()]:
         cause = f"its card was signed as {alike[-1]}, and letter case counts in a model's name"
     else:
