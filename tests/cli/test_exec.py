@@ -91,6 +91,13 @@ def test_the_command_for_missing_cards_signs_them_all(simulate):
     assert command(*EXEC, *program).stdout == "200 200 200 200\n"
 
 
+def test_an_exec_under_another_is_told_that_signing_will_not_help(simulate):
+    provider = simulate("Unsent")
+    inner = ["env", f"ORCHESTRATOR_HOME={os.environ['ORCHESTRATOR_HOME']}", *COMMAND, "exec", "--max-usd", "1"]
+    done = command(*EXEC, *inner, *python(ASKING, "ask()"), code=4)
+    assert "leave out that exec" in done.stderr and not provider.requests
+
+
 def test_it_says_when_nothing_came_through_and_what_it_turned_away(simulate):
     simulate("Unsent")
     assert "No request came through" in command(*EXEC, "true").stderr
