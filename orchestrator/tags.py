@@ -10,6 +10,7 @@ MAX_TAGS = 16
 MAX_VALUE_CHARACTERS = 256
 
 _NAME = re.compile(r"[\w.-]{1,64}")
+_ANOTHER_TAG = re.compile(r", *[\w.-]{1,64} *=")
 
 
 def check_tags(tags: object) -> Tags:
@@ -39,6 +40,8 @@ def parse_tags(pairs: Iterable[str]) -> dict[str, str]:
         name, equals, value = (part.strip() for part in pair.partition("="))
         if not equals:
             raise UsageError(f"Write a tag as NAME=VALUE, such as feature=search. Got {pair[:80]!r}.")
+        if _ANOTHER_TAG.search(value):
+            raise UsageError(f"{pair[:80]!r} looks like several tags. Give each its own --tag.")
         if tags.setdefault(name, value) != value:
             raise UsageError(f"The tag {name[:80]} is given two values. Leave one out.")
     check_tags(tags)

@@ -180,7 +180,7 @@ class Waits:
                 now - still_since < 0.5
                 or self._is_away(wait)
                 or self._waits_for_route(wait)
-                or (now - still_since < _LAPSE_SECONDS and self._claims_that_lapse(tree))
+                or (self._claims_that_lapse(tree) and now - self._lapsing_since(tree, still_since) < _LAPSE_SECONDS)
                 or not self._has_room(wait)
             ):
                 wait.excused_at = now
@@ -223,15 +223,22 @@ class Waits:
 
     def _claims_that_lapse(self, tree: str) -> set[object]:
         """One claim for each silent process, and one for all the runs that are stuck."""
-        claims: set[object] = {
-            each.process
-            for each in self._demands_in(tree)
-            if self.hosts[each.process.rstrip("+")].silent_until >= self._world.instant(each.at_ms)
-        }
+        claims: set[object] = {each.process for each in self._silent_demands(tree)}
         self._world.states["waited for a silent process's turn to lapse"] += bool(claims)
         if any(caller.is_stuck and caller.tree == tree for caller in self.callers.values()):
             claims.add("stuck runs")
         return claims
+
+    def _lapsing_since(self, tree: str, still_since: float) -> float:
+        """A process may renew its demands in a tree where nothing moves, and only then fall silent."""
+        return max([still_since, *(self._world.instant(each.at_ms) for each in self._silent_demands(tree))])
+
+    def _silent_demands(self, tree: str) -> list[Demanded]:
+        return [
+            each
+            for each in self._demands_in(tree)
+            if self.hosts[each.process.rstrip("+")].silent_until >= self._world.instant(each.at_ms)
+        ]
 
     def _has_room(self, wait: _Wait) -> bool:
         """Whether each ceiling over it holds nothing, or has room for it and for all that other runs could claim."""

@@ -76,7 +76,8 @@ def next_steps(still_open: Sequence[LostRequest], command: str, *, in_bulk: bool
     if closed := len({ceiling for each in closing for ceiling in each.closes}):
         lines.append(f"{closed:,} {'ceiling is' if closed == 1 else 'ceilings are'} closed by {counted(closing)}.")
     if others := [each for each in still_open if not each.closes]:
-        lines.append(f"No ceiling is closed by {counted(others)}. Attesting replaces a bound with the real cost.")
+        close = "closes" if len(others) == 1 else "close"
+        lines.append(f"{counted(others)} {close} no ceiling. Attesting replaces a bound with the real cost.")
     lines.append("To reconcile, run one of:")
     if any(each.bound_usd is not None for each in closing):
         lines.append(f"  {command} --write-off")

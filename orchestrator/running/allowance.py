@@ -127,6 +127,6 @@ def _not_found(key: str) -> NotFound:
     if key.lower().startswith(ALLOWANCE_PREFIX):
         return NotFound(f"No allowance has the key {key[:80]!r}. Give its key without {ALLOWANCE_PREFIX!r} before it.")
     return NotFound(
-        f"No allowance has the key {key[:80]!r}. Check its spelling; letter case counts. "
+        f"No allowance has the key {key[:80]!r}. Letter case counts, and `orchestrator allowances` lists them. "
         f"To make it, run: orchestrator allowances set {quote(key) if len(key) <= 80 else 'KEY'} --max-usd USD"
     )
