@@ -173,7 +173,7 @@ def test_the_command_clears_an_outage_at_once_and_says_what_it_left(record, monk
     earlier, _, cut, damaged = anyio.run(outage)
     assert main(["reconcile", "allowance:acme"]) == 0
     shown = capsys.readouterr()
-    assert "No ceiling is closed" in shown.err and "--write-off" not in shown.err and "open, $" in shown.out
+    assert "closes no ceiling" in shown.err and "--write-off" not in shown.err and "open, $" in shown.out
     assert main(["reconcile", "--all", "--since", "11 Mar 2025"]) == 0
     shown = capsys.readouterr()
     for text in ("from 2025-03-11 00:00:00 UTC", "3 ceilings are closed", "--all --since '11 Mar 2025' --not-billed"):
