@@ -148,7 +148,7 @@ async def test_an_allowance_is_reported_by_period_and_starts_each_afresh():
     ]
     async with offline("unused") as orch:
         report = await orch.report(await write_ledger(orch, entries))
-        with pytest.raises(NotFound, match="letter case"):
+        with pytest.raises(NotFound, match="Letter case"):
             await orch.report("allowance:acme")
     assert [(name, share.cost.microusd) for name, share in report.by_period] == [("2025-01", 7_000), ("2025-02", 3_000)]
     assert report.cost.microusd == 10_000
