@@ -96,6 +96,8 @@ class CycleRunner:
         if tx.process != self._process:  # After a lost lock, the record may be another server's copy.
             self._process = tx.process
             self.forget()
+            for flight in cycle.flights:  # Their runs will send nothing more, so nobody need leave them room.
+                self._queue.reserves.give_up(flight.admit.run)
         written = (ask.trees for ask in cycle.asks if isinstance(ask, Write))
         last_seqs = tx.lock_trees(sorted(cycle.trees.union(*written)))
         work = _CycleWork(cycle, tx, self._queue, self._demands, self._trust, self._now_ms(), self._faults)
