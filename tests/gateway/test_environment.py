@@ -1,5 +1,7 @@
 """What a program under a gateway inherits."""
 
+import os
+
 import pytest
 
 from orchestrator import Orchestrator, UsageError
@@ -20,7 +22,8 @@ def inherited(monkeypatch):
     async def inherited(**variables):
         async with Orchestrator() as orch:
             with monkeypatch.context() as patch:
-                patch.setattr("os.environ._data", {})
+                for name in list(os.environ):
+                    patch.delenv(name)
                 for name, value in variables.items():
                     patch.setenv(name, value)
                 async with orch.gateway(max_usd="1") as gateway:
