@@ -19,8 +19,9 @@ MIN_REAL_KEY_CHARACTERS = 20
 
 _GATEWAY_PREFIX = "gateway1-"
 GATEWAY_KEY = re.compile(_GATEWAY_PREFIX + "[0-9a-f]{64}")
+MIN_KEY_CHARACTERS = 8
+OWN_SECRET_VARIABLES = ("ORCHESTRATOR_HMAC_KEY", "ORCHESTRATOR_SERVER_TOKEN")
 
-_MIN_KEY_CHARACTERS = 8
 _OWN_KEY = re.compile(f"(?:hmac1-|signing1-|{_GATEWAY_PREFIX})[0-9a-f]{{64}}")
 _IN_URL = re.compile(r"://[^:/@]*:([^/]+)@|[?&]password=([^&]+)")
 _PROXY_LOGIN = re.compile(r"(?:\w+://)?([^:/@]*:[^/]+)@")
@@ -79,12 +80,12 @@ def without_own_keys(text: str) -> str:
 
 def environment_secrets(key_variables: Iterable[str]) -> Iterator[str]:
     """`key_variables` name the providers' keys."""
-    for name in (*key_variables, "ORCHESTRATOR_HMAC_KEY", "ORCHESTRATOR_SERVER_TOKEN"):
+    for name in (*key_variables, *OWN_SECRET_VARIABLES):
         value = os.environ.get(name, "").lstrip("\ufeff").strip()
-        yield from (key for key in (value, *re.split(r"[,\s]+", value)) if len(key) >= _MIN_KEY_CHARACTERS)
+        yield from (key for key in (value, *re.split(r"[,\s]+", value)) if len(key) >= MIN_KEY_CHARACTERS)
     for name in _TELEMETRY_VARIABLES:
         for header, _, value in (pair.partition("=") for pair in os.environ.get(name, "").split(",")):
-            if SECRET_NAME.search(header) and len(value) >= _MIN_KEY_CHARACTERS:
+            if SECRET_NAME.search(header) and len(value) >= MIN_KEY_CHARACTERS:
                 yield value.strip()
     yield from password_spellings(os.environ.get("PGPASSWORD", ""))
     yield from proxy_secrets()

@@ -98,6 +98,10 @@ class RouteRests:
     reason: Literal["rate_limited", "repeated_losses"]
     seconds: int
 
+    def message(self, model: str) -> str:
+        cause = "asked for a pause" if self.reason == "rate_limited" else "lost several requests in a row"
+        return f"{model} {cause}, so nothing goes to it for {self.seconds} seconds."
+
 
 @dataclass(frozen=True, slots=True)
 class LockLost:

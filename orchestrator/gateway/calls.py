@@ -15,10 +15,11 @@ Kind = Literal["generate", "embed", "count", "models"]
 _PATH = re.compile(r"/(?P<provider>[a-z-]+)(?:/openai|/api)?(?:/(?P<version>v1(?:beta|alpha)?))?(?P<rest>/.*)")
 _MODEL = r"(?P<model>[\w%@+-][\w.%@+:-]*(?:/[\w%@+-][\w.%@+:-]*)?)"
 _GEMINI_MODEL = r"(?P<model>[\w-][\w.-]*)"
-_LIST_MODELS = ("GET", re.compile(rf"/models(?:/{_MODEL})?", re.ASCII), "models")
-_CHAT = ("POST", re.compile("/chat/completions"), "generate")
-_EMBED = ("POST", re.compile("/embeddings"), "embed")
-_CALLS: dict[str, tuple[tuple[str, re.Pattern[str], str], ...]] = {
+_Pattern = tuple[str, re.Pattern[str], Kind]  # The method, the path and what it is.
+_LIST_MODELS: _Pattern = ("GET", re.compile(rf"/models(?:/{_MODEL})?", re.ASCII), "models")
+_CHAT: _Pattern = ("POST", re.compile("/chat/completions"), "generate")
+_EMBED: _Pattern = ("POST", re.compile("/embeddings"), "embed")
+_CALLS: dict[str, tuple[_Pattern, ...]] = {
     "anthropic": (
         ("POST", re.compile("/messages"), "generate"),
         ("POST", re.compile("/messages/count_tokens"), "count"),
@@ -100,10 +101,12 @@ def find_call(method: str, path: str, query: str) -> Call:
         )
     if provider in ("openai", "openai-chat"):
         provider = "openai-chat" if call is _CHAT else "openai"
-    if protocol in ("anthropic", "gemini"):
-        rest = f"/{parts['version'] or 'v1beta'}{rest}" if protocol == "gemini" else f"/v1{rest}"
+    if protocol == "anthropic":
+        rest = f"/v1{rest}"
+    elif protocol == "gemini":
+        rest = f"/{parts['version'] or 'v1beta'}{rest}"
     model = found["model"] if protocol == "gemini" and kind != "models" else None
-    return Call(provider, kind, method, rest + _passed_query(query, kind), model)  # type: ignore[arg-type]
+    return Call(provider, kind, method, rest + _passed_query(query, kind), model)
 
 
 def key_in_query(query: str) -> str | None:

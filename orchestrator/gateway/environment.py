@@ -8,7 +8,13 @@ from dataclasses import dataclass
 
 from actors.errors import UsageError
 from orchestrator.providers.presets import PRESETS
-from orchestrator.redaction import MIN_REAL_KEY_CHARACTERS, SECRET_NAME, without_own_keys
+from orchestrator.redaction import (
+    MIN_KEY_CHARACTERS,
+    MIN_REAL_KEY_CHARACTERS,
+    OWN_SECRET_VARIABLES,
+    SECRET_NAME,
+    without_own_keys,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,8 +87,6 @@ _LEFT_OUT = frozenset(
         *("ANTHROPIC_PROXY", "GROQ_PROXY", "OPENAI_PROXY"),  # LangChain's, which NO_PROXY doesn't switch off.
     }
 )
-_OUR_SECRETS = ("ORCHESTRATOR_HMAC_KEY", "ORCHESTRATOR_SERVER_TOKEN")
-_MIN_KEY_CHARACTERS = 8
 # The base URLs of these have no version, since their own clients add it.
 _BARE = ("anthropic", "gemini", "groq", "mistral")
 
@@ -137,7 +141,7 @@ def _without_secrets(environ: Mapping[str, str], api_key: str) -> dict[str, str]
     names = [name for preset in PRESETS.values() for name in preset.key_variables]
     names += [name for other in _OTHER_NAMES.values() for name in other.keys]
     names += [name for name in _LEFT_OUT if name.endswith(("_KEY", "_TOKEN", "_TOKEN_BEDROCK"))]
-    theirs, ours = _keys(environ, *names), _keys(environ, *_OUR_SECRETS)
+    theirs, ours = _keys(environ, *names), _keys(environ, *OWN_SECRET_VARIABLES)
     kept = {}
     for name, value in environ.items():
         if name.startswith("ORCHESTRATOR_") or name in _LEFT_OUT or without_own_keys(value) != value:
@@ -152,7 +156,7 @@ def _without_secrets(environ: Mapping[str, str], api_key: str) -> dict[str, str]
 def _keys(environ: Mapping[str, str], *names: str) -> list[str]:
     """The longest first, since one may begin another."""
     keys = {key for name in names for key in environ.get(name, "").lstrip("\ufeff").replace(",", " ").split()}
-    return sorted((key for key in keys if len(key) >= _MIN_KEY_CHARACTERS), key=len, reverse=True)
+    return sorted((key for key in keys if len(key) >= MIN_KEY_CHARACTERS), key=len, reverse=True)
 
 
 def _holds(name: str, value: str, key: str) -> bool:

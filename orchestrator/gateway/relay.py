@@ -8,13 +8,12 @@ from orchestrator.gateway import headers
 from orchestrator.gateway.client import Client, Request
 from orchestrator.gateway.usage_chunk import WithoutUsageChunk
 from orchestrator.providers.slot import Pause
-from orchestrator.redaction import MIN_REAL_KEY_CHARACTERS, REMOVED, StreamWithout
+from orchestrator.redaction import MIN_KEY_CHARACTERS, MIN_REAL_KEY_CHARACTERS, REMOVED, StreamWithout
 
 # Beyond this backlog the provider isn't read, for so long in all. Then the client is cut, and the reading goes on.
 MAX_BACKLOG_BYTES = 4 * 2**20
 MAX_PAUSED_SECONDS = 20.0
 _MAX_WITHHELD_BYTES = 2 * 2**20
-_MIN_KEY_CHARACTERS_IN_ERRORS = 8
 
 
 class Relay:
@@ -43,7 +42,7 @@ class Relay:
         if not request.is_http_1_0:
             fields["transfer-encoding"] = "chunked"
         head = headers.response_head(status, fields, closes=not request.keeps_alive)
-        if len(key) >= _MIN_KEY_CHARACTERS_IN_ERRORS:
+        if len(key) >= MIN_KEY_CHARACTERS:
             head = head.replace(key, REMOVED)
             if status >= 300 or len(key) >= MIN_REAL_KEY_CHARACTERS:
                 self._keyless = StreamWithout(key)

@@ -8,7 +8,7 @@ from actors.budget.admission import Refused, RouteRests, Shortfall
 from actors.dispatch.endings import Failure
 from actors.money import format_usd
 from orchestrator.gateway.refusal import Refusal
-from orchestrator.ids import ALLOWANCE_PREFIX, api_key_name
+from orchestrator.ids import ALLOWANCE_PREFIX, allowance_key, api_key_name
 
 
 def shutting_down() -> Refusal:
@@ -34,11 +34,8 @@ def waited_in_vain(seconds: float, ceiling: str | None) -> Refusal:
 
 
 def route_rests(model: str, rest: RouteRests) -> Refusal:
-    cause = "asked for a pause" if rest.reason == "rate_limited" else "lost several requests in a row"
-    message = f"{model} {cause}, so nothing goes to it for {rest.seconds} seconds."
-    return Refusal(
-        429 if rest.reason == "rate_limited" else 503, rest.reason, message, retry_after_seconds=rest.seconds
-    )
+    status = 429 if rest.reason == "rate_limited" else 503
+    return Refusal(status, rest.reason, rest.message(model), retry_after_seconds=rest.seconds)
 
 
 def unanswered(failure: Failure) -> Refusal:
@@ -93,7 +90,7 @@ def _too_little(shortfall: Shortfall | None) -> str:
 def _spent(statement: Statement, ceiling: str, cause: str) -> Refusal:
     advice = "Run the program again with a higher --max-usd, or max_usd in Python."
     if ceiling.startswith(ALLOWANCE_PREFIX):
-        key = shlex.quote(ceiling.removeprefix(ALLOWANCE_PREFIX))
+        key = shlex.quote(allowance_key(ceiling))
         renews = any(each.period for each in statement.ceilings if each.account == ceiling)
         lead = "Wait for its next period, or raise it" if renews else "To raise it, run"
         advice = f"{lead}: orchestrator allowances set {key} --max-usd USD"

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Self
 
 import anyio
 
+from actors.budget.accounts import Statement
 from actors.cost import Cost
 from actors.errors import RecordError, ShuttingDown, UsageError
 from actors.money import Dollars, optional_usd
@@ -128,20 +129,20 @@ class Gateway:
         return environment.environment_for(self.url, self.api_key, os.environ, self._proxy.upstreams.reaches)
 
     async def cost(self) -> Cost:
-        self._check_opened()
-        return (await self._engine.budget.statement(self._payer.tree, self.id)).cost
+        return (await self._statement()).cost
 
     async def ceilings(self) -> list[Ceiling]:
         """Every ceiling over the gateway, its own first."""
-        self._check_opened()
-        statement = await self._engine.budget.statement(self._payer.tree, self.id)
-        return [Ceiling.of(state) for state in statement.ceilings]
+        return [Ceiling.of(state) for state in (await self._statement()).ceilings]
 
     async def result(self) -> Result[None]:
         """Its cost and usage so far. It is `completed` unless a ceiling has refused a request, cut one or closed."""
-        self._check_opened()
-        statement = await self._engine.budget.statement(self._payer.tree, self.id)
+        statement = await self._statement()
         return make_result(self.id, "", None, self._stopped(), statement, "untrusted")
+
+    async def _statement(self) -> Statement:
+        self._check_opened()
+        return await self._engine.budget.statement(self._payer.tree, self.id)
 
     def _stopped(self) -> Stopped:
         if (stop := self._payer.stop) is None:

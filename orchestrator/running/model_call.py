@@ -234,9 +234,7 @@ class ModelCall:
         name = target.provider.route.name
         match refusal:
             case RouteRests(reason, seconds):
-                cause = "asked for a pause" if reason == "rate_limited" else "lost several requests in a row"
-                message = f"{name} {cause}, so nothing goes to it for {seconds} seconds."
-                return Failure(reason, message, transient=True, retry_after_seconds=seconds)
+                return Failure(reason, refusal.message(name), transient=True, retry_after_seconds=seconds)
             case CardExpired():
                 return Failure("cancelled", "The card expired while the request waited.")
             case Unbounded():
