@@ -21,7 +21,7 @@ def main():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: all)")
     parser.add_argument("--repeats", type=int, help="default: 3, or 2 for the slow or steady parts")
-    parser.add_argument("--gc", choices=["tuned", "default"], default="tuned", help="the collector, for everyone")
+    parser.add_argument("--gc", choices=["tuned", "default"], default="tuned", help="crowd and memory use default")
     parser.add_argument("--peers", type=Path, default=PEERS, help="the peers' environment (default: %(default)s)")
     parser.add_argument("--output", type=Path, default=ROOT / "build" / "benchmarks", help="for readings and charts")
     options = parser.parse_args()

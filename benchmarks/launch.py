@@ -19,6 +19,7 @@ VARIABLES = {
     "PATH": os.defpath,
     "OPENAI_API_KEY": "sk-" + "not-a-real-key-" * 4,  # As long as a real one, which we keep out of replies.
     "ANTHROPIC_API_KEY": "sk-ant-" + "not-a-real-key-" * 4,
+    "AGNO_TELEMETRY": "false",
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "LANGSMITH_TRACING": "false",
     "LOGFIRE_SEND_TO_LOGFIRE": "false",

@@ -4,7 +4,7 @@ BACKENDS = ("asyncio", "trio")
 OURS = tuple(f"orchestrator, {backend}" for backend in BACKENDS)
 RAW = "raw socket"
 SDK_LOOPS = ("SDK loop, aiohttp", "SDK loop, default client")
-FRAMEWORKS = ("openai-agents", "LangGraph", "pydantic-ai")
+FRAMEWORKS = ("Agno", "openai-agents", "LangGraph", "pydantic-ai")
 
 CONTENDERS = {
     RAW: {"contender": "raw_socket"},
@@ -12,7 +12,9 @@ CONTENDERS = {
     **{
         name: {"contender": module, "peer": True}
         for name, module in zip(
-            (*SDK_LOOPS, *FRAMEWORKS), ("sdk_aiohttp", "sdk", "openai_agents", "langgraph", "pydantic_ai"), strict=True
+            (*SDK_LOOPS, *FRAMEWORKS),
+            ("sdk_aiohttp", "sdk", "agno", "openai_agents", "langgraph", "pydantic_ai"),
+            strict=True,
         )
     },
 }
@@ -21,6 +23,7 @@ CONTENDERS = {
 IMPORTS = {
     "orchestrator": ("from orchestrator import *", False),
     "openai SDK": ("from openai import AsyncOpenAI", True),
+    "Agno": ("from agno.agent import Agent; from agno.models.openai import OpenAIChat", True),
     "openai-agents": ("from agents import Agent, Runner", True),
     "LangGraph": ("from langchain.agents import create_agent; from langchain_openai import ChatOpenAI", True),
     "pydantic-ai": ("from pydantic_ai import Agent; from pydantic_ai.models.openai import OpenAIChatModel", True),

@@ -31,13 +31,21 @@ def paced(launcher, repeats):
     return _in_turn(_contenders(launcher, "turns:cpu", agents=100, turns=3, pace_seconds=0.02), repeats)
 
 
+def alone(launcher, repeats):
+    """One agent at a time, so that no commit is shared. It makes thirty runs."""
+    return _in_turn(_contenders(launcher, "turns:cpu", agents=1, turns=10, waves=30), repeats)
+
+
 def crowd(launcher, repeats):
-    """No reply comes until every agent's request is open. The small case is run twenty times."""
+    """With Python's own collector settings. No reply comes until every agent's request is open.
+
+    The small case is run twenty times.
+    """
     jobs = {
         f"{name}, {agents}": job
         for agents, waves in ((100, 20), (CROWD, 1))
         for name, job in _contenders(
-            launcher, "turns:cpu", OURS, agents=agents, turns=2, waves=waves, gather=agents
+            launcher, "turns:cpu", OURS, collector="default", agents=agents, turns=2, waves=waves, gather=agents
         ).items()
     }
     return _in_turn(jobs, repeats)
@@ -116,5 +124,6 @@ def safety(launcher, repeats):
 
 
 PARTS = {
-    part.__name__: part for part in (burst, paced, crowd, memory, growth, imports, sizes, sessions, commits, safety)
+    part.__name__: part
+    for part in (burst, paced, alone, crowd, memory, growth, imports, sizes, sessions, commits, safety)
 }

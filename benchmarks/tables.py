@@ -7,6 +7,7 @@ _TURN = {"CPU ms per turn": ("cpu_ms",), "Wall seconds": ("seconds",)}
 _TABLES = {
     "burst": ("100 agents, each reply in one write", {**_TURN, "CPU ms to start": ("first_run_ms",)}),
     "paced": ("100 agents, chunks 20 ms apart", _TURN),
+    "alone": ("One agent alone", _TURN),
     "crowd": ("All agents in flight at once", {**_TURN, "At once": ("most_at_once",), "Peak MB": ("peak_mb",)}),
     "memory": ("Memory", {"KB per added agent": ("kb_per_agent",)}),
     "growth": (

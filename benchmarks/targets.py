@@ -35,20 +35,24 @@ def _over_best(rows, field, others):
 
 
 def _burst(rows):
-    yield Target("CPU, single writes / fastest framework", _over_best(rows, "cpu_ms", FRAMEWORKS), 1 / 5, 1 / 10)
+    yield Target("CPU, single writes / fastest framework", _over_best(rows, "cpu_ms", FRAMEWORKS), 0.1, 0.05)
     yield Target("CPU, single writes / faster SDK loop", _over_best(rows, "cpu_ms", SDK_LOOPS), 1)
 
 
 def _paced(rows):
     yield Target("CPU, paced / faster SDK loop", _over_best(rows, "cpu_ms", SDK_LOOPS), 1)
-    yield Target("CPU, paced / raw socket", _over_best(rows, "cpu_ms", [RAW]), None, 1.3)
+    yield Target("CPU, paced / raw socket", _over_best(rows, "cpu_ms", [RAW]), 1.5, 1.2)
+
+
+def _alone(rows):
+    yield Target("CPU, one agent alone / faster SDK loop", _over_best(rows, "cpu_ms", SDK_LOOPS), 0.5, 0.33)
 
 
 def _crowd(rows):
     """A run in which an agent fails to finish gives no reading at all."""
     assert all(reading["most_at_once"] == CROWD for name in OURS for reading in rows[f"{name}, {CROWD}"])
     ratios = [_middle(rows, f"{name}, {CROWD}", "cpu_ms") / _middle(rows, f"{name}, 100", "cpu_ms") for name in OURS]
-    yield Target(f"CPU, {CROWD:,} agents, all finishing / 100", ratios, 1.5, FLAT)
+    yield Target(f"CPU, {CROWD:,} agents, all finishing / 100", ratios, 1.4, FLAT)
 
 
 def _memory(rows):
@@ -87,5 +91,5 @@ def _safety(rows):
 
 _JUDGES = {
     judge.__name__[1:]: judge
-    for judge in (_burst, _paced, _crowd, _memory, _growth, _imports, _sizes, _sessions, _safety)
+    for judge in (_burst, _paced, _alone, _crowd, _memory, _growth, _imports, _sizes, _sessions, _safety)
 }
