@@ -7,6 +7,7 @@ import asyncio
 import gc
 import json
 import re
+import ssl
 import subprocess
 import sys
 from dataclasses import asdict, dataclass
@@ -44,10 +45,16 @@ class Invoice:
 
 
 class LoopbackProvider:
+    """With a `certificate`, which is a PEM file that also has its key, it speaks TLS."""
+
+    def __init__(self, certificate=None):
+        self._certificate = certificate
+
     def __enter__(self):
-        command = [sys.executable, "-m", "benchmarks.provider"]
+        command = [sys.executable, "-m", "benchmarks.provider", *filter(None, [self._certificate])]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        self.url = f"http://127.0.0.1:{int(self._process.stdout.readline())}/v1"
+        self.port = int(self._process.stdout.readline())
+        self.url = f"{'https' if self._certificate else 'http'}://127.0.0.1:{self.port}/v1"
         return self
 
     def __exit__(self, *error):
@@ -139,9 +146,12 @@ class _Connection(asyncio.Protocol):
             self._server.take(self._transport, body)
 
 
-async def _serve():
-    server, loop = _Server(), asyncio.get_running_loop()
-    listener = await loop.create_server(lambda: _Connection(server), "127.0.0.1", 0, backlog=4096)
+async def _serve(certificate=None):
+    server, loop, tls = _Server(), asyncio.get_running_loop(), None
+    if certificate:
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(certificate)
+    listener = await loop.create_server(lambda: _Connection(server), "127.0.0.1", 0, backlog=4096, ssl=tls)
     print(listener.sockets[0].getsockname()[1], flush=True)
     while line := await asyncio.to_thread(sys.stdin.readline):
         invoice, server.invoice, server.script = server.invoice, Invoice(), Script(**json.loads(line))
@@ -150,4 +160,4 @@ async def _serve():
 
 if __name__ == "__main__":
     gc.set_threshold(50_000, 20, 100)
-    asyncio.run(_serve())
+    asyncio.run(_serve(*sys.argv[1:]))

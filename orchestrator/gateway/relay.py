@@ -7,7 +7,7 @@ import anyio
 from orchestrator.gateway import headers
 from orchestrator.gateway.client import Client, Request
 from orchestrator.gateway.usage_chunk import WithoutUsageChunk
-from orchestrator.providers.slot import Pause
+from orchestrator.providers.response import Pause
 from orchestrator.redaction import MIN_KEY_CHARACTERS, MIN_REAL_KEY_CHARACTERS, REMOVED, StreamWithout
 
 # Beyond this backlog the provider isn't read, for so long in all. Then the client is cut, and the reading goes on.
@@ -48,8 +48,7 @@ class Relay:
                 self._keyless = StreamWithout(key)
         if status >= 300:
             self._usage = None
-        # Through a proxy, headers come decoded, and perhaps not from Latin-1.
-        self._write(head.encode("latin-1", "replace"), withholds=status >= 300)
+        self._write(head.encode("latin-1"), withholds=status >= 300)
 
     def take(self, piece: bytes, *, concludes: bool) -> Pause | None:
         client = self._client

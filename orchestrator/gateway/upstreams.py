@@ -9,8 +9,8 @@ from orchestrator.gateway import headers
 from orchestrator.gateway.refusal import Refusal
 from orchestrator.providers.encoders.encoder import Encoder
 from orchestrator.providers.pool import MAX_CACHED_PROVIDERS, Providers
+from orchestrator.providers.post import Post
 from orchestrator.providers.protocols import ENCODERS
-from orchestrator.providers.slot import Post
 from orchestrator.providers.upstream import Upstream
 from orchestrator.settings import ModelSettings
 

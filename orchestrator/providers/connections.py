@@ -1,30 +1,25 @@
-"""Connections: proxies, certificates, and which idle ones are kept."""
+"""Connections: the way to each endpoint, and which idle ones are kept."""
 
 import ssl
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from functools import partial
 from time import monotonic
 from urllib.parse import urlsplit
-from urllib.request import getproxies, proxy_bypass
-
-import anyio
 
 from actors.errors import UsageError
 from orchestrator.machine import descriptor_limit, descriptors_for_requests
 from orchestrator.providers.dialer import Dialer
-from orchestrator.providers.direct import DirectSlot
 from orchestrator.providers.idle_limit import MAX_SECONDS, IdleLimit
-from orchestrator.providers.routes import is_loopback
-from orchestrator.providers.slot import Slot
+from orchestrator.providers.proxies import proxy_for
+from orchestrator.providers.slot import Server, Slot
 
 
 @dataclass(slots=True, eq=False)
 class Destination:
     """How to reach one endpoint, and its idle slots, oldest first, each with the time of its last use."""
 
-    new_slot: Callable[[], Slot]
+    server: Server
     limit: IdleLimit
     idle: deque[tuple[float, Slot]] = field(default_factory=deque)
 
@@ -60,15 +55,14 @@ class Connections:
         """Each use of an endpoint has connections of its own."""
         if (endpoint, use) not in self._destinations:
             limit = self._limits.setdefault(endpoint, IdleLimit())
-            self._destinations[endpoint, use] = Destination(self._slots(endpoint), limit)
+            self._destinations[endpoint, use] = Destination(self._server(endpoint), limit)
         return self._destinations[endpoint, use]
 
-    async def take(self, destination: Destination) -> tuple[Slot, float | None]:
+    def take(self, destination: Destination) -> tuple[Slot, float | None]:
         """A slot, and for how many seconds its connection has been idle, if it has one."""
         if (now := monotonic()) >= self._next_sweep:
             self._next_sweep = now + MAX_SECONDS / 4
-            await self.close_idle(used_before=now - MAX_SECONDS)
-            now = monotonic()
+            self.close_idle(used_before=now - MAX_SECONDS)
         idle, limit = destination.idle, destination.limit
         if idle and now - idle[-1][0] >= limit.seconds(now):  # An older one that is still open vouches for it.
             destination.learn_from_idle(0, now)
@@ -82,36 +76,33 @@ class Connections:
             limit.saw_closed(age, now)
             return slot, None
         if self._idle_count and self._idle_count + self._busy_count >= self._max_open:
-            with anyio.CancelScope(shield=True):
-                await self._close_oldest(next(each for each in self._destinations.values() if each.idle))
-        slot = destination.new_slot()
+            self._close_oldest(next(each for each in self._destinations.values() if each.idle))
+        slot = Slot(destination.server)
         self._busy_count += 1
         return slot, None
 
-    async def release(self, destination: Destination, slot: Slot, *, reusable: bool) -> None:
+    def release(self, destination: Destination, slot: Slot, *, reusable: bool) -> None:
         self._busy_count -= 1
         if reusable and slot.is_connected and not self._closed and self._idle_count < self._max_idle:
             self._idle_count += 1
             destination.idle.append((monotonic(), slot))
-            return
-        with anyio.CancelScope(shield=True):
-            await slot.aclose()
+        else:
+            slot.close()
 
-    async def close_idle(self, used_before: float = float("inf")) -> None:
-        with anyio.CancelScope(shield=True):
-            for destination in list(self._destinations.values()):
-                while destination.idle and destination.idle[0][0] < used_before:
-                    await self._close_oldest(destination)
+    def close_idle(self, used_before: float = float("inf")) -> None:
+        for destination in self._destinations.values():
+            while destination.idle and destination.idle[0][0] < used_before:
+                self._close_oldest(destination)
 
-    async def _close_oldest(self, destination: Destination) -> None:
+    def _close_oldest(self, destination: Destination) -> None:
         destination.learn_from_idle(0, monotonic())
         self._idle_count -= 1
-        await destination.idle.popleft()[1].aclose()
+        destination.idle.popleft()[1].close()
 
-    async def aclose(self) -> None:
+    def close(self) -> None:
         """A request still in flight closes its own connection when it ends."""
         self._closed = True
-        await self.close_idle()
+        self.close_idle()
 
     def _trusting(self) -> ssl.SSLContext:
         if self._tls is None:
@@ -126,13 +117,8 @@ class Connections:
             self._tls.set_alpn_protocols(["http/1.1"])
         return self._tls
 
-    def _slots(self, endpoint: str) -> Callable[[], Slot]:
-        parts, proxies = urlsplit(endpoint), getproxies()
-        proxy = (proxies.get(parts.scheme) or proxies.get("all") or "").strip()
-        # A proxy's loopback is not ours.
-        if proxy and not is_loopback(endpoint) and not proxy_bypass(parts.netloc):
-            from orchestrator.providers.proxied import proxied_slots
-
-            return proxied_slots(proxy, f"{parts.scheme.upper()}_PROXY", self._trusting())
+    def _server(self, endpoint: str) -> Server:
+        parts, proxy = urlsplit(endpoint), proxy_for(endpoint, self._trusting)
         tls = self._trusting() if parts.scheme == "https" else None
-        return partial(DirectSlot, Dialer(parts.hostname or "", parts.port or (443 if tls else 80)), tls)
+        host, port = parts.hostname or "", parts.port or (443 if tls else 80)
+        return Server(host, port, Dialer(proxy.host, proxy.port) if proxy else Dialer(host, port), tls, proxy)

@@ -15,8 +15,8 @@ from orchestrator.providers.wire_json import dump, load
 
 if TYPE_CHECKING:  # The loop imports this file, and must not load the connections with it.
     from orchestrator.providers.encoders.encoder import Counting, Encoder
+    from orchestrator.providers.post import Post
     from orchestrator.providers.queries import Queries
-    from orchestrator.providers.slot import Post
 
 REST_SECONDS = 30.0
 MAX_REMEMBERED_COUNTS = 16_384

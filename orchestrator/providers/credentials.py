@@ -10,7 +10,7 @@ from actors.errors import UsageError
 from orchestrator.providers.urls import first_set
 
 if TYPE_CHECKING:
-    from orchestrator.providers.slot import Post
+    from orchestrator.providers.post import Post
 
 _KEY = re.compile(r"[!#-&(-~]{1,16384}")  # Printable ASCII, less spaces and quotes.
 

@@ -18,7 +18,7 @@ class Dialer:
     """The opener of connections to one server."""
 
     def __init__(self, host: str, port: int) -> None:
-        self.host = host
+        self._host = host
         self._port = port
         self._family = socket.AF_INET
         self._address: Any = None
@@ -47,7 +47,7 @@ class Dialer:
 
     async def _look_up_and_dial(self) -> socket.socket:
         """anyio resolves the name and races its addresses. Only the winning socket is kept."""
-        stream = await anyio.connect_tcp(self.host, self._port)
+        stream = await anyio.connect_tcp(self._host, self._port)
         try:
             winner = stream.extra(SocketAttribute.raw_socket)
             self._family, self._address = winner.family, winner.getpeername()

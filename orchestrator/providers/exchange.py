@@ -16,8 +16,11 @@ from orchestrator.providers.advice import Asked
 from orchestrator.providers.decoders.decoder import Decoder
 from orchestrator.providers.failures import refusal, scrub
 from orchestrator.providers.inflating import PIECE_BYTES, Inflater, inflater_for
+from orchestrator.providers.post import Post
+from orchestrator.providers.proxies import ProxyRefused
 from orchestrator.providers.reporting import Reporter
-from orchestrator.providers.slot import Pause, Post, ProxyRefused, Slot
+from orchestrator.providers.response import Pause
+from orchestrator.providers.slot import Slot
 from orchestrator.providers.time_limits import KEEP_ALIVE_FACTOR, OutOfTime, TimeLimits
 
 CONNECT_SECONDS = 30.0
@@ -150,7 +153,6 @@ class Exchange:
         return pause
 
     def _read(self, chunk: bytes) -> None:
-        """It stops the reading by cancelling, which also unwinds httpx2's nested generators."""
         if self._status >= 300:
             if len(self._error_body) > MAX_ERROR_BYTES:
                 self._limits.stop()
@@ -212,7 +214,7 @@ class Exchange:
             return Failure("connection_failed", f"{lead} ({_reason(error)}). {advice}")
         if isinstance(error, ProxyRefused):
             message = f"{lead}: the proxy answered {error}. Check HTTPS_PROXY and NO_PROXY."
-            return Failure("connection_failed", message, transient=not str(error).startswith("4"))
+            return Failure("connection_failed", message, transient=error.may_pass)
         return Failure("connection_failed", f"{lead} ({_reason(error)}). {advice}", transient=True)
 
 

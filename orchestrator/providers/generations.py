@@ -10,9 +10,9 @@ from actors.messages import clean_text
 from actors.ports import Route
 from orchestrator.providers.decoders.charges import reported_microusd
 from orchestrator.providers.decoders.counts import count, has_counts, inclusive_usage
+from orchestrator.providers.post import Post
 from orchestrator.providers.presets import STANDARD_TIERS
 from orchestrator.providers.queries import Queries
-from orchestrator.providers.slot import Post
 from orchestrator.providers.wire_json import Json
 
 MAX_SECONDS = 30.0

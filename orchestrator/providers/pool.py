@@ -64,7 +64,7 @@ class Providers:
         self._endpoints.clear()
         self._tokens.clear()
         if connections is not None:
-            await connections.aclose()
+            connections.close()
 
     def as_configured_now(self) -> "Providers":
         """A pool that shares these connections, and that no later change to the environment reaches."""

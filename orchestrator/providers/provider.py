@@ -13,9 +13,9 @@ from orchestrator.providers.counting import has_own_count
 from orchestrator.providers.decoders.decoder import Decoder, Source
 from orchestrator.providers.decoders.thinking import Unopened
 from orchestrator.providers.encoders.encoder import Encoder, has_tools
+from orchestrator.providers.post import Post
 from orchestrator.providers.protocols import DECODERS, encoder_of
 from orchestrator.providers.routes import is_first_party, is_local, is_makers_own
-from orchestrator.providers.slot import Post
 from orchestrator.providers.unbounded import unbounded_part
 from orchestrator.providers.upstream import Upstream
 from orchestrator.providers.vision import TAKES_NO_IMAGES, Vision

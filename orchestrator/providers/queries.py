@@ -6,7 +6,7 @@ import anyio
 
 from orchestrator.providers.connections import Connections
 from orchestrator.providers.inflating import Inflater, inflater_for
-from orchestrator.providers.slot import Post
+from orchestrator.providers.post import Post
 from orchestrator.providers.time_limits import TimeLimits
 from orchestrator.providers.wire_json import load
 
@@ -35,7 +35,7 @@ class Queries:
     async def ask(self, post: Post, body: bytes = b"") -> Answer:
         post = post.sign(post, body) if post.sign else post
         reader = _Reader(limits := TimeLimits(MAX_SECONDS + len(body) // _BYTES_FOR_A_SECOND_MORE))
-        slot, _ = await self._connections.take(self._destination)
+        slot, _ = self._connections.take(self._destination)
         is_whole = False
         try:
             await slot.post(post, lambda: body, reader, limits)
@@ -44,7 +44,7 @@ class Queries:
         except Exception:
             return Answer(0, None, {})
         finally:
-            await self._connections.release(self._destination, slot, reusable=is_whole)
+            self._connections.release(self._destination, slot, reusable=is_whole)
 
 
 class _Reader:

@@ -1,77 +1,114 @@
-"""What an exchange needs from a connection, whether it is direct or through a proxy."""
+"""One HTTP/1.1 connection to a server, and a request on it.
 
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
-from typing import Protocol, Self
-from urllib.parse import urlsplit
+A general client's work on each chunk would be over half of a turn's CPU.
+"""
 
-from orchestrator.providers.time_limits import TimeLimits
+import ssl
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple, Protocol
 
-Pause = Callable[[], Awaitable[None]]
+import anyio
 
-
-@dataclass(frozen=True, slots=True)
-class Post:
-    """A request but for its body. `head` is its first line and `headers` as they are written to the server itself.
-
-    `sign` gives the request with the headers that vouch for one body. `has_own_key` says that the key is one of
-    the application's, which may have many.
-    """
-
-    method: str
-    url: str
-    headers: tuple[tuple[str, str], ...] = field(repr=False)
-    head: bytes = field(repr=False)
-    sign: "Callable[[Post, bytes], Post] | None" = field(default=None, repr=False)
-    has_own_key: bool = False
-
-    @classmethod
-    def to(cls, url: str, headers: dict[str, str], method: str = "POST") -> Self:
-        """The URL is already quoted. A header from outside is a checked key, or has been through an HTTP parser."""
-        parts = urlsplit(url)
-        fields = (("host", parts.netloc), *headers.items())
-        target = f"{parts.path}?{parts.query}" if parts.query else parts.path
-        lines = [f"{method} {target} HTTP/1.1", *(f"{name}: {value}" for name, value in fields), ""]
-        return cls(method, url, fields, "\r\n".join(lines).encode("latin-1"))
+from orchestrator.providers.dialer import Dialer
+from orchestrator.providers.post import Post
+from orchestrator.providers.proxies import Proxy
+from orchestrator.providers.response import Reader, Response
+from orchestrator.providers.tcp import Tcp
+from orchestrator.providers.time_limits import OutOfTime, TimeLimits
+from orchestrator.providers.tls import Stream, Tls
 
 
-class ProxyRefused(Exception):
-    """The proxy opened no tunnel. The message is its answer."""
-
-
-class Listener(Protocol):
+class Listener(Reader, Protocol):
     """What a slot tells of a request as it goes out and is answered."""
 
     async def sending(self) -> None:
         """Comes after the connection, the tunnel and TLS, just before the first byte. If it raises, none is written."""
 
-    def responding(self, status: int, headers: dict[str, str]) -> None:
-        """The names are in lower case."""
 
-    def received(self, chunk: bytes) -> Pause | None:
-        """A piece of the body. If this gives a pause, the slot awaits it before it reads on.
+class Server(NamedTuple):
+    """Where requests go. If there is a proxy, the dialer reaches that."""
 
-        Like `responding`, it may be called by the event loop itself, on no task.
-        """
+    host: str
+    port: int
+    dialer: Dialer
+    tls: ssl.SSLContext | None
+    proxy: Proxy | None = None
 
 
-class Slot(Protocol):
+class Slot:
     """A place for one request at a time.
 
-    At most one connection, made when it is first needed and again if the server has closed it meanwhile.
+    It has at most one connection, made when it is first needed and again if the server has closed it meanwhile.
     """
+
+    __slots__ = ("_server", "_stream", "_tcp")
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._tcp: Tcp | None = None
+        self._stream: Stream | None = None
 
     @property
     def is_connected(self) -> bool:
         """Whether the last response left a connection that can be used again."""
+        return self._tcp is not None
 
     def has_hung_up(self) -> bool:
         """Whether the server has closed that connection since."""
+        return self._tcp is not None and self._tcp.has_hung_up()
 
     async def post(self, post: Post, body: Callable[[], bytes], listener: Listener, limits: TimeLimits) -> None:
         """Returns only if the response came whole, and raises `OutOfTime` at a limit. Nothing is ever sent twice.
 
         `body` makes the bytes when they are needed, so a request in flight need keep no copy of its conversation.
         """
+        if self.has_hung_up():
+            self.close()
+        response, stream = Response(listener), None
+        try:
+            while True:
+                with limits.alarm():
+                    stream = stream or await self._send(post, body, listener)
+                    await response.read(stream)
+                    return
+                if stream is None:  # A read can go on where it was cancelled, but a write can't.
+                    raise OutOfTime
+                limits.check()
+        finally:
+            response.close()
+            if not (response.keeps_connection and stream) or stream.has_ended:
+                self.close()
 
-    async def aclose(self) -> None: ...
+    def close(self) -> None:
+        tcp, self._tcp, self._stream = self._tcp, None, None
+        if tcp:
+            tcp.close()
+
+    async def _send(self, post: Post, body: Callable[[], bytes], listener: Listener) -> Stream:
+        stream = self._stream = self._stream or await self._connect()
+        proxy = self._server.proxy
+        head = proxy.head_of(post) if proxy and not self._needs_tunnel(proxy) else post.head
+        await listener.sending()
+        # A server may refuse a request before it has read it all, and its answer is still worth reading.
+        with suppress(anyio.BrokenResourceError, ssl.SSLError):
+            await stream.send(_framed(head, body()))
+        return stream
+
+    async def _connect(self) -> Stream:
+        host, port, dialer, tls, proxy = self._server
+        stream: Stream
+        stream = self._tcp = Tcp(await dialer.connect())
+        if proxy and proxy.tls:
+            stream = await Tls.over(stream, proxy.tls, proxy.host)
+        if proxy and self._needs_tunnel(proxy):
+            await proxy.open_tunnel(stream, host, port)
+        return await Tls.over(stream, tls, host) if tls else stream
+
+    def _needs_tunnel(self, proxy: Proxy) -> bool:
+        """An HTTP proxy is handed a plain request itself, since many open tunnels only to port 443."""
+        return proxy.is_socks or self._server.tls is not None
+
+
+def _framed(head: bytes, body: bytes) -> bytes:
+    return b"%bcontent-length: %d\r\n\r\n%b" % (head, len(body), body)

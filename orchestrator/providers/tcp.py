@@ -19,6 +19,10 @@ _PIECE_BYTES = 65536
 class Tcp:
     """One TCP connection."""
 
+    __slots__ = ("_socket",)
+
+    has_ended = False  # Unlike the end of TLS, that of TCP shows in `has_hung_up`.
+
     def __init__(self, connected: socket.socket) -> None:
         self._socket = connected
 
@@ -90,5 +94,5 @@ class Tcp:
             except OSError as error:
                 raise anyio.BrokenResourceError from error
 
-    async def aclose(self) -> None:
+    def close(self) -> None:
         self._socket.close()

@@ -1,9 +1,12 @@
-"""TLS over a `Tcp`. anyio's would wake a task for each record, and a streamed reply has one for each token."""
+"""TLS over TCP, or over a proxy's TLS.
+
+anyio's would wake a task for each record, and a streamed reply has one for each token.
+"""
 
 import ssl
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import anyio
 
@@ -21,23 +24,29 @@ class Tls:
     protocol's own.
     """
 
+    __slots__ = ("_below", "_end", "_incoming", "_outgoing", "_ssl")
+
     _ssl: ssl.SSLObject
 
-    def __init__(self, tcp: Tcp) -> None:
-        self._tcp = tcp
+    def __init__(self, below: "Stream") -> None:
+        self._below = below
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._end: Exception | None = None
 
     @property
     def has_ended(self) -> bool:
         """The server may end TLS and keep its socket open."""
-        return self._end is not None
+        return self._end is not None or self._below.has_ended
 
-    async def shake_hands(self, context: ssl.SSLContext, host: str) -> None:
-        wrap = partial(context.wrap_bio, self._incoming, self._outgoing, server_hostname=host)
+    @classmethod
+    async def over(cls, below: "Stream", context: ssl.SSLContext, host: str) -> Self:
+        """Shakes hands."""
+        tls = cls(below)
+        wrap = partial(context.wrap_bio, tls._incoming, tls._outgoing, server_hostname=host.removesuffix("."))
         # The context for the system's own certificates reads them from disk here.
-        self._ssl = wrap() if type(context) is ssl.SSLContext else await anyio.to_thread.run_sync(wrap)
-        await self._complete(self._ssl.do_handshake)
+        tls._ssl = wrap() if type(context) is ssl.SSLContext else await anyio.to_thread.run_sync(wrap)
+        await tls._complete(tls._ssl.do_handshake)
+        return tls
 
     async def send(self, item: bytes) -> None:
         await self._complete(partial(self._ssl.write, item))
@@ -57,7 +66,7 @@ class Tls:
             if self._end:
                 raise self._end
             await self._flush()  # The server may ask for new keys at any time.
-            await self._tcp.feed(decrypt)
+            await self._below.feed(decrypt)
         return result
 
     def _decrypted(self, data: bytes) -> bytes:
@@ -80,10 +89,13 @@ class Tls:
                 step()
             except ssl.SSLWantReadError:
                 await self._flush()
-                self._incoming.write(await self._tcp.receive())
+                self._incoming.write(await self._below.feed(bytes))
             else:
                 return await self._flush()
 
     async def _flush(self) -> None:
         if self._outgoing.pending:
-            await self._tcp.send(self._outgoing.read())
+            await self._below.send(self._outgoing.read())
+
+
+Stream = Tcp | Tls

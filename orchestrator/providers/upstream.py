@@ -18,10 +18,10 @@ from orchestrator.providers.exchange import Copy, Exchange
 from orchestrator.providers.failures import scrub
 from orchestrator.providers.generations import GENERATION_ID, find_usage, generation_url
 from orchestrator.providers.own_headers import OwnHeaders
+from orchestrator.providers.post import Post
 from orchestrator.providers.presets import PRESETS
 from orchestrator.providers.queries import Answer, Queries
 from orchestrator.providers.routes import is_openrouter
-from orchestrator.providers.slot import Post
 from orchestrator.redaction import MIN_REAL_KEY_CHARACTERS, REMOVED, Secrets, keep_from_logs, proxy_secrets
 
 
@@ -74,14 +74,14 @@ class Upstream:
         """Make one attempt."""
         post = post.sign(post, body()) if post.sign else post  # Only now is the output cap final.
         exchange = Exchange(asked, self.key, decoder, progress, copy, [it for it in self._real_keys if it != self.key])
-        slot, idle_seconds = await self._connections.take(self._destination)
+        slot, idle_seconds = self._connections.take(self._destination)
         try:
             ending = await exchange.run(slot, post, body)
         finally:
-            await self._connections.release(self._destination, slot, reusable=self._is_reusable(exchange))
+            self._connections.release(self._destination, slot, reusable=self._is_reusable(exchange))
         self._destination.learn_from_response(exchange.headers, idle_seconds, exchange.was_dropped)
         if isinstance(ending, NeverSent) and ending.failure.kind == "no_file_descriptors":
-            await self._connections.close_idle()
+            self._connections.close_idle()
         ending = self._scrubbed(ending)
         if self.is_openrouter and isinstance(ending, Lost):
             generation_id = exchange.headers.get("x-generation-id") or decoder.response_id

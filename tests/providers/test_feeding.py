@@ -14,8 +14,8 @@ import anyio
 import pytest
 from anyio.to_thread import run_sync
 
-from orchestrator.providers.direct import DirectSlot
-from orchestrator.providers.slot import Post
+from orchestrator.providers.post import Post
+from orchestrator.providers.slot import Server, Slot
 from orchestrator.providers.tcp import Tcp
 from orchestrator.providers.time_limits import TimeLimits
 from orchestrator.providers.tls import Tls
@@ -37,11 +37,10 @@ async def secured(ends, tmp_path):
     serving, trusted = certificate(tmp_path, "localhost")
     trusting = ssl.create_default_context(cafile=trusted)
     serving.verify_mode, serving.post_handshake_auth, trusting.post_handshake_auth = ssl.CERT_OPTIONAL, True, True
-    tls = Tls(ends[0])
     with serving.wrap_socket(ends[1], server_side=True, do_handshake_on_connect=False) as server:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(run_sync, server.do_handshake)
-            await tls.shake_hands(trusting, "localhost")
+            tls = await Tls.over(ends[0], trusting, "localhost")
         yield tls, server
 
 
@@ -133,9 +132,9 @@ async def test_a_connection_whose_tls_ended_with_its_reply_is_not_used_again(tmp
         with suppress(ssl.SSLWantReadError):
             server.unwrap()
 
-    dialer = SimpleNamespace(host="localhost", connect=partial(run_sync, lambda: ours))
+    dialer = SimpleNamespace(connect=partial(run_sync, lambda: ours))
     listener = SimpleNamespace(sending=partial(run_sync, answer_and_end), responding=lambda *_: None)
-    slot = DirectSlot(dialer, ssl.create_default_context(cafile=trusted))
+    slot = Slot(Server("localhost", 443, dialer, ssl.create_default_context(cafile=trusted)))
     with ours, serving.wrap_socket(theirs, server_side=True, do_handshake_on_connect=False) as server:
         (handshake := threading.Thread(target=server.do_handshake)).start()
         await slot.post(Post.to("https://localhost/", {}), bytes, listener, TimeLimits(60))

@@ -12,7 +12,7 @@ from actors.errors import UsageError
 from actors.ports import Route
 from orchestrator.providers.clouds.cloud import Fetch, Login
 from orchestrator.providers.credentials import Credential, key_in
-from orchestrator.providers.slot import Post
+from orchestrator.providers.post import Post
 from orchestrator.providers.urls import first_set, given_url, host_of, normalised
 from orchestrator.redaction import silencing
 

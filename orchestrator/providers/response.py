@@ -1,0 +1,120 @@
+"""Reading one HTTP/1.1 response, with llhttp's parser."""
+
+from collections.abc import Awaitable, Callable
+from typing import Protocol
+
+import anyio
+import httptools
+
+from orchestrator.providers.tls import Stream
+
+# Headers, trailers and chunk sizes: all that comes between two pieces of a body.
+MAX_FRAMING_BYTES = 128 * 1024
+
+Pause = Callable[[], Awaitable[None]]
+
+
+class BadResponse(Exception):
+    """What came is not one whole HTTP response."""
+
+
+class Reader(Protocol):
+    """Whoever is told of a response as it arrives. Either method may be called by the event loop itself, on no task."""
+
+    def responding(self, status: int, headers: dict[str, str]) -> None:
+        """The names are in lower case."""
+
+    def received(self, chunk: bytes) -> Pause | None:
+        """A piece of the body. If this gives a pause, that is awaited before more is read."""
+
+
+class _Deaf:
+    """A `Reader` that keeps nothing."""
+
+    def responding(self, status: int, headers: dict[str, str]) -> None: ...
+
+    def received(self, chunk: bytes) -> None: ...
+
+
+class Response:
+    """One response. The parser calls the `on_` methods. The reader is called outside them, so its errors pass."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.is_whole = self.keeps_connection = False
+        self._reader = reader
+        self._status = 0
+        self._announced = False
+        self._headers: dict[str, str] = {}
+        self._pieces: list[bytes] = []
+        self._framing_bytes = 0
+        self.on_body = self._pieces.append
+        self._parser = httptools.HttpResponseParser(self)
+        # Slips of small servers that other clients forgive. They endanger only a proxy, which would pass them on.
+        self._parser.set_dangerous_leniencies(
+            lenient_chunked_length=True, lenient_optional_cr_before_lf=True, lenient_spaces_after_chunk_size=True
+        )
+
+    @classmethod
+    async def status_on(cls, stream: Stream) -> int:
+        """Reads only the head, since what follows a proxy's answer to CONNECT is the tunnel."""
+        response = cls(_Deaf())
+        try:
+            while not response._status:
+                response._feed(await stream.feed(bytes))
+            return response._status
+        finally:
+            response.close()
+
+    async def read(self, stream: Stream) -> None:
+        try:
+            while not self.is_whole:
+                if callable(pause := await stream.feed(self._feed)):
+                    await pause()
+        except anyio.EndOfStream:
+            self._hang_up()
+
+    def _feed(self, data: bytes) -> Pause | bool:
+        """The reader's pause, or else whether the response is whole."""
+        fault = pause = None
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            fault, self.keeps_connection = f"the response is not valid HTTP: {error}", False
+        if self._status and not self._announced:
+            self._announced = True
+            self._reader.responding(self._status, self._headers)
+        if self._pieces:
+            chunk, self._framing_bytes = b"".join(self._pieces), 0
+            self._pieces.clear()
+            pause = self._reader.received(chunk)
+        else:
+            self._framing_bytes += len(data)
+            if self._framing_bytes > MAX_FRAMING_BYTES:
+                fault = f"the response's headers passed {MAX_FRAMING_BYTES // 1024} KiB"
+        if fault and not self.is_whole:
+            raise BadResponse(fault)
+        return pause or self.is_whole
+
+    def _hang_up(self) -> None:
+        """Only a body of no stated length ends this way."""
+        if not self._status or "content-length" in self._headers or "transfer-encoding" in self._headers:
+            raise BadResponse("the server hung up")
+
+    def close(self) -> None:
+        del self._parser  # It refers back to this object, and a cycle would keep the reply until the collector ran.
+
+    def on_message_begin(self) -> None:
+        if self.is_whole:
+            raise BadResponse("a second response came unasked")
+        self._headers = {}
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers[name.decode("latin-1").lower()] = value.decode("latin-1").strip()
+
+    def on_headers_complete(self) -> None:
+        if (status := self._parser.get_status_code()) >= 200:  # A lower one is provisional, and another follows.
+            self._status = status
+
+    def on_message_complete(self) -> None:
+        if self._status:
+            self.is_whole, self.keeps_connection = True, self._parser.should_keep_alive()
