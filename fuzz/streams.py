@@ -18,7 +18,7 @@ from tests.providers import wire
 _encoder = cache(wire.encoder_for)
 
 
-def _pieces(data):
+def pieces(data):
     chance = random.Random(zlib.crc32(data))
     cuts = {chance.randrange(len(data) + 1) for _ in range(12)} | {1, 2}
     cuts |= {found.end() for found in re.finditer(rb"\n\n|\r", data) if chance.random() < 0.7}
@@ -33,7 +33,7 @@ def _events(chunks):
 
 
 def check_splitter(data):
-    assert _events([data]) == _events(_pieces(data))
+    assert _events([data]) == _events(pieces(data))
 
 
 def _without_made_up_ids(ending):
@@ -44,7 +44,7 @@ def check_decoders(data):
     protocol, model = list(wire.MODELS.items())[data[0] % 4 if data else 0]
     body, encoder = data[1:], _encoder(model)
     ending, shown = wire.decode(protocol, body, origin=encoder.origin)
-    split_ending, split_shown = wire.decode(protocol, *_pieces(body), origin=encoder.origin)
+    split_ending, split_shown = wire.decode(protocol, *pieces(body), origin=encoder.origin)
     assert _without_made_up_ids(ending) == _without_made_up_ids(split_ending)
     assert not isinstance(ending, Metered) or ending.usage.is_evidence
     refusal(protocol, 400, {}, body, "")

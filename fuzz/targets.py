@@ -1,6 +1,6 @@
 """Every target by name."""
 
-from fuzz import bodies, cards, record, streams, tables, typed
+from fuzz import bodies, cards, framing, given, posts, record, streams, tables, typed
 
 TARGETS = {
     "splitter": (streams.check_splitter, streams.seeds),
@@ -18,4 +18,12 @@ TARGETS = {
     "lines": (typed.check_lines, typed.line_seeds),
     "tables": (tables.check_table, tables.table_seeds),
     "workbooks": (tables.check_workbook, tables.workbook_seeds),
+    "frames": (framing.check_frames, framing.frame_seeds),
+    "requests": (framing.check_requests, framing.request_seeds),
+    "partial": (framing.check_partial, framing.partial_seeds),
+    "posts": (posts.check_posts, posts.seeds),
+    "history": (given.check_history, given.history_seeds),
+    "pdf": (given.check_pdf, given.pdf_seeds),
+    "times": (given.check_time, given.time_seeds),
+    "words": (given.check_words, given.word_seeds),
 }
