@@ -13,15 +13,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-import orjson
-
 from actors.budget.stored_ledger import Chain
 from actors.errors import RecordError, UnverifiedRecord
 from actors.ports import Trust
 from orchestrator import log
-from orchestrator.record import days, last_use, schema, waits
+from orchestrator.record import days, last_use, old_waits, schema
 from orchestrator.record.jobs import waking
-from orchestrator.record.sql import Sql, as_bytes
+from orchestrator.record.sql import Sql
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,8 +92,7 @@ def _to_format_2(sql: Sql, dialect: Dialect, trust: Trust) -> None:
     days.mark_all(sql)
 
     _add_suspensions(sql, dialect)
-    _name_delegators(sql, dialect)
-    waits.seal_all(sql, trust)
+    old_waits.fill_in(sql, trust, dialect.body_has)
     _add_queueing(sql)
 
     # Such a checkpoint doesn't say which request passed its bound. The entries do, and it is made again from them.
@@ -185,24 +182,6 @@ def _add_suspensions(sql: Sql, dialect: Dialect) -> None:
         "CREATE INDEX job_waits_by_time ON job_waits (due_at_ms)",
     ):
         sql.execute(statement)
-
-
-def _name_delegators(sql: Sql, dialect: Dialect) -> None:
-    """A sub-agent goes on when the session that delegated to it does. Only the ledger says which are sub-agents."""
-    asking = "SELECT tree FROM sessions JOIN waits ON waits.session = sessions.id WHERE parent IS NOT NULL"
-    entries = f"SELECT body FROM ledger WHERE tree IN ({asking}) AND {dialect.body_has}"
-    sub_agents = set()
-    for (body,) in sql.query(entries, (b'"parent":"delegate:',)):
-        with suppress(ValueError, LookupError, TypeError):
-            sub_agents.add(orjson.loads(as_bytes(body))["account"])
-    for wait_id, session_id in sql.query("SELECT id, session FROM waits"):
-        passed = set()
-        while session_id in sub_agents and session_id not in passed:
-            passed.add(session_id)
-            for (parent,) in sql.query("SELECT parent FROM sessions WHERE id = ?", (session_id,)):
-                session_id = parent
-        if passed:
-            sql.execute("UPDATE waits SET resumes = ? WHERE id = ?", (session_id, wait_id))
 
 
 def _add_queueing(sql: Sql) -> None:

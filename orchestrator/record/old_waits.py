@@ -1,26 +1,34 @@
-"""What only the transcripts say of format 1's approvals: which are still open, and who waits with a sub-agent."""
+"""What format 1 didn't store with an approval: whether it is still open, which session goes on after it, and a seal."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 
+import orjson
+
 from actors.context.transcript import Approved, Deferred, Postponed
 from actors.errors import UnverifiedRecord
 from actors.messages import ToolResult
+from actors.ports import Trust
+from orchestrator.record import waits
 from orchestrator.record.items import decode_item
 from orchestrator.record.sql import Sql, as_bytes
 
 
-def sessions_to_resume(sql: Sql) -> dict[str, str]:
-    """For each wait whose session has not gone on, that session or the topmost that delegated to it."""
-    parents = dict(map(tuple, sql.query("SELECT id, parent FROM sessions WHERE outcome = 'awaiting_approval'")))
-    awaited = {session_id: _awaited(sql, session_id) for session_id in parents}
-    found = {}
-    for wait_id, session_id in sql.query("SELECT id, session FROM waits WHERE coalesce(decision, '') <> 'withdrawn'"):
-        for _ in parents:  # So that it ends even if an edit has made a loop.
-            if wait_id not in awaited.get(session_id, ()):
-                break
-            found[wait_id], session_id = session_id, parents[session_id]
-    return found
+def fill_in(sql: Sql, trust: Trust, body_has: str) -> None:
+    """`body_has` is the database's test that a `body` contains the bytes of a parameter."""
+    _reopen_awaited(sql)
+    _name_delegators(sql, body_has)
+    waits.seal_all(sql, trust)
+
+
+def _reopen_awaited(sql: Sql) -> None:
+    """A decided approval stays open until its session goes on, which only the transcript shows."""
+    for (session_id,) in sql.query("SELECT id FROM sessions WHERE outcome = 'awaiting_approval'"):
+        for wait_id in _awaited(sql, session_id):
+            sql.execute(
+                "UPDATE waits SET is_open = 1 WHERE id = ? AND session = ? AND decision <> 'withdrawn'",
+                (wait_id, session_id),
+            )
 
 
 def _awaited(sql: Sql, session_id: str) -> set[str]:
@@ -35,3 +43,21 @@ def _awaited(sql: Sql, session_id: str) -> set[str]:
                 case Approved() | ToolResult():
                     by_call.pop(item.call_id, None)
     return {wait_id for each in by_call.values() for wait_id in each}
+
+
+def _name_delegators(sql: Sql, body_has: str) -> None:
+    """A sub-agent goes on when the session that delegated to it does. Only the ledger says which are sub-agents."""
+    asking = "SELECT tree FROM sessions JOIN waits ON waits.session = sessions.id WHERE parent IS NOT NULL"
+    entries = f"SELECT body FROM ledger WHERE tree IN ({asking}) AND {body_has}"
+    sub_agents = set()
+    for (body,) in sql.query(entries, (b'"parent":"delegate:',)):
+        with suppress(ValueError, LookupError, TypeError):
+            sub_agents.add(orjson.loads(as_bytes(body))["account"])
+    for wait_id, session_id in sql.query("SELECT id, session FROM waits"):
+        passed = set()
+        while session_id in sub_agents and session_id not in passed:
+            passed.add(session_id)
+            for (parent,) in sql.query("SELECT parent FROM sessions WHERE id = ?", (session_id,)):
+                session_id = parent
+        if passed:
+            sql.execute("UPDATE waits SET resumes = ? WHERE id = ?", (session_id, wait_id))

@@ -17,7 +17,7 @@ import orjson
 from actors.messages import Tier
 from actors.ports import Trust
 from orchestrator.clock import moment
-from orchestrator.record import deliveries, old_waits, pacing
+from orchestrator.record import deliveries, pacing
 from orchestrator.record.sql import Row, Sql, as_bytes
 from orchestrator.waits import Wait, WaitKind, WaitState
 
@@ -134,8 +134,6 @@ def save(sql: Sql, trust: Trust, status: Status) -> None:
 
 def seal_all(sql: Sql, trust: Trust) -> None:
     """For a migration, which takes the rows of a format that had no seals as they stand."""
-    for wait_id, resume_id in old_waits.sessions_to_resume(sql).items():
-        sql.defer("UPDATE waits SET is_open = 1, resumes = ? WHERE id = ?", (resume_id, wait_id))
     for (wait_id,) in sql.query("SELECT id FROM waits"):
         [row] = sql.query(f"SELECT {_COLUMNS} FROM waits WHERE id = ?", (wait_id,))
         save(sql, trust, _unverified(row))
