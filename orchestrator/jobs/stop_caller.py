@@ -74,7 +74,7 @@ class _StopCaller:
         self._troubles = troubles
         self._calls: set[str] = set()
         self._asked_at: dict[str, float] = {}
-        self._marks: dict[str, int] = {}
+        self._marks: dict[str, str] = {}
         self._is_finishing = False
         self._wake = anyio.Event()
 
@@ -104,13 +104,13 @@ class _StopCaller:
         """Whether there are more jobs to look at now."""
         now_ms, now = self._engine.clock.now_ms(), anyio.current_time()
         due = await self._record.read(partial(stop_calls.due, now_ms=now_ms, most=_JOBS_AT_ONCE))
-        self._asked_at = {job.id: self._asked_at.get(job.id, now) for job, _ in due if job.has_new_asks}
+        self._asked_at = {job.id: self._asked_at.get(job.id, now) for job, _ in due if job.ask_mark}
         gathered = {job_id for job_id, at in self._asked_at.items() if self._is_finishing or now >= at + GATHER_SECONDS}
-        before, self._marks = self._marks, {job.id: job.marks for job, _ in due}
+        before, self._marks = self._marks, {job.id: job.mark for job, _ in due}
 
         def is_worth_a_look(job: Marked, is_running: bool) -> bool:
             """A job that is only between two items is marked again before the next look."""
-            is_still = self._is_finishing or not job.is_open or before.get(job.id) == job.marks
+            is_still = self._is_finishing or not job.is_open or before.get(job.id) == job.mark
             return job.id not in self._calls and (job.id in gathered or (is_still and not is_running))
 
         batch = [job for job, is_running in due if is_worth_a_look(job, is_running)][: MAX_CALLS - len(self._calls)]
@@ -120,7 +120,7 @@ class _StopCaller:
             return True
         needless = []
         for marked, job in zip(batch, jobs, strict=True):
-            stop, has_asks = _stop_of(job), marked.has_new_asks and _needs_person(job)
+            stop, has_asks = _stop_of(job), marked.ask_mark is not None and _needs_person(job)
             if (stop and _is_new(marked, job, stop)) or (has_asks and (job.at_rest or job.job_id in gathered)):
                 self._calls.add(job.job_id)
                 tasks.start_soon(self._tell, marked, job, stop)
@@ -190,5 +190,5 @@ def _needs_person(job: Job) -> bool:
 
 def _is_new(marked: Marked, job: Job, stop: str) -> bool:
     """Approvals that are still open are no news, however many other items have ended since."""
-    has_gone_on = marked.changes > marked.told_changes and job.state != "awaiting_approval"
+    has_gone_on = marked.change_mark is not None and job.state != "awaiting_approval"
     return has_gone_on or bool(marked.is_open and stop != marked.told_stop)

@@ -123,6 +123,9 @@ def _to_format_2(sql: Sql, dialect: Dialect, trust: Trust) -> None:
     sql.execute("ALTER TABLE jobs ADD COLUMN dry_need TEXT")
     sql.execute("ALTER TABLE job_items ADD COLUMN has_warnings INTEGER NOT NULL DEFAULT 0")
     sql.execute("UPDATE job_items SET has_warnings = 1 WHERE substr(result, length(result) - 2, 3) = ?", (b'"]}',))
+    sql.execute(
+        "CREATE INDEX job_warnings ON job_items (job, has_warnings) WHERE has_warnings = 1 AND result IS NOT NULL"
+    )
 
     is_allowance = "substr(tree, 1, 10) = 'allowance:'"
     sql.execute("CREATE TABLE allowances (id TEXT PRIMARY KEY, tree TEXT NOT NULL, parent TEXT)")
@@ -188,13 +191,13 @@ def _add_queueing(sql: Sql) -> None:
     """Priorities, start times, samples, and what `on_stop` has been told."""
     small, large = "INTEGER NOT NULL DEFAULT 0", "BIGINT NOT NULL DEFAULT 0"
     columns = {"priority": small, "not_before_ms": "BIGINT", "sample": "INTEGER"}
-    columns |= {"changes": large, "asks": large, "marks": large, "is_marked": small}
-    columns |= {"told_changes": large, "told_asks": large, "told_stop": "TEXT"}
+    columns |= dict.fromkeys(("mark", "change_mark", "ask_mark", "told_stop"), "TEXT")
     columns |= {"call_process": "TEXT", "call_failures": small, "call_at_ms": large}
     for column, kind in columns.items():
         sql.execute(f"ALTER TABLE jobs ADD COLUMN {column} {kind}")
-    sql.execute("UPDATE jobs SET is_marked = 1 WHERE is_open = 1")
-    sql.execute("CREATE INDEX jobs_marked ON jobs (call_at_ms) WHERE is_marked = 1")
+    sql.execute("UPDATE jobs SET mark = 'migrated' WHERE is_open = 1")
+    sql.execute("CREATE INDEX jobs_marked ON jobs (call_at_ms) WHERE mark IS NOT NULL")
+    sql.execute("CREATE INDEX jobs_by_age ON jobs (created_at_ms)")
     sql.execute("CREATE TABLE job_stops_told (since_ms BIGINT NOT NULL)")
     sql.execute(f"ALTER TABLE job_items ADD COLUMN is_sampled {small}")
     sql.execute(

@@ -84,11 +84,11 @@ CREATE TABLE jobs (
     is_open INTEGER NOT NULL, cancelled INTEGER NOT NULL, dry_at_microusd BIGINT, trouble {bytes}, dry_need TEXT,
     is_asleep INTEGER NOT NULL DEFAULT 0,
     priority INTEGER NOT NULL DEFAULT 0, not_before_ms BIGINT, sample INTEGER,
-    changes BIGINT NOT NULL DEFAULT 0, asks BIGINT NOT NULL DEFAULT 0, marks BIGINT NOT NULL DEFAULT 0,
-    is_marked INTEGER NOT NULL DEFAULT 0, told_changes BIGINT NOT NULL DEFAULT 0, told_asks BIGINT NOT NULL DEFAULT 0,
-    told_stop TEXT, call_process TEXT, call_failures INTEGER NOT NULL DEFAULT 0, call_at_ms BIGINT NOT NULL DEFAULT 0
+    mark TEXT, change_mark TEXT, ask_mark TEXT, told_stop TEXT,
+    call_process TEXT, call_failures INTEGER NOT NULL DEFAULT 0, call_at_ms BIGINT NOT NULL DEFAULT 0
 );
-CREATE INDEX jobs_marked ON jobs (call_at_ms) WHERE is_marked = 1;
+CREATE INDEX jobs_marked ON jobs (call_at_ms) WHERE mark IS NOT NULL;
+CREATE INDEX jobs_by_age ON jobs (created_at_ms);
 CREATE INDEX jobs_open ON jobs (created_at_ms) WHERE is_open = 1 AND is_asleep = 0;
 CREATE INDEX jobs_by_owner ON jobs (owner, created_at_ms);
 CREATE INDEX jobs_by_session ON jobs (session);
@@ -106,6 +106,7 @@ CREATE TABLE job_items (
     PRIMARY KEY (job, position)
 );
 CREATE INDEX job_samples ON job_items (job, is_sampled, state, is_suspect, setbacks, position) WHERE is_sampled = 1;
+CREATE INDEX job_warnings ON job_items (job, has_warnings) WHERE has_warnings = 1 AND result IS NOT NULL;
 CREATE INDEX job_items_by_state ON job_items (state, job, is_suspect, setbacks, position);
 CREATE INDEX job_items_by_digest ON job_items (digest);
 CREATE INDEX job_items_by_session ON job_items (session);

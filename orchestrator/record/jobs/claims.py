@@ -177,18 +177,16 @@ def end(sql: Sql, claim: Claim, ending: ItemEnding) -> None:
     if ending.dry_at_microusd is not None:
         dry = (ending.dry_at_microusd, ending.dry_need, job_id)
         sql.execute("UPDATE jobs SET dry_at_microusd = ?, dry_need = ? WHERE id = ?", dry)
-    if ending.state == "queued":
-        sql.execute(f"UPDATE jobs SET changes = changes + 1, {rows.MARK} WHERE id = ?", (job_id,))
-    else:
-        rows.update_openness(sql, job_id, item_ended=True)
-    if ending.state == "awaiting_approval":
-        rows.ask(sql, job_id)
+    if ending.state != "queued":
+        sql.execute("UPDATE jobs SET trouble = NULL WHERE id = ?", (job_id,))
+        rows.update_openness(sql, job_id)
+    rows.mark(sql, job_id, has_changed=True, asks=ending.state == "awaiting_approval")
 
 
 def note_trouble(sql: Sql, job_id: str, message: str, *, needs_person: bool = False) -> None:
     encoded = message.encode(errors="replace")
     if sql.execute("UPDATE jobs SET trouble = ? WHERE id = ? AND is_open = 1", (encoded, job_id)) and needs_person:
-        rows.ask(sql, job_id)
+        rows.mark(sql, job_id, asks=True)
 
 
 def refill(sql: Sql, job_id: str, dry_at_microusd: int) -> None:

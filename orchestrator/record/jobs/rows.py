@@ -3,6 +3,7 @@
 Whatever changes a job's items takes `lock` first, so concurrent writers to one job go one at a time.
 """
 
+import secrets
 from dataclasses import dataclass, fields
 from typing import Literal, get_args
 
@@ -21,8 +22,6 @@ UNFINISHED = (*_AWAKE, *WAITING)
 IS_UNFINISHED = f"state IN {UNFINISHED}"
 # The jobs that workers look at, at the time that is its parameter.
 IS_DUE = "is_open = 1 AND is_asleep = 0 AND (not_before_ms IS NULL OR not_before_ms <= ?)"
-# Set by each write that may stop a job, as `stop_calls.py` explains.
-MARK = "marks = marks + 1, is_marked = 1"
 # Naming every state lets the count use the index that begins with it.
 _IN_ANY_STATE = f"state IN {tuple(state for group in get_args(ItemState) for state in get_args(group))}"
 
@@ -93,13 +92,14 @@ def set_plan(sql: Sql, job_id: str, sample: int | None, priority: int, not_befor
     sql.execute(statement, (sample, priority, not_before_ms, job_id))
 
 
-def mark(sql: Sql, job_id: str) -> None:
-    sql.execute(f"UPDATE jobs SET {MARK} WHERE id = ?", (job_id,))
-
-
-def ask(sql: Sql, job_id: str) -> None:
-    """Something needs a person, though the job may not have stopped."""
-    sql.execute(f"UPDATE jobs SET asks = asks + 1, {MARK} WHERE id = ?", (job_id,))
+def mark(sql: Sql, job_id: str, *, has_changed: bool = False, asks: bool = False) -> None:
+    """For each write that may stop a job, as `stop_calls.py` explains."""
+    new = secrets.token_hex(8)
+    sql.defer(
+        "UPDATE jobs SET mark = ?, change_mark = coalesce(?, change_mark), ask_mark = coalesce(?, ask_mark) "
+        "WHERE id = ?",
+        (new, new if has_changed else None, new if asks else None, job_id),
+    )
 
 
 def newest(sql: Sql, owner: str | None, limit: int | None) -> list[JobRow]:
@@ -148,15 +148,16 @@ def page(sql: Sql, job_id: str, after: int, limit: int, columns: str) -> list[Ro
     return list(sql.query(f"{statement} ORDER BY position", (job_id, after, after + limit)))
 
 
-def update_openness(sql: Sql, job_id: str, *, item_ended: bool = False) -> None:
+def update_openness(sql: Sql, job_id: str) -> None:
     """Workers look only at open jobs that are awake. One that has finished, or only waits, costs them nothing."""
     # The order is the index's, which keeps PostgreSQL from scanning past every finished item for a queued one.
     statement = "SELECT 1 FROM job_items WHERE state = ? AND job = ? ORDER BY is_suspect, setbacks, position LIMIT 1"
     found = next((state for state in UNFINISHED if sql.query(statement, (state, job_id))), None)
-    is_open = int(found is not None)
-    news = "changes = changes + 1, trouble = NULL" if item_ended else f"changes = changes + abs(is_open - {is_open})"
-    update = f"UPDATE jobs SET {news}, is_open = ?, is_asleep = ?, {MARK} WHERE id = ?"
-    sql.execute(update, (is_open, int(found in WAITING), job_id))
+    is_open, is_asleep = int(found is not None), int(found in WAITING)
+    [(was_open, was_asleep)] = sql.query("SELECT is_open, is_asleep FROM jobs WHERE id = ?", (job_id,))
+    if (is_open, is_asleep) != (was_open, was_asleep):
+        sql.execute("UPDATE jobs SET is_open = ?, is_asleep = ? WHERE id = ?", (is_open, is_asleep, job_id))
+    mark(sql, job_id, has_changed=is_open != was_open)
 
 
 def withdraw_waits(sql: Sql, job_id: str, position: int | None = None) -> None:
@@ -177,5 +178,5 @@ def cancel(sql: Sql, job_id: str) -> None:
     ended = f"UPDATE job_items SET state = 'cancelled', claim = NULL, result = NULL WHERE {IS_UNFINISHED} AND job = ?"
     if sql.execute(ended, (job_id,)) or was_partial:
         waits.withdraw_cancelled(sql, job_id)
-        closed = f"cancelled = 1, is_open = 0, trouble = NULL, changes = changes + 1, {MARK}"
-        sql.execute(f"UPDATE jobs SET {closed} WHERE id = ?", (job_id,))
+        sql.execute("UPDATE jobs SET cancelled = 1, is_open = 0, trouble = NULL WHERE id = ?", (job_id,))
+        mark(sql, job_id, has_changed=True)

@@ -2,14 +2,15 @@
 
 Whether a job has stopped is worked out from its items and its ledger, so no one write knows it. So each write that
 could stop a job marks the job's row in the same commit. The mark stays until a worker has looked at the job, and any
-call has returned. Workers read only marked rows.
+call has returned. Workers read only marked rows. Each mark is new random text, and a worker clears only the one that
+it saw, so a mark that is made during a call stays.
 
 | Column | Meaning |
 |---|---|
-| `marks` | Counts marks, so that one made during a call is not cleared by it |
-| `changes` | Counts runs that ended and cancels, which tells one stop from the next |
-| `asks` | Counts items that stopped for approval, and new reasons why a worker can't run the job |
-| `told_*` | Those counts and the kind of stop, as of the last call that returned |
+| `mark` | The job may have stopped |
+| `change_mark` | A run has ended, or the job was cancelled, which tells one stop from the next |
+| `ask_mark` | An item has stopped for approval, or there is a new reason why a worker can't run the job |
+| `told_stop` | The kind of stop, as of the last call that returned |
 | `call_*` | The process that is calling, the failures in a row, and when to try again |
 """
 
@@ -27,21 +28,15 @@ class Marked:
 
     id: str
     is_open: int
-    marks: int
-    changes: int
-    asks: int
-    told_changes: int
-    told_asks: int
+    mark: str
+    change_mark: str | None
+    ask_mark: str | None
     told_stop: str | None
     call_failures: int
 
-    @property
-    def has_new_asks(self) -> bool:
-        return self.asks > self.told_asks
-
 
 _COLUMNS = ", ".join(field.name for field in fields(Marked))
-_DUE = f"SELECT {_COLUMNS}, call_process FROM jobs WHERE is_marked = 1 AND call_at_ms <= ?"
+_DUE = f"SELECT {_COLUMNS}, call_process FROM jobs WHERE mark IS NOT NULL AND call_at_ms <= ?"
 _SETTLED = "call_process = NULL, call_failures = 0, call_at_ms = 0"
 
 
@@ -49,7 +44,7 @@ def switch_on(sql: Sql, now_ms: int) -> None:
     """The first time, the jobs that have already ended are passed over."""
     if not sql.query("SELECT 1 FROM job_stops_told"):
         sql.execute("INSERT INTO job_stops_told VALUES (?)", (now_ms,))
-        sql.execute("UPDATE jobs SET is_marked = 0, told_changes = changes WHERE is_marked = 1 AND is_open = 0")
+        sql.execute("UPDATE jobs SET mark = NULL, change_mark = NULL WHERE mark IS NOT NULL AND is_open = 0")
 
 
 def due(sql: Sql, now_ms: int, most: int) -> list[tuple[Marked, bool]]:
@@ -69,9 +64,8 @@ def claim(sql: Sql, job: Marked, now_ms: int) -> bool:
     rows.lock(sql, job.id)
     for *columns, process in sql.query(f"{_DUE} AND id = ?", (now_ms, job.id)):
         now = Marked(*columns)
-        is_untold = (now.told_changes, now.told_asks, now.told_stop) == (job.told_changes, job.told_asks, job.told_stop)
-        is_current = now.changes == job.changes or (job.has_new_asks and rows.running(sql, job.id)[0])
-        if is_untold and is_current and not processes.is_live(sql, process):
+        is_current = now == job or (job.ask_mark and now.ask_mark and rows.running(sql, job.id)[0])
+        if is_current and not processes.is_live(sql, process):
             return bool(sql.execute("UPDATE jobs SET call_process = ? WHERE id = ?", (sql.process, job.id)))
     return False
 
@@ -79,17 +73,17 @@ def claim(sql: Sql, job: Marked, now_ms: int) -> bool:
 def clear(sql: Sql, jobs: Sequence[Marked]) -> None:
     """These needed no call. One that is running, or was marked again meanwhile, stays marked."""
     for job in jobs:
-        sql.defer("UPDATE jobs SET told_asks = ? WHERE id = ? AND told_asks < ?", (job.asks, job.id, job.asks))
+        sql.defer("UPDATE jobs SET ask_mark = NULL WHERE id = ? AND ask_mark = ?", (job.id, job.ask_mark))
         if not (job.is_open and rows.running(sql, job.id)[0]):
-            sql.defer(f"UPDATE jobs SET is_marked = 0, {_SETTLED} WHERE id = ? AND marks = ?", (job.id, job.marks))
+            sql.defer(f"UPDATE jobs SET mark = NULL, {_SETTLED} WHERE id = ? AND mark = ?", (job.id, job.mark))
 
 
 def told(sql: Sql, job: Marked, stop: str | None) -> None:
     """The call has returned. `stop` is None for one about asks in a job that runs on, which stays marked."""
     sql.execute(
-        f"UPDATE jobs SET told_changes = ?, told_asks = ?, told_stop = ?, {_SETTLED}, "
-        "is_marked = CASE WHEN marks = ? THEN 0 ELSE 1 END WHERE id = ?",
-        (job.changes, job.asks, stop, job.marks if stop else -1, job.id),
+        "UPDATE jobs SET mark = nullif(mark, ?), change_mark = nullif(change_mark, ?), "
+        f"ask_mark = nullif(ask_mark, ?), told_stop = ?, {_SETTLED} WHERE id = ?",
+        (job.mark if stop else None, job.change_mark, job.ask_mark, stop, job.id),
     )
 
 
