@@ -1,8 +1,9 @@
+import gc
 import os
 
 import pytest
 
-from tests.record.records import cluster, postgres, record  # noqa: F401
+from tests.record.records import cluster, postgres, record, shared_database  # noqa: F401
 from tests.steady import midday, reserved_port  # noqa: F401
 
 _SETTINGS = ("ORCHESTRATOR_", "OTEL_", "AWS_", "AZURE_", "GOOGLE_", "CLOUDSDK_", "CLOUD_ML_")
@@ -13,6 +14,17 @@ _NO_METADATA = {
     "NO_GCE_CHECK": "true",
 }
 os.environ.update(_NO_METADATA)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What collecting leaves, the tests and the libraries that they import, is too much to walk again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(params=["asyncio", "trio"])

@@ -120,7 +120,7 @@ def llama_server(parallel=4, context=8192):
 
 
 @contextmanager
-def postgres_server():
+def postgres_server(syncs=True):
     """An empty PostgreSQL cluster. `restart()` goes through crash recovery."""
     debian_folders = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
     programs = Path(program_path("initdb", *debian_folders)).resolve().parent
@@ -135,6 +135,7 @@ def postgres_server():
         create = [programs / "initdb", "-D", folder, "-U", "postgres", "-A", "trust", "-E", "UTF8"]
         subprocess.run([*create, "--no-locale", "--no-sync"], check=True, stdout=subprocess.DEVNULL, **options)
         command = [programs / "postgres", "-D", folder, "-h", "127.0.0.1", "-p", port, "-k", ""]
+        command += [] if syncs else ["-F"]
         is_ready = _succeeds(programs / "pg_isready", "-d", url)
         with Server(command, port, url, is_ready, signal.SIGQUIT, **options) as server:
             yield server

@@ -1,6 +1,5 @@
 """Fixtures that give a test an empty record of each kind, and a way to reach behind its back."""
 
-import secrets
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -40,16 +39,25 @@ class Stored:
 
 @pytest.fixture(scope="session")
 def cluster():
-    with postgres_server() as server:
+    """It needn't sync: tests end the server, and never the machine."""
+    with postgres_server(syncs=False) as server:
         yield server
 
 
+@pytest.fixture(scope="session")
+def shared_database(cluster):
+    """The tests of one process take turns in it, since making a database costs more than most tests do."""
+    Stored(cluster.url).sql("CREATE DATABASE record")
+    return f"{cluster.url.rpartition('/')[0]}/record"
+
+
 @pytest.fixture
-def postgres(cluster):
-    name = f"record_{secrets.token_hex(4)}"
-    Stored(cluster.url).sql(f"CREATE DATABASE {name}")
-    yield Stored(f"{cluster.url.rpartition('/')[0]}/{name}")
-    Stored(cluster.url).sql(f"DROP DATABASE {name} WITH (FORCE)")
+def postgres(shared_database):
+    yield Stored(shared_database)
+    Stored(shared_database).sql(
+        "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = 'record' AND pid <> pg_backend_pid(); "
+        "DROP SCHEMA IF EXISTS orchestrator, public CASCADE; CREATE SCHEMA public"
+    )
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

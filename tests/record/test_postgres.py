@@ -1,5 +1,6 @@
 """What only PostgreSQL can do, or get wrong."""
 
+import secrets
 import sys
 import threading
 import traceback
@@ -47,7 +48,7 @@ async def test_a_schema_that_holds_other_tables_is_refused(postgres):
 
 
 async def test_a_role_needs_only_a_schema_of_its_own(postgres):
-    role = f"role_{postgres.location[-8:]}"
+    role = f"role_{secrets.token_hex(4)}"
     postgres.sql(f"CREATE ROLE {role} LOGIN")
     url = postgres.location.replace("postgres@", f"{role}@")
     with pytest.raises(RecordError, match="needs to own a schema named orchestrator"):

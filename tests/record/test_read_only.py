@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import secrets
 import shutil
 import sqlite3
 import subprocess
@@ -209,7 +210,7 @@ def test_a_writer_that_comes_in_the_middle_of_a_read_never_tears_it(sqlite):
 
 
 def test_a_role_that_may_only_select_and_a_read_only_session_give_a_writers_answers(provider, postgres, monkeypatch):
-    role = f"reader_{postgres.location[-8:]}"
+    role = f"reader_{secrets.token_hex(4)}"
     as_role = postgres.location.replace("postgres@", f"{role}@")
     monkeypatch.setenv("ORCHESTRATOR_RECORD", postgres.location)
     commands = fill(provider, postgres)
