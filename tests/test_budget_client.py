@@ -209,8 +209,10 @@ async def test_a_failure_of_a_callers_own_database_is_not_taken_for_the_records(
 
 
 async def test_a_drain_that_comes_while_a_faulty_write_is_rolled_back_admits_nothing(budget):
+    loop = anyio.lowlevel.current_token()
+
     def drain_and_fail(sql):
-        anyio.from_thread.run_sync(budget.drain)
+        anyio.from_thread.run_sync(budget.drain, token=loop)
         raise KeyError
 
     await budget.open_account("root", "root")

@@ -8,18 +8,21 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from functools import partial
+from queue import SimpleQueue
+from typing import TypeVar, cast
 
 import anyio
 import anyio.lowlevel
 import anyio.to_thread
 
 from actors.errors import RecordError, ShuttingDown
-from actors.runtime import Doorbell
+from actors.runtime import Answer, Doorbell
 
 T = TypeVar("T")
+_Outcome = tuple[object, BaseException | None]
 
 # A record that has left one statement unanswered for this long is stalled. Time spent on work is not counted.
 STALL_SECONDS = 2.0
@@ -46,36 +49,68 @@ class Call:
 
 
 class _Lane:
-    """The calls on one connection, which take turns. `lock` is held while a thread works on `current`."""
+    """The calls on one connection, which take turns in a thread of their own. `lock` is held while it works on one.
 
-    def __init__(self) -> None:
-        self.limiter = anyio.CapacityLimiter(1)
+    A trip to anyio's shared threads would take three more rounds of the event loop, and each turn makes two trips.
+    `waiting` has the answers that callers wait for: what the work gave, and what it raised.
+    """
+
+    def __init__(self, name: str) -> None:
         self.lock = threading.Lock()
         self.current: Call | None = None
-        self.waiting: set[anyio.CancelScope] = set()
+        self.waiting: set[Answer[_Outcome]] = set()
+        self._name = name
+        self._jobs: SimpleQueue[Callable[[], None] | None] | None = None
 
     @property
     def stalled_seconds(self) -> float:
         return max(0, time.monotonic() - call.asked_at) if (call := self.current) else 0
 
-    def perform(self, work: Callable[[Call], T], call: Call) -> T:
-        with self.lock:
-            call.answered()
-            call.asking()
-            self.current = call
-            try:
-                return work(call)
-            finally:
-                self.current = None
+    def begin(self, work: Callable[[Call], object], call: Call, answer: Answer[_Outcome]) -> None:
+        if self._jobs is None:
+            jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+            threading.Thread(target=_serve, args=(jobs,), name=self._name, daemon=True).start()
+            self._jobs = jobs
+        self._jobs.put(partial(self._perform, work, call, answer, anyio.lowlevel.current_token()))
 
-    def give_up(self) -> None:
+    def end(self) -> None:
+        """The thread ends after the calls that it has been given. A later call starts another."""
+        jobs, self._jobs = self._jobs, None
+        if jobs:
+            jobs.put(None)
+
+    __del__ = end  # For a record that is never closed.
+
+    def give_up(self, error: Callable[[], RecordError]) -> None:
         if call := self.current:
             call.is_abandoned = True
             if call.asked_at == math.inf:  # It has just had its answer, and may be at work on its caller's state.
                 return
             call.is_given_up = True
-        for scope in self.waiting:
-            scope.cancel()
+        for answer in self.waiting:
+            answer.fail(error())
+
+    def _perform(
+        self, work: Callable[[Call], object], call: Call, answer: Answer[_Outcome], loop: anyio.lowlevel.EventLoopToken
+    ) -> None:
+        outcome: _Outcome
+        with self.lock:
+            try:
+                call.answered()
+                call.asking()
+                self.current = call
+                outcome = work(call), None
+            except BaseException as error:
+                outcome = None, error
+            self.current = None
+        with suppress(anyio.RunFinishedError):
+            loop.try_run_sync_soon(answer.send, outcome)
+
+
+def _serve(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
+    while job := jobs.get():
+        job()
+        del job  # It would keep the last transaction's data alive while the thread is idle.
 
 
 class RecordThreads:
@@ -87,7 +122,7 @@ class RecordThreads:
     def __init__(self, location: str) -> None:
         self._location = location
         self._pid = os.getpid()
-        self._writer, self._reader = self._lanes = _Lane(), _Lane()
+        self._writer, self._reader = self._lanes = _Lane("writing the record"), _Lane("reading the record")
         self._limits: dict[anyio.CancelScope, Callable[[], bool]] = {}
         self._give_up_at: dict[float, float] = {}
         self._doorbell = Doorbell()
@@ -103,11 +138,11 @@ class RecordThreads:
     def is_busy(self) -> bool:
         return any(lane.current for lane in self._lanes)
 
-    async def write(self, work: Callable[[Call], T]) -> T:
-        return await self._run(self._writer, work)
+    def write(self, work: Callable[[Call], T]) -> Awaitable[T]:
+        return self._run(self._writer, work)
 
-    async def read(self, work: Callable[[Call], T]) -> T:
-        return await self._run(self._reader, work)
+    def read(self, work: Callable[[Call], T]) -> Awaitable[T]:
+        return self._run(self._reader, work)
 
     async def close(self, work: Callable[[], None], seconds: float) -> None:
         """Run `work` once both threads are free, and wait up to `seconds` for it. A stalled thread delays only that."""
@@ -121,6 +156,8 @@ class RecordThreads:
         if self.is_busy:
             seconds = max(0, STALL_SECONDS - self._stalled_seconds())
         self._give_up_at, self._is_ending = {}, False
+        for lane in self._lanes:
+            lane.end()
         (closer := threading.Thread(target=close, name="closing the record", daemon=True)).start()
         await anyio.to_thread.run_sync(closer.join, seconds, limiter=anyio.CapacityLimiter(1))
 
@@ -183,7 +220,7 @@ class RecordThreads:
         patience = min((seconds for seconds, at in self._give_up_at.items() if at <= now), default=math.inf)
         for lane in self._lanes:
             if lane.stalled_seconds >= max(patience, STALL_SECONDS):
-                lane.give_up()
+                lane.give_up(self.stall_error)
 
     async def _run(self, lane: _Lane, work: Callable[[Call], T]) -> T:
         if self.is_inherited:
@@ -191,14 +228,16 @@ class RecordThreads:
         if (current := lane.current) and current.is_given_up:
             await anyio.lowlevel.checkpoint()
             raise self.stall_error()
+        await anyio.lowlevel.checkpoint_if_cancelled()
         call = Call()
-        with anyio.CancelScope() as scope:
-            lane.waiting.add(scope)
-            try:
-                return await anyio.to_thread.run_sync(
-                    lane.perform, work, call, abandon_on_cancel=True, limiter=lane.limiter
-                )
-            finally:
-                call.is_abandoned = True
-                lane.waiting.remove(scope)
-        raise self.stall_error()
+        answer: Answer[_Outcome] = Answer()
+        lane.waiting.add(answer)
+        try:
+            lane.begin(work, call, answer)
+            value, error = await answer.receive()
+        finally:
+            call.is_abandoned = True
+            lane.waiting.remove(answer)
+        if error is not None:
+            raise error
+        return cast(T, value)

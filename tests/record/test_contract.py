@@ -95,10 +95,11 @@ async def test_marks_inside_a_statements_own_strings_are_not_parameters(connect)
 
 async def test_a_read_sees_one_moment_and_cannot_write(connect):
     reader, writer = await connect(), await connect()
+    loop = anyio.lowlevel.current_token()
 
     def read_twice(sql):
         before = seqs("a", sql)
-        anyio.from_thread.run(writer.transact, partial(append, "a"))
+        anyio.from_thread.run(writer.transact, partial(append, "a"), token=loop)
         return before, seqs("a", sql)
 
     assert await reader.read(read_twice) == ([], [])

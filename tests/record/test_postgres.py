@@ -90,13 +90,14 @@ async def test_a_frozen_writer_holds_up_its_tree_only_until_the_server_ends_it(d
     other = find_record(postgres.location, tmp_path)
     await other.open(Keys())
     seen = []
+    loop = anyio.lowlevel.current_token()
 
     def freeze(sql):
         sql.lock_trees(["a"])
         sql.append_entries("a", [Sealed(1, b"", "")])
         sql.flush()
         sql.execute("SET idle_in_transaction_session_timeout = '1s'")
-        seen.append(anyio.from_thread.run(other.transact, lambda sql: sql.lock_trees(["a"])))
+        seen.append(anyio.from_thread.run(other.transact, lambda sql: sql.lock_trees(["a"]), token=loop))
 
     with pytest.raises(RecordError):
         await database.transact(freeze)
@@ -144,12 +145,14 @@ async def test_a_writer_frozen_in_a_batch_is_ended_by_one_that_has_waited_for_it
         wait_for_locks("60s")
         seen.append(await other.transact(lambda sql: sql.lock_trees(["a"])))
 
+    loop = anyio.lowlevel.current_token()
+
     def freeze(sql):
         sql.lock_trees(["a"])
         sql.execute("SET idle_in_transaction_session_timeout = 0")
         sql.append_entries("a", [Sealed(1, b"", ""), Sealed(2, b"", "")])
         sql.flush()
-        anyio.from_thread.run(wait_twice)
+        anyio.from_thread.run(wait_twice, token=loop)
 
     with pytest.raises(RecordError):
         await database.transact(freeze)
