@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Literal
 
 from actors.budget.entries import Held, OnLoss, Period, Tags
+from actors.budget.stretches import Stretches
 from actors.cost import Cost, KnownCost, UnknownCost, UnknownReason
 from actors.errors import UnverifiedRecord
 from actors.usage import NO_USAGE, Usage
@@ -80,7 +81,7 @@ class Account:
 
     With a `period`, the ceiling applies to each UTC month or day apart. `periods` may lack older ones, which a
     checkpoint keeps as parts of their own, and `recall` gives by their key. Once its ceiling is `replaced_by` a
-    top-up's, it admits nothing.
+    top-up's, it admits nothing. Up to the checkpoint, every entry at or below it lies in its `stretches`.
     """
 
     id: str
@@ -93,6 +94,7 @@ class Account:
     tags: Tags = ()
     replaced_by: str | None = None
     follows: str | None = None
+    stretches: Stretches = field(default=(), compare=False)
     recall: Callable[[str], "Part | None"] | None = field(default=None, compare=False, repr=False)
 
     def period_name(self, at_ms: int) -> str:

@@ -7,6 +7,7 @@ from typing_extensions import TypedDict
 
 from actors.budget.accounts import Account, Excess, Loss, Part, PastPeriod, Totals
 from actors.budget.entries import Demanded, Held, OnLoss, Period, Tags
+from actors.budget.stretches import Stretches
 from actors.codec import Decoder, encode
 from actors.usage import StoredUsage, Usage, stored_usage
 
@@ -54,6 +55,7 @@ class StoredAccount(TypedDict):
     tags: NotRequired[Tags]
     replaced_by: NotRequired[str]
     follows: NotRequired[str]
+    stretches: NotRequired[Stretches]
 
 
 class StoredLoss(TypedDict):
@@ -108,6 +110,8 @@ def encode_part(it: Part) -> bytes:
             stored["replaced_by"] = it.replaced_by
         if it.follows:
             stored["follows"] = it.follows
+        if it.parent is not None:
+            stored["stretches"] = it.stretches
     elif isinstance(it, Loss):
         stored = StoredLoss(
             kind="loss",
@@ -135,6 +139,7 @@ def decode_part(body: bytes) -> Part:
             totals, on_loss, tags = _totals(it["totals"]), it.get("on_loss", "close"), it.get("tags", ())
             account = Account(it["id"], it["parent"], it["max_microusd"], it["period"], totals, periods, on_loss, tags)
             account.replaced_by, account.follows = it.get("replaced_by"), it.get("follows")
+            account.stretches = it.get("stretches", ())
             return account
         case "loss":
             return Loss(it["hold"], it["why"], it["provider_request_id"], it["unpriced"], it["state"])

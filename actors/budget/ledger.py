@@ -73,7 +73,7 @@ class Ledger:
                 if entry.account in self.parts:
                     raise UnverifiedRecord(f"the account of {entry.account} is opened twice")
                 if entry.parent is not None:
-                    self.account(entry.parent)
+                    self._mark(entry.parent)
                 account = Account(entry.account, entry.parent, entry.max_microusd, entry.period, on_loss=entry.on_loss)
                 account.tags, account.follows = entry.tags, entry.follows
                 if entry.replaces is not None:
@@ -106,10 +106,11 @@ class Ledger:
                 if excess is None or excess.is_accepted:
                     raise UnverifiedRecord(f"request {entry.request} has no excess to accept")
                 self._put_excess(replace(excess, is_accepted=True))
+                self._mark(excess.hold.account)
             case CeilingSet():
                 account = self.account(entry.account)
                 account.max_microusd, account.on_loss = entry.max_microusd, entry.on_loss
-                self.changed.add(entry.account)
+                self._mark(entry.account)
                 self.revision += 1
 
     def find_account(self, account_id: str) -> Account | None:
@@ -286,6 +287,10 @@ class Ledger:
                 name = account.period_name(hold.at_ms)
                 every.append(account.find_period(name) or account.periods.setdefault(name, Totals()))
         return every
+
+    def _mark(self, account_id: str) -> None:
+        """For an entry that moves no money. It too must lie in the stretches of every account over it."""
+        self.changed.update(each.id for each in self.path(account_id))
 
     def _find(self, key: str) -> Part | None:
         part = self.parts.get(key)

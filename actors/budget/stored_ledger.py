@@ -12,6 +12,7 @@ from actors.budget.accounts import Account, Part
 from actors.budget.checkpoint import Head, decode_head, decode_part, encode_part
 from actors.budget.entries import Demanded, Entry, decode_entry, encode_entry
 from actors.budget.ledger import Ledger
+from actors.budget.stretches import with_stretch
 from actors.codec import encode
 from actors.errors import UnverifiedRecord
 from actors.ports import Sealed, Transaction, Trust
@@ -131,7 +132,11 @@ class StoredLedger:
             ledger.changed.update(root.id for root in ledger.with_top_ups(self.tree))
         except UnverifiedRecord:  # Whoever reads that account is told. It must not fail other trees' commit.
             return
-        parts = {key: self._seal(key, encode_part(part)) for key, part in ledger.take_changed_parts().items()}
+        parts = {}
+        for key, part in ledger.take_changed_parts().items():
+            if isinstance(part, Account):
+                part.stretches = with_stretch(part.stretches, self._checkpoint_seq, self.chain.seq)
+            parts[key] = self._seal(key, encode_part(part))
         head = Head(
             self.chain.last_seal, ledger.revision, tuple(ledger.holds.values()), tuple(self.chain.demands.values())
         )
@@ -153,6 +158,8 @@ class StoredLedger:
             raise UnverifiedRecord("the checkpoint's part for the tree's root is missing, or of another age")
         if stored and stored.seq > self._checkpoint_seq:
             raise UnverifiedRecord("the checkpoint's parts are of different ages")
+        if isinstance(part, Account) and not part.stretches:  # A root, or one of format 1.
+            part.stretches = ((0, self._checkpoint_seq),)
         return part
 
     def _seal(self, key: str, body: bytes) -> Sealed:
