@@ -1,10 +1,12 @@
 """Mailboxes, one-slot replies, and the loop that keeps an actor alive."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from typing import Any, Generic, TypeVar
 
 import anyio
+from anyio.lowlevel import checkpoint
 
 from actors.errors import CallerFault, OrchestratorError, ShuttingDown
 
@@ -26,7 +28,7 @@ class Answer(Generic[T]):
     _value: T
 
     def __init__(self, on_notice: Callable[[Any], object] | None = None) -> None:
-        self._changed = anyio.Event()
+        self._changed: anyio.Event | None = None  # Only while the receiver waits.
         self._is_sent = False
         self._error: Exception | None = None
         self._on_notice = on_notice
@@ -36,26 +38,29 @@ class Answer(Generic[T]):
     def send(self, value: T) -> None:
         if not self._is_sent:
             self._value, self._is_sent = value, True
-            self._changed.set()
+            self._wake()
 
     def fail(self, error: Exception) -> None:
         if not self._is_sent:
             self._error, self._is_sent = error, True
-            self._changed.set()
+            self._wake()
 
     def notify(self, notice: object) -> None:
         if self._on_notice and not self._is_sent:
             self._notices = self._notices or []
             self._notices.append(notice)
-            self._changed.set()
+            self._wake()
 
     async def receive(self) -> T:
         try:
-            await self._changed.wait()
+            if self._is_sent:
+                await checkpoint()
             while not self._is_sent:
-                self._changed = anyio.Event()
-                self._deliver_notices()
-                await self._changed.wait()
+                if self._notices:
+                    self._deliver_notices()
+                else:
+                    self._changed = self._changed or anyio.Event()
+                    await self._changed.wait()
         except BaseException:
             self.abandoned = True
             raise
@@ -65,6 +70,11 @@ class Answer(Generic[T]):
         if self._error is not None:
             raise self._error
         return self._value
+
+    def _wake(self) -> None:
+        if self._changed:
+            self._changed.set()
+            self._changed = None
 
     def _deliver_notices(self) -> None:
         if self._notices and self._on_notice:
@@ -76,21 +86,26 @@ class Answer(Generic[T]):
 class Doorbell:
     """A signal that lets one task wait for several things."""
 
-    __slots__ = ("_rung",)
+    __slots__ = ("_is_rung", "_rung")
 
     def __init__(self) -> None:
-        self._rung = anyio.Event()
+        self._is_rung = False
+        self._rung: anyio.Event | None = None  # Only while a task waits.
 
     def ring(self) -> None:
-        self._rung.set()
+        self._is_rung = True
+        if self._rung:
+            self._rung.set()
+            self._rung = None
 
     async def wait(self, seconds: float = math.inf) -> None:
-        if seconds == math.inf:  # A stream's reader comes here for every chunk, and a cancel scope isn't free.
-            await self._rung.wait()
+        if self._is_rung or seconds <= 0:
+            await checkpoint()
         else:
-            with anyio.move_on_after(seconds):
+            self._rung = self._rung or anyio.Event()
+            with anyio.move_on_after(seconds) if seconds < math.inf else nullcontext():
                 await self._rung.wait()
-        self._rung = anyio.Event()
+        self._is_rung = False
 
 
 class Mailbox(Generic[M]):
@@ -100,27 +115,25 @@ class Mailbox(Generic[M]):
     """
 
     def __init__(self, doorbell: Doorbell | None = None) -> None:
-        self._send, self._receive = anyio.create_memory_object_stream[M](math.inf)
+        self._unread: list[M] = []
         self.doorbell = doorbell or Doorbell()
         self.is_open = True
 
     def post(self, message: M) -> None:
         if not self.is_open:
             raise shutting_down()
-        self._send.send_nowait(message)
+        self._unread.append(message)
         self.doorbell.ring()
 
     def take_all(self) -> list[M]:
-        return [self._receive.receive_nowait() for _ in range(self._receive.statistics().current_buffer_used)]
+        taken, self._unread = self._unread, []
+        return taken
 
     def close(self) -> list[M]:
         """Refuse further messages, and give those that were never taken."""
-        unread = self.take_all() if self.is_open else []
         self.is_open = False
-        self._send.close()
-        self._receive.close()
         self.doorbell.ring()
-        return unread
+        return self.take_all()
 
 
 class Responder(Generic[M, T]):
@@ -131,10 +144,10 @@ class Responder(Generic[M, T]):
         self._respond = respond
         self._mailbox: Mailbox[tuple[M, Answer[T]]] = Mailbox()
 
-    async def ask(self, question: M) -> T:
+    def ask(self, question: M) -> Awaitable[T]:
         answer: Answer[T] = Answer()
         self._mailbox.post((question, answer))
-        return await answer.receive()
+        return answer.receive()
 
     async def run(self) -> None:
         try:

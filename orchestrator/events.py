@@ -4,15 +4,20 @@ import inspect
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from typing import Any, Generic, Literal, Self
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self
 
 import anyio
+import sniffio
 from anyio.abc import TaskGroup
 
 from actors.errors import UsageError
-from actors.runtime import Doorbell
 from actors.usage import Usage
 from orchestrator.result import Output, Result
+
+if TYPE_CHECKING:
+    import asyncio
+
+    import trio
 
 
 @dataclass(frozen=True, slots=True)
@@ -240,6 +245,44 @@ def is_delta(event: Event) -> bool:
     return isinstance(unwrapped(event), (*_DELTAS, PartialOutput))
 
 
+class Sleepers:
+    """The tasks that wait for the next `wake`.
+
+    Each waits in its event loop's own way. An `anyio.Event` takes twice as long, and keeps five more objects alive.
+    """
+
+    __slots__ = ("_event", "_futures")
+
+    def __init__(self) -> None:
+        self._event: trio.Event | None = None
+        self._futures: tuple[asyncio.Future[None], ...] = ()
+
+    def sleep(self) -> Awaitable[None]:
+        if sniffio.current_async_library() == "trio":
+            import trio
+
+            self._event = trio.Event() if self._event is None else self._event
+            return self._event.wait()
+        import asyncio
+
+        future = asyncio.get_running_loop().create_future()
+        others = (each for each in self._futures if not each.done()) if self._futures else ()
+        self._futures = (*others, future)
+        return future
+
+    def wake(self) -> bool:
+        """Whether any task has begun to sleep since the last call."""
+        if self._event is not None:
+            self._event.set()
+            self._event = None
+            return True
+        futures, self._futures = self._futures, ()
+        for future in futures:
+            if not future.done():
+                future.set_result(None)
+        return bool(futures)
+
+
 class EventBuffer:
     """A queue of events for one reader. Adding never blocks.
 
@@ -247,7 +290,7 @@ class EventBuffer:
     them, only the newest partial output is kept.
     """
 
-    __slots__ = ("_doorbell", "_is_closed", "_merging", "_partials", "_taken", "_unread")
+    __slots__ = ("_merging", "_partials", "_taken", "_unread", "is_closed", "readers")
 
     def __init__(self) -> None:
         # Two lists, since even an empty deque takes 760 bytes for each of thousands of runs. `_taken` is reversed.
@@ -257,27 +300,27 @@ class EventBuffer:
         # as long stretches and then short pieces.
         self._merging: dict[str, tuple[int, str, list[str], list[str]]] = {}
         self._partials: dict[str, int] | None = None  # The place in `_unread` of each that a newer one may take.
-        self._doorbell = Doorbell()
-        self._is_closed = False
+        self.readers = Sleepers()  # They sleep only while it is empty.
+        self.is_closed = False
 
     @property
     def listener(self) -> OwnListener:
         return OwnListener(self.add, hears_sub_agents=True)
 
     def close(self) -> None:
-        self._is_closed = True
-        self._doorbell.ring()
+        self.is_closed = True
+        self.readers.wake()
 
     async def next(self) -> Event | None:
         """None once the buffer is closed and empty."""
-        while not self._taken:
-            if self._unread:
-                self._taken = self.take_all()[::-1]
-            elif self._is_closed:
-                return None
-            else:
-                await self._doorbell.wait()
-        return self._taken.pop()
+        while not (event := self.take()) and not self.is_closed:
+            await self.readers.sleep()
+        return event
+
+    def take(self) -> Event | None:
+        if self._unread and not self._taken:
+            self._taken = self.take_all()[::-1]
+        return self._taken.pop() if self._taken else None
 
     def take_all(self) -> list[Event]:
         while self._merging:
@@ -287,6 +330,9 @@ class EventBuffer:
         return events
 
     def add(self, event: Event) -> None:
+        if self.readers.wake():  # The reader has kept up, so there is nothing to merge this with.
+            self._taken.append(event)
+            return
         own, merging = unwrapped(event), self._merging.get(event.session_id)
         if isinstance(own, PartialOutput) and own.value is not None:
             self._add_partial(event)
@@ -307,16 +353,14 @@ class EventBuffer:
         else:
             self._merging[event.session_id] = (len(self._unread), own.type, [], [own.text])
             self._unread.append(event)
-        self._doorbell.ring()
 
     def _add_partial(self, event: Event) -> None:
         self._partials = self._partials or {}
         place = self._partials.setdefault(event.session_id, len(self._unread))
         self._unread[place : place + 1] = [event]
-        self._doorbell.ring()
 
     def _merge(self, place: int, _: str, stretches: list[str], pieces: list[str]) -> None:
-        if not stretches and len(pieces) == 1:  # As for a reader that keeps up.
+        if not stretches and len(pieces) == 1:
             return
         first = self._unread[place]
         own = unwrapped(first)
@@ -344,28 +388,31 @@ class EventStream(Generic[Output]):
     async def __aenter__(self) -> Self:
         if self._task:
             raise UsageError("A stream runs once. Call `session.stream()` again.")
-        began = [anyio.Event()]  # In a list, so that the run can let go of it.
-        self._task = self._tasks().start_soon(self._produce, began)
+        self._task = self._tasks().start_soon(self._produce)
         try:
-            await began[0].wait()  # Until the run has begun, `session.cancel()` would miss it.
+            await self._events.readers.sleep()  # Until the run has begun, `session.cancel()` would miss it.
         except BaseException:
             self._task.cancel()
             raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._producer().cancel()
-        with anyio.move_on_after(_LEAVE_SECONDS, shield=True):
-            await self._producer().wait()
+        if not self._events.is_closed:
+            self._producer().cancel()
+            with anyio.move_on_after(_LEAVE_SECONDS, shield=True):
+                await self._producer().wait()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Event:
-        self._producer()
-        if event := await self._events.next():
-            return event
-        raise self._outcome if isinstance(self._outcome, Exception) else StopAsyncIteration
+        events = self._events
+        while not (event := events.take()):
+            if events.is_closed:
+                raise self._outcome if isinstance(self._outcome, Exception) else StopAsyncIteration
+            self._producer()
+            await events.readers.sleep()
+        return event
 
     async def result(self) -> Result[Output]:
         """Wait for the run to end."""
@@ -379,8 +426,8 @@ class EventStream(Generic[Output]):
             raise UsageError("Open the stream first: `async with session.stream(...) as events:`.")
         return self._task
 
-    async def _produce(self, began: list[anyio.Event]) -> None:
-        began.pop().set()
+    async def _produce(self) -> None:
+        self._events.readers.wake()
         try:
             self._outcome = await self._run(self._events.listener)
         except Exception as error:

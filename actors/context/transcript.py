@@ -26,6 +26,7 @@ WRAP_UP = Prompt(
     "the form that was asked for.",
     automatic=True,
 )
+_UNBRIEFED = Briefing()
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,7 +115,7 @@ class Transcript:
     """
 
     history: History | None = None
-    briefing: Briefing = field(default_factory=Briefing)
+    briefing: Briefing = _UNBRIEFED
     tier: Tier = "operator"
     reply: Reply | None = None
     answer: str = ""

@@ -15,7 +15,8 @@ from orchestrator.events import Compacted
 from orchestrator.record import sessions
 from orchestrator.result import Stopped
 from orchestrator.running import stops
-from orchestrator.running.model_call import Answered, ContextOverflow, ModelCall, Question
+from orchestrator.running.model_call import ModelCall
+from orchestrator.running.question import Answered, Question
 from orchestrator.running.run import Run
 from orchestrator.running.target import input_room, pressure_tokens
 
@@ -102,7 +103,7 @@ class Compactor:
         for halvings in range(_MAX_PAGE_HALVINGS + 1):
             try:
                 return await self._read(model_call, pages(old, max(64, page_tokens >> halvings)), max_words, cut, cause)
-            except ContextOverflow:
+            except stops.ContextOverflow:
                 continue
         return False
 

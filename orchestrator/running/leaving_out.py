@@ -48,16 +48,14 @@ class LeavingOut:
         self._suspects: dict[int, tuple[File, str]] = {}
         self._tries: Iterator[list[_Placed]] | None = None
 
-    def history(self) -> History:
+    def history(self) -> History | None:
         """What to send. The choice is stored first, so that it takes effect in the same commit as the reply."""
         transcript, chosen = self._run.transcript, self._suspects | self._unfit
         going = (each for each in self._placed() if id(each.file) in chosen) if chosen else ()
         files = tuple((each.back, each.index, chosen[id(each.file)][1]) for each in going)
         if files != transcript.leaving_out:
             self._run.add(LeftOut(files))
-        history = transcript.shortened or transcript.history
-        assert history is not None
-        return history
+        return transcript.shortened or transcript.history
 
     def warnings(self) -> list[str]:
         labels: dict[str, list[str]] = {}

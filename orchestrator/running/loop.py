@@ -1,7 +1,7 @@
 """The agent loop: assemble, ask, run tools, repeat."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -20,10 +20,10 @@ from orchestrator.running import stops
 from orchestrator.running.authorising import learn_key
 from orchestrator.running.handoff import acting_agent
 from orchestrator.running.job_ceilings import stop_if_replaced
-from orchestrator.running.model_call import Answered
 from orchestrator.running.open_calls import drop_open, settle_inherited
 from orchestrator.running.output import InvalidOutput, OutputType, output_type
 from orchestrator.running.prompts import DocumentArg, ImageArg, PromptArg, begin_prompt
+from orchestrator.running.question import Answered
 from orchestrator.running.replies import Replies
 from orchestrator.running.run import Body, Run
 from orchestrator.running.run_hooks import check_answer, checked_prompt, instructions_from
@@ -84,8 +84,9 @@ async def run_agent(
     settings: ModelSettings | None = None,
 ) -> None:
     loop = Loop(run, output, settings, wrap_up=run.agent.wrap_up if wrap_up is None else wrap_up)
+    prompt = None if once and run.journal.prompted else prompt
     try:
-        await loop.go(None if once and run.journal.prompted else prompt, gathered)
+        await (loop.go_in_time if run.agent.max_seconds else loop.go)(prompt, gathered)
     except BaseException as error:
         with suppress(Veto, Stopped):  # The text is withheld, and the caller must still learn why the run stopped.
             await check_answer(run, output, may_ask=isinstance(error, Stopped))
@@ -105,8 +106,9 @@ class Loop:
         self._run = run
         self._first_agent = run.state.agent
         self._output = output
-        self._new_replies = partial(Replies, output=output, settings=settings, wrap_up=wrap_up)
-        self._replies = self._new_replies(run)
+        self._settings = settings
+        self._wraps_up = wrap_up
+        self._replies = self._new_replies()
         self._calls = ToolCalls(run)
         self._output_retries = 0
         self._empty_retries = 0
@@ -116,29 +118,35 @@ class Loop:
     async def go(self, prompt: Prompt | None, gathered: Briefing | None) -> None:
         """Returns when the agent has answered. Every other ending raises `Stopped`."""
         run, agent = self._run, self._run.agent
-        with anyio.move_on_after(agent.max_seconds) if agent.max_seconds else nullcontext():
+        self._stop_if_interrupted()
+        await self._begin(prompt, gathered)
+        turns = failed_turns = 0
+        while not self._has_answer():
+            if turns == agent.max_turns:
+                raise stops.limit_reached(run.id, "max_turns", turns)
+            if agent.max_tokens and self._replies.model_call.tokens >= agent.max_tokens:
+                raise stops.limit_reached(run.id, "max_tokens", agent.max_tokens)
+            await self._prepare()
+            answered = await self._replies.ask()
+            turns += 1
+            if answered.reply.calls:
+                self._empty_retries = 0
+                await self._calls.run(self._replies.model_call.target().window_tokens, fresh=True)
             self._stop_if_interrupted()
-            await self._begin(prompt, gathered)
-            turns = failed_turns = 0
-            while not self._has_answer():
-                if turns == agent.max_turns:
-                    raise stops.limit_reached(run.id, "max_turns", turns)
-                if agent.max_tokens and self._replies.model_call.tokens >= agent.max_tokens:
-                    raise stops.limit_reached(run.id, "max_tokens", agent.max_tokens)
-                await self._prepare()
-                answered = await self._replies.ask()
-                turns += 1
-                if answered.reply.calls:
-                    self._empty_retries = 0
-                    await self._calls.run(self._replies.model_call.target().window_tokens, fresh=True)
-                self._stop_if_interrupted()
-                self._check(answered)
-                failed_turns = failed_turns + 1 if self._all_calls_failed() else 0
-                if failed_turns == MAX_FAILED_TURNS:
-                    message = f"Every tool call failed for {failed_turns} turns in a row. See the session's messages."
-                    raise Stopped("failed", "repeated_tool_errors", message)
-            return
-        raise stops.limit_reached(run.id, "max_seconds", agent.max_seconds or 0)
+            self._check(answered)
+            failed_turns = failed_turns + 1 if self._all_calls_failed() else 0
+            if failed_turns == MAX_FAILED_TURNS:
+                message = f"Every tool call failed for {failed_turns} turns in a row. See the session's messages."
+                raise Stopped("failed", "repeated_tool_errors", message)
+
+    async def go_in_time(self, prompt: Prompt | None, gathered: Briefing | None) -> None:
+        seconds = self._run.agent.max_seconds or 0
+        with anyio.move_on_after(seconds):
+            return await self.go(prompt, gathered)
+        raise stops.limit_reached(self._run.id, "max_seconds", seconds)
+
+    def _new_replies(self) -> Replies:
+        return Replies(self._run, self._output, self._settings, wrap_up=self._wraps_up)
 
     async def _prepare(self) -> None:
         """Only a request needs this. Giving a finished answer again needs no deps and no instructions."""
@@ -147,7 +155,7 @@ class Loop:
             await run.become(agent)
             run.emit(HandedOver(run.id, label(agent)))
             tokens = self._replies.model_call.tokens
-            self._replies, self._calls = self._new_replies(run), ToolCalls(run)
+            self._replies, self._calls = self._new_replies(), ToolCalls(run)
             self._replies.model_call.tokens = tokens
             await self._replies.brief()
         self._calls.check_deps()

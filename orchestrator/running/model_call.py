@@ -1,14 +1,11 @@
 """Getting one reply: each attempt is assembled and admitted anew, with retries and then fallback models."""
 
-import random
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import cast
 
 import anyio
 
-from actors.backoff import backoff
 from actors.budget.admission import (
     CardExpired,
     NotAdmitted,
@@ -17,74 +14,31 @@ from actors.budget.admission import (
     Shortfall,
     Unbounded,
 )
-from actors.budget.messages import Ended
+from actors.budget.messages import Count, Ended
 from actors.context.actor import Assemble, Ready, UnderPressure
 from actors.context.assembly import Preamble, counted_bound_tokens
-from actors.context.estimate import calibrate
-from actors.context.history import History, extend, messages_of
-from actors.context.transcript import TranscriptItem
+from actors.context.history import extend, messages_of
 from actors.dispatch.endings import Failure, Lost, Metered
-from actors.messages import Message, Reply, Tier, lowest
+from actors.messages import Message, Reply
 from actors.money import to_usd
-from actors.ports import CountingProvider, Provider, Request
+from actors.ports import Provider
 from orchestrator.agent import Model
 from orchestrator.events import Replied, RequestLost, Retrying
-from orchestrator.providers.counting import CountFailed
 from orchestrator.result import Stopped
 from orchestrator.running import stops
 from orchestrator.running.attempt import Attempt, whole_reply
 from orchestrator.running.authorising import authorised, quota_of
 from orchestrator.running.native_output import cannot_risk_a_schema, has_long_cache, without_schema
+from orchestrator.running.question import Answered, Question
 from orchestrator.running.quoting import input_bound_tokens, may_count, quote_for, why_unbounded, why_whole_window
-from orchestrator.running.request_hooks import Draft, RequestChanges, sent_request
+from orchestrator.running.request_hooks import Draft, RequestChanges
+from orchestrator.running.retries import Retries
 from orchestrator.running.run import Run
 from orchestrator.running.target import Target, find_target
+from orchestrator.running.token_count import TokenCount
 
-MAX_LOSSES_FOR_ONE_REPLY = 4
 _MAX_CORRECTIONS = 8
 _DESCRIPTOR_WAIT_SECONDS = 0.2
-
-
-class ContextOverflow(Stopped):
-    """The stop for a request that, as its provider says, doesn't fit the window."""
-
-
-@dataclass(frozen=True, slots=True)
-class Question:
-    """What a model is to be asked.
-
-    `as_item` gives what the transcript keeps of the reply. An `aside` is not part of the conversation. The reply
-    is trusted no more than `tier`, and can't call the `hidden_tools`.
-    """
-
-    preamble: Preamble
-    history: History
-    as_item: Callable[[Reply], TranscriptItem | None]
-    aside: bool = False
-    compact_above_tokens: int | None = None
-    tier: Tier = "operator"
-    hidden_tools: tuple[str, ...] = ()
-
-    def item_for(self, reply: Reply) -> TranscriptItem | None:
-        return self.as_item(self.marked(reply))
-
-    def marked(self, reply: Reply) -> Reply:
-        """The marks are recorded with the reply, so they hold in whichever run takes it up."""
-        if self.tier == "operator" and not self.hidden_tools:
-            return reply
-        return replace(reply, tier=lowest(self.tier, reply.tier), hidden_tools=self.hidden_tools if reply.calls else ())
-
-
-@dataclass(frozen=True, slots=True)
-class Answered:
-    """A whole reply, and what its request did to the ceilings.
-
-    `shortfall` is set if a ceiling lowered its cap, and `closed` if it closed one.
-    """
-
-    reply: Reply
-    shortfall: Shortfall | None
-    closed: Stopped | None
 
 
 class ModelCall:
@@ -98,8 +52,8 @@ class ModelCall:
         self.tokens = 0
         self.last_microusd: int | None = None
         self._run = run
-        self._counted: tuple[Provider, str, int | Failure | None] | None = None
-        self._models = list(models)
+        self._count: TokenCount | None = None
+        self._models = models
         self._target: Target | None = None
         self._drops_schema = False  # Only the prompt asks for the output's type.
         self._changes = RequestChanges(run, run.hooks) if run.hooks and run.hooks.has("before_request") else None
@@ -131,7 +85,10 @@ class ModelCall:
         return target
 
     async def _prepared(self, question: Question) -> tuple[Question, Target]:
-        question, target = await self._after_hooks(question)
+        model = self._model(aside=question.aside)
+        if self._changes:
+            question, model = await self._changes.applied_to_question(question, model)
+        target = self._find_target(model)
         last = self._run.transcript.last_metered
         if last and has_long_cache(target, last) and not await self._reads_cache_of(last, question, target):
             plain = self._find_target(without_schema(target.model))
@@ -145,20 +102,6 @@ class ModelCall:
         ready = await self._assemble(question, target)
         return isinstance(ready, Ready) and ready.request.has_head_of(last)
 
-    async def _after_hooks(self, question: Question) -> tuple[Question, Target]:
-        if self._changes is None:
-            return question, self._find_target(self._model(aside=question.aside))
-        given = Draft(question.preamble, question.history, self._model(aside=question.aside))
-        draft = await self._changes.applied_to(given, aside=question.aside)
-        offered = {each.name for each in draft.preamble.tools}
-        hidden = tuple(each.name for each in given.preamble.tools if each.name not in offered)
-        above = question.compact_above_tokens
-        # Compaction can't remove what hooks add, so that alone must not ask for it again and again.
-        own = calibrate(given.preamble.guess + given.history.guess, self._run.transcript.last_metered)
-        above = above if above is not None and own.tokens > above else None
-        changed = Question(draft.preamble, draft.history, question.as_item, question.aside, above, draft.tier, hidden)
-        return changed, self._find_target(draft.model)
-
     async def to_summarise(self, preamble: Preamble, messages: list[Message]) -> list[Message]:
         """The messages as hooks leave them. In a summary's request they are one text, where a hook might miss them."""
         if self._changes is None or (history := extend(None, messages)) is None:
@@ -168,14 +111,24 @@ class ModelCall:
         return messages_of(draft.history)
 
     async def ask(self, question: Question) -> Answered | UnderPressure:
-        run, retry = self._run, self._run.agent.retry
-        attempts, losses, corrections, give_up_at = 0, 0, 0, None
+        run, corrections = self._run, 0
+        retries: Retries | None = None
         while True:
-            patience = retry.max_seconds if give_up_at is None else give_up_at - anyio.current_time()
-            outcome = await self._attempt(*await self._prepared(question), patience)
-            if isinstance(outcome, Answered | UnderPressure):
-                return outcome
-            failure, was_lost = outcome
+            asked, target = await self._prepared(question)
+            if isinstance(ready := await self._assemble(asked, target), UnderPressure):
+                return ready
+            if isinstance(sender := await authorised(run, target), Failure):
+                failure, was_lost = sender, False
+            else:
+                patience_seconds = retries.seconds_left if retries else run.agent.retry.max_seconds
+                quote = quote_for(
+                    ready, target, quota_of(sender), patience_seconds, may_go_on=bool(asked.preamble.tools)
+                )
+                count = self._counter(ready, sender, target, quote.input_bound_tokens)
+                verdict = await Attempt(run, asked, target, sender, ready.request).spend(quote, count)
+                if isinstance(outcome := self._outcome(verdict, asked, target, ready), Answered):
+                    return outcome
+                failure, was_lost = outcome
             if failure.kind in ("cancelled", "no_file_descriptors") and not was_lost:
                 # Nothing left this machine. Asking again gives the real verdict, or a descriptor that has come free.
                 await self._wait(_DESCRIPTOR_WAIT_SECONDS if failure.kind == "no_file_descriptors" else 0)
@@ -184,28 +137,26 @@ class ModelCall:
                 raise stops.cancelled(run.id, "shutting_down")
             is_the_accounts = failure.kind == "no_credit" or failure.is_over_account_limit
             if failure.kind == "context_overflow" and not (is_the_accounts and len(self._models) > 1):
-                raise ContextOverflow("failed", failure.kind, failure.message)
+                raise stops.ContextOverflow("failed", failure.kind, failure.message)
             drops_schema = failure.may_be_the_schemas and not self._drops_schema
             if drops_schema or (failure.is_corrected and not was_lost and corrections < _MAX_CORRECTIONS):
                 corrections += 1  # The form of the request was our own choice, so it uses up no attempt.
                 self._drops_schema |= drops_schema
-                run.streamed.clear()
-                run.emit(Retrying(run.id, self._models[0].name, attempts + 1, failure.kind, 0))
+                self._announce(failure, retries, 0)
                 continue
-            attempts, losses = attempts + 1, losses + was_lost
-            give_up_at = give_up_at or anyio.current_time() + retry.max_seconds
-            pause = backoff(retry.first_delay_seconds, retry.max_delay_seconds, attempts)
-            delay = max(failure.retry_after_seconds or 0, pause * random.uniform(0.75, 1))
-            spent = attempts == retry.attempts or anyio.current_time() + delay > give_up_at
-            if not failure.transient or spent or losses >= MAX_LOSSES_FOR_ONE_REPLY:
+            retries = retries or Retries(run.agent.retry)
+            if (delay := retries.delay_after(failure, was_lost=was_lost)) is None:
                 if not (failure.transient or is_the_accounts) or len(self._models) == 1:
                     raise stops.failed(run.id, failure, was_free=not was_lost)
-                del self._models[0]
-                self._target, self._drops_schema = None, False
-                attempts, losses, give_up_at, delay = 0, 0, None, 0
-            run.streamed.clear()
-            run.emit(Retrying(run.id, self._models[0].name, attempts + 1, failure.kind, round(delay, 3)))
+                self._models, self._target, self._drops_schema = self._models[1:], None, False
+                retries, delay = None, 0
+            self._announce(failure, retries, delay)
             await self._wait(delay)
+
+    def _announce(self, failure: Failure, retries: Retries | None, delay_seconds: float) -> None:
+        run, attempt = self._run, retries.attempts + 1 if retries else 1
+        run.streamed.clear()
+        run.emit(Retrying(run.id, self._models[0].name, attempt, failure.kind, round(delay_seconds, 3)))
 
     async def holds_for(self, question: Question, test: Callable[[int, int], bool]) -> bool:
         """Whether `test` passes for a bound on the request's input tokens and their likely number.
@@ -218,7 +169,11 @@ class ModelCall:
         if (bound := input_bound_tokens(ready, target)) is None or test(bound, bound):
             return True
         sender = await authorised(self._run, target) if may_count(ready, target, bound) else None
-        if sender and not isinstance(sender, Failure) and (count := await self._count(ready, sender, target)):
+        if (
+            sender
+            and not isinstance(sender, Failure)
+            and (count := await self._count_of(ready, target).tokens(ready.request, sender, target))
+        ):
             return test(min(bound, counted_bound_tokens(count)), min(bound, count))
         return test(bound, min(bound, ready.estimate.tokens * 11 // 10))
 
@@ -237,43 +192,25 @@ class ModelCall:
             )
         )
 
-    async def _count(self, ready: Ready, sender: Provider, target: Target) -> int | None:
-        """The provider's count of the request, which is asked for once however often the request is tried."""
-        request, provider = ready.request, target.provider
-        if not (self._counted and self._counted[:2] == (provider, request.digest)):
-            asked = Request("", request.head, request.messages(), target.max_output_tokens)
-            if request.has_new_documents:  # The budget may stop waiting for it.
-                self._counted = (provider, request.digest, CountFailed(0).failure)
-            try:
-                self._counted = (provider, request.digest, await cast(CountingProvider, sender).count(asked))
-            except CountFailed as error:
-                self._counted = (provider, request.digest, error.failure)
-        return None if isinstance(count := self._known_count(ready, target), Failure) else count
+    def _count_of(self, ready: Ready, target: Target) -> TokenCount:
+        if not (self._count and self._count.is_of(ready.request, target)):
+            self._count = TokenCount(ready.request, target)
+        return self._count
 
-    def _known_count(self, ready: Ready, target: Target) -> int | Failure | None:
-        is_known = self._counted and self._counted[:2] == (target.provider, ready.request.digest)
-        return self._counted[2] if self._counted and is_known else None
-
-    async def _counted_bound(self, ready: Ready, sender: Provider, target: Target) -> int | None:
-        count = await self._count(ready, sender, target)
-        return count and counted_bound_tokens(count)
+    def _counter(self, ready: Ready, sender: Provider, target: Target, bound_tokens: int | None) -> Count | None:
+        if not (bound_tokens and may_count(ready, target, bound_tokens)):
+            return None
+        return partial(self._count_of(ready, target).bound_tokens, ready.request, sender, target)
 
     async def _wait(self, seconds: float) -> None:
         with anyio.move_on_after(seconds):
             await self._run.engine.draining.wait()
 
-    async def _attempt(
-        self, question: Question, target: Target, patience_seconds: float
-    ) -> Answered | UnderPressure | tuple[Failure, bool]:
+    def _outcome(
+        self, verdict: Ended | NotAdmitted, question: Question, target: Target, ready: Ready
+    ) -> Answered | tuple[Failure, bool]:
         """A failure comes with whether the request may have been billed."""
         run, terms = self._run, target.terms
-        ready = await self._assemble(question, target)
-        if isinstance(ready, UnderPressure):
-            return ready
-        sender = await authorised(run, target)
-        if isinstance(sender, Failure):
-            return sender, False
-        verdict = await self._spend(question, target, sender, ready, patience_seconds)
         if not isinstance(verdict, Ended):
             return self._refused(verdict, target, ready), False
 
@@ -295,26 +232,6 @@ class ModelCall:
         assert ending.failure is not None
         return ending.failure, isinstance(ending, Lost) or (terms is not None and verdict.microusd != 0)
 
-    async def _spend(
-        self, question: Question, target: Target, sender: Provider, ready: Ready, patience_seconds: float
-    ) -> Ended | NotAdmitted:
-        run, provider = self._run, target.provider
-        quote = quote_for(ready, target, patience_seconds, may_go_on=bool(question.preamble.tools))
-        quote = replace(quote, quota=quota) if (quota := quota_of(sender)) else quote
-        bound = quote.input_bound_tokens
-        count = (
-            partial(self._counted_bound, ready, sender, target) if bound and may_count(ready, target, bound) else None
-        )
-        run.streamed_tier = "untrusted" if provider.unbounded or target.model.settings.web_search else question.tier
-        attempt = Attempt(run, sender, ready.request, question.item_for, speaks=not question.aside)
-        verdict: Ended | NotAdmitted | None = None
-        try:
-            verdict = await attempt.spend(quote, count)
-            return verdict
-        finally:
-            if run.hooks and attempt.sent and not isinstance(verdict, NotAdmitted):
-                run.hooks.after_request(run.context, sent_request(quote, target.model.settings, attempt.sent, verdict))
-
     def _refused(self, refusal: NotAdmitted, target: Target, ready: Ready) -> Failure:
         """A refusal that may pass is a failure like any other. The rest end the run."""
         name = target.provider.route.name
@@ -326,9 +243,9 @@ class ModelCall:
             case Unbounded():
                 raise Stopped("cost_unknown", refusal.reason, why_unbounded(target), refusal.ceiling)
             case Refused(shortfall=Shortfall() as shortfall) if ready.request.has_new_documents:
-                count = self._known_count(ready, target)
+                count = self._count_of(ready, target).outcome
                 if isinstance(count, Failure):
-                    self._counted = None
+                    self._count = None
                     return replace(count, message=f"{count.message} {why_whole_window(target)}.")
                 shortfall = shortfall if count else replace(shortfall, advice=why_whole_window(target))
                 raise stops.refused(self._run.id, replace(refusal, shortfall=shortfall))

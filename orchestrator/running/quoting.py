@@ -7,7 +7,7 @@ from orchestrator.pricing.searching import searching_quote, why_no_search
 from orchestrator.running.target import Target
 
 
-def quote_for(ready: Ready, target: Target, patience_seconds: float, *, may_go_on: bool) -> Quote:
+def quote_for(ready: Ready, target: Target, quota: str, patience_seconds: float, *, may_go_on: bool) -> Quote:
     # Providers refuse a cap that, with the input, passes the window.
     # The guess at a new PDF can be several times too high, so it doesn't lower the cap.
     likely_tokens = max(0, ready.estimate.tokens - ready.request.new_documents_guess)
@@ -19,6 +19,7 @@ def quote_for(ready: Ready, target: Target, patience_seconds: float, *, may_go_o
         min(target.max_output_tokens, room) if target.terms else target.max_output_tokens,
         int(patience_seconds * 1000),
         may_go_on=may_go_on,
+        quota=quota,
     )
     search = target.model.settings.web_search
     return searching_quote(quote, search.max_uses) if search else quote

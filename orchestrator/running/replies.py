@@ -16,9 +16,11 @@ from orchestrator.running import stops
 from orchestrator.running.briefing import brief
 from orchestrator.running.compacting import Compactor
 from orchestrator.running.leaving_out import LeavingOut
-from orchestrator.running.model_call import Answered, ContextOverflow, ModelCall, Question
+from orchestrator.running.model_call import ModelCall
 from orchestrator.running.output import InvalidOutput, OutputType
+from orchestrator.running.question import Answered, Question
 from orchestrator.running.run import Run
+from orchestrator.running.stops import ContextOverflow
 from orchestrator.running.wrap_up import WrapUp, last_word
 from orchestrator.settings import ModelSettings
 
@@ -48,18 +50,19 @@ class Replies:
 
     async def ask(self) -> Answered:
         run, compactor, wrap_up = self._run, self._compactor, self._wrap_up
-        overflowed, leaving_out = False, LeavingOut(run)
+        overflowed, leaving_out = False, LeavingOut(run) if run.transcript.leaving_out else None
         while True:
-            history = leaving_out.history()
+            history = leaving_out.history() if leaving_out else run.transcript.history
+            assert history is not None
             position = run.journal.length
             run.text = run.transcript.answer
-            question = Question(self._preamble, history, lambda reply: reply, False, compactor.threshold_tokens())
+            question = Question(self._preamble, history, compact_above_tokens=compactor.threshold_tokens())
             try:
                 if wrap_up and (shortfall := await wrap_up.shortfall(question)):
                     raise await self._last_word(wrap_up, question, shortfall)
                 outcome = await self.model_call.ask(question)
             except (Stopped, UsageError) as refusal:
-                target = self.model_call.target()
+                target, leaving_out = self.model_call.target(), leaving_out or LeavingOut(run)
                 if isinstance(refusal, ContextOverflow) and not (
                     overflowed or leaving_out.files_fill_the_window(target)
                 ):
@@ -73,7 +76,7 @@ class Replies:
                 await self._relieve_pressure(question)
                 continue
             run.journal.absorb(position, outcome.reply)
-            run.warnings += leaving_out.warnings()
+            run.warnings += leaving_out.warnings() if leaving_out else ()
             run.text = run.transcript.answer
             run.streamed.clear()
             return outcome

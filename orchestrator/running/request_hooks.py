@@ -1,21 +1,17 @@
-"""A request as hooks see it: before it is encoded, when they may change it, and after it has ended."""
+"""A request as hooks see it before it is encoded, when they may change it."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from actors.budget.admission import Quote
-from actors.budget.messages import Ended
 from actors.context.assembly import Preamble
+from actors.context.estimate import calibrate
 from actors.context.history import History, extend, messages_of, newest_first
-from actors.cost import Cost, KnownCost, UnknownCost
-from actors.dispatch.endings import Lost, Metered, Rejected
 from actors.errors import CallerFault
 from actors.messages import Message, Prompt, Reply, Tier, ToolResults, ToolSpec, clean_text, lowest
 from orchestrator.agent import Model
-from orchestrator.hooks import ModelRequest, SentRequest
-from orchestrator.running.attempt import Sent
+from orchestrator.hooks import ModelRequest
 from orchestrator.running.hooks import Hooks
+from orchestrator.running.question import Question
 from orchestrator.running.run import Run
 from orchestrator.settings import ModelSettings
 
@@ -42,6 +38,18 @@ class RequestChanges:
         self._hooks = hooks
         self._given: Draft | None = None
         self._changed: Draft | None = None
+
+    async def applied_to_question(self, question: Question, model: Model) -> tuple[Question, Model]:
+        given = Draft(question.preamble, question.history, model)
+        draft = await self.applied_to(given, aside=question.aside)
+        offered = {each.name for each in draft.preamble.tools}
+        hidden = tuple(each.name for each in given.preamble.tools if each.name not in offered)
+        above = question.compact_above_tokens
+        # Compaction can't remove what hooks add, so that alone must not ask for it again and again.
+        own = calibrate(given.preamble.guess + given.history.guess, self._run.transcript.last_metered)
+        above = above if above is not None and own.tokens > above else None
+        changed = Question(draft.preamble, draft.history, question.as_item, question.aside, above, draft.tier, hidden)
+        return changed, draft.model
 
     async def applied_to(self, draft: Draft, *, aside: bool) -> Draft:
         if draft == self._given and self._changed:
@@ -136,33 +144,3 @@ def _check(request: ModelRequest) -> None:
 
 def _is_list_of(values: object, *kinds: type) -> bool:
     return isinstance(values, list | tuple) and all(isinstance(value, kinds) for value in values)
-
-
-def sent_request(quote: Quote, settings: ModelSettings, sent: Sent, ended: Ended | None) -> SentRequest:
-    """With no `ended`, the run left before the reply came."""
-    ending = ended.ending if ended else None
-    return SentRequest(
-        id=sent.permit.request_id,
-        route=quote.route,
-        settings=settings,
-        max_output_tokens=sent.permit.max_output_tokens,
-        waited_seconds=sent.waited_seconds,
-        seconds=time.monotonic() - sent.at_seconds,
-        cost=_cost(quote, sent, ended),
-        usage=ending.usage if isinstance(ending, Metered) else None,
-        reply=ending.reply if isinstance(ending, Metered | Lost) else None,
-        served_model=ending.served_model or None if isinstance(ending, Metered) else None,
-        failure=ending.failure.kind if ending and ending.failure else None,
-        status=ending.status if isinstance(ending, Rejected) else None,
-        was_left=ended is None,
-    )
-
-
-def _cost(quote: Quote, sent: Sent, ended: Ended | None) -> Cost:
-    if ended and ended.microusd is not None:
-        return KnownCost(ended.microusd)
-    if quote.terms is None:
-        return UnknownCost("no_verified_rate_card")
-    if ended and isinstance(ended.ending, Metered):
-        return UnknownCost("unpriced_usage")
-    return UnknownCost("billing_evidence_missing" if ended else "usage_pending", 0, sent.permit.bound_microusd)

@@ -42,6 +42,7 @@ from orchestrator.tools.tool import RunContext
 T = TypeVar("T")
 Body = Callable[["Run"], Awaitable[None]]
 
+_NO_LIMIT = nullcontext()
 _UNCONFIRMED = "The record didn't answer, so this run's cost is unknown, and its last messages may not be stored."
 
 
@@ -300,15 +301,10 @@ class Run:
         return replace(first, cost=replace(cost, upper_bound_microusd=None))
 
     async def _attempt(self, body: Body) -> Stopped | None:
-        limit = self.engine.record.threads.unless_stalled(self._is_due) if self.agent.max_seconds else nullcontext()
+        limit = self.engine.record.threads.unless_stalled(self._is_due) if self.agent.max_seconds else _NO_LIMIT
         try:
             with self.activity.scope, limit:
-                self.journal = await self.state.journal()
-                claim = partial(self._claim, self.journal.length)
-                report = await self.budget.begin(self.row.tree, self.id, claim)
-                self._first_statement = report.statement
-                self.journal = await self.state.caught_up(self.journal, *report.worked)
-                await self.become(acting_agent(self.agent, self.transcript))
+                await self._begin()
                 await body(self)
                 return None
         except Stopped as stopped:
@@ -331,6 +327,13 @@ class Run:
             return limit_reached(self.id, "max_seconds", self.agent.max_seconds or 0)
         message = "The run reached max_seconds while it waited for the record, and sent nothing. Run it again."
         return Stopped("budget_exhausted", "max_seconds", message)
+
+    async def _begin(self) -> None:
+        self.journal = await self.state.journal()
+        report = await self.budget.begin(self.row.tree, self.id, partial(self._claim, self.journal.length))
+        self._first_statement = report.statement
+        self.journal = await self.state.caught_up(self.journal, *report.worked)
+        await self.become(acting_agent(self.agent, self.transcript))
 
     def _claim(self, known_length: int, sql: Sql) -> tuple[int, list[tuple[int, bytes]]]:
         return sessions.claim(sql, self.id, self.engine.clock.now_ms()), sessions.items(sql, self.id, known_length)

@@ -23,6 +23,10 @@ class RequestRefused(Stopped):
         self.was_free = was_free
 
 
+class ContextOverflow(Stopped):
+    """The stop for a request that, as its provider says, doesn't fit the window."""
+
+
 class OutOfMoney(Stopped):
     """The stop for a request that doesn't fit a ceiling."""
 

@@ -15,7 +15,8 @@ from actors.messages import Part, Reply, ToolResults, files_in, label_of
 from actors.metering.projection import Terms
 from orchestrator.running import stops
 from orchestrator.running.leaving_out import has_unaffordable_document
-from orchestrator.running.model_call import Answered, ModelCall, Question
+from orchestrator.running.model_call import ModelCall
+from orchestrator.running.question import Answered, Question
 from orchestrator.running.run import Run
 from orchestrator.running.target import input_room
 
