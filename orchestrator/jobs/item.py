@@ -39,7 +39,7 @@ class Trouble(Exception):
     """The error for a job that this worker can't run as things stand. The item is not at fault."""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Assignment:
     """What a worker needs to run any item of one job. `session` is the job's own, with the agent that the items use.
 

@@ -1,7 +1,6 @@
 """What every kind of worker does: decide whether a job can go on, claim its items, run them, and give them back."""
 
 import math
-import secrets
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
@@ -13,8 +12,9 @@ from typing import Any, TypeVar
 import anyio
 
 from actors.backoff import backoff
+from actors.budget.messages import AccountReport
 from actors.context.history import history_file_bytes
-from actors.errors import CallerFault, OrchestratorError, RecordError, ShuttingDown
+from actors.errors import CallerFault, OrchestratorError, RecordError, ShuttingDown, UnverifiedRecord
 from actors.messages import file_bytes
 from orchestrator import log
 from orchestrator.agent import Agent
@@ -27,6 +27,7 @@ from orchestrator.jobs.spec import read_spec
 from orchestrator.jobs.status import reopened_sessions, stoppage
 from orchestrator.record.jobs import claims, rows, waking
 from orchestrator.record.jobs.claims import Claim, ItemEnding, OpenJob
+from orchestrator.record.jobs.exchange import Exchange
 from orchestrator.record.jobs.rows import JobRow
 from orchestrator.record.sql import Sql
 from orchestrator.running import opening
@@ -65,6 +66,7 @@ class _KnownJob:
 class ClaimedItem:
     """One claimed item in this worker's hands. Cancelling `scope` gives the item back."""
 
+    job: JobRow
     claim: Claim
     assignment: Assignment
     scope: anyio.CancelScope
@@ -169,28 +171,58 @@ class Runner:
         return True
 
     async def claim(self, job: JobRow, most: int) -> list[ClaimedItem]:
-        """For a job that `can_start`. The caller must `perform` each item."""
+        """For a job that `can_start`. The caller must `attempt` each item, and then `end` it."""
         known = self._know(job)
-        if known.assignment is None:
+        if (work := known.assignment) is None:
             return []
         async with self._claiming:
             if known.trouble:  # One item finds out whether it has passed.
                 most = min(most, int(not any(item.claim.job_id == job.id for item in self.items)))
-            token = secrets.token_hex(8)
             may_take_suspect = not any(item.claim.is_suspect for item in self.items)
-            fitting = self._fitting_in_memory(job.id, known.assignment)
-            take = partial(
-                claims.claim, job_id=job.id, token=token, most=most, may_take_suspect=may_take_suspect, fitting=fitting
+            exchange = Exchange(job, (), most, may_take_suspect, self._fitting_in_memory(job.id, work))
+            return await self._exchange(exchange, work) if most else []
+
+    async def end(self, endings: Mapping[ClaimedItem, ItemEnding], *, replace: bool = False) -> list[ClaimedItem]:
+        """Of one job's items. However this ends, each is finished or free for another worker.
+
+        If it may `replace` them, the same commit claims as many more, unless the job needs another look first.
+        """
+        first = next(iter(endings))
+        work, known = first.assignment, self._jobs.get(first.job.id)
+        goes_on = replace and known and known.assignment is work and not (known.trouble or known.stopped_because)
+        is_routine = all(ending.state not in ("queued", "cost_unknown") for ending in endings.values())
+        most = len(endings) if goes_on and is_routine and not self.engine.draining.is_set() else 0
+        try:
+            # Suspects and large prompts share limits with all other items, which only `claim` may judge.
+            exchange = Exchange(
+                first.job,
+                [(item.claim, ending) for item, ending in endings.items()],
+                most,
+                fitting=partial(_count_small, work),
             )
-            may_start = partial(_may_start, job=job, now_ms=self.engine.clock.now_ms())
-            commit = partial(self._record.transact, lambda sql: take(sql) if may_start(sql) else [])
-            try:
-                taken = await persistently(self.engine, commit) if most else []
-            except anyio.get_cancelled_exc_class():  # The commit may have been on its way.
-                await self._give_back(job.tree, partial(claims.withdraw, job_id=job.id, token=token))
-                raise
-            items = [ClaimedItem(claim, known.assignment, anyio.CancelScope()) for claim in taken or ()]
-            self.items.update(items)
+            return await self._exchange(exchange, work)
+        finally:
+            self.items.difference_update(endings)
+
+    async def _exchange(self, exchange: Exchange, work: Assignment) -> list[ClaimedItem]:
+        engine, job = self.engine, exchange.job
+
+        def commit() -> Awaitable[AccountReport]:
+            return engine.budget.report(job.tree, job.session, partial(exchange.make, now_ms=engine.clock.now_ms()))
+
+        try:
+            report = await persistently(engine, commit)
+        except UnverifiedRecord:  # The next look at the job says so.
+            report = None
+        except BaseException:  # The commit may have been on its way.
+            await self._give_back(exchange)
+            raise
+        if report is None or (exchange.taken and stoppage(job, report.statement, engine.adapters.trust)):
+            await self._give_back(exchange)
+            return []
+        work.top_ups = report.statement.top_ups
+        items = [ClaimedItem(job, claim, work, anyio.CancelScope()) for claim in exchange.taken]
+        self.items.update(items)
         return items
 
     def _fitting_in_memory(self, job_id: str, work: Assignment) -> Callable[[list[int]], int]:
@@ -204,29 +236,24 @@ class Runner:
 
         return count
 
-    async def perform(self, item: ClaimedItem) -> ItemEnding:
-        """However this ends, the item is finished or free for another worker."""
-        ending, tree = ItemEnding(), item.assignment.session.row.tree
-
-        def end(sql: Sql) -> None:
-            claims.end(sql, item.claim, ending)
-
+    async def attempt(self, item: ClaimedItem) -> ItemEnding:
+        """If this raises, the item has been given back."""
         try:
             with item.scope:
-                ending = await self._attempt(item)
-            await persistently(self.engine, partial(self.engine.budget.commit, [tree], end))
+                return await self._attempt(item)
         except BaseException:
-            await self._give_back(tree, end)
+            try:
+                await self._give_back(Exchange(item.job, [(item.claim, ItemEnding())]))
+            finally:
+                self.items.discard(item)
             raise
-        finally:
-            self.items.discard(item)
-        return ending
+        return ItemEnding()
 
-    async def _give_back(self, tree: str, work: Callable[[Sql], None]) -> None:
+    async def _give_back(self, exchange: Exchange) -> None:
         """A slow record is waited for. A stalled one is not, and gets the write when it answers again."""
-        give_up_at = anyio.current_time() + _GIVE_BACK_SECONDS
+        commit = partial(self.engine.budget.commit, [exchange.job.tree], exchange.take_none)
         with self._record.threads.cleaning_up():
-            await persistently(self.engine, partial(self.engine.budget.commit, [tree], work), give_up_at)
+            await persistently(self.engine, commit, anyio.current_time() + _GIVE_BACK_SECONDS)
 
     async def _attempt(self, item: ClaimedItem) -> ItemEnding:
         job_id, work = item.claim.job_id, item.assignment
@@ -324,8 +351,5 @@ def _weight(prompt_bytes: int, work: Assignment) -> int:
     return size if size > _SMALL_BYTES else 0
 
 
-def _may_start(sql: Sql, job: JobRow, now_ms: int) -> bool:
-    """Since the job was looked at, a resubmission may have changed it, or another worker used up its money."""
-    rows.lock(sql, job.id)
-    now = rows.find(sql, job.id)
-    return now.seal == job.seal and now.is_due(now_ms) and now.dry_at_microusd is None
+def _count_small(work: Assignment, sizes: list[int]) -> int:
+    return next((count for count, size in enumerate(sizes) if _weight(size, work)), len(sizes))

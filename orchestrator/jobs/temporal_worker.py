@@ -144,7 +144,7 @@ class TemporalWorker:
                     key = session_key(item.claim.position, item.claim.generation)
                     ceiling = (found.job.session, *item.assignment.top_ups)[-1]
                     errand.session_id, errand.item = new_id("s_", ceiling, key), item
-                    await runner.perform(item)
+                    await runner.end({item: await runner.attempt(item)})
             if errand.session_id is None and runner.engine.draining.is_set():
                 raise ShuttingDown("Another worker can take it.")
         except OrchestratorError as error:

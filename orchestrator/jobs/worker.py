@@ -2,10 +2,13 @@
 
 import anyio
 from anyio.abc import TaskGroup
+from anyio.lowlevel import cancel_shielded_checkpoint
 
 from actors.errors import RecordError, ShuttingDown
 from orchestrator import log
+from orchestrator.jobs.item import Assignment
 from orchestrator.jobs.runner import POLL_SECONDS, RECHECK_SECONDS, ClaimedItem, Runner, pause
+from orchestrator.record.jobs.claims import ItemEnding
 from orchestrator.record.jobs.rows import JobRow
 
 
@@ -17,6 +20,8 @@ class Worker:
         self._concurrency = concurrency
         self._item_ended = anyio.Event()
         self._ended = 0
+        self._endings: dict[Assignment, dict[ClaimedItem, ItemEnding]] = {}
+        self._in_turn: list[str] = []
 
     async def run(self, *, until_idle: bool) -> None:
         runner, record_is_down = self._runner, False
@@ -44,6 +49,7 @@ class Worker:
         runner = self._runner
         busy, self._ended = bool(runner.items), 0
         jobs, holdups = await runner.survey(), runner.holdups()
+        self._in_turn = [found.job.id for found in jobs if found.has_free_items]
 
         def room_for(job: JobRow) -> int:
             taken = len(runner.items) - runner.held_up_elsewhere(job.id, holdups)
@@ -58,10 +64,22 @@ class Worker:
             elif await runner.can_start(found):
                 busy, holdups = True, runner.holdups()  # An item that has ended since would free its room twice.
                 for item in await runner.claim(found.job, room_for(found.job)):
-                    tasks.start_soon(self._perform, item)
+                    tasks.start_soon(self._perform, tasks, item)
         return busy
 
-    async def _perform(self, item: ClaimedItem) -> None:
-        await self._runner.perform(item)
-        self._ended += 1
-        self._item_ended.set()
+    async def _perform(self, tasks: TaskGroup, item: ClaimedItem) -> None:
+        """Items of one job that end together are ended by the first one's task, in one write."""
+        runner, ending = self._runner, await self._runner.attempt(item)
+        (endings := self._endings.setdefault(item.assignment, {}))[item] = ending
+        if len(endings) > 1:
+            return
+        await cancel_shielded_checkpoint()
+        del self._endings[item.assignment]
+        spare = self._concurrency - len(runner.items)
+        keeps_room = spare > 0 or (spare == 0 and self._in_turn[:1] == [item.job.id])
+        successors = await runner.end(endings, replace=keeps_room and runner.engine.runs.room >= len(endings))
+        for successor in successors:
+            tasks.start_soon(self._perform, tasks, successor)
+        if freed := len(endings) - len(successors):
+            self._ended += freed
+            self._item_ended.set()

@@ -35,7 +35,7 @@ def within_step(sql: Sql, select: str, values: Row = ()) -> tuple[list[Row], boo
     return list(rows), len(rows) < STEP_ROWS
 
 
-def query_in(sql: Sql, statement: str, ids: Sequence[str], values: Row = ()) -> list[Row]:
+def query_in(sql: Sql, statement: str, ids: Row, values: Row = ()) -> list[Row]:
     """For a statement with `IN ({})`, and any number of ids. `values` are for the parameters after those."""
     return [row for each, some in _filled(statement, ids) for row in sql.query(each, (*some, *values))]
 
@@ -49,7 +49,7 @@ def marks(values: Sequence[object]) -> str:
     return ", ".join("?" * len(values))
 
 
-def _filled(statement: str, ids: Sequence[str]) -> Iterator[tuple[str, Sequence[str]]]:
+def _filled(statement: str, ids: Row) -> Iterator[tuple[str, Row]]:
     for start in range(0, len(ids), _IDS_AT_ONCE):
         some = ids[start : start + _IDS_AT_ONCE]
         yield statement.format(marks(some)), some

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from orchestrator.record import pacing, waits
-from orchestrator.record.jobs import arrivals, rows, samples, waking
+from orchestrator.record.jobs import rows, samples, waking
 from orchestrator.record.jobs.results import EncodedResult
 from orchestrator.record.jobs.rows import ItemState, JobRow
 from orchestrator.record.sql import Sql, as_bytes
@@ -12,6 +12,10 @@ from orchestrator.record.sql import Sql, as_bytes
 # A worker runs one suspect at a time, so an item that kills workers takes no other item past this count.
 SUSPECT_AFTER_CRASHES = 2
 MAX_CRASHES = 5
+
+_IS_PARTIAL = "EXISTS (SELECT 1 FROM job_arrivals WHERE job = jobs.id)"
+# A longer prompt is read only once its item is known to fit in memory.
+_SHORT_PROMPT = "CASE WHEN length(prompt) <= 16384 THEN prompt END"
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,11 +68,10 @@ class OpenJob:
 
 def open_jobs(sql: Sql, now_ms: int, only: Sequence[str] = ()) -> list[OpenJob]:
     """The jobs that are due and have unfinished items, in turn. One that lacks part of a submission has none free."""
-    has = "EXISTS (SELECT 1 FROM job_items WHERE state = '{}' AND job = jobs.id)".format
     where = f"AND id IN ({pacing.marks(only)})" if only else ""
     found = sql.query(
-        f"SELECT {rows.COLUMNS}, {has('running')}, {has('queued')}, {has('cost_unknown')}, "
-        "EXISTS (SELECT 1 FROM job_arrivals WHERE job = jobs.id) "
+        f"SELECT {rows.COLUMNS}, {rows.if_any('running')}, {rows.if_any('queued')}, {rows.if_any('cost_unknown')}, "
+        f"{_IS_PARTIAL} "
         f"FROM jobs WHERE {rows.IS_DUE} {where} ORDER BY created_at_ms",
         (now_ms, *only),
     )
@@ -91,44 +94,45 @@ def put_paused_to_sleep(sql: Sql, now_ms: int) -> None:
 
 def claim(
     sql: Sql,
-    job_id: str,
+    job: JobRow,
     token: str,
     most: int,
+    now_ms: int,
+    fitting: Callable[[list[int]], int],
     *,
     may_take_suspect: bool,
-    fitting: Callable[[list[int]], int] = len,
 ) -> list[Claim]:
-    """Safe to repeat with one `token`, for a commit whose outcome is unknown.
+    """`fitting` is given the sizes of the next prompts, and says how many of them to take.
 
-    `fitting` is given the sizes of the next prompts, and says how many of them to take.
+    None is taken if, since `job` was read, a resubmission has changed it or another worker has used up its money.
     """
-    rows.lock(sql, job_id)
-    running = _free_items(sql, job_id)
-    taken = "FROM job_items WHERE state = 'running' AND job = ? AND claim = ?"
-    if not sql.query(f"SELECT 1 {taken} LIMIT 1", (job_id, token)):
-        job = rows.find(sql, job_id)
-        room = 0 if arrivals.state(sql, job_id) else max(0, min(most, job.concurrency - running))
-        queued = "SELECT position, length(prompt) FROM job_items WHERE state = 'queued' AND job = ? AND is_suspect = ?"
-        queued += f" {samples.only_sampled(job)} ORDER BY setbacks, position LIMIT ?"
-        chosen = [*sql.query(queued, (job_id, 1, min(room, int(may_take_suspect))))]
-        chosen += sql.query(queued, (job_id, 0, room - len(chosen)))
-        for position, _ in chosen[: fitting([size or 0 for _, size in chosen])]:
-            sql.defer(
-                "UPDATE job_items SET state = 'running', process = ?, claim = ?, result = NULL "
-                "WHERE job = ? AND position = ? AND state = 'queued'",
-                (sql.process, token, job_id, position),
-            )
-    columns = "position, generation, session, base, crashes, setbacks, prompt"
-    found = sql.query(f"SELECT {columns} {taken}", (job_id, token))  # With ORDER BY, SQLite reads the whole job.
-    return [
-        Claim(job_id, token, position, generation, session, base, crashes, setbacks, as_bytes(prompt))
-        for position, generation, session, base, crashes, setbacks, prompt in sorted(map(tuple, found))
-    ]
+    may_start = f"id = ? AND seal = ? AND dry_at_microusd IS NULL AND {rows.IS_DUE} AND NOT {_IS_PARTIAL}"
+    if not (found := sql.query(f"SELECT concurrency, sample FROM jobs WHERE {may_start}", (job.id, job.seal, now_ms))):
+        return []
+    [(concurrency, sample)] = found
+    room = max(0, min(most, concurrency - _free_items(sql, job.id)))
+    queued = (
+        f"SELECT position, generation, session, base, crashes, setbacks, {_SHORT_PROMPT}, length(prompt) "
+        f"FROM job_items WHERE state = 'queued' AND job = ? AND is_suspect = ? {samples.only_sampled(sample)} "
+        "ORDER BY setbacks, position LIMIT ?"
+    )
+    chosen = [*sql.query(queued, (job.id, 1, 1))] if room and may_take_suspect else []
+    chosen += sql.query(queued, (job.id, 0, room - len(chosen)))
+    taken, item = [], "WHERE job = ? AND position = ?"
+    for row in sorted(map(tuple, chosen[: fitting([row[-1] or 0 for row in chosen])])):
+        position, generation, session, base, crashes, setbacks, prompt, _ = row
+        if prompt is None:
+            [(prompt,)] = sql.query(f"SELECT prompt FROM job_items {item}", (job.id, position))
+        taken.append(Claim(job.id, token, position, generation, session, base, crashes, setbacks, as_bytes(prompt)))
+        sql.defer(
+            f"UPDATE job_items SET state = 'running', process = ?, claim = ?, result = NULL {item}",
+            (sql.process, token, job.id, position),
+        )
+    return taken
 
 
 def withdraw(sql: Sql, job_id: str, token: str) -> None:
     """Undo a `claim` whose items were never begun, if it was committed."""
-    rows.lock(sql, job_id)
     sql.execute(
         "UPDATE job_items SET state = 'queued', claim = NULL WHERE state = 'running' AND job = ? AND claim = ?",
         (job_id, token),
@@ -153,34 +157,34 @@ def live_claims(sql: Sql) -> set[tuple[str, int]]:
     return {(row[0], row[1]) for row in sql.query("SELECT claim, position FROM job_items WHERE state = 'running'")}
 
 
-def end(sql: Sql, claim: Claim, ending: ItemEnding) -> None:
-    """Does nothing if the claim has gone, so it is safe to repeat."""
-    job_id, position, result = claim.job_id, claim.position, ending.result
-    rows.lock(sql, job_id)
-    if not sql.execute(
-        "UPDATE job_items SET state = ?, result = ?, has_warnings = ?, setbacks = setbacks + ?, claim = NULL "
-        "WHERE job = ? AND position = ? AND claim = ?",
-        (
-            ending.state,
-            result and result.body,
-            int(bool(result and result.has_warnings)),
-            int(ending.setback),
-            job_id,
-            position,
-            claim.token,
-        ),
-    ):
-        waits.withdraw_cancelled(sql, job_id)  # Its run may have begun one since the cancel.
-        return
-    if result and ending.state in rows.WAITING:
-        waking.park(sql, job_id, position, result.wait_ids)
-    if ending.dry_at_microusd is not None:
-        dry = (ending.dry_at_microusd, ending.dry_need, job_id)
-        sql.execute("UPDATE jobs SET dry_at_microusd = ?, dry_need = ? WHERE id = ?", dry)
-    if ending.state != "queued":
-        sql.execute("UPDATE jobs SET trouble = NULL WHERE id = ?", (job_id,))
-        rows.update_openness(sql, job_id)
-    rows.mark(sql, job_id, has_changed=True, asks=ending.state == "awaiting_approval")
+def end(sql: Sql, job_id: str, endings: Sequence[tuple[Claim, ItemEnding]]) -> None:
+    """An item whose claim has gone is left as it is, so this is safe to repeat.
+
+    Unless the caller claims more of the job's items, it must then `update_openness`.
+    """
+    among, positions = "position IN ({}) AND job = ?", [claim.position for claim, _ in endings]
+    found = pacing.query_in(sql, f"SELECT position, claim FROM job_items WHERE {among}", positions, (job_id,))
+    tokens = {row[0]: row[1] for row in found}
+    ours = [(claim, ending) for claim, ending in endings if tokens.get(claim.position) == claim.token]
+    if len(ours) < len(endings):
+        waits.withdraw_cancelled(sql, job_id)  # A run may have begun one since the cancel.
+    for claim, ending in ours:
+        body, has_warnings = (ending.result.body, ending.result.has_warnings) if ending.result else (None, False)
+        sql.defer(
+            "UPDATE job_items SET state = ?, result = ?, has_warnings = ?, setbacks = setbacks + ?, claim = NULL "
+            "WHERE job = ? AND position = ?",
+            (ending.state, body, int(has_warnings), int(ending.setback), job_id, claim.position),
+        )
+        if ending.result and ending.state in rows.WAITING:
+            waking.park(sql, job_id, claim.position, ending.result.wait_ids)
+        if ending.dry_at_microusd is not None:
+            dry = (ending.dry_at_microusd, ending.dry_need, job_id)
+            sql.defer("UPDATE jobs SET dry_at_microusd = ?, dry_need = ? WHERE id = ?", dry)
+    states = {ending.state for _, ending in ours}
+    if states - {"queued"}:
+        sql.defer("UPDATE jobs SET trouble = NULL WHERE id = ? AND trouble IS NOT NULL", (job_id,))
+    if states:
+        rows.mark(sql, job_id, has_changed=True, asks="awaiting_approval" in states)
 
 
 def note_trouble(sql: Sql, job_id: str, message: str, *, needs_person: bool = False) -> None:
@@ -196,6 +200,5 @@ def refill(sql: Sql, job_id: str, dry_at_microusd: int) -> None:
 
 
 def unpark(sql: Sql, job_id: str, session_ids: Sequence[str]) -> None:
-    rows.lock(sql, job_id)
     for session_id in session_ids:
         sql.defer("UPDATE job_items SET state = 'queued' WHERE session = ? AND state = 'cost_unknown'", (session_id,))

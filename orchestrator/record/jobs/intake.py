@@ -92,7 +92,6 @@ def _save_job(sql: Sql, job: JobRow, spec: bytes, equal_seal: str | None) -> Mer
     marks = ", ".join("?" * len(astuple(job)))
     insert = f"INSERT INTO jobs ({rows.COLUMNS}, is_open) VALUES ({marks}, 1) ON CONFLICT DO NOTHING"
     created = bool(sql.execute(insert, astuple(job)))
-    rows.lock(sql, job.id)
     old = rows.find(sql, job.id)
     check_same_session(sql, old, job.session)
     sessions.mark_used(sql, job.session, job.created_at_ms)
@@ -113,8 +112,7 @@ def save_spec(sql: Sql, job_id: str, seal: str, spec: bytes) -> None:
 
 
 def wake(sql: Sql, job: JobRow, now_ms: int) -> None:
-    """Lock a job that is to go on."""
-    rows.lock(sql, job.id)
+    """For a job that is to go on."""
     check_same_session(sql, job, job.session)
     sessions.mark_used(sql, job.session, now_ms)
 
@@ -164,7 +162,6 @@ async def in_parts(
         return merged, marked_part(sql, merged)
 
     def later(sql: Sql) -> bool:
-        rows.lock(sql, job.id)
         check_same_session(sql, now := rows.find(sql, job.id), job.session)
         if now.cancelled:
             raise UsageError(f"Job {job.id} was cancelled while its items went in. To go on, submit it again.")
@@ -283,7 +280,6 @@ def _reason(result: object) -> str | None:
 
 def go_on_in(sql: Sql, job_id: str, position: int, generation: int, session_id: str, base: str | None) -> None:
     """Note the item's new session, and the one whose history that begins with."""
-    rows.lock(sql, job_id)
     statement = f"UPDATE job_items SET session = ?, base = ? {_ITEM} AND generation = ?"
     sql.execute(statement, (session_id, base, job_id, position, generation))
 
@@ -306,7 +302,6 @@ def job_with_any(sql: Sql, items: Iterable[tuple[str, bytes]]) -> JobRow | None:
 
 def move(sql: Sql, merged: Merged, old: JobRow, job: JobRow) -> bool:
     """Hand the items that `old` has not finished to `job`."""
-    rows.lock(sql, old.id)
     last = sql.query("SELECT coalesce(max(position), 0) FROM job_items WHERE job = ?", (job.id,))[0][0]
     rows.withdraw_waits(sql, old.id)
     page = rows.page(sql, old.id, merged.position, PART_ITEMS, "state")

@@ -1,6 +1,6 @@
 """Jobs and their items as rows: finding, counting, cancelling and erasing them.
 
-Whatever changes a job's items takes `lock` first, so concurrent writers to one job go one at a time.
+A job's writers go one at a time, since each has either the job's tree or the whole record to itself.
 """
 
 import secrets
@@ -51,9 +51,6 @@ class JobRow:
     not_before_ms: int | None = None
     sample: int | None = None
 
-    def is_due(self, now_ms: int) -> bool:
-        return self.not_before_ms is None or self.not_before_ms <= now_ms
-
 
 COLUMNS = ", ".join(field.name for field in fields(JobRow))
 
@@ -81,10 +78,6 @@ def ids_beginning(sql: Sql, digits: str, limit: int) -> list[str]:
     """`digits` are the hexadecimal ones after `j_`."""
     rows = sql.query("SELECT id FROM jobs WHERE id LIKE ? ORDER BY id LIMIT ?", (f"j_{digits}%", limit))
     return [job_id for (job_id,) in rows]
-
-
-def lock(sql: Sql, job_id: str) -> None:
-    sql.execute("UPDATE jobs SET is_open = is_open WHERE id = ?", (job_id,))
 
 
 def set_plan(sql: Sql, job_id: str, sample: int | None, priority: int, not_before_ms: int | None) -> None:
@@ -148,16 +141,21 @@ def page(sql: Sql, job_id: str, after: int, limit: int, columns: str) -> list[Ro
     return list(sql.query(f"{statement} ORDER BY position", (job_id, after, after + limit)))
 
 
+def if_any(state: ItemState) -> str:
+    """In a query on `jobs`: this state if one of the job's items has it, and otherwise NULL."""
+    # The order is the index's, which keeps PostgreSQL from scanning past every finished item for a queued one.
+    order = "ORDER BY is_suspect, setbacks, position"
+    return f"(SELECT state FROM job_items WHERE state = '{state}' AND job = jobs.id {order} LIMIT 1)"
+
+
 def update_openness(sql: Sql, job_id: str) -> None:
     """Workers look only at open jobs that are awake. One that has finished, or only waits, costs them nothing."""
-    # The order is the index's, which keeps PostgreSQL from scanning past every finished item for a queued one.
-    statement = "SELECT 1 FROM job_items WHERE state = ? AND job = ? ORDER BY is_suspect, setbacks, position LIMIT 1"
-    found = next((state for state in UNFINISHED if sql.query(statement, (state, job_id))), None)
-    is_open, is_asleep = int(found is not None), int(found in WAITING)
-    [(was_open, was_asleep)] = sql.query("SELECT is_open, is_asleep FROM jobs WHERE id = ?", (job_id,))
-    if (is_open, is_asleep) != (was_open, was_asleep):
-        sql.execute("UPDATE jobs SET is_open = ?, is_asleep = ? WHERE id = ?", (is_open, is_asleep, job_id))
-    mark(sql, job_id, has_changed=is_open != was_open)
+    statement = f"SELECT is_open, is_asleep, coalesce({', '.join(map(if_any, UNFINISHED))}) FROM jobs WHERE id = ?"
+    for was_open, was_asleep, found in sql.query(statement, (job_id,)):
+        is_open, is_asleep = int(found is not None), int(found in WAITING)
+        if (is_open, is_asleep) != (was_open, was_asleep):
+            sql.defer("UPDATE jobs SET is_open = ?, is_asleep = ? WHERE id = ?", (is_open, is_asleep, job_id))
+        mark(sql, job_id, has_changed=is_open != was_open)
 
 
 def withdraw_waits(sql: Sql, job_id: str, position: int | None = None) -> None:
@@ -172,7 +170,6 @@ def withdraw_waits(sql: Sql, job_id: str, position: int | None = None) -> None:
 
 def cancel(sql: Sql, job_id: str) -> None:
     """A worker stops a run when it sees that its claim has gone."""
-    lock(sql, job_id)
     was_partial = arrivals.state(sql, job_id) is not None
     withdraw_waits(sql, job_id)
     ended = f"UPDATE job_items SET state = 'cancelled', claim = NULL, result = NULL WHERE {IS_UNFINISHED} AND job = ?"

@@ -8,7 +8,7 @@ from itertools import islice
 from random import Random
 
 from orchestrator.record.jobs import rows
-from orchestrator.record.jobs.rows import ItemState, JobRow
+from orchestrator.record.jobs.rows import ItemState
 from orchestrator.record.sql import Row, Sql
 
 _IN_SAMPLE = "FROM job_items WHERE job = ? AND is_sampled = 1"
@@ -71,9 +71,9 @@ def counts(sql: Sql, job_id: str) -> dict[ItemState, int]:
     return {state: count for state, count in found.items() if count}
 
 
-def only_sampled(job: JobRow) -> str:
+def only_sampled(sample: int | None) -> str:
     """What a query for the items that may start adds to its conditions."""
-    return "" if job.sample is None else "AND is_sampled = 1"
+    return "" if sample is None else "AND is_sampled = 1"
 
 
 def has_queued(sql: Sql, job_id: str) -> bool:

@@ -61,7 +61,6 @@ def due(sql: Sql, now_ms: int, most: int) -> list[tuple[Marked, bool]]:
 
 def claim(sql: Sql, job: Marked, now_ms: int) -> bool:
     """False if another has claimed it, or if it has changed since it was read, other than by work in progress."""
-    rows.lock(sql, job.id)
     for *columns, process in sql.query(f"{_DUE} AND id = ?", (now_ms, job.id)):
         now = Marked(*columns)
         is_current = now == job or (job.ask_mark and now.ask_mark and rows.running(sql, job.id)[0])
