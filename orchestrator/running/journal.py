@@ -20,7 +20,7 @@ class Journal:
 
     `length` is of the session's own items, and the flags leave out the first `given_length`, which its caller gave.
     `shared` is the history that it was forked with. Once the record's count of `erasures` is another, part of this
-    history is gone, and it must be loaded again.
+    history is gone, and it must be loaded again. `stored_bytes` is the size of all the items that it has read.
     """
 
     transcript: Transcript = field(default_factory=Transcript)
@@ -31,6 +31,7 @@ class Journal:
     reply_position: int = -1
     erasures: int = 0
     given_length: int = 0
+    stored_bytes: int = 0
 
     def absorb(self, position: int, item: TranscriptItem) -> None:
         """An item may arrive twice, from the run that wrote it and from the record."""
@@ -52,6 +53,7 @@ class Journal:
         for position, body in stored:
             if position >= self.length:
                 self.absorb(position, decode_item(body))
+                self.stored_bytes += len(body)
 
     def snapshot(self) -> "Journal":
         return replace(self, transcript=replace(self.transcript, call_states=dict(self.transcript.call_states)))
@@ -64,9 +66,10 @@ def load_journal(sql: Sql, row: SessionRow, length: int = sessions.ALL_ITEMS) ->
     """As it was when the session had `length` items of its own."""
     erasures = sessions.erasures(sql, row.id)  # First, since the history of an erased session may be half gone.
     transcript = Transcript()
-    for body in sessions.inherited_items(sql, row):
+    for body in (inherited := sessions.inherited_items(sql, row)):
         transcript.apply(decode_item(body))
     journal = Journal(transcript, transcript.history, erasures=erasures, given_length=row.given_length)
+    journal.stored_bytes = sum(map(len, inherited))
     journal.absorb_stored(sessions.items(sql, row.id, 0, length))
     return journal
 
