@@ -7,7 +7,7 @@ from actors.budget.entries import Tags
 from actors.context.transcript import Exposed
 from actors.errors import UnverifiedRecord
 from orchestrator.errors import NotFound, SessionBusy
-from orchestrator.record import files, processes
+from orchestrator.record import files, pacing, processes
 from orchestrator.record.allowances import BELOW
 from orchestrator.record.items import encode_item
 from orchestrator.record.sql import Row, Sql, as_bytes
@@ -19,6 +19,8 @@ ALL_ITEMS = 2**31 - 1
 # Values of `erased`, which is 0 before. No one can use a closed session, but its text is still to be removed.
 ERASED = 1
 CLOSED = 2
+
+News = tuple[int, list[tuple[int, bytes]]]
 
 _BATCH = 100
 _UNKNOWN_TIER = encode_item(Exposed("untrusted"))
@@ -93,7 +95,7 @@ def _tags_text(tags: Tags) -> str:
 def create(sql: Sql, row: SessionRow, tags: Tags = ()) -> None:
     """It has its parent's tags too. Raises `NotFound` if its base or its parent has been erased."""
     if row.parent and row.parent != row.base:
-        _unerased(sql, row.parent)
+        erasures(sql, row.parent)
     values = [*(getattr(row, name) for name in row.__slots__), erasures(sql, row.base) if row.base else 0]
     values += [row.created_at_us // 1_000, _tags_text(tags), row.parent]
     if row.key is None:
@@ -160,13 +162,14 @@ def _listed(sql: Sql, row: Row) -> Listed:
     return Listed(SessionRow(*columns), as_bytes(title or b"").decode(errors="replace"), state, reason, used_at_ms)
 
 
-def claim(sql: Sql, session_id: str, now_ms: int) -> int:
-    """Mark the session as running, and give its `erasures`. A claim of our own is stale: we know what we run."""
-    process, count = _unerased(sql, session_id)
+def claim(sql: Sql, session_id: str, now_ms: int, known_length: int = ALL_ITEMS) -> News:
+    """Mark the session as running, and give its `news`. A claim of our own is stale: we know what we run."""
+    process, found = _unerased(sql, session_id, known_length)
     if processes.claim_of(sql, process) == "held":
         raise SessionBusy(f"Session {session_id} is running in another process. Wait for it, or fork it.")
-    sql.execute(f"UPDATE sessions SET process = ?, {_USED} WHERE id = ?", (sql.process, now_ms, now_ms, session_id))
-    return int(count)
+    # Straight after a query, so it goes out before any release that is deferred later.
+    sql.defer(f"UPDATE sessions SET process = ?, {_USED} WHERE id = ?", (sql.process, now_ms, now_ms, session_id))
+    return found
 
 
 def mark_used(sql: Sql, session_id: str, now_ms: int) -> None:
@@ -176,14 +179,31 @@ def mark_used(sql: Sql, session_id: str, now_ms: int) -> None:
 
 def erasures(sql: Sql, session_id: str) -> int:
     """How often history that the session inherits has been erased. Raises `NotFound` if it is erased itself."""
-    return int(_unerased(sql, session_id)[1])
+    return news(sql, session_id, ALL_ITEMS)[0]
 
 
-def _unerased(sql: Sql, session_id: str) -> Row:
-    rows = sql.query("SELECT process, erasures FROM sessions WHERE id = ? AND erased = 0", (session_id,))
+def erasures_of(sql: Sql, session_ids: Sequence[str]) -> dict[str, int]:
+    """Those that are erased themselves are left out."""
+    rows = pacing.query_in(sql, "SELECT id, erasures FROM sessions WHERE id IN ({}) AND erased = 0", session_ids)
+    return {row[0]: row[1] for row in rows}
+
+
+def news(sql: Sql, session_id: str, known_length: int) -> News:
+    """The session's `erasures`, and its items after the first `known_length`."""
+    return _unerased(sql, session_id, known_length)[1]
+
+
+def _unerased(sql: Sql, session_id: str, known_length: int) -> tuple[str | None, News]:
+    """The process that has claimed it, and its news. It is one statement, since each run waits for it."""
+    rows = sql.query(
+        "SELECT process, erasures, position, body FROM sessions LEFT JOIN transcripts ON session = id "
+        "AND position >= ? WHERE id = ? AND erased = 0 ORDER BY position",
+        (known_length, session_id),
+    )
     if not rows:
         raise NotFound(f"Session {session_id} has been erased. Start a new one.")
-    return rows[0]
+    newer = [(row[2], files.put_back(sql, as_bytes(row[3]))) for row in rows if row[2] is not None]
+    return rows[0][0], (int(rows[0][1]), newer)
 
 
 def release(

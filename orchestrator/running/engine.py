@@ -27,6 +27,7 @@ from orchestrator.record.reading import Snapshots
 from orchestrator.running.adapters import Adapters
 from orchestrator.running.alerts import Alerts
 from orchestrator.running.read_only import ReadersMailbox
+from orchestrator.running.recent_journals import RecentJournals
 from orchestrator.running.runs import ActiveRuns, Activity
 from orchestrator.running.toolbox import Toolbox
 
@@ -61,6 +62,7 @@ class Engine:
         self.hooks = hooks
         self.context = context_actor()
         self.toolbox = Toolbox(adapters.home, adapters.record.location, adapters.clock, tasks)
+        self.journals = RecentJournals(self.record)
         self.runs = ActiveRuns(max_runs)
         self.draining = anyio.Event()
         self.interrupted = False
@@ -83,6 +85,7 @@ class Engine:
         _keep_ctrl_c_from_actors()
         for actor in (self.context.run, self._metering.run, self._supervise, self.record.threads.watch):
             tasks.start_soon(_shielded, actor)
+        tasks.start_soon(self.journals.keep_tidy)
         self._alerts = alerts
         if alerts:
             self.watchers.append(alerts.watch)
@@ -154,6 +157,7 @@ class Engine:
     def stop(self) -> None:
         """What is still in flight is recorded as lost, and the actors end."""
         self.toolbox.close()
+        self.journals.close()
         self.budget.stop()
 
     async def stopped(self) -> None:

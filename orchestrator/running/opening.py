@@ -77,7 +77,7 @@ async def start(
         tags = old_tags if tags is None else tags
         base = Base(old.id, Journal())
         with suppress(NotFound):  # An erased history is refused below, unless the key finds a session.
-            base = Base(old.id, await engine.record.read(partial(load_journal, row=old)))
+            base = Base(old.id, await engine.journals.load(old))
     tree, above = (allowance.tree, allowance.id) if allowance else (None, None)
     place = _Place(tree, above, None, above)
     state = await _get_or_create(engine, agent, place, base, max_microusd, key, tags or (), given)
@@ -177,7 +177,19 @@ async def resume(
     max_microusd: int | None = None,
 ) -> SessionState:
     """A recorded session, with `agent` recorded as its own. With none, `build` makes one from the recorded settings."""
-    row, budget = await find_conversation(engine, session_id), engine.budget
+    return await resume_row(engine, await find_row(engine, session_id), agent, build, max_microusd)
+
+
+async def resume_row(
+    engine: Engine,
+    row: SessionRow,
+    agent: Agent[Any, Any] | None,
+    build: Callable[[Recipe], Agent[Any, Any]],
+    max_microusd: int | None = None,
+) -> SessionState:
+    """As `resume`, for a caller that has just read the row."""
+    _refuse_gateway(row)
+    budget = engine.budget
     try:
         with engine.limiting_stalls(agent.max_seconds if isinstance(agent, Agent) else None):
             if max_microusd is None:

@@ -329,14 +329,14 @@ class Run:
         return Stopped("budget_exhausted", "max_seconds", message)
 
     async def _begin(self) -> None:
-        self.journal = await self.state.journal()
+        self.journal = await self.state.known_journal()
         report = await self.budget.begin(self.row.tree, self.id, partial(self._claim, self.journal.length))
         self._first_statement = report.statement
-        self.journal = await self.state.caught_up(self.journal, *report.worked)
+        self.journal = await self.state.caught_up(self.journal, report)
         await self.become(acting_agent(self.agent, self.transcript))
 
     def _claim(self, known_length: int, sql: Sql) -> tuple[int, list[tuple[int, bytes]]]:
-        return sessions.claim(sql, self.id, self.engine.clock.now_ms()), sessions.items(sql, self.id, known_length)
+        return sessions.claim(sql, self.id, self.engine.clock.now_ms(), known_length)
 
     def _store(self, position: int, body: bytes, works: tuple[Callable[[Sql], None], ...], sql: Sql) -> None:
         for work in works:

@@ -5,14 +5,14 @@ from functools import partial
 from typing import Any
 
 from actors.budget.accounts import Statement
+from actors.budget.messages import AccountReport
 from actors.errors import UnverifiedRecord
 from orchestrator.agent import Agent
 from orchestrator.ids import ALLOWANCE_PREFIX
 from orchestrator.record import sessions
 from orchestrator.record.sessions import SessionRow
-from orchestrator.record.sql import Sql
 from orchestrator.running.engine import Engine
-from orchestrator.running.journal import Journal, load_journal
+from orchestrator.running.journal import Journal
 
 
 @dataclass(slots=True, eq=False)
@@ -45,24 +45,29 @@ class SessionState:
         if self.damage:
             raise UnverifiedRecord(self.damage)
         if self.loaded is None:
-            journal = await self.engine.record.read(partial(load_journal, row=self.row))
+            journal = await self.engine.journals.load(self.row)
             self.loaded = self.loaded or journal
         return self.loaded
+
+    async def known_journal(self) -> Journal:
+        """With no trip to the record if it was read lately, so it may be out of date. Only read it."""
+        known = None if self.loaded or self.damage else self.engine.journals.known(self.row.id)
+        return known or await self.journal()
 
     async def current_journal(self) -> Journal:
         """With what other handles and processes have added."""
         with self.engine.limiting_stalls(self.agent.max_seconds):
-            journal = await self.journal()
-            newer = partial(self._newer, journal.length)
-            report = await self.engine.budget.report(self.row.tree, self.row.id, newer)
-            return await self.caught_up(journal, *report.worked)
+            journal = await self.known_journal()
+            news = partial(sessions.news, session_id=self.row.id, known_length=journal.length)
+            return await self.caught_up(journal, await self.engine.budget.report(self.row.tree, self.row.id, news))
 
-    async def caught_up(self, journal: Journal, erasures: int, newer: list[tuple[int, bytes]]) -> Journal:
-        if erasures != journal.erasures:
+    async def caught_up(self, known: Journal, report: AccountReport) -> Journal:
+        """From `known_journal`, and a report whose work gave the session's news since then."""
+        erasures, newer = report.worked
+        if known is not self.loaded:
+            self.loaded = self.engine.journals.caught_up(self.row.id, known, report.process, report.worked)
+        elif erasures != known.erasures:
             self.loaded = None
-            return await self.journal()
-        journal.absorb_stored(newer)
-        return journal
-
-    def _newer(self, known_length: int, sql: Sql) -> tuple[int, list[tuple[int, bytes]]]:
-        return sessions.erasures(sql, self.row.id), sessions.items(sql, self.row.id, known_length)
+        else:
+            known.absorb_stored(newer)
+        return await self.journal()
