@@ -51,7 +51,7 @@ Part = str | File
 
 
 def text_of(parts: Iterable[Part]) -> str:
-    return "\n\n".join(part for part in parts if isinstance(part, str))
+    return "\n\n".join([part for part in parts if isinstance(part, str)])
 
 
 def files_of(parts: Iterable[Part]) -> tuple[File, ...]:
@@ -69,7 +69,7 @@ def label_of(file: File) -> str:
 
 def described(parts: Iterable[Part]) -> str:
     """Content as text alone, with a label in each file's place."""
-    return "\n\n".join(part if isinstance(part, str) else f"[{label_of(part)}]" for part in parts)
+    return "\n\n".join([part if isinstance(part, str) else f"[{label_of(part)}]" for part in parts])
 
 
 def text_and_parts(given: str | Iterable[Part], earlier: tuple[Part, ...] = ()) -> tuple[str, tuple[Part, ...]]:
@@ -265,7 +265,7 @@ Message = Prompt | Reply | ToolResults
 
 def files_in(message: Message) -> tuple[File, ...]:
     if isinstance(message, ToolResults):
-        return tuple(file for result in message.results for file in result.files)
+        return tuple([file for result in message.results if result.content for file in result.files])
     return message.files if isinstance(message, Prompt) else ()
 
 

@@ -1,4 +1,4 @@
-"""The context actor. It awaits neither disk nor provider, and owns the encoded form of every live history."""
+"""The context actor. It awaits neither disk nor provider, and alone touches the encoded form of every live history."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

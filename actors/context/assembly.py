@@ -23,6 +23,8 @@ _PIECE_CHARACTERS = 256
 # A request's digest is that of its head, then that of its messages, then that of each document.
 _DIGEST_CHARACTERS = 32
 _SOUGHT_CHARACTERS = 256
+# Each combination of a model's settings encodes a message anew, and a chat may have another for each turn.
+_MAX_FORMS = 4
 
 
 class Preamble:
@@ -49,14 +51,6 @@ class _EncodedHead:
 
 
 @dataclass(frozen=True, slots=True)
-class _Anchor:
-    """The newest metered reply, and the messages of the request that it answered."""
-
-    reply: Reply
-    asked: "_Encoded"
-
-
-@dataclass(frozen=True, slots=True)
 class _Documents:
     """The PDFs of a conversation.
 
@@ -79,9 +73,11 @@ class _Documents:
 
 @dataclass(slots=True, eq=False, repr=False)
 class _Encoded:
-    """One message's bytes. The other fields cover the conversation up to it.
+    """One message's bytes, as the assembler with this `token` wrote them. `other` is another assembler's.
 
-    `text_bytes` is the most bytes that a tokenizer can make of it, files left out.
+    `marked` is the `chunk` with a cache breakpoint, for as long as a later request will want that. The other fields
+    cover the conversation up to it. `text_bytes` is the most bytes that a tokenizer can make of it, files left out.
+    `metered` is its newest metered reply, and `asked` the messages of the request which that answered.
     """
 
     before: "_Encoded | None"
@@ -89,11 +85,15 @@ class _Encoded:
     text_bytes: int
     images: int
     digest: bytes
-    anchor: _Anchor | None
+    metered: Reply | None
+    asked: "_Encoded | None"
     documents: _Documents | None
+    token: object = None
+    other: "_Encoded | None" = None
+    marked: bytes | None = None
 
 
-_NOTHING = _Encoded(None, b"", 0, 0, b"", None, None)
+_NOTHING = _Encoded(None, b"", 0, 0, b"", None, None, None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,29 +135,27 @@ class Assembled:
         last = self._last
         if last.images and image_tokens is None:
             return None
-        marks = sum(len(chunk) - len(node.chunk) for node, chunk in self._with_breakpoints.items())
+        marks = sum([len(chunk) - len(node.chunk) for node, chunk in self._with_breakpoints.items()])
         fresh_bytes = self._head_bytes + last.text_bytes + marks + _TAIL_BYTES
         bound = fresh_bytes + last.images * (image_tokens or 0) + FRESH_MARGIN_TOKENS
         if last.documents:
             if last.documents.covered_tokens is None:
                 return window_tokens
             bound += last.documents.covered_tokens
-        if (anchor := last.anchor) and anchor.reply.usage and self._extends(anchor):
-            added = (
-                last.text_bytes - anchor.asked.text_bytes + (last.images - anchor.asked.images) * (image_tokens or 0)
-            )
+        if (reply := last.metered) and (asked := last.asked) and reply.usage and self._extends(reply, asked):
+            added = last.text_bytes - asked.text_bytes + (last.images - asked.images) * (image_tokens or 0)
             # Not the smaller of the two: a provider that once counted more than the bytes will do so again.
-            extended = anchor.reply.usage.total_tokens + added + EXTENDED_MARGIN_TOKENS
-            return extended if anchor.reply.usage.all_input_tokens > bound - added else min(bound, extended)
+            extended = reply.usage.total_tokens + added + EXTENDED_MARGIN_TOKENS
+            return extended if reply.usage.all_input_tokens > bound - added else min(bound, extended)
         return bound
 
     def has_head_of(self, reply: Reply) -> bool:
         """Whether it begins as the request that the reply answered did, and so can read that one's cache."""
         return reply.request_digest.startswith(self.digest[:_DIGEST_CHARACTERS])
 
-    def _extends(self, anchor: _Anchor) -> bool:
+    def _extends(self, reply: Reply, asked: _Encoded) -> bool:
         head, documents = self.digest[:_DIGEST_CHARACTERS], self.digest[2 * _DIGEST_CHARACTERS :]
-        return anchor.reply.request_digest == head + anchor.asked.digest.hex() + documents
+        return reply.request_digest == head + asked.digest.hex() + documents
 
 
 class Assembler:
@@ -169,7 +167,7 @@ class Assembler:
     def __init__(self, provider: Provider) -> None:
         self._provider = provider
         self._heads: WeakKeyDictionary[Preamble, dict[bool, _EncodedHead]] = WeakKeyDictionary()
-        self._encoded: WeakKeyDictionary[History, _Encoded] = WeakKeyDictionary()
+        self._token = object()  # A history that referred to the assembler would keep its provider alive.
 
     def assemble(self, preamble: Preamble, history: History, shared: History | None, *, cache: bool) -> Assembled:
         """`shared` is where the history was forked; a breakpoint there lets siblings read each other's cache."""
@@ -178,8 +176,13 @@ class Assembler:
         with_breakpoints = {}
         # Two back is where the last request ended, which many tool calls would put beyond the provider's lookback.
         for node in (shared, history.before and history.before.before, history) if cache else ():
-            if node and (encoded := self._encoded.get(node)):
-                with_breakpoints[encoded] = self._provider.encode_message(node.message, breakpoint=True)
+            if node and (encoded := self._form_of(node)):
+                marked = encoded.marked or self._provider.encode_message(node.message, breakpoint=True)
+                if marked == encoded.chunk:  # As in every protocol that has no breakpoints.
+                    encoded.marked = encoded.chunk
+                else:
+                    with_breakpoints[encoded] = marked
+                    encoded.marked = marked if node is shared or node is history else None
         digest = (head.digest + last.digest).hex() + (last.documents.digests if last.documents else "")
         guess = preamble.guess + history.guess
         return Assembled(head.body, digest, guess, head.opening, head.text_bytes, last, with_breakpoints)
@@ -194,13 +197,19 @@ class Assembler:
             heads[cache] = _EncodedHead(body, opening, most_bytes(whole), _digest(orjson.dumps(provider.route) + whole))
         return heads[cache]
 
+    def _form_of(self, node: History) -> _Encoded | None:
+        form: _Encoded | None = node.encoded
+        while form and form.token is not self._token:
+            form = form.other
+        return form
+
     def _encode(self, history: History) -> _Encoded:
-        new = []
+        new, known = [], None
         node: History | None = history
-        while node and node not in self._encoded:
+        while node and not (known := self._form_of(node)):
             new.append(node)
             node = node.before
-        last = self._encoded[node] if node else _NOTHING
+        last = known or _NOTHING
         for node in reversed(new):
             message = node.message
             chunk = self._provider.encode_message(message)
@@ -214,14 +223,18 @@ class Assembler:
                     images += 1
             if documents and isinstance(message, Reply):
                 documents = documents.after(message)
-            last = self._encoded[node] = _Encoded(
+            metered = message if isinstance(message, Reply) and message.request_digest else None
+            last = node.encoded = _Encoded(
                 last,
                 chunk,
                 last.text_bytes + text_bytes,
                 images,
                 _digest(last.digest + chunk),
-                _Anchor(message, last) if isinstance(message, Reply) and message.request_digest else last.anchor,
+                metered or last.metered,
+                last if metered else last.asked,
                 documents,
+                self._token,
+                _newest_forms(node.encoded),
             )
         return last
 
@@ -231,6 +244,16 @@ class Assembler:
             guess_files([document]),
         )
         return _Documents(before.digests + digest, before.guess + guess) if before else _Documents(digest, guess)
+
+
+def _newest_forms(newest: _Encoded | None) -> _Encoded | None:
+    """Makes room for one more of a message's forms."""
+    form, kept = newest, 1
+    while form and kept < _MAX_FORMS - 1:
+        form, kept = form.other, kept + 1
+    if form:
+        form.other = None
+    return newest
 
 
 def _bytes_in(chunk: bytes, file: File) -> int:

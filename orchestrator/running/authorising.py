@@ -45,6 +45,15 @@ def quota_of(sender: Provider) -> str:
     return getattr(sender, "own_quota", "")
 
 
+def given_secrets(run: Run) -> tuple[str, ...]:
+    """Those of `own_secrets` that may change during a run."""
+    secrets = run.secrets
+    while run.caller:
+        run = run.caller.run
+        secrets += run.secrets
+    return secrets
+
+
 def own_secrets(run: Run | None) -> Iterator[str]:
     """The keys, tokens and secret headers of this run and of those above it. A stand-in such as "EMPTY" is none."""
     while run:

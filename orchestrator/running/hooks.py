@@ -29,6 +29,10 @@ class Hooks:
             name: methods for name in METHODS if (methods := [getattr(it, name) for it in hooks if hasattr(it, name)])
         }
 
+    @property
+    def see_tools(self) -> bool:
+        return self.has("around_tool") or self.has("before_tool") or self.has("after_tool")
+
     def has(self, name: str) -> bool:
         return name in self._methods
 

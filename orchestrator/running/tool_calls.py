@@ -21,7 +21,7 @@ from orchestrator.record.waits import Status
 from orchestrator.redaction import Secrets, without_own_keys
 from orchestrator.result import Stopped
 from orchestrator.running import stops
-from orchestrator.running.authorising import own_secrets
+from orchestrator.running.authorising import given_secrets, own_secrets
 from orchestrator.running.deps import checked_deps
 from orchestrator.running.known_secrets import known_secrets
 from orchestrator.running.open_calls import MAY_HAVE_RUN, TAKEN_OVER
@@ -50,11 +50,12 @@ class ToolCalls:
         self._run = run
         self._deps: object = None
         self._has_checked_deps = False
-        self._waiting: list[Wait] = []
+        self._waiting: tuple[Wait, ...] = ()
         self._notes: dict[str, str] = {}
         self._change_waits = False
         self._error: Exception | None = None
         self._secrets: Secrets | None = None
+        self._given_secrets: tuple[str, ...] = ()
 
     def check_deps(self) -> None:
         """Call it before a request is sent or a tool runs. Giving a finished answer again needs no deps."""
@@ -90,7 +91,7 @@ class ToolCalls:
             raise self._error
         if self._waiting:
             await run.budget.report()  # No one is told of a wait that couldn't be stored.
-            raise stopped_for(run, self._waiting)
+            raise stopped_for(run, [*self._waiting])
 
     def _goes_alone(self, call: ToolCall) -> bool:
         tool = self._run.resolved.tools.get(call.name)
@@ -117,12 +118,12 @@ class ToolCalls:
         )
         token = calling.set(caller := CallUnderWay(run, tier, call.id))
         owner_token = thread_owner.set(run.state.top_session_id)
-        hooked = HookedCall(run.hooks, context, call, tool) if run.hooks else None
+        hooked = HookedCall(run.hooks, context, call, tool) if run.hooks and run.hooks.see_tools else None
         try:
             work = partial(self._call, call, tool, context, fresh, hooked)
             output = await (hooked.around(work) if hooked else work())
         except CallWaits as pending:
-            self._waiting += pending.waiting
+            self._waiting += tuple(pending.waiting)
             self._change_waits |= self._goes_alone(call)
             if of_sub_agents := tuple(each.id for each in pending.waiting if each.session_id != run.id):
                 run.add(Postponed(call.id, of_sub_agents))
@@ -232,10 +233,12 @@ class ToolCalls:
         return found
 
     def _without_keys(self, text: str) -> str:
-        if self._secrets is None:
-            servers = [it for it in parts_of_team(self._run.state.agent) if isinstance(it, McpServer)]
-            self._secrets = known_secrets(self._run.engine, (value for it in servers for value in it.secrets()))
-        return Secrets(own_secrets(self._run)).remove(self._secrets.remove(without_own_keys(text)))
+        run, given = self._run, given_secrets(self._run)
+        if self._secrets is None or given != self._given_secrets:
+            servers = [it for it in parts_of_team(run.state.agent) if isinstance(it, McpServer)]
+            others = (*own_secrets(run), *(value for it in servers for value in it.secrets()))
+            self._secrets, self._given_secrets = known_secrets(run.engine, others), given
+        return self._secrets.remove(without_own_keys(text))
 
 
 def _suspension_in(error: Suspend | BaseExceptionGroup[BaseException]) -> Suspend:

@@ -28,7 +28,10 @@ class _ReturnedError(ToolError):
 
 
 class HookedCall:
-    """One call's way through the hooks."""
+    """One call's way through the hooks.
+
+    They get arguments parsed for them alone, so that none can use up or change the tool's without that being checked.
+    """
 
     def __init__(self, hooks: Hooks, ctx: ToolContext[Any], call: ToolCall, tool: Tool[Any] | None) -> None:
         self._hooks = hooks

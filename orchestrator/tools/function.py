@@ -92,7 +92,7 @@ def tool(
         return Tool(
             ToolSpec(tool_name, _description_of(function), sendable(signature.schema)),
             signature.parse,
-            functools.partial(_run, function, signature.bind),
+            functools.partial(_run, _is_async(function), signature.bind),
             approval_check(approval, tool_name, signature.names),
             idempotent,
             trust,
@@ -172,13 +172,13 @@ def _is_async(function: Callable[..., object]) -> bool:
 
 
 async def _run(
-    function: Callable[..., object],
+    is_async: bool,
     bind: Callable[[ToolContext[Any], dict[str, Any]], Callable[[], object]],
     ctx: ToolContext[Any],
     arguments: dict[str, Any],
 ) -> ToolOutput:
     call = bind(ctx, arguments)
-    value = call() if _is_async(function) else await in_session_thread(call)
+    value = call() if is_async else await in_session_thread(call)
     if inspect.isawaitable(value):
         value = await value
     output = as_output(value)

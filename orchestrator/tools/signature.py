@@ -39,6 +39,7 @@ class Signature:
             raise UsageError(f"In tool {name}, only the first parameter may be a ToolContext.")
         self._context = contexts[0] if contexts else None
         self.deps_type = _needed_deps(self._parameters[0].annotation, function) if contexts else None
+        self._positional = [each.name for each in self._parameters if each.kind is each.POSITIONAL_ONLY]
         self.names = tuple(key for key in hints if key != self._context)
 
         # Pydantic validates a call by making it, so it gets a stand-in that hands its arguments back.
@@ -74,7 +75,7 @@ class Signature:
 
     def bind(self, ctx: ToolContext[Any], arguments: dict[str, Any]) -> Callable[[], object]:
         keywords = {**arguments, self._context: ctx} if self._context else dict(arguments)
-        positional = [keywords.pop(each.name) for each in self._parameters if each.kind is each.POSITIONAL_ONLY]
+        positional = [*map(keywords.pop, self._positional)]
         return functools.partial(self._function, *positional, **keywords)
 
     def _resolve(self, parameter: inspect.Parameter, scope: Mapping[str, Any]) -> Any:
