@@ -266,7 +266,7 @@ def check_agent(agent: object) -> None:
 
 def label(agent: Agent[Any, Any]) -> str:
     """What lists and spans call the agent."""
-    return "".join(character for character in (agent.name or agent.model)[:200] if character.isprintable())
+    return "".join(filter(str.isprintable, (agent.name or agent.model)[:200]))
 
 
 def check_count(name: str, value: object) -> None:

@@ -110,9 +110,9 @@ def delegate(
         earlier = list(takewhile(lambda call: call.id != ctx.call_id, run.transcript.calls))
         width = len(tasks)
         for call in earlier:
-            with suppress(ToolError):
-                arguments = unquoted(call.arguments, made.spec.parameters)
-                width += len(made.parse(arguments)["tasks"]) if call.name == TOOL else 0
+            if call.name == TOOL and width <= max_width:
+                with suppress(ToolError):
+                    width += len(made.parse(unquoted(call.arguments, made.spec.parameters))["tasks"])
         if not tasks or width > max_width:
             raise ToolError(f"Give between 1 and {max_width} tasks in one turn. This call was not run.")
         token = _max_depth_above.set(deepest if offered else _max_depth_above.get())
