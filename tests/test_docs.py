@@ -1,14 +1,23 @@
-"""Every Python block in the docs is a whole program, and runs."""
+"""The docs' examples run, their links lead somewhere, and they name all that is public.
+
+Each `python` block is a whole program, and each `bash` block a whole script. An `sh` block is not run, since it has a
+placeholder or needs something from outside.
+"""
 
 import json
 import os
 import re
 import subprocess
 import sys
+from dataclasses import fields
 from pathlib import Path
+from typing import get_args, get_origin
 
 import pytest
 
+import orchestrator
+from orchestrator import server, testing
+from orchestrator.cli.running import EXIT_CODES
 from orchestrator.providers.models import CURRENT, CURRENT_CHEAP
 from orchestrator.providers.routes import resolve_route
 from orchestrator.testing import Call, SimulatedProvider
@@ -18,9 +27,9 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODELS = [*CURRENT.values(), CURRENT_CHEAP]
 BLOCKS = [
-    pytest.param(code, id=f"{page.stem}-{number}")
+    pytest.param(*block, id=f"{page.stem}-{number}")
     for page in PAGES
-    for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S), 1)
+    for number, block in enumerate(re.findall(r"^```(python|bash)\n(.*?)^```", page.read_text(), re.M | re.S), 1)
 ]
 
 
@@ -48,18 +57,25 @@ def obliging_model(request):
     return "Here is the answer."
 
 
-@pytest.mark.parametrize("code", BLOCKS)
-def test_the_example_runs(code, tmp_path):
-    (folder := tmp_path / "project").mkdir()
+def command_for(language, code, folder):
+    if language == "bash":
+        return ["bash", "-euo", "pipefail", "-c", code]
     is_a_test = "\nasync def test_" in code
     (program := folder / ("test_example.py" if is_a_test else "example.py")).write_text(code)
+    return [sys.executable, *(["-m", "pytest", "-q"] if is_a_test else []), program]
+
+
+@pytest.mark.parametrize(("language", "code"), BLOCKS)
+def test_the_example_runs(language, code, tmp_path):
+    (folder := tmp_path / "project").mkdir()
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     with SimulatedProvider(obliging_model) as provider:
         for model in MODELS:
             sign_simulated_card(tmp_path / "home", resolve_route(model, provider.base_url(model)), provider)
         ran = subprocess.run(
-            [sys.executable, *(["-m", "pytest", "-q"] if is_a_test else []), program],
+            command_for(language, code, folder),
             cwd=folder,
-            env=os.environ | provider.environment(),
+            env=os.environ | provider.environment() | {"PATH": path},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -80,9 +96,27 @@ def test_every_link_leads_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
 
 
-def test_the_readme_lists_every_page():
-    readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in (ROOT / "docs").glob("*.md") if f"(docs/{page.name})" not in readme] == []
+def test_the_index_lists_every_page():
+    index = (ROOT / "docs/README.md").read_text()
+    assert [page.name for page in (ROOT / "docs").glob("*.md") if f"]({page.name})" not in index] == ["README.md"]
+
+
+def test_every_public_name_is_in_the_manual():
+    words = set(re.findall(r"\w+", " ".join(page.read_text() for page in PAGES)))
+    assert [name for module in (orchestrator, server, testing) for name in module.__all__ if name not in words] == []
+
+
+def test_one_page_has_every_event_outcome_and_field_of_a_result():
+    page = (ROOT / "docs/results.md").read_text()
+    for event in get_args(orchestrator.Event):
+        kind = get_origin(event) or event
+        (row,) = re.findall(rf"^\| `{kind.__name__}` \| `(\w+)` \|(.*?)\|", page, re.M)
+        named = {field.name: field.default for field in fields(kind)}
+        assert row[0] == named["type"]
+        assert {*re.findall(r"`(\w+)`", row[1]), "type", "session_id"} == named.keys()
+    for outcome in get_args(orchestrator.Outcome):
+        assert re.search(rf"^\| `{outcome}` \| [^|]+ \| {EXIT_CODES[outcome]} \|", page, re.M), outcome
+    assert [field.name for field in fields(orchestrator.Result) if f"`{field.name}`" not in page] == []
 
 
 def test_docs_examples_and_messages_name_only_current_models():

@@ -57,7 +57,7 @@ def test_json_has_the_documented_fields_and_the_invoiced_cost(simulate):
     assert provider.requests[0].prompt == "Say\nhello"
     assert provider.requests[0].tool_names == []
     assert (result["text"], result["outcome"], result["cost_usd"]) == ("Hello.", "completed", provider.invoice_usd)
-    reference = (Path(__file__).parents[2] / "docs" / "commands.md").read_text()
+    reference = (Path(__file__).parents[2] / "docs" / "results.md").read_text()
     assert [name for name in (*result, *result["usage"]) if f"`{name}`" not in reference] == []
 
 
