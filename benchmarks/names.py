@@ -5,18 +5,19 @@ OURS = tuple(f"orchestrator, {backend}" for backend in BACKENDS)
 RAW = "raw socket"
 SDK_LOOPS = ("SDK loop, aiohttp", "SDK loop, default client")
 FRAMEWORKS = ("Agno", "openai-agents", "LangGraph", "pydantic-ai")
+_PEERS = {
+    **dict(zip(SDK_LOOPS, ("sdk_aiohttp", "sdk"), strict=True)),
+    "Agno": "agno",
+    "Agno, default client": "agno_default",
+    "openai-agents": "openai_agents",
+    "LangGraph": "langgraph",
+    "pydantic-ai": "pydantic_ai",
+}
 
 CONTENDERS = {
     RAW: {"contender": "raw_socket"},
     **{name: {"contender": "ours", "backend": backend} for name, backend in zip(OURS, BACKENDS, strict=True)},
-    **{
-        name: {"contender": module, "peer": True}
-        for name, module in zip(
-            (*SDK_LOOPS, *FRAMEWORKS),
-            ("sdk_aiohttp", "sdk", "agno", "openai_agents", "langgraph", "pydantic_ai"),
-            strict=True,
-        )
-    },
+    **{name: {"contender": module, "peer": True} for name, module in _PEERS.items()},
 }
 
 # Each statement, and whether it runs among the peers.

@@ -12,8 +12,8 @@ from benchmarks.work import INSTRUCTIONS, MODEL, PROMPT, find_order
 
 
 @asynccontextmanager
-async def ready(url, turns):
-    async with advised_client(url) as client:
+async def ready(url, turns, make_client=advised_client):
+    async with make_client(url) as client:
         model = OpenAIChat(id=MODEL, async_client=client)
         yield partial(run, Agent(model=model, instructions=INSTRUCTIONS, tools=[find_order], telemetry=False))
 
