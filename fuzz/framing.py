@@ -32,7 +32,7 @@ def _unframed(chunks):
     unframer = Unframer()
     try:
         return [event for chunk in chunks for event in unframer.pieces(chunk)]
-    except ValueError:
+    except Exception:  # The exchange takes any of them as a cut stream.
         return None
 
 
