@@ -265,9 +265,7 @@ class BudgetRun:
         call = _Spending(door, quote, send, on_notice)
         answer: Answer[Ended | NotAdmitted] = Answer(call.notify if on_notice or group else None)
         request_id = f"r_{secrets.token_hex(10)}"
-        door.post(
-            Admit(request_id, run, self.process, self._seniority.priority(), quote, call.send, keep, answer, count)
-        )
+        door.post(Admit(request_id, run, self.process, self._seniority.priority(), quote, call, keep, answer, count))
         self._seniority.is_asking = True
         try:
             outcome = await answer.receive()
@@ -277,7 +275,7 @@ class BudgetRun:
         finally:
             self._seniority.is_asking = False
             if answer.abandoned and door.mailbox.is_open:
-                door.post(Abandon(run.tree, request_id))
+                door.post(Abandon(run.tree, request_id, answer))
         if isinstance(outcome, Ended) and isinstance(outcome.ending, Metered | Lost):
             self._seniority.paid(outcome.microusd or 0)
             if group and isinstance(outcome.ending, Metered):
@@ -372,7 +370,10 @@ class _Door:
 
 
 class _Spending:
-    """One `spend` under way: the last check before `send`, the guard around `on_notice`, and how long it takes."""
+    """One `spend` under way: the last check before `send`, the guard around `on_notice`, and how long it takes.
+
+    The supervisor calls it in place of `send`.
+    """
 
     __slots__ = ("_door", "_on_notice", "_quote", "_send", "_sent_at", "_waits_since", "fault")
 
@@ -388,7 +389,7 @@ class _Spending:
         """How long it waited for money, and how long it has taken since."""
         return max(0, self._sent_at - self._waits_since), anyio.current_time() - self._sent_at
 
-    def send(self, permit: Permit) -> Awaitable[Ending]:
+    def __call__(self, permit: Permit) -> Awaitable[Ending]:
         self._sent_at = anyio.current_time()
         return _send_nothing() if self.fault or not self._card_stands() else self._send(permit)
 

@@ -73,17 +73,17 @@ class CycleRunner:
         self._now_ms = now_ms
         self._demands = Demands()
         self._process = ""
-        self._running: dict[str, set[str]] = {}
+        self._running: dict[str, dict[str, None]] = {}  # The collector passes over a dict of strings, but not a set.
         self._idle: OrderedDict[str, None] = OrderedDict()
         self._faults: WeakKeyDictionary[RunId, str] = WeakKeyDictionary()
 
     def run_started(self, run: RunId) -> None:
-        self._running.setdefault(run.tree, set()).add(run.account)
+        self._running.setdefault(run.tree, {})[run.account] = None
         self._idle.pop(run.tree, None)
 
     def run_ended(self, run: RunId) -> None:
-        accounts = self._running.get(run.tree, set())
-        accounts.discard(run.account)
+        accounts = self._running.get(run.tree, {})
+        accounts.pop(run.account, None)
         if not accounts:
             self._running.pop(run.tree, None)
             self._set_idle(run.tree)
@@ -98,7 +98,7 @@ class CycleRunner:
             self.forget()
             for flight in cycle.flights:  # Their runs will send nothing more, so nobody need leave them room.
                 self._queue.reserves.give_up(flight.admit.run)
-        written = (ask.trees for ask in cycle.asks if isinstance(ask, Write))
+        written = [ask.trees for ask in cycle.asks if isinstance(ask, Write)]
         last_seqs = tx.lock_trees(sorted(cycle.trees.union(*written)))
         work = _CycleWork(cycle, tx, self._queue, self._demands, self._trust, self._now_ms(), self._faults)
         for tree in sorted(cycle.trees):
@@ -151,9 +151,11 @@ class _CycleWork:
 
     def run(self) -> None:
         cycle = self._cycle
-        cycle.answers.extend((each.flight.admit.answer, self._settle(each)) for each in cycle.settlements)
+        for settlement in cycle.settlements:
+            cycle.answers.append((settlement.flight.admit.answer, self._settle(settlement)))
         for stored in self.ledgers.values():
-            self._lose_dead_holds(stored)
+            if stored.ledger.is_held_by_others(self._tx.process):
+                self._lose_dead_holds(stored)
         for ask in cycle.asks:
             if isinstance(ask, Consult):
                 cycle.answers.append((ask.answer, self._consult(ask)))
@@ -173,8 +175,12 @@ class _CycleWork:
             self._queue.sharing_trees.discard(tree)
         trees: dict[str, TreeView] = {}
         for tree, stored in self.ledgers.items():
-            others = self._demands.of_others(stored, tx, self._at_ms, cycle.loop_ms)
-            trees[tree] = TreeView(stored.ledger, tx.process, others, stored.chain.seq)
+            # In any other tree, there is nothing to judge and nobody to tell.
+            if tree in self._queue or stored.chain.demands or stored.ledger.is_held_by_others(tx.process):
+                others = self._demands.of_others(stored, tx, self._at_ms, cycle.loop_ms)
+                trees[tree] = TreeView(stored.ledger, tx.process, others, stored.chain.seq)
+        if not trees:
+            return
         for admit, verdict in self._queue.decide(trees, self._at_ms, cycle.loop_ms):
             match verdict:
                 case Fits():
@@ -186,9 +192,14 @@ class _CycleWork:
                     cycle.answers.append((admit.answer, RecordError(message)))
                 case _:
                     cycle.answers.append((admit.answer, verdict))
+        self._publish_demands(trees)
+
+    def _publish_demands(self, trees: dict[str, TreeView]) -> None:
+        cycle, tx = self._cycle, self._tx
         for flight in cycle.admitted:  # A run's own ceiling is seldom shared, and there may be thousands.
             run = flight.admit.run
-            trees[run.tree].ceilings_in_use += [each for each in flight.ceilings if each != run.account]
+            if (view := trees[run.tree]).is_shared:
+                view.ceilings_in_use += [each for each in flight.ceilings if each != run.account]
         for tree, view in trees.items():
             stored = self.ledgers[tree]
             if last := stored.chain.demands.get(tx.process):

@@ -58,7 +58,7 @@ class Ledger:
     ) -> None:
         self._recall = recall
         self.holds = {hold.request: hold for hold in holds}
-        self.processes = Counter(hold.owner for hold in self.holds.values())
+        self.processes = dict(Counter(hold.owner for hold in self.holds.values()))  # How many holds each one has.
         self.revision = revision
         self.parts: dict[str, Part] = {}
         self.changed: set[str] = set()
@@ -113,13 +113,17 @@ class Ledger:
                 self._mark(entry.account)
                 self.revision += 1
 
+    def is_held_by_others(self, process: str) -> bool:
+        """Whether another process has a hold in the tree."""
+        return len(self.processes) > (process in self.processes)
+
     def find_account(self, account_id: str) -> Account | None:
         part = self._find(account_id)
         return part if isinstance(part, Account) else None
 
     def account(self, account_id: str) -> Account:
-        account = self.find_account(account_id)
-        if account is None:
+        account = self.parts.get(account_id) or self._find(account_id)
+        if not isinstance(account, Account):
             raise UnverifiedRecord(f"the ledger has no account for {account_id}")
         return account
 
@@ -235,9 +239,8 @@ class Ledger:
 
     def _count_hold(self, hold: Held, sign: int) -> list[Totals]:
         every = self._totals(hold)  # First, so that an account which can't be recalled leaves nothing half done.
-        self.processes[hold.owner] += sign
-        if not self.processes[hold.owner]:
-            del self.processes[hold.owner]
+        if holds := self.processes.pop(hold.owner, 0) + sign:
+            self.processes[hold.owner] = holds
         for totals in every:
             totals.holds += sign
             if hold.bound_microusd is None:

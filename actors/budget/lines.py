@@ -1,7 +1,6 @@
 """One tree's waiting requests in one process: a queue for each lane at each ceiling, and whose turn it is."""
 
 import heapq
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -37,7 +36,7 @@ class TreeView:
 
     @property
     def is_shared(self) -> bool:
-        return bool(self.others) or len(self.ledger.processes) > (self.process in self.ledger.processes)
+        return bool(self.others) or self.ledger.is_held_by_others(self.process)
 
 
 @dataclass(slots=True, eq=False)
@@ -88,7 +87,7 @@ class TreeLines:
         self.queues: dict[Place, list[Waiter]] = {}
         self.revision: int | None = None
         self._reserves = reserves
-        self._routes: Counter[Throttle] = Counter()
+        self._routes: dict[Throttle, int] = {}
         self._turns: dict[Place, int] = {}
         self._served: dict[Place, tuple[int, int]] = {}  # In this cycle: the turn that a lane had, and what it got.
 
@@ -98,7 +97,7 @@ class TreeLines:
 
     def add(self, waiter: Waiter) -> None:
         self.waiters[waiter.ask.request_id] = waiter
-        self._routes[waiter.throttle] += 1
+        self._routes[waiter.throttle] = self._routes.get(waiter.throttle, 0) + 1
 
     def remove(self, request_id: str) -> Waiter | None:
         if waiter := self.waiters.pop(request_id, None):

@@ -62,6 +62,7 @@ class Abandon:
 
     tree: str
     request_id: str
+    answer: Answer[Ended | NotAdmitted]
 
 
 @dataclass(frozen=True, slots=True)

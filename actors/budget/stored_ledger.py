@@ -4,7 +4,7 @@ The checkpoint's head has the open holds. Each account, loss, excess and past pe
 first needed, so opening a tree costs the same whatever its size.
 """
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import orjson
 
@@ -118,15 +118,16 @@ class StoredLedger:
         """Those of a dead process need no entry: each reader finds it dead, and the next checkpoint leaves them out."""
         del self.chain.demands[process]
 
-    def end(self, in_use: Container[str]) -> None:
+    def end(self, in_use: Collection[str]) -> None:
         """Hand over the new entries. Accounts that are not `in_use` may then leave memory."""
         if not self._unwritten:
             return
         self._tx.append_entries(self.tree, self._unwritten)
         self._unwritten = []
         ledger = self.ledger
-        # A checkpoint lists every hold, so with many holds it comes less often.
-        if self.chain.seq - self._checkpoint_seq < max(CHECKPOINT_EVERY_ENTRIES, 8 * len(ledger.holds)):
+        # A checkpoint lists every hold and rewrites every busy account, so with many of either it comes less often.
+        busy = max(len(ledger.holds), len(in_use))
+        if self.chain.seq - self._checkpoint_seq < max(CHECKPOINT_EVERY_ENTRIES, 8 * busy):
             return
         try:
             ledger.changed.update(root.id for root in ledger.with_top_ups(self.tree))

@@ -2,17 +2,21 @@
 
 Each cycle it takes its asks and all endings, has the endings metered, commits its decisions in one transaction, takes
 endings once more, and only then starts dispatch.
+
+It shares the event loop with its host's other work. So when thousands of runs ask or end together, it starts, meters
+and wakes them a few hundred at a time.
 """
 
 import math
 import sys
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
-from weakref import WeakSet
 
 import anyio
+import anyio.lowlevel
 from anyio.abc import TaskGroup
 
 from actors.budget.accounts import Loss
@@ -26,13 +30,15 @@ from actors.dispatch.actor import CANCELLED, Dispatch, Silences, is_final_usage
 from actors.dispatch.endings import Ending, Lost, Metered, NeverSent
 from actors.dispatch.errand import Errand
 from actors.errors import RecordError
-from actors.metering.actor import MeteringActor
-from actors.metering.projection import Sample
+from actors.metering.actor import MeteringActor, NoPrice
+from actors.metering.projection import Projection, Sample
 from actors.ports import Record, Transaction, Trust
 from actors.runtime import Answer, Mailbox, shutting_down
 
 POLL_SECONDS = 0.1
 RETRY_COMMIT_SECONDS = 1.0
+# The most requests that one round of the event loop meters or answers, and the most asks that one cycle takes.
+BATCH = 256
 
 
 class Supervisor:
@@ -72,7 +78,9 @@ class Supervisor:
         self._found: list[tuple[Flight, Ending]] = []
         self._silences = Silences()
         self._settlements: list[Settlement] = []
+        self._backlog: deque[Ask] = deque()  # Taken from the mailbox, for later cycles.
         self._asks: list[Consult | Write] = []
+        self._asks_due_at = math.inf
         self._stirred_trees: set[str] = set()
         self._drains: list[Answer[None]] = []
         self._draining = False
@@ -81,7 +89,7 @@ class Supervisor:
         self._must_isolate = False
         self._next_poll = 0.0
         # Every answer that a caller may still wait for, wherever its ask has got to when something fails.
-        self._owed: WeakSet[Answer[Any]] = WeakSet()
+        self._owed: set[Answer[Any]] = set()
 
     @property
     def requests_waiting(self) -> int:
@@ -99,11 +107,13 @@ class Supervisor:
                     self._take_asks(self.mailbox.take_all())
                     while self._counted:
                         self._queue.counted(*self._counted.pop())
-                    self._silences.stop_silent(flight.dispatch for flight in self._flights.values())
+                    if self._silences.is_limited:
+                        self._silences.stop_silent(flight.dispatch for flight in self._flights.values())
                     await self._take_endings()
                     await self._commit()
                     self._run_counts()
-                    if self._must_isolate:
+                    if self._must_isolate or self._backlog:
+                        await anyio.lowlevel.checkpoint()
                         continue
                     if not (self._flights or self._look_ups or self._found) and (
                         self.unwritten or not self._settlements
@@ -117,25 +127,35 @@ class Supervisor:
             self._close()
 
     def _take_asks(self, asks: list[Ask]) -> None:
-        self._owed.update(ask.answer for ask in asks if isinstance(ask, Admit | Consult | Write) and ask.answer)
-        self._drains.extend(ask.answer for ask in asks if isinstance(ask, Drain))
-        for ask in asks:
-            self._take(ask)
+        """A batch of them, oldest first. An order to admit no more must not wait, so it brings all before it along."""
+        backlog = self._backlog
+        backlog += asks
+        takes_all = len(backlog) <= BATCH or self._draining or any(isinstance(ask, Drain | Stop) for ask in asks)
+        for _ in range(len(backlog) if takes_all else BATCH):
+            self._take(backlog.popleft())
 
     def _take(self, ask: Ask) -> None:
         match ask:
+            case Write() | Consult():
+                self._asks.append(ask)
+                if ask.answer:
+                    self._owed.add(ask.answer)
+                    self._asks_due_at = -math.inf
+                elif self._asks_due_at == math.inf:
+                    # A request follows a tool's result at once, so a write that no one awaits can share its commit.
+                    self._asks_due_at = anyio.current_time() + POLL_SECONDS
             case Admit() if self._draining:
                 ask.answer.send(Refused("shutting_down"))
             case Admit():
+                self._owed.add(ask.answer)
                 self.cycles.run_started(ask.run)
                 self._queue.add(ask)
-            case Consult() | Write():
-                self._asks.append(ask)
             case RunEnded():
                 self.cycles.run_ended(ask.run)
                 self._queue.reserves.give_up(ask.run)
                 self._stirred_trees.add(ask.run.tree)
             case Abandon():
+                self._owed.discard(ask.answer)
                 self._queue.remove(ask.tree, ask.request_id)
                 self._stirred_trees.add(ask.tree)
                 flight = self._flights.get(ask.request_id)
@@ -143,6 +163,7 @@ class Supervisor:
                 if flight and not (flight.dispatch.sent and (flight.ceilings or self._draining)):
                     flight.dispatch.stop()
             case Drain():
+                self._drains.append(ask.answer)
                 self._admit_no_more()
                 self._silences.limit(ask.silence_seconds)
                 if ask.cut:
@@ -162,10 +183,12 @@ class Supervisor:
     def _admit_no_more(self) -> None:
         self._draining = True
         for admit in self._queue.remove_all():
-            admit.answer.send(Refused("shutting_down"))
+            self._reply(admit.answer, Refused("shutting_down"))
 
     async def _take_endings(self) -> None:
-        endings = [(self._flights[request_id], ending) for request_id, ending in self._endings.take_all()]
+        if not ((posted := self._endings.take_all()) or self._found):
+            return
+        endings = [(self._flights[request_id], ending) for request_id, ending in posted]
         in_time = len(endings)
         if self._found:
             endings, self._found = endings + self._found, []
@@ -175,7 +198,10 @@ class Supervisor:
             for flight, end in endings
             if isinstance(end, Metered) and (terms := flight.admit.quote.terms)
         ]
-        prices = iter(await self._metering.ask(samples) if samples else ())
+        metered: list[Projection | NoPrice] = []
+        for start in range(0, len(samples), BATCH):
+            metered += await self._metering.ask(samples[start : start + BATCH])
+        prices = iter(metered)
         for index, (flight, ending) in enumerate(endings):
             price = next(prices) if isinstance(ending, Metered) and flight.admit.quote.terms else NO_CARD
             self._settle(Settlement(flight, ending, price, is_late=index >= in_time))
@@ -214,30 +240,38 @@ class Supervisor:
         self._counted.append((admit, tokens if type(tokens) is int and tokens > 0 else None))
         self.mailbox.doorbell.ring()
 
-    async def _commit(self) -> None:
-        self._unsent = [
-            each for each in self._unsent if not each.dispatch.sent and each.admit.request_id in self._flights
-        ]
-        self._withdraw_under_closing_ceilings()
-        polling = anyio.current_time() >= self._next_poll
-        if polling:
-            self._next_poll = anyio.current_time() + POLL_SECONDS
-        loop_ms = _loop_ms()
+    def _due_trees(self, now: float, loop_ms: int) -> set[str]:
+        """Those whose ledgers the next cycle must open."""
+        if polling := now >= self._next_poll:
+            self._next_poll = now + POLL_SECONDS
         trees = self._queue.due_trees(loop_ms, polling=polling)
-        trees.update(tree for tree in self._stirred_trees if tree in self._queue)
-        trees.update(settlement.flight.admit.run.tree for settlement in self._settlements)
-        trees.update(ask.tree for ask in self._asks if isinstance(ask, Consult))
-        # A request follows a tool's result at once, so a write that no one awaits joins that commit or the next poll.
-        is_urgent = self._must_isolate or any(ask.answer for ask in self._asks)
-        must_write = self._asks and (is_urgent or polling or self._draining or self._stirred_trees)
+        for tree in self._stirred_trees:
+            if tree in self._queue:
+                trees.add(tree)
+        for settlement in self._settlements:
+            trees.add(settlement.flight.admit.run.tree)
+        for ask in self._asks:
+            if isinstance(ask, Consult):
+                trees.add(ask.tree)
+        return trees
+
+    async def _commit(self) -> None:
+        if self._unsent:
+            self._unsent = [
+                each for each in self._unsent if not each.dispatch.sent and each.admit.request_id in self._flights
+            ]
+        self._withdraw_under_closing_ceilings()
+        now, loop_ms = anyio.current_time(), _loop_ms()
+        trees = self._due_trees(now, loop_ms)
+        is_urgent = now >= self._asks_due_at or self._must_isolate or self._draining or bool(self._stirred_trees)
         self._stirred_trees.clear()
-        if not trees and not must_write:
+        if not (trees or (self._asks and is_urgent)):
             return
         if self._unsent:  # A tree that is locked for a write may show that a request which hasn't left must not.
             written = {tree for ask in self._asks if isinstance(ask, Write) for tree in ask.trees}
             trees.update(written.intersection(each.admit.run.tree for each in self._unsent))
         cycle = Cycle(trees, self._settlements, self._asks, self._unsent.copy(), self._flights.values(), loop_ms)
-        self._settlements, self._asks = [], []
+        self._settlements, self._asks, self._asks_due_at = [], [], math.inf
         cycle.isolates, self._must_isolate = self._must_isolate, False
         cycle.is_watched = bool(self.watchers)
         try:
@@ -251,7 +285,7 @@ class Supervisor:
             self.unwritten = None
             await self._take_endings()
             self._start_dispatch(cycle)
-            self._answer(cycle)
+            await self._answer(cycle)
 
     def _closing_ceilings(self) -> Closings:
         """Those that will close when the endings so far are booked."""
@@ -277,10 +311,10 @@ class Supervisor:
         for flight in cycle.withdrawn:
             if not flight.dispatch.sent:
                 flight.dispatch.stop()
-        closing = self._withdraw_under_closing_ceilings()
+        closing, post_ending = self._withdraw_under_closing_ceilings(), self._post_ending
         for flight in cycle.admitted:
             admit, fits = flight.admit, flight.fits
-            if admit.answer.abandoned or closing.shut_out(flight):
+            if admit.answer.abandoned or (closing and closing.shut_out(flight)):
                 self._settle(Settlement(flight, NeverSent(CANCELLED)))
                 continue
             flight.dispatch = Dispatch(
@@ -288,27 +322,34 @@ class Supervisor:
             )
             self._flights[admit.request_id] = flight
             self._unsent.append(flight)
-            self._tasks.start_soon(flight.dispatch.run, admit.send, self._post_ending)
+            self._tasks.start_soon(flight.dispatch.run, admit.send, post_ending)
 
     def _post_ending(self, request_id: str, ending: Ending) -> None:
         if self._endings.is_open:
             self._endings.post((request_id, ending))
 
-    def _answer(self, cycle: Cycle) -> None:
+    async def _answer(self, cycle: Cycle) -> None:
         for written in cycle.written:
             for watcher in self.watchers:
                 with suppress(Exception):
                     watcher(written)
         for admit, must_wait in cycle.waiting:
             admit.answer.notify(must_wait)
-        for answer, value in cycle.answers:
-            if isinstance(value, Exception):
-                answer.fail(value)
-            else:
-                answer.send(value)
         for loss in cycle.losses:
             with suppress(Exception):  # It may reach an application's log filters.
                 self._on_loss(loss)
+        for count, (answer, value) in enumerate(cycle.answers, 1):
+            self._reply(answer, value)
+            if count % BATCH == 0:
+                await anyio.lowlevel.checkpoint()
+                self._withdraw_under_closing_ceilings()
+
+    def _reply(self, answer: Answer[Any], value: object) -> None:
+        self._owed.discard(answer)
+        if isinstance(value, Exception):
+            answer.fail(value)
+        else:
+            answer.send(value)
 
     def _recover(self, cycle: Cycle, error: RecordError) -> None:
         """Everyone who waits gets the error. Evidence is kept, and is written before anything else is admitted."""
@@ -317,7 +358,10 @@ class Supervisor:
             if not flight.dispatch.sent:
                 flight.dispatch.stop()
         self._settlements[:0] = cycle.settlements
-        self._asks[:0] = [ask for ask in cycle.asks if not ask.answer]
+        while self._backlog:
+            self._take(self._backlog.popleft())
+        self._asks = [ask for ask in (*cycle.asks, *self._asks) if not ask.answer]
+        self._asks_due_at = anyio.current_time() + POLL_SECONDS if self._asks else math.inf
         # The commit may have happened though it was reported failed, so these holds may exist.
         for flight in cycle.admitted:
             self._settle(Settlement(flight, NeverSent(CANCELLED)))
@@ -326,7 +370,7 @@ class Supervisor:
         self._queue.sharing_trees.clear()  # Their demands lapse, and a record that is down isn't polled for them.
         spared = {flight.admit.answer for flight in self._flights.values()}
         for answer in self._owed - spared:
-            answer.fail(RecordError(*error.args))
+            self._reply(answer, RecordError(*error.args))
 
     def _seconds_until_due(self) -> float:
         if self.unwritten:
@@ -339,6 +383,11 @@ class Supervisor:
         """Leave no one waiting, even after a crash. Holds left open are lost once the owner's lock goes."""
         self._endings.close()
         self._draining = True
+        while self._backlog:
+            if isinstance(ask := self._backlog.popleft(), Drain):
+                self._drains.append(ask.answer)
+            elif isinstance(ask, Admit | Consult | Write) and ask.answer:
+                self._owed.add(ask.answer)
         self._take_asks(self.mailbox.close())
         for drain in self._drains:
             drain.send(None)
