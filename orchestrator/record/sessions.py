@@ -145,8 +145,8 @@ def listed(
     return [_listed(sql, row) for row in rows]
 
 
-def in_tree(sql: Sql, tree: str) -> list[Listed]:
-    return [_listed(sql, row) for row in sql.query(f"{_LISTED} WHERE tree = ?", (tree,))]
+def with_ids(sql: Sql, ids: Sequence[str]) -> list[Listed]:
+    return [_listed(sql, row) for row in pacing.query_in(sql, f"{_LISTED} WHERE id IN ({{}})", ids)]
 
 
 def described(sql: Sql, session_id: str) -> Listed:

@@ -40,7 +40,7 @@ async def gather(engine: Engine, tree: str, account: str) -> Report:
     replayed = await replay(engine, tree, account, engine.adapters.trust, reader.visit)
     if replayed.problem:
         return Report(account, replayed.problem, Share(UNVERIFIED.cost))
-    listed = await engine.record.read(partial(sessions.in_tree, tree=tree))
+    listed = await engine.record.read(partial(sessions.with_ids, ids=reader.accounts))
     return await anyio.to_thread.run_sync(reader.report, listed, replayed.entries, engine.clock.now_ms())
 
 
@@ -56,6 +56,10 @@ class _Reader:
         self._requests: dict[str, RequestLine] = {}
         self._held_at_ms: dict[str, int] = {}  # By the admitting process's own clock, which chose the period.
         self._at_ms = self._until_ms = 0
+
+    @property
+    def accounts(self) -> list[str]:
+        return list(self._opened)
 
     def visit(self, entry: Entry, ledger: Ledger) -> None:
         self._ledger = ledger
