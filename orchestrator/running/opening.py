@@ -61,10 +61,12 @@ async def start(
     tags: Tags | None = None,
     inherits_allowance: bool = False,
     is_job: bool = False,
+    work: Callable[[Sql, SessionRow], object] | None = None,
 ) -> SessionState:
     """A session with no parent. It begins with the `given` messages, or goes on from the session whose id is `history`.
 
-    That session's `tags` are the default, and with `inherits_allowance` so is its allowance.
+    That session's `tags` are the default, and with `inherits_allowance` so is its allowance. `work` commits with a
+    session that is new.
     """
     base = None
     if history is not None:
@@ -80,7 +82,7 @@ async def start(
             base = Base(old.id, await engine.journals.load(old))
     tree, above = (allowance.tree, allowance.id) if allowance else (None, None)
     place = _Place(tree, above, None, above)
-    state = await _get_or_create(engine, agent, place, base, max_microusd, key, tags or (), given)
+    state = await _get_or_create(engine, agent, place, base, max_microusd, key, tags or (), given, work=work)
     return state if is_job else _with_notice_logged(state, max_microusd)  # A submission has notices of its own.
 
 
@@ -133,7 +135,8 @@ async def child(
     """
     row = parent.row
     place = _Place(row.tree, account or row.id, row.id, row.allowance_id)
-    return await _get_or_create(parent.engine, agent, place, base, max_microusd, key, follows=follows, work=work)
+    with_row = (lambda sql, _: work(sql)) if work else None
+    return await _get_or_create(parent.engine, agent, place, base, max_microusd, key, follows=follows, work=with_row)
 
 
 async def open_gateway(
@@ -186,16 +189,17 @@ async def resume_row(
     agent: Agent[Any, Any] | None,
     build: Callable[[Recipe], Agent[Any, Any]],
     max_microusd: int | None = None,
+    *,
+    report: AccountReport | None = None,
 ) -> SessionState:
-    """As `resume`, for a caller that has just read the row."""
+    """As `resume`, for a caller that has just read the row, and perhaps had a `report` on the session."""
     _refuse_gateway(row)
-    budget = engine.budget
     try:
         with engine.limiting_stalls(agent.max_seconds if isinstance(agent, Agent) else None):
-            if max_microusd is None:
-                report = await budget.report(row.tree, row.id)
-            else:
-                report = await budget.tighten(row.tree, row.id, max_microusd)
+            if max_microusd is not None:
+                report = await engine.budget.tighten(row.tree, row.id, max_microusd)
+            elif report is None:
+                report = await engine.budget.report(row.tree, row.id)
         if agent is None:
             agent = build(await recorded_recipe(engine, row))
         else:
@@ -305,7 +309,7 @@ async def _get_or_create(
     given: "Given | None" = None,
     *,
     follows: str | None = None,
-    work: Work | None = None,
+    work: Callable[[Sql, SessionRow], object] | None = None,
 ) -> SessionState:
     tree, account, parent, allowance_id = place
     check_agent(agent)
@@ -324,7 +328,7 @@ async def _get_or_create(
             sessions.add_given(sql, session_id, given.bodies)
             sessions.set_title(sql, session_id, given.title)
         if work:
-            work(sql)
+            work(sql, row)
 
     with engine.limiting_stalls(agent.max_seconds):
         report = await _open_account(engine, row, account, max_microusd, tags, create, follows)
