@@ -31,6 +31,7 @@ from orchestrator.record.postgres_channels import (
     WritingChannel,
 )
 from orchestrator.record.postgres_link import NEEDS_TO_WRITE, SCHEMA, PostgresServer
+from orchestrator.record.postgres_pipeline import Cursor, Pipeline
 from orchestrator.record.postgres_pooling import Db
 from orchestrator.record.sql import Row, Sql
 from orchestrator.record.threads import STALL_SECONDS, Call, RecordThreads
@@ -62,50 +63,77 @@ class PostgresTransaction:
     One that `only_looks` finds who is alive without trying their locks.
     """
 
-    def __init__(self, db: Db, process: str, *, needs_lock: bool, only_looks: bool = False) -> None:
+    def __init__(self, pipeline: Pipeline, process: str, *, needs_lock: bool, only_looks: bool = False) -> None:
         self.process = process
-        self._cursor = db.cursor()
+        self.pipeline = pipeline
         self._needs_lock = needs_lock
         self._only_looks = only_looks
 
     def is_alive(self, process: str) -> bool:
         if not re.fullmatch("[0-9a-f]{15}", process):
             return False
-        if self._only_looks:
-            return bool(self._cursor.execute(_IS_LISTED, (process,)).fetchall()[0][0])
-        return bool(self._cursor.execute(_IS_ALIVE, (int(process, 16),)).fetchall()[0][0])
+        statement, key = (_IS_LISTED, process) if self._only_looks else (_IS_ALIVE, int(process, 16))
+        return bool(self.pipeline.ask(statement, (key,)).fetchall()[0][0])
 
     def is_own_failure(self, error: BaseException) -> bool:
         if isinstance(error, psycopg.errors.ProgramLimitExceeded):  # Such as a key too long for an index.
             return False
         own = psycopg.OperationalError | psycopg.InternalError | psycopg.errors.InsufficientPrivilege
-        return isinstance(error, own) or self._cursor.connection.closed
+        return isinstance(error, own) or self.pipeline.db.closed or not self.pipeline.has_begun
 
     def lock_trees(self, trees: Sequence[str]) -> Mapping[str, int]:
+        cursor = self.begin_locking(trees)
+        self.pipeline.send()
+        return dict(cursor.fetchall())
+
+    def begin_locking(self, trees: Sequence[str]) -> Cursor:
+        """What follows waits for the locks at the server. The cursor will have each tree's last sequence number."""
         self._lock_record("pg_advisory_xact_lock_shared")
-        self._cursor.execute(_LOCK_TREES, (list(trees),))
+        self.pipeline.add(_LOCK_TREES, (list(trees),))
         # A statement of its own, so that it sees what was committed while the first one waited.
-        return dict(self._cursor.execute(_LAST_SEQS, (list(trees),)).fetchall())
+        return self.pipeline.add(_LAST_SEQS, (list(trees),))
 
     def query(self, statement: str, parameters: Row) -> Sequence[Row]:
         self._lock_record()
-        return self._cursor.execute(_numbered(statement), parameters).fetchall()
+        return self.pipeline.ask(_numbered(statement), parameters).fetchall()
 
     def execute(self, statement: str, parameters: Row) -> int:
         self._lock_record()
-        return self._cursor.execute(_numbered(statement), parameters).rowcount
+        return self.pipeline.ask(_numbered(statement), parameters).rowcount
 
     def execute_many(self, statement: str, rows: Sequence[Row]) -> None:
         self._lock_record()
-        if len(rows) == 1:
-            self._cursor.execute(_numbered(statement), rows[0])
-        else:
-            self._cursor.executemany(_numbered(statement), rows)
+        self.pipeline.add_many(_numbered(statement), rows)
 
     def _lock_record(self, function: str = "pg_advisory_xact_lock") -> None:
         if self._needs_lock:
             self._needs_lock = False
-            self._cursor.execute(f"SELECT {function}({_RECORD_LOCK})")
+            self.pipeline.add(f"SELECT {function}({_RECORD_LOCK})")
+
+
+class _PipelinedSql(Sql):
+    """A transaction whose first writes go out with its locks, and whose last go out with its commit."""
+
+    _connection: PostgresTransaction
+
+    def lock_trees(self, trees: Sequence[str], first: Callable[[], object] | None = None) -> Mapping[str, int]:
+        if not (trees and first):
+            return super().lock_trees(trees, first)
+        cursor = self._connection.begin_locking(trees)
+        first()
+        self.flush()
+        return dict(cursor.fetchall())
+
+    def flush(self) -> None:
+        super().flush()
+        self._send(self._connection.pipeline.send)
+
+    def finish(self) -> None:
+        super().finish()
+        pipeline = self._connection.pipeline
+        if not pipeline.has_begun:  # Its caller may give up while it waits for a lock.
+            self._send(pipeline.send)
+        self._send(pipeline.commit)
 
 
 class PostgresRecord:
@@ -147,15 +175,19 @@ class PostgresRecord:
         self._reader.close()
 
     def _transact(self, work: Callable[[Sql], T], call: Call) -> T:
-        with self._writer.transaction() as db:
-            return Sql(PostgresTransaction(db, self._writer.process, needs_lock=True), call).perform(work)
+        def perform(pipeline: Pipeline) -> T:
+            connection = PostgresTransaction(pipeline, self._writer.process, needs_lock=True)
+            return _PipelinedSql(connection, call).perform(work)
+
+        return self._writer.transact(perform, call)
 
     def _read(self, work: Callable[[Sql], T], call: Call) -> T:
-        with self._reader.transaction() as db:
-            connection = PostgresTransaction(
-                db, self._writer.process, needs_lock=False, only_looks=self._reader.is_pooled
-            )
+        def perform(pipeline: Pipeline) -> T:
+            process, only_looks = self._writer.process, self._reader.is_pooled
+            connection = PostgresTransaction(pipeline, process, needs_lock=False, only_looks=only_looks)
             return Sql(connection, call).perform(work)
+
+        return self._reader.transact(perform, call)
 
     def _become_process(self, db: Db) -> str:
         if not tables(db):
@@ -164,13 +196,13 @@ class PostgresRecord:
             raise other_tables(self.location)
         if not db.execute(_MAY_WRITE).fetchall()[0][0]:
             raise RecordError(f"The record at {self.location} can't be written by this role. {NEEDS_TO_WRITE}")
-        sql = Sql(PostgresTransaction(db, "", needs_lock=False))
+        sql = _PipelinedSql(PostgresTransaction(Pipeline(db), "", needs_lock=False))
         if migrations.version_of(sql, self.location) < schema.FORMAT_VERSION:
             db.execute(BEGIN_WRITING)
             db.execute(f"SELECT pg_advisory_xact_lock({_RECORD_LOCK})")
             db.execute("LOCK TABLE record_format")
             migrations.migrate(sql, migrations.POSTGRES, self._trust, self.location, lambda: _describe_living(db))
-            db.execute("COMMIT")
+            sql.finish()
         key = 1 << 59 | secrets.randbits(59)
         db.execute("SELECT pg_advisory_lock($1)", (key,))
         # Again, so that a later release's migration has either seen our lock or been seen here.

@@ -1,14 +1,19 @@
 """A record's connections to PostgreSQL, which are made again when they die, and kept safe behind a pooler."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
+from typing import TypeVar
 
 import psycopg
 
 from actors.errors import RecordError
 from orchestrator.record.postgres_link import LOCAL_SETTINGS, SESSION_SETTINGS, PostgresServer
+from orchestrator.record.postgres_pipeline import Pipeline
 from orchestrator.record.postgres_pooling import Db
+from orchestrator.record.threads import Call
+
+T = TypeVar("T")
 
 # A lock with two keys can't collide with a process's, which has one.
 LOCK_CLASS = int.from_bytes(b"orch")
@@ -36,6 +41,11 @@ _MARK_CONNECTION = (
     f"SELECT set_config('orchestrator.process', process, false) FROM {PROCESS_LOCKS} "
     "WHERE process = $1 AND pid = pg_backend_pid()"
 )
+# Plain SQL can't raise an error of its own, but the error for text that is no number quotes that text.
+_FAIL_UNLESS_MARKED = (
+    "SELECT CAST(CASE WHEN current_setting('orchestrator.process', true) = '{}' THEN '1' "
+    "ELSE 'the pooler has lent the connection that holds this process''s lock to another client' END AS INTEGER)"
+)
 _BEGIN_READING = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
 BEGIN_WRITING = "BEGIN ISOLATION LEVEL READ COMMITTED"
 
@@ -50,27 +60,30 @@ class _Channel:
         self._closed = False
         self._in_use = threading.Lock()
 
-    @contextmanager
-    def transaction(self) -> Iterator[Db]:
+    def transact(self, work: Callable[[Pipeline], T], call: Call) -> T:
+        """A connection that died while idle fails the first round trip, and the work begins again on a new one."""
         with self._in_use, self._link.explained():
-            db = self._ready(self._begin)
-            try:
-                yield db
-                if db.execute("COMMIT").statusmessage != "COMMIT":
-                    raise RecordError(f"The record at {self._link.location} refused a statement. Nothing was written.")
-            except BaseException as error:
+            may_be_dead = self._db is not None and not self._db.closed
+            while True:
+                pipeline = Pipeline(db := self._connected(), self._opening())
                 try:
-                    db.rollback()
-                    if isinstance(error, psycopg.errors.LockNotAvailable):
-                        self._after_waiting(db)
-                except psycopg.Error:
+                    result = work(pipeline)
+                    pipeline.commit()
+                    return result
+                except BaseException as error:
+                    call.asking()
+                    self._end_failed(db, error)
+                    if not pipeline.failed_to_begin:
+                        raise
                     db.close()
-                raise
+                    if not may_be_dead:
+                        raise
+                    may_be_dead = False
 
     def open(self) -> None:
         with self._in_use, self._link.explained():
             self._closed = False
-            self._ready(lambda _: None)
+            self._connected()
 
     def close(self) -> None:
         self._closed = True
@@ -78,30 +91,31 @@ class _Channel:
             self._db.close()
             self._db = None
 
-    def _ready(self, first: Callable[[Db], object]) -> Db:
-        """A connection that died while idle is replaced here, where no work has run on it yet."""
+    def _connected(self) -> Db:
         if self._closed:
             raise RecordError(f"The record at {self._link.location} has been closed.")
-        if db := self._db:
+        if self._db is None or self._db.closed:
+            db, self.is_pooled = self._link.connect()
             try:
-                first(db)
-                return db
-            except psycopg.Error:
+                self._set_up(db)
+            except BaseException:
                 db.close()
-        db, self.is_pooled = self._link.connect()
+                raise
+            self._db = db
+        return self._db
+
+    def _end_failed(self, db: Db, error: BaseException) -> None:
         try:
-            self._set_up(db)
-            first(db)
-        except BaseException:
+            db.rollback()
+            if isinstance(error, psycopg.errors.LockNotAvailable):
+                self._after_waiting(db)
+        except psycopg.Error:
             db.close()
-            raise
-        self._db = db
-        return db
 
     def _set_up(self, db: Db) -> None:
         raise NotImplementedError
 
-    def _begin(self, db: Db) -> None:
+    def _opening(self) -> list[str]:
         raise NotImplementedError
 
     def _after_waiting(self, db: Db) -> None:
@@ -111,18 +125,25 @@ class _Channel:
 class ReadingChannel(_Channel):
     """The connection that reads. Behind a pooler it keeps nothing in its session, so it is right in any mode.
 
-    `just_before` is a query whose rows, from just before each snapshot, go in `before`.
+    `just_before` is a query that opens each transaction, and is answered just before its snapshot is taken.
     """
 
     def __init__(self, link: PostgresServer, just_before: str = "") -> None:
         super().__init__(link)
-        self.before: list[tuple[str, ...]] = []
-        self._just_before = just_before
+        self._just_before = [_BEGIN_READING, just_before, "COMMIT"] if just_before else []
+
+    def rows_from_just_before(self, begun: Pipeline) -> list[tuple[str, ...]]:
+        return begun.opening[1].fetchall()
 
     def check_pooler(self, db: Db) -> None:
         """Lends this connection as the second that the check needs, since a pool may have no room for a third."""
         with self._in_use:
-            self._link.check_pooler(db, self._ready(self._link.ping))
+            if self._db:
+                try:
+                    self._link.ping(self._db)
+                except psycopg.Error:
+                    self._db.close()
+            self._link.check_pooler(db, self._connected())
 
     def _set_up(self, db: Db) -> None:
         if self.is_pooled:
@@ -130,10 +151,8 @@ class ReadingChannel(_Channel):
         else:
             db.execute(SESSION_SETTINGS)
 
-    def _begin(self, db: Db) -> None:
-        if self._just_before:
-            self.before = db.execute(self._just_before).fetchall()
-        db.execute(f"{_BEGIN_READING};{LOCAL_SETTINGS}" if self.is_pooled else _BEGIN_READING)
+    def _opening(self) -> list[str]:
+        return [*self._just_before, _BEGIN_READING, *([LOCAL_SETTINGS] if self.is_pooled else [])]
 
 
 class WritingChannel(_Channel):
@@ -171,16 +190,9 @@ class WritingChannel(_Channel):
         if self.is_pooled:
             db.execute(_MARK_CONNECTION, (self.process,))
 
-    def _begin(self, db: Db) -> None:
+    def _opening(self) -> list[str]:
         """A pooler's mode can change at any time, so each transaction checks that it is where the lock is."""
-        if not self.is_pooled:
-            db.execute(BEGIN_WRITING)
-            return
-        cursor = db.execute(f"{BEGIN_WRITING}; SELECT current_setting('orchestrator.process', true)", prepare=False)
-        cursor.nextset()
-        if cursor.fetchall()[0][0] != self.process:
-            db.execute("ROLLBACK", prepare=False)
-            raise psycopg.OperationalError("the pooler has lent this process's connection to another client")
+        return [BEGIN_WRITING, _FAIL_UNLESS_MARKED.format(self.process)] if self.is_pooled else [BEGIN_WRITING]
 
     def _after_waiting(self, db: Db) -> None:
         db.execute(_END_FROZEN_WRITERS)

@@ -34,14 +34,13 @@ _CLIENT_DEFAULTS = {
 }
 
 # Most of these let the server notice a dead or frozen process, and so free its locks.
-_TRANSACTION_SETTINGS = f"""
-SET search_path = {SCHEMA};
-SET idle_in_transaction_session_timeout = '{SILENCE_SECONDS}s';
-SET lock_timeout = '{BUSY_SECONDS}s';
-SET jit = off;
-"""
-LOCAL_SETTINGS = _TRANSACTION_SETTINGS.replace("SET", "SET LOCAL")
-SESSION_SETTINGS = f"""{_TRANSACTION_SETTINGS}
+_TRANSACTION_SETTINGS = (
+    f"SELECT set_config('search_path', '{SCHEMA}', {{is_local}}), set_config('jit', 'off', {{is_local}}), "
+    f"set_config('idle_in_transaction_session_timeout', '{SILENCE_SECONDS}s', {{is_local}}), "
+    f"set_config('lock_timeout', '{BUSY_SECONDS}s', {{is_local}})"
+)
+LOCAL_SETTINGS = _TRANSACTION_SETTINGS.format(is_local="true")
+SESSION_SETTINGS = f"""{_TRANSACTION_SETTINGS.format(is_local="false")};
 SET tcp_keepalives_idle = 15;
 SET tcp_keepalives_interval = 5;
 SET tcp_keepalives_count = 3;

@@ -10,6 +10,7 @@ from orchestrator.record import reading
 from orchestrator.record.postgres import PostgresTransaction, other_tables, tables
 from orchestrator.record.postgres_channels import PROCESS_LOCKS, ReadingChannel
 from orchestrator.record.postgres_link import SCHEMA, PostgresServer, is_standby
+from orchestrator.record.postgres_pipeline import Pipeline
 from orchestrator.record.sql import Sql
 from orchestrator.record.threads import STALL_SECONDS, Call, RecordThreads
 from orchestrator.redaction import url_secrets
@@ -51,26 +52,32 @@ class PostgresReader(reading.Reader):
     async def aclose(self) -> None:
         await self.threads.close(self._channel.close, STALL_SECONDS)
 
-    def _open(self, _: Call) -> None:
+    def _open(self, call: Call) -> None:
         self._channel.open()
         if self._channel.is_pooled:  # Reading would work, and so pass for a test of an address that writers can't use.
             with self._link.explained(), closing(self._link.connect()[0]) as second:
                 self._channel.check_pooler(second)
-        with self._channel.transaction() as db:
-            if not (found := tables(db)):
-                raise reading.no_record(self.location)
-            if "record_format" not in found:
-                raise other_tables(self.location)
-            db.execute(f"SELECT FROM {SCHEMA}.record_format")  # A schema that the role can't use is left off its path.
+        self._channel.transact(self._check_tables, call)
+
+    def _check_tables(self, pipeline: Pipeline) -> None:
+        pipeline.send()
+        if not (found := tables(pipeline.db)):
+            raise reading.no_record(self.location)
+        if "record_format" not in found:
+            raise other_tables(self.location)
+        pipeline.ask(f"SELECT FROM {SCHEMA}.record_format")  # A schema that the role can't use is left off its path.
 
     def _read(self, work: Callable[[Sql], T], call: Call) -> T:
-        with self._channel.transaction() as db:
-            on_standby = is_standby(db)
-            connection = (_OnStandby if on_standby else PostgresTransaction)(db, "", needs_lock=False, only_looks=True)
-            were_alive = {process for (process,) in self._channel.before}
+        def perform(pipeline: Pipeline) -> T:
+            on_standby, were_alive = is_standby(pipeline.db), set[str]()
+            kind = _OnStandby if on_standby else PostgresTransaction
+            connection = kind(pipeline, "", needs_lock=False, only_looks=True)
             sql = reading.ReadingSql(connection, call, were_alive, partial(self._doubt, on_standby))
             reading.check_format(sql, self.location, lambda: bool(sql.query(_CAN_MIGRATE)[0][0]), _OTHERWISE)
+            were_alive.update(process for (process,) in self._channel.rows_from_just_before(pipeline))
             return sql.perform(work)
+
+        return self._channel.transact(perform, call)
 
     def _doubt(self, on_standby: bool, _: str) -> None:
         if on_standby and not self._has_warned:

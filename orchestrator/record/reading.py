@@ -51,7 +51,8 @@ class ReadingSql(Sql):
             self._doubt(process)
         return is_alive
 
-    def lock_trees(self, trees: Sequence[str]) -> Mapping[str, int]:
+    def lock_trees(self, trees: Sequence[str], first: Callable[[], object] | None = None) -> Mapping[str, int]:
+        super().lock_trees((), first)
         return last_seqs(self, trees)
 
     def append_entries(self, tree: str, entries: Iterable[Sealed]) -> None:

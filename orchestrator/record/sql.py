@@ -36,7 +36,8 @@ class Connection(Protocol):
     def execute(self, statement: str, parameters: Row) -> int:
         """Gives the number of rows changed."""
 
-    def execute_many(self, statement: str, rows: Sequence[Row]) -> None: ...
+    def execute_many(self, statement: str, rows: Sequence[Row]) -> None:
+        """It may keep them back, to go out just before its next other statement."""
 
 
 class Sql:
@@ -54,19 +55,17 @@ class Sql:
     def perform(self, work: Callable[["Sql"], T]) -> T:
         self._call.answered()
         result = work(self)
-        self.flush()
-        for statement, parameters in sorted(self._common):
-            self._send(self._connection.execute, statement, parameters)
+        self.finish()
         self._call.answered()
         self._call.asking()  # For the commit.
         return result
 
     def query(self, statement: str, parameters: Row = ()) -> Sequence[Row]:
-        self.flush()
+        self._hand_over()
         return self._send(self._connection.query, statement, parameters)
 
     def execute(self, statement: str, parameters: Row = ()) -> int:
-        self.flush()
+        self._hand_over()
         return self._send(self._connection.execute, statement, parameters)
 
     def defer(self, statement: str, parameters: Row) -> None:
@@ -78,6 +77,17 @@ class Sql:
         self._common.add((statement, tuple(parameters)))
 
     def flush(self) -> None:
+        """Make the deferred writes now, and raise their errors."""
+        self._hand_over()
+
+    def finish(self) -> None:
+        """Make every write that is left. No statement may follow, so the commit may go with them."""
+        self._hand_over()
+        common, self._common = self._common, set()
+        for statement, parameters in sorted(common):
+            self._send(self._connection.execute_many, statement, [parameters])
+
+    def _hand_over(self) -> None:
         deferred, self._deferred = self._deferred, {}
         for statement, rows in deferred.items():
             self._send(self._connection.execute_many, statement, rows)
@@ -119,8 +129,11 @@ class Sql:
             self._alive[process] = self._send(self._connection.is_alive, process)
         return self._alive[process]
 
-    def lock_trees(self, trees: Sequence[str]) -> Mapping[str, int]:
-        return self._send(self._connection.lock_trees, trees) if trees else {}
+    def lock_trees(self, trees: Sequence[str], first: Callable[[], object] | None = None) -> Mapping[str, int]:
+        last_seqs = self._send(self._connection.lock_trees, trees) if trees else {}
+        if first:
+            first()
+        return last_seqs
 
     def entries(self, tree: str, after_seq: int, limit: int) -> Sequence[Sealed]:
         statement = "SELECT seq, body, seal FROM ledger WHERE tree = ? AND seq > ? ORDER BY seq LIMIT ?"
@@ -176,6 +189,7 @@ class Database(Protocol):
     async def transact(self, work: Callable[[Sql], T]) -> T:
         """Run `work` once, in a thread, and commit durably. If it raises, nothing is written.
 
+        If the connection proves dead at the work's first statement, the work begins again on a new one.
         If the caller is cancelled, all of it is written or none.
         Work that begins with `lock_trees` may run beside other such work, so it writes only those trees' rows.
         Any other work has the record to itself.

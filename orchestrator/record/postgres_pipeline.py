@@ -1,0 +1,74 @@
+"""One transaction's statements on their way to PostgreSQL, in as few round trips as their answers allow."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import psycopg
+
+from orchestrator.record.postgres_pooling import Db
+from orchestrator.record.sql import Row
+
+Cursor = psycopg.Cursor[Any]
+
+
+class Pipeline:
+    """Statements that wait, in order, until an answer is needed, and then go out together.
+
+    The `opening` statements go first, and are never prepared. If one fails, the server skips all that went with it.
+    """
+
+    def __init__(self, db: Db, opening: Sequence[str] = ()) -> None:
+        self.db = db
+        self.failed_to_begin = False
+        self._is_committed = False
+        self._waiting: list[tuple[Cursor, str, Sequence[Row], bool | None]] = []
+        self.opening = [self.add(statement, prepare=False) for statement in opening]
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the server has answered the opening statements."""
+        return all(cursor.pgresult is not None for cursor in self.opening)
+
+    def add(self, statement: str, parameters: Row = (), *, prepare: bool | None = None) -> Cursor:
+        """The cursor has the answer after the next `send`."""
+        self._waiting.append((cursor := self.db.cursor(), statement, (parameters,), prepare))
+        return cursor
+
+    def add_many(self, statement: str, rows: Sequence[Row]) -> None:
+        self._waiting.append((self.db.cursor(), statement, rows, None))
+
+    def ask(self, statement: str, parameters: Row = ()) -> Cursor:
+        cursor = self.add(statement, parameters)
+        self.send()
+        return cursor
+
+    def send(self) -> None:
+        """One round trip, if anything waits. It raises the first error."""
+        waiting, self._waiting = self._waiting, []
+        errors: list[Exception] = []
+        try:
+            with self.db.pipeline() if len(waiting) > 1 else nullcontext():
+                try:
+                    for cursor, statement, rows, prepare in waiting:
+                        if len(rows) == 1:
+                            cursor.execute(statement, rows[0], prepare=prepare)
+                        else:
+                            cursor.executemany(statement, rows)
+                except Exception as error:  # If it left the block, psycopg would log the errors that follow from it.
+                    errors.append(error)
+        except psycopg.Error as error:
+            errors.append(error)
+        if errors:
+            self.failed_to_begin = not self.has_begun
+            raise errors[0]
+
+    def commit(self) -> None:
+        """It goes with the last writes, but never with the opening, so a transaction that hasn't begun did nothing."""
+        if self._is_committed:
+            return
+        if not self.has_begun:
+            self.send()
+        if self.ask("COMMIT").statusmessage != "COMMIT":
+            raise psycopg.errors.InFailedSqlTransaction("it refused a statement")
+        self._is_committed = True
