@@ -74,12 +74,16 @@ def load_journal(sql: Sql, row: SessionRow, length: int = sessions.ALL_ITEMS) ->
     return journal
 
 
-def load_messages(sql: Sql, row: SessionRow) -> list[Message]:
-    """Every message as it was said, with what compaction replaced and the files that were left out."""
+def load_messages(sql: Sql, row: SessionRow, *, with_files: bool = True) -> list[Message]:
+    """Every message as it was said, with what compaction replaced and the files that were left out.
+
+    Unless they are read `with_files`, an image or a PDF has a reference in place of its content.
+    """
     if sessions.is_erased(sql, row.id):
         return []
     transcript = Transcript()
-    for body in (*sessions.inherited_items(sql, row), *(body for _, body in sessions.items(sql, row.id, 0))):
+    own = (body for _, body in sessions.items(sql, row.id, 0, with_files=with_files))
+    for body in (*sessions.inherited_items(sql, row, with_files=with_files), *own):
         apply_as_said(transcript, decode_item(body))
     return messages_of(transcript.history)
 
