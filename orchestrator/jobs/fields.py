@@ -22,10 +22,11 @@ from orchestrator.tools.media import is_address, read_file, within_limits
 
 KeyedPrompt = tuple[str, str | list[Part]]
 
+_encode = json.JSONEncoder(ensure_ascii=False).encode
 _WHOLE = re.compile(r"(-?\d+)\.0+")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Number:
     """A JSON number as it was written, since a float would change a long id or a price."""
 
@@ -74,9 +75,7 @@ def _prompt(value: dict[str, Any] | str, template: Template | None, unit: str) -
         if not isinstance(prompt, str) or not prompt.strip():
             raise UsageError(f"Its prompt is empty, or is not a string. Write one, or remove the {unit}.")
         return prompt
-    prompt = template.fill(
-        lambda name: _text(_field(value, name, f"Add it or, for plain braces in PROMPT, write {{{{{name}}}}}."))
-    )
+    prompt = template.fill(lambda name: _text(_field(value, name)))
     return prompt if template.fields else f"{prompt}\n\n{_text(value)}"
 
 
@@ -88,8 +87,8 @@ def _key(value: dict[str, Any] | str, field: str, *, is_cell: bool) -> str:
         key = whole[1] if (whole := _WHOLE.fullmatch(text)) else text
     if not isinstance(key, str):
         raise UsageError(f"Its {field} is not a string or a number, so it can't be a key. Give it one.")
-    check_key(key.strip())
-    return key.strip()
+    check_key(key := key.strip())
+    return key
 
 
 def _files(value: dict[str, Any] | str, field: str, folder: Path) -> tuple[File, ...]:
@@ -105,12 +104,13 @@ def _from(folder: Path, path: str) -> str:
     return path if is_address(path) else os.path.join(folder, os.path.expanduser(path))
 
 
-def _field(value: dict[str, Any] | str, name: str, advice: str) -> Any:
+def _field(value: dict[str, Any] | str, name: str, advice: str = "") -> Any:
     fields = value if isinstance(value, dict) else {}
     if name in fields:
         return fields[name]
     alike = [field for field in fields if plain_name(field) == plain_name(name)]
     if len(alike) != 1:
+        advice = advice or f"Add it or, for plain braces in PROMPT, write {{{{{name}}}}}."
         raise UsageError(f"It has no field {name!r} (it has: {list_names(fields)}). {advice}")
     return fields[alike[0]]
 
@@ -127,11 +127,8 @@ def _text(value: object) -> str:
 
 def _json(value: object) -> str:
     """The same for the same data, however it was spaced, ordered or escaped, so a file saved anew changes no item."""
-    match value:
-        case Number():
-            return value.text
-        case dict():
-            return "{" + ", ".join(f"{_json(name)}: {_json(value[name])}" for name in sorted(value)) + "}"
-        case list():
-            return "[" + ", ".join(map(_json, value)) + "]"
-    return json.dumps(value, ensure_ascii=False)
+    if isinstance(value, dict):
+        return "{" + ", ".join([f"{_encode(name)}: {_json(value[name])}" for name in sorted(value)]) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_json, value)) + "]"
+    return value.text if isinstance(value, Number) else _encode(value)

@@ -2,7 +2,6 @@
 
 import io
 import json
-import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -12,12 +11,18 @@ from orchestrator.jobs.fields import ItemMaker, KeyedPrompt, Number
 from orchestrator.jobs.spec import Reading
 from orchestrator.running.prompts import MAX_PROMPT_CHARACTERS
 
-UNDECODED = re.compile("[\udc80-\udcff]")
-
 
 def as_text(file: io.BufferedReader) -> io.TextIOWrapper:
-    """UTF-8, or UTF-16 where its first bytes say so. Other bytes come out as `UNDECODED`, to be reported in place."""
+    """UTF-8, or UTF-16 where its first bytes say so. Other bytes are kept as surrogates, to be reported in place."""
     return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors="surrogateescape")
+
+
+def is_undecoded(line: str) -> bool:
+    try:
+        line.encode()
+    except UnicodeError:
+        return True
+    return False
 
 
 def read_lines(
@@ -65,7 +70,7 @@ def _parse(line: str) -> dict[str, Any] | str | None:
     """None for a blank line."""
     if len(line) > MAX_PROMPT_CHARACTERS:
         raise UsageError(f"It has more than {MAX_PROMPT_CHARACTERS:,} characters. Put one item on each line.")
-    if UNDECODED.search(line):
+    if is_undecoded(line):
         raise UsageError("It is not UTF-8 text. Save the file as UTF-8.")
     line = line.lstrip("\ufeff")  # Files that were joined keep each one's mark.
     if not (line := line.strip().removesuffix("\x1a")):
@@ -73,9 +78,7 @@ def _parse(line: str) -> dict[str, Any] | str | None:
     if line.startswith("["):
         raise UsageError("It begins an array. Put one object on each line, as this does: jq -c '.[]' FILE.")
     try:
-        value = json.loads(
-            line, parse_int=Number, parse_float=Number, parse_constant=lambda _: None, object_pairs_hook=_fields
-        )
+        value = _DECODER.decode(line)
     except json.JSONDecodeError as error:
         advice = "Write each item as one JSON object, whole on its line."
         raise UsageError(f"It is not valid JSON ({error.msg}, column {error.colno}). {advice}") from None
@@ -90,6 +93,11 @@ def _fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         name = Counter(name for name, _ in pairs).most_common(1)[0][0]
         raise UsageError(f"It has the field {name[:80]!r} twice. Keep one.")
     return fields
+
+
+_DECODER = json.JSONDecoder(
+    parse_int=Number, parse_float=Number, parse_constant=lambda _: None, object_pairs_hook=_fields
+)
 
 
 def _has_prompt(value: dict[str, Any]) -> bool:

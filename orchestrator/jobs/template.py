@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from operator import add
 
 _BRACES = re.compile(r"\{\{([^{}]*)\}\}|\{([^{}]*)\}")
 # Any text may name a field, except what is plainly something else.
@@ -35,5 +36,4 @@ class Template:
         self._texts[-1] += text[end:]
 
     def fill(self, value_of: Callable[[str], str]) -> str:
-        rest = (value_of(name) + text for name, text in zip(self.fields, self._texts[1:], strict=True))
-        return self._texts[0] + "".join(rest)
+        return self._texts[0] + "".join(map(add, map(value_of, self.fields), self._texts[1:]))

@@ -21,11 +21,8 @@ def unescape(text: str) -> str:
 
 
 def cell_text(value: object, number_format: str) -> str:
+    """Of a number, a date, a time or a span."""
     match value:
-        case str():
-            return value
-        case bool():
-            return "TRUE" if value else "FALSE"
         case int() | float():
             return _number(value, number_format)
         case datetime() if value.time() == time():

@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import islice
 
 from actors.errors import UsageError
-from orchestrator.jobs.lines import UNDECODED
+from orchestrator.jobs.lines import is_undecoded
 from orchestrator.jobs.tables.header import Wanted
 from orchestrator.jobs.tables.rows import HEAD_ROWS, MAX_COLUMNS, Row, RowError, filled
 from orchestrator.running.prompts import MAX_PROMPT_CHARACTERS
@@ -36,7 +36,7 @@ def read_rows(text: io.TextIOWrapper, start: str, wanted: Wanted) -> Iterator[Ro
     def lines() -> Iterator[str]:
         nonlocal size, has_ended
         while line := text.readline(MAX_PROMPT_CHARACTERS + 1):
-            if UNDECODED.search(line):
+            if is_undecoded(line):
                 raise RowError(row, NOT_UTF_8)
             if not size:  # Files that were joined keep each one's marks.
                 line = line.lstrip("\ufeff").removesuffix("\x1a")
@@ -52,7 +52,8 @@ def read_rows(text: io.TextIOWrapper, start: str, wanted: Wanted) -> Iterator[Ro
             if len(cells) > MAX_COLUMNS:
                 raise RowError(row, f"It has more than {MAX_COLUMNS:,} columns. Put each item in a row of its own.")
             if found := filled(enumerate(cells)):
-                yield Row(row.number, found, row.line, len(cells))
+                row.cells, row.length = found, len(cells)
+                yield row
             row, size = Row(row.number + 1, {}, reader.line_num + 1 + skipped), 0
     except csv.Error:
         where = (

@@ -1,6 +1,8 @@
 """Noticing rows that a report adds to a table, such as totals and a footer, so that none is run as an item."""
 
+import math
 import re
+from operator import gt
 
 from orchestrator.jobs.fields import list_names
 from orchestrator.jobs.tables.rows import FIGURE, Row, RowError
@@ -15,42 +17,37 @@ _MAX_FOOTER_ROWS = 10
 
 
 class FooterWatch:
-    """A check of the rows below the header. It only ever asks, since a row left out by a guess is a lost item."""
+    """A check of the rows below the header. It only ever asks, since a row left out by a guess is a lost item.
+
+    A row is suspect if it is a total, or has no id and goes beyond every item so far in two of the `_signs`.
+    """
 
     def __init__(self, header: Row) -> None:
-        self._columns, self._first_column = len(header.cells), min(header.cells)
-        self._last, self._has_items = header, False
-        # What all items so far have in common.
-        self._fewest_cells, self._most_words = self._columns, 2
-        self._have_first_cell = self._have_ids = True
+        self._first_column = min(header.cells)
+        self._last = header
+        self._most: tuple[float, ...] = ()
         self._suspects: list[Row] = []
         self._subtotal: Row | None = None
 
     def see(self, row: Row) -> None:
-        if self._has_items and len(self._suspects) < _MAX_FOOTER_ROWS and self._is_unlike_items(row):
+        signs = self._signs(row)
+        is_suspect = self._most and (is_total(row) or (signs[0] and sum(map(gt, signs, self._most)) >= 2))
+        if is_suspect and len(self._suspects) < _MAX_FOOTER_ROWS:
             self._suspects.append(row)
             return
-        for item in (*self._suspects, row):
-            first_cell = item.cells.get(self._first_column, "")
-            self._fewest_cells = min(self._fewest_cells, len(item.cells))
-            self._most_words = max(self._most_words, first_cell.count(" ") + 1)
-            self._have_first_cell &= bool(first_cell)
-            self._have_ids = self._have_ids and bool(_ID.fullmatch(first_cell))
-            if self._subtotal is None and is_total(item):
-                self._subtotal = item
-        self._last, self._has_items = row, True
-        self._suspects.clear()
+        if signs != self._most or is_suspect or self._suspects:
+            for item in (*self._suspects, row):
+                self._most = tuple(map(max, self._signs(item), self._most or signs))
+                self._subtotal = self._subtotal or (item if is_total(item) else None)
+        self._last, self._suspects = row, []
 
-    def _is_unlike_items(self, row: Row) -> bool:
-        first_cell = row.cells.get(self._first_column, "")
-        if is_total(row) or (self._have_first_cell and not first_cell and not _words(row)):
-            return True
-        is_emptier = len(row.cells) < self._fewest_cells
-        is_apart = bool(self._suspects) or row.number > self._last.number + 1
-        if self._have_ids:
-            return not _ID.fullmatch(first_cell) and (is_emptier or is_apart or bool(_TOTAL.fullmatch(first_cell)))
-        is_remark = len(row.cells) == 1 and first_cell.count(" ") >= self._most_words and self._columns > 2
-        return is_emptier and (is_apart or is_remark)
+    def _signs(self, row: Row) -> tuple[float, ...]:
+        """How far its first cell is from an id, how empty it is, whether it stands apart, and whether it sums up."""
+        is_apart = bool(self._most) and (bool(self._suspects) or row.number > self._last.number + 1)
+        if (first := row.cells.get(self._first_column)) is None:
+            return math.inf, -len(row.cells), is_apart, not _words(row)
+        words = 0 if _ID.fullmatch(first) else max(2, first.count(" ") + 1)
+        return words, -len(row.cells), is_apart, bool(words and len(row.cells) > 1 and _TOTAL.fullmatch(first))
 
     @property
     def advice(self) -> str:

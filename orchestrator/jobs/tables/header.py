@@ -1,10 +1,10 @@
 """Finding a table's header. It is taken only on evidence, since a wrong one loses an item or pays for a title."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, dropwhile
+from typing import Literal
 
 from actors.errors import UsageError
 from orchestrator.jobs.fields import list_names, plain_name
@@ -13,6 +13,7 @@ from orchestrator.jobs.tables.rows import FIGURE, Row, RowError, take_head
 from orchestrator.jobs.template import Template
 
 _MAX_NAME_CHARACTERS = 1_000
+_RIVAL_ROWS = 10
 # An address, a code such as T-1001, the end of a sentence, or more words than a name has.
 _NO_NAME = re.compile(r"\w@\w|://|^[A-Za-z#]*+-?\d{3}|^[A-Za-z]++-\d++$|\s\S++(?<=[.!?])$|^(?:\S++\s++){6}")
 _ASK = "Give the header's row number with --header-row N. If there is no header, add a first row of names."
@@ -65,9 +66,10 @@ def split_at_header(rows: Iterator[Row], wanted: Wanted, number: int | None) -> 
 
 def repeats(header: Row, row: Row) -> bool:
     """As in files that were joined, or a report with the header on each page."""
-    if row.cells.keys() != header.cells.keys():
-        return False
-    return all(cell.lower() == header.cells[column].lower() for column, cell in row.cells.items())
+    for column, name in header.cells.items():
+        if row.cells.get(column, "").lower() != name.lower():
+            return False
+    return len(row.cells) == len(header.cells)
 
 
 def _by_names(head: Sequence[Row], wanted: Wanted) -> Row | None:
@@ -118,32 +120,35 @@ def _heads_figures(row: Row, below: Sequence[Row]) -> bool:
 
 
 def _by_shape(head: Sequence[Row]) -> Row:
-    """With no name to look for, it is the first row that is no title: if that is all names, and the next is not."""
-    is_one_column = all(len(row.cells) == 1 for row in head)
+    """With no name to look for, it is the first row that is no title, if that one alone heads the rows below it."""
     end = max(max(row.cells) for row in head)  # A data frame's header may have only its last column.
-    above = 0 if is_one_column else next(at for at, row in enumerate(head) if len(row.cells) > 1 or end in row.cells)
-    header, below = head[above], head[above + 1 :]
-    recurs = any(
-        row.cells.get(at) == name for row in below if not repeats(header, row) for at, name in header.cells.items()
-    )
-    if recurs or not (_looks_like_names(header) or _heads_figures(header, below)):
-        raise RowError(header, f"It looks like an item or a title, not a header ({_begins(header)}). {_ASK}")
-    if not below:
-        return header
-    first, rest = below[0], below[1:]
-    wider = Counter(max(row.cells) for row in below).most_common(1)[0][0] > max(header.cells)
-    stands_apart = first.number > header.number + 1 and _looks_like_names(first)
-    is_rival = len(first.cells) >= len(header.cells) and _looks_like_names(first)
-    if wider or stands_apart or (is_rival and rest and not any(map(_looks_like_names, rest))):
-        other = next((row for row in below if max(row.cells) > max(header.cells)), first)
-        raise UsageError(f"{_either(header, other)} Give its number with --header-row N.")
-    if (above or is_one_column) and _looks_like_names(first):
-        raise UsageError(f"{_either(head[0], head[1])} {_ASK}")
+    header, *below = dropwhile(lambda row: len(row.cells) == 1 and end not in row.cells, head)
+    below = [row for row in below if not repeats(header, row)]
+    if not _heads(header, below):
+        raise RowError(header, f"It may be an item or a title, and not a header ({_begins(header)}). {_ASK}")
+    for count, row in enumerate(below[:_RIVAL_ROWS], 1):
+        if below[count:] and len(row.cells) >= len(header.cells) and _heads(row, below[count:]):
+            raise UsageError(f"{_either(header, row)} Give its number with --header-row N.")
     return header
 
 
+def _heads(row: Row, below: Sequence[Row]) -> bool:
+    """Whether it has names, and one is of another kind than every cell below it. `Ann` is of one kind with `Bo`."""
+    columns = [(name, [it.cells[at] for it in below if at in it.cells]) for at, name in row.cells.items()]
+    if any(name in cells for name, cells in columns):
+        return False
+    stands_out = not below or any(cells and _kind(name) not in map(_kind, cells) for name, cells in columns)
+    return _heads_figures(row, below) or (stands_out and _looks_like_names(row))
+
+
+def _kind(cell: str) -> Literal["value", "name", "lower-case name"]:
+    if len(cell) > 60 or FIGURE.fullmatch(cell) or _NO_NAME.search(cell):
+        return "value"
+    return "lower-case name" if cell[0].islower() else "name"
+
+
 def _looks_like_names(row: Row) -> bool:
-    return not any(len(cell) > 60 or FIGURE.fullmatch(cell) or _NO_NAME.search(cell) for cell in row.cells.values())
+    return "value" not in map(_kind, row.cells.values())
 
 
 def _either(one: Row, other: Row) -> str:

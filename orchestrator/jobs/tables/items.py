@@ -126,7 +126,7 @@ class _Columns:
             self._names[at[0]]: cells.get(at[0], "") if len(at) == 1 else [cells[each] for each in at if each in cells]
             for at in self._columns.values()
         }
-        for column in row.cells.keys() - self._names.keys():  # Such as the index that pandas writes.
+        for column in cells.keys() - self._names.keys():  # Such as the index that pandas writes.
             value.setdefault(f"column {column_letter(column)}", row.cells[column])
         if self._has_key and self._key is not None:
             self._check_key(self._names[self._key], row.cells.get(self._key, ""))

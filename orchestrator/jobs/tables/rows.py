@@ -14,7 +14,7 @@ _HEAD_CHARACTERS = 4_000_000
 FIGURE = re.compile(r"[-+(\s$€£¥]*+\d[-\d\s.,:/'TZ+%)$€£¥]*+(?:[AP]M)?")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Row:
     """A row that is not blank. `number` is the one that a spreadsheet shows, and `cells` has no empty ones.
 

@@ -1,7 +1,7 @@
 """The rows of an xlsx workbook's sheets, in memory that doesn't grow with them.
 
-openpyxl reads the workbook's parts, its styles and each row. Its own loop over a sheet is not used: that keeps every
-shared string and something of every row, and can't tell an empty cell from a formula that was never calculated.
+openpyxl reads the workbook's parts, its styles and its dates. Its reader of sheets is not used: that is slow, keeps
+every shared string and something of every row, and can't tell an empty cell from a formula that was never calculated.
 """
 
 import io
@@ -10,15 +10,17 @@ from array import array
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from string import digits
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any
-from xml.etree.ElementTree import Element, XMLPullParser
+from xml.etree.ElementTree import Element, TreeBuilder, XMLParser
 from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 
 from openpyxl.reader.excel import ExcelReader
 from openpyxl.styles.numbers import BUILTIN_FORMATS, BUILTIN_FORMATS_MAX_SIZE
 from openpyxl.styles.stylesheet import apply_stylesheet
-from openpyxl.worksheet._reader import WorkSheetParser
+from openpyxl.utils.cell import column_index_from_string
+from openpyxl.utils.datetime import from_excel, from_ISO8601
 from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 
 from actors.errors import UsageError
@@ -31,8 +33,8 @@ _MAX_PIECE_BYTES = 16 * 2**20
 # A sheet packs to about a tenth, or to a fiftieth if its rows are alike.
 _MAX_PACKING = 200
 _AS_CSV = 'Open it in a spreadsheet, and save the sheet as "CSV UTF-8".'
-_ROW, _ROWS, _STRING, _STRINGS, _TEXT, _RUN, _FORMULA, _VALUE = (
-    f"{{{SHEET_MAIN_NS}}}{name}" for name in ("row", "sheetData", "si", "sst", "t", "r", "f", "v")
+_ROW, _ROWS, _STRING, _STRINGS, _INLINE, _TEXT, _RUN, _FORMULA, _VALUE = (
+    f"{{{SHEET_MAIN_NS}}}{name}" for name in ("row", "sheetData", "si", "sst", "is", "t", "r", "f", "v")
 )
 
 
@@ -65,64 +67,83 @@ class Workbook:
             ]
             # A library that calculates nothing writes 0 for each formula, and asks for a calculation on opening.
             self._is_stale = b'fullCalcOnLoad="1"' in self._archive.read(reader.parser.workbook_part_name)
-            strings = _Strings(stack.enter_context(SpooledTemporaryFile(4 * 2**20)))  # noqa: SIM115
+            self._epoch = book.epoch
+            self._dates, self._spans = book._date_formats, book._timedelta_formats  # noqa: SLF001
+            self._strings = _Strings(stack.enter_context(SpooledTemporaryFile(4 * 2**20)))  # noqa: SIM115
             if part := reader.package.find(SHARED_STRINGS):
                 for element in self._elements(part.PartName[1:], _STRINGS, _STRING):
-                    strings.add(_text_of(element))
-            self._options = (strings, True, book.epoch, book._date_formats, book._timedelta_formats)  # noqa: SLF001
+                    self._strings.add(_text_of(element))
         self.hidden_rows = 0
 
     def rows(self, sheet: Sheet) -> Iterator[Row]:
-        parser: Any = WorkSheetParser(None, *self._options)  # type: ignore[arg-type]
-        self.hidden_rows = 0
+        number = self.hidden_rows = 0
         with _reading():
-            for element in self._elements(sheet.part, _ROWS, _ROW):
-                if (row := self._row(parser, element)).cells:
+            for element in self._elements(sheet.part, f"*/{_ROWS}", _ROW):
+                number = int(float(element.get("r", number + 1)))
+                if (row := self._row(number, element)).cells:
                     self.hidden_rows += element.get("hidden") in ("1", "true")
                     yield row
 
-    def _row(self, parser: Any, element: Element) -> Row:
-        with warnings.catch_warnings(action="ignore"):  # A date that is out of range becomes #VALUE!.
-            number, cells = parser.parse_row(element)
-        parser.row_dimensions.clear()
-        texts, fault = [], None
-        for cell, source in zip(cells, element, strict=True):
-            column, value, kind = cell["column"] - 1, cell["value"], source.get("t")
-            if source.find(_FORMULA) is not None and self._lacks_value(source):
-                value = "=" + source.findtext(_FORMULA, "")
+    def _row(self, number: int, element: Element) -> Row:
+        texts, column, fault = [], -1, None
+        for cell in element:
+            place = cell.get("r")
+            column = column_index_from_string(place.rstrip(digits)) - 1 if place else column + 1
+            if cell.find(_FORMULA) is not None and self._lacks_value(cell):
+                texts.append((column, "=" + cell.findtext(_FORMULA, "")))
                 fault = (
                     f"The formula in {column_letter(column)}{number} has no saved value. Open the workbook in a "
                     "spreadsheet, recalculate it, and save it."
                 )
-            elif kind in ("inlineStr", "str") and value:
-                value = unescape(value)
-            style = cell["style_id"] or 0
-            texts.append((column, cell_text(value, self._formats[style] if style < len(self._formats) else "")))
+            else:
+                texts.append((column, self._text(cell)))
         return Row(number, filled(texts), fault=fault)
+
+    def _text(self, cell: Element) -> str:
+        if (kind := cell.get("t", "n")) == "inlineStr":
+            return "" if (string := cell.find(_INLINE)) is None else _text_of(string)
+        if not (saved := cell.findtext(_VALUE)):
+            return ""
+        if kind == "s":
+            return self._strings[int(saved)]
+        if kind == "b":
+            return "TRUE" if int(saved) else "FALSE"
+        if kind not in ("n", "d"):  # A formula's text, or an error.
+            return unescape(saved)
+        style = int(cell.get("s") or 0)
+        value = from_ISO8601(saved) if kind == "d" else int(saved) if saved.lstrip("-").isdigit() else float(saved)
+        if kind == "n" and style in self._dates:
+            try:
+                value = from_excel(value, self._epoch, timedelta=style in self._spans)
+            except (OverflowError, ValueError):
+                return "#VALUE!"
+        return cell_text(value, self._formats[style] if style < len(self._formats) else "")
 
     def _lacks_value(self, cell: Element) -> bool:
         saved = cell.findtext(_VALUE)
         return self._is_stale and saved == "0" if saved else cell.get("t") not in ("str", "inlineStr")
 
-    def _elements(self, part: str, parent_tag: str, tag: str) -> Iterator[Element]:
-        """Each is dropped once the next is asked for."""
-        parser: Any = XMLPullParser(("start", "end"))
-        parent, size = None, 0
+    def _elements(self, part: str, parent_path: str, tag: str) -> Iterator[Element]:
+        """They are taken out of the tree as it grows, which costs far less than an event for each tag."""
+        builder = TreeBuilder()
+        top, parser, size = builder.start("top", {}), XMLParser(target=builder), 0
         with self._archive.open(part) as source:
-            while chunk := source.read(2**16):
+            while True:
+                chunk = source.read(2**16)
                 if (size := size + len(chunk)) > _MAX_PIECE_BYTES:
                     raise UsageError(f"One of its rows takes over {_MAX_PIECE_BYTES >> 20} MiB. Shorten that row.")
-                parser.feed(chunk)
-                for event, element in parser.read_events():
-                    if element.tag == parent_tag:
-                        if event == "end":
-                            return
-                        parent = element
-                    elif event == "end" and element.tag == tag and parent is not None:
-                        yield element
-                        parent.clear()
-                        size = 0
-        raise ValueError(f"{part} is cut short")
+                parser.feed(chunk) if chunk else parser.close()
+                if (parent := top.find(parent_path)) is None:
+                    if chunk:
+                        continue
+                    raise ValueError(f"{part} has no {parent_path}")
+                has_ended = not chunk or (parent is not top[0] and parent is not top[0][-1])
+                if whole := parent[: None if has_ended else -1]:  # The last may still be growing.
+                    del parent[: len(whole)]
+                    yield from (element for element in whole if element.tag == tag)
+                    size = 0
+                if has_ended:
+                    return
 
 
 @contextmanager
@@ -172,7 +193,10 @@ class _Strings:
 
 def _text_of(string: Element) -> str:
     """Plain, or in runs of several styles. A reading aid for Japanese is no part of it."""
-    return unescape("".join(part.findtext(_TEXT, "") for part in (string, *string.findall(_RUN))))
+    text = string.findtext(_TEXT, "")
+    for run in string.findall(_RUN):
+        text += run.findtext(_TEXT, "")
+    return unescape(text)
 
 
 def _format(book: Any, number: int) -> str:
