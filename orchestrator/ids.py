@@ -36,6 +36,15 @@ def nearest_allowance(lineage: Iterable[str]) -> str | None:
     return next((account for account in lineage if account.startswith(ALLOWANCE_PREFIX)), None)
 
 
+def top_up_id(job_session_id: str, key: str | None) -> str:
+    return new_id(f"{TOP_UP_PREFIX}{job_session_id}:", job_session_id, key)
+
+
+def topped_up(account: str) -> str:
+    """For a top-up, the session of its job. Any other account stands for itself."""
+    return account.split(":")[1] if account.startswith(TOP_UP_PREFIX) else account
+
+
 def new_api_key_account(name: str) -> str:
     """A revoked key's name may be used again, perhaps under another allowance, so the name alone is no id."""
     return f"{API_KEY_PREFIX}{secrets.token_hex(8)}:{name}"

@@ -9,7 +9,7 @@ from actors.budget.top_ups import MAX_TOP_UPS, TopUpRefused
 from actors.errors import UnverifiedRecord
 from actors.money import format_usd
 from orchestrator import log
-from orchestrator.ids import TOP_UP_PREFIX, new_id
+from orchestrator.ids import top_up_id
 from orchestrator.jobs import advice
 from orchestrator.jobs.spec import read_spec, seal_spec
 from orchestrator.jobs.status import describe, own_statement
@@ -30,7 +30,7 @@ async def top_up(
     warns: bool = True,
 ) -> bool:
     """Whether a ceiling was opened. For a repeat, none is. It is one commit, whatever the job's size."""
-    account = new_id(TOP_UP_PREFIX, job.id, key)
+    account = top_up_id(job.session, key)
     if (await own_statement(engine, job)).cost.reason == "unverified_record":
         raise UnverifiedRecord(stops.unverified(job.session, "its ledger doesn't match its seals").message)
     change = TopUp(account, max_microusd, cap_microusd, key is not None, max(0, job.dry_at_microusd or 0))

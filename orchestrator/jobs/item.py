@@ -85,6 +85,7 @@ async def run_item(
         return await _failed(session, "unverified_record", "The item's stored prompt is damaged. Submit it again.")
     engine.runs.check_room()
     run = Run(session, OwnListener(hear), budget=budget, deps=deps)
+    run.activity.lineage += (job.row.id,)  # A top-up is beside the job's session, whose cancel must still reach this.
     with holdup.watching(run):
         result = await run.perform(partial(run_agent, prompt=prompt, once=True, output=output))
     if not run.is_confirmed:  # Its time went on waiting for the record, which is no fault of the item's.

@@ -35,16 +35,21 @@ class Plan:
         return key
 
     def along_with(self, merge: _Part, job_id: str) -> _Part:
-        """Saved with the last part of the items, since none starts before that is in."""
+        """The sample is drawn with the last part of the items. The rest is saved first, in case that never comes."""
+        is_saved = False
 
         def part(sql: Sql, merged: Merged) -> bool:
-            if is_last := merge(sql, merged):
-                self._save(sql, merged, job_id)
+            nonlocal is_saved
+            if not is_saved:
+                self._save(sql, job_id)
+                is_saved = True
+            if (is_last := merge(sql, merged)) and self.sample is not None:
+                self._draw(sql, merged, job_id, self.sample)
             return is_last
 
         return part
 
-    def _save(self, sql: Sql, merged: Merged, job_id: str) -> None:
+    def _save(self, sql: Sql, job_id: str) -> None:
         job = rows.find(sql, job_id)
         priority = job.priority if self.priority is None else self.priority
         not_before_ms = job.not_before_ms if self.not_before_ms is None else self.not_before_ms
@@ -56,9 +61,7 @@ class Plan:
             not_before_ms = None
         if (self.sample, priority, not_before_ms) != (job.sample, job.priority, job.not_before_ms):
             rows.set_plan(sql, job_id, self.sample, priority, not_before_ms)
-        if self.sample is not None:
-            self._draw(sql, merged, job_id, self.sample)
-        elif job.sample is not None:
+        if self.sample is None and job.sample is not None:
             samples.forget(sql, job_id)
             self.remarks.append("The job had a sample. The rest now runs too.")
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from actors.errors import UsageError
-from orchestrator.record.jobs import intake, rows
+from orchestrator.record.jobs import arrivals, intake, rows, samples
 from orchestrator.record.jobs.rows import JobRow
 from orchestrator.record.sql import Database, Sql
 
@@ -43,6 +43,8 @@ async def in_parts(record: Database, job: JobRow, settings: tuple[str, bytes] | 
                     done.items += 1
                 else:
                     done.at_ceiling += 1
+        if not page and now.sample is not None and not arrivals.state(sql, job.id):
+            samples.draw(sql, job.id, now.sample)  # A submission that was cancelled halfway has drawn none.
         rows.update_openness(sql, job.id)
         return not page
 
