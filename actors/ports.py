@@ -165,6 +165,9 @@ class Transaction(Protocol):
 
     def checkpoint_part(self, tree: str, key: str) -> Sealed | None: ...
 
+    def checkpoint_parts(self, tree: str, keys: Sequence[str]) -> Mapping[str, Sealed]:
+        """Those of one to a few hundred parts that exist, in one trip to the database."""
+
     def save_checkpoint(self, tree: str, parts: Mapping[str, Sealed]) -> None: ...
 
 

@@ -81,6 +81,9 @@ class Change:
         self.parts_read += bool(part and key)
         return part
 
+    def checkpoint_parts(self, tree: str, keys: Sequence[str]) -> Mapping[str, Sealed]:
+        return {key: part for key in keys if (part := self.checkpoint_part(tree, key))}
+
     def save_checkpoint(self, tree: str, parts: Mapping[str, Sealed]) -> None:
         self.checkpoints.update({(tree, key): part for key, part in parts.items()})
 

@@ -151,6 +151,8 @@ class _CycleWork:
 
     def run(self) -> None:
         cycle = self._cycle
+        if len(cycle.asks) > 1:
+            self._read_accounts_ahead()
         for settlement in cycle.settlements:
             cycle.answers.append((settlement.flight.admit.answer, self._settle(settlement)))
         for stored in self.ledgers.values():
@@ -166,6 +168,15 @@ class _CycleWork:
         self._perform(lambda tx: tx.flush())  # A write that the record put off must not fail after an admission.
         cycle.withdrawn = [each for each in cycle.unsent if self._is_shut_out(each)]
         self._admit()
+
+    def _read_accounts_ahead(self) -> None:
+        """One query for each tree, where a list of sessions or a fan-out's new children would make one for each."""
+        accounts: dict[str, list[str]] = {}
+        for ask in self._cycle.asks:
+            if isinstance(ask, Consult) and ask.tree in self.ledgers:
+                accounts.setdefault(ask.tree, []).append(ask.account)
+        for tree, named in accounts.items():
+            self.ledgers[tree].read_ahead(named)
 
     def _admit(self) -> None:
         cycle, tx = self._cycle, self._tx

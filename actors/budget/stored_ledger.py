@@ -19,6 +19,7 @@ from actors.ports import Sealed, Transaction, Trust
 
 CHECKPOINT_EVERY_ENTRIES = 64
 PAGE_ENTRIES = 2_000
+PAGE_PARTS = 256
 DAY_MS = 86_400_000
 _HEAD = ""
 
@@ -87,6 +88,7 @@ class StoredLedger:
         self._trust = trust
         self._checkpoint_seq = 0
         self._unwritten: list[Sealed] = []
+        self._read_ahead: dict[str, Sealed | None] = {}  # Not yet verified, and good for one transaction.
         self._sweep_at_parts = 256
 
     def begin(self, tx: Transaction, last_seq: int) -> None:
@@ -107,6 +109,13 @@ class StoredLedger:
             if self.chain.seq == before:
                 raise UnverifiedRecord(f"the ledger ends at entry {last_seq}, but it once had {before}")
 
+    def read_ahead(self, accounts: Iterable[str]) -> None:
+        """Fetch together those that are not in memory. Each is verified when it is used, so damage stays its own."""
+        keys = [key for key in accounts if key not in self.ledger.parts] if self._checkpoint_seq else []
+        for start in range(0, len(keys), PAGE_PARTS):
+            page = keys[start : start + PAGE_PARTS]
+            self._read_ahead |= dict.fromkeys(page) | dict(self._tx.checkpoint_parts(self.tree, page))
+
     def write(self, entry: Entry | Demanded) -> None:
         if isinstance(entry, Demanded):
             self.chain.note(entry)
@@ -120,6 +129,7 @@ class StoredLedger:
 
     def end(self, in_use: Collection[str]) -> None:
         """Hand over the new entries. Accounts that are not `in_use` may then leave memory."""
+        self._read_ahead.clear()
         if not self._unwritten:
             return
         self._tx.append_entries(self.tree, self._unwritten)
@@ -151,7 +161,7 @@ class StoredLedger:
     def _recall(self, key: str) -> Part | None:
         if not self._checkpoint_seq:
             return None
-        stored = self._tx.checkpoint_part(self.tree, key)
+        stored = self._read_ahead[key] if key in self._read_ahead else self._tx.checkpoint_part(self.tree, key)
         part = decode_part(self._verified(key, stored)) if stored else None
         # The root and its top-ups are in every checkpoint, so none can be reset by removing or restoring its part.
         is_root = key == self.tree or (isinstance(part, Account) and part.parent is None)

@@ -322,7 +322,7 @@ class Supervisor:
             )
             self._flights[admit.request_id] = flight
             self._unsent.append(flight)
-            self._tasks.start_soon(flight.dispatch.run, admit.send, post_ending)
+            flight.dispatch.start(self._tasks, admit.send, post_ending)
 
     def _post_ending(self, request_id: str, ending: Ending) -> None:
         if self._endings.is_open:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, Protocol, TypeGuard
 
 import anyio
+from anyio.abc import TaskGroup
 
 from actors.dispatch.endings import Ending, Failure, Lost, Metered, NeverSent, Rejected
 from actors.runtime import Answer
@@ -51,8 +52,9 @@ class Dispatch:
 
     __slots__ = (
         "_caller",
+        "_is_stopped",
         "_provider_request_id",
-        "_scope",
+        "_task",
         "bound_microusd",
         "has_heard",
         "lowered_by",
@@ -77,13 +79,17 @@ class Dispatch:
         self.has_heard = True
         self._caller = caller
         self._provider_request_id = ""
-        self._scope = anyio.CancelScope()
+        self._is_stopped = False
+
+    def start(self, tasks: TaskGroup, send: Send, post: Callable[[str, Ending], None]) -> None:
+        self._task = tasks.start_soon(self.run, send, post)
 
     def stop(self) -> None:
-        self._scope.cancel()
+        self._is_stopped = True
+        self._task.cancel()
 
     def sending(self) -> None:
-        if self._scope.cancel_called or self._caller.abandoned:
+        if self._is_stopped or self._caller.abandoned:
             raise _Withdrawn
         self.sent = self.has_heard = True  # Time spent connecting is no silence of the provider's.
 
@@ -99,17 +105,17 @@ class Dispatch:
     async def run(self, send: Send, post: Callable[[str, Ending], None]) -> None:
         ending: Ending | None = None
         try:
-            with self._scope:
-                ending = self._believed(_well_formed(await send(self)))
+            ending = self._believed(_well_formed(await send(self)))
         except _Withdrawn:
             pass
         except KeyboardInterrupt:
             raise
         except BaseException as error:
             # Even a cancellation stops here. The task ends at once, and a stray one would cancel every other request.
-            # The error's own text could hold a header, and so a key.
-            crash = Failure("crashed", f"The provider's adapter crashed with {type(error).__name__}.")
-            ending = self._believed(Lost(crash))
+            if isinstance(error, Exception) or not self._is_stopped:
+                # The error's own text could hold a header, and so a key.
+                crash = Failure("crashed", f"The provider's adapter crashed with {type(error).__name__}.")
+                ending = self._believed(Lost(crash))
         finally:
             post(self.request_id, ending or self._believed(Lost(CANCELLED)))
 

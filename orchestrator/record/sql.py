@@ -150,6 +150,13 @@ class Sql:
         rows = self._send(self._connection.query, statement, (tree, key))
         return _sealed(rows[0]) if rows else None
 
+    def checkpoint_parts(self, tree: str, keys: Sequence[str]) -> Mapping[str, Sealed]:
+        # The list is padded to a power of two, so that there are few statements for a connection to keep prepared.
+        padded = [*keys, *[keys[0]] * ((1 << (len(keys) - 1).bit_length()) - len(keys))]
+        marks = ", ".join("?" * len(padded))
+        statement = f"SELECT seq, body, seal, part FROM checkpoints WHERE tree = ? AND part IN ({marks})"
+        return {row[3]: _sealed(row) for row in self._send(self._connection.query, statement, (tree, *padded))}
+
     def save_checkpoint(self, tree: str, parts: Mapping[str, Sealed]) -> None:
         for key, part in parts.items():
             self.defer(
