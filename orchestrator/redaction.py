@@ -64,6 +64,13 @@ class StreamWithout:
     def feed(self, piece: str) -> str:
         text = self.held + piece
         for key in self._keys:
+            if key[0] in text:
+                return self._filtered(text)
+        self.held = ""
+        return text
+
+    def _filtered(self, text: str) -> str:
+        for key in self._keys:
             text = text.replace(key, REMOVED)
         end = len(text)
         for key in self._keys:

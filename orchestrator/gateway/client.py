@@ -13,6 +13,7 @@ import httptools
 from anyio.abc import TaskGroup
 
 from orchestrator.gateway.refusal import Refusal
+from orchestrator.providers.poller import Poller
 from orchestrator.providers.tcp import Tcp
 
 MAX_HEAD_BYTES = 256 * 1024
@@ -44,11 +45,11 @@ class Request:
 class Client:
     """One accepted connection. `backlog` has what was written and the client hasn't yet taken."""
 
-    def __init__(self, connected: socket.socket, tasks: TaskGroup) -> None:
+    def __init__(self, connected: socket.socket, poller: Poller, tasks: TaskGroup) -> None:
         self.backlog = bytearray()
         self.is_gone = False
         self._socket = connected
-        self._tcp = Tcp(connected)
+        self._tcp = Tcp(connected, poller)
         self._tasks = tasks
         self._requests = _Requests()
         self._flushed: anyio.Event | None = None
@@ -114,19 +115,18 @@ class Client:
         """Closing with bytes unread resets the connection, and a client that is still sending would miss its answer."""
         with suppress(OSError, anyio.EndOfStream, anyio.BrokenResourceError), anyio.move_on_after(_LINGER_SECONDS):
             self._socket.shutdown(socket.SHUT_WR)
-            while True:
-                await self._tcp.receive(2**20)
+            await self._tcp.feed(lambda _: None)
 
     def close(self) -> None:
         self.is_gone = True
         self.backlog.clear()
         anyio.notify_closing(self._socket)
-        self._socket.close()
+        self._tcp.close()
         self._requests.close()
 
     async def _read(self) -> int:
         try:
-            data = await self._tcp.receive(MAX_HEAD_BYTES)
+            data = await self._tcp.feed(bytes)
         except (anyio.EndOfStream, anyio.BrokenResourceError):
             raise Gone from None
         self._requests.feed(data)

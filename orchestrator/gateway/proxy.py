@@ -22,6 +22,7 @@ from orchestrator.gateway.refusal import Refusal
 from orchestrator.gateway.relay import Relay
 from orchestrator.gateway.upstreams import Upstreams
 from orchestrator.machine import descriptor_limit
+from orchestrator.providers.poller import Poller
 from orchestrator.providers.pool import Providers
 
 __all__ = ["DEFAULT_OUTPUT_TOKENS", "DEFAULT_WAIT_SECONDS", "Page", "Payer", "Proxy"]
@@ -80,6 +81,7 @@ class Proxy:
         # Each may need a second descriptor for its provider, and the rest are for the record and the application.
         self._max_clients = descriptor_limit() // 3
         self._clients = 0
+        self._poller = Poller()
         self._idle_since: dict[Client, float] = {}
         self._paid: set[PaidCall] = set()
         self._body_bytes = 0
@@ -88,7 +90,7 @@ class Proxy:
     async def serve(self, listener: socket.socket) -> None:
         """Until `stop`, and then until what is in flight has been answered. The listener is closed at the stop."""
         listener.setblocking(False)
-        with self._serving:
+        with self._serving, self._poller.held():
             async with anyio.create_task_group() as tasks:
                 with listener, self._accepting:
                     while True:
@@ -118,7 +120,7 @@ class Proxy:
             with suppress(OSError):
                 connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._clients += 1
-            tasks.start_soon(self._converse, Client(connected, tasks))
+            tasks.start_soon(self._converse, Client(connected, self._poller, tasks))
 
     @property
     def _is_full(self) -> bool:

@@ -11,6 +11,7 @@ from actors.errors import UsageError
 from orchestrator.machine import descriptor_limit, descriptors_for_requests
 from orchestrator.providers.dialer import Dialer
 from orchestrator.providers.idle_limit import MAX_SECONDS, IdleLimit
+from orchestrator.providers.poller import Poller
 from orchestrator.providers.proxies import proxy_for
 from orchestrator.providers.slot import Server, Slot
 
@@ -44,6 +45,7 @@ class Connections:
     def __init__(self) -> None:
         self._destinations: dict[tuple[str, Hashable], Destination] = {}
         self._limits: dict[str, IdleLimit] = {}
+        self._poller = Poller()
         self._tls: ssl.SSLContext | None = None
         self._max_idle = descriptor_limit() // 4
         self._max_open = descriptors_for_requests()
@@ -74,6 +76,7 @@ class Connections:
             if not slot.has_hung_up():
                 return slot, age
             limit.saw_closed(age, now)
+            slot.close()
             return slot, None
         if self._idle_count and self._idle_count + self._busy_count >= self._max_open:
             self._close_oldest(next(each for each in self._destinations.values() if each.idle))
@@ -121,4 +124,5 @@ class Connections:
         parts, proxy = urlsplit(endpoint), proxy_for(endpoint, self._trusting)
         tls = self._trusting() if parts.scheme == "https" else None
         host, port = parts.hostname or "", parts.port or (443 if tls else 80)
-        return Server(host, port, Dialer(proxy.host, proxy.port) if proxy else Dialer(host, port), tls, proxy)
+        dialer = Dialer(proxy.host, proxy.port) if proxy else Dialer(host, port)
+        return Server(host, port, dialer, self._poller, tls, proxy)

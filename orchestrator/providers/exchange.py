@@ -74,7 +74,6 @@ class Exchange:
         # A total that was raised for a model that thinks in silence must not be cut short by the default.
         self._silence_seconds = settings.silence_seconds or (math.inf if settings.timeout_seconds else SILENCE_SECONDS)
         self._limits = TimeLimits(self._total_seconds, self._silence_seconds, decoder.output_so_far)
-        self._limits.begin_stage(CONNECT_SECONDS)
         self._inflater: Inflater | None = None
         self._surplus_bytes = 0
         self._sent = self._answering = self._lingering = False
@@ -85,6 +84,8 @@ class Exchange:
 
     async def run(self, slot: Slot, post: Post, body: Callable[[], bytes]) -> Ending:
         error = None
+        if not slot.is_connected:
+            self._limits.begin_stage(CONNECT_SECONDS)
         try:
             await slot.post(post, body, self, self._limits)
             if self._inflater and not self._inflater.is_whole:
@@ -134,11 +135,11 @@ class Exchange:
         if self._copy:
             self._copy.begin(status, headers)
 
-    def received(self, chunk: bytes) -> Pause | None:
+    def received(self, chunk: bytes, is_last: bool) -> Pause | None:
         self._progress.receiving()
         self._limits.hear()
         if self._inflater is None:
-            self._read(chunk)
+            self._read(chunk, is_last)
             return self._copy.take(chunk, concludes=self._decoder.concluded) if self._copy else None
         pause = None
         for piece in self._inflater.pieces(chunk):
@@ -148,11 +149,11 @@ class Exchange:
                     self._inflater = None
                     self._limits.stop()
                     return None
-            self._read(piece)
+            self._read(piece, is_last)
             pause = self._copy.take(piece, concludes=self._decoder.concluded) if self._copy else None
         return pause
 
-    def _read(self, chunk: bytes) -> None:
+    def _read(self, chunk: bytes, is_last: bool) -> None:
         if self._status >= 300:
             if len(self._error_body) > MAX_ERROR_BYTES:
                 self._limits.stop()
@@ -169,13 +170,13 @@ class Exchange:
         if decoder.concluded:
             if decoder.malformed:
                 self._limits.stop()
-            elif not self._lingering:
+            elif not (self._lingering or is_last):
                 self._lingering = True
                 self._limits.begin_stage(LINGER_SECONDS)
 
     def _report(self, text: str) -> None:
-        if self._live and (pieces := self._live.take()):
-            self._reporter.show(pieces)
+        if self._live and self._live.pieces:
+            self._reporter.show(self._live.take())
         if text:
             self._reporter.text(text)
 

@@ -64,7 +64,7 @@ class _Reader:
         self._limits.hear()
         self.status, self.headers, self._inflater = status, headers, inflater_for(headers)
 
-    def received(self, chunk: bytes) -> None:
+    def received(self, chunk: bytes, is_last: bool) -> None:
         self._limits.hear()
         for piece in self._inflater.pieces(chunk) if self._inflater else (chunk,):
             if len(self.body) > MAX_ANSWER_BYTES:

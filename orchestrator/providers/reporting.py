@@ -16,7 +16,7 @@ class Reporter:
 
     def __init__(self, progress: Progress, *keys: str) -> None:
         self._progress = progress
-        self._keys = [key for key in keys if len(key) >= MIN_REAL_KEY_CHARACTERS]
+        self._keys = tuple(key for key in keys if len(key) >= MIN_REAL_KEY_CHARACTERS)
         self._text = StreamWithout(*self._keys) if self._keys else None
         self._thoughts: StreamWithout | None = None
 

@@ -1,7 +1,7 @@
 """Reading one HTTP/1.1 response, with llhttp's parser."""
 
 from collections.abc import Awaitable, Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import anyio
 import httptools
@@ -24,7 +24,7 @@ class Reader(Protocol):
     def responding(self, status: int, headers: dict[str, str]) -> None:
         """The names are in lower case."""
 
-    def received(self, chunk: bytes) -> Pause | None:
+    def received(self, chunk: bytes, is_last: bool) -> Pause | None:
         """A piece of the body. If this gives a pause, that is awaited before more is read."""
 
 
@@ -33,7 +33,7 @@ class _Deaf:
 
     def responding(self, status: int, headers: dict[str, str]) -> None: ...
 
-    def received(self, chunk: bytes) -> None: ...
+    def received(self, chunk: bytes, is_last: bool) -> None: ...
 
 
 class Response:
@@ -47,12 +47,7 @@ class Response:
         self._headers: dict[str, str] = {}
         self._pieces: list[bytes] = []
         self._framing_bytes = 0
-        self.on_body = self._pieces.append
-        self._parser = httptools.HttpResponseParser(self)
-        # Slips of small servers that other clients forgive. They endanger only a proxy, which would pass them on.
-        self._parser.set_dangerous_leniencies(
-            lenient_chunked_length=True, lenient_optional_cr_before_lf=True, lenient_spaces_after_chunk_size=True
-        )
+        self._parser: Any = None
 
     @classmethod
     async def status_on(cls, stream: Stream) -> int:
@@ -77,7 +72,7 @@ class Response:
         """The reader's pause, or else whether the response is whole."""
         fault = pause = None
         try:
-            self._parser.feed_data(data)
+            (self._parser or self._new_parser()).feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             fault, self.keeps_connection = f"the response is not valid HTTP: {error}", False
         if self._status and not self._announced:
@@ -86,7 +81,7 @@ class Response:
         if self._pieces:
             chunk, self._framing_bytes = b"".join(self._pieces), 0
             self._pieces.clear()
-            pause = self._reader.received(chunk)
+            pause = self._reader.received(chunk, self.is_whole)
         else:
             self._framing_bytes += len(data)
             if self._framing_bytes > MAX_FRAMING_BYTES:
@@ -95,13 +90,23 @@ class Response:
             raise BadResponse(fault)
         return pause or self.is_whole
 
+    def _new_parser(self) -> Any:
+        """It is made with the first byte, since thousands of requests may wait for theirs."""
+        self.on_body = self._pieces.append
+        self._parser = httptools.HttpResponseParser(self)
+        # Slips of small servers that other clients forgive. They endanger only a proxy, which would pass them on.
+        self._parser.set_dangerous_leniencies(
+            lenient_chunked_length=True, lenient_optional_cr_before_lf=True, lenient_spaces_after_chunk_size=True
+        )
+        return self._parser
+
     def _hang_up(self) -> None:
         """Only a body of no stated length ends this way."""
         if not self._status or "content-length" in self._headers or "transfer-encoding" in self._headers:
             raise BadResponse("the server hung up")
 
     def close(self) -> None:
-        del self._parser  # It refers back to this object, and a cycle would keep the reply until the collector ran.
+        self._parser = None  # It refers back to this object, and a cycle would keep the reply until the collector ran.
 
     def on_message_begin(self) -> None:
         if self.is_whole:

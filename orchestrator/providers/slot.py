@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 import anyio
 
 from orchestrator.providers.dialer import Dialer
+from orchestrator.providers.poller import Poller
 from orchestrator.providers.post import Post
 from orchestrator.providers.proxies import Proxy
 from orchestrator.providers.response import Reader, Response
@@ -32,6 +33,7 @@ class Server(NamedTuple):
     host: str
     port: int
     dialer: Dialer
+    poller: Poller
     tls: ssl.SSLContext | None
     proxy: Proxy | None = None
 
@@ -39,7 +41,7 @@ class Server(NamedTuple):
 class Slot:
     """A place for one request at a time.
 
-    It has at most one connection, made when it is first needed and again if the server has closed it meanwhile.
+    It has at most one connection, which is made when it is needed.
     """
 
     __slots__ = ("_server", "_stream", "_tcp")
@@ -55,16 +57,14 @@ class Slot:
         return self._tcp is not None
 
     def has_hung_up(self) -> bool:
-        """Whether the server has closed that connection since."""
-        return self._tcp is not None and self._tcp.has_hung_up()
+        """Whether the server has closed that connection since. Nothing else gives an idle one something to read."""
+        return self._tcp is not None and self._tcp.is_readable()
 
     async def post(self, post: Post, body: Callable[[], bytes], listener: Listener, limits: TimeLimits) -> None:
         """Returns only if the response came whole, and raises `OutOfTime` at a limit. Nothing is ever sent twice.
 
         `body` makes the bytes when they are needed, so a request in flight need keep no copy of its conversation.
         """
-        if self.has_hung_up():
-            self.close()
         response, stream = Response(listener), None
         try:
             while True:
@@ -74,6 +74,8 @@ class Slot:
                     return
                 if stream is None:  # A read can go on where it was cancelled, but a write can't.
                     raise OutOfTime
+                if self._tcp and self._tcp.is_readable():  # Other connections have kept the poller busy.
+                    limits.hear()
                 limits.check()
         finally:
             response.close()
@@ -96,9 +98,9 @@ class Slot:
         return stream
 
     async def _connect(self) -> Stream:
-        host, port, dialer, tls, proxy = self._server
+        host, port, dialer, poller, tls, proxy = self._server
         stream: Stream
-        stream = self._tcp = Tcp(await dialer.connect())
+        stream = self._tcp = Tcp(await dialer.connect(), poller)
         if proxy and proxy.tls:
             stream = await Tls.over(stream, proxy.tls, proxy.host)
         if proxy and self._needs_tunnel(proxy):

@@ -6,10 +6,12 @@ asyncio's own streams read every ready socket first. With thousands of replies a
 import select
 import socket
 from collections.abc import Callable
+from contextvars import Context, copy_context
 from typing import TypeVar
 
 import anyio
-import sniffio
+
+from orchestrator.providers.poller import Outcome, Poller
 
 T = TypeVar("T")
 
@@ -17,72 +19,62 @@ _PIECE_BYTES = 65536
 
 
 class Tcp:
-    """One TCP connection."""
+    """One TCP connection. It owns its socket, even if it can't be made."""
 
-    __slots__ = ("_socket",)
+    __slots__ = ("_context", "_is_watched", "_outcome", "_poller", "_socket", "_take")
 
-    has_ended = False  # Unlike the end of TLS, that of TCP shows in `has_hung_up`.
+    has_ended = False  # Unlike the end of TLS, that of TCP shows in `is_readable`.
+    _context: Context
+    _take: Callable[[bytes], object]
 
-    def __init__(self, connected: socket.socket) -> None:
+    def __init__(self, connected: socket.socket, poller: Poller) -> None:
+        try:
+            poller.hold()
+        except OSError:
+            connected.close()
+            raise
         self._socket = connected
+        self._poller = poller
+        self._is_watched = False
+        self._outcome: Outcome | None = None
 
-    def has_hung_up(self) -> bool:
-        """An idle connection has something to read only if the server has closed it, or is about to."""
-        poller = select.poll()
-        poller.register(self._socket, select.POLLIN)
-        return bool(poller.poll(0))
-
-    async def receive(self, max_bytes: int = _PIECE_BYTES) -> bytes:
-        while True:
-            await anyio.wait_readable(self._socket)
-            if data := self._recv(max_bytes):
-                return data
+    def is_readable(self) -> bool:
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        return bool(poll.poll(0))
 
     async def feed(self, take: Callable[[bytes], T | None]) -> T:
-        """Give `take` each piece that arrives, perhaps on no task, until it returns something true or raises."""
-        if sniffio.current_async_library() == "asyncio":
-            return await self._feed_from_loop(take)
-        while not (result := take(await self.receive())):
-            pass
-        return result
-
-    async def _feed_from_loop(self, take: Callable[[bytes], T | None]) -> T:
-        """On asyncio, watching a socket anew and waking a task would nearly double the cost of a chunk."""
-        import asyncio
-
-        loop, descriptor = asyncio.get_running_loop(), self._socket.fileno()
-        outcome: asyncio.Future[T] = loop.create_future()
-
-        def read() -> None:
-            if outcome.done():  # The task has been cancelled or answered, and has yet to run.
-                return
-            try:
-                # `take` may cancel the task.
-                if (data := self._recv(_PIECE_BYTES)) and (result := take(data)) and not outcome.done():
-                    outcome.set_result(result)
-            except BaseException as error:
-                if not outcome.done():
-                    outcome.set_exception(error)
-
-        # The callback runs in a copy of this context, but on no task. anyio would not know its loop without this.
-        token = sniffio.current_async_library_cvar.set("asyncio")
-        loop.add_reader(descriptor, read)
-        sniffio.current_async_library_cvar.reset(token)
+        """Give `take` each piece that arrives, on no task, until it returns something true or raises."""
+        if not self._is_watched:
+            self._poller.watch(self._socket.fileno(), self)
+            self._is_watched = True
+        self._take, self._context, self._outcome = take, copy_context(), self._poller.new_outcome()
         try:
-            return await outcome
+            result: T = await self._outcome
+            return result
         finally:
-            loop.remove_reader(descriptor)
+            self._outcome = None
+            del self._take, self._context
 
-    def _recv(self, max_bytes: int) -> bytes | None:
+    def read(self) -> None:
+        """For the poller."""
+        if (outcome := self._outcome) is None or outcome.done():
+            self._unwatch()
+            return
         try:
-            data = self._socket.recv(max_bytes)
-        except BlockingIOError:
-            return None
-        except OSError as error:
-            raise anyio.BrokenResourceError from error
-        if not data:
-            raise anyio.EndOfStream
-        return data
+            try:
+                data = self._socket.recv(_PIECE_BYTES)
+            except BlockingIOError:
+                return
+            except OSError as error:
+                raise anyio.BrokenResourceError from error
+            if not data:
+                raise anyio.EndOfStream
+            if (result := self._context.run(self._take, data)) and not outcome.done():  # `take` may cancel the task.
+                outcome.set_result(result)
+        except BaseException as error:
+            if not outcome.done():
+                outcome.set_exception(error)
 
     async def send(self, item: bytes) -> None:
         unsent = memoryview(item)
@@ -95,4 +87,12 @@ class Tcp:
                 raise anyio.BrokenResourceError from error
 
     def close(self) -> None:
+        """Call it once, while no task reads."""
+        self._unwatch()
         self._socket.close()
+        self._poller.release()
+
+    def _unwatch(self) -> None:
+        if self._is_watched:
+            self._is_watched = False
+            self._poller.unwatch(self._socket.fileno())

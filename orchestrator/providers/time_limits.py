@@ -59,8 +59,8 @@ class TimeLimits:
         self._heard_at = monotonic()
 
     def begin_stage(self, seconds: float = math.inf) -> None:
-        self._stage_end = monotonic() + seconds
-        if self._alarm:
+        before, self._stage_end = self._stage_end, monotonic() + seconds
+        if self._alarm and self._stage_end != before:
             self._alarm.deadline = self._deadline()
 
     def stop(self) -> None:

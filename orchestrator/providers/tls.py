@@ -6,7 +6,7 @@ anyio's would wake a task for each record, and a streamed reply has one for each
 import ssl
 from collections.abc import Callable
 from functools import partial
-from typing import Self, TypeVar
+from typing import Self, TypeVar, cast
 
 import anyio
 
@@ -53,27 +53,21 @@ class Tls:
 
     async def feed(self, take: Callable[[bytes], T | None]) -> T:
         """As `Tcp.feed`. Records before an alert or a damaged record are still given: they may have the usage."""
-        result: T | None = None
-
-        def decrypt(data: bytes) -> bool:
-            nonlocal result
-            if text := self._decrypted(data):
-                result = take(text)
-            return bool(result or self._end or self._outgoing.pending)
-
-        decrypt(b"")  # What came with the end of the handshake.
-        while not result:
+        decrypt = partial(self._decrypt, take)
+        result = decrypt(b"")  # What came with the end of the handshake.
+        while not result or result is self:
             if self._end:
                 raise self._end
             await self._flush()  # The server may ask for new keys at any time.
-            await self._below.feed(decrypt)
-        return result
+            result = await self._below.feed(decrypt)
+        return cast(T, result)
 
-    def _decrypted(self, data: bytes) -> bytes:
-        self._incoming.write(data)
-        pieces = []
+    def _decrypt(self, take: Callable[[bytes], object], data: bytes) -> object:
+        """What `take` gives, or else this object if TLS itself needs the task."""
+        incoming, pieces = self._incoming, []
+        incoming.write(data)
         try:
-            while self._incoming.pending and not self._end:
+            while incoming.pending and not self._end:
                 pieces.append(piece := self._ssl.read(_RECORD_BYTES))
                 if not piece:
                     self._end = anyio.EndOfStream()
@@ -81,7 +75,9 @@ class Tls:
             pass
         except ssl.SSLError as error:
             self._end = error
-        return b"".join(pieces)
+        if (text := b"".join(pieces)) and (result := take(text)):
+            return result
+        return self if self._end or self._outgoing.pending else None
 
     async def _complete(self, step: Callable[[], object]) -> None:
         while True:

@@ -73,7 +73,7 @@ class Upstream:
     ) -> Ending:
         """Make one attempt."""
         post = post.sign(post, body()) if post.sign else post  # Only now is the output cap final.
-        exchange = Exchange(asked, self.key, decoder, progress, copy, [it for it in self._real_keys if it != self.key])
+        exchange = Exchange(asked, self.key, decoder, progress, copy, self._other_keys)
         slot, idle_seconds = self._connections.take(self._destination)
         try:
             ending = await exchange.run(slot, post, body)
@@ -103,6 +103,7 @@ class Upstream:
         self.key, self.plain_key, self._credential = credential.key, credential.plain_key, credential
         keys = (credential.key, *credential.other_secrets, *self._own_headers.secrets)
         self._real_keys = [key for key in dict.fromkeys(keys) if len(key) >= MIN_REAL_KEY_CHARACTERS]
+        self._other_keys = [key for key in self._real_keys if key != self.key]
         self._secrets = Secrets([*self._real_keys, *map(str.lower, self._real_keys), *self._of_proxies])
 
     def _post_to(self, url: str, headers: dict[str, str], method: str) -> Post:

@@ -6,7 +6,8 @@ import select
 import socket
 import ssl
 import threading
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from types import SimpleNamespace
 
@@ -14,6 +15,8 @@ import anyio
 import pytest
 from anyio.to_thread import run_sync
 
+from orchestrator.providers import poller
+from orchestrator.providers.poller import Poller
 from orchestrator.providers.post import Post
 from orchestrator.providers.slot import Server, Slot
 from orchestrator.providers.tcp import Tcp
@@ -24,12 +27,18 @@ from tests.providers.loopback import certificate
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("error")]
 
 
-@pytest.fixture
-def ends():
+@contextmanager
+def connected(poller=None):
     ours, theirs = socket.socketpair()
     ours.setblocking(False)
-    with ours, theirs:
-        yield Tcp(ours), theirs
+    with closing(Tcp(ours, poller or Poller())) as tcp, theirs:
+        yield tcp, theirs
+
+
+@pytest.fixture
+async def ends():
+    with connected() as pair:
+        yield pair
 
 
 @pytest.fixture
@@ -65,11 +74,59 @@ async def test_what_the_reader_raises_reaches_its_task(ends):
         await ends[0].feed(lambda data: 1 / 0)
 
 
-def test_the_reader_can_use_anyio_on_a_loop_that_anyio_did_not_start(ends):
-    ends[1].send(b"one")
-    assert isinstance(asyncio.run(ends[0].feed(lambda data: anyio.Event())), anyio.Event)
-    ends[1].send(b"two")
-    assert asyncio.run(ends[0].feed(lambda data: anyio.current_time())) > 0
+def test_the_reader_can_use_anyio_on_a_loop_that_anyio_did_not_start():
+    async def read(take):
+        with connected() as (tcp, theirs):
+            theirs.send(b"one")
+            return await tcp.feed(take)
+
+    assert isinstance(asyncio.run(read(lambda data: anyio.Event())), anyio.Event)
+    assert asyncio.run(read(lambda data: anyio.current_time())) > 0
+
+
+async def test_busy_connections_take_turns_with_each_other_and_with_the_loop(monkeypatch):
+    """Each round is over after one read, and each reader sees the context variables of its own task."""
+    monkeypatch.setattr(poller, "ROUND_SECONDS", -1)
+    shared, name, order, start = Poller(), ContextVar("name"), [], []
+
+    async def read(own_name):
+        name.set(own_name)
+        with connected(shared) as (tcp, theirs):
+            start.append(theirs)
+            await tcp.feed(lambda data: order.append(name.get()) or (theirs.send(data) and order.count(own_name) == 5))
+
+    async with anyio.create_task_group() as tasks:
+        for each in "abc":
+            tasks.start_soon(read, each)
+        await anyio.wait_all_tasks_blocked()
+        for theirs in start:
+            theirs.send(b"x")
+        while len(order) - order.count("-") < 15:
+            order.append("-")
+            await anyio.lowlevel.checkpoint()
+    reads = "".join(order).replace("-", "")
+    assert [sorted(reads[at : at + 3]) for at in range(0, 15, 3)] == [list("abc")] * 5
+    assert max(map(len, "".join(order).split("-"))) < 3
+
+
+async def test_an_idle_connection_that_was_hung_up_on_tells_its_next_reader(ends):
+    tcp, theirs = ends
+    theirs.send(b"one")
+    await tcp.feed(bytes)
+    theirs.close()
+    await anyio.wait_all_tasks_blocked()
+    assert tcp.is_readable()
+    with pytest.raises(anyio.EndOfStream):
+        await tcp.feed(bytes)
+
+
+async def test_the_last_connection_to_close_leaves_no_descriptor_open():
+    shared, before = Poller(), os.listdir("/dev/fd")
+    for _ in range(2):
+        with connected(shared) as (tcp, theirs), connected(shared):
+            theirs.send(b"one")
+            assert await tcp.feed(bytes) == b"one"
+        assert os.listdir("/dev/fd") == before
 
 
 async def test_megabytes_cross_tls_whole_in_both_directions(secured):
@@ -134,7 +191,7 @@ async def test_a_connection_whose_tls_ended_with_its_reply_is_not_used_again(tmp
 
     dialer = SimpleNamespace(connect=partial(run_sync, lambda: ours))
     listener = SimpleNamespace(sending=partial(run_sync, answer_and_end), responding=lambda *_: None)
-    slot = Slot(Server("localhost", 443, dialer, ssl.create_default_context(cafile=trusted)))
+    slot = Slot(Server("localhost", 443, dialer, Poller(), ssl.create_default_context(cafile=trusted)))
     with ours, serving.wrap_socket(theirs, server_side=True, do_handshake_on_connect=False) as server:
         (handshake := threading.Thread(target=server.do_handshake)).start()
         await slot.post(Post.to("https://localhost/", {}), bytes, listener, TimeLimits(60))

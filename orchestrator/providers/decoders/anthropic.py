@@ -29,6 +29,17 @@ _STREAMED_FIELDS = {"thinking_delta": "thinking", "signature_delta": "signature"
 class AnthropicDecoder(Decoder):
     """The decoder of one Messages response."""
 
+    __slots__ = (
+        "_blocks",
+        "_calls",
+        "_counts_are_final",
+        "_has_later_counts",
+        "_open_searches",
+        "_pieces",
+        "_positions",
+        "_search_results",
+    )
+
     _no_content: ClassVar[Json] = {"content": [], "stop_reason": None}
 
     def __init__(self, origin: str, max_output_tokens: int, source: Source = ANY_SOURCE) -> None:
@@ -178,14 +189,14 @@ class AnthropicDecoder(Decoder):
             return None
         self._note_tier(counts.get("service_tier"))
         if counts.get("speed") not in (None, "", "standard"):
-            self._modifiers.add(f"speed={counts['speed']}")
+            self._note_modifier(f"speed={counts['speed']}")
         if counts.get("inference_geo") not in (None, "", "global", "not_available"):
-            self._modifiers.add(f"inference_geo={counts['inference_geo']}")
+            self._note_modifier(f"inference_geo={counts['inference_geo']}")
         uses = counts.get("server_tool_use") or {}
         searches = self._count_searches(uses)
         for iteration in counts.get("iterations") or ():
             if iteration.get("type") != "message":  # Other kinds are left out of the counts above them.
-                self._modifiers.add(f"iteration={iteration.get('type')}")
+                self._note_modifier(f"iteration={iteration.get('type')}")
         output = count(counts, "output_tokens")
         return Usage(
             count(counts, "input_tokens"),

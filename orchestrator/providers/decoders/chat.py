@@ -1,5 +1,6 @@
 """Reads Chat Completions, from OpenAI and from every server that imitates it."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from actors.messages import Stop
@@ -31,13 +32,28 @@ _DETAIL_TEXT = {"reasoning.text": "text", "reasoning.summary": "summary"}
 class ChatDecoder(Decoder):
     """The decoder of one Chat Completions response."""
 
+    __slots__ = (
+        "_counts_are_final",
+        "_counts_may_lag",
+        "_details",
+        "_extra_content",
+        "_fragments",
+        "_has_deltas",
+        "_has_running_totals",
+        "_other_deltas",
+        "_reasoning",
+        "_refused",
+        "_summed_up",
+        "_thought_field",
+        "_tier",
+    )
+
     _no_content: ClassVar[Json] = {"choices": [{"message": {}}]}
 
     def __init__(self, origin: str, max_output_tokens: int, source: Source = ANY_SOURCE) -> None:
         super().__init__(origin, max_output_tokens, source)
-        self._fragments = Fragments(self._limits)
-        self._older_fragments = Fragments(self._limits)  # Of `function_call`, which some servers fill as well.
-        self._summed_up: list[Json] = []
+        self._fragments: dict[str, Fragments] = {}  # Of `tool_calls`, and of the older `function_call`.
+        self._summed_up: Sequence[Json] = ()
         self._has_deltas = False
         self._reasoning: dict[str, list[str]] = {}
         self._details: list[tuple[Json, list[str]]] = []
@@ -136,7 +152,7 @@ class ChatDecoder(Decoder):
                 self._note_thinking()
             elif name == "tool_calls":
                 self._other_deltas += 1
-                self._fragments.add(value)
+                self._add_fragments(name, value)
             elif name == "refusal":
                 self._refused = True
                 self._say(value)
@@ -145,6 +161,11 @@ class ChatDecoder(Decoder):
                 continue
             if self._counts:  # Counts that came before more output were a running total.
                 self._counts = {}
+
+    def _add_fragments(self, field: str, fragments: list[Json | None]) -> None:
+        if field not in self._fragments:
+            self._fragments[field] = Fragments(self._limits)
+        self._fragments[field].add(fragments)
 
     def _tell_thoughts(self, delta: Json) -> None:
         """Some servers give the same reasoning in two fields, so only the first that has any is followed."""
@@ -165,7 +186,7 @@ class ChatDecoder(Decoder):
                 self._detail(detail)
             self._note_thinking()
         elif name == "function_call":
-            self._older_fragments.add([{"function": value}])
+            self._add_fragments(name, [{"function": value}])
         elif name in ("annotations", "citations"):
             self._cite(value)
         elif name == "extra_content":
@@ -209,12 +230,15 @@ class ChatDecoder(Decoder):
         return self._other_deltas + sum(map(len, self._reasoning.values())) + bool(self._summed_up) + has_counted
 
     def _calls(self) -> list[RawCall]:
-        calls = self._distinct(self._fragments.calls)
+        calls = self._calls_in("tool_calls")
         if self._summed_up and len(self._summed_up) >= len(calls):
             summary = Fragments(self._limits)
             summary.add([{**call, "index": index} for index, call in enumerate(self._summed_up)])
             calls = self._distinct(summary.calls)
-        return calls or self._distinct(self._older_fragments.calls)
+        return calls or self._calls_in("function_call")
+
+    def _calls_in(self, field: str) -> list[RawCall]:
+        return self._distinct(self._fragments[field].calls) if field in self._fragments else []
 
     def _content(self) -> tuple[list[RawCall], object]:
         native: Json = {name: "".join(pieces) for name, pieces in self._reasoning.items()}
@@ -244,9 +268,9 @@ class ChatDecoder(Decoder):
         if not (self._tier == "provisioned" and "cost" in counts):
             self._note_tier(self._tier or counts.get("service_tier"))
         if count(inputs, "audio_tokens") or count(outputs, "audio_tokens") or counts.get("prompt_audio_seconds"):
-            self._modifiers.add("audio_tokens")
+            self._note_modifier("audio_tokens")
         if count(outputs, "image_tokens"):
-            self._modifiers.add("image_output_tokens")
+            self._note_modifier("image_output_tokens")
         searches = self._count_searches(counts.get("server_tool_use_details") or counts.get("server_tool_use") or {})
         if counts.get("num_sources_used") or counts.get("num_search_queries"):
             self._note_server_tool("web_search")

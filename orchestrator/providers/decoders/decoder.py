@@ -67,6 +67,33 @@ class Decoder(ABC):
     Neither `feed` nor `finish` raises, whatever the bytes.
     """
 
+    __slots__ = (
+        "_began",
+        "_counts",
+        "_error",
+        "_failure",
+        "_findings",
+        "_half_pair",
+        "_has_outside_text",
+        "_is_parted",
+        "_limits",
+        "_live",
+        "_model",
+        "_modifiers",
+        "_origin",
+        "_owes_a_call",
+        "_response_id",
+        "_shown",
+        "_source",
+        "_splitter",
+        "_stop",
+        "_text",
+        "concluded",
+        "has_ended",
+        "malformed",
+        "thinking",
+    )
+
     # The fields that make a whole reply an empty one, and leave its usage, its model and its tier.
     _no_content: ClassVar[Json] = {}
 
@@ -91,15 +118,15 @@ class Decoder(ABC):
         self._error: object = None  # The provider's own, if the failure is that.
         self._model: object = ""
         self._response_id: object = ""
-        self._modifiers: set[str] = set()
+        self._modifiers: dict[str, None] = {}  # Unlike a set, it costs the garbage collector nothing.
         self._counts: Json = {}
-        self._findings = Findings(self._limits)
+        self._findings: Findings | None = None
         self._live: Live | None = None
 
     def watch(self) -> Live:
         """From now on, reasoning and searches are put there. They come before the text that `feed` gives."""
         self._live = Live()
-        self.thinking.on_thought = self._live.think
+        self.thinking.live = self._live
         return self._live
 
     def feed(self, chunk: bytes) -> str:
@@ -206,7 +233,7 @@ class Decoder(ABC):
         self._has_outside_text = True
         if self._source.is_passed_on:
             return
-        search = self._findings.add_search(query, pages)
+        search = self._found().add_search(query, pages)
         if live := self._live:
             live.add(self._new_text())
             live.add(search)
@@ -215,7 +242,11 @@ class Decoder(ABC):
         if sources:
             self._has_outside_text = True
             if not self._source.is_passed_on:
-                self._findings.cite_all(sources)
+                self._found().cite_all(sources)
+
+    def _found(self) -> Findings:
+        self._findings = self._findings or Findings(self._limits)
+        return self._findings
 
     def _count_searches(self, uses: Json) -> int:
         """The searches among the uses of each of the provider's tools. Any other tool is a modifier."""
@@ -228,8 +259,11 @@ class Decoder(ABC):
                 self._note_server_tool(name.removesuffix("_requests"))
         return searches
 
+    def _note_modifier(self, name: str) -> None:
+        self._modifiers[name] = None
+
     def _note_server_tool(self, name: object) -> None:
-        self._modifiers.add(f"server_tool={name}")
+        self._note_modifier(f"server_tool={name}")
         # A search among the request's own tools is the one kind that brings nothing in.
         self._has_outside_text |= not str(name).startswith("tool_search")
 
@@ -259,7 +293,7 @@ class Decoder(ABC):
 
     def _note_tier(self, tier: object) -> None:
         if tier and (name := _name(tier).lower()) not in STANDARD_TIERS:
-            self._modifiers.add(f"service_tier={name}")
+            self._note_modifier(f"service_tier={name}")
 
     def _read(self, data: bytes) -> None:
         if _BRACE not in data:
@@ -353,7 +387,7 @@ class Decoder(ABC):
             self._failure, reply = _DROPPED_CALL, self._reply(text, "error")
         if len(reply.calls) > MAX_CALLS:
             self._failure, reply = _TOO_MANY_CALLS, self._reply(text, "error")
-        if (found := self._findings).searches or found.citations:
+        if found := self._findings:
             return replace(reply, searches=tuple(found.searches), citations=tuple(found.citations))
         return reply
 

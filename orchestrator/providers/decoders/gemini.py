@@ -19,6 +19,8 @@ _TOOL_PARTS = frozenset({"functionCall", "executableCode", "codeExecutionResult"
 class GeminiDecoder(Decoder):
     """The decoder of one generateContent response."""
 
+    __slots__ = ("_calls", "_counts_are_final", "_parts", "_queries", "_signed")
+
     _no_content: ClassVar[Json] = {"candidates": [{"finishReason": "STOP"}]}
 
     def __init__(self, origin: str, max_output_tokens: int, source: Source = ANY_SOURCE) -> None:
@@ -128,9 +130,9 @@ class GeminiDecoder(Decoder):
         self._note_tier((counts.get("trafficType") or "").removeprefix("TRAFFIC_TYPE_").removeprefix("ON_DEMAND_"))
         inputs, outputs = _modalities(counts, "promptTokensDetails"), _modalities(counts, "candidatesTokensDetails")
         if "AUDIO" in inputs | outputs:
-            self._modifiers.add("audio_tokens")
+            self._note_modifier("audio_tokens")
         if "IMAGE" in outputs:
-            self._modifiers.add("image_output_tokens")
+            self._note_modifier("image_output_tokens")
         read, thoughts = count(counts, "cachedContentTokenCount"), count(counts, "thoughtsTokenCount")
         prompt = count(counts, "promptTokenCount") + count(counts, "toolUsePromptTokenCount")
         output = max(count(counts, "candidatesTokenCount") + thoughts, count(counts, "totalTokenCount") - prompt)

@@ -51,7 +51,7 @@ class Limits:
         return text
 
     def parse(self, data: bytes) -> Any:
-        if has_more_values(data, self._max_values):
+        if len(data) > self._max_values and has_more_values(data, self._max_values):
             raise self._too_many()
         return load(data)
 

@@ -17,16 +17,16 @@ Shown = str | Thought | Search
 class Live:
     """The pieces that have yet to be reported. Text is here only if something else came after it in one chunk."""
 
-    __slots__ = ("_half_pair", "_has_thought", "_is_parted", "_pieces")
+    __slots__ = ("_half_pair", "_has_thought", "_is_parted", "pieces")
 
     def __init__(self) -> None:
-        self._pieces: list[Shown] = []
+        self.pieces: list[Shown] = []
         self._half_pair = ""
         self._has_thought = self._is_parted = False
 
     def add(self, piece: str | Search) -> None:
         if piece:
-            self._pieces.append(piece)
+            self.pieces.append(piece)
 
     def think(self, text: str) -> None:
         if self._is_parted or not self._has_thought:
@@ -36,14 +36,14 @@ class Live:
             self._has_thought, self._is_parted = True, False
         whole, self._half_pair = whole_characters(self._half_pair + text)
         if whole:
-            self._pieces.append(Thought(whole))
+            self.pieces.append(Thought(whole))
 
     def part_thoughts(self) -> None:
         """What is thought next is a new paragraph."""
         self._is_parted = True
 
     def take(self) -> list[Shown]:
-        pieces, self._pieces = self._pieces, []
+        pieces, self.pieces = self.pieces, []
         return pieces
 
 

@@ -17,6 +17,20 @@ _CLIENTS_CALLS = frozenset({"custom_tool_call", "local_shell_call", "apply_patch
 class ResponsesDecoder(Decoder):
     """The decoder of one Responses response."""
 
+    __slots__ = (
+        "_done_at",
+        "_done_calls",
+        "_item_events",
+        "_items",
+        "_max_output_tokens",
+        "_response",
+        "_searches_told",
+        "_streams_thoughts",
+        "_thought_place",
+        "_writing",
+        "_written",
+    )
+
     _no_content: ClassVar[Json] = {"output": []}
 
     def __init__(self, origin: str, max_output_tokens: int, source: Source = ANY_SOURCE) -> None:
@@ -185,9 +199,9 @@ class ResponsesDecoder(Decoder):
         inputs, outputs = counts.get("input_tokens_details") or {}, counts.get("output_tokens_details")
         self._note_tier(self._response.get("service_tier"))
         if count(inputs.get("cache_write_tokens_details"), "ttl_12h_tokens"):
-            self._modifiers.add("cache_write_ttl=12h")
+            self._note_modifier("cache_write_ttl=12h")
         if count(inputs, "audio_tokens") or count(outputs, "audio_tokens"):
-            self._modifiers.add("audio_tokens")
+            self._note_modifier("audio_tokens")
         return inclusive_usage(
             prompt=count(counts, "input_tokens"),
             read=count(inputs, "cached_tokens"),

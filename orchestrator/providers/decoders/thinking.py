@@ -1,9 +1,9 @@
 """Finds the thinking that a server left at the start of a reply's text."""
 
 import re
-from collections.abc import Callable
 from typing import Literal
 
+from orchestrator.providers.decoders.live import Live
 from orchestrator.providers.models import THINKING_TAGS
 
 # Some chat templates write the opening tag themselves, so a reply begins inside its thinking and only closes it.
@@ -25,7 +25,7 @@ class Thinking:
     """The search for thinking at the start of one reply.
 
     Follows `pieces`, a reply's text as it grows, until the answer begins. A tag anywhere later is only text. `length`
-    is how many of the first characters are thinking. It is final once `is_over`. `on_thought` is given the
+    is how many of the first characters are thinking. It is final once `is_over`. `live` is given the
     thinking, without its tags, as soon as it is known to be that.
     """
 
@@ -36,7 +36,7 @@ class Thinking:
         "_window",
         "is_over",
         "length",
-        "on_thought",
+        "live",
         "unopened",
         "was_unopened",
     )
@@ -45,7 +45,7 @@ class Thinking:
         self.unopened = unopened
         self.is_over = self.was_unopened = False
         self.length = 0
-        self.on_thought: Callable[[str], None] | None = None
+        self.live: Live | None = None
         self._pieces = pieces
         self._seen = 0
         self._window = ""  # The newest characters, which may be the start of a tag.
@@ -61,14 +61,14 @@ class Thinking:
                 if (found := window.find(self._closing, at)) < 0:
                     kept = max(at, len(window) - len(self._closing))
                     self._window = window[kept:]
-                    if self.on_thought and not self._is_in_doubt():
-                        self.on_thought(window[at:kept])
+                    if self.live and not self._is_in_doubt():
+                        self.live.think(window[at:kept])
                     return ""
                 if self.was_unopened and not self.length and not _closes("".join(self._pieces), offset + found):
                     self.was_unopened = False
                     return self._answer()
-                if self.on_thought:
-                    self.on_thought(
+                if self.live:
+                    self.live.think(
                         "".join(self._pieces)[: offset + found] if self._is_in_doubt() else window[at:found]
                     )
                 at, self._closing = found + len(self._closing), ""
@@ -103,8 +103,8 @@ class Thinking:
             is_answer = True
         if not is_answer:
             self.length = self._seen
-            if self.on_thought:
-                self.on_thought(self._window)
+            if self.live:
+                self.live.think(self._window)
         return self._answer()
 
     def _is_in_doubt(self) -> bool:
