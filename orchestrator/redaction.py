@@ -94,8 +94,8 @@ def without_own_keys(text: str) -> str:
 def environment_secrets(key_variables: Iterable[str]) -> Iterator[str]:
     """`key_variables` name the providers' keys."""
     for name in (*key_variables, *OWN_SECRET_VARIABLES):
-        value = os.environ.get(name, "").lstrip("\ufeff").strip()
-        yield from (key for key in (value, *re.split(r"[,\s]+", value)) if len(key) >= MIN_KEY_CHARACTERS)
+        if value := os.environ.get(name, "").lstrip("\ufeff").strip():
+            yield from (key for key in (value, *re.split(r"[,\s]+", value)) if len(key) >= MIN_KEY_CHARACTERS)
     for name in _TELEMETRY_VARIABLES:
         for header, _, value in (pair.partition("=") for pair in os.environ.get(name, "").split(",")):
             if SECRET_NAME.search(header) and len(value) >= MIN_KEY_CHARACTERS:
