@@ -4,16 +4,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from actors.budget.accounts import Excess, Loss
-from actors.budget.entries import Booked, Entry, ExcessAccepted, Unpriced, WentMissing
+from actors.budget.entries import Entry, Unpriced
 from actors.budget.ledger import Ledger
 from actors.errors import UnverifiedRecord
 from actors.money import to_usd
+from orchestrator.admin.excerpt import Excerpt, is_excerpted
 from orchestrator.admin.reconciling import LostRequest
-from orchestrator.admin.replay import replay
+from orchestrator.admin.replay import MISMATCH, replay
 from orchestrator.admin.selection import Selection
 from orchestrator.clock import moment
 from orchestrator.ids import api_key_name, nearest_allowance
-from orchestrator.record.losses import suspects
+from orchestrator.record.losses import checkpointed, suspects
+from orchestrator.record.reading import unrecorded_losses
+from orchestrator.record.sql import Sql
 from orchestrator.running.engine import Engine
 
 
@@ -30,15 +33,15 @@ async def find_losses(engine: Engine, tree: str | None, selection: Selection, ac
 
     An `account` narrows that to its nearest allowance, so that one tenant's command signs for no other's requests.
     A session also gets those that keep a ceiling over it closed, since it can't go on until they are settled.
+    Those of a session under an allowance come from the checkpoint. For any other account, the tree is replayed.
     """
     found: list[tuple[int, LostRequest]] = []
     damaged: dict[str, str] = {}
     for each in await _suspects(engine, selection) if tree is None else [tree]:
-        reader = _Reader(each)
-        if problem := (await replay(engine, each, each, engine.adapters.trust, reader.visit)).problem:
-            damaged[each] = problem
-        else:
-            found += reader.selected(selection, account or each, engine.clock.now_ms())
+        try:
+            found += await _Reader(engine, each, account or each, selection).read()
+        except UnverifiedRecord as error:
+            damaged[each] = str(error)
     if tree in damaged:
         raise UnverifiedRecord(
             f"The record of {tree} can't be verified: {damaged[tree]}. Check the HMAC key, or restore the record."
@@ -56,32 +59,77 @@ async def _suspects(engine: Engine, selection: Selection) -> list[str]:
 
 
 class _Reader:
-    """A collector of one tree's losses and excesses, each as the ledger last had it."""
+    """A reader of the losses and excesses that concern one account, each as its tree's ledger last had it."""
 
     _ledger: Ledger
 
-    def __init__(self, tree: str) -> None:
+    def __init__(self, engine: Engine, tree: str, account: str, selection: Selection) -> None:
+        self._engine = engine
         self._tree = tree
-        self._found: dict[str, Loss | Excess] = {}
+        self._account = account
+        self._selection = selection
         self._unpriced: dict[str, Unpriced] = {}
+        self._found: list[tuple[int, LostRequest]] = []
 
-    def visit(self, entry: Entry, ledger: Ledger) -> None:
-        self._ledger, request = ledger, getattr(entry, "request", "")
-        excess = ledger.excess(request) if isinstance(entry, Booked | ExcessAccepted) else None
-        if excess or isinstance(entry, WentMissing | Unpriced) or request in self._found:
-            self._found.pop(request, None)
-            if part := excess or ledger.loss(request):
-                self._found[request] = part
-            if isinstance(entry, Unpriced):
-                self._unpriced[request] = entry
+    async def read(self) -> list[tuple[int, LostRequest]]:
+        """Each with the time at which it was admitted. Raises `UnverifiedRecord`."""
+        engine, tree, trust = self._engine, self._tree, self._engine.adapters.trust
+        if not is_excerpted(tree, self._account):
+            if problem := (await replay(engine, tree, tree, trust, self._visit)).problem:
+                raise UnverifiedRecord(problem)
+            return self._selected()
+        await engine.budget.statement(tree, tree)  # Records the holds of dead processes as lost.
+        step = partial(self._step, Excerpt(tree, trust))
+        while not await engine.record.read(step):
+            pass
+        return self._found
 
-    def selected(self, selection: Selection, account: str, now_ms: int) -> list[tuple[int, LostRequest]]:
-        """Each with the time at which it was admitted."""
+    def _visit(self, entry: Entry, ledger: Ledger) -> None:
+        self._ledger = ledger
+        if isinstance(entry, Unpriced):
+            self._unpriced[entry.request] = entry
+
+    def _step(self, excerpt: Excerpt, sql: Sql) -> bool:
+        """The checkpoint has each loss. Only an unpriced request's usage must be looked for among the entries."""
+        ledger = self._ledger = excerpt.open(sql)
+        for request in checkpointed(sql, self._tree):
+            ledger.loss(request), ledger.excess(request)
+        parts = self._parts()
+        unpriced = [ledger.account(each.hold.account) for each in parts if isinstance(each, Loss) and each.unpriced]
+        if unpriced and not excerpt.step(sql, unpriced, lambda entry: self._visit(entry, ledger)):
+            return False
+        self._check_all_are_there(parts)
+        for entry in unrecorded_losses(sql, ledger):
+            ledger.apply(entry)
+        self._found = self._selected()
+        return True
+
+    def _check_all_are_there(self, parts: list[Loss | Excess]) -> None:
+        """The root's sealed totals count them, so a part that was removed or put back shows."""
+        root, now_ms = self._ledger.account(self._tree), self._engine.clock.now_ms()
+        losses, totals = [each for each in parts if isinstance(each, Loss)], root.totals
+        found = (
+            len(losses),
+            sum(each.state == "open" for each in losses),
+            sum(root.id in self._closes(each, now_ms) for each in parts if isinstance(each, Excess)),
+        )
+        open_excesses = root.under_ceiling(now_ms).open_excesses
+        if found != (totals.lost + totals.unpriced, totals.open_lost + totals.open_unpriced, open_excesses):
+            raise UnverifiedRecord(MISMATCH)
+
+    def _parts(self) -> list[Loss | Excess]:
+        parts = self._ledger.parts.values()
+        return [
+            each for each in parts if isinstance(each, Excess) or (isinstance(each, Loss) and each.state != "replaced")
+        ]
+
+    def _selected(self) -> list[tuple[int, LostRequest]]:
+        account, selection, now_ms = self._account, self._selection, self._engine.clock.now_ms()
         lineage = self._lineage(account)
         scope = nearest_allowance(lineage) or self._tree
         above = set() if account == scope else {*lineage, *(each.id for each in self._ledger.with_top_ups(account))}
         found = []
-        for part in self._found.values():
+        for part in self._parts():
             if selection.takes_hold(part.hold) and selection.takes_cause(_cause(part)):
                 closes = self._closes(part, now_ms)
                 # With no allowance, a job's top-up is in its tree, though not below its first account.

@@ -16,6 +16,8 @@ from orchestrator.record.reading import unrecorded_losses
 from orchestrator.record.sql import Sql
 from orchestrator.running.engine import Engine
 
+MISMATCH = "the checkpoint doesn't match the entries"
+
 OnEntry = Callable[[Entry, Ledger], object]
 
 
@@ -72,7 +74,7 @@ def _fold_page(
             for name in whole.periods:
                 each.find_period(name)
         if kept != folded:
-            raise UnverifiedRecord("the checkpoint doesn't match the entries")
+            raise UnverifiedRecord(MISMATCH)
         for entry in unrecorded_losses(sql, ledger):
             ledger.apply(entry)
             if on_entry:

@@ -9,6 +9,7 @@ from actors.errors import UsageError
 from actors.money import to_usd
 from actors.usage import NO_USAGE, Usage
 from orchestrator.admin import reconciling
+from orchestrator.admin.excerpt import replay_least
 from orchestrator.admin.losses import find_losses
 from orchestrator.admin.reconciling import LostRequest
 from orchestrator.admin.selection import Selection, select
@@ -99,7 +100,8 @@ async def _reconcile(arguments: argparse.Namespace, orch: Orchestrator) -> int:
         facts["damaged"] = [{"tree": name, "problem": problem} for name, problem in losses.damaged.items()]
     else:
         # A statement has only an allowance's current period, and a loss may lie in an earlier one.
-        replayed, ceilings = await orch.replay(account), (await engine.budget.statement(tree, account)).ceilings
+        replayed = await replay_least(engine, tree, account)
+        ceilings = (await engine.budget.statement(tree, account)).ceilings
         facts |= replayed_costs(replayed) | {"ceilings": [Ceiling.of(state) for state in ceilings]}
         standing = "\n" + views.standing_text(replayed, ceilings)
     if arguments.output_format == "json":

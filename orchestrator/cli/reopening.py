@@ -35,10 +35,11 @@ async def reopened(
         await anyio.to_thread.run_sync(reconciling.signing_key, engine)
     except UsageError:
         return False
-    tree = (await opening.find_row(engine, stopped[0].session_id)).tree
+    first = stopped[0].session_id
+    tree = (await opening.find_row(engine, first)).tree
     statements = await engine.budget.statements([(tree, result.session_id) for result in stopped])
     ceilings = [[Ceiling.of(state) for state in statement.ceilings] for statement in statements if statement.ceilings]
-    shown = await _in_the_way(engine, tree, ceilings)
+    shown = await _in_the_way(engine, tree, first, ceilings)
     # Unpriced usage and a bill above the bound would only happen again, so their cause must be found first.
     if not shown or any(each.reported_usage or each.billed_usd or each.bound_usd is None for each in shown):
         return False
@@ -48,15 +49,18 @@ async def reopened(
     question = f"Write off ${sum(each.bound_usd or 0 for each in shown)} and go on?"
     if not await (ask(question) if ask else offered(question, engine.draining)):
         return False
-    still_open = set(await _in_the_way(engine, tree, ceilings))  # Usage may have come while the question waited.
+    still_open = set(await _in_the_way(engine, tree, first, ceilings))  # Usage may have come meanwhile.
     await reconciling.reconcile(engine, [each for each in shown if each in still_open], None)
     return True
 
 
-async def _in_the_way(engine: Engine, tree: str, ceilings: Sequence[Sequence[Ceiling]]) -> list[LostRequest]:
+async def _in_the_way(
+    engine: Engine, tree: str, session_id: str, ceilings: Sequence[Sequence[Ceiling]]
+) -> list[LostRequest]:
     """Only those that close a ceiling over these runs: under an allowance, the tree has other conversations' too."""
     above = {ceiling.id for of_run in ceilings for ceiling in of_run}
-    return [each for each in (await find_losses(engine, tree, Selection())).requests if above.intersection(each.closes)]
+    losses = await find_losses(engine, tree, Selection(), session_id)
+    return [each for each in losses.requests if above.intersection(each.closes)]
 
 
 def _left_afterwards(ceilings: Sequence[Sequence[Ceiling]], lost: Sequence[LostRequest]) -> Decimal:

@@ -59,7 +59,7 @@ def _as_text(report: Report) -> Iterator[str]:
         return
     cost, ceiling = report.cost, report.ceiling
     said = f"unknown ({cost.reason}): {wording.bounds(cost)}" if cost.usd is None else wording.dollars(cost.usd)
-    yield f"ledger         verified to entry {report.entries:,}"
+    yield f"ledger         {wording.verified(report)}"
     yield f"cost           {said}{', over all periods' if report.by_period else ''}"
     if ceiling:
         yield f"ceiling        {wording.dollars(ceiling.max_usd)} ({wording.ceiling_remark(report)})"

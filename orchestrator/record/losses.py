@@ -22,6 +22,11 @@ _PARTS = (
     "SELECT tree, part, body FROM checkpoints WHERE tree > ? AND tree <= ? "
     "AND (part = '' OR substr(part, 1, 2) = 'r_' OR substr(part, 1, 7) = 'excess:')"
 )
+# A range of first letters means the same in every collation, and lets the index pass over the sessions' accounts.
+_KEYS = (
+    "SELECT part FROM checkpoints WHERE tree = ? AND part > 'r' AND part < 's' AND substr(part, 1, 2) = 'r_' UNION ALL "
+    "SELECT part FROM checkpoints WHERE tree = ? AND part > 'e' AND part < 'f' AND substr(part, 1, 7) = 'excess:'"
+)
 
 
 def suspects(sql: Sql, after: str, is_wanted: Callable[[Held], bool]) -> tuple[list[str], str | None]:
@@ -43,6 +48,11 @@ def suspects(sql: Sql, after: str, is_wanted: Callable[[Held], bool]) -> tuple[l
             return True
 
     return [tree for tree in entries if is_suspect(tree)], last
+
+
+def checkpointed(sql: Sql, tree: str) -> list[str]:
+    """The requests that have a loss or an excess in one tree's checkpoint. Whoever reads those parts verifies them."""
+    return [str(key).rpartition(":")[2] for (key,) in sql.query(_KEYS, (tree, tree))]
 
 
 def _troubled(sql: Sql, parts: Sequence[tuple[str, bytes]], entries: Sequence[bytes]) -> list[Held]:

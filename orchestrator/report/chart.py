@@ -71,7 +71,9 @@ def _round_amounts(top: float) -> list[tuple[str, int]]:
 
 
 def _notes(report: Figures, too_high: set[int]) -> Iterator[str]:
-    if report.ceiling and report.ceiling.id != report.id:
+    if report.ceiling and not report.charts_ceiling:
+        yield f"This shows the session alone. The report of {report.ceiling.id} has all that was charged to that."
+    elif report.ceiling and report.ceiling.id != report.id:
         yield "The ceiling is shared, so this shows all that was charged to it."
     if too_high:
         yield f"A ceiling of {dollars(to_usd(min(too_high)))} is far above the chart."

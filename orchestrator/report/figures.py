@@ -10,7 +10,7 @@ from actors.budget.entries import Period
 from actors.cost import Cost, KnownCost, add_costs, known_microusd
 from actors.money import to_usd
 from actors.usage import NO_USAGE, Usage
-from orchestrator.ids import allowance_key, api_key_name
+from orchestrator.ids import ALLOWANCE_PREFIX, allowance_key, api_key_name
 from orchestrator.result import Ceiling
 
 
@@ -131,6 +131,9 @@ class Figures:
     `ceiling` is the account's own or the nearest above. `levels` and `events` follow all that is charged to it.
     `ceilings_above` are the others over it, nearest first.
     An allowance's report covers all its periods. `accounts` has parents before their children.
+
+    The report of a session under an allowance `is_excerpt`: other sessions' entries were not read. So where `ceiling`
+    is an allowance's, `levels` and `events` follow the session alone.
     """
 
     id: str
@@ -147,6 +150,7 @@ class Figures:
     levels: tuple[Level, ...] = ()
     events: tuple[CeilingEvent, ...] = ()
     ceilings_above: tuple[Ceiling, ...] = ()
+    is_excerpt: bool = False
 
     def __repr__(self) -> str:
         return f"<Report {self.id}>"
@@ -154,6 +158,11 @@ class Figures:
     @property
     def cost(self) -> Cost:
         return self.total.cost
+
+    @property
+    def charts_ceiling(self) -> bool:
+        """Whether `levels` are those of `ceiling`."""
+        return self.ceiling is not None and not (self.is_excerpt and self.ceiling.id.startswith(ALLOWANCE_PREFIX))
 
     @property
     def unknown_requests(self) -> list[RequestLine]:

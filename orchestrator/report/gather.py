@@ -21,6 +21,7 @@ from actors.budget.entries import (
 from actors.budget.ledger import Ledger
 from actors.cost import KnownCost, UnknownCost
 from actors.money import to_usd
+from orchestrator.admin.excerpt import Branch, is_excerpted
 from orchestrator.admin.replay import replay
 from orchestrator.ids import api_key_name
 from orchestrator.record import sessions
@@ -36,12 +37,18 @@ _NO_CARD = UnknownCost("no_verified_rate_card")
 
 async def gather(engine: Engine, tree: str, account: str) -> Report:
     ceilings = (await engine.budget.statement(tree, account)).ceilings
-    reader = _Reader(account, Gauge(ceilings[0].account if ceilings else account))
-    replayed = await replay(engine, tree, account, engine.adapters.trust, reader.visit)
+    gauged = ceilings[0].account if ceilings else account
+    branch = None
+    if is_excerpted(tree, account):  # An allowance's past levels would take all its entries.
+        reader = _Reader(account, Gauge(gauged if is_excerpted(tree, gauged) else account))
+        replayed = await (branch := Branch(engine, tree, account, reader.visit)).replay()
+    else:
+        reader = _Reader(account, Gauge(gauged))
+        replayed = await replay(engine, tree, account, engine.adapters.trust, reader.visit)
     if replayed.problem:
         return Report(account, replayed.problem, Share(UNVERIFIED.cost))
     listed = await engine.record.read(partial(sessions.with_ids, ids=reader.accounts))
-    return await anyio.to_thread.run_sync(reader.report, listed, replayed.entries, engine.clock.now_ms())
+    return await anyio.to_thread.run_sync(reader.report, listed, replayed.entries, engine.clock.now_ms(), branch)
 
 
 class _Reader:
@@ -69,12 +76,12 @@ class _Reader:
         if self._opened:
             self._gauge.read(ledger, self._at_ms)
 
-    def report(self, listed: list[Listed], entries: int, at_ms: int) -> Report:
+    def report(self, listed: list[Listed], entries: int, at_ms: int, branch: Branch | None) -> Report:
         requests = tuple(self._requests.values())
         accounts = self._accounts({each.row.id: each for each in listed})
         top = self._ledger.whole(self._account)
         periods = [(top.period_name(self._held_at_ms[each.id]), each.share) for each in requests] if top.period else []
-        ceilings = self._ledger.statement(self._account, at_ms).ceilings
+        ceilings = branch.ceilings if branch else self._ledger.statement(self._account, at_ms).ceilings
         until_ms = max(self._until_ms, at_ms if top.totals.holds else 0)
         return Report(
             id=self._account,
@@ -91,6 +98,7 @@ class _Reader:
             levels=tuple(level for level in self._gauge.levels if level.at_ms <= until_ms),
             events=tuple(event for event in self._gauge.events if event.at_ms <= until_ms),
             ceilings_above=tuple(map(Ceiling.of, ceilings[1:])),
+            is_excerpt=branch is not None,
         )
 
     def _take(self, entry: Entry) -> bool:

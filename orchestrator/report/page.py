@@ -36,11 +36,11 @@ def _unverified(report: Figures) -> Iterator[Content]:
 def _verified(report: Figures) -> Iterator[Content]:
     axis = Axis(report)
     facts = tag("span", f"{moment(axis.start_ms)} UTC · {wording.duration(axis.end_ms - axis.start_ms)}")
-    yield _header(report, facts, tag("span.badge", f"✓ Ledger verified to entry {report.entries:,}"))
+    yield _header(report, facts, tag("span.badge", f"✓ Ledger {wording.verified(report)}"))
     yield tag("section.tiles", _tiles(report))
     yield tag(
         "section.card",
-        tag("h2", "Spent and held against the ceiling" if report.ceiling else "Spent and held"),
+        tag("h2", "Spent and held against the ceiling" if report.charts_ceiling else "Spent and held"),
         chart(report, axis),
         tag("h2", "Agents and their requests", tag("small", "each cost includes all below it")),
         timeline(report, axis),

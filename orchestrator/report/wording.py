@@ -69,6 +69,10 @@ def saving(share: Share) -> tuple[str, str]:
     return dollars(saved), remark + ("; priced requests only" if share.unknown_requests else "")
 
 
+def verified(report: Figures) -> str:
+    return f"verified to entry {report.entries:,}{', for this session' * report.is_excerpt}"
+
+
 def ceiling_remark(report: Figures) -> str:
     if (ceiling := report.ceiling) is None:
         return "nothing limits the spend"
