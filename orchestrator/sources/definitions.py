@@ -4,11 +4,12 @@ import functools
 import importlib
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from orchestrator.sources.repository import Unreadable
 from orchestrator.sources.room import one_line
+from orchestrator.sources.words import stem, words
 
 if TYPE_CHECKING:
     from tree_sitter import Language, Node
@@ -82,6 +83,10 @@ class Definition:
     depth: int
     name: str
     signature: str
+    stems: tuple[str, ...] = field(init=False)  # Of the parts of its name.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stems", tuple(map(stem, words(self.name))))
 
 
 def grammar_for(path: str) -> Grammar | None:

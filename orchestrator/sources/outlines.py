@@ -1,6 +1,6 @@
 """Outlines: the signatures in the source files that matter most to the prompt."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
@@ -10,9 +10,10 @@ from actors.ports import SourceQuery
 from orchestrator.files.paths import existing_folder, is_secret_name
 from orchestrator.files.walk import walk
 from orchestrator.sources.definitions import Definition, grammar_for
-from orchestrator.sources.ranking import Interest, rank
+from orchestrator.sources.ranking import Interest, centrality, rank
 from orchestrator.sources.repository import Repository
 from orchestrator.sources.room import Room, check_ceilings, size
+from orchestrator.sources.source_files import KnownFolders, SourceFiles
 from orchestrator.threads import in_source_thread
 from orchestrator.tools.function import check_tier
 
@@ -38,6 +39,7 @@ class Outlines:
     max_bytes: int = 8 * 1024
     max_entries: int = 32
     max_files: int = 100_000
+    known: KnownFolders | None = field(default=None, repr=False, compare=False)  # The orchestrator sets it.
 
     def __post_init__(self) -> None:
         check_tier(self.trust)
@@ -52,10 +54,11 @@ class Outlines:
         if not room.bytes or not room.entries:
             return Section(self.name, _HEADING, (), (f"every file: no room under the {room.tightest} ceiling",))
         repository = Repository.around(self.folder, self.home)
-        paths, stopped = discover(repository, self.max_files)
         interest = Interest.of(query.prompt)
         try:
-            files = rank(repository.folder, paths, interest, query.max_entries, room.left_out)
+            with (self.known or KnownFolders()).using(repository.folder, repository.home) as known:
+                stopped = _discover(repository, known, self.max_files)
+                paths, files = known.paths, rank(known, interest, query.max_entries, room.left_out)
         except ImportError:
             advice = 'outlines need tree-sitter. In a clone of the project, run: pip install ".[outlines]"'
             return Section(self.name, _HEADING, (), (advice,))
@@ -76,8 +79,8 @@ class Outlines:
         return Section(self.name, _HEADING, tuple(passages), (*stopped, *room.left_out))
 
 
-def discover(repository: Repository, max_files: int) -> tuple[list[str], list[str]]:
-    """The paths of source files, and a line if a limit ended the search."""
+def _discover(repository: Repository, known: SourceFiles, max_files: int) -> list[str]:
+    """Bring the known paths up to date, and give a line if a limit ended the search."""
     home = repository.label(repository.home)
 
     def skip(path: str) -> bool:
@@ -85,12 +88,21 @@ def discover(repository: Repository, max_files: int) -> tuple[list[str], list[st
         return path == home or name.startswith(".") or name in ("node_modules", "site-packages")
 
     if repository.folder.is_relative_to(repository.home):
-        return [], ["the working folder is in the orchestrator's home"]
-    files = walk(repository.folder, max_files=max_files, max_seconds=_DISCOVERY_SECONDS, skip=skip)
-    paths = [path for path in files if grammar_for(path) and path.isprintable()]
-    paths = [path for path in paths if not is_secret_name(path.rpartition("/")[2])]
+        return ["the working folder is in the orchestrator's home"]
+    files = walk(repository.folder, max_files=max_files, max_seconds=_DISCOVERY_SECONDS, skip=skip, earlier=known.trail)
+    walked, known.trail = list(files), files.trail
+    if walked != known.walked:
+        known.paths = {path: facts for path in walked if (facts := known.paths.get(path) or _source_path(path))}
+        known.files = {path: file for path, file in known.files.items() if path in known.paths}
+        known.walked = walked
     limit = f"{max_files:,} files" if files.stopped == "max_files" else f"{_DISCOVERY_SECONDS} seconds"
-    return paths, [f"discovery stopped after {limit}, so deeper files were not seen"] if files.stopped else []
+    return [f"discovery stopped after {limit}, so deeper files were not seen"] if files.stopped else []
+
+
+def _source_path(path: str) -> tuple[str, float] | None:
+    if grammar_for(path) and path.isprintable() and not is_secret_name(path.rpartition("/")[2]):
+        return (lower := path.lower()), centrality(lower)
+    return None
 
 
 def _outline(definitions: list[Definition], interest: Interest, max_bytes: int) -> tuple[str, int]:
@@ -102,7 +114,7 @@ def _outline(definitions: list[Definition], interest: Interest, max_bytes: int) 
     chains: list[tuple[int, ...]] = []
     for index, each in enumerate(definitions):
         chains.append((*(chains[-1][: each.depth] if chains else ()), index))
-    order = [(-interest.in_name(each.name), each.name.startswith("_"), each.depth) for each in definitions]
+    order = [(-interest.in_name(each), each.name.startswith("_"), each.depth) for each in definitions]
     kept: set[int] = set()
     max_bytes -= _NOTICE_BYTES
     for index in sorted(range(len(lines)), key=order.__getitem__):

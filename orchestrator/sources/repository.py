@@ -84,7 +84,7 @@ def named(folder: Path, *names: str) -> dict[str, Path]:
     return found
 
 
-def read_text(path: Path, max_characters: int) -> str:
+def read_text(path: Path | str, max_characters: int) -> str:
     """The beginning of a text file, with no BOM and with plain newlines."""
     if not os.path.isfile(path):  # Opening a pipe would block.
         raise Unreadable("is not a file" if os.path.exists(path) else "does not exist")

@@ -8,6 +8,7 @@ _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"  # Thai, kana
 _MARKS = "\u0300-\u036f\u0900-\u0963\u0970-\u0dff"  # Accents and Indic vowels, which \w leaves out.
 _WORD = re.compile(f"([{_UNSPACED}]+)|(?:[^\\W_{_UNSPACED}]|[{_MARKS}])+")
 _HUMP = re.compile("(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
+_ENDING = re.compile("(?<=...)(ing|ies|es|ed|e|y|(?<!s)s)$")
 _COMMON = """
     about after all also am an and any are as at be been before but by can could did do does don for from had has have
     he her here him his how if in into is it its just let ll me more my no not now of on or our please re she should so
@@ -31,6 +32,11 @@ def words(text: str) -> Iterator[str]:
             for part in [word, *parts] if len(parts) > 1 else parts:
                 if (len(part) > 1 or part.isdigit()) and part.lower() not in _STOP_WORDS:
                     yield part.lower()
+
+
+def stem(word: str) -> str:
+    """Enough for "parsing", "parses" and "parse" to meet."""
+    return _ENDING.sub("", word)
 
 
 def search_words(prompt: str) -> list[str]:

@@ -39,6 +39,7 @@ async def write(orch, *entries, parents=()):
                 sessions.create(sql, sessions.SessionRow(entry.account, ACME, parent, None, 0, None, 0, "clerk", ""))
             book.write(entry)
             book.end(())
+            sql.flush()
 
     await orch.engine.record.transact(work)
 
@@ -68,7 +69,7 @@ async def test_every_session_has_the_figures_and_losses_of_a_whole_replay(record
     async with Orchestrator(record=record.location, clock=lambda: NOW / 1000 + 86_400) as orch:
         history, accounts = History(seed), []
         while not accounts:
-            tree = (await history.write(orch, [200])).trees[-1]
+            tree = (await history.write(orch, [130])).trees[-1]
             if tree.startswith("allowance:"):
                 accounts = [each.id for each in (await orch.report(tree)).accounts if each.kind == "session"]
         for account in accounts:
