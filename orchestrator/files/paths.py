@@ -28,11 +28,9 @@ _BACKUP_ENDINGS = ("~", ".bak", ".backup", ".old", ".orig", ".save", ".swp")
 _MAX_LINKS = 40  # As in Linux.
 
 
-def is_secret(path: PurePath) -> bool:
+def is_secret(path: PurePath | str) -> bool:
     """Whether a file of this name usually holds keys. Templates such as `.env.example` don't."""
-    parts = [part.casefold() for part in path.parts]
-    if not parts:
-        return False
+    parts = os.fspath(path).casefold().split("/")
     if parts[-1] == "config" and ".git" in parts:
         return True  # A remote's URL often carries a token.
     return is_secret_name(parts[-1]) or not SECRET_FOLDERS.isdisjoint(parts) or tuple(parts[-2:]) in _SECRET_IN_FOLDER

@@ -25,7 +25,7 @@ class Linked:
     targets: frozenset[Path] = frozenset()
     names: frozenset[Path] = frozenset()
 
-    def covers(self, root: Path, path: PurePath) -> bool:
+    def covers(self, root: Path, path: PurePath | str) -> bool:
         return bool(self.targets) and not self.targets.isdisjoint((root / path, *(root / path).parents))
 
 

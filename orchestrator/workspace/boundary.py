@@ -5,6 +5,7 @@ import os
 import stat
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path, PurePath
 
 from orchestrator.files.git_files import is_git_folder, names_in, repositories_over, used_by_git
@@ -14,7 +15,7 @@ from orchestrator.tools.media import media_type_of
 from orchestrator.tools.tool import ToolError
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Boundary:
     """A record owns the files beside it whose names extend its own, such as its journal.
 
@@ -31,14 +32,16 @@ class Boundary:
 
     def is_private(self, path: str) -> bool:
         """Whether an absolute path is the orchestrator's own. Case is ignored, as some file systems ignore it."""
-        path = path.casefold() + "/"
-        return path.startswith(f"{self.home}/".casefold()) or any(
-            path.startswith(f"{record}{mark}".casefold()) for record in self.records for mark in "/-"
-        )
+        return f"{path}/".casefold().startswith(self._private_beginnings)
 
-    def is_hidden(self, path: PurePath) -> bool:
+    @cached_property
+    def _private_beginnings(self) -> tuple[str, ...]:
+        beginnings = [f"{self.home}/", *(f"{record}{mark}" for record in self.records for mark in "/-")]
+        return tuple(map(str.casefold, beginnings))
+
+    def is_hidden(self, path: PurePath | str) -> bool:
         """Whether a file, named from the root, is a secret to keep from the model."""
-        return self.hide_secrets and is_secret(PurePath(self.root.name, path))
+        return self.hide_secrets and is_secret(f"{self.root.name}/{path}".removesuffix("/."))
 
     def linked_secrets(self) -> Linked:
         return self.secret_links.find() if self.hide_secrets else Linked()
@@ -95,22 +98,26 @@ class Boundary:
     def read(self, path: PurePath, *, or_media: bool = False) -> bytes:
         """The content of a resolved text file or, if asked, of an image or a PDF. Raises `ToolError` or `OSError`."""
         with self.folder(path.parent) as folder:
-            status = regular_file(path, folder)
-            if status.st_size > self.max_file_bytes:
-                raise ToolError(f"{path} has {status.st_size:,} bytes, past the limit of {self.max_file_bytes:,}.")
-            with open(os.open(path.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb") as file:
-                content = file.read(8192) or b""
-                if b"\0" in content and not (or_media and media_type_of(content)):
-                    raise NotText(f"{path} is not UTF-8 text: it is binary, or UTF-16.")
-                return content + (file.read(status.st_size) or b"")
+            return self.read_in(folder, str(path), or_media=or_media)
+
+    def read_in(self, folder: int, path: str, *, or_media: bool = False) -> bytes:
+        """The same, where the file's folder is open already."""
+        status, flags = regular_file(path, folder), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+        if status.st_size > self.max_file_bytes:
+            raise ToolError(f"{path} has {status.st_size:,} bytes, past the limit of {self.max_file_bytes:,}.")
+        with open(os.open(path.rpartition("/")[2], flags, dir_fd=folder), "rb", buffering=8192) as file:
+            content = file.read(8192) or b""
+            if b"\0" in content and not (or_media and media_type_of(content)):
+                raise NotText(f"{path} is not UTF-8 text: it is binary, or UTF-16.")
+            return content if len(content) < 8192 else content + (file.read(status.st_size) or b"")
 
 
 class NotText(ToolError):
     """The error for a file that is binary."""
 
 
-def regular_file(path: PurePath, folder: int) -> os.stat_result:
-    status = os.stat(path.name or ".", dir_fd=folder, follow_symlinks=False)
+def regular_file(path: PurePath | str, folder: int) -> os.stat_result:
+    status = os.stat(str(path).rpartition("/")[2], dir_fd=folder, follow_symlinks=False)
     if stat.S_ISDIR(status.st_mode):
         raise ToolError(f"{path} is a folder. Use list to see its files.")
     if not stat.S_ISREG(status.st_mode):

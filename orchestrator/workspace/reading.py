@@ -78,36 +78,45 @@ class _Files:
             folder.stat()
         self._single = not folder.is_dir()
         self._globs = Globs(_alternatives(glob)) if glob else None
+        prefix = os.path.join(folder, "")
         self._walk = walk(
             folder,
             max_files=max_files,
             max_seconds=max_seconds,
-            skip=lambda each: boundary.is_private(os.path.join(folder, each)),
+            skip=lambda each: boundary.is_private(prefix + each),
         )
         self._deadline = time.monotonic() + max_seconds
         self._late = False
         self._unread = 0
 
-    def __iter__(self) -> Iterator[PurePath]:
+    def __iter__(self) -> Iterator[str]:
         if self._single:
-            yield self._start
+            yield str(self._start)
             return
-        linked = self._boundary.linked_secrets()
+        linked, prefix = self._boundary.linked_secrets(), "".join(f"{part}/" for part in self._start.parts)
         for each in self._walk:
-            path = self._start / each
-            wanted = not self._globs or self._globs.verdict(each) or self._globs.verdict(str(path))
+            path = prefix + each
+            wanted = not self._globs or self._globs.verdict(each) or self._globs.verdict(path)
             if wanted and not self._boundary.is_hidden(path) and not linked.covers(self._boundary.root, path):
                 yield path
 
-    def content(self, path: PurePath) -> bytes:
-        try:
-            with reporting(str(path)):
-                return _plain(self._boundary.read(path))
-        except ToolError as error:
-            if self._single:
-                raise
-            self._unread += not isinstance(error, NotText)
-            return b""
+    def contents(self) -> Iterator[tuple[str, bytes]]:
+        """Each file that can be read. A folder is opened once for all its files."""
+        if self._single:
+            with reporting(str(self._start)):
+                content = self._boundary.read(self._start)
+            yield str(self._start), _plain(content)
+            return
+        for parent, paths in itertools.groupby(self, lambda path: path.rpartition("/")[0]):
+            try:
+                with self._boundary.folder(PurePath(parent)) as folder:
+                    for path in paths:
+                        try:
+                            yield path, _plain(self._boundary.read_in(folder, path))
+                        except (ToolError, OSError) as error:
+                            self._unread += not isinstance(error, NotText)
+            except OSError:
+                self._unread += sum(1 for _ in paths)  # noqa: B031 - the folder did not open, so none was used.
 
     def out_of_time(self) -> bool:
         self._late = time.monotonic() > self._deadline
@@ -145,7 +154,7 @@ def _plain(content: bytes) -> bytes:
     return content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
 
 
-def _shown(path: PurePath) -> str:
+def _shown(path: str) -> str:
     return os.fsencode(path).decode(errors="replace").replace("\n", "\\n")
 
 
@@ -207,8 +216,7 @@ def _compile(pattern: str, ignore_case: bool) -> Any:
 
 
 def _matches(regex: Any, files: _Files) -> Iterator[str]:
-    for path in files:
-        content = files.content(path)
+    for path, content in files.contents():
         position, counted, number = 0, 0, 1
         while position < len(content):
             if files.out_of_time():
