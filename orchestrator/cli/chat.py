@@ -21,13 +21,13 @@ from orchestrator.cli.arguments import (
     recipe_from,
 )
 from orchestrator.cli.chat_history import ChatHistory
-from orchestrator.cli.chat_input import Editor, Lines, open_lines
+from orchestrator.cli.chat_input import Lines, PipedLines, open_lines
 from orchestrator.cli.chat_model import describe_model, switch_model
-from orchestrator.cli.chat_screen import Screen, open_screen
+from orchestrator.cli.chat_screen import PipeScreen, Screen
 from orchestrator.cli.chat_turns import Turns
 from orchestrator.cli.context_view import describe_context
 from orchestrator.cli.ids import SESSION_HELP, find_session
-from orchestrator.cli.output import one_line
+from orchestrator.cli.output import data_stream, one_line
 from orchestrator.cli.run import check_ready, concerning, start_session
 from orchestrator.cli.running import EXIT_CODES, add_drain_argument, run_with_orchestrator
 from orchestrator.home import find_home
@@ -79,7 +79,7 @@ def _chat(arguments: argparse.Namespace) -> int:
         history = ChatHistory(find_home())
         earlier = await history.prompts(orch.engine.record) if sys.stdin.isatty() else []
         with open_lines(earlier, COMMANDS) as lines, concerning(session.id):
-            return await Chat(orch, session, lines, open_screen(), history).hold()
+            return await Chat(orch, session, lines, _open_screen(), history).hold()
 
     return run_with_orchestrator(chat, arguments.drain_seconds)
 
@@ -110,7 +110,7 @@ class Chat:
         self._turns = Turns(orch, session, lines, screen)
         self._parents: list[Session[Any, Any]] = []
         self._files: tuple[File, ...] = ()
-        self._is_interactive = isinstance(lines, Editor)
+        self._is_interactive = not isinstance(lines, PipedLines)
         self._is_leaving = False
 
     @property
@@ -286,3 +286,11 @@ async def _describe_cost(orch: Orchestrator, session: Session[Any, Any], root: S
         for each in await session.ceilings()
     ]
     return "\n".join(lines + (ceilings or ["Ceiling  none"]))
+
+
+def _open_screen() -> Screen:
+    if not data_stream().isatty():
+        return PipeScreen()
+    from orchestrator.cli.chat_terminal import terminal_screen
+
+    return terminal_screen()

@@ -12,7 +12,7 @@ from actors.errors import OrchestratorError
 from orchestrator.admin.deciding import TooLate
 from orchestrator.approvals import Approval
 from orchestrator.cli.approvals import describe_call
-from orchestrator.cli.chat_input import Editor, Lines
+from orchestrator.cli.chat_input import Lines, PipedLines
 from orchestrator.cli.chat_screen import ANSWERING, COMPACTING, Screen
 from orchestrator.cli.output import one_line
 from orchestrator.cli.reopening import reopened
@@ -112,7 +112,7 @@ class Turns:
                 except TooLate:
                     self._screen.tell("The time to decide has run out, so the call is not run.", "yellow")
                 return True
-            if answer and not isinstance(self._lines, Editor):
+            if answer and isinstance(self._lines, PipedLines):
                 self.unread = line
                 break
         return False

@@ -19,8 +19,9 @@ from rich.text import Text
 from actors.errors import OrchestratorError
 from actors.money import format_usd, parse_usd
 from orchestrator.agent import Agent
+from orchestrator.cli.board import bar
 from orchestrator.cli.output import add_output_format, note, say, say_json
-from orchestrator.cli.progress import bar, with_progress
+from orchestrator.cli.progress import with_progress
 from orchestrator.providers.models import EXAMPLE
 from orchestrator.providers.routes import resolve_route
 from orchestrator.running.session import Session

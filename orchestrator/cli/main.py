@@ -1,7 +1,6 @@
 """The entry point: picks a command, and turns errors into messages and exit codes."""
 
 import argparse
-import difflib
 import gc
 import importlib
 import io
@@ -59,6 +58,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     with ExitStack() as stack:
         try:
             arguments = _parse(words, output_format)
+            if argv is None:
+                gc.freeze()  # Our modules stay to the end, and collecting them then is a tenth of a short command.
             if output_format != "text" or getattr(arguments, "reserves_stdout", False):
                 stack.enter_context(reserved_stdout(for_good=argv is None))
             stack.enter_context(plain_warnings())
@@ -90,15 +91,17 @@ def _parse(words: list[str], output_format: str) -> argparse.Namespace:
     parser = Parser(prog="orchestrator", description="Run LLM agents, many at once, under a dollar ceiling that holds.")
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, (_, summary) in COMMANDS.items():
-        commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
     words = _command_first([*words[1:], "--help"] if words[:1] in ([], ["help"]) else words)
+    for name in [words[0]] if words[0] in COMMANDS else COMMANDS:
+        commands.add_parser(name, help=COMMANDS[name][1], description=COMMANDS[name][1], allow_abbrev=False)
     if words[0].startswith("-"):
         if words[0] not in ("-h", "--help", "--version", "--") and not COMMANDS.keys().isdisjoint(words):
             parser.error(f"Put {words[0].partition('=')[0]} after the command's name")
         return parser.parse_args(words)
     name, *words = words
     if name not in COMMANDS:
+        import difflib
+
         alike = difflib.get_close_matches(name.lower(), COMMANDS, 1)
         parser.error(f"There is no command {name!r}{f'; the nearest is {alike[0]}' if alike else ''}")
     command = commands.choices[name]

@@ -21,7 +21,6 @@ from orchestrator.cli.output import impatient_after, note, one_line, say, say_js
 from orchestrator.cli.reopening import stopped_by_loss
 from orchestrator.cli.signals import SIGNALS, receiving_signals
 from orchestrator.cli.tracing import tracing_from_environment
-from orchestrator.jobs.job import Job
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.result import Ceiling, Outcome, Result, result_under
 from orchestrator.running import opening
@@ -32,6 +31,8 @@ from orchestrator.task_groups import alongside
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import TracerProvider
+
+    from orchestrator.jobs.job import Job
 
 EXIT_CODES: dict[Outcome, int] = {
     "completed": 0,
@@ -263,7 +264,7 @@ def cost_line(result: Result[Any]) -> str:
     return f"cost {cost_of(result)}{ceiling} · {tokens} · session {result.session_id}"
 
 
-def cost_of(result: Result[Any] | Job | Cost) -> str:
+def cost_of(result: "Result[Any] | Job | Cost") -> str:
     usd, reason = (result.usd, result.reason) if isinstance(result, Cost) else (result.cost_usd, result.cost_reason)
     if usd is not None:
         return f"${usd}"

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator import Replied, Started, SubAgentEvent, ToolCalled, Usage
-from orchestrator.cli.progress import Board
+from orchestrator.cli.board import Board
 from orchestrator.testing import Call, Page, Reject, Say
 from tests.cli.process import command, data, parsed, started
 from tests.cli.simulated import HAIKU, MODEL, SONNET, simulate_fixture  # noqa: F401
