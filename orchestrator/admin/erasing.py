@@ -36,6 +36,7 @@ class Erased:
 async def erase(engine: Engine, tree: str, account: str, purge: bool) -> Erased:
     await engine.budget.statement(tree, account)  # Runs that have ended here have let go of their sessions after this.
     family, heirs = await engine.record.transact(partial(_erase, account=account, home=engine.adapters.home))
+    await engine.journals.drop_erased()
     return Erased(family, heirs, purge and await engine.record.purge())
 
 

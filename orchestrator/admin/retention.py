@@ -92,6 +92,7 @@ async def erase_older_than(
             engine.record.transact, lambda sql: retention.erase_old_deliveries(sql, scope, cutoff_ms)
         ):
             pass
+    await engine.journals.drop_erased()
     purged = purge and not dry_run and await engine.record.purge()
     counts = {reason: kept[reason] for reason in get_args(Reason) if kept[reason]}
     return Retention(moment(cutoff_ms), erased, counts, deliveries, purged, dry_run)
