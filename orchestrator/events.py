@@ -1,9 +1,11 @@
 """What happens during a run, and the stream that delivers it."""
 
 import inspect
+import sys
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self
 
 import anyio
@@ -245,54 +247,61 @@ def is_delta(event: Event) -> bool:
     return isinstance(unwrapped(event), (*_DELTAS, PartialOutput))
 
 
-class Sleepers:
+class _Sleepers:
     """The tasks that wait for the next `wake`.
 
-    Each waits in its event loop's own way. An `anyio.Event` takes twice as long, and keeps five more objects alive.
+    A stream's reader waits once for each chunk, so it does that in its event loop's own way. An `anyio.Event` takes
+    twice as long, and keeps five more objects alive.
     """
 
-    __slots__ = ("_event", "_futures")
+    __slots__ = ("_futures", "_tasks")
 
     def __init__(self) -> None:
-        self._event: trio.Event | None = None
         self._futures: tuple[asyncio.Future[None], ...] = ()
+        self._tasks: tuple[trio.lowlevel.Task, ...] = ()
 
     def sleep(self) -> Awaitable[None]:
+        """Await it at once."""
         if sniffio.current_async_library() == "trio":
-            import trio
-
-            self._event = trio.Event() if self._event is None else self._event
-            return self._event.wait()
-        import asyncio
-
-        future = asyncio.get_running_loop().create_future()
-        others = (each for each in self._futures if not each.done()) if self._futures else ()
-        self._futures = (*others, future)
+            lowlevel = sys.modules["trio"].lowlevel
+            self._tasks += (task := lowlevel.current_task(),)
+            asleep: Awaitable[None] = lowlevel.wait_task_rescheduled(partial(self._cancel, task))
+            return asleep
+        future: asyncio.Future[None] = sys.modules["asyncio"].get_running_loop().create_future()
+        if self._futures:
+            self._futures = tuple(each for each in self._futures if not each.done())
+        self._futures += (future,)
         return future
 
     def wake(self) -> bool:
-        """Whether any task has begun to sleep since the last call."""
-        if self._event is not None:
-            self._event.set()
-            self._event = None
-            return True
-        futures, self._futures = self._futures, ()
+        """True only if a task has begun to sleep since the last call."""
+        futures, tasks = self._futures, self._tasks
+        if not (futures or tasks):
+            return False
+        self._futures = self._tasks = ()
         for future in futures:
             if not future.done():
                 future.set_result(None)
-        return bool(futures)
+        for task in tasks:
+            sys.modules["trio"].lowlevel.reschedule(task)
+        return True
+
+    def _cancel(self, task: "trio.lowlevel.Task", _: object) -> Any:
+        self._tasks = tuple(each for each in self._tasks if each is not task)
+        return sys.modules["trio"].lowlevel.Abort.SUCCEEDED
 
 
-class EventBuffer:
+class EventBuffer(_Sleepers):
     """A queue of events for one reader. Adding never blocks.
 
     A session's unread deltas of one kind are merged, even if other sessions' events came between them. Among
-    them, only the newest partial output is kept.
+    them, only the newest partial output is kept. A reader may `sleep` only while it is empty.
     """
 
-    __slots__ = ("_merging", "_partials", "_taken", "_unread", "is_closed", "readers")
+    __slots__ = ("_merging", "_partials", "_taken", "_unread", "is_closed")
 
     def __init__(self) -> None:
+        super().__init__()
         # Two lists, since even an empty deque takes 760 bytes for each of thousands of runs. `_taken` is reversed.
         self._taken: list[Event] = []
         self._unread: list[Event] = []
@@ -300,7 +309,6 @@ class EventBuffer:
         # as long stretches and then short pieces.
         self._merging: dict[str, tuple[int, str, list[str], list[str]]] = {}
         self._partials: dict[str, int] | None = None  # The place in `_unread` of each that a newer one may take.
-        self.readers = Sleepers()  # They sleep only while it is empty.
         self.is_closed = False
 
     @property
@@ -309,12 +317,12 @@ class EventBuffer:
 
     def close(self) -> None:
         self.is_closed = True
-        self.readers.wake()
+        self.wake()
 
     async def next(self) -> Event | None:
         """None once the buffer is closed and empty."""
         while not (event := self.take()) and not self.is_closed:
-            await self.readers.sleep()
+            await self.sleep()
         return event
 
     def take(self) -> Event | None:
@@ -330,7 +338,7 @@ class EventBuffer:
         return events
 
     def add(self, event: Event) -> None:
-        if self.readers.wake():  # The reader has kept up, so there is nothing to merge this with.
+        if self.wake():  # The reader has kept up, so there is nothing to merge this with.
             self._taken.append(event)
             return
         own, merging = unwrapped(event), self._merging.get(event.session_id)
@@ -390,7 +398,7 @@ class EventStream(Generic[Output]):
             raise UsageError("A stream runs once. Call `session.stream()` again.")
         self._task = self._tasks().start_soon(self._produce)
         try:
-            await self._events.readers.sleep()  # Until the run has begun, `session.cancel()` would miss it.
+            await self._events.sleep()  # Until the run has begun, `session.cancel()` would miss it.
         except BaseException:
             self._task.cancel()
             raise
@@ -411,7 +419,7 @@ class EventStream(Generic[Output]):
             if events.is_closed:
                 raise self._outcome if isinstance(self._outcome, Exception) else StopAsyncIteration
             self._producer()
-            await events.readers.sleep()
+            await events.sleep()
         return event
 
     async def result(self) -> Result[Output]:
@@ -427,9 +435,11 @@ class EventStream(Generic[Output]):
         return self._task
 
     async def _produce(self) -> None:
-        self._events.readers.wake()
+        self._events.wake()
         try:
-            self._outcome = await self._run(self._events.listener)
+            running = self._run(self._events.listener)
+            del self._run, self._tasks  # The collector would visit them for as long as the run lasts.
+            self._outcome = await running
         except Exception as error:
             self._outcome = error
         except anyio.get_cancelled_exc_class():

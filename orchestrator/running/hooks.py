@@ -83,7 +83,12 @@ async def call_own(what: str, function: Callable[..., object], *arguments: objec
         if not is_fault(error):
             raise
         cause = first_cause(error)
-        raise cause if isinstance(cause, Veto) else CallerFault.of(what, cause) from cause.__cause__ or cause
+        try:
+            if isinstance(cause, Veto):
+                raise cause from cause.__cause__
+            raise CallerFault.of(what, cause) from cause.__cause__ or cause
+        finally:
+            del cause  # Its traceback has this frame, so the run would wait for the collector.
 
 
 def _entered(method: object, manager: Any) -> Callable[..., None]:

@@ -87,6 +87,7 @@ class Run:
         "hooks",
         "id",
         "is_confirmed",
+        "is_watched",
         "journal",
         "key_was_refused",
         "listener_is_ours",
@@ -141,6 +142,7 @@ class Run:
         self._watchers = self._find_watchers(self.caller) if self.caller else ()
         ours = on_event if isinstance(on_event, OwnListener) else None
         self._on_event = ours.hear if ours else on_event
+        self.is_watched = on_event is not None or bool(self._watchers)
         self.hears_sub_agents = ours.hears_sub_agents if ours else on_event is not None
         # True if no listener that gets this run's events, here or above, is the user's.
         self.listener_is_ours: bool = (on_event is None or ours is not None) and all(
@@ -169,10 +171,6 @@ class Run:
     def tier(self) -> Tier:
         """The text of a cut reply is in the result too, and may come from a provider's own search."""
         return lowest(self.transcript.tier, self.streamed_tier) if self.streamed else self.transcript.tier
-
-    @property
-    def is_watched(self) -> bool:
-        return self._on_event is not None or bool(self._watchers)
 
     def perform(self, body: Body, *, records_outcome: bool = True) -> Awaitable[Result[Any]]:
         work = partial(self._perform, body, records_outcome)
@@ -317,16 +315,19 @@ class Run:
             # A stray cancellation or exit, as from a tool's `needs_approval`, would end the tasks around this one.
             if not (isinstance(error, CallerFault) or (is_fault(error) and not isinstance(error, Exception))):
                 raise
-            self.state.loaded = None  # It may have items that were never stored.
-            fault = error if isinstance(error, CallerFault) else CallerFault.of("Code that the run called", error)
-            log.warn("run_crashed", session=self.id, error=str(fault), at=log.place_of(fault.__cause__ or fault))
-            return crashed(self.id, fault)
+            return self._crashed(error)
         if self.activity.cancelled_because or not self._is_due():
             return cancelled(self.id, self.activity.cancelled_because or "cancelled")
         if self._first_statement:
             return limit_reached(self.id, "max_seconds", self.agent.max_seconds or 0)
         message = "The run reached max_seconds while it waited for the record, and sent nothing. Run it again."
         return Stopped("budget_exhausted", "max_seconds", message)
+
+    def _crashed(self, error: BaseException) -> Stopped:
+        self.state.loaded = None  # It may have items that were never stored.
+        fault = error if isinstance(error, CallerFault) else CallerFault.of("Code that the run called", error)
+        log.warn("run_crashed", session=self.id, error=str(fault), at=log.place_of(fault.__cause__ or fault))
+        return crashed(self.id, fault)
 
     async def _begin(self) -> None:
         self.journal = await self.state.known_journal()

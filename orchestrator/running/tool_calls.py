@@ -88,7 +88,10 @@ class ToolCalls:
             for call in unstarted if fresh and run.engine.budget.is_open else ():
                 run.add(Postponed(call.id))
         if self._error:
-            raise self._error
+            try:
+                raise self._error
+            finally:
+                self._error = None  # Its traceback refers back to this, and the run would then wait for the collector.
         if self._waiting:
             await run.budget.report()  # No one is told of a wait that couldn't be stored.
             raise stopped_for(run, [*self._waiting])
@@ -134,12 +137,7 @@ class ToolCalls:
         except BaseException as error:
             if not is_fault(error):
                 raise
-            cause = first_cause(error)
-            told = str(cause) if isinstance(cause, ToolError | Veto) else f"{type(cause).__name__}: {cause}"
-            if isinstance(cause, UnreadableResult | WrongThread):  # Only its developer can mend it.
-                self._error = Stopped("failed", "broken_tool", f"Tool {call.name} needs a fix. {cause}")
-                told = _BROKEN
-            output = ToolOutput(told, is_error=True)
+            output = self._failed(call, first_cause(error))
         finally:
             thread_owner.reset(owner_token)
             calling.reset(token)
@@ -155,6 +153,13 @@ class ToolCalls:
         move_on(run, ToolResult(call.id, call.name, parts, output.is_error, result_tier, output.pinned))
         if run.is_watched:
             run.emit(ToolReturned(run.id, call.id, call.name, described(parts), output.is_error))
+
+    def _failed(self, call: ToolCall, cause: BaseException) -> ToolOutput:
+        if isinstance(cause, UnreadableResult | WrongThread):  # Only its developer can mend it.
+            self._error = Stopped("failed", "broken_tool", f"Tool {call.name} needs a fix. {cause}")
+            return ToolOutput(_BROKEN, is_error=True)
+        told = str(cause) if isinstance(cause, ToolError | Veto) else f"{type(cause).__name__}: {cause}"
+        return ToolOutput(told, is_error=True)
 
     async def _call(
         self, call: ToolCall, tool: Tool[Any] | None, context: ToolContext[Any], fresh: bool, hooked: HookedCall | None
@@ -201,9 +206,9 @@ class ToolCalls:
         try:
             return await tool.run(context, arguments)
         except (Suspend, BaseExceptionGroup) as error:
-            asked_for = _suspension_in(error)
-        key = asked_for.key and self._without_keys(asked_for.key)
-        wait_id = put_off(run, replace(call, arguments=written), "suspension", asked_for.seconds, key, wait_id)
+            seconds, key = _suspension_in(error)
+        key = key and self._without_keys(key)
+        wait_id = put_off(run, replace(call, arguments=written), "suspension", seconds, key, wait_id)
         return result_of(await self._settled(wait_id))  # Its delivery may have come already.
 
     async def _before_tool(self, hooked: HookedCall, call: ToolCall, written: str, fresh: bool) -> str | None:
@@ -241,11 +246,12 @@ class ToolCalls:
         return self._secrets.remove(without_own_keys(text))
 
 
-def _suspension_in(error: Suspend | BaseExceptionGroup[BaseException]) -> Suspend:
-    """Raises whatever else a tool's task group raised, since a wait must hide no failure or cancellation."""
+def _suspension_in(error: Suspend | BaseExceptionGroup[BaseException]) -> tuple[float | None, str | None]:
+    """Its seconds and its key. Raises whatever else a tool's task group raised: a wait must hide no failure."""
     if isinstance(error, BaseExceptionGroup) and (others := error.split(Suspend)[1]):
         raise others from None
-    return cast(Suspend, first_cause(error))
+    asked_for = cast(Suspend, first_cause(error))
+    return asked_for.seconds, asked_for.key
 
 
 def _approved(found: Status) -> Wait:
