@@ -1,13 +1,14 @@
 """Fixtures that keep other programs' ports, and the turn of a day or a month, out of a test."""
 
-import os
 import socket
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 _DAY_NS = 86_400 * 10**9
+MIDDAY = str(Path(__file__).parent / "midday")
 
 
 @pytest.fixture
@@ -20,12 +21,9 @@ def reserved_port():
 
 
 @pytest.fixture
-def midday(monkeypatch, tmp_path_factory):
+def midday(monkeypatch):
     """The product's clock starts at the next noon in UTC, in child processes too, so no allowance renews."""
     ahead_ns = (_DAY_NS // 2 - time.time_ns()) % _DAY_NS
     monkeypatch.setattr("orchestrator.clock.time", SimpleNamespace(time_ns=lambda: time.time_ns() + ahead_ns))
-    folder = tmp_path_factory.mktemp("midday")
-    (folder / "sitecustomize.py").write_text(
-        f"import time\ntime.time_ns = lambda real=time.time_ns: real() + {ahead_ns}\n"
-    )
-    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+    monkeypatch.setenv("CLOCK_AHEAD_NS", str(ahead_ns))
+    monkeypatch.setenv("PYTHONPATH", MIDDAY)

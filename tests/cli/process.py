@@ -1,21 +1,67 @@
 """The real command, as a process of its own."""
 
+import atexit
 import json
 import os
 import pty
 import subprocess
 import sys
+import tempfile
+import threading
 from contextlib import contextmanager, suppress
 from decimal import Decimal
+from functools import cache
+from pathlib import Path
+
+from tests.steady import MIDDAY
 
 COMMAND = [sys.executable, "-m", "orchestrator"]
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
 
 
-def command(*words, code=0, **options):
+# Python and the C library read such variables as a process starts.
+_READ_AT_START = ("PYTHON", "LC_", "LANG", "TZ")
+_HERE = Path(__file__).parent
+_warming = threading.Lock()
+
+
+def _read_at_start(variables):
+    return frozenset(item for item in variables.items() if item[0].startswith(_READ_AT_START))
+
+
+_USUAL = _read_at_start(os.environ)
+_AT_MIDDAY = _read_at_start(os.environ | {"PYTHONPATH": MIDDAY})
+
+
+@cache
+def _warm_command(variables):
+    folder = tempfile.TemporaryDirectory(prefix="warm-")
+    address = f"{folder.name}/socket"
+    pipes = PIPES | {"stdin": subprocess.PIPE, "env": dict(variables) | {"PATH": os.defpath}}
+    warm = subprocess.Popen([sys.executable, "-P", _HERE / "warm.py", address], **pipes)
+    assert warm.stdout.readline(), warm.stderr.read()
+    atexit.register(lambda: (warm.communicate(), folder.cleanup()))
+    return [sys.executable, "-IS", _HERE / "warm_client.py", address]
+
+
+def quick_command(variables=None):
+    """The command as a fork of `warm.py`, unless the variables would change how Python starts.
+
+    It doesn't suit a test of what the command imports, or one that signals it.
+    """
+    if (at_start := _read_at_start(variables or os.environ)) not in (_USUAL, _AT_MIDDAY):
+        return COMMAND
+    with _warming:
+        return _warm_command(at_start)
+
+
+def command(*words, code=0, program=None, **options):
     """Every command must end with its exit code and no traceback."""
+    if not program:
+        is_plain = options.keys() <= {"input", "stdin", "stdout", "cwd", "env", "encoding"}
+        program = quick_command(options.get("env")) if is_plain else COMMAND
     options = PIPES | ({} if "input" in options else {"stdin": subprocess.DEVNULL}) | options
-    done = subprocess.run([*COMMAND, *words], timeout=240, **options)
+    done = subprocess.run([*program, *words], timeout=240, **options)
     assert done.returncode == code, done
     assert "Traceback" not in done.stderr, done.stderr
     return done

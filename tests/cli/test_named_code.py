@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator.testing import Call, Say
-from tests.cli.process import command, data
+from tests.cli.process import COMMAND, command, data
 from tests.cli.simulated import MODEL, SONNET, simulate_fixture  # noqa: F401
 from tests.sources.support import write
 
@@ -32,6 +32,11 @@ agent = Agent("{SONNET}", instructions=words.TEXT, tools=[late], workspace=Works
 PROJECT = {"crew.py": AGENT, "words.py": "TEXT = 'Be brief.'", "extra/deep.py": "TEXT = 'late'", "app.py": ""}
 AGENT_FLAG = ("--agent", "crew:agent")
 CONSOLE_SCRIPT = [sys.executable, "-P", "-c", "import sys; from orchestrator.cli.main import main; sys.exit(main())"]
+
+
+@pytest.fixture(autouse=True)
+def with_nothing_imported(monkeypatch):
+    monkeypatch.setattr("tests.cli.process.quick_command", lambda variables: COMMAND)
 
 
 @pytest.fixture(autouse=True)
