@@ -8,7 +8,7 @@ import inspect
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from decimal import Decimal
 from typing import Any, Literal
@@ -21,7 +21,7 @@ from actors.errors import UsageError
 from actors.runtime import Doorbell
 from orchestrator import log
 from orchestrator.clock import moment
-from orchestrator.ids import ALLOWANCE_PREFIX, allowance_key
+from orchestrator.ids import ALLOWANCE_PREFIX, allowance_key, topped_up
 from orchestrator.result import Ceiling
 from orchestrator.task_groups import is_fault
 
@@ -146,7 +146,7 @@ class Alerts:
         def facts() -> tuple[Ceiling, str | None, datetime]:
             counted_at_ms = (written.hold or written.entry).at_ms
             period = after.period and period_name(after.period, counted_at_ms)
-            return Ceiling.of(after), period, moment(written.entry.at_ms)
+            return replace(Ceiling.of(after), id=topped_up(after.account)), period, moment(written.entry.at_ms)
 
         if key and before:
             for share, *ratio in self._shares:

@@ -198,9 +198,15 @@ class ToolCalls:
             if fresh:
                 run.add(Postponed(call.id))
             raise CallWaits([])
-        if was_put_off:  # The record must stop saying that it hasn't run before it does.
+        if isinstance(state, Deferred | Postponed):  # The record must stop saying that it hasn't run before it does.
             move_on(run, Approved(call.id, wait_id))
-            await run.budget.report()
+            try:
+                await run.budget.report()
+                await checkpoint_if_cancelled()
+            except BaseException:
+                if run.engine.budget.is_open:
+                    run.add(state)  # It hasn't begun after all, so the next run may start it.
+                raise
         if found:
             self._notes[call.id] = found.text
         try:

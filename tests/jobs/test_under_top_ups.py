@@ -4,8 +4,8 @@ import threading
 
 import pytest
 
-from orchestrator.testing import Say, offline
-from tests.jobs.batches import AGENT, tickets, working
+from orchestrator.testing import Cut, Say, offline
+from tests.jobs.batches import AGENT, finish, tickets, working
 
 pytestmark = pytest.mark.anyio
 
@@ -27,3 +27,11 @@ async def test_cancelling_the_jobs_session_ends_its_items(has_allowance):
         finally:
             gate.set()
         assert (await orch.jobs.wait(job.job_id)).counts == {"cancelled": 2}
+
+
+@pytest.mark.parametrize("has_allowance", [False, True])
+async def test_an_alert_names_the_jobs_session(has_allowance):
+    told = []
+    async with offline(Cut("Half"), on_alert=told.append) as orch:
+        job = await finish(orch, await topped_up(orch, has_allowance))
+    assert [(alert.type, alert.ceiling.id) for alert in told] == [("ceiling_closed", job.session_id)]
