@@ -3,8 +3,9 @@
 from collections.abc import Collection, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 import anyio
@@ -28,6 +29,9 @@ from orchestrator.tools.function import tool
 from orchestrator.tools.tool import Tool, Toolset
 from orchestrator.web_search import WebSearch
 from orchestrator.workspace.workspace import Workspace
+
+if TYPE_CHECKING:
+    from orchestrator.sources.source_files import KnownFolders
 
 _TOOL_MAKERS = {  # By module, since importing delegate here would be a cycle.
     "orchestrator.running.delegate": "delegate()",
@@ -131,7 +135,7 @@ class Toolbox:
         sources = [self._at_home(source) for source in agent.sources]
         if isinstance(agent.workspace, Workspace):
             tools += agent.workspace.tools(self._home, self._record, [*agent.tools, *sources, *parts_of_team(agent)])
-            sources[:0] = agent.workspace.sources(self._home)
+            sources[:0] = map(self._at_home, agent.workspace.sources(self._home))
         of_sources: set[str] = set()
         for source in sources:
             own = [_as_tool(each) for each in getattr(source, "tools", tuple)()]
@@ -158,9 +162,17 @@ class Toolbox:
             return replace(
                 source, path=self._home / NOTES_FILE if source.path is None else source.path, clock=self._clock
             )
+        if isinstance(source, Outlines):
+            source = replace(source, known=self._known_folders)
         if isinstance(source, Instructions | Skills | Outlines) and source.home is None:
             return replace(source, home=self._home)
         return source
+
+    @cached_property
+    def _known_folders(self) -> "KnownFolders":
+        from orchestrator.sources.source_files import KnownFolders
+
+        return KnownFolders()
 
     def _link(self, toolsets: Sequence[Toolset]) -> list[ToolsetConnection]:
         """Those that are new begin to connect, all at once."""
