@@ -80,7 +80,7 @@ def _seeded(seed: int) -> Iterator[None]:
     with (
         patch("trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING", True),
         patch("trio._core._run._r", Random(seed)),
-        patch("actors.budget.client.secrets", SimpleNamespace(token_hex=lambda size: str(next(numbers)))),
+        patch("actors.budget.run.secrets", SimpleNamespace(token_hex=lambda size: str(next(numbers)))),
     ):
         yield
 

@@ -161,22 +161,29 @@ class Ledger:
         most = committed_microusd(earlier) + (newest.max_microusd or 0)
         return replace(first, max_microusd=most, totals=sum((each.totals for each in earlier), newest.totals))
 
-    def statement(self, account_id: str, at_ms: int) -> Statement:
-        ceilings, path = [], self.path(account_id)
-        replaced = next((each.id for each in path if each.replaced_by), None)
-        top_ups: tuple[str, ...] = ()
-        replaced_holds = 0
-        if path[0].replaced_by is not None:
-            path[0], series = self.whole(account_id), self.with_top_ups(account_id)
-            top_ups = tuple(each.id for each in series[1:])
-            replaced_holds = path[0].totals.holds - series[-1].totals.holds
+    def ceiling_states(self, account_id: str, at_ms: int) -> tuple[CeilingState, ...]:
+        """Those over the account, its own first, which includes its top-ups."""
+        states, path = [], self.path(account_id)
+        path[0] = self.whole(account_id)
         for account in path:
             if account.max_microusd is not None:
                 totals, on_loss = account.under_ceiling(at_ms), account.on_loss
                 amounts = (account.max_microusd, totals.charged_microusd(on_loss), totals.held_microusd)
-                ceilings.append(CeilingState(account.id, *amounts, totals.closed(on_loss), on_loss, account.period))
-        own = path[0].under_ceiling(at_ms)
-        return Statement(own.cost, own.usage, tuple(ceilings), top_ups, replaced_holds, path[0].follows, replaced)
+                states.append(CeilingState(account.id, *amounts, totals.closed(on_loss), on_loss, account.period))
+        return tuple(states)
+
+    def statement(self, account_id: str, at_ms: int) -> Statement:
+        whole, (_, *top_ups) = self.whole(account_id), self.with_top_ups(account_id)
+        own = whole.under_ceiling(at_ms)
+        return Statement(
+            own.cost,
+            own.usage,
+            self.ceiling_states(account_id, at_ms),
+            top_ups=tuple(each.id for each in top_ups),
+            replaced_holds=whole.totals.holds - top_ups[-1].totals.holds if top_ups else 0,
+            follows=whole.follows,
+            replaced=next((each.id for each in self.path(account_id) if each.replaced_by), None),
+        )
 
     def take_changed_parts(self) -> dict[str, Part]:
         """For a checkpoint. Older periods leave their account, or each of its days would slow every later one."""

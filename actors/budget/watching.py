@@ -34,17 +34,14 @@ Watcher = Callable[[Written], object]
 def write_watched(stored: StoredLedger, entry: Entry) -> Written:
     ledger = stored.ledger
     subject = entry if isinstance(entry, Opened | CeilingSet | Held) else _hold_of(ledger, entry.request)
-
-    def ceilings() -> tuple[CeilingState, ...]:
-        is_idle = isinstance(entry, Opened | Held | Released)
-        return () if is_idle or subject is None else ledger.statement(subject.account, subject.at_ms).ceilings
-
     hold = subject if isinstance(subject, Held) else None
     follows_ending = hold is not None and hold is not entry and hold.request not in ledger.holds
-    before = ceilings()
+    charged = None if isinstance(entry, Opened | Held | Released) else subject
+    before = ledger.ceiling_states(charged.account, charged.at_ms) if charged else ()
     stored.write(entry)
+    after = ledger.ceiling_states(charged.account, charged.at_ms) if charged else ()
     lineage = tuple(account.id for account in ledger.path(subject.account)) if subject else ()
-    return Written(entry, hold, lineage, follows_ending, before, ceilings())
+    return Written(entry, hold, lineage, follows_ending, before, after)
 
 
 def _hold_of(ledger: Ledger, request: str) -> Held | None:
