@@ -149,14 +149,20 @@ class Transaction(Protocol):
     def flush(self) -> None:
         """Send the writes that were put off."""
 
+    def finish(self) -> None:
+        """As `flush`, but nothing follows, so the commit may go with them."""
+
     def savepoint(self) -> AbstractContextManager[None]:
         """A block whose writes are all sent by its end, and are undone if it raises."""
 
     def is_own_failure(self, error: BaseException) -> bool:
         """Whether the error is the record's, such as a full disk, and not that of the statement which met it."""
 
-    def lock_trees(self, trees: Sequence[str]) -> Mapping[str, int]:
-        """Keep other writers out of these trees until the end, and give each one's last sequence number, or 0."""
+    def lock_trees(self, trees: Sequence[str], first: Callable[[], object] | None = None) -> Mapping[str, int]:
+        """Keep other writers out of these trees until the end, and give each one's last sequence number, or 0.
+
+        `first` is called before this returns. Its statements follow the locks, and may go out together with them.
+        """
 
     def entries(self, tree: str, after_seq: int, limit: int) -> Sequence[Sealed]: ...
 

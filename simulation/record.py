@@ -45,6 +45,9 @@ class Change:
         if self.is_poisoned:
             raise ValueError("The record refuses a statement.")
 
+    def finish(self) -> None:
+        self.flush()
+
     @contextmanager
     def savepoint(self) -> Iterator[None]:
         replies, notes = len(self.replies), len(self.notes)
@@ -62,8 +65,10 @@ class Change:
     def is_alive(self, process: str) -> bool:
         return process in self._disk.processes
 
-    def lock_trees(self, trees: Sequence[str]) -> Mapping[str, int]:
+    def lock_trees(self, trees: Sequence[str], first: Callable[[], object] | None = None) -> Mapping[str, int]:
         self.trees = trees
+        if first:
+            first()
         return {tree: len(self._disk.ledgers[tree]) for tree in trees}
 
     def entries(self, tree: str, after_seq: int, limit: int) -> Sequence[Sealed]:

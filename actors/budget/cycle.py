@@ -99,15 +99,17 @@ class CycleRunner:
             for flight in cycle.flights:  # Their runs will send nothing more, so nobody need leave them room.
                 self._queue.reserves.give_up(flight.admit.run)
         written = [ask.trees for ask in cycle.asks if isinstance(ask, Write)]
-        last_seqs = tx.lock_trees(sorted(cycle.trees.union(*written)))
-        work = _CycleWork(cycle, tx, self._queue, self._demands, self._trust, self._now_ms(), self._faults)
+        work = _CycleWork(cycle, tx, self._queue, self._demands, self._trust, self._faults)
+        last_seqs = tx.lock_trees(sorted(cycle.trees.union(*written)), work.write_first)
         for tree in sorted(cycle.trees):
             # Taken out, so that a ledger whose transaction is rolled back is read from the record again.
             stored = self.ledgers.pop(tree) if tree in self.ledgers else StoredLedger(tree, self._trust)
             work.open_ledger(stored, last_seqs[tree])
-        work.run()
+        work.run(self._now_ms())
         for tree, stored in work.ledgers.items():
             stored.end(self._running.get(tree, ()))
+        work.finish()
+        for tree, stored in work.ledgers.items():
             self.ledgers[tree] = stored
             if tree not in self._running:
                 self._set_idle(tree)
@@ -122,6 +124,8 @@ class CycleRunner:
 class _CycleWork:
     """The steps of one transaction. A damaged tree is set aside, and the others go on."""
 
+    _at_ms: int
+
     def __init__(
         self,
         cycle: Cycle,
@@ -129,7 +133,6 @@ class _CycleWork:
         queue: RequestQueue,
         demands: Demands,
         trust: Trust,
-        at_ms: int,
         faults: WeakKeyDictionary[RunId, str],
     ) -> None:
         self.ledgers: dict[str, StoredLedger] = {}
@@ -139,8 +142,19 @@ class _CycleWork:
         self._demands = demands
         self._queue = queue
         self._trust = trust
-        self._at_ms = at_ms
         self._faults = faults
+        self._asks_done = 0
+        self._checks_writes_early = cycle.isolates or any(tree in queue for tree in cycle.trees)
+
+    def write_first(self) -> None:
+        """Do the writes that nothing comes before, so that a remote record can send them along with the locks."""
+        for ask in () if self._cycle.settlements else self._cycle.asks:
+            if isinstance(ask, Consult) or ask.answer:
+                break
+            self._write(ask)
+            self._asks_done += 1
+        if self._asks_done:
+            self._perform(lambda tx: tx.flush())
 
     def open_ledger(self, stored: StoredLedger, last_seq: int) -> None:
         try:
@@ -149,8 +163,8 @@ class _CycleWork:
         except UnverifiedRecord as error:
             self._damaged[stored.tree] = str(error)
 
-    def run(self) -> None:
-        cycle = self._cycle
+    def run(self, at_ms: int) -> None:
+        cycle, self._at_ms = self._cycle, at_ms
         if len(cycle.asks) > 1:
             self._read_accounts_ahead()
         for settlement in cycle.settlements:
@@ -158,14 +172,15 @@ class _CycleWork:
         for stored in self.ledgers.values():
             if stored.ledger.is_held_by_others(self._tx.process):
                 self._lose_dead_holds(stored)
-        for ask in cycle.asks:
+        for ask in cycle.asks[self._asks_done :]:
             if isinstance(ask, Consult):
                 cycle.answers.append((ask.answer, self._consult(ask)))
             elif ask.answer:
                 cycle.answers.append((ask.answer, self._write(ask)))
             else:
                 self._write(ask)
-        self._perform(lambda tx: tx.flush())  # A write that the record put off must not fail after an admission.
+        if self._checks_writes_early:  # A write that the record put off must not fail after an admission.
+            self._perform(lambda tx: tx.flush())
         cycle.withdrawn = [each for each in cycle.unsent if self._is_shut_out(each)]
         self._admit()
 
@@ -177,6 +192,11 @@ class _CycleWork:
                 accounts.setdefault(ask.tree, []).append(ask.account)
         for tree, named in accounts.items():
             self.ledgers[tree].read_ahead(named)
+
+    def finish(self) -> None:
+        """With no request to judge, the cycle can still be tried again, so its writes may go out with the commit."""
+        if not self._checks_writes_early:
+            self._perform(lambda tx: tx.finish())
 
     def _admit(self) -> None:
         cycle, tx = self._cycle, self._tx
