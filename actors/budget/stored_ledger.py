@@ -14,7 +14,7 @@ from actors.ports import Sealed, Transaction, Trust
 CHECKPOINT_EVERY_ENTRIES = 64
 PAGE_ENTRIES = 2_000
 DAY_MS = 86_400_000
-_ENTRIES_PER_BUSY = 8
+_FEW_BUSY = 8
 _MAX_BUSY_ACCOUNTS = 256
 
 
@@ -124,7 +124,7 @@ class StoredLedger:
         # A checkpoint lists every hold and rewrites every busy account, so with many of either it comes less often.
         # The accounts count only up to a limit, or a crowd that ends at once would leave the next opener a long read.
         busy = max(len(ledger.holds), min(len(in_use), _MAX_BUSY_ACCOUNTS))
-        if self.chain.seq - checkpoint.seq < max(CHECKPOINT_EVERY_ENTRIES, _ENTRIES_PER_BUSY * busy):
+        if self.chain.seq - checkpoint.seq < CHECKPOINT_EVERY_ENTRIES * max(1, busy // _FEW_BUSY):
             return
         try:
             ledger.changed.update(root.id for root in ledger.with_top_ups(self.tree))
