@@ -1,7 +1,6 @@
 """One transaction's statements on their way to PostgreSQL, in as few round trips as their answers allow."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import psycopg
@@ -45,10 +44,12 @@ class Pipeline:
 
     def send(self) -> None:
         """One round trip, if anything waits. It raises the first error."""
+        if not self._waiting:
+            return
         waiting, self._waiting = self._waiting, []
         errors: list[Exception] = []
         try:
-            with self.db.pipeline() if len(waiting) > 1 else nullcontext():
+            with self.db.pipeline():  # Even for one statement, which would otherwise be prepared in a trip of its own.
                 try:
                     for cursor, statement, rows, prepare in waiting:
                         if len(rows) == 1:
