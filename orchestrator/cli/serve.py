@@ -143,6 +143,7 @@ async def _serve_until_drained(service: "Service", listener: socket.socket) -> N
         log_config=None,
         access_log=False,
         server_header=False,
+        proxy_headers=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
     )
     server = Server(config)

@@ -1,6 +1,6 @@
 """Whose each session and job is, as the record keeps it. A sub-agent's session belongs to whoever has one above it."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from hashlib import sha256
 from typing import Literal
 
@@ -38,7 +38,8 @@ def private_key(caller: str, scope: str, key: str | None) -> str | None:
 
 
 def add(sql: Sql, owned: Owned) -> None:
-    sql.defer(f"INSERT INTO served ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", astuple(owned))
+    values = (owned.id, owned.caller, owned.kind, owned.agent, owned.key, owned.created_at_us)
+    sql.defer(f"INSERT INTO served ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", values)
 
 
 def by_key(sql: Sql, key: str) -> Owned | None:

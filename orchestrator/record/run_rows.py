@@ -29,6 +29,9 @@ class RunRow:
     ending: bytes | None = None
     cut_by: Literal["death", "erasure"] | None = None
 
+    def ended(self, events: int, ending: bytes) -> "RunRow":
+        return RunRow(self.id, self.session_id, self.created_at_us, events, ending)
+
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
@@ -54,6 +57,7 @@ class ChatTurn:
 
     `prompt_index` is the prompt's among the session's messages, and `begins_at` that of the run's first own message.
     `text_digest` is of the prompt's text as it was sent, and `request_digest` of the request that began the run.
+    `prompt_position` is how many items the run's session had before the prompt, if it can be read from there on.
     """
 
     prompt_id: str
@@ -62,6 +66,7 @@ class ChatTurn:
     begins_at: int
     text_digest: str
     request_digest: str
+    prompt_position: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,13 +110,15 @@ def create_in_chat(sql: Sql, run: ChatRun, caller: str) -> bool:
     )
 
 
-def of_chat(sql: Sql, chat: str) -> list[ChatRun]:
-    """Oldest first."""
+def of_chat(sql: Sql, chat: str, most: int = 2**31) -> list[ChatRun]:
+    """The newest, oldest first."""
     rows = sql.query(
-        f"SELECT {_COLUMNS}, chat_number, chat_turn FROM runs WHERE chat = ? ORDER BY chat_number", (chat,)
+        f"SELECT {_COLUMNS}, chat_number, chat_turn FROM runs WHERE chat = ? ORDER BY chat_number DESC LIMIT ?",
+        (chat, most),
     )
     return [
-        ChatRun(_row(sql, row), chat, number, ChatTurn(**orjson.loads(as_bytes(turn)))) for *row, number, turn in rows
+        ChatRun(_row(sql, row), chat, number, ChatTurn(**orjson.loads(as_bytes(turn))))
+        for *row, number, turn in reversed(rows)
     ]
 
 

@@ -20,7 +20,8 @@ from orchestrator.waits import Wait, WaitKind, kind_of
 async def list_agents(context: RequestContext) -> Response:
     """The agents on offer, each with the highest ceiling of one of its sessions."""
     offers = context.policy.offers.items()
-    return json_response(Agents([AgentView(name, each.description, ceiling(each, None)) for name, each in offers]))
+    views = [AgentView(name, each.description, ceiling(each.max_microusd, None)) for name, each in offers]
+    return json_response(Agents(views))
 
 
 async def get_cost(context: RequestContext) -> Response:

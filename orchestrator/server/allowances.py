@@ -3,10 +3,12 @@
 from contextlib import suppress
 from decimal import Decimal
 
+from actors.budget.accounts import Statement
 from actors.budget.entries import OnLoss, Period
 from actors.errors import UsageError
 from actors.money import Dollars, parse_usd
 from orchestrator.errors import NotFound
+from orchestrator.ids import ALLOWANCE_PREFIX
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.running.allowance import Allowance
 
@@ -14,9 +16,19 @@ from orchestrator.running.allowance import Allowance
 DEFAULT_ALLOWANCE = Decimal("20.00")
 
 
-def allowance_key(caller: str, period: Period | None, parent: str | None = None) -> str:
+def allowance_key(caller: str, period: Period | None, parent: Allowance | str | None = None) -> str:
     """It has all that an allowance can't change, so a caller who is given another period or parent gets a new one."""
-    return f"{period or 'total'}{'' if parent is None else '@' + parent}/{caller}"
+    above = "" if parent is None else f"@{parent.key if isinstance(parent, Allowance) else parent}"
+    return f"{period or 'total'}{above}/{caller}"
+
+
+def is_recorded(statement: Statement, key: str, max_usd: Dollars, on_loss: OnLoss | None) -> bool:
+    """Whether that allowance is over the statement's account, and `allowance_of` would leave it as it is."""
+    for ceiling in statement.ceilings:
+        if ceiling.account == ALLOWANCE_PREFIX + key and on_loss in (None, ceiling.on_loss):
+            recorded, wanted = ceiling.max_microusd, parse_usd(max_usd)
+            return recorded <= wanted if max_usd is DEFAULT_ALLOWANCE else recorded == wanted
+    return False
 
 
 async def allowance_of(
@@ -28,7 +40,7 @@ async def allowance_of(
     parent: Allowance | str | None = None,
 ) -> Allowance:
     """Records `max_usd` as its limit, and any `on_loss`. The default never raises a recorded limit."""
-    key = allowance_key(caller, period, parent.key if isinstance(parent, Allowance) else parent)
+    key = allowance_key(caller, period, parent)
     if max_usd is DEFAULT_ALLOWANCE:
         with suppress(NotFound):
             found = await orch.allowance(key, period=period, parent=parent, on_loss=on_loss)

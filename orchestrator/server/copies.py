@@ -37,11 +37,12 @@ _ENDING = 0  # Other events are numbered from 1.
 
 def sealed_chunk(trust: Trust, run: RunRow, chunk: Chunk) -> Chunk:
     numbered = enumerate(chunk.events, chunk.last_number - len(chunk.events) + 1)
-    return replace(chunk, events=[_sealed(trust, run, number, event) for number, event in numbered])
+    events = [_sealed(trust, run, number, event) for number, event in numbered]
+    return Chunk(chunk.run_id, chunk.last_number, chunk.end_byte, events)
 
 
 def sealed_ending(trust: Trust, run: RunRow) -> RunRow:
-    return replace(run, ending=run.ending and _sealed(trust, run, _ENDING, run.ending))
+    return run.ended(run.events, _sealed(trust, run, _ENDING, run.ending)) if run.ending else run
 
 
 async def checked_runs(engine: Engine, runs: Sequence[RunRow]) -> list[RunRow]:

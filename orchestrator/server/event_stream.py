@@ -1,30 +1,25 @@
 """An answer of server-sent events, which lasts until its source ends or its client leaves."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Mapping
 from contextlib import suppress
 
 import anyio
 import orjson
 from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from actors.errors import OrchestratorError
-from orchestrator.task_groups import alongside
+from orchestrator.task_groups import ungrouped
 
 PING_SECONDS = 15
 END = "end"
 
 
-async def until_disconnect(receive: Receive, work: Callable[[], Awaitable[None]]) -> None:
-    async def listen() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        connected.cancel()
-
-    with anyio.CancelScope() as connected:
-        async with alongside(listen):
-            await work()
+async def disconnect(receive: Receive) -> None:
+    """Returns once the client has left."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 def frame(event_id: int | str, event: bytes) -> bytes:
@@ -32,38 +27,56 @@ def frame(event_id: int | str, event: bytes) -> bytes:
 
 
 class EventStream(Response, ABC):
-    """A stream that pings an idle client, and drops one that has stopped reading for `stall_seconds`."""
+    """A stream that pings an idle client, and drops one that has stopped reading for `stall_seconds`.
+
+    The task that listens for the client's leaving also keeps the time, since a timer for each send would cost more than
+    the send.
+    """
 
     media_type = "text/event-stream"
 
-    def __init__(self, stall_seconds: float) -> None:
+    def __init__(self, stall_seconds: float, headers: Mapping[str, str] | None = None) -> None:
         self.status_code = 200
         self.background = None
-        self.init_headers({"Cache-Control": "no-store", "X-Accel-Buffering": "no"})
+        self.init_headers({"Cache-Control": "no-store", "X-Accel-Buffering": "no", **(headers or {})})
         self._stall_seconds = stall_seconds
-        self._was_read_out = False
+        self._is_over = False
+        self._waiting: anyio.CancelScope | None = None  # None during a send.
+        self._sent_at = anyio.current_time()  # When the last send began.
 
     @abstractmethod
-    async def next_frames(self) -> bytes | None:
-        """None at the end. It is cancelled for each ping, and must lose nothing by that."""
+    async def next_frames(self) -> bytes:
+        """It sets `_is_over` with the last. It is cancelled for each ping, and must lose nothing by that."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_in_time(message: Message) -> None:
-            with anyio.fail_after(self._stall_seconds):
-                await send(message)
-
-        with suppress(OSError):  # The client has gone, or has stopped reading.
-            await until_disconnect(receive, lambda: self._stream(send_in_time))
+        with suppress(OSError), ungrouped():  # The client has gone.
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._watch, receive, tasks.cancel_scope)
+                await self._stream(send)
+                tasks.cancel_scope.cancel()
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        with suppress(OrchestratorError):  # To the client that is a cut, and it asks again.
-            while (text := await self._frames_or_ping()) is not None:
-                await send({"type": "http.response.body", "body": text, "more_body": True})
-        self._was_read_out = True
-        await send({"type": "http.response.body", "body": b""})
+        while not self._is_over:
+            text = b": ping\n\n"
+            with anyio.CancelScope() as self._waiting:
+                try:
+                    text = await self.next_frames()
+                except OrchestratorError:  # To the client that is a cut, and it asks again.
+                    text, self._is_over = b"", True
+            self._waiting, self._sent_at = None, anyio.current_time()
+            await send({"type": "http.response.body", "body": text, "more_body": not self._is_over})
 
-    async def _frames_or_ping(self) -> bytes | None:
-        with anyio.move_on_after(PING_SECONDS):
-            return await self.next_frames()
-        return b": ping\n\n"
+    async def _watch(self, receive: Receive, stream: anyio.CancelScope) -> None:
+        quiet_seconds = 0.0
+        while self._waiting or quiet_seconds < self._stall_seconds:
+            if self._waiting and quiet_seconds >= PING_SECONDS:
+                self._waiting.cancel()
+            left = (
+                each - quiet_seconds if each > quiet_seconds else each for each in (PING_SECONDS, self._stall_seconds)
+            )
+            with anyio.move_on_after(min(left)):
+                await disconnect(receive)
+                break
+            quiet_seconds = anyio.current_time() - self._sent_at
+        stream.cancel()

@@ -1,19 +1,21 @@
 """Answers that last as long as a run: its server-sent events, or the run once it has ended."""
 
 import re
+from collections.abc import Mapping
 
+import anyio
 from starlette.types import Receive, Scope, Send
 
 from orchestrator.record.run_rows import RunEvents, RunRow
 from orchestrator.serialise import to_json
-from orchestrator.server.event_stream import END, EventStream, frame, until_disconnect
+from orchestrator.server.event_stream import END, EventStream, disconnect, frame
+from orchestrator.server.feed import Follower
 from orchestrator.server.refusals import invalid
 from orchestrator.server.relay import Relay
 from orchestrator.server.views import Gap
+from orchestrator.task_groups import alongside
 
 EVENT_ID = rf"^([0-9]{{1,15}}|{END})?$"
-
-_PAST_EVERY_EVENT = 2**62
 
 
 def last_event_id(header: str) -> int | None:
@@ -23,16 +25,17 @@ def last_event_id(header: str) -> int | None:
     return None if header == END else int(header or 0)
 
 
-async def wait_for_ending(relay: Relay, run: RunRow, receive: Receive) -> RunRow | None:
+async def wait_for_ending(follower: Follower, receive: Receive) -> RunRow | None:
     """None if the client left first."""
+
+    async def listen() -> None:
+        await disconnect(receive)
+        connected.cancel()
+
     ended = None
-
-    async def wait() -> None:
-        nonlocal ended
-        while not ended:
-            ended = (await relay.progress(run, _PAST_EVERY_EVENT, patient=True)).ended
-
-    await until_disconnect(receive, wait)
+    with anyio.CancelScope() as connected:
+        async with alongside(listen):
+            ended = await follower.ended()
     return ended
 
 
@@ -40,29 +43,32 @@ class EventsResponse(EventStream):
     """A run's events, as server-sent events.
 
     A stream that stops before the event with the id `end` was cut, and the client should ask again.
+    If the client leaves before that, the relay that `cancels` the run does so.
     """
 
-    def __init__(self, relay: Relay, run: RunRow, after: int, stall_seconds: float, *, cancel_if_left: bool) -> None:
-        super().__init__(stall_seconds)
-        self._relay = relay
-        self._run = run
+    def __init__(
+        self, follower: Follower, after: int, stall_seconds: float, headers: Mapping[str, str], cancels: Relay | None
+    ) -> None:
+        super().__init__(stall_seconds, headers)
+        self._follower = follower
         self._after = after
-        self._cancel_if_left = cancel_if_left
-        self._progress: RunEvents | None = None
+        self._cancels = cancels
+        self._is_patient = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await super().__call__(scope, receive, send)
         finally:
-            if self._cancel_if_left and not self._was_read_out:
-                await self._relay.abandon(self._run.id)
+            if self._cancels and not self._is_over:
+                await self._cancels.abandon(self._follower.run.id)
 
-    async def next_frames(self) -> bytes | None:
-        while not (self._progress and self._progress.ended):
-            self._progress = await self._relay.progress(self._run, self._after, patient=self._progress is not None)
-            if text := self._render(self._progress):
-                return text
-        return None
+    async def next_frames(self) -> bytes:
+        text = b""
+        while not (text or self._is_over):
+            progress = await self._follower.progress(self._after, patient=self._is_patient)
+            self._is_patient = True
+            text, self._is_over = self._render(progress), progress.ended is not None
+        return text
 
     def _render(self, progress: RunEvents) -> bytes:
         frames = []
@@ -77,4 +83,4 @@ class EventsResponse(EventStream):
     def _gap_up_to(self, number: int) -> bytes:
         if number <= self._after:
             return b""
-        return frame(number, to_json(Gap(self._run.session_id, self._after + 1, number)))
+        return frame(number, to_json(Gap(self._follower.run.session_id, self._after + 1, number)))

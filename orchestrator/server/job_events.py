@@ -40,19 +40,19 @@ class JobEvents(EventStream):
         with self._watcher.watching(self._view) as self._job:
             await super().__call__(scope, receive, send)
 
-    async def next_frames(self) -> bytes | None:
-        if self._shown and _has_ended(self._shown):
-            return None
+    async def next_frames(self) -> bytes:
         while self._view == self._shown:
             if self._job.read_at > self._read_at:  # An older reading would take the job backwards.
                 self._view, self._read_at = self._job.view, self._job.read_at
             elif self._job.is_dropped:
-                return None
+                self._is_over = True
+                return b""
             else:
                 await self._job.was_read.wait()
         self._shown = view = self._view
         self._number += 1
         if _has_ended(view):
+            self._is_over = True
             return frame(END, to_json(JobEvent(view, "job_ended")))
         return frame(self._number, to_json(JobEvent(view, "job_changed")))
 

@@ -1,6 +1,5 @@
 """The endpoints for jobs. A function's docstring is its OpenAPI description."""
 
-from contextlib import aclosing
 from dataclasses import replace
 from decimal import Decimal
 from functools import partial
@@ -16,7 +15,7 @@ from orchestrator.errors import NotFound
 from orchestrator.ids import new_id
 from orchestrator.jobs import going_on
 from orchestrator.jobs.job import Item
-from orchestrator.jobs.status import describe
+from orchestrator.jobs.status import describe, items_with_costs
 from orchestrator.record import ownership
 from orchestrator.record.jobs import rows
 from orchestrator.record.jobs.rows import JobRow
@@ -34,7 +33,7 @@ async def submit_job(context: RequestContext, body: NewJob) -> Response:
     caller, policy = context.caller, context.policy
     name, offer = context.offer(body.agent)
     max_usd = _first_ceiling(offer, body.max_usd)
-    each = None if body.max_usd_each is None else ceiling(offer, body.max_usd_each)
+    each = None if body.max_usd_each is None else ceiling(offer.max_microusd, body.max_usd_each)
     if not isinstance(offer.agent, Agent):
         raise Refusal(409, "no_jobs", "This agent takes no jobs. Use a session.")
     if caller.deps is not None and policy.jobs_lack_deps:
@@ -79,15 +78,10 @@ async def get_job(context: RequestContext) -> Response:
 
 async def list_job_items(context: RequestContext, page: ItemPage) -> Response:
     """A job's items with their results, in the order of its prompts. Positions begin at 1."""
-    items: list[Item] = []
-    job_id = (await _find(context)).id
-    async with aclosing(context.orchestrator.jobs.results(job_id, after=page.after, output=object)) as results:
-        async for item in results:
-            if (result := item.result and shown_result(item.result, in_job=True)) and result.message:
-                result = replace(result, message=result.message.replace("{id}", job_id))
-            items.append(replace(item, result=result))
-            if len(items) == page.limit:
-                break
+    job = await _find(context)
+    after, columns = min(page.after, 2**30), "key, state, result, generation"
+    found = await context.read(lambda sql: rows.page(sql, job.id, after, page.limit, columns))
+    items = [_shown_item(item, job.id) for item in await items_with_costs(context.engine, job, found)]
     return json_response(Items(items))
 
 
@@ -101,7 +95,7 @@ async def top_up_job(context: RequestContext, body: NewTopUp) -> Response:
     """Give the rest of a job a new ceiling, in place of what it has left. A repeat changes nothing, and gives 200."""
     job = await _find(context)
     offer = _offer_of(context, job)
-    cap, microusd = offer.job_max_microusd, parse_usd(ceiling(replace(offer, max_usd=None), body.max_usd) or 0)
+    cap, microusd = offer.job_max_microusd, parse_usd(ceiling(None, body.max_usd) or 0)
     key = ownership.private_key(context.caller.id, "job", body.key)
     await context.allowance()
     try:
@@ -127,12 +121,18 @@ async def retry_job(context: RequestContext) -> Response:
     return await _shown(context, job.id, 200)
 
 
+def _shown_item(item: Item, job_id: str) -> Item:
+    if (result := item.result and shown_result(item.result, in_job=True)) and result.message:
+        result = replace(result, message=result.message.replace("{id}", job_id))
+    return replace(item, result=result)
+
+
 def _first_ceiling(offer: Offer, asked: float | str | None) -> Decimal | None:
     """A job may ask at once for all that top-ups could give it. Unasked, it gets no more than a session."""
     if asked is None:
         limits = [each for each in (offer.max_microusd, offer.job_max_microusd) if each is not None]
         return to_usd(min(limits)) if limits else None
-    return ceiling(offer if offer.job_max_usd is None else replace(offer, max_usd=offer.job_max_usd), asked)
+    return ceiling(offer.job_max_microusd, asked)
 
 
 def _offer_of(context: RequestContext, job: JobRow) -> Offer:

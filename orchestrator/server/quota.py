@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from orchestrator.server.bodies import Body, NewJob, NewRun
+from orchestrator.server.bodies import NewJob, NewRun
 from orchestrator.server.refusals import Refusal
 
 # About what the rows of a session, a run or an item take, beside its prompt.
@@ -29,7 +29,7 @@ class Quota:
         self._used[caller] = used
 
 
-def stored_bytes(body: Body) -> int:
+def stored_bytes(body: object) -> int:
     if isinstance(body, NewRun):
         return ROW_BYTES + len((body.prompt or "").encode()) + body.file_characters()
     if not isinstance(body, NewJob):

@@ -11,6 +11,7 @@ from typing import Any
 
 import anyio
 
+from actors.budget.messages import AccountReport
 from actors.errors import CallerFault, OrchestratorError, RecordError
 from actors.runtime import Answer, Doorbell
 from orchestrator import log
@@ -21,7 +22,7 @@ from orchestrator.record.sql import Sql
 from orchestrator.result import Result
 from orchestrator.running.engine import Engine
 from orchestrator.server import copies
-from orchestrator.server.feed import Feed
+from orchestrator.server.feed import Feed, Follower
 from orchestrator.server.policy import Limits
 from orchestrator.server.refusals import RETRY_SOON, Refusal, refusal_for, shutting_down
 from orchestrator.server.views import Aborted, Accepted, shown_event
@@ -29,7 +30,8 @@ from orchestrator.server.views import Aborted, Accepted, shown_event
 TICK_SECONDS = 0.2
 EXPIRY_SECONDS = 60
 
-Perform = Callable[[OnEvent], Awaitable[Result[Any]]]
+# It is given the report on its session from the commit that stored the run.
+Perform = Callable[[AccountReport, OnEvent], Awaitable[Result[Any]]]
 Create = Callable[[Sql], bool]
 
 
@@ -41,6 +43,7 @@ class Relay:
         self._record = engine.record
         self._limits = limits
         self._feeds: dict[str, Feed] = {}
+        self._ended: list[Feed] = []  # Those whose endings the record doesn't have yet.
         self._running: Counter[str] = Counter()
         self._followers: list[tuple[RunRow, int, Answer[RunEvents]]] = []
         self._doorbell = Doorbell()
@@ -51,20 +54,24 @@ class Relay:
 
     @property
     def has_ending_to_show(self) -> bool:
-        return any(feed.row.ending and not feed.is_over for feed in self._feeds.values())
+        return not all(feed.over.is_set() for feed in self._ended)
 
-    async def start(self, row: RunRow, tree: str, caller: str, perform: Perform, create: Create) -> bool:
-        """Returns once the run has its session, or raises what kept it out. False if `create` stored no row."""
+    async def start(self, row: RunRow, tree: str, caller: str, perform: Perform, create: Create) -> Follower | None:
+        """Returns once the run has its session, or raises what kept it out. None if `create` stored no row."""
         if self._closing:
             raise shutting_down()
         self._engine.runs.check_room()
         if self._running[caller] >= self._limits.runs_per_caller:
             message = f"You have {self._limits.runs_per_caller:,} runs under way. Wait for one to end."
             raise Refusal(429, "too_many_runs", message, RETRY_SOON)
-        began: Answer[bool] = Answer()
+        began: Answer[Feed | None] = Answer()
         self._engine.tasks().start_soon(self._run, row, tree, caller, perform, create, began)
         self._running[caller] += 1
-        return await began.receive()
+        feed = await began.receive()
+        return Follower(row, feed, self._feeds, self._read) if feed else None
+
+    def follow(self, run: RunRow) -> Follower:
+        return Follower(run, self._feeds.get(run.id), self._feeds, self._read)
 
     async def cancel(self, run_id: str) -> None:
         if feed := self._feeds.get(run_id):
@@ -80,27 +87,17 @@ class Relay:
             except RecordError as error:
                 self._note(error)
 
-    async def progress(self, run: RunRow, after: int, *, patient: bool) -> RunEvents:
-        """What came after that event; it may be nothing. A `patient` call first waits for there to be a chance."""
-        feed = self._feeds.get(run.id)
-        if feed and feed.first_number <= after + 1:
-            if not ((now := feed.progress(after)).events or now.ended):
-                await feed.changed()
-            return feed.progress(after) if feed.first_number <= after + 1 else RunEvents(())
+    async def _read(self, run: RunRow, after: int, at_next_tick: bool) -> RunEvents:
+        """What the record has after that event."""
         if self._closed.is_set():
             raise shutting_down()
-        if patient and not feed:
+        if at_next_tick:
             answer: Answer[RunEvents] = Answer()
+            self._wake_if_idle()
             self._followers.append((run, after, answer))
-            self._doorbell.ring()
-            return await copies.checked_progress(self._engine, run, await answer.receive())
-        first_held = feed and feed.first_number
-        saved = await self._record.read(partial(run_rows.progress, run=run, after=after))
-        if feed and feed.first_number == first_held and not (saved.events or saved.ended):
-            if patient and not ((now := feed.progress(after)).events or now.ended):  # All so far have expired.
-                await feed.changed()
-                return RunEvents(())
-            return feed.progress(after)
+            saved = await answer.receive()
+        else:
+            saved = await self._record.read(partial(run_rows.progress, run=run, after=after))
         return await copies.checked_progress(self._engine, run, saved)
 
     async def aclose(self) -> None:
@@ -110,23 +107,26 @@ class Relay:
         await self._closed.wait()
 
     async def _run(
-        self, row: RunRow, tree: str, caller: str, perform: Perform, create: Create, began: Answer[bool]
+        self, row: RunRow, tree: str, caller: str, perform: Perform, create: Create, began: Answer[Feed | None]
     ) -> None:
         # Draining ends the run, in its own time, even if the block around the orchestrator was cancelled.
         with anyio.CancelScope(shield=True):
             try:
-                if (await self._engine.budget.report(tree, row.session_id, create)).worked:
-                    await self._perform(Feed(row, tree, self._limits.event_bytes), perform, began)
-                began.send(False)
+                if (report := await self._engine.budget.report(tree, row.session_id, create)).worked:
+                    await self._perform(Feed(row, tree, self._limits.event_bytes), partial(perform, report), began)
+                began.send(None)
             except Exception as error:
                 began.fail(error)
             finally:
                 self._running[caller] -= 1
                 if not self._running[caller]:
                     del self._running[caller]
-                self._doorbell.ring()
+                if self._closing:
+                    self._doorbell.ring()
 
-    async def _perform(self, feed: Feed, perform: Perform, began: Answer[bool]) -> None:
+    async def _perform(
+        self, feed: Feed, perform: Callable[[OnEvent], Awaitable[Result[Any]]], began: Answer[Feed | None]
+    ) -> None:
         run_id, session_id = feed.row.id, feed.row.session_id
         started = False
 
@@ -135,15 +135,15 @@ class Relay:
             if isinstance(event, Started):
                 started = True
                 feed.attach(self._engine.runs.running(session_id))
-                began.send(True)
+                began.send(feed)
             if isinstance(event, SubAgentEvent) and is_delta(event):
                 feed.hold(event)
             elif not isinstance(event, Finished):
                 feed.add(shown_event(event))
 
+        self._wake_if_idle()
         self._feeds[run_id] = feed
         feed.add(Accepted(session_id, run_id))
-        self._doorbell.ring()
         try:
             result = await perform(OwnListener(hear, hears_sub_agents=True))
             if result.outcome in ("failed", "cost_unknown"):
@@ -160,7 +160,13 @@ class Relay:
                 feed.show_ending()
                 await self._engine.budget.commit([feed.tree], partial(run_rows.forget, run_id=run_id))
                 raise refusal from None
-        began.send(True)
+        self._ended.append(feed)
+        self._doorbell.ring()
+        began.send(feed)
+
+    def _wake_if_idle(self) -> None:
+        if not (self._feeds or self._followers):
+            self._doorbell.ring()
 
     async def _keep_up(self) -> None:
         next_tick = next_expiry = anyio.current_time()
@@ -187,7 +193,7 @@ class Relay:
 
     async def _save(self, *, everything: bool) -> None:
         """An ending is saved at once, and shown only then, so that the client's next request finds it anywhere."""
-        ended = [feed for feed in self._feeds.values() if feed.row.ending]
+        ended = self._ended.copy()
         chunks = [(feed, chunk) for feed in (self._feeds.values() if everything else ended) if (chunk := feed.chunk())]
         if not (chunks or ended):
             return
@@ -206,9 +212,10 @@ class Relay:
             feed.show_ending()
         if is_saved:
             for feed, chunk in chunks:
-                feed.let_go(chunk.last_number)
+                feed.note_saved(chunk)
             for feed in ended:
                 del self._feeds[feed.row.id]
+            del self._ended[: len(ended)]
 
     async def _look(self) -> None:
         followers, self._followers = self._followers, []

@@ -10,12 +10,15 @@ from urllib.parse import quote
 from starlette.requests import Request
 from starlette.responses import Response
 
+from actors.budget.accounts import Statement
 from actors.budget.entries import OnLoss, Period
+from actors.budget.messages import AccountReport
 from actors.errors import UsageError
 from actors.money import MICROUSD_PER_USD, Dollars, format_usd, to_usd
 from orchestrator.orchestrator import Orchestrator
-from orchestrator.record import ownership
+from orchestrator.record import ownership, sessions
 from orchestrator.record.ownership import Owned
+from orchestrator.record.sessions import SessionRow
 from orchestrator.record.sql import Sql
 from orchestrator.running import opening
 from orchestrator.running.allowance import Allowance
@@ -23,7 +26,7 @@ from orchestrator.running.building import build_agent
 from orchestrator.running.engine import Engine
 from orchestrator.running.state import SessionState
 from orchestrator.serialise import to_json
-from orchestrator.server.allowances import allowance_of
+from orchestrator.server.allowances import allowance_key, allowance_of, is_recorded
 from orchestrator.server.file_memory import FileMemory
 from orchestrator.server.job_watcher import JobWatcher
 from orchestrator.server.policy import Caller, Limits, Offer
@@ -89,11 +92,21 @@ class RequestContext:
 
     async def allowance(self) -> Allowance:
         """Asking for it also records a limit that the host has changed."""
-        given = self.policy.allowance if self.caller.allowance is None else self.caller.allowance
+        policy, (given, parent) = self.policy, self._terms()
         if isinstance(given, Allowance):
             return given
-        policy, parent = self.policy, self.caller.parent or self.policy.parent
         return await allowance_of(self.orchestrator, self.caller.id, given, policy.period, policy.on_loss, parent)
+
+    async def update_allowance(self, statement: Statement) -> None:
+        """Record a limit that the host has changed. A session's fresh `statement` nearly always shows there is none."""
+        policy, (given, parent) = self.policy, self._terms()
+        key = allowance_key(self.caller.id, policy.period, parent)
+        if not (isinstance(given, Allowance) or is_recorded(statement, key, given, policy.on_loss)):
+            await self.allowance()
+
+    def _terms(self) -> tuple[Allowance | Dollars, Allowance | str | None]:
+        caller, policy = self.caller, self.policy
+        return policy.allowance if caller.allowance is None else caller.allowance, caller.parent or policy.parent
 
     def tags(self, asked: Mapping[str, str] | None) -> dict[str, str]:
         """The client's, under those that the host gives the caller."""
@@ -115,17 +128,25 @@ class RequestContext:
     async def owned(self) -> Owned:
         return await self.read(partial(ownership.find, caller=self.caller.id, session_id=self.id))
 
-    async def resume(self, owned: Owned, session_id: str) -> tuple[SessionState, Offer]:
-        """The session, under what is on offer today."""
-        check_runnable(owned, session_id)
+    def runnable(self, sql: Sql) -> tuple[Owned, SessionRow]:
+        owned = ownership.find(sql, self.caller.id, self.id)
+        check_runnable(owned, self.id)
+        return owned, sessions.find(sql, owned.id)
+
+    def offer_of(self, owned: Owned) -> Offer:
         if (offer := self.policy.offers.get(owned.agent)) is None:
             raise Refusal(409, "agent_withdrawn", "This session's agent is no longer on offer. Start a new session.")
-        resume = partial(opening.resume, self.engine, owned.id, offer.agent_for(self.caller), build_agent)
-        session = await resume()
-        most = offer.max_microusd
-        if most is not None and (session.max_microusd is None or session.max_microusd > most):
-            session = await resume(most)
-        return session, offer
+        return offer
+
+    async def resume(self, owned: Owned, row: SessionRow, report: AccountReport | None = None) -> SessionState:
+        """The owned session or a fork of it, under what is on offer today. A `report` on it spares a commit."""
+        offer, budget = self.offer_of(owned), self.engine.budget
+        report, most = report or await budget.report(row.tree, row.id), offer.max_microusd
+        ceilings = report.statement.ceilings
+        if most is not None and not any(each.account == owned.id and each.max_microusd <= most for each in ceilings):
+            await budget.tighten(row.tree, owned.id, most)
+            report = None
+        return await opening.resume_row(self.engine, row, offer.agent_for(self.caller), build_agent, report=report)
 
 
 def check_runnable(owned: Owned, session_id: str) -> None:
@@ -138,8 +159,8 @@ def root_path(request: Request) -> str:
     return quote(request.scope.get("root_path", ""))
 
 
-def ceiling(offer: Offer, asked: float | str | None) -> Decimal | None:
-    most = offer.max_microusd
+def ceiling(most: int | None, asked: float | str | None) -> Decimal | None:
+    """What was `asked` for, or else the `most` micro-USD that may be."""
     if asked is None:
         return None if most is None else to_usd(most)
     numerator, denominator = Decimal(asked if isinstance(asked, str) else f"{asked:.15g}").as_integer_ratio()

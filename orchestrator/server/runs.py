@@ -1,6 +1,7 @@
 """The endpoints for runs. A function's docstring is its OpenAPI description."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from decimal import Decimal
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any
 
 from starlette.responses import Response
 
+from actors.budget.messages import AccountReport
 from actors.context.history import history_file_bytes
 from actors.errors import UnverifiedRecord, UsageError
 from actors.messages import Part, file_bytes, files_of
@@ -17,15 +19,16 @@ from orchestrator.clock import moment
 from orchestrator.events import OnEvent
 from orchestrator.ids import new_id
 from orchestrator.record import ownership, run_rows
+from orchestrator.record.ownership import Owned
 from orchestrator.record.run_rows import RunRow
+from orchestrator.record.sessions import SessionRow
 from orchestrator.result import Result
 from orchestrator.running.deps import checked_deps
 from orchestrator.running.session import Session
-from orchestrator.running.state import SessionState
 from orchestrator.server import copies
 from orchestrator.server.bodies import NewRun, Page
+from orchestrator.server.feed import Follower
 from orchestrator.server.following import EventsResponse, last_event_id, wait_for_ending
-from orchestrator.server.policy import Offer
 from orchestrator.server.refusals import Refusal, invalid
 from orchestrator.server.relay import Perform
 from orchestrator.server.request_context import RequestContext, json_response
@@ -40,49 +43,46 @@ async def start_run(context: RequestContext, body: NewRun) -> Response:
     if body.key is None:  # A run that a key finds needs no room.
         context.engine.runs.check_room()
     after = last_event_id(context.request.headers.get("last-event-id", ""))
-    session, offer = await context.resume(await context.owned(), context.id)
-    await context.allowance()
-    if body.prompt is None and (await session.journal()).transcript.history is None:
-        raise Refusal(409, "nothing_to_continue", "The session has nothing to continue. Give a prompt.")
+    run_id = new_id("run_", context.id, ownership.private_key(context.caller.id, "run", body.key))
+    (owned, row), is_repeat = await context.read(
+        lambda sql: (context.runnable(sql), body.key is not None and run_rows.exists(sql, run_id))
+    )
     files = await uploaded(body)
-    prompt: str | list[Part] | None = [*files, body.prompt] if files and body.prompt else body.prompt
-
-    run_id = new_id("run_", session.row.id, ownership.private_key(context.caller.id, "run", body.key))
-    run = RunRow(run_id, session.row.id, context.engine.clock.unique_us())
+    perform = performer(context, owned, row, [*files, body.prompt] if files and body.prompt else body.prompt)
+    run = RunRow(run_id, row.id, context.engine.clock.unique_us())
     create = partial(run_rows.create, row=run, caller=context.caller.id)
-    if body.key is not None and await context.read(partial(run_rows.exists, run_id=run_id)):
-        run = await _find(context, run_id)
-    elif await context.relay.start(
-        run, session.row.tree, context.caller.id, performer(context, session, offer, prompt), create
-    ):
+    if not is_repeat and (follower := await context.relay.start(run, row.tree, context.caller.id, perform, create)):
         after = 0
     else:
-        run = await _find(context, run_id)
+        follower = context.relay.follow(run := await _find(context, run_id))
 
     location = context.location(f"/runs/{run.id}")
     if body.mode == "background":
         return json_response(_view(run), 202, location)
     if body.mode == "stream":
-        response = _events(context, run, after, cancel_if_left=body.cancel_on_disconnect)
-        response.headers.update(location)
-        return response
+        return _events(context, follower, after, location, cancel_if_left=body.cancel_on_disconnect)
     ended = run if run.ending else None
     try:
-        ended = ended or await wait_for_ending(context.relay, run, context.request.receive)
+        ended = ended or await wait_for_ending(follower, context.request.receive)
     finally:
         if body.cancel_on_disconnect and not ended:
             await context.relay.abandon(run.id)
     return json_response(_view(ended or run), 200, location)
 
 
-def performer(context: RequestContext, session: SessionState, offer: Offer, prompt: str | list[Part] | None) -> Perform:
-    files = files_of(prompt) if isinstance(prompt, list) else ()
+def performer(context: RequestContext, owned: Owned, row: SessionRow, prompt: str | list[Part] | None) -> Perform:
+    """For a run of the session `row`, which is the owned one or a fork of it."""
+    offer, files = context.offer_of(owned), files_of(prompt) if isinstance(prompt, list) else ()
 
-    async def perform(on_event: OnEvent) -> Result[Any]:
+    async def perform(report: AccountReport, on_event: OnEvent) -> Result[Any]:
+        session = await context.resume(owned, row, report)
+        await context.update_allowance(report.statement)
+        if prompt is None and (await session.journal()).transcript.history is None:
+            raise Refusal(409, "nothing_to_continue", "The session has nothing to continue. Give a prompt.")
         try:
             with context.file_memory.share(context.caller.id, context.policy.limits) as take:
                 with suppress(UnverifiedRecord):  # The run reports it.
-                    take(file_bytes(files) + history_file_bytes((await session.journal()).transcript.history))
+                    take(file_bytes(files) + history_file_bytes((await session.known_journal()).transcript.history))
                 return await Session(session).run(
                     prompt, deps=context.caller.deps, trust=offer.trust, on_event=on_event
                 )
@@ -107,8 +107,9 @@ async def get_run(context: RequestContext) -> Response:
 
 async def follow_run(context: RequestContext) -> Response:
     """A run's events, from the first or after `Last-Event-ID`. The last has the id `end`; after that comes a 204."""
-    run = await _find(context, context.id)
-    return _events(context, run, last_event_id(context.request.headers.get("last-event-id", "")), cancel_if_left=False)
+    follower = context.relay.follow(await _find(context, context.id))
+    after = last_event_id(context.request.headers.get("last-event-id", ""))
+    return _events(context, follower, after, {}, cancel_if_left=False)
 
 
 async def cancel_run(context: RequestContext) -> Response:
@@ -134,10 +135,13 @@ async def _find(context: RequestContext, run_id: str) -> RunRow:
     return (await copies.checked_runs(context.engine, [run]))[0]
 
 
-def _events(context: RequestContext, run: RunRow, after: int | None, *, cancel_if_left: bool) -> Response:
+def _events(
+    context: RequestContext, follower: Follower, after: int | None, headers: Mapping[str, str], *, cancel_if_left: bool
+) -> Response:
     if after is None:
-        return Response(status_code=204)  # What stops a browser's EventSource from asking again.
-    return EventsResponse(context.relay, run, after, context.policy.limits.stall_seconds, cancel_if_left=cancel_if_left)
+        return Response(status_code=204, headers=headers)  # What stops a browser's EventSource from asking again.
+    cancels = context.relay if cancel_if_left else None
+    return EventsResponse(follower, after, context.policy.limits.stall_seconds, headers, cancels)
 
 
 def _view(run: RunRow) -> RunView:

@@ -2,8 +2,8 @@
 
 import inspect
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -27,7 +27,7 @@ from orchestrator.orchestrator import Orchestrator
 from orchestrator.running.allowance import Allowance, check_parent
 from orchestrator.server.allowances import DEFAULT_ALLOWANCE
 from orchestrator.server.bodies import Body, read_body, read_query
-from orchestrator.server.chat.posts import ChatPost, read_post
+from orchestrator.server.chat.posts import ChatPost, Post, read_post
 from orchestrator.server.file_memory import FileMemory
 from orchestrator.server.health import card_warnings
 from orchestrator.server.job_watcher import JobWatcher
@@ -175,28 +175,23 @@ class Service:
 
     async def _answer(self, operation: Operation, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        with ExitStack() as stack:
+        caller = None
+        try:
             try:
                 relay = self._started(for_new_work=operation.starts_work)
-                caller = await self._identify(request)
-                stack.enter_context(self._counted(caller))
-                context = RequestContext(
-                    request,
-                    caller,
-                    self.policy,
-                    self.orchestrator,
-                    relay,
-                    self._purger,
-                    self._file_memory,
-                    self._quota,
-                    self._jobs,
-                )
-                response = await self._handle(operation, context)
+                caller = self._count(await self._identify(request))
+                parts = (self.orchestrator, relay, self._purger, self._file_memory, self._quota, self._jobs)
+                response = await self._handle(operation, RequestContext(request, caller, self.policy, *parts))
             except ClientDisconnect:
                 return
             except Exception as error:
                 response = self._refuse(error)
             await response(scope, receive, send)
+        finally:
+            if caller:
+                self._requests[caller.id] -= 1
+                if not self._requests[caller.id]:
+                    del self._requests[caller.id]
 
     def _refuse(self, error: Exception) -> Response:
         """Apart from `_answer`, whose frame would form a cycle with the refusal, and keep the request's body."""
@@ -216,7 +211,7 @@ class Service:
             return await operation.handle(context)
         if issubclass(operation.takes, Body):
             with self._file_memory.share(context.caller.id, self.policy.limits) as take:
-                body: Body
+                body: Body | Post
                 if operation.takes is ChatPost:
                     body = await read_post(context.request, self.policy.limits, take)
                 else:
@@ -240,17 +235,11 @@ class Service:
             raise UsageError(f"authenticate must give a Caller or None. It gave a {type(caller).__name__}.")
         return caller
 
-    @contextmanager
-    def _counted(self, caller: Caller) -> Iterator[None]:
+    def _count(self, caller: Caller) -> Caller:
         if self._requests[caller.id] >= (most := self.policy.limits.requests_per_caller):
             raise Refusal(429, "too_many_requests", f"You have {most:,} requests open. Close some.", RETRY_SOON)
         self._requests[caller.id] += 1
-        try:
-            yield
-        finally:
-            self._requests[caller.id] -= 1
-            if not self._requests[caller.id]:
-                del self._requests[caller.id]
+        return caller
 
 
 class _ByMethod:

@@ -1,6 +1,6 @@
 """The endpoints for sessions and forks. A function's docstring is its OpenAPI description."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from starlette.responses import Response
@@ -11,6 +11,7 @@ from orchestrator.clock import moment
 from orchestrator.ids import ALLOWANCE_PREFIX
 from orchestrator.record import ownership, sessions
 from orchestrator.record.ownership import Kind, Owned
+from orchestrator.record.sessions import SessionRow
 from orchestrator.result import Ceiling
 from orchestrator.running import opening
 from orchestrator.running.journal import load_messages
@@ -21,6 +22,9 @@ from orchestrator.server.request_context import RequestContext, ceiling, check_r
 from orchestrator.server.views import CostView, Messages, Sessions, SessionView, shown_messages
 from orchestrator.tags import check_tags
 
+# A session, and its state if it is new.
+Opened = tuple[Owned, SessionState | None]
+
 
 async def create_session(context: RequestContext, body: NewSession) -> Response:
     """Start a session under your allowance. A key that you have used gives that session, unchanged.
@@ -30,8 +34,8 @@ async def create_session(context: RequestContext, body: NewSession) -> Response:
     return await _shown(context, *await open_session(context, body))
 
 
-async def open_session(context: RequestContext, body: NewSession, own_key: str | None = None) -> tuple[Owned, bool]:
-    """The session, and whether it is new. `own_key` is a private key, in place of the body's."""
+async def open_session(context: RequestContext, body: NewSession, own_key: str | None = None) -> Opened:
+    """`own_key` is a private key, in place of the body's, which was not in use a moment ago."""
     name, scope, asked_tags = body.agent, "session", body.tags
     if body.history is not None:
         old = await context.read(partial(ownership.find, caller=context.caller.id, session_id=body.history))
@@ -41,45 +45,50 @@ async def open_session(context: RequestContext, body: NewSession, own_key: str |
             asked_tags = dict(await opening.tags_of(context.engine, await opening.find_row(context.engine, old.id)))
     name, offer = context.offer(name)
     tags = check_tags(context.tags(asked_tags))
-    max_usd, key = ceiling(offer, body.max_usd), own_key or ownership.private_key(context.caller.id, scope, body.key)
+    max_usd = ceiling(offer.max_microusd, body.max_usd)
+    key = own_key or ownership.private_key(context.caller.id, scope, body.key)
 
-    async def start() -> SessionState:
-        agent, allowance = offer.agent_for(context.caller), await context.allowance()
-        return await opening.start(
-            context.engine,
-            agent,
-            max_microusd=optional_usd(max_usd),
-            key=key,
-            allowance=allowance,
-            history=body.history,
-            tags=tags,
-        )
-
-    return await _get_or_create(context, "session", name, key, start)
+    if not own_key and (owned := await _find_keyed(context, key, name)):
+        return owned, None
+    own = partial(_owned, context, "session", name, key)
+    session = await opening.start(
+        context.engine,
+        offer.agent_for(context.caller),
+        max_microusd=optional_usd(max_usd),
+        key=key,
+        allowance=await context.allowance(),
+        history=body.history,
+        tags=tags,
+        work=lambda sql, row: ownership.add(sql, own(row)),
+    )
+    if session.created:
+        return own(session.row), session
+    return await _own(context, session, own(session.row))
 
 
 async def fork_session(context: RequestContext, body: NewFork) -> Response:
     """Start a session with this one's history. It spends from this one's ceiling too."""
-    owned = await context.owned()
-    parent, _ = await context.resume(owned, context.id)
+    owned, row = await context.read(context.runnable)
+    parent = await context.resume(owned, row)
     name, offer = context.offer(owned.agent if body.agent is None else body.agent)
-    max_usd, key = ceiling(offer, body.max_usd), ownership.private_key(context.caller.id, parent.row.id, body.key)
+    max_usd = ceiling(offer.max_microusd, body.max_usd)
+    key = ownership.private_key(context.caller.id, parent.row.id, body.key)
     agent = offer.agent_for(context.caller)
+    if found := await _find_keyed(context, key, name):
+        return await _shown(context, found, None)
+    base = opening.Base(parent.row.id, await parent.current_journal())
+    fork = await opening.child(parent, agent, base=base, max_microusd=optional_usd(max_usd), key=key)
+    return await _shown(context, *await _own(context, fork, _owned(context, "fork", name, key, fork.row)))
 
-    async def fork() -> SessionState:
-        base = opening.Base(parent.row.id, await parent.current_journal())
-        return await opening.child(parent, agent, base=base, max_microusd=optional_usd(max_usd), key=key)
 
-    return await _shown(context, *await _get_or_create(context, "fork", name, key, fork))
-
-
-async def rewind(
-    context: RequestContext, root: SessionState, agent: str, session: SessionState, kept: int
-) -> SessionState:
-    """A fork of `root` with the first `kept` messages of `session`, which is that or another of its forks."""
+async def rewind(context: RequestContext, owned: Owned, row: SessionRow, kept: int) -> SessionRow:
+    """A fork of the owned session with the first `kept` messages of `row`, which is that or another of its forks."""
+    root = session = await context.resume(owned, await opening.find_row(context.engine, owned.id))
+    if row.id != owned.id:
+        session = await context.resume(owned, row)
     fork = await opening.child(root, root.agent, base=await opening.fork_base(session, kept))
-    await _own(context, fork, "fork", agent, None)
-    return fork
+    await _own(context, fork, _owned(context, "fork", owned.agent, None, fork.row))
+    return fork.row
 
 
 async def list_sessions(context: RequestContext, page: Page) -> Response:
@@ -105,7 +114,7 @@ async def get_session(context: RequestContext) -> Response:
 async def list_messages(context: RequestContext) -> Response:
     """The whole conversation."""
     await context.owned()
-    messages = await context.read(lambda sql: load_messages(sql, sessions.find(sql, context.id)))
+    messages = await context.read(lambda sql: load_messages(sql, sessions.find(sql, context.id), with_files=False))
     return json_response(Messages([view for message in messages for view in shown_messages(message)]))
 
 
@@ -128,26 +137,19 @@ async def _find_keyed(context: RequestContext, key: str | None, agent: str) -> O
     return owned
 
 
-async def _get_or_create(
-    context: RequestContext, kind: Kind, agent: str, key: str | None, create: Callable[[], Awaitable[SessionState]]
-) -> tuple[Owned, bool]:
-    if owned := await _find_keyed(context, key, agent):
-        return owned, False
-    session = await create()
-    owned = await _own(context, session, kind, agent, key)
-    # Another request with this key may have come first.
-    return await _find_keyed(context, key, agent) or owned, session.created
+def _owned(context: RequestContext, kind: Kind, agent: str, key: str | None, row: SessionRow) -> Owned:
+    return Owned(row.id, context.caller.id, kind, agent, key, row.created_at_us)
 
 
-async def _own(context: RequestContext, session: SessionState, kind: Kind, agent: str, key: str | None) -> Owned:
-    owned = Owned(session.row.id, context.caller.id, kind, agent, key, session.row.created_at_us)
+async def _own(context: RequestContext, session: SessionState, owned: Owned) -> Opened:
     await context.engine.budget.commit([session.row.tree], partial(ownership.add, owned=owned))
-    return owned
+    # Another request with this key may have come first.
+    return await _find_keyed(context, owned.key, owned.agent) or owned, session if session.created else None
 
 
-async def _shown(context: RequestContext, owned: Owned, is_new: bool) -> Response:
+async def _shown(context: RequestContext, owned: Owned, new: SessionState | None) -> Response:
     (view,) = await _views(context, [(owned.id, owned.agent)])
-    return json_response(view, 201 if is_new else 200, context.location(f"/sessions/{owned.id}"))
+    return json_response(view, 201 if new else 200, context.location(f"/sessions/{owned.id}"))
 
 
 def _own_ceilings(statement: Statement) -> list[Ceiling]:

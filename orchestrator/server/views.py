@@ -270,13 +270,14 @@ def _shown_own(event: OwnEvent) -> OwnEvent:
     if isinstance(event, RequestLost) and not event.why.isidentifier():  # A sentence, on what to sign.
         return replace(event, why="unpriced_usage")
     if isinstance(event, Finished):
-        return replace(event, result=shown_result(event.result))
+        return Finished(event.session_id, shown_result(event.result))
     return event
 
 
 def shown_result(result: Result[Any], *, in_job: bool = False) -> Result[Any]:
     warnings = tuple(dict.fromkeys(map(_headline, result.warnings)))
-    return replace(result, message=advice(result, in_job=in_job), warnings=warnings)
+    message = advice(result, in_job=in_job)
+    return replace(result, message=message, warnings=warnings) if message or result.message or warnings else result
 
 
 def _headline(warning: str) -> str:

@@ -8,12 +8,13 @@ from orchestrator.ids import new_id
 from orchestrator.record import run_rows, waits
 from orchestrator.record.run_rows import ChatRun, ChatTurn, RunRow
 from orchestrator.record.sql import Sql
+from orchestrator.running import opening
 from orchestrator.server import account
-from orchestrator.server.bodies import NewSession
 from orchestrator.server.chat.chats import Chat
 from orchestrator.server.chat.conversation import Conversation
-from orchestrator.server.chat.posts import ChatPost
+from orchestrator.server.chat.posts import Post
 from orchestrator.server.chat.turns import Ask, GoOn, Regenerate, Turn, text_digest
+from orchestrator.server.feed import Follower
 from orchestrator.server.refusals import Refusal
 from orchestrator.server.request_context import RequestContext
 from orchestrator.server.runs import performer
@@ -22,37 +23,32 @@ from orchestrator.threads import in_source_thread
 
 
 async def start_answer(
-    context: RequestContext, post: ChatPost, chat: Chat, conversation: Conversation, meaning: Ask | Regenerate | GoOn
-) -> ChatRun | None:
+    context: RequestContext, post: Post, chat: Chat, meaning: Ask | Regenerate | GoOn
+) -> tuple[ChatRun, Follower] | None:
     """None if another request has started the chat's next run meanwhile."""
     context.engine.runs.check_room()
-    if chat.owned and post.agent not in (None, chat.owned.agent):
+    if chat.owned and post.chat.agent not in (None, chat.owned.agent):
         raise Refusal(409, "key_in_use", f"This chat is with the agent {chat.owned.agent}. Start a new chat.")
     prompt = await _prompt(context, post) if isinstance(meaning, Ask) else None
-    new = NewSession(agent=post.agent, max_usd=post.max_usd, tags=post.tags, key=None, history=None)
-    owned = chat.owned or (await open_session(context, new, chat.key))[0]
-    root, offer = await context.resume(owned, owned.id)
-    await context.allowance()
-    session = root
-    if conversation.session_id not in ("", owned.id):
-        session, _ = await context.resume(replace(owned, id=conversation.session_id), conversation.session_id)
+    owned, new = (chat.owned, None) if chat.owned else await open_session(context, post.chat, chat.key)
+    session = new.row if new else chat.row or await opening.find_row(context.engine, owned.id)
 
     run_id = new_id("run_", None, None)
-    turn, kept = _place(post, conversation, meaning, run_id)
+    turn, kept = _place(post, chat.conversation, meaning, run_id)
     if kept is not None:
-        session = await rewind(context, root, owned.agent, session, kept)
-    row = RunRow(run_id, session.row.id, context.engine.clock.unique_us())
+        session = await rewind(context, owned, session, kept)
+    row = RunRow(run_id, session.id, context.engine.clock.unique_us())
     run = ChatRun(row, owned.id, chat.runs[-1].number + 1 if chat.runs else 0, turn)
     create = partial(run_rows.create_in_chat, run=run, caller=context.caller.id)
-    perform = performer(context, session, offer, prompt)
-    if not await context.relay.start(row, session.row.tree, context.caller.id, perform, create):
+    perform = performer(context, owned, session, prompt)
+    if not (follower := await context.relay.start(row, session.tree, context.caller.id, perform, create)):
         return None
     if kept is not None:
-        await _withdraw_waits(context, conversation, root.row.tree)
-    return run
+        await _withdraw_waits(context, chat.conversation, session.tree)
+    return run, follower
 
 
-async def decide_approvals(context: RequestContext, post: ChatPost, conversation: Conversation, turn: Turn) -> None:
+async def decide_approvals(context: RequestContext, post: Post, conversation: Conversation, turn: Turn) -> None:
     """Only the decision and its note are the client's. The call is the one that the record has."""
     steps = conversation.steps(turn.prompt_index)[-1:]
     await conversation.read_approvals(steps)
@@ -63,7 +59,7 @@ async def decide_approvals(context: RequestContext, post: ChatPost, conversation
             await account.decide(context, approval_id, decision)
 
 
-async def _prompt(context: RequestContext, post: ChatPost) -> str | list[Part]:
+async def _prompt(context: RequestContext, post: Post) -> str | list[Part]:
     message = post.last
     parts = await in_source_thread(message.prompt) if message.file_characters() else message.prompt()
     context.charge(len(message.text.encode()) + message.file_characters())
@@ -71,19 +67,21 @@ async def _prompt(context: RequestContext, post: ChatPost) -> str | list[Part]:
 
 
 def _place(
-    post: ChatPost, conversation: Conversation, meaning: Ask | Regenerate | GoOn, run_id: str
+    post: Post, conversation: Conversation, meaning: Ask | Regenerate | GoOn, run_id: str
 ) -> tuple[ChatTurn, int | None]:
     """The run's place in the chat, and how many messages to keep if it goes back."""
     if isinstance(meaning, Ask):
         index = meaning.replaces.prompt_index if meaning.replaces else conversation.next_prompt_index
-        turn = ChatTurn(post.last.id, run_id, index, index + 1, text_digest(post.last.text), post.digest())
+        position = None if meaning.replaces else conversation.position_of(index)
+        turn = ChatTurn(post.last.id, run_id, index, index + 1, text_digest(post.last.text), post.digest, position)
         return turn, index if meaning.replaces else None
     old = meaning.turn
     said = old.run.turn.text_digest if old.run else text_digest(old.prompt.text)
-    turn = ChatTurn(old.prompt_id, run_id, old.prompt_index, old.prompt_index + 1, said, post.digest())
+    turn = ChatTurn(old.prompt_id, run_id, old.prompt_index, old.prompt_index + 1, said, post.digest)
     if isinstance(meaning, Regenerate):
         return turn, turn.begins_at
-    return replace(turn, answer_id=old.answer_id, begins_at=len(conversation.messages)), None
+    position = conversation.position_of(old.prompt_index)
+    return replace(turn, answer_id=old.answer_id, begins_at=conversation.length, prompt_position=position), None
 
 
 async def _withdraw_waits(context: RequestContext, conversation: Conversation, tree: str) -> None:

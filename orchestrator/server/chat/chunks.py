@@ -158,12 +158,14 @@ class ChunkWriter:
         is_same_call = old is not None and (old["input"], old.get("approval")) == (part["input"], approval)
         if old and is_same_call and old["state"] == state:
             return
-        if not (is_same_call and state.startswith("output-")):
+        # Announcing a call clears its output, and calls the page's `onToolCall` again.
+        has_output = old is not None and old["state"].startswith("output-")
+        if not old or old["input"] != part["input"] or has_output or state == "input-available":
             name = part["type"].removeprefix("tool-")
             self.add("tool-input-available", toolCallId=call_id, toolName=name, input=part["input"])
-            if approval:
-                self.add("tool-approval-request", approvalId=approval["id"], toolCallId=call_id)
-            if approval and "approved" in approval:
+        if approval and not (is_same_call and state.startswith("output-")):
+            self.add("tool-approval-request", approvalId=approval["id"], toolCallId=call_id)
+            if "approved" in approval:
                 decided = {name: value for name, value in approval.items() if name != "id"}
                 self.add("tool-approval-response", approvalId=approval["id"], **decided)
         if state.startswith("output-"):

@@ -11,6 +11,7 @@ from actors.context.transcript import GO_ON, CallState, Deferred, Postponed, Tra
 from actors.messages import Citation, Message, Prompt, Reply, ToolCall, ToolResult
 from orchestrator.record import sessions, waits
 from orchestrator.record.items import decode_item
+from orchestrator.record.run_rows import ChatTurn
 from orchestrator.record.sql import Sql
 from orchestrator.record.waits import Status
 from orchestrator.running.journal import messages_added
@@ -59,29 +60,39 @@ class Step:
 class Conversation:
     """The messages of one session, without their files' content. Each `read` takes only what is new.
 
+    `messages` has them by their index, and `length` counts them. With a turn to `start` at, it has none before that
+    turn's prompt, if the turn says where that is stored.
     `rejected` has the text of each answer that the model was told to give again, as when it didn't fit its type.
     """
 
-    def __init__(self, context: RequestContext, session_id: str) -> None:
+    def __init__(self, context: RequestContext, session_id: str, start: ChatTurn | None = None) -> None:
         self.session_id = session_id
-        self.messages: list[Message] = []
+        self.messages: dict[int, Message] = {}
+        self._position = start.prompt_position if start else None  # Of the next item. None before those it inherits.
+        self.length = start.prompt_index if start and self._position is not None else 0
+        self._start = self.length, self._position
         self.approvals: dict[str, Status] = {}
         self.rejected: set[str] = set()
-        self._engine = context.engine
+        self._context = context
         self._shows_notes = context.caller.may_approve
         self._transcript = Transcript()
-        self._length: int | None = None
         self._texts: dict[int, str] = {}
         self._progress: dict[int, dict[str, CallProgress]] = defaultdict(lambda: defaultdict(CallProgress))
 
     @property
     def next_prompt_index(self) -> int:
         """A prompt first gives the open calls their results."""
-        return len(self.messages) + bool(self._transcript.calls)
+        return self.length + bool(self._transcript.calls)
+
+    def position_of(self, prompt_index: int) -> int | None:
+        """Where that prompt is or will be stored, if that is known and nothing that follows rests on what is before."""
+        if prompt_index == self.length and not self._transcript.calls:
+            return self._position or 0
+        return self._start[1] if prompt_index == self._start[0] else None
 
     def prompts(self) -> dict[int, Prompt]:
         """The user's, by their index among the messages."""
-        return {index: as_written(each) for index, each in enumerate(self.messages) if _is_users(each)}
+        return {index: as_written(each) for index, each in self.messages.items() if _is_users(each)}
 
     def open_wait_ids(self) -> list[str]:
         """Of the approvals and suspensions that the last calls wait for."""
@@ -92,7 +103,7 @@ class Conversation:
     def steps(self, prompt_index: int, end: int | None = None) -> list[Step]:
         """Of the answer to that prompt, as far as the first `end` messages have it."""
         steps: list[Step] = []
-        following = range(len(self.messages))[prompt_index + 1 : end]
+        following = range(self.length)[prompt_index + 1 : end]
         for index in takewhile(lambda index: not _is_users(self.messages[index]), following):
             if isinstance(reply := self.messages[index], Reply):
                 cited = steps.pop().citations if steps and not steps[-1].calls else ()
@@ -101,37 +112,42 @@ class Conversation:
         return steps
 
     async def read(self) -> None:
-        """Raises `NotFound` if the session has been erased."""
-        length = self._length
+        self.take(await self._context.read(self.fetch))
 
-        def newer(sql: Sql) -> tuple[list[bytes], list[bytes]]:
-            sessions.erasures(sql, self.session_id)
-            row = sessions.find(sql, self.session_id) if length is None else None
-            own = [body for _, body in sessions.items(sql, self.session_id, length or 0, with_files=False)]
-            return sessions.inherited_items(sql, row, with_files=False) if row else [], own
+    def fetch(self, sql: Sql) -> tuple[list[bytes], list[bytes]]:
+        """The new items, inherited and own. Raises `NotFound` if the session has been erased."""
+        sessions.erasures(sql, self.session_id)
+        own = sessions.items(sql, self.session_id, self._position or 0, with_files=False)
+        row = sessions.find(sql, self.session_id) if self._position is None else None
+        return sessions.inherited_items(sql, row, with_files=False) if row else [], [body for _, body in own]
 
-        inherited, own = await self._engine.record.read(newer)
-        self._length = (length or 0) + len(own)
+    def take(self, fetched: tuple[list[bytes], list[bytes]]) -> None:
+        inherited, own = fetched
+        self._position = (self._position or 0) + len(own)
         for body in (*inherited, *own):
             self._take(body)
 
     async def read_approvals(self, steps: Iterable[Step]) -> None:
         asked = [each for step in steps for _, progress in step.calls for each in progress.approval_ids]
-        known, trust = self.approvals, self._engine.adapters.trust
+        known, engine = self.approvals, self._context.engine
         if undecided := [each for each in asked if each not in known or known[each].wait.state == "waiting"]:
-            found = await self._engine.record.read(lambda sql: [waits.look_up(sql, trust, each) for each in undecided])
-            for status in (each.at(self._engine.clock.now_ms()) for each in found if each):
+            found = await engine.record.read(
+                lambda sql: [waits.look_up(sql, engine.adapters.trust, each) for each in undecided]
+            )
+            for status in (each.at(engine.clock.now_ms()) for each in found if each):
                 known[status.wait.id] = status if self._shows_notes else replace(status, text="")
 
     def _take(self, body: bytes) -> None:
         item = decode_item(body)
         if isinstance(item, CallState):
-            self._progress[len(self.messages) - 1][item.call_id].note(item)
+            self._progress[self.length - 1][item.call_id].note(item)
         elif isinstance(item, Prompt) and item.automatic and item != GO_ON and self._transcript.answer:
             self.rejected.add(self._transcript.answer)
-        self.messages += messages_added(self._transcript, item)
+        for message in messages_added(self._transcript, item):
+            self.messages[self.length] = message
+            self.length += 1
         if isinstance(item, Reply):
-            self._texts[len(self.messages) - 1] = self._transcript.answer
+            self._texts[self.length - 1] = self._transcript.answer
 
 
 def as_written(prompt: Prompt) -> Prompt:

@@ -28,13 +28,17 @@ _PAUSES = {
 
 @dataclass(frozen=True, slots=True)
 class Ending:
-    """A run's outcome, which is `aborted` if it has no result, and None while it runs. It has no dollars."""
+    """A run's outcome, which is `aborted` if it has no result, and None while it runs. It has no dollars.
+
+    One that `is_only_text` has completed with some `text`, which cites nothing.
+    """
 
     run: RunRow
     outcome: str | None = None
     reason: str | None = None
     message: str | None = None
     text: str = ""
+    is_only_text: bool = False
 
     @classmethod
     def of(cls, run: RunRow) -> Self:
@@ -45,7 +49,8 @@ class Ending:
             return cls(run, "aborted", error["code"], _for_a_chat(error["message"], run))
         outcome, reason, message, text = (ending["result"][name] for name in ("outcome", "reason", "message", "text"))
         message = _PAUSES[outcome].format(reason) if outcome in _PAUSES else message and _for_a_chat(message, run)
-        return cls(run, outcome, reason, message, text)
+        is_only_text = outcome == "completed" and bool(text) and not ending["result"].get("citations")
+        return cls(run, outcome, reason, message, text, is_only_text)
 
     @property
     def finish_reason(self) -> str | None:

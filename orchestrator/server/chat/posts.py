@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from hashlib import sha256
 from typing import Annotated, Any, Literal
 
+import orjson
 from pydantic import ConfigDict, Field
 from starlette.requests import Request
 
@@ -16,6 +19,7 @@ from orchestrator.server.bodies import (
     Decision,
     Key,
     MaxUsd,
+    NewSession,
     TagValues,
     base64_characters,
     parse_body,
@@ -104,21 +108,21 @@ class ChatPost(Body):
     max_usd: MaxUsd = None
     tags: TagValues = None
 
-    @property
-    def last(self) -> PostedMessage:
-        return self.messages[-1]
 
-    @property
-    def regenerates(self) -> bool:
-        return self.trigger == "regenerate-message"
+@dataclass(frozen=True, slots=True)
+class Post:
+    """What is taken from a `ChatPost`. `chat` has its fields for a new chat's session."""
 
-    def digest(self) -> str:
-        """It is the same when the request is sent again, even by `sendMessage()`, which adds a `messageId`."""
-        asked = to_json((self.trigger, self.message_id if self.regenerates else None))
-        return sha256(asked + self.last.model_dump_json().encode()).hexdigest()
+    id: str
+    message_ids: list[str]
+    last: PostedMessage
+    regenerates: bool
+    message_id: str | None
+    chat: NewSession
+    digest: str
 
 
-async def read_post(request: Request, limits: Limits, take: Callable[[int], None]) -> ChatPost:
+async def read_post(request: Request, limits: Limits, take: Callable[[int], None]) -> Post:
     """The last message has the limits of any prompt. Those before it only have to fit in memory."""
     most_text, most_files = _CHAT_FACTOR * limits.body_bytes, _CHAT_FACTOR * limits.file_bytes
     too_long = Refusal(
@@ -133,7 +137,7 @@ async def read_post(request: Request, limits: Limits, take: Callable[[int], None
         # Parsing costs by the value, and a chat may have no more of those than any other body.
         if len(rest) > most_text or sum(map(rest.count, b",[{")) > limits.body_bytes // 2:
             raise too_long
-    post = parse_body(data, ChatPost)
+    post = _parse(data)
     if "/" in post.id or post.id in (".", ".."):
         raise invalid("id: A chat's id goes in a URL's path, so it can't have a slash, or be only dots.")
     if post.last.role == "system":
@@ -145,6 +149,23 @@ async def read_post(request: Request, limits: Limits, take: Callable[[int], None
         most = f"{limits.body_bytes:,} bytes of text, and files of {limits.file_bytes:,} bytes in all"
         raise Refusal(413, "body_too_large", f"A message can have at most {most}.")
     return post
+
+
+def _parse(data: bytearray) -> Post:
+    """Checking every message of a long chat would take longer than all the rest of its turn."""
+    ids = None
+    with suppress(ValueError, TypeError, LookupError):  # `parse_body` says what is wrong.
+        fields = orjson.loads(data)
+        found = [message["id"] for message in fields["messages"]]
+        if {*map(type, found)} == {str}:
+            ids, data = found, bytearray(orjson.dumps(fields | {"messages": fields["messages"][-1:]}))
+    body = parse_body(data, ChatPost)
+    last, regenerates = body.messages[-1], body.trigger == "regenerate-message"
+    # It is the same when the request is sent again, even by `sendMessage()`, which adds a `messageId`.
+    asked = to_json((body.trigger, body.message_id if regenerates else None)) + last.model_dump_json().encode()
+    chat = NewSession(agent=body.agent, max_usd=body.max_usd, tags=body.tags, key=None, history=None)
+    ids = ids or [message.id for message in body.messages]
+    return Post(body.id, ids, last, regenerates, body.message_id, chat, sha256(asked).hexdigest())
 
 
 def _content(part: PostedPart) -> Part:

@@ -3,6 +3,9 @@
 Text comes from the events, as it arrives. Tool calls, and all that the events no longer have, come from the transcript.
 """
 
+import json
+from collections.abc import Mapping
+from decimal import Decimal
 from itertools import dropwhile
 from typing import Any
 
@@ -17,6 +20,7 @@ from orchestrator.server.chat.conversation import Conversation, Step
 from orchestrator.server.chat.endings import Ending
 from orchestrator.server.chat.posts import PostedMessage
 from orchestrator.server.event_stream import EventStream
+from orchestrator.server.feed import Follower
 from orchestrator.server.refusals import refusal_for
 from orchestrator.server.request_context import RequestContext
 from orchestrator.server.views import CostView
@@ -32,10 +36,18 @@ class AnswerStream(EventStream):
     """
 
     def __init__(
-        self, context: RequestContext, run: ChatRun, conversation: Conversation, copy: PostedMessage | None = None
+        self,
+        context: RequestContext,
+        run: ChatRun,
+        follower: Follower,
+        conversation: Conversation,
+        copy: PostedMessage | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
-        super().__init__(context.policy.limits.stall_seconds)
-        self.headers["X-Vercel-AI-UI-Message-Stream"] = "v1"
+        super().__init__(
+            context.policy.limits.stall_seconds, {"X-Vercel-AI-UI-Message-Stream": "v1", **(headers or {})}
+        )
+        self._follower = follower
         self._context = context
         self._run = run
         self._conversation = conversation
@@ -44,7 +56,6 @@ class AnswerStream(EventStream):
         self._after = 0
         self._is_patient = False
         self._has_begun = False
-        self._is_over = False
         self._closed_steps = 0  # How many steps with calls the events have reached.
         self._has_new_reply = False  # Whether the next call is the first of its step.
         self._may_be_rejected = False  # Whether the text shown is of a reply that has ended with no call.
@@ -53,9 +64,7 @@ class AnswerStream(EventStream):
         if copy:
             self._writer.go_on_from(copy)
 
-    async def next_frames(self) -> bytes | None:
-        if self._is_over:
-            return None
+    async def next_frames(self) -> bytes:
         try:
             if not self._has_begun:
                 await self._begin()
@@ -69,12 +78,12 @@ class AnswerStream(EventStream):
 
     async def _begin(self) -> None:
         """Show what the answer had before this run."""
-        turn, messages = self._run.turn, self._conversation.messages
+        turn = self._run.turn
         if turn.begins_at > turn.prompt_index + 1:
             await self._read()
         steps = self._conversation.steps(turn.prompt_index, turn.begins_at)
         self._closed_steps = sum(bool(step.calls) for step in steps)
-        last = messages[turn.begins_at - 1] if steps and turn.begins_at <= len(messages) else None
+        last = self._conversation.messages.get(turn.begins_at - 1) if steps else None
         self._has_new_reply = not (isinstance(last, Reply) and last.calls)
         self._is_in_step = self._writer.closed_steps <= self._closed_steps
         self._writer.show(steps, self._conversation.approvals)
@@ -82,14 +91,14 @@ class AnswerStream(EventStream):
         self._has_begun = True
 
     async def _follow(self) -> None:
-        relay = self._context.relay
-        progress = await relay.progress(self._run.row, self._after, patient=self._is_patient)
+        progress = await self._follower.progress(self._after, patient=self._is_patient)
         events = [(number, orjson.loads(event)) for number, event in progress.events if number > self._after]
         is_quiet = not (self._is_patient or events)  # All of its events may have expired.
-        has_gap = bool(events) and events[-1][0] - self._after > len(events)
-        if progress.ended or is_quiet or has_gap or self._need_transcript([event["type"] for _, event in events]):
+        newest = progress.ended.events if progress.ended else events[-1][0] if events else self._after
+        has_gap, ending = newest - self._after > len(events), Ending.of(progress.ended) if progress.ended else None
+        if is_quiet or has_gap or self._need_transcript([event["type"] for _, event in events], ending):
             await self._read()
-        cost = await self._cost() if progress.ended else None
+        cost = await self._cost(ending.run) if ending else None
         self._is_patient = True
         for number, event in events:
             if number > self._after + 1:
@@ -97,13 +106,15 @@ class AnswerStream(EventStream):
                 self._writer.void()  # What is missing may have voided it.
             self._after = number
             self._hear(event)
-        if progress.ended:
-            self._end(progress.ended, cost)
+        if ending:
+            self._end(ending, cost)
         elif is_quiet or not self._is_in_step:
             self._catch_up()
 
-    def _need_transcript(self, kinds: list[str]) -> bool:
-        """Only that has a step's calls, and says whether a reply replaces the one before it or continues it."""
+    def _need_transcript(self, kinds: list[str], ending: Ending | None) -> bool:
+        """Only that has a step's calls and sources, and says whether a reply replaces or continues the one before."""
+        if ending and (self._steps or not self._is_in_step or not ending.is_only_text):
+            return True
         later = kinds if self._may_be_rejected else dropwhile(lambda kind: kind != "replied", kinds)
         return "tool_called" in kinds or not _SAYS.keys().isdisjoint(later)
 
@@ -149,8 +160,8 @@ class AnswerStream(EventStream):
         self._show(sum(bool(step.calls) for step in self._steps))
         self._is_in_step &= self._writer.closed_steps <= self._closed_steps
 
-    def _end(self, run: RunRow, cost: CostView | None) -> None:
-        ending, writer = Ending.of(run), self._writer
+    def _end(self, ending: Ending, cost: CostView | None) -> None:
+        writer = self._writer
         writer.end(ending.applied_to(self._steps), self._conversation.approvals)
         if ending.finish_reason:
             writer.add("finish", finishReason=ending.finish_reason, messageMetadata=self._metadata(ending, cost))
@@ -164,7 +175,11 @@ class AnswerStream(EventStream):
         self._steps = self._conversation.steps(self._run.turn.prompt_index)
         await self._conversation.read_approvals(self._steps)
 
-    async def _cost(self) -> CostView:
+    async def _cost(self, run: RunRow) -> CostView:
+        """The whole chat's. A run of its first session that was followed to its end here has that in its result."""
+        is_fresh = self._follower.is_live and run.session_id == self._run.chat
+        if is_fresh and run.ending and (result := json.loads(run.ending, parse_float=Decimal).get("result")):
+            return CostView(*(result[name] for name in CostView.__match_args__))
         return CostView.of((await copies.statement_of(self._context.engine, self._run.chat)).cost)
 
     @staticmethod

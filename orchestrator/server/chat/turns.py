@@ -7,7 +7,7 @@ from hashlib import sha256
 from actors.messages import Prompt
 from orchestrator.record.run_rows import ChatRun, ChatTurn
 from orchestrator.server.chat.endings import Ending
-from orchestrator.server.chat.posts import ChatPost
+from orchestrator.server.chat.posts import Post
 from orchestrator.server.refusals import Refusal
 
 
@@ -73,12 +73,22 @@ def text_digest(text: str) -> str:
     return sha256(text.encode()).hexdigest()
 
 
-def meaning_of(post: ChatPost, runs: Sequence[ChatRun], turns: Sequence[Turn]) -> Follow | Ask | Regenerate | GoOn:
+def follows_last(post: Post, turns: Sequence[Turn]) -> bool:
+    """Whether it goes on from the last of these turns, so that those before can't change its meaning."""
+    if not turns or post.regenerates:
+        return False
+    if post.last.role == "assistant":
+        return True
+    *earlier, own = post.message_ids
+    return post.message_id is None and own not in earlier and not _ids(turns[-1]).isdisjoint(earlier[-1:])
+
+
+def meaning_of(post: Post, runs: Sequence[ChatRun], turns: Sequence[Turn]) -> Follow | Ask | Regenerate | GoOn:
     newest, last = runs[-1] if runs else None, post.last
     running = newest if newest and Ending.of(newest.row).outcome is None else None
     # Asking twice for another answer sends the same request twice, unless it names the answer to replace.
     may_be_new = post.regenerates and post.message_id in (None, last.id) and not running
-    if newest and newest.turn.request_digest == post.digest() and not may_be_new:
+    if newest and newest.turn.request_digest == post.digest and not may_be_new:
         return Follow(newest)
     if last.role == "assistant":
         if post.regenerates or not turns or {last.id, post.message_id or last.id} != {turns[-1].answer_id}:
@@ -103,13 +113,13 @@ def meaning_of(post: ChatPost, runs: Sequence[ChatRun], turns: Sequence[Turn]) -
     return Ask()
 
 
-def _check_view(post: ChatPost, runs: Sequence[ChatRun], turns: Sequence[Turn]) -> None:
+def _check_view(post: Post, runs: Sequence[ChatRun], turns: Sequence[Turn]) -> None:
     """A new prompt must follow the last turn, or the model would answer from messages that its writer hasn't seen.
 
     Messages that the server never had, such as a page's own greeting, are passed over.
     """
     known = _ids(*turns, *(run.turn for run in runs))
-    seen = next((message.id for message in reversed(post.messages) if message.id in known), None)
+    seen = next((each for each in reversed(post.message_ids) if each in known), None)
     # The newest run's prompt is in no turn if a hook refused it.
     if seen and seen not in _ids(*turns[-1:], *(run.turn for run in runs[-1:])):
         raise _changed()
