@@ -165,6 +165,7 @@ def judge(
             continue
         if totals.holds or reserved:
             return MustWait(account.id)
+        # Nothing is held or reserved here, so waiting would bring no more room. The cap is lowered to what is left.
         cap = terms.affordable_output_tokens(input_bound_tokens, fits.max_output_tokens, left)
         bound = terms.worst_case_microusd(input_bound_tokens, cap)
         fits = Fits(cap, bound, Shortfall(account.id, needed, least, left, quote.advice))

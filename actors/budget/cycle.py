@@ -42,7 +42,12 @@ class NeedsIsolation(Exception):
 
 @dataclass(slots=True)
 class Cycle:
-    """One transaction's inputs and, from `answers` on, its results."""
+    """One transaction's inputs and, from `answers` on, its results.
+
+    `trees` are those whose ledgers it opens. `unsent` are the flights with no byte out yet, and `withdrawn` those of
+    them that must now not leave. `ceilings_set` and `closing_on_loss` name the accounts whose limits it changed, since
+    the flights under them were admitted with the old ones in mind.
+    """
 
     trees: set[str]
     settlements: list[Settlement]
@@ -144,6 +149,7 @@ class _CycleWork:
         self._trust = trust
         self._faults = faults
         self._asks_done = 0
+        # A verdict takes its request out of the queue, so a cycle can be tried again only until its first one.
         self._checks_writes_early = cycle.isolates or any(tree in queue for tree in cycle.trees)
 
     def write_first(self) -> None:
@@ -284,6 +290,7 @@ class _CycleWork:
             closed = refusal(ceilings, self._at_ms) if settlement.may_close else None
         except UnverifiedRecord as error:
             return Refused("unverified_record", admit.run.tree, str(error))
+        # After the entry, so that the cost is booked even if the reply can't be stored.
         if not settlement.is_late and (keep := admit.keep):
             try:
                 self._perform(lambda tx: keep(tx, settlement.ending), admit.run)
@@ -314,6 +321,7 @@ class _CycleWork:
         return loss
 
     def _lose_dead_holds(self, stored: StoredLedger) -> None:
+        """A dead process may have sent its requests, so their holds become losses and are never just released."""
         tx, ledger = self._tx, stored.ledger
         dead = {process for process in ledger.processes if process != tx.process and not tx.is_alive(process)}
         for hold in [hold for hold in ledger.holds.values() if hold.owner in dead] if dead else ():
@@ -322,6 +330,7 @@ class _CycleWork:
                 self._note_loss(stored, hold.request)
 
     def _is_shut_out(self, flight: Flight) -> bool:
+        """Whether an admitted request must not leave after all: its lock or its hold is gone, or a ceiling closed."""
         admit = flight.admit
         if admit.process != self._tx.process:
             return True
@@ -349,7 +358,7 @@ class _CycleWork:
             stored = self._stored(ask.tree)
             entry = ask.change and entry_for(ask.change, ask.account, stored.ledger, self._trust, self._at_ms)
             created, worked = isinstance(entry, Opened), None
-            if not created:
+            if not created:  # A damaged or missing account must be found before the work has written anything.
                 stored.ledger.path(ask.account)
             if ask.work and (created or not isinstance(ask.change, Open | TopUp)):
                 worked = self._perform(ask.work, may_refuse=True)

@@ -187,6 +187,7 @@ class TreeLines:
             # Its turn holds at every ceiling over it. Otherwise it could move between two of them without end.
             turn = self._turns.get(led, NO_TURN) if (led := self._led_by(waiter)) else waiter.turn
             last_turn, given = self._served.get(place, (NO_TURN, 0))
+            # Small requests share the turn that their lane had in this cycle, up to what another lane wants.
             if given + microusd < max(each.wanted_microusd for each in others):
                 turn = min(turn, last_turn)
             own = replace(own, turn=turn) if turn < own.turn else own

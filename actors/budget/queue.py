@@ -60,6 +60,7 @@ class RequestQueue:
         return tree in self._trees or tree in self.sharing_trees
 
     def add(self, ask: Admit) -> None:
+        # The request now stands for its run's reserve, and for those of the runs that wait for its run.
         for run in (ask.run, *ask.priority.above):
             self.reserves.give_up(run)
         throttle = self.throttles.of(ask.quote.route, ask.quote.quota)
@@ -135,7 +136,7 @@ class RequestQueue:
             if tree in self:
                 self.reserves.expire(tree, now_ms)
             if lines := self._trees.get(tree):
-                if lines.revision not in (None, view.ledger.revision):
+                if lines.revision not in (None, view.ledger.revision):  # A ceiling has been set, or has closed.
                     self._unjudged += lines.start_over()
                 lines.revision = view.ledger.revision
                 candidates += lines.heads()
@@ -175,6 +176,7 @@ class RequestQueue:
                 self._step_aside(waiter, view, now_ms)
                 self._leave(lines, place, candidates)
                 return None
+        # With its route full or resting, it waits for the route, where it keeps nobody from money that it can't use.
         if isinstance(verdict, Fits | MustWait) and not throttle.room(loop_ms):
             rest_ms = throttle.rests_until_ms - loop_ms
             if rest_ms > ask.quote.patience_ms:

@@ -100,6 +100,7 @@ class BudgetRun:
             raise
         finally:
             self._seniority.is_asking = False
+            # The supervisor decides what becomes of it, since a request that has left may still have to be paid for.
             if answer.abandoned and door.mailbox.is_open:
                 door.post(Abandon(run.tree, request_id, answer))
         if isinstance(outcome, Ended) and isinstance(outcome.ending, Metered | Lost):

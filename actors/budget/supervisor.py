@@ -71,7 +71,7 @@ class Supervisor:
         self._queue = RequestQueue(max_in_flight, max_in_all)
         self.cycles = CycleRunner(self._queue, trust, now_ms)
         self._flights: dict[str, Flight] = {}
-        self._unsent: list[Flight] = []
+        self._unsent: list[Flight] = []  # Those with no byte out when last seen, which can still be withdrawn.
         self._counts: dict[str, Errand] = {}
         self._counted: list[tuple[Admit, int | None]] = []
         self._look_ups: dict[Flight, Errand] = {}
@@ -81,7 +81,7 @@ class Supervisor:
         self._backlog: deque[Ask] = deque()  # Taken from the mailbox, for later cycles.
         self._asks: list[Consult | Write] = []
         self._asks_due_at = math.inf
-        self._stirred_trees: set[str] = set()
+        self._stirred_trees: set[str] = set()  # Where a run or a request has gone, and so may have left room.
         self._drains: list[Answer[None]] = []
         self._draining = False
         self._is_cut = False
@@ -115,6 +115,7 @@ class Supervisor:
                     if self._must_isolate or self._backlog:
                         await anyio.lowlevel.checkpoint()
                         continue
+                    # A drain waits until every ending is durable, unless the record has failed and might stay down.
                     if not (self._flights or self._look_ups or self._found) and (
                         self.unwritten or not self._settlements
                     ):
@@ -186,6 +187,7 @@ class Supervisor:
             self._reply(admit.answer, Refused("shutting_down"))
 
     async def _take_endings(self) -> None:
+        """All of them, however many, since any one may close a ceiling. Usage that was looked up comes last."""
         if not ((posted := self._endings.take_all()) or self._found):
             return
         endings = [(self._flights[request_id], ending) for request_id, ending in posted]
@@ -283,12 +285,16 @@ class Supervisor:
             self._recover(cycle, error)
         else:
             self.unwritten = None
-            await self._take_endings()
+            await self._take_endings()  # A request may have been lost during the commit.
             self._start_dispatch(cycle)
             await self._answer(cycle)
 
     def _closing_ceilings(self) -> Closings:
-        """Those that will close when the endings so far are booked."""
+        """Those that will close when the endings so far are booked.
+
+        It never waits, so no loss can come between this look and the start of a request. Usage has to wait for its
+        price, and is put back.
+        """
         for request_id, ending in self._endings.take_all():
             if isinstance(ending, Metered):
                 self._post_ending(request_id, ending)
@@ -305,6 +311,7 @@ class Supervisor:
         return closing
 
     def _start_dispatch(self, cycle: Cycle) -> None:
+        # A ceiling that this cycle set is also over the requests in flight, and a loss among them must close it.
         for flight in self._flights.values() if cycle.ceilings_set else ():
             flight.ceilings += tuple(cycle.ceilings_set.intersection(flight.lineage).difference(flight.ceilings))
             flight.counting = tuple(set(flight.counting) - cycle.closing_on_loss)
@@ -315,7 +322,7 @@ class Supervisor:
         for flight in cycle.admitted:
             admit, fits = flight.admit, flight.fits
             if admit.answer.abandoned or (closing and closing.shut_out(flight)):
-                self._settle(Settlement(flight, NeverSent(CANCELLED)))
+                self._settle(Settlement(flight, NeverSent(CANCELLED)))  # Its hold is durable, and must be released.
                 continue
             flight.dispatch = Dispatch(
                 admit.request_id, fits.max_output_tokens, fits.bound_microusd, fits.lowered_by, admit.answer
@@ -342,7 +349,7 @@ class Supervisor:
             self._reply(answer, value)
             if count % BATCH == 0:
                 await anyio.lowlevel.checkpoint()
-                self._withdraw_under_closing_ceilings()
+                self._withdraw_under_closing_ceilings()  # That round of the loop may have brought a loss.
 
     def _reply(self, answer: Answer[Any], value: object) -> None:
         self._owed.discard(answer)
@@ -368,6 +375,7 @@ class Supervisor:
         self.unwritten = error if self._settlements or self._asks else None
         self._queue.remove_all()
         self._queue.sharing_trees.clear()  # Their demands lapse, and a record that is down isn't polled for them.
+        # Requests in flight go on. Their callers hear once the endings are booked, or that commit has failed too.
         spared = {flight.admit.answer for flight in self._flights.values()}
         for answer in self._owed - spared:
             self._reply(answer, RecordError(*error.args))

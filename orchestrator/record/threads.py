@@ -22,7 +22,9 @@ from actors.errors import RecordError, ShuttingDown
 from actors.runtime import Answer, Doorbell
 
 T = TypeVar("T")
-_Outcome = tuple[object, BaseException | None]
+# What some work gave, or what it raised. The caller takes the error out of its list, since the error's frames refer to
+# the list, and only the collector could otherwise free them.
+_Outcome = tuple[object, list[BaseException]]
 
 # A record that has left one statement unanswered for this long is stalled. Time spent on work is not counted.
 STALL_SECONDS = 2.0
@@ -52,7 +54,7 @@ class _Lane:
     """The calls on one connection, which take turns in a thread of their own. `lock` is held while it works on one.
 
     A trip to anyio's shared threads would take three more rounds of the event loop, and each turn makes two trips.
-    `waiting` has the answers that callers wait for: what the work gave, and what it raised.
+    `waiting` has the answers that callers wait for.
     """
 
     def __init__(self, name: str) -> None:
@@ -99,9 +101,9 @@ class _Lane:
                 call.answered()
                 call.asking()
                 self.current = call
-                outcome = work(call), None
+                outcome = work(call), []
             except BaseException as error:
-                outcome = None, error
+                outcome = None, [error]
             self.current = None
         with suppress(anyio.RunFinishedError):
             loop.try_run_sync_soon(answer.send, outcome)
@@ -234,10 +236,10 @@ class RecordThreads:
         lane.waiting.add(answer)
         try:
             lane.begin(work, call, answer)
-            value, error = await answer.receive()
+            value, errors = await answer.receive()
         finally:
             call.is_abandoned = True
             lane.waiting.remove(answer)
-        if error is not None:
-            raise error
+        if errors:
+            raise errors.pop()
         return cast(T, value)

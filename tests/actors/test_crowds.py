@@ -138,3 +138,17 @@ async def test_a_tree_that_leaves_memory_is_freed_without_the_collector(monkeypa
             assert ledger() is None
     finally:
         gc.enable()
+
+
+async def test_a_write_after_a_slow_tool_still_shares_the_next_requests_commit(monkeypatch):
+    monkeypatch.setattr(supervisor, "POLL_SECONDS", 0)  # So that a poll is overdue, as after a long tool call.
+    changes = []
+    async with staged(None) as stage:
+        run = await stage.run()
+        monkeypatch.setattr(supervisor, "POLL_SECONDS", 1_000)
+        run.write(changes.append)
+        await settle()
+        assert not changes
+        call = stage.ask(run)
+        await settle()
+        assert call.sent and [len(change.appended["root"]) for change in changes] == [1]
