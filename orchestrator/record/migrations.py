@@ -170,6 +170,8 @@ def _add_suspensions(sql: Sql, dialect: Dialect) -> None:
         "UPDATE waits SET is_open = 0 WHERE decision IS NOT NULL",
         "DROP INDEX approvals_pending",
         "CREATE INDEX waits_open ON waits (asked_at_ms) WHERE is_open = 1",
+        "ALTER TABLE waits ADD COLUMN caller TEXT",
+        "CREATE INDEX waits_by_caller ON waits (caller, asked_at_ms, id) WHERE is_open = 1 AND caller IS NOT NULL",
         "CREATE INDEX waits_by_session ON waits (session)",
         "CREATE INDEX waits_by_key ON waits (key) WHERE key IS NOT NULL",
         "CREATE TABLE deliveries (id TEXT PRIMARY KEY, address TEXT NOT NULL, allowance TEXT NOT NULL, "

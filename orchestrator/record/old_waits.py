@@ -1,4 +1,4 @@
-"""What format 1 didn't store with an approval: whether it is still open, which session goes on after it, and a seal."""
+"""What format 1 didn't store with an approval: whether it is open, whose it is, who goes on after it, and a seal."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,6 +18,7 @@ def fill_in(sql: Sql, trust: Trust, body_has: str) -> None:
     """`body_has` is the database's test that a `body` contains the bytes of a parameter."""
     _reopen_awaited(sql)
     _name_delegators(sql, body_has)
+    waits.name_callers(sql)
     waits.seal_all(sql, trust)
 
 

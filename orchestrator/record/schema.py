@@ -65,9 +65,10 @@ CREATE TABLE waits (
     id TEXT PRIMARY KEY, session TEXT NOT NULL, tool TEXT NOT NULL, arguments {bytes} NOT NULL,
     asked_at_ms BIGINT NOT NULL, decision TEXT, note {bytes}, seal TEXT,
     kind TEXT NOT NULL DEFAULT 'approval', key TEXT, allowance TEXT, until_ms BIGINT, terms_seal TEXT, tier TEXT,
-    resumes TEXT, is_open INTEGER NOT NULL DEFAULT 1
+    resumes TEXT, is_open INTEGER NOT NULL DEFAULT 1, caller TEXT
 );
 CREATE INDEX waits_open ON waits (asked_at_ms) WHERE is_open = 1;
+CREATE INDEX waits_by_caller ON waits (caller, asked_at_ms, id) WHERE is_open = 1 AND caller IS NOT NULL;
 CREATE INDEX waits_by_session ON waits (session);
 CREATE INDEX waits_by_key ON waits (key) WHERE key IS NOT NULL;
 

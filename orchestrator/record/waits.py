@@ -7,7 +7,7 @@ withdrawal needs no seal, since it only keeps a call from running. A row is open
 Decisions and deliveries are written with the record to themselves, so none falls between a run's read and its write.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -28,6 +28,14 @@ _COLUMNS = (
     "decision, note, tier, seal, terms_seal"
 )
 _OLDEST_FIRST = "ORDER BY asked_at_ms, id"
+# The server's caller who has a session, or a session or a job above it.
+_CALLER_OF = (
+    "(WITH RECURSIVE above (member) AS (SELECT CAST(? AS TEXT) UNION "
+    "SELECT parent FROM above JOIN sessions ON id = member WHERE parent IS NOT NULL) "
+    "SELECT caller FROM above JOIN served ON served.id = member "
+    "UNION SELECT owner FROM above JOIN jobs ON jobs.session = member WHERE owner IS NOT NULL LIMIT 1)"
+)
+_PAGE_ROWS = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,10 +75,16 @@ def add(sql: Sql, trust: Trust, wait: Wait, at_ms: int) -> None:
     terms = (wait.key, wait.allowance_id, until_ms(wait), trust.seal(_terms(wait)))
     sql.defer(
         "INSERT INTO waits (id, kind, tool, arguments, asked_at_ms, key, allowance, until_ms, terms_seal, resumes, "
-        "session) SELECT ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, id FROM sessions WHERE id = ? AND erased = 0 "
-        "ON CONFLICT DO NOTHING",
-        (*call, *terms, wait.resume_id, wait.session_id),
+        f"caller, session) SELECT ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, {_CALLER_OF}, id FROM sessions "
+        "WHERE id = ? AND erased = 0 ON CONFLICT DO NOTHING",
+        (*call, *terms, wait.resume_id, wait.session_id, wait.session_id),
     )
+
+
+def name_callers(sql: Sql) -> None:
+    """For a migration."""
+    for (session_id,) in sql.query("SELECT DISTINCT session FROM waits"):
+        sql.execute(f"UPDATE waits SET caller = {_CALLER_OF} WHERE session = ?", (session_id, session_id))
 
 
 def look_up(sql: Sql, trust: Trust, wait_id: str) -> Status | None:
@@ -99,15 +113,23 @@ def still_open(sql: Sql, trust: Trust, session_id: str | None = None, kind: Wait
     return _select(sql, trust, f"WHERE {_is_open(kind)} AND session IN ({family}) {_OLDEST_FIRST}", (session_id,))
 
 
-def of_caller(sql: Sql, trust: Trust, caller: str, kind: WaitKind | None = None) -> list[Status]:
-    """Those that are open in the sessions and jobs of a server's caller."""
-    owned = (
-        f"WITH RECURSIVE above (wait, member) AS (SELECT id, session FROM waits WHERE {_is_open(kind)} UNION "
-        "SELECT wait, parent FROM above JOIN sessions ON id = member WHERE parent IS NOT NULL) "
-        "SELECT wait FROM above JOIN served ON served.id = member WHERE caller = ? "
-        "UNION SELECT wait FROM above JOIN jobs ON jobs.session = member WHERE owner = ?"
+def of_caller(sql: Sql, trust: Trust, caller: str, kind: WaitKind | None, due_by_ms: int | None) -> Iterator[Status]:
+    """Those that are open in the sessions and jobs of a server's caller, oldest first, read as they are asked for.
+
+    With `due_by_ms`, it leaves out those whose rows say that they still wait then.
+    """
+    due, times = ("", ()) if due_by_ms is None else ("AND (decision IS NOT NULL OR until_ms <= ?)", (due_by_ms,))
+    statement = (
+        f"SELECT {_COLUMNS} FROM waits WHERE caller = ? AND {_is_open(kind)} AND (asked_at_ms, id) > (?, ?) {due} "
+        f"{_OLDEST_FIRST} LIMIT {_PAGE_ROWS}"
     )
-    return _select(sql, trust, f"WHERE id IN ({owned}) {_OLDEST_FIRST}", (caller, caller))
+    after = (-1, "")
+    while True:
+        rows = sql.query(statement, (caller, *after, *times))
+        yield from (_verified(trust, row) for row in rows)
+        if len(rows) < _PAGE_ROWS:
+            return
+        after = rows[-1][7], rows[-1][0]
 
 
 def on_key(sql: Sql, trust: Trust, key: str, since_ms: int) -> list[Status]:

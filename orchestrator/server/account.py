@@ -1,6 +1,7 @@
 """The endpoints about the caller: its agents, cost and approvals. A docstring is the OpenAPI description."""
 
 from functools import partial
+from itertools import islice
 
 from starlette.responses import Response
 
@@ -32,13 +33,20 @@ async def get_cost(context: RequestContext) -> Response:
 
 async def list_approvals(context: RequestContext, count: Count) -> Response:
     """The tool calls that wait for a decision in your sessions and jobs, oldest first."""
-    return json_response(Approvals(deciding.undecided(await waits_of(context, "approval"))[: count.limit]))
+    found = await waits_of(context, "approval", count.limit, is_due=False)
+    return json_response(Approvals(deciding.undecided(found)))
 
 
-async def waits_of(context: RequestContext, kind: WaitKind | None = None) -> list[Wait]:
-    engine = context.orchestrator.engine
-    read = partial(waits.of_caller, trust=engine.adapters.trust, caller=context.caller.id, kind=kind)
-    return deciding.as_they_stand(engine, await context.read(read))
+async def waits_of(context: RequestContext, kind: WaitKind | None, limit: int, *, is_due: bool | None) -> list[Wait]:
+    """The oldest of those that can go on, of those that can't yet or, with None, of both."""
+    trust, now_ms = context.engine.adapters.trust, context.engine.clock.now_ms()
+
+    def read(sql: Sql) -> list[Wait]:
+        stored = waits.of_caller(sql, trust, context.caller.id, kind, now_ms if is_due else None)
+        found = (status.at(now_ms).wait for status in stored)
+        return list(islice((wait for wait in found if is_due in (None, wait.state != "waiting")), limit))
+
+    return await context.read(read)
 
 
 def _check_approval(sql: Sql, caller: str, approval_id: str) -> None:

@@ -17,5 +17,4 @@ class WaitQuery(Count):
 
 async def list_waits(context: RequestContext, query: WaitQuery) -> Response:
     """The tool calls in your sessions and jobs that wait for a decision, a delivery or a time, oldest first."""
-    found = [wait for wait in await waits_of(context) if not (query.due and wait.state == "waiting")]
-    return json_response(Waits(found[: query.limit]))
+    return json_response(Waits(await waits_of(context, None, query.limit, is_due=query.due or None)))
