@@ -111,7 +111,7 @@ class Workbook:
         if kind not in ("n", "d"):  # A formula's text, or an error.
             return unescape(saved)
         style = int(cell.get("s") or 0)
-        value = from_ISO8601(saved) if kind == "d" else int(saved) if saved.lstrip("-").isdigit() else float(saved)
+        value: Any = from_ISO8601(saved) if kind == "d" else int(saved) if saved.lstrip("-").isdigit() else float(saved)
         if kind == "n" and style in self._dates:
             try:
                 value = from_excel(value, self._epoch, timedelta=style in self._spans)
