@@ -31,6 +31,8 @@ class Unframer:
     def __init__(self, decompress: Callable[[bytes], Iterator[bytes]] | None = None) -> None:
         self._decompress = decompress
         self._held = bytearray()
+        self._block = b""  # The last frame's headers, which nearly every frame repeats.
+        self._headers: dict[bytes, bytes] = {}
 
     @property
     def is_whole(self) -> bool:
@@ -50,13 +52,14 @@ class Unframer:
                     break
                 frame = bytes(held[:length])
                 del held[:length]
-                yield _event(frame, _PRELUDE.size + headers_length)
+                if crc32(frame[:-_CHECKSUM_BYTES]) != int.from_bytes(frame[-_CHECKSUM_BYTES:]):
+                    raise ValueError("a frame is damaged")
+                if (block := frame[_PRELUDE.size : _PRELUDE.size + headers_length]) != self._block:
+                    self._block, self._headers = block, _headers(block)
+                yield _event(self._headers, frame[_PRELUDE.size + headers_length : -_CHECKSUM_BYTES])
 
 
-def _event(frame: bytes, payload_start: int) -> bytes:
-    if crc32(frame[:-_CHECKSUM_BYTES]) != int.from_bytes(frame[-_CHECKSUM_BYTES:]):
-        raise ValueError("a frame is damaged")
-    headers, payload = _headers(frame[_PRELUDE.size : payload_start]), frame[payload_start:-_CHECKSUM_BYTES]
+def _event(headers: dict[bytes, bytes], payload: bytes) -> bytes:
     if headers.get(b":message-type") != b"event":
         kind = headers.get(b":exception-type") or headers.get(b":error-code", b"")
         said = load(payload).get("message") if payload else headers.get(b":error-message", b"").decode()

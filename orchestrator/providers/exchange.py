@@ -15,7 +15,7 @@ from orchestrator.machine import NO_DESCRIPTORS
 from orchestrator.providers.advice import Asked
 from orchestrator.providers.decoders.decoder import Decoder
 from orchestrator.providers.failures import refusal, scrub
-from orchestrator.providers.inflating import PIECE_BYTES, Inflater, inflater_for
+from orchestrator.providers.inflating import PIECE_BYTES, Inflater, gathered, inflater_for
 from orchestrator.providers.post import Post
 from orchestrator.providers.proxies import ProxyRefused
 from orchestrator.providers.reporting import Reporter
@@ -142,7 +142,7 @@ class Exchange:
             self._read(chunk, is_last)
             return self._copy.take(chunk, concludes=self._decoder.concluded) if self._copy else None
         pause = None
-        for piece in self._inflater.pieces(chunk):
+        for piece in gathered(self._inflater.pieces(chunk)):
             if self._decoder.has_ended or len(self._error_body) > MAX_ERROR_BYTES:
                 self._surplus_bytes += len(piece)
                 if self._surplus_bytes > PIECE_BYTES:  # The rest would be inflated only to be dropped.

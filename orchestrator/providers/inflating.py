@@ -39,6 +39,23 @@ class _Decompressor:
             data = self._member.unused_data if self._member.eof else self._member.unconsumed_tail
 
 
+def gathered(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    """Small pieces joined, since each costs a pass through the decoder. Those before a damaged one are still given."""
+    waiting = bytearray()
+    try:
+        for piece in pieces:
+            waiting += piece
+            if len(waiting) >= PIECE_BYTES:
+                yield bytes(waiting)
+                waiting.clear()
+    except Exception:
+        if waiting:
+            yield bytes(waiting)
+        raise
+    if waiting:
+        yield bytes(waiting)
+
+
 def inflater_for(headers: Mapping[str, str]) -> Inflater | None:
     is_compressed = headers.get("content-encoding", "").lower() in ("gzip", "x-gzip", "deflate")
     decompressor = _Decompressor() if is_compressed else None

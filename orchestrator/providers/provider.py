@@ -48,7 +48,8 @@ class HttpProvider:
         return self._encoder.head(system, tools, cache)
 
     def encode_message(self, message: Message, *, breakpoint: bool = False) -> bytes:
-        return self._encoder.message(message, breakpoint)
+        self._vision.note(encoded := self._encoder.message(message, breakpoint))
+        return encoded
 
     @property
     def counts_tokens(self) -> bool:

@@ -23,9 +23,14 @@ class Vision:
     def __init__(self, route: Route) -> None:
         self._url = f"{route.endpoint.removesuffix('/v1')}/props?model={quote(route.model, errors='replace')}"
         self._may_be_llama_cpp = is_local(route) or not is_first_party(route)
+        self._has_seen_image = False
+
+    def note(self, message: bytes) -> None:
+        """Takes each message as it is encoded, so that no history is searched until one has had an image."""
+        self._has_seen_image = self._has_seen_image or (self._may_be_llama_cpp and _has_image(message))
 
     def has_doubt(self, request: Request) -> bool:
-        return self._may_be_llama_cpp and any(b"image/" in each and _IMAGE.search(each) for each in request.messages)
+        return self._may_be_llama_cpp and self._has_seen_image and any(map(_has_image, request.messages))
 
     async def is_lacking(self, upstream: Upstream, headers: dict[str, str]) -> bool:
         """It is asked anew each time, since it may have been restarted with another model."""
@@ -33,3 +38,7 @@ class Vision:
         self._may_be_llama_cpp = answer_headers.get("server", "").startswith("llama.cpp")
         modalities = properties.get("modalities") if isinstance(properties, dict) else None
         return isinstance(modalities, dict) and modalities.get("vision") is False
+
+
+def _has_image(message: bytes) -> bool:
+    return b"image/" in message and _IMAGE.search(message) is not None

@@ -14,7 +14,6 @@ from actors.cost import Cost
 from actors.errors import RecordError, ShuttingDown, UsageError
 from actors.money import Dollars, optional_usd
 from orchestrator.forking import keep_from_forks
-from orchestrator.gateway import environment
 from orchestrator.gateway.payer import Payer
 from orchestrator.gateway.refusal import Refusal
 from orchestrator.record.sessions import SessionRow
@@ -121,11 +120,15 @@ class Gateway:
     def base_url(self, provider: str) -> str:
         """What the usual client of a provider, such as "openai", takes as its base URL."""
         self._check_opened()
+        from orchestrator.gateway import environment
+
         return environment.base_url(self.url, provider)
 
     def environment(self) -> dict[str, str]:
         """This process's environment, for a child: each SDK's variables lead here, and the real keys are left out."""
         self._check_opened()
+        from orchestrator.gateway import environment
+
         return environment.environment_for(self.url, self.api_key, os.environ, self._proxy.upstreams.reaches)
 
     async def cost(self) -> Cost:

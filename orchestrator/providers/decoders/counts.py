@@ -15,7 +15,7 @@ def count(counts: Json | None, name: str) -> int:
 
 
 def has_counts(counts: Json | None, *names: str) -> bool:
-    return counts is not None and all(counts.get(name) is not None for name in names)
+    return counts is not None and None not in map(counts.get, names)
 
 
 def inclusive_usage(

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from actors.usage import Usage
 from orchestrator.providers.decoders.calls import RawCall
-from orchestrator.providers.decoders.counts import count, has_counts
+from orchestrator.providers.decoders.counts import count
 from orchestrator.providers.decoders.decoder import ANY_SOURCE, Decoder, Source
 from orchestrator.providers.decoders.findings import member, objects
 from orchestrator.providers.wire_json import Json
@@ -13,6 +13,7 @@ from orchestrator.providers.wire_json import Json
 _REFUSALS = ("SAFETY", "RECITATION", "LANGUAGE", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR")
 # The model wrote a bad call, which it may not do on another attempt.
 _SLIPS = ("MALFORMED_FUNCTION_CALL", "UNEXPECTED_TOOL_CALL", "MALFORMED_RESPONSE")
+_TEXT_FIELDS = frozenset({"text", "thought"})
 _TOOL_PARTS = frozenset({"functionCall", "executableCode", "codeExecutionResult", "toolCall", "toolResponse"})
 
 
@@ -40,8 +41,8 @@ class GeminiDecoder(Decoder):
             self._stop = "refusal"
         elif event.get("error"):
             self._take_error(event["error"])
-        if has_counts(event.get("usageMetadata"), "promptTokenCount"):
-            self._counts = event["usageMetadata"]
+        if (counts := event.get("usageMetadata")) is not None and counts.get("promptTokenCount") is not None:
+            self._counts = counts
             self._counts_are_final = bool(self._stop or self._failure)
 
     def _whole(self, document: Any) -> None:
@@ -65,15 +66,18 @@ class GeminiDecoder(Decoder):
             self._take_grounding(member(candidate, "groundingMetadata"))
         if candidate.get("urlContextMetadata"):
             self._note_server_tool("url_context")
-        reason = candidate.get("finishReason")
+        if reason := candidate.get("finishReason"):
+            self._stopped(reason)
+
+    def _stopped(self, reason: str) -> None:
         # A whole call to a tool that doesn't exist is a turn like any other: the model can be told of its mistake.
         if reason == "STOP" or (reason == "UNEXPECTED_TOOL_CALL" and self._calls):
             self._stop = "end"
         elif reason in ("MAX_TOKENS", "CONTINUATION"):
             self._stop = "length"
-        elif reason and reason.removeprefix("IMAGE_") in _REFUSALS:
+        elif reason.removeprefix("IMAGE_") in _REFUSALS:
             self._stop = "refusal"
-        elif reason and reason != "FINISH_REASON_UNSPECIFIED":
+        elif reason != "FINISH_REASON_UNSPECIFIED":
             self._fail({"message": f"it stopped with {reason}", "code": 500 if reason in _SLIPS else 400})
 
     def _take_grounding(self, grounding: Json) -> None:
@@ -140,7 +144,7 @@ class GeminiDecoder(Decoder):
 
 
 def _unsigned_text(part: Json) -> str:
-    if "text" not in part or not part.keys() <= {"text", "thought"}:
+    if "text" not in part or not _TEXT_FIELDS.issuperset(part):
         return ""
     return "thought" if part.get("thought") else "text"
 

@@ -59,8 +59,10 @@ class Limits:
         """Count a part of an event that will outlive the event."""
         values: list[object] = [part]
         for value in values:
-            if isinstance(value, dict | list):
-                values.extend(value.values() if isinstance(value, dict) else value)
+            if type(value) is dict:
+                values += value.values()
+            elif type(value) is list:
+                values += value
         self._add(len(values))
         return part
 
