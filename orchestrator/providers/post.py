@@ -18,14 +18,24 @@ class Post:
     url: str
     headers: tuple[tuple[str, str], ...] = field(repr=False)
     head: bytes = field(repr=False)
-    sign: "Callable[[Post, bytes], Post] | None" = field(default=None, repr=False)
+    sign: "Sign | None" = field(default=None, repr=False)
     has_own_key: bool = False
 
     @classmethod
-    def to(cls, url: str, headers: dict[str, str], method: str = "POST") -> Self:
+    def to(
+        cls,
+        url: str,
+        headers: dict[str, str],
+        method: str = "POST",
+        sign: "Sign | None" = None,
+        has_own_key: bool = False,
+    ) -> Self:
         """The URL is already quoted. A header from outside is a checked key, or has been through an HTTP parser."""
         parts = urlsplit(url)
         fields = (("host", parts.netloc), *headers.items())
         target = f"{parts.path}?{parts.query}" if parts.query else parts.path
         lines = [f"{method} {target} HTTP/1.1", *(f"{name}: {value}" for name, value in fields), ""]
-        return cls(method, url, fields, "\r\n".join(lines).encode("latin-1"))
+        return cls(method, url, fields, "\r\n".join(lines).encode("latin-1"), sign, has_own_key)
+
+
+Sign = Callable[[Post, bytes], Post]

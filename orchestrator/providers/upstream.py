@@ -109,7 +109,7 @@ class Upstream:
     def _post_to(self, url: str, headers: dict[str, str], method: str) -> Post:
         headers = {**self._usual_headers(), **headers, **self._credential.headers, **self._own_headers}
         has_own_key = self._credential.is_own or self._own_headers.has_key
-        return replace(Post.to(url, headers, method), sign=self._credential.sign, has_own_key=has_own_key)
+        return Post.to(url, headers, method, self._credential.sign, has_own_key)
 
     def _usual_headers(self) -> dict[str, str]:
         return {
