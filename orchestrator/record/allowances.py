@@ -30,7 +30,7 @@ def look_up(sql: Sql, allowance_id: str) -> AllowanceRow | None:
 def claim(sql: Sql, row: AllowanceRow) -> bool:
     """False if the key is another tree's. Trees are locked apart, so this row is all that two racing makers share."""
     sql.lock_trees([_MAKERS])
-    sql.execute("INSERT INTO allowances VALUES (?, ?, ?) ON CONFLICT DO NOTHING", (row.id, row.tree, row.parent))
+    sql.defer("INSERT INTO allowances VALUES (?, ?, ?) ON CONFLICT DO NOTHING", (row.id, row.tree, row.parent))
     found = look_up(sql, row.id)
     return found is not None and found.tree == row.tree
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from hashlib import sha256
 
 from actors.errors import UnverifiedRecord
+from orchestrator.record import pacing
 from orchestrator.record.sql import Row, Sql, as_bytes
 
 _FIELD = b'"base64":"'  # Inside a string, these quotes would be escaped.
@@ -25,15 +26,14 @@ def take_out(sql: Sql, session_id: str, body: bytes) -> bytes:
     return b"".join((*pieces, body[end:])) if pieces else body
 
 
-def put_back(sql: Sql, body: bytes) -> bytes:
-    """A stored item as it was before `take_out`. Raises `UnverifiedRecord`."""
-
-    def content(reference: re.Match[bytes]) -> bytes:
-        if not (rows := sql.query("SELECT base64 FROM files WHERE id = ?", (reference[1].decode(),))):
-            raise UnverifiedRecord("a file of the transcript is missing")
-        return _FIELD + as_bytes(rows[0][0])
-
-    return _REFERENCE.sub(content, body)
+def put_back(sql: Sql, bodies: list[bytes]) -> list[bytes]:
+    """Stored items as they were before `take_out`. Raises `UnverifiedRecord`."""
+    if not (ids := {found.decode() for body in bodies if _FIELD in body for found in _REFERENCE.findall(body)}):
+        return bodies
+    rows = pacing.query_in(sql, "SELECT id, base64 FROM files WHERE id IN ({})", list(ids))
+    if len(contents := {row[0]: as_bytes(row[1]) for row in rows}) < len(ids):
+        raise UnverifiedRecord("a file of the transcript is missing")
+    return [_REFERENCE.sub(lambda found: _FIELD + contents[found[1].decode()], body) for body in bodies]
 
 
 def referred_bytes(base64: str) -> int | None:

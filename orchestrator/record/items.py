@@ -331,7 +331,7 @@ def stored_citations(citations: tuple[Citation, ...]) -> list[StoredCitation]:
 def _reply(it: StoredReply) -> Reply:
     return Reply(
         it["text"],
-        tuple(ToolCall(**call) for call in it["calls"]),
+        tuple([ToolCall(**call) for call in it["calls"]]),
         it["stop"],
         it["native"],
         it["origin"],
@@ -339,8 +339,8 @@ def _reply(it: StoredReply) -> Reply:
         it["request_digest"],
         it["request_guess"],
         it.get("tier", "operator"),
-        tuple(Search(**each) for each in it.get("searches", ())),
-        tuple(Citation(**each) for each in it.get("citations", ())),
+        tuple(Search(**each) for each in it["searches"]) if "searches" in it else (),
+        tuple(Citation(**each) for each in it["citations"]) if "citations" in it else (),
         tuple(it.get("hidden_tools", ())),
     )
 

@@ -12,7 +12,7 @@ Cursor = psycopg.Cursor[Any]
 
 
 class Pipeline:
-    """Statements that wait, in order, until an answer is needed, and then go out together.
+    """A queue of statements, which wait until an answer is needed and then go out together.
 
     The `opening` statements go first, and are never prepared. If one fails, the server skips all that went with it.
     """

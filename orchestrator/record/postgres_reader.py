@@ -7,10 +7,11 @@ from typing import TypeVar
 
 from actors.ports import Trust
 from orchestrator.record import reading
-from orchestrator.record.postgres import PostgresTransaction, other_tables, tables
+from orchestrator.record.postgres import other_tables, tables
 from orchestrator.record.postgres_channels import PROCESS_LOCKS, ReadingChannel
 from orchestrator.record.postgres_link import SCHEMA, PostgresServer, is_standby
 from orchestrator.record.postgres_pipeline import Pipeline
+from orchestrator.record.postgres_transaction import PostgresTransaction
 from orchestrator.record.sql import Sql
 from orchestrator.record.threads import STALL_SECONDS, Call, RecordThreads
 from orchestrator.redaction import url_secrets

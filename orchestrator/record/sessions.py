@@ -188,21 +188,21 @@ def erasures_of(sql: Sql, session_ids: Sequence[str]) -> dict[str, int]:
     return {row[0]: row[1] for row in rows}
 
 
-def news(sql: Sql, session_id: str, known_length: int) -> News:
+def news(sql: Sql, session_id: str, known_length: int, end: int = ALL_ITEMS) -> News:
     """The session's `erasures`, and its items after the first `known_length`."""
-    return _unerased(sql, session_id, known_length)[1]
+    return _unerased(sql, session_id, known_length, end)[1]
 
 
-def _unerased(sql: Sql, session_id: str, known_length: int) -> tuple[str | None, News]:
+def _unerased(sql: Sql, session_id: str, known_length: int, end: int = ALL_ITEMS) -> tuple[str | None, News]:
     """The process that has claimed it, and its news. It is one statement, since each run waits for it."""
     rows = sql.query(
         "SELECT process, erasures, position, body FROM sessions LEFT JOIN transcripts ON session = id "
-        "AND position >= ? WHERE id = ? AND erased = 0 ORDER BY position",
-        (known_length, session_id),
+        "AND position >= ? AND position < ? WHERE id = ? AND erased = 0 ORDER BY position",
+        (known_length, end, session_id),
     )
     if not rows:
         raise NotFound(f"Session {session_id} has been erased. Start a new one.")
-    newer = [(row[2], files.put_back(sql, as_bytes(row[3]))) for row in rows if row[2] is not None]
+    newer = [] if rows[0][2] is None else _items(sql, rows)
     return rows[0][0], (int(rows[0][1]), newer)
 
 
@@ -281,15 +281,19 @@ def items(
         "SELECT position, body FROM transcripts WHERE session = ? AND position >= ? AND position < ? ORDER BY position",
         (session_id, start, end),
     )
-    return [
-        (position, files.put_back(sql, as_bytes(body)) if with_files else as_bytes(body)) for position, body in rows
-    ]
+    return _items(sql, rows, with_files=with_files)
+
+
+def _items(sql: Sql, rows: Sequence[Row], *, with_files: bool = True) -> list[tuple[int, bytes]]:
+    """From rows that end with a position and a body."""
+    bodies = [as_bytes(row[-1]) for row in rows]
+    return list(zip([row[-2] for row in rows], files.put_back(sql, bodies) if with_files else bodies, strict=True))
 
 
 def inherited_items(sql: Sql, row: SessionRow, *, with_files: bool = True) -> list[bytes]:
     """The history that a session began with, oldest first."""
     bodies = [body for _, stretch in inherited_stretches(sql, row) for body in stretch]
-    return [files.put_back(sql, body) for body in bodies] if with_files else bodies
+    return files.put_back(sql, bodies) if with_files else bodies
 
 
 def inherited_stretches(sql: Sql, row: SessionRow) -> list[tuple[str, list[bytes]]]:
@@ -297,16 +301,17 @@ def inherited_stretches(sql: Sql, row: SessionRow) -> list[tuple[str, list[bytes
     stretches: list[tuple[str, list[bytes]]] = []
     seen = {row.id}
     while row.base is not None:
-        if sql.query("SELECT 1 FROM sessions WHERE id = ? AND erased = 1", (row.base,)):
+        found = sql.query(f"SELECT erased, {_COLUMNS} FROM sessions WHERE id = ?", (row.base,))
+        if found and found[0][0] == ERASED:
             tiers = [body for _, body in items(sql, row.base, 0, max(1, row.base_length))]
             stretches.append((row.base, tiers or [_UNKNOWN_TIER]))
             break
         stretch = [body for _, body in items(sql, row.base, 0, row.base_length, with_files=False)]
-        if len(stretch) != row.base_length or row.base in seen:
+        if not found or len(stretch) != row.base_length or row.base in seen:
             raise UnverifiedRecord(f"part of the transcript of session {row.base} is missing")
         seen.add(row.base)
         stretches.append((row.base, stretch))
-        row = find(sql, row.base)
+        row = SessionRow(*found[0][1:])
     return stretches[::-1]
 
 

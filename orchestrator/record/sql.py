@@ -13,6 +13,8 @@ T = TypeVar("T")
 Row = Sequence[Any]
 
 _APPEND = f"INSERT INTO ledger VALUES (?, ?, ?, ?, {FORMAT_VERSION})"
+ENTRIES = "SELECT seq, body, seal FROM ledger WHERE tree = ? AND seq > ? ORDER BY seq LIMIT ?"
+CHECKPOINT_PART = "SELECT seq, body, seal FROM checkpoints WHERE tree = ? AND part = ?"
 MARK_DAY = (
     "INSERT INTO ledger_days VALUES (?, ?, ?, ?) "
     "ON CONFLICT (tree, day) DO UPDATE SET last_opening_seq = excluded.last_opening_seq"
@@ -135,9 +137,11 @@ class Sql:
             first()
         return last_seqs
 
+    def read_ahead(self, unread: Mapping[str, range]) -> None:
+        """Only a remote database gains by this."""
+
     def entries(self, tree: str, after_seq: int, limit: int) -> Sequence[Sealed]:
-        statement = "SELECT seq, body, seal FROM ledger WHERE tree = ? AND seq > ? ORDER BY seq LIMIT ?"
-        return [_sealed(row) for row in self._send(self._connection.query, statement, (tree, after_seq, limit))]
+        return [_sealed(row) for row in self._send(self._connection.query, ENTRIES, (tree, after_seq, limit))]
 
     def append_entries(self, tree: str, entries: Iterable[Sealed]) -> None:
         for entry in entries:
@@ -146,8 +150,7 @@ class Sql:
                 self.defer(MARK_DAY, (tree, entry.opens_day, entry.seq, entry.seq))
 
     def checkpoint_part(self, tree: str, key: str) -> Sealed | None:
-        statement = "SELECT seq, body, seal FROM checkpoints WHERE tree = ? AND part = ?"
-        rows = self._send(self._connection.query, statement, (tree, key))
+        rows = self._send(self._connection.query, CHECKPOINT_PART, (tree, key))
         return _sealed(rows[0]) if rows else None
 
     def checkpoint_parts(self, tree: str, keys: Sequence[str]) -> Mapping[str, Sealed]:

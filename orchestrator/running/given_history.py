@@ -31,10 +31,11 @@ class Given:
 
 
 class _Numbered(NamedTuple):
-    """An item, and the index in the caller's list of the message that it came from."""
+    """An item, how it would be stored, and the index in the caller's list of the message that it came from."""
 
     number: int
     item: GivenItem
+    body: bytes
 
 
 @dataclass(slots=True)
@@ -63,12 +64,16 @@ async def read_history(history: object, trust: Tier, instructions: str) -> Given
 
 
 def _given(messages: Sequence[object], trust: Tier, instructions: str) -> Given:
-    items = list(_in_order(_paired(_read(messages, trust, instructions))))
+    read = list(_read(messages, trust, instructions))
+    items = list(_in_order(_paired(read)))
+    unchanged = {id(each.item): each.body for each in read}
     journal = Journal(given_length=len(items))
     for position, item in enumerate(items):
         journal.absorb(position, item)
     first = journal.transcript.first_prompt
-    return Given(journal, list(map(encode_item, items)), first.text[:80] if first else "")
+    return Given(
+        journal, [unchanged.get(id(item)) or encode_item(item) for item in items], first.text[:80] if first else ""
+    )
 
 
 def _read(messages: Sequence[object], trust: Tier, instructions: str) -> Iterator[_Numbered]:
@@ -78,12 +83,13 @@ def _read(messages: Sequence[object], trust: Tier, instructions: str) -> Iterato
             items = read_message(message, trust, instructions)
         except UsageError as error:
             raise UsageError(f"history[{number}]: {error}") from None
-        if (size := size + sum(len(encode_item(item)) for item in items)) > MAX_BYTES:
-            raise UsageError(
-                f"history[{number}]: A history has at most {MAX_BYTES // 2**20} MiB, with its files in base64. "
-                "Leave out the oldest messages, or some files."
-            )
-        yield from (_Numbered(number, item) for item in items)
+        for item in items:
+            if (size := size + len(body := encode_item(item))) > MAX_BYTES:
+                raise UsageError(
+                    f"history[{number}]: A history has at most {MAX_BYTES // 2**20} MiB, with its files in base64. "
+                    "Leave out the oldest messages, or some files."
+                )
+            yield _Numbered(number, item, body)
 
 
 def _paired(items: Iterable[_Numbered]) -> list[_Turn]:
@@ -94,7 +100,7 @@ def _paired(items: Iterable[_Numbered]) -> list[_Turn]:
     turns: list[_Turn] = []
     waiting: dict[str, list[tuple[_Turn, list[int]]]] = defaultdict(list)
     early: list[tuple[int, ToolResult]] = []
-    for number, item in items:
+    for number, item, _ in items:
         if isinstance(item, ToolResult):
             if not _answer(waiting[item.call_id], item):
                 early.append((number, item))
@@ -146,11 +152,12 @@ def _in_order(turns: list[_Turn]) -> Iterator[GivenItem]:
         if not turn.calls and following and isinstance(following.message, Reply):
             continue
         calls = tuple(_distinct(call, f"call_{turn.number}_{index}", taken) for index, call in enumerate(turn.calls))
-        reply, said = replace(_joined(said), calls=calls), []
-        yield reply
+        reply, said = _joined(said), []
+        yield reply if reply.calls == calls else replace(reply, calls=calls)
         for index, call in enumerate(calls):
             result = turn.results.get(index) or ToolResult("", "", NO_RESULT, is_error=True, tier=reply.tier)
-            yield replace(result, call_id=call.id, name=call.name)
+            is_named = (result.call_id, result.name) == (call.id, call.name)
+            yield result if is_named else replace(result, call_id=call.id, name=call.name)
 
 
 def _distinct(call: ToolCall, spare_id: str, taken: set[str]) -> ToolCall:
@@ -159,7 +166,7 @@ def _distinct(call: ToolCall, spare_id: str, taken: set[str]) -> ToolCall:
     while call_id in taken:
         call_id, spare_id = spare_id, f"{spare_id}_"
     taken.add(call_id)
-    return replace(call, id=call_id)
+    return ToolCall(call_id, call.name, call.arguments)
 
 
 def _joined(replies: list[Reply]) -> Reply:

@@ -64,13 +64,13 @@ class Journal:
 
 def load_journal(sql: Sql, row: SessionRow, length: int = sessions.ALL_ITEMS) -> Journal:
     """As it was when the session had `length` items of its own."""
-    erasures = sessions.erasures(sql, row.id)  # First, since the history of an erased session may be half gone.
+    erasures, own = sessions.news(sql, row.id, 0, length)  # First: an erased session's history may be half gone.
     transcript = Transcript()
     for body in (inherited := sessions.inherited_items(sql, row)):
         transcript.apply(decode_item(body))
     journal = Journal(transcript, transcript.history, erasures=erasures, given_length=row.given_length)
     journal.stored_bytes = sum(map(len, inherited))
-    journal.absorb_stored(sessions.items(sql, row.id, 0, length))
+    journal.absorb_stored(own)
     return journal
 
 
