@@ -65,11 +65,9 @@ class Pipeline:
             raise errors[0]
 
     def commit(self) -> None:
-        """It goes with the last writes, but never with the opening, so a transaction that hasn't begun did nothing."""
-        if self._is_committed:
+        """It goes with the last writes, and never with the opening: a transaction that failed to begin did nothing."""
+        if self._is_committed or not self.has_begun:
             return
-        if not self.has_begun:
-            self.send()
         if self.ask("COMMIT").statusmessage != "COMMIT":
             raise psycopg.errors.InFailedSqlTransaction("it refused a statement")
         self._is_committed = True

@@ -117,7 +117,7 @@ class PipelinedSql(Sql):
     def finish(self) -> None:
         super().finish()
         pipeline = self._connection.pipeline
-        if not pipeline.has_begun:  # Its caller may give up while it waits for a lock.
+        if not pipeline.has_begun:  # Apart from the commit, since its caller may give up while it waits for a lock.
             self._send(pipeline.send)
         self._send(pipeline.commit)
 

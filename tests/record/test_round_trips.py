@@ -25,7 +25,7 @@ async def test_each_way_of_making_a_request_takes_this_many_round_trips(postgres
             counts = await round_trips(pooler.url)
     else:
         counts = await round_trips(postgres.location)
-    assert list(counts.values()) == [[7, 11], [7, 15], [5, 9], [12, 16], [9, 13], [7, 11], [2, 4]]
+    assert list(counts.values()) == [[7, 11], [7, 15], [5, 9], [11, 15], [9, 13], [7, 11], [2, 4]]
 
 
 @pytest.mark.parametrize("refused", ["prompt", "reply"])
