@@ -13,6 +13,7 @@ A process's own lock belongs to its writing connection, so one that has lost it 
 
 import secrets
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from typing import TypeVar
 
@@ -100,18 +101,26 @@ class PostgresRecord:
             raise other_tables(self.location)
         if not db.execute(_MAY_WRITE).fetchall()[0][0]:
             raise RecordError(f"The record at {self.location} can't be written by this role. {NEEDS_TO_WRITE}")
-        sql = PipelinedSql(PostgresTransaction(Pipeline(db), "", needs_lock=False))
-        if migrations.version_of(sql, self.location) < schema.FORMAT_VERSION:
-            db.execute(BEGIN_WRITING)
-            db.execute(f"SELECT pg_advisory_xact_lock({RECORD_LOCK})")
-            db.execute("LOCK TABLE record_format")
-            migrations.migrate(sql, migrations.POSTGRES, self._trust, self.location, lambda: _describe_living(db))
-            sql.finish()
+        if self._format_of(db) < schema.FORMAT_VERSION:
+            self._migrate(db)
         key = 1 << 59 | secrets.randbits(59)
         db.execute("SELECT pg_advisory_lock($1)", (key,))
-        # Again, so that a later release's migration has either seen our lock or been seen here.
-        migrations.version_of(sql, self.location)
+        self._format_of(db)  # Again, so that a later release's migration has either seen our lock or been seen here.
         return f"{key:x}"
+
+    def _format_of(self, db: Db) -> int:
+        with closing(Pipeline(db)) as pipeline:
+            return migrations.version_of(Sql(PostgresTransaction(pipeline, "", needs_lock=False)), self.location)
+
+    def _migrate(self, db: Db) -> None:
+        # In a pipeline, psycopg drops its prepared statements one statement late after a change to a table.
+        threshold, db.prepare_threshold = db.prepare_threshold, None
+        with closing(Pipeline(db, [BEGIN_WRITING])) as pipeline:
+            sql = PipelinedSql(PostgresTransaction(pipeline, "", needs_lock=True))
+            sql.execute("LOCK TABLE record_format")
+            migrations.migrate(sql, migrations.POSTGRES, self._trust, self.location, partial(_describe_living, sql))
+            sql.finish()
+        db.prepare_threshold = threshold
 
     def _create(self, db: Db) -> None:
         if (encoding := db.info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):
@@ -132,8 +141,8 @@ def other_tables(location: str) -> RecordError:
     )
 
 
-def _describe_living(db: Db) -> list[str]:
-    return [f"connection {pid}, from {address or 'an unknown address'}" for pid, address in db.execute(_LIVING)]
+def _describe_living(sql: Sql) -> list[str]:
+    return [f"connection {pid}, from {address or 'an unknown address'}" for pid, address in sql.query(_LIVING)]
 
 
 def tables(db: Db) -> set[str]:

@@ -72,6 +72,7 @@ class _Channel:
                     return result
                 except BaseException as error:
                     call.asking()
+                    pipeline.close()
                     self._end_failed(db, error)
                     if not pipeline.failed_to_begin:
                         raise

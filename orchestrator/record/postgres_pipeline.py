@@ -1,6 +1,7 @@
 """One transaction's statements on their way to PostgreSQL, in as few round trips as their answers allow."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import psycopg
@@ -21,6 +22,8 @@ class Pipeline:
         self.db = db
         self.failed_to_begin = False
         self._is_committed = False
+        self._mode: psycopg.Pipeline | None = None
+        self._leaving = ExitStack()
         self._waiting: list[tuple[Cursor, str, Sequence[Row], bool | None]] = []
         self.opening = [self.add(statement, prepare=False) for statement in opening]
 
@@ -44,30 +47,43 @@ class Pipeline:
 
     def send(self) -> None:
         """One round trip, if anything waits. It raises the first error."""
-        if not self._waiting:
-            return
-        waiting, self._waiting = self._waiting, []
-        errors: list[Exception] = []
-        try:
-            with self.db.pipeline():  # Even for one statement, which would otherwise be prepared in a trip of its own.
-                try:
-                    for cursor, statement, rows, prepare in waiting:
-                        if len(rows) == 1:
-                            cursor.execute(statement, rows[0], prepare=prepare)
-                        else:
-                            cursor.executemany(statement, rows)
-                except Exception as error:  # If it left the block, psycopg would log the errors that follow from it.
-                    errors.append(error)
-        except psycopg.Error as error:
-            errors.append(error)
-        if errors:
-            self.failed_to_begin = not self.has_begun
-            raise errors[0]
+        if self._waiting:
+            self._send(is_last=False)
 
     def commit(self) -> None:
         """It goes with the last writes, and never with the opening: a transaction that failed to begin did nothing."""
         if self._is_committed or not self.has_begun:
             return
-        if self.ask("COMMIT").statusmessage != "COMMIT":
+        cursor = self.add("COMMIT")
+        self._send(is_last=True)
+        if cursor.statusmessage != "COMMIT":
             raise psycopg.errors.InFailedSqlTransaction("it refused a statement")
         self._is_committed = True
+
+    def close(self) -> None:
+        """Leave the connection ready for plain statements. After an error, this takes in those that follow from it."""
+        with suppress(psycopg.Error):
+            self._leave_mode()
+
+    def _send(self, *, is_last: bool) -> None:
+        waiting, self._waiting = self._waiting, []
+        try:
+            self._mode = self._mode or self._leaving.enter_context(self.db.pipeline())
+            for cursor, statement, rows, prepare in waiting:
+                if len(rows) == 1:
+                    cursor.execute(statement, rows[0], prepare=prepare)
+                else:
+                    cursor.executemany(statement, rows)
+            # Leaving syncs too, but then sends a Flush, which stops the server's timer for an idle transaction.
+            if is_last:
+                self._leave_mode()
+            else:
+                self._mode.sync()
+        except Exception:
+            self.close()
+            self.failed_to_begin = not self.has_begun
+            raise
+
+    def _leave_mode(self) -> None:
+        self._mode = None
+        self._leaving.close()

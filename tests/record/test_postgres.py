@@ -225,8 +225,9 @@ async def test_a_tool_cannot_show_the_model_the_password(postgres, written, pass
     assert password not in shown and f":{written}@" not in shown and shown.endswith("and a word")
 
 
-async def test_without_the_driver_the_error_says_what_to_install(monkeypatch):
-    monkeypatch.delitem(sys.modules, "orchestrator.record.postgres", raising=False)
+async def test_without_the_driver_the_error_says_what_to_install(monkeypatch, reserved_port):
+    for name in [name for name in sys.modules if name.startswith("orchestrator.record.postgres")]:
+        monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "psycopg", None)
     with pytest.raises(UsageError, match=r'pip install "\.\[postgres\]"'):
-        await Orchestrator(record="postgresql://127.0.0.1/db").__aenter__()
+        await Orchestrator(record=f"postgresql://127.0.0.1:{reserved_port}/db").__aenter__()
