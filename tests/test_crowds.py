@@ -4,6 +4,7 @@ import gc
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import CoroutineType
 
 import anyio
 import pytest
@@ -15,7 +16,7 @@ from orchestrator import Agent, ModelSettings, Retry, Started, Suspend, TextDelt
 from orchestrator.events import EventBuffer
 from orchestrator.providers.pool import Providers
 from orchestrator.running.output import output_type
-from orchestrator.testing import Call, Cut, RateLimit, Reject, Say, offline
+from orchestrator.testing import Call, Cut, RateLimit, Reject, Say, Stall, offline
 
 pytestmark = pytest.mark.anyio
 
@@ -101,6 +102,15 @@ ENDINGS = {
 }
 
 
+def ours_among(objects):
+    """The names of the library's own objects and coroutines."""
+    for each in objects:
+        is_running = type(each) is CoroutineType and each.cr_frame
+        module = each.cr_frame.f_globals["__name__"] if is_running else str(type(each).__module__)
+        if module.startswith(("actors.", "orchestrator.")) and ".testing." not in module:
+            yield (each if is_running else type(each)).__qualname__
+
+
 @contextmanager
 def cycles_of_ours():
     """Gives a count, by type, of our objects that the block has left for the collector to free."""
@@ -111,9 +121,7 @@ def cycles_of_ours():
         yield found
         gc.set_debug(gc.DEBUG_SAVEALL)
         gc.collect()
-        for kind in map(type, gc.garbage):
-            if str(kind.__module__).startswith(("actors.", "orchestrator.")) and ".testing." not in kind.__module__:
-                found[kind.__name__] += 1
+        found.update(ours_among(gc.garbage))
     finally:
         gc.set_debug(0)
         gc.garbage.clear()
@@ -132,6 +140,21 @@ async def test_a_run_leaves_nothing_for_the_collector(ending):
             del events
             await session.cost()
     assert not found
+
+
+async def test_a_run_that_waits_for_its_reply_keeps_few_objects():
+    agent, runs = Agent(MODEL, tools=TOOLS), 20
+    async with offline(["Done.", *[Stall(after="nothing")] * runs]) as orch, anyio.create_task_group() as tasks:
+        await (await orch.start(agent)).run("Go")
+        gc.collect()
+        before = Counter(ours_among(gc.get_objects()))
+        root = await orch.start(agent)
+        for _ in range(runs):
+            tasks.start_soon((await root.spawn()).run, "Go")
+        await anyio.to_thread.run_sync(orch.provider.wait_for_requests, runs + 1)
+        added = Counter(ours_among(gc.get_objects())) - before
+        await root.cancel()
+    assert 20 < added.total() / runs < 80, added
 
 
 async def test_each_of_a_buffers_readers_is_woken_and_a_cancelled_one_takes_nothing():
