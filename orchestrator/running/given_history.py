@@ -12,8 +12,8 @@ from orchestrator.record.items import encode_item
 from orchestrator.running.given_content import described
 from orchestrator.running.given_messages import GivenItem, read_message
 from orchestrator.running.journal import Journal
-from orchestrator.running.prompts import check_trust
 from orchestrator.threads import in_source_thread
+from orchestrator.tools.function import check_tier
 
 MAX_MESSAGES = 100_000
 MAX_BYTES = 200 * 1024 * 1024
@@ -53,7 +53,7 @@ class _Turn:
 
 async def read_history(history: object, trust: Tier, instructions: str) -> Given:
     """`trust` is the highest tier that a message can have, and `instructions` are those of the new session's agent."""
-    check_trust(trust)
+    check_tier(trust)
     if not isinstance(history, Iterable) or isinstance(history, Mapping | bytes) or hasattr(history, "model_dump"):
         raise UsageError(
             f"history= takes a session's id, such as session.id, or a list of messages. Got {described(history)}."
