@@ -7,6 +7,7 @@ from actors.budget.accounts import Statement
 from actors.budget.admission import Refused, RouteRests, Shortfall
 from actors.dispatch.endings import Failure
 from actors.money import format_usd
+from orchestrator.closures import UNVERIFIED_ADVICE, closure
 from orchestrator.gateway.refusal import Refusal
 from orchestrator.ids import ALLOWANCE_PREFIX, allowance_key, api_key_name
 
@@ -51,7 +52,6 @@ def cut_short(statement: Statement, shortfall: Shortfall, cap: int) -> Refusal:
 def refused(refusal: Refused, statement: Statement, account: str) -> Refusal:
     """`account` is the one that the request was charged to."""
     ceiling = refusal.stopped_by or account
-    reconcile = f"orchestrator reconcile {shlex.quote(ceiling if ceiling.startswith(ALLOWANCE_PREFIX) else account)}"
     match refusal.reason:
         case "shutting_down":
             return shutting_down()
@@ -62,18 +62,11 @@ def refused(refusal: Refused, statement: Statement, account: str) -> Refusal:
             return _spent(statement, ceiling, _too_little(refusal.shortfall) + f". {advice}" * bool(advice))
         case "unverified_record":
             cause = f"its record can't be verified: {refusal.cause}"
-            advice = "Check that the HMAC key is the one that wrote it, or restore the record from a copy."
-        case "billing_evidence_missing":
-            cause = "a request ended without usage, so the cost is unknown"
-            advice = f"To list that request and reopen the limit, run: {reconcile}"
-        case "unpriced_usage":
-            cause = "a request had usage that its card doesn't price"
-            advice = f"Sign a card that does; then, to reopen the limit, run: {reconcile}"
-        case "bound_exceeded":
-            cause = "a provider billed more than a request's worst case"
-            advice = f"Check that it honours the output cap; then, to reopen the limit, run: {reconcile} --write-off"
+            advice = UNVERIFIED_ADVICE
         case _:
-            cause, advice = "a request under it was sent with no rate card", "Start again under a new limit."
+            reconciled = shlex.quote(ceiling if ceiling.startswith(ALLOWANCE_PREFIX) else account)
+            cause, advice = closure(refusal.reason, reconciled)
+            advice = advice or "Start again under a new limit."
     detail = f" {refusal.cause}" if refusal.cause and refusal.reason != "unverified_record" else ""
     message = f"{_limit(statement, ceiling)} is closed: {cause}.{detail} {advice}"
     return Refusal(402, refusal.reason, message, ceiling=ceiling)

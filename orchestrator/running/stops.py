@@ -8,6 +8,7 @@ from actors.dispatch.endings import Failure
 from actors.errors import CallerFault
 from actors.messages import clean_text
 from actors.money import format_usd, parse_usd
+from orchestrator.closures import UNVERIFIED_ADVICE, closure
 from orchestrator.hooks import Veto
 from orchestrator.ids import ALLOWANCE_PREFIX
 from orchestrator.result import Stopped
@@ -44,8 +45,7 @@ def unverified(session_id: str, damage: str) -> Stopped:
     return Stopped(
         "cost_unknown",
         "unverified_record",
-        f"The record of session {session_id} can't be verified: {damage}. "
-        "Check that the HMAC key is the one that wrote it, or restore the record from a copy.",
+        f"The record of session {session_id} can't be verified: {damage}. {UNVERIFIED_ADVICE}",
     )
 
 
@@ -127,20 +127,7 @@ def refused(session_id: str, refusal: Refused) -> Stopped:
             return cancelled(session_id, "shutting_down")
         case "unverified_record":
             return unverified(session_id, refusal.cause)
-        case "billing_evidence_missing":
-            what = "A request ended without usage"
-            advice = f"To reopen it, run: orchestrator reconcile {session_id}"
-        case "unpriced_usage":
-            what = "A request had usage that its card doesn't price"
-            advice = f"Sign a card that does; then, to reopen it, run: orchestrator reconcile {session_id}"
-        case "bound_exceeded":
-            what = "A provider billed more than a request's worst case"
-            advice = (
-                "Check that it honours the output cap; then, to reopen it, run: "
-                f"orchestrator reconcile {session_id} --write-off"
-            )
-        case _:
-            what = "A request was sent with no rate card"
-            advice = f"Sign one, then run: orchestrator run --from {session_id} --max-usd USD"
-    message = f"{cause}{what}, so the ceiling of {ceiling} is closed. {advice}"
+    what, advice = closure(refusal.reason, session_id)
+    advice = advice or f"Sign one, then run: orchestrator run --from {session_id} --max-usd USD"
+    message = f"{cause}{what.capitalize()}, so the ceiling of {ceiling} is closed. {advice}"
     return Stopped("cost_unknown", refusal.reason, message, ceiling)
