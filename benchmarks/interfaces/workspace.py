@@ -16,9 +16,27 @@ from orchestrator.tools.tool import ToolContext
 
 MODEL = "anthropic:claude-sonnet-4-5"
 FOLDERS = {"this repository": ROOT, "pydantic's package": Path(pydantic.__file__).parent}
-SUBJECTS = ["retry after a timeout", "the config loader", "cached schemas", "date parsing", "error messages"]
-TASKS = ["Explain {}.", "Fix the rounding bug in {}.", "Add an option that disables {}.", "Who validates {}?"]
-PROMPTS = [task.format(subject) for task in TASKS for subject in SUBJECTS]
+# They have few words in common, since a word that was looked for once is remembered.
+PROMPTS = """Why is a streamed reply dropped after a retry?
+Fix the rounding of amounts.
+Add a timeout option to the worker.
+Explain how load_config handles errors.
+Where are cached schemas invalidated?
+Rename the date parser.
+Who validates an email address?
+Document every public decorator.
+Make JSON encoding faster.
+Remove deprecated aliases.
+Which function builds the request's headers?
+Support nested unions.
+List what reads environment variables.
+Sort the table's columns.
+Is the lock released on cancellation?
+Warn about unknown fields.
+Simplify recursive references.
+Trace a secret through logging.
+Check limits on image size.
+Compare both migration scripts.""".splitlines()
 SMALL_FILES, LARGE_FILES = 1_000, 20_000
 CALLS = {
     "read": {"path": "package0/module0/file0.py"},
