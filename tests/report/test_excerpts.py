@@ -5,14 +5,18 @@ from itertools import chain
 
 import pytest
 
+from actors.budget import stored_ledger
 from actors.budget.entries import Booked, CeilingSet, ExcessAccepted, Opened, Unpriced, WentMissing, WrittenOff
 from actors.budget.stored_ledger import Chain, StoredLedger
 from actors.budget.stretches import MAX_STRETCHES, with_stretch
 from actors.usage import Usage
 from orchestrator import Orchestrator, UnverifiedRecord
 from orchestrator.admin import excerpt, losses
-from orchestrator.record import allowances, sessions
+from orchestrator.record import allowances, sessions, trees
 from orchestrator.report import gather
+from orchestrator.testing import offline
+from tests.jobs.batches import finish
+from tests.jobs.test_top_ups import clerk, refunding
 from tests.report.histories import History
 from tests.report.ledgers import NEW_YEAR_MS as NOW
 from tests.report.ledgers import request
@@ -31,9 +35,9 @@ async def write(orch, *entries, parents=()):
     book = StoredLedger(ACME, orch.engine.adapters.trust)
 
     def work(sql):
-        book.begin(sql, 0)
+        book.begin(sql, trees.last_seqs(sql, [ACME])[ACME])
         allowances.claim(sql, allowances.AllowanceRow(ACME, ACME, None))
-        for entry in (Opened(NOW, ACME, None, 10**9, on_loss="count"), *entries):
+        for entry in entries if book.chain.seq else (Opened(NOW, ACME, None, 10**9, on_loss="count"), *entries):
             if isinstance(entry, Opened) and entry.account.startswith("s_"):
                 parent = dict(parents).get(entry.account)
                 sessions.create(sql, sessions.SessionRow(entry.account, ACME, parent, None, 0, None, 0, "clerk", ""))
@@ -184,3 +188,27 @@ def test_stretches_are_bounded_and_still_cover_every_one():
         kept = with_stretch(kept, *stretch)
     assert len(kept) == MAX_STRETCHES
     assert all(any(after <= first and last <= end for after, end in kept) for first, last in added)
+
+
+async def test_an_account_that_was_stored_with_no_stretches_is_read_from_the_start(record, monkeypatch):
+    async with Orchestrator(record=record.location) as orch:
+        with monkeypatch.context() as patch:
+            patch.setattr(stored_ledger, "with_stretch", lambda *_: ())
+            await write_chat(orch)
+        assert (await orch.report(CHAT)).total.requests == 2
+        await write(orch, *request(CHAT, NOW, 1, 5), *others(50, "c"))
+        assert (await orch.report(CHAT)).total.requests == 3
+
+
+async def test_a_real_job_that_is_topped_up_beside_another_has_the_figures_of_a_replay(record, monkeypatch):
+    monkeypatch.setattr(stored_ledger, "CHECKPOINT_EVERY_ENTRIES", 2)
+    async with offline(refunding, record=record.location) as orch:
+        acme, agent, prompts = await orch.allowance("acme", max_usd=50), clerk([]), ["Refund.", "Delegate."]
+        jobs = [await orch.jobs.submit(agent, prompts, max_usd=each, allowance=acme) for each in ("0.02", "5")]
+        states = [(await finish(orch, job, agents={"clerk": agent})).state for job in jobs]
+        await orch.jobs.top_up(jobs[0].job_id, max_usd=5)
+        states.append((await finish(orch, jobs[0], agents={"clerk": agent})).state)
+        assert states == ["budget_exhausted", "completed", "completed"]
+        for name in [each.id for each in (await orch.report(acme.id)).accounts if each.kind == "session"]:
+            report, whole = await orch.report(name), await by_replay(monkeypatch, lambda name=name: orch.report(name))
+            assert (figures(report), report.events, report.problem) == (figures(whole), whole.events, None)
