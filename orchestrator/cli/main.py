@@ -57,9 +57,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         gc.set_threshold(50_000)  # By default, walking 10,000 live agents takes half of the CPU.
     with ExitStack() as stack:
         try:
-            arguments = _parse(words, output_format)
-            if argv is None:
-                gc.freeze()  # Our modules stay to the end, and collecting them then is a tenth of a short command.
+            try:
+                arguments = _parse(words, output_format)
+            finally:
+                # Collecting our modules at exit is a tenth of a short command. No code of the user's is loaded yet.
+                if argv is None:
+                    gc.freeze()
             if output_format != "text" or getattr(arguments, "reserves_stdout", False):
                 stack.enter_context(reserved_stdout(for_good=argv is None))
             stack.enter_context(plain_warnings())
