@@ -5,7 +5,7 @@ import math
 import traceback
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from random import Random
@@ -52,8 +52,12 @@ def simulate(seed: int) -> Outcome:
     episode = _Episode(World(seed))
     world = episode.world
     try:
-        # No seed has enough callers under one ceiling to reach the real number of free starts.
-        with _seeded(seed), patch("actors.budget.lines.FREE_STARTS", 4):
+        # No seed has enough callers to reach the real number of free starts, or to fill one of the real batches.
+        with (
+            _seeded(seed),
+            patch("actors.budget.lines.FREE_STARTS", 4),
+            patch("actors.budget.supervisor.BATCH", 3) if seed % 3 == 2 else nullcontext(),
+        ):
             trio.run(episode.play, clock=trio.testing.MockClock(autojump_threshold=0))
     except (Exception, Stray, BaseExceptionGroup):
         world.violation = world.violation or f"no actor fails by itself:\n{traceback.format_exc()}"

@@ -7,7 +7,6 @@ or store is refused here, on its caller's task, where it harms nobody else.
 import threading
 from collections import Counter
 from collections.abc import Callable
-from weakref import WeakValueDictionary
 
 import orjson
 
@@ -33,7 +32,7 @@ class Door:
     def __init__(self, mailbox: Mailbox[Ask], pricing: Pricing, now_ms: Callable[[], int]) -> None:
         self.mailbox = mailbox
         self.open_runs: dict[tuple[str, str], dict[RunId, Seniority]] = {}
-        self.single_runs: WeakValueDictionary[str, RunGroup] = WeakValueDictionary()
+        self._single_runs: dict[str, RunGroup] = {}
         self.refusals: Counter[str] = Counter()
         self._pricing = pricing
         self._now_ms = now_ms
@@ -46,6 +45,19 @@ class Door:
                 "A session was used from another thread's event loop, such as asyncio.run() makes. Make the tool "
                 "`async def` and await the method, or in a sync tool call anyio.from_thread.run(session.method)."
             )
+
+    def join_single_runs(self, tree: str) -> RunGroup:
+        """A tree's runs that have no group learn from each other, for as long as any of them is open."""
+        if (peers := self._single_runs.get(tree)) is None:
+            peers = self._single_runs[tree] = RunGroup(0)
+        peers.single_runs += 1
+        return peers
+
+    def leave_single_runs(self, tree: str) -> None:
+        peers = self._single_runs[tree]
+        peers.single_runs -= 1
+        if not peers.single_runs:
+            del self._single_runs[tree]
 
     def post(self, ask: Ask) -> None:
         self.check_thread()

@@ -46,17 +46,18 @@ class RunGroup:
     """
 
     __slots__ = (
-        "__weakref__",
         "answered_seconds",
         "dearest_microusd",
         "longest_reply_tokens",
         "max_output_tokens",
         "rank",
+        "single_runs",
         "waited_seconds",
     )
 
     def __init__(self, rank: int) -> None:
         self.rank = rank
+        self.single_runs = 0  # How many are open, if it is the group of a tree's single runs.
         self.waited_seconds = self.answered_seconds = 0.0
         self.longest_reply_tokens = self.max_output_tokens = 0
         self.dearest_microusd = 0

@@ -20,7 +20,7 @@ from actors.budget.messages import (
     Work,
     Write,
 )
-from actors.budget.policy import RunGroup, Seniority
+from actors.budget.policy import Seniority
 from actors.budget.reserves import RunId
 from actors.dispatch.actor import CANCELLED, Permit, Send
 from actors.dispatch.endings import Ending, Lost, Metered, NeverSent
@@ -62,7 +62,7 @@ class BudgetRun:
     def _open(self, process: str, lineage: tuple[str, ...]) -> None:
         run, open_runs = self._begun(), self._door.open_runs
         self.process, self.lineage = process, lineage
-        self._seniority.peers = self._seniority.group or self._door.single_runs.setdefault(run.tree, RunGroup(0))
+        self._seniority.peers = self._seniority.group or self._door.join_single_runs(run.tree)
         above = (each for account in lineage[1:] for each in open_runs.get((run.tree, account), {}).items())
         # A run that has asked for money hands nothing down. Its forks could otherwise go before it for ever.
         if parent := next((each for each in above if not each[1].is_asking), None):
@@ -133,8 +133,11 @@ class BudgetRun:
             return
         if completed:
             self._seniority.completed()
-        if (runs := door.open_runs.get((run.tree, run.account))) and runs.pop(run, None) and not runs:
-            del door.open_runs[run.tree, run.account]
+        if (runs := door.open_runs.get((run.tree, run.account))) and runs.pop(run, None):
+            if not runs:
+                del door.open_runs[run.tree, run.account]
+            if not self._seniority.group:
+                door.leave_single_runs(run.tree)
         if door.mailbox.is_open and is_name(run.tree):
             if work:
                 door.post(Write((run.tree,), work))
