@@ -1,7 +1,7 @@
 """An answer of server-sent events, which lasts until its source ends or its client leaves."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from contextlib import suppress
 
 import anyio
@@ -57,15 +57,27 @@ class EventStream(Response, ABC):
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        while not self._is_over:
-            text = b": ping\n\n"
-            with anyio.CancelScope() as self._waiting:
-                try:
-                    text = await self.next_frames()
-                except OrchestratorError:  # To the client that is a cut, and it asks again.
-                    text, self._is_over = b"", True
-            self._waiting, self._sent_at = None, anyio.current_time()
-            await send({"type": "http.response.body", "body": text, "more_body": not self._is_over})
+        try:
+            while not self._is_over:
+                await self._send(send, await self._until_ping(send))
+        except OrchestratorError:  # To the client that is a cut, and it asks again.
+            self._is_over = True
+            await self._send(send, b"")
+
+    async def _until_ping(self, send: Send) -> bytes:
+        """Gives what is to be sent next. One scope serves for many sends, so none may begin once it is cancelled."""
+        with anyio.CancelScope() as waiting:
+            while True:
+                self._waiting = waiting
+                text = await self.next_frames()
+                if self._is_over or waiting.cancel_called:
+                    return text
+                await self._send(send, text)
+        return b": ping\n\n"
+
+    def _send(self, send: Send, text: bytes) -> Awaitable[None]:
+        self._waiting, self._sent_at = None, anyio.current_time()
+        return send({"type": "http.response.body", "body": text, "more_body": not self._is_over})
 
     async def _watch(self, receive: Receive, stream: anyio.CancelScope) -> None:
         quiet_seconds = 0.0
