@@ -2,10 +2,12 @@
 
 import json
 from collections import Counter
+from functools import partial
 from itertools import count
 
 import pytest
 
+from benchmarks.interfaces._round_trips import CountingRelay
 from orchestrator import Agent, tool
 from orchestrator.record.sql import Sql
 from orchestrator.server import event_stream
@@ -120,3 +122,19 @@ async def test_an_idle_stream_is_pinged_and_loses_nothing(tmp_path, gate, monkey
         events = [event async for event in events_of(type(response)(200, content=received))]
         assert text_of(events) == LONG_TEXT
         assert [event.id for event in events] == [*map(str, range(1, len(events))), "end"]
+
+
+async def test_a_served_turn_takes_few_round_trips_to_postgresql(tmp_path, postgres, monkeypatch):
+    # On a busy machine, the timers would add their own.
+    monkeypatch.setattr("actors.budget.supervisor.POLL_SECONDS", 600)
+    monkeypatch.setattr("orchestrator.server.relay.TICK_SECONDS", 600)
+    counts = []
+    with CountingRelay(postgres.location) as relay:
+        async with workers(tmp_path, "Hi.", orchestrator={"record": relay.url}, run_jobs=False) as (_, client):
+            runs = partial(client.post, f"{await client.session()}/runs")
+            for say in (lambda text: runs(prompt=text), Page(client).say):
+                for _ in range(3):
+                    before = relay.round_trips
+                    await say("Hello.")
+                counts.append(relay.round_trips - before)
+    assert counts[0] <= 17 and counts[1] <= 21, counts
