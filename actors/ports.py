@@ -164,6 +164,9 @@ class Transaction(Protocol):
         `first` is called before this returns. Its statements follow the locks, and may go out together with them.
         """
 
+    def read_ahead(self, unread: Mapping[str, range]) -> None:
+        """A hint that these trees' checkpoint heads and these entries are read next, and may be fetched together."""
+
     def entries(self, tree: str, after_seq: int, limit: int) -> Sequence[Sealed]: ...
 
     def append_entries(self, tree: str, entries: Iterable[Sealed]) -> None:

@@ -71,6 +71,9 @@ class Change:
             first()
         return {tree: len(self._disk.ledgers[tree]) for tree in trees}
 
+    def read_ahead(self, unread: Mapping[str, range]) -> None:
+        pass
+
     def entries(self, tree: str, after_seq: int, limit: int) -> Sequence[Sealed]:
         return self._disk.ledgers[tree][after_seq : after_seq + limit]
 

@@ -106,10 +106,11 @@ class CycleRunner:
         written = [ask.trees for ask in cycle.asks if isinstance(ask, Write)]
         work = _CycleWork(cycle, tx, self._queue, self._demands, self._trust, self._faults)
         last_seqs = tx.lock_trees(sorted(cycle.trees.union(*written)), work.write_first)
-        for tree in sorted(cycle.trees):
-            # Taken out, so that a ledger whose transaction is rolled back is read from the record again.
-            stored = self.ledgers.pop(tree) if tree in self.ledgers else StoredLedger(tree, self._trust)
-            work.open_ledger(stored, last_seqs[tree])
+        taken = [self._take_ledger(tree) for tree in sorted(cycle.trees)]
+        if behind := [each for each in taken if each.chain.seq < last_seqs[each.tree]]:
+            tx.read_ahead({each.tree: range(each.chain.seq + 1, last_seqs[each.tree] + 1) for each in behind})
+        for stored in taken:
+            work.open_ledger(stored, last_seqs[stored.tree])
         work.run(self._now_ms())
         for tree, stored in work.ledgers.items():
             stored.end(self._running.get(tree, ()))
@@ -118,6 +119,10 @@ class CycleRunner:
             self.ledgers[tree] = stored
             if tree not in self._running:
                 self._set_idle(tree)
+
+    def _take_ledger(self, tree: str) -> StoredLedger:
+        """Out of memory, so that a ledger whose transaction is rolled back is read from the record again."""
+        return self.ledgers.pop(tree) if tree in self.ledgers else StoredLedger(tree, self._trust)
 
     def _set_idle(self, tree: str) -> None:
         self._idle[tree] = None

@@ -5,6 +5,7 @@ import logging
 import anyio
 import pytest
 
+from benchmarks.interfaces._round_trips import CountingRelay
 from benchmarks.interfaces.postgres import round_trips
 from orchestrator import Agent, RecordError
 from orchestrator.testing import offline
@@ -26,6 +27,17 @@ async def test_each_way_of_making_a_request_takes_this_many_round_trips(postgres
     else:
         counts = await round_trips(postgres.location)
     assert list(counts.values()) == [[7, 11], [7, 15], [5, 9], [11, 15], [9, 13], [7, 11], [2, 4]]
+
+
+async def test_a_list_of_trees_that_are_new_to_the_process_takes_no_round_trip_for_each(postgres, tmp_path):
+    with CountingRelay(postgres.location) as relay:
+        async with offline(lambda _: "Done.", record=relay.url, home=tmp_path) as orch:
+            sessions = [await orch.start(AGENT, max_usd=1) for _ in range(12)]
+            costs = [(await session.run("Hi. " * number)).cost_usd for number, session in enumerate(sessions, 1)]
+        async with offline("Done.", record=relay.url, home=tmp_path) as orch:
+            before = relay.round_trips
+            assert [each.cost.usd for each in await orch.sessions()] == costs[::-1]
+            assert relay.round_trips - before == 6
 
 
 @pytest.mark.parametrize("refused", ["prompt", "reply"])
