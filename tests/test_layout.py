@@ -23,7 +23,8 @@ def test_only_the_record_and_the_notes_file_have_sql():
 
 def test_sessions_have_one_maker_and_the_supervisor_one_sender():
     assert files_with(r"\bSessionState\(") == ["orchestrator/running/opening.py"]
-    assert files_with(r"post\((Admit|Abandon|Consult|Write|RunEnded|Drain|Stop)\(") == ["actors/budget/client.py"]
+    the_client = [f"actors/budget/{name}.py" for name in ("client", "door", "run")]
+    assert sorted(files_with(r"post\((Admit|Abandon|Consult|Write|RunEnded|Drain|Stop)\(")) == the_client
 
 
 def test_every_class_first_says_what_it_is():

@@ -6,6 +6,7 @@
 
 The client runs on its caller's task, and is the only sender of the supervisor's messages. It keeps what the order of
 waiting needs, and tells the supervisor when a caller has gone. It knows nothing of prompts or transcripts.
+Its runs are in `run.py`, and what they share with it in `door.py`.
 """
 
 import itertools
