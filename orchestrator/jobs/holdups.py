@@ -1,13 +1,10 @@
 """What a running item waits for, so that a worker can give its room to jobs that needn't wait for the same thing."""
 
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
+from time import monotonic
 from typing import Any
 
-import anyio
-
 from orchestrator.agent import Agent
-from orchestrator.events import Event, Retrying, Waiting
 from orchestrator.running.run import Run
 
 # A request that has given no text for this long is taken to be held up by its provider.
@@ -20,37 +17,24 @@ def providers_of(agent: Agent[Any, Any]) -> Hashable:
 
 
 class Holdup:
-    """The watcher of one item's run, which knows whether it waits for a ceiling's money or for its provider."""
+    """What one item's `run` was last heard to wait for: a `ceiling`'s money, or another try at its provider."""
+
+    __slots__ = ("_heard_at", "ceiling", "is_retrying", "run")
 
     def __init__(self) -> None:
-        self._run: Run | None = None
-        self._ceiling: str | None = None
-        self._is_retrying = False
-        self._heard_at = anyio.current_time()
+        self.run: Run | None = None
+        self.goes_on()
 
-    @contextmanager
-    def watching(self, run: Run) -> Iterator[None]:
-        self._run, run.on_answering = run, self._goes_on
-        try:
-            yield
-        finally:
-            self._run = None
-
-    def hear(self, event: Event) -> None:
-        self._goes_on()
-        if isinstance(event, Waiting):
-            self._ceiling = event.ceiling
-        self._is_retrying = isinstance(event, Retrying)
+    def goes_on(self) -> None:
+        self.ceiling: str | None = None
+        self.is_retrying, self._heard_at = False, monotonic()
 
     def cause(self) -> Hashable | None:
         """The id of a ceiling that it shares, or `providers_of` its agent. None while the item gets on."""
-        if (run := self._run) is None:
+        if (run := self.run) is None:
             return None
         in_request = run.activity.in_request
-        if in_request and self._ceiling:
-            return None if self._ceiling == run.id else self._ceiling
-        is_silent = in_request and anyio.current_time() >= self._heard_at + SILENT_SECONDS
-        return providers_of(run.agent) if self._is_retrying or is_silent else None
-
-    def _goes_on(self) -> None:
-        self._ceiling, self._is_retrying, self._heard_at = None, False, anyio.current_time()
+        if in_request and self.ceiling:
+            return None if self.ceiling == run.id else self.ceiling
+        is_silent = in_request and monotonic() >= self._heard_at + SILENT_SECONDS
+        return providers_of(run.agent) if self.is_retrying or is_silent else None

@@ -9,7 +9,7 @@ from actors.budget.admission import Refused
 from actors.budget.policy import RunGroup
 from actors.errors import UnverifiedRecord, UsageError
 from actors.messages import Prompt
-from orchestrator.events import Event, OwnListener, Replied, Retrying
+from orchestrator.events import Event, OwnListener, Replied, Retrying, TextDelta, Waiting
 from orchestrator.jobs import advice, agents
 from orchestrator.jobs.holdups import Holdup
 from orchestrator.jobs.item_sessions import open_session
@@ -70,8 +70,13 @@ async def run_item(
 
     def hear(event: Event) -> None:
         nonlocal in_outage
-        holdup.hear(event)
-        if isinstance(event, Retrying):
+        holdup.goes_on()
+        if type(event) is TextDelta:
+            return
+        if isinstance(event, Waiting):
+            holdup.ceiling = event.ceiling
+        elif isinstance(event, Retrying):
+            holdup.is_retrying = True
             # A refused request that is put right, as by leaving its schema out, is sent again at once.
             in_outage |= event.delay_seconds > 0 or event.reason != "provider_error"
             on_retry(event)
@@ -86,8 +91,11 @@ async def run_item(
     engine.runs.check_room()
     run = Run(session, OwnListener(hear), budget=budget, deps=deps)
     run.activity.lineage += (job.row.id,)  # A top-up is beside the job's session, whose cancel must still reach this.
-    with holdup.watching(run):
+    holdup.run, run.on_answering = run, holdup.goes_on
+    try:
         result = await run.perform(partial(run_agent, prompt=prompt, once=True, output=output))
+    finally:
+        holdup.run = None
     if not run.is_confirmed:  # Its time went on waiting for the record, which is no fault of the item's.
         return ItemEnding()
     if result.outcome == "failed" and result.reason in _FAULTS_OF_THE_WORKER:

@@ -39,13 +39,14 @@ def is_of_item(session_id: str, ceilings: Sequence[str], position: int, generati
 async def open_session(job: SessionState, spec: Spec, claim: Claim, *, is_topped_up: bool) -> tuple[SessionState, bool]:
     """The item's session under the job's newest ceiling, and whether its prompt is in the history that it has."""
     engine, ceilings, key = job.engine, [job.row.id], session_key(claim.position, claim.generation)
-    if is_topped_up or claim.session != new_id("s_", job.row.id, key):
+    session_id, last = new_id("s_", job.row.id, key), None
+    if is_topped_up or claim.session != session_id:
         statement = await job.statement()
         # A request that is lost under the old ceiling must close the job before anything is sent under the new one.
         if statement.replaced_holds or is_closed(statement):
             raise SessionBusy("The job's earlier requests have yet to be settled.")
         ceilings += statement.top_ups
-    session_id, last = new_id("s_", ceilings[-1], key), None
+        session_id = new_id("s_", ceilings[-1], key)
     if claim.session != session_id and is_of_item(claim.session, ceilings, claim.position, claim.generation):
         last = await engine.record.read(partial(_idle_session, session_id=claim.session))
     earlier = [each for each in (last.id if last and last.key == key else None, claim.base) if each]

@@ -202,6 +202,8 @@ class Jobs:
         while page := await read(partial(next_page, after=max(0, min(after, 2**30)))):
             for item in await items_with_costs(self._engine, job, page):
                 yield typed(item, kind, is_asked=output is not None)
+            if len(page) < _PAGE_ITEMS:
+                return
             after = page[-1][0]
 
     async def watch(self, job_id: str, *, owner: str | None = None) -> AsyncIterator[Job]:

@@ -70,7 +70,7 @@ class Plan:
         if (merged.settings_changed or has_new_prompts) and samples.forget_ended(sql, job_id):
             self.remarks.append("The earlier sample ran with other settings or prompts, so a new one is drawn.")
         had, added = samples.draw(sql, job_id, size)
-        if "paused" not in samples.counts(sql, job_id):
+        if "paused" not in rows.counts(sql, job_id, size):
             self.remarks.append("The sample takes in all that is left, so the job won't pause.")
         elif added:
             more = f"{added:,} more" if had else f"{added:,}"

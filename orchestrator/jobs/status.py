@@ -15,7 +15,7 @@ from orchestrator.jobs import advice
 from orchestrator.jobs.item_sessions import is_closed, is_of_item, whole_statements
 from orchestrator.jobs.job import Item, Job
 from orchestrator.jobs.pausing import with_plan
-from orchestrator.record.jobs import arrivals, rows, samples
+from orchestrator.record.jobs import arrivals, rows
 from orchestrator.record.jobs.intake import item_session_id, successor_id
 from orchestrator.record.jobs.results import decode_result
 from orchestrator.record.jobs.rows import ItemState, JobRow, JobState
@@ -136,7 +136,8 @@ def _if_its_own(job: JobRow, statement: Statement) -> Statement:
 
 async def describe(engine: Engine, job_ids: Sequence[str]) -> list[Job]:
     def read(sql: Sql, ids: Sequence[str]) -> list[tuple[JobRow, dict[ItemState, int], arrivals.State | None]]:
-        return [(rows.find(sql, each), samples.counts(sql, each), arrivals.state(sql, each)) for each in ids]
+        jobs = [rows.find(sql, each) for each in ids]
+        return [(job, rows.counts(sql, job.id, job.sample), arrivals.state(sql, job.id)) for job in jobs]
 
     found = await engine.record.read(partial(read, ids=job_ids))
     statements = await engine.budget.statements([(job.tree, job.session) for job, *_ in found])

@@ -25,7 +25,7 @@ from orchestrator.errors import Overloaded
 from orchestrator.ids import new_id
 from orchestrator.jobs.runner import POLL_SECONDS, RECHECK_SECONDS, ClaimedItem, Runner, pause
 from orchestrator.jobs.temporal_workflow import CANCEL_JOB, LANE, RUN_ITEM, Lane
-from orchestrator.record.jobs import claims, rows, samples
+from orchestrator.record.jobs import claims, rows
 from orchestrator.record.jobs.claims import OpenJob
 from orchestrator.record.jobs.intake import session_key
 from orchestrator.record.jobs.rows import JobRow
@@ -200,7 +200,7 @@ class TemporalWorker:
         return busy
 
     async def _open_lanes(self, client: Client, job: JobRow) -> None:
-        counts = await self._record.read(partial(samples.counts, job_id=job.id))
+        counts = await self._record.read(partial(rows.counts, job_id=job.id, sample=job.sample))
         for lane in range(min(job.concurrency, MAX_LANES, counts.get("running", 0) + counts.get("queued", 0))):
             if self._runner.engine.draining.is_set():
                 return

@@ -1,7 +1,7 @@
 """Merging submitted items into a job. Very many go in by parts, since all other writers wait for each commit."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import astuple, dataclass, field
 from hashlib import sha256
@@ -15,7 +15,7 @@ from actors.budget.client import Budget
 from actors.errors import UnverifiedRecord, UsageError
 from orchestrator.errors import NotFound
 from orchestrator.ids import new_id
-from orchestrator.record import sessions
+from orchestrator.record import pacing, sessions
 from orchestrator.record.jobs import arrivals, rows
 from orchestrator.record.jobs.results import decode_result
 from orchestrator.record.jobs.rows import JobRow
@@ -248,17 +248,28 @@ def _resubmit(sql: Sql, job: JobRow, old: Row, prompt: bytes, settings_changed: 
     if state in ("failed", "cancelled"):
         if _reason(result) == "unverified_record":  # Its stored prompt is damaged.
             sql.defer(f"UPDATE job_items SET prompt = ? {_ITEM}", (prompt, job.id, position))
-        try_again(sql, job, position, state, result)
+        _try_again(sql, job, position, state, result)
         return "retried"
     return "pending" if state in rows.UNFINISHED else "skipped"
 
 
-def stopped_items(sql: Sql, job: JobRow, after: int) -> list[Row]:
-    """The next items' positions and states, with the results of those that failed or reached a limit."""
-    return rows.page(sql, job.id, after, _PAGE_ITEMS, f"state, {_STOPPED_RESULT}")
+def try_all_again(sql: Sql, job: JobRow, stopped: Sequence[Row], *, has_new_ceiling: bool) -> tuple[int, int]:
+    """For positions in order, each with the state that it had. Gives how many were queued, and how many were left."""
+    cancelled = "state = 'cancelled' AND job = ? AND position >= ? AND position <= ?"
+    queued, left = sql.execute(f"{_REQUEUE} WHERE {cancelled}", (job.id, stopped[0][0], stopped[-1][0])), 0
+    with_results = [position for position, state in stopped if state != "cancelled"]
+    select = f"SELECT position, state, {_STOPPED_RESULT} FROM job_items WHERE position IN ({{}}) AND job = ?"
+    for start in range(0, len(with_results), _PAGE_ITEMS):
+        for position, state, result in pacing.query_in(
+            sql, select, with_results[start : start + _PAGE_ITEMS], (job.id,)
+        ):
+            if state in ("failed", "budget_exhausted"):
+                is_queued = _try_again(sql, job, position, state, result, has_new_ceiling=has_new_ceiling)
+                queued, left = queued + is_queued, left + (not is_queued)
+    return queued, left
 
 
-def try_again(
+def _try_again(
     sql: Sql, job: JobRow, position: int, state: str, result: object, *, has_new_ceiling: bool = False
 ) -> bool:
     """Queue an item to go on from its history. False if that needs a new ceiling of its own, and there is none."""

@@ -1,53 +1,56 @@
 """Putting a job's failed, cancelled and stopped items back in its queue. Very many go back by parts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from actors.errors import UsageError
 from orchestrator.record.jobs import arrivals, intake, rows, samples
 from orchestrator.record.jobs.rows import JobRow
-from orchestrator.record.sql import Database, Sql
+from orchestrator.record.sql import Database, Row, Sql
+
+_STOPPED = (
+    "SELECT position, state FROM job_items WHERE state IN ('failed', 'cancelled', 'budget_exhausted') AND job = ?"
+)
 
 
 @dataclass(slots=True)
 class Retried:
-    """What a retry has done. `at_ceiling` counts the items that it left, since they have used up their own ceiling.
-
-    `position` is that of the last item dealt with.
-    """
+    """What a retry has done. `at_ceiling` counts the items that it left, since they have used up their own ceiling."""
 
     items: int = 0
     at_ceiling: int = 0
-    position: int = 0
 
 
 async def in_parts(record: Database, job: JobRow, settings: tuple[str, bytes] | None, now_ms: int) -> Retried:
     """`settings` are a seal and a body, with a new ceiling on each item. One that is cut short can be repeated."""
     done = Retried()
 
-    def part(sql: Sql) -> bool:
+    def first(sql: Sql) -> Sequence[Row]:
         intake.wake(sql, job, now_ms)
-        now = rows.find(sql, job.id)
-        if done.position and now.cancelled:
-            raise UsageError(f"Job {job.id} was cancelled meanwhile. To go on: orchestrator jobs retry {job.id}")
-        if settings and not done.position:
-            if now.seal not in (job.seal, settings[0]):
+        if settings:
+            if rows.find(sql, job.id).seal not in (job.seal, settings[0]):
                 raise UsageError(f"The settings of job {job.id} changed meanwhile, so nothing was done. Repeat this.")
             intake.save_spec(sql, job.id, *settings)
         sql.execute("UPDATE jobs SET cancelled = 0 WHERE id = ?", (job.id,))
-        end = done.position + intake.PART_ITEMS
-        while (page := intake.stopped_items(sql, job, done.position)) and done.position < end:
-            for done.position, state, result in page:
-                if state not in ("failed", "cancelled", "budget_exhausted"):
-                    continue
-                if intake.try_again(sql, job, done.position, state, result, has_new_ceiling=settings is not None):
-                    done.items += 1
-                else:
-                    done.at_ceiling += 1
-        if not page and now.sample is not None and not arrivals.state(sql, job.id):
+        return part(sql, sorted(map(tuple, sql.query(_STOPPED, (job.id,)))))
+
+    def part(sql: Sql, stopped: Sequence[Row]) -> Sequence[Row]:
+        """Gives those that are left."""
+        intake.check_same_session(sql, now := rows.find(sql, job.id), job.session)
+        if now.cancelled:
+            raise UsageError(f"Job {job.id} was cancelled meanwhile. To go on: orchestrator jobs retry {job.id}")
+        some, rest = stopped[: intake.PART_ITEMS], stopped[intake.PART_ITEMS :]
+        if some:
+            queued, left = intake.try_all_again(sql, job, some, has_new_ceiling=settings is not None)
+            done.items, done.at_ceiling = done.items + queued, done.at_ceiling + left
+        if not rest and now.sample is not None and not arrivals.state(sql, job.id):
             samples.draw(sql, job.id, now.sample)  # A submission that was cancelled halfway has drawn none.
         rows.update_openness(sql, job.id)
-        return not page
+        return rest
 
-    while not await record.transact(part):
+    rest = await record.transact(first)
+    while rest:
         await intake.pause()
+        rest = await record.transact(partial(part, stopped=rest))
     return done

@@ -4,6 +4,7 @@ A job's writers go one at a time, since each has either the job's tree or the wh
 """
 
 import secrets
+from collections import Counter
 from dataclasses import dataclass, fields
 from typing import Literal, get_args
 
@@ -22,8 +23,7 @@ UNFINISHED = (*_AWAKE, *WAITING)
 IS_UNFINISHED = f"state IN {UNFINISHED}"
 # The jobs that workers look at, at the time that is its parameter.
 IS_DUE = "is_open = 1 AND is_asleep = 0 AND (not_before_ms IS NULL OR not_before_ms <= ?)"
-# Naming every state lets the count use the index that begins with it.
-_IN_ANY_STATE = f"state IN {tuple(state for group in get_args(ItemState) for state in get_args(group))}"
+_STATES = tuple(state for group in get_args(ItemState) for state in get_args(group))
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,15 +107,32 @@ def spec_body(sql: Sql, job_id: str) -> tuple[str, bytes]:
     raise NotFound(f"Job {job_id} has been erased. Submit the items under another name.")
 
 
-def counts(sql: Sql, job_id: str) -> dict[ItemState, int]:
-    """A dead worker's item counts as queued: a worker can take it now."""
-    statement = f"SELECT state, count(*) FROM job_items WHERE {_IN_ANY_STATE} AND job = ? GROUP BY state"
-    found: dict[ItemState, int] = {"queued": 0, **{row[0]: row[1] for row in sql.query(statement, (job_id,))}}
-    if "running" in found:
-        free = sum(running(sql, job_id)[1].values())
-        found["running"] -= free
-        found["queued"] += free
-    return {state: count for state, count in found.items() if count}
+def counts(sql: Sql, job_id: str, sample: int | None = None) -> dict[ItemState, int]:
+    """The job's items by state. A dead worker's item counts as queued, since a worker can take it now.
+
+    For a job that has a `sample`, the queued items that it holds back count as `paused`.
+    """
+    # Positions have no gaps, so one state needn't be counted. That of the middle item is likely the commonest.
+    [(total, commonest)] = sql.query(
+        "SELECT total, (SELECT state FROM job_items WHERE job = ? AND position = (total + 1) / 2) "
+        "FROM (SELECT max(position) AS total FROM job_items WHERE job = ?) AS last",
+        (job_id, job_id),
+    )
+    others = tuple(state for state in _STATES if state != commonest)  # Naming them lets the count use their index.
+    statement = f"SELECT state, count(*) FROM job_items WHERE state IN {others} AND job = ? GROUP BY state"
+    found = Counter[ItemState]({row[0]: row[1] for row in sql.query(statement, (job_id,))})
+    if commonest:
+        found[commonest] = total - found.total()
+    if sample is not None and found["queued"]:
+        statement = "SELECT count(*) FROM job_items WHERE job = ? AND is_sampled = 1 AND state = 'queued'"
+        [(sampled,)] = sql.query(statement, (job_id,))
+        found["paused"], found["queued"] = found["queued"] - sampled, sampled
+    if found["running"]:
+        found["running"], dead = running(sql, job_id)
+        found["queued"] += sum(dead.values())
+    return {
+        state: found[state] for state in sorted(found, key=lambda state: (state != "queued", state)) if found[state]
+    }
 
 
 def count_with_warnings(sql: Sql, job_id: str) -> int:

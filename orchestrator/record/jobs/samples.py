@@ -8,7 +8,6 @@ from itertools import islice
 from random import Random
 
 from orchestrator.record.jobs import rows
-from orchestrator.record.jobs.rows import ItemState
 from orchestrator.record.sql import Row, Sql
 
 _IN_SAMPLE = "FROM job_items WHERE job = ? AND is_sampled = 1"
@@ -58,17 +57,6 @@ def forget_ended(sql: Sql, job_id: str) -> int:
 def members(sql: Sql, job_id: str) -> list[Row]:
     """The state and session of each."""
     return list(sql.query(f"SELECT state, session {_IN_SAMPLE}", (job_id,)))
-
-
-def counts(sql: Sql, job_id: str) -> dict[ItemState, int]:
-    """The job's items by state, with the queued ones that its sample holds back as `paused`."""
-    found = rows.counts(sql, job_id)
-    if "queued" in found and sql.query("SELECT 1 FROM jobs WHERE id = ? AND sample IS NOT NULL", (job_id,)):
-        [(queued,)] = sql.query("SELECT count(*) FROM job_items WHERE state = 'queued' AND job = ?", (job_id,))
-        [(sampled,)] = sql.query(f"SELECT count(*) {_IN_SAMPLE} AND state = 'queued'", (job_id,))
-        found["paused"] = queued - sampled
-        found["queued"] -= found["paused"]
-    return {state: count for state, count in found.items() if count}
 
 
 def only_sampled(sample: int | None) -> str:
