@@ -32,8 +32,9 @@ from orchestrator.running import opening
 from orchestrator.running.allowance import Allowance, check_handle
 from orchestrator.running.building import build_agent
 from orchestrator.running.engine import Engine
-from orchestrator.running.prompts import DocumentArg, ImageArg, PromptArg, check_prompt, check_trust, load_files
+from orchestrator.running.prompts import DocumentArg, ImageArg, PromptArg, check_prompt, load_files
 from orchestrator.tags import check_tags
+from orchestrator.tools.function import check_tier
 from orchestrator.tools.media import within_limits
 
 if TYPE_CHECKING:
@@ -325,4 +326,4 @@ def _check_options(concurrency: int | None, owner: str | None, trust: Tier | Non
     if owner is not None:
         check_key(owner)
     if trust is not None:
-        check_trust(trust)
+        check_tier(trust)

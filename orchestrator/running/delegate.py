@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, cast
 
 import anyio
 
-from actors.budget.admission import Refused
+from actors.budget.admission import Refused, Shortfall
 from actors.context.estimate import clip, guess_text
 from actors.context.transcript import Exposed
 from actors.errors import UsageError
@@ -177,6 +177,7 @@ class _Call:
     index: int
     each_microusd: int | None
     wrap_up: bool
+    shortfalls: dict[str | None, Shortfall | None] = field(default_factory=dict)
 
     async def answer(
         self, tasks: Sequence[SubTask], agent_named: Callable[[str | None], Agent[Any, Any]]
@@ -189,7 +190,7 @@ class _Call:
                 raise
             raise _cannot_run(str(error)) from None
         _stop_with_interrupted(results, self.run.state)
-        await stop_with_job(results, self.run.state)
+        await stop_with_job(self.shortfalls, self.run.state)
         unpriced = [result for result in results if names[0] is not None and result.reason in _CANNOT_BE_PRICED]
         if unpriced and not any(each.closed for each in (await self.run.state.statement()).ceilings):
             raise _cannot_run(unpriced[0].message)  # A closed ceiling stops the lead itself, with its own reason.
@@ -243,7 +244,9 @@ class _Call:
         if position < 0:
             groups = partial(_earlier_groups, row=parent.row, index=self.index, specialist=name)
             fan_out.earlier_groups = await parent.engine.record.read(groups)
-        return await fan_out.run(tasks, GROUP_PREFIX, _group_key(position, self.index, name), None, None)
+        results = await fan_out.run(tasks, GROUP_PREFIX, _group_key(position, self.index, name), None, None)
+        self.shortfalls.update(fan_out.shortfalls)
+        return results
 
 
 def _earlier_groups(sql: Sql, row: SessionRow, index: int, specialist: str | None) -> list[str]:

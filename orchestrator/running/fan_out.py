@@ -11,6 +11,7 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
+from actors.budget.admission import Shortfall
 from actors.context.assembly import Preamble
 from actors.context.briefing import Briefing
 from actors.context.estimate import calibrate, guess_files
@@ -34,6 +35,7 @@ from orchestrator.running.run import Run
 from orchestrator.running.runs import Activity
 from orchestrator.running.slow_groups import say_if_it_waited
 from orchestrator.running.state import SessionState
+from orchestrator.running.stops import OutOfMoney
 from orchestrator.running.target import Target, find_target, pressure_tokens
 from orchestrator.task_groups import ungrouped
 from orchestrator.tools.media import FILE_BYTES_AT_ONCE
@@ -88,6 +90,7 @@ class FanOut:
         check_agent(agent)
         check_listener(on_event)
         self.earlier_groups: Sequence[str] = ()
+        self.shortfalls: dict[str | None, Shortfall | None] = {}  # The last at each ceiling that stopped a child.
         self._parent = parent
         self._agent = agent
         self._deps = deps
@@ -221,6 +224,8 @@ class FanOut:
                 run.emit(replace(base.compacted, session_id=run.id))
             body = partial(self._body, prompt=None if begun else task.prompt, gathered=forked and forked.gathered)
             self._results[index] = await run.perform(body)
+            if isinstance(run.stopped, OutOfMoney):
+                self.shortfalls[run.stopped.stopped_by] = run.stopped.shortfall
             self._warm.set()
             # Those left send nothing, but each needs a session to resume, and many share a commit.
             if self._activity.cancelled_because and self._worker_count < _WORKERS_ONCE_CANCELLED:

@@ -1,13 +1,12 @@
 """A job waits when its ceiling is used up or replaced, so the work under it must wait too, and not make do."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
+from actors.budget.admission import Shortfall
 from orchestrator.ids import TOP_UP_PREFIX
 from orchestrator.record import sessions
 from orchestrator.record.jobs import rows
-from orchestrator.result import Result
 from orchestrator.running import stops
 from orchestrator.running.run import Run
 from orchestrator.running.state import SessionState
@@ -31,10 +30,9 @@ async def takes_over(run: Run) -> bool:
     return (await run.engine.budget.statement(base.tree, base.id)).replaced is not None
 
 
-async def stop_with_job(results: Iterable[Result[Any]], lead: SessionState) -> None:
+async def stop_with_job(met: Mapping[str | None, Shortfall | None], lead: SessionState) -> None:
     """Stop a run whose sub-agents met its job's ceiling. The call stays open, so they go on after a top-up."""
-    met = {each.stopped_by: each.message or "" for each in results if each.reason == "max_usd"}
     for ceiling in (each for each in lead.lineage if each in met):
         job = await lead.engine.record.read(partial(rows.of_session, session_id=ceiling))
         if job or ceiling.startswith(TOP_UP_PREFIX):
-            raise stops.out_of_money(lead.row.id, ceiling, stops.shortfall_in(met[ceiling], ceiling))
+            raise stops.out_of_money(lead.row.id, ceiling, met[ceiling])

@@ -1,13 +1,12 @@
 """Why a run stopped, in words that name the cause and the next step."""
 
-import re
 from shlex import quote
 
 from actors.budget.admission import Refused, Shortfall
 from actors.dispatch.endings import Failure
 from actors.errors import CallerFault
 from actors.messages import clean_text
-from actors.money import format_usd, parse_usd
+from actors.money import format_usd
 from orchestrator.closures import UNVERIFIED_ADVICE, closure
 from orchestrator.hooks import Veto
 from orchestrator.ids import ALLOWANCE_PREFIX
@@ -83,14 +82,6 @@ def out_of_money(session_id: str, ceiling: str | None, shortfall: Shortfall | No
         cause += f", and {left} was left"
         cause += f". {shortfall.advice}" if shortfall.advice else ""
     return _spent(session_id, ceiling, cause, shortfall)
-
-
-def shortfall_in(message: str, ceiling: str) -> Shortfall | None:
-    """What a message of `out_of_money` says was needed and left. A result has no other record of that."""
-    if not (found := re.search(r"needed up to \$([\d.]+),.*? \$([\d.]+) was left", message)):
-        return None
-    needed, left = map(parse_usd, found.groups())
-    return Shortfall(ceiling, needed, needed, left)
 
 
 def wrapped_up(session_id: str, shortfall: Shortfall | None, *, has_answer: bool) -> Stopped:
