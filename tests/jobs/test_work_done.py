@@ -37,7 +37,7 @@ async def test_a_jobs_state_and_a_retry_of_few_items_cost_the_same_for_any_size(
             job, record, steps = await orch.jobs.submit(AGENT, items=tickets(size)), orch.engine.record, []
             update = "UPDATE job_items SET state = CASE WHEN position < 4 THEN 'failed' ELSE ? END"
             await record.transact(lambda sql: sql.execute(update, (state,)))
-            for connection in (record._reader, record._writer):
+            for connection in (record._reader, record._writer):  # noqa: SLF001
                 connection.db.set_progress_handler(lambda: steps.append(1), 10)
             assert (await orch.jobs.list())[0].counts == {"failed": 3, state: size - 3}
             assert await record.read(lambda sql: count_with_warnings(sql, job.job_id)) == 0
