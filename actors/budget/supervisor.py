@@ -80,7 +80,7 @@ class Supervisor:
         self._settlements: list[Settlement] = []
         self._backlog: deque[Ask] = deque()  # Taken from the mailbox, for later cycles.
         self._asks: list[Consult | Write] = []
-        self._asks_due_at = math.inf
+        self._asks_due_at = math.inf  # It is -inf once somebody awaits one of them.
         self._stirred_trees: set[str] = set()  # Where a run or a request has gone, and so may have left room.
         self._drains: list[Answer[None]] = []
         self._draining = False
@@ -105,6 +105,10 @@ class Supervisor:
             async with anyio.create_task_group() as self._tasks:
                 while True:
                     self._take_asks(self.mailbox.take_all())
+                    if self._stirred_trees and math.isfinite(self._asks_due_at):
+                        # A run has ended, and nobody awaits its last write. Its caller's own can share that commit.
+                        await anyio.lowlevel.checkpoint()
+                        self._take_asks(self.mailbox.take_all())
                     while self._counted:
                         self._queue.counted(*self._counted.pop())
                     if self._silences.is_limited:
