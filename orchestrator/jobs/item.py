@@ -91,6 +91,7 @@ async def run_item(
     engine.runs.check_room()
     run = Run(session, OwnListener(hear), budget=budget, deps=deps)
     run.activity.lineage += (job.row.id,)  # A top-up is beside the job's session, whose cancel must still reach this.
+    run.needs_cost = False  # A stored result has none.
     holdup.run, run.on_answering = run, holdup.goes_on
     try:
         result = await run.perform(partial(run_agent, prompt=prompt, once=True, output=output))

@@ -91,6 +91,7 @@ class Run:
         "journal",
         "key_was_refused",
         "listener_is_ours",
+        "needs_cost",
         "on_answering",
         "output",
         "partials",
@@ -127,6 +128,8 @@ class Run:
         self.budget = budget or engine.budget.new_run()
         self.journal = Journal()
         self.on_answering: Callable[[], None] | None = None
+        # False for a caller that reads no cost from a completed run's result, and commits a write of its own next.
+        self.needs_cost = True
         self.is_confirmed = True  # False if the record didn't answer at the end of the run.
         self.text = ""
         self.streamed: list[str] = []
@@ -192,7 +195,8 @@ class Run:
             finally:
                 self.hears_sub_agents = False  # A tool may have left one running.
                 self._let_go(*recorded if records_outcome else (None, None))
-            statement = await self._last_statement()
+            may_skip = not (self.needs_cost or self.stopped or self.hooks or self._watchers)
+            statement = (may_skip and self._first_statement) or await self._last_statement()
         text = self.text + "".join(self.streamed)
         citations = () if self.stopped and self.stopped.reason == "vetoed" else self.transcript.citations
         result = make_result(self.id, text, self.output, self.stopped, statement, self.tier, self.warnings, citations)
