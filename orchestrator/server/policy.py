@@ -12,10 +12,10 @@ from actors.messages import Tier
 from actors.money import Dollars, optional_usd, parse_usd
 from orchestrator.agent import Agent, check_count
 from orchestrator.running.allowance import Allowance, check_parent
-from orchestrator.running.prompts import check_trust
 from orchestrator.running.specialists import team_of
 from orchestrator.sources.memory import Memory
 from orchestrator.tags import check_tags
+from orchestrator.tools.function import check_tier
 from orchestrator.workspace.workspace import Workspace
 
 MAX_CALLER_CHARACTERS = 256
@@ -75,7 +75,7 @@ class Offer:
     def __post_init__(self) -> None:
         if not (isinstance(self.agent, Agent) or callable(self.agent)):
             raise UsageError(f"An offer takes an Agent, or a function that gives one. Got {type(self.agent).__name__}.")
-        check_trust(self.trust)
+        check_tier(self.trust)
         optional_usd(self.max_usd)
         optional_usd(self.job_max_usd, "job_max_usd")
         if isinstance(self.agent, Agent) and not self.shared and _keeps_text(self.agent):
