@@ -6,6 +6,8 @@ workers' runs. So the number of commits and reads doesn't grow with the number o
 
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -30,9 +32,20 @@ from orchestrator.server.views import Aborted, Accepted, shown_event
 TICK_SECONDS = 0.2
 EXPIRY_SECONDS = 60
 
-# It is given the report on its session from the commit that stored the run.
-Perform = Callable[[AccountReport, OnEvent], Awaitable[Result[Any]]]
-Create = Callable[[Sql], bool]
+
+@dataclass(frozen=True, slots=True)
+class PlannedRun:
+    """A run to start. `create` stores its row, and `perform` is given the report on its session from that commit.
+
+    After `max_seconds`, it stops waiting for a record that has stalled.
+    """
+
+    row: RunRow
+    tree: str
+    caller: str
+    create: Callable[[Sql], bool]
+    perform: Callable[[AccountReport, OnEvent], Awaitable[Result[Any]]]
+    max_seconds: float | None
 
 
 class Relay:
@@ -56,19 +69,19 @@ class Relay:
     def has_ending_to_show(self) -> bool:
         return not all(feed.over.is_set() for feed in self._ended)
 
-    async def start(self, row: RunRow, tree: str, caller: str, perform: Perform, create: Create) -> Follower | None:
+    async def start(self, run: PlannedRun) -> Follower | None:
         """Returns once the run has its session, or raises what kept it out. None if `create` stored no row."""
         if self._closing:
             raise shutting_down()
         self._engine.runs.check_room()
-        if self._running[caller] >= self._limits.runs_per_caller:
+        if self._running[run.caller] >= self._limits.runs_per_caller:
             message = f"You have {self._limits.runs_per_caller:,} runs under way. Wait for one to end."
             raise Refusal(429, "too_many_runs", message, RETRY_SOON)
         began: Answer[Feed | None] = Answer()
-        self._engine.tasks().start_soon(self._run, row, tree, caller, perform, create, began)
-        self._running[caller] += 1
+        self._engine.tasks().start_soon(self._run, run, began)
+        self._running[run.caller] += 1
         feed = await began.receive()
-        return Follower(row, feed, self._feeds, self._read) if feed else None
+        return Follower(run.row, feed, self._feeds, self._read) if feed else None
 
     def follow(self, run: RunRow) -> Follower:
         return Follower(run, self._feeds.get(run.id), self._feeds, self._read)
@@ -106,27 +119,44 @@ class Relay:
         self._doorbell.ring()
         await self._closed.wait()
 
-    async def _run(
-        self, row: RunRow, tree: str, caller: str, perform: Perform, create: Create, began: Answer[Feed | None]
-    ) -> None:
+    async def _run(self, run: PlannedRun, began: Answer[Feed | None]) -> None:
         # Draining ends the run, in its own time, even if the block around the orchestrator was cancelled.
         with anyio.CancelScope(shield=True):
             try:
-                if (report := await self._engine.budget.report(tree, row.session_id, create)).worked:
-                    await self._perform(Feed(row, tree, self._limits.event_bytes), partial(perform, report), began)
+                if (report := await self._store(run, began)).worked:
+                    await self._perform(run, report, began)
                 began.send(None)
             except Exception as error:
                 began.fail(error)
             finally:
-                self._running[caller] -= 1
-                if not self._running[caller]:
-                    del self._running[caller]
+                self._running[run.caller] -= 1
+                if not self._running[run.caller]:
+                    del self._running[run.caller]
                 if self._closing:
                     self._doorbell.ring()
 
-    async def _perform(
-        self, feed: Feed, perform: Callable[[OnEvent], Awaitable[Result[Any]]], began: Answer[Feed | None]
-    ) -> None:
+    async def _store(self, run: PlannedRun, began: Answer[Feed | None]) -> AccountReport:
+        stored = False
+
+        def create(sql: Sql) -> bool:
+            nonlocal stored
+            return (stored := run.create(sql))
+
+        def forget(sql: Sql) -> None:
+            if stored:
+                run_rows.forget(sql, run.row.id)
+
+        try:
+            with self._engine.limiting_stalls(run.max_seconds):
+                return await self._engine.budget.report(run.tree, run.row.session_id, create)
+        except RecordError as error:
+            began.fail(error)
+            with suppress(OrchestratorError):  # The commit may yet land, and its row would say "running" for ever.
+                await self._engine.budget.commit([run.tree], forget)
+            raise
+
+    async def _perform(self, run: PlannedRun, report: AccountReport, began: Answer[Feed | None]) -> None:
+        feed = Feed(run.row, run.tree, self._limits.event_bytes)
         run_id, session_id = feed.row.id, feed.row.session_id
         started = False
 
@@ -145,7 +175,7 @@ class Relay:
         self._feeds[run_id] = feed
         feed.add(Accepted(session_id, run_id))
         try:
-            result = await perform(OwnListener(hear, hears_sub_agents=True))
+            result = await run.perform(report, OwnListener(hear, hears_sub_agents=True))
             if result.outcome in ("failed", "cost_unknown"):
                 log.warn("run_stopped", run=run_id, session=session_id, outcome=result.outcome, why=result.message)
             for warning in result.warnings:

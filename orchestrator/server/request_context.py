@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 from starlette.requests import Request
@@ -15,6 +15,7 @@ from actors.budget.entries import OnLoss, Period
 from actors.budget.messages import AccountReport
 from actors.errors import UsageError
 from actors.money import MICROUSD_PER_USD, Dollars, format_usd, to_usd
+from orchestrator.agent import Agent
 from orchestrator.orchestrator import Orchestrator
 from orchestrator.record import ownership, sessions
 from orchestrator.record.ownership import Owned
@@ -138,15 +139,20 @@ class RequestContext:
             raise Refusal(409, "agent_withdrawn", "This session's agent is no longer on offer. Start a new session.")
         return offer
 
-    async def resume(self, owned: Owned, row: SessionRow, report: AccountReport | None = None) -> SessionState:
+    async def resume(
+        self, owned: Owned, row: SessionRow, agent: Agent[Any, Any] | None = None, report: AccountReport | None = None
+    ) -> SessionState:
         """The owned session or a fork of it, under what is on offer today. A `report` on it spares a commit."""
         offer, budget = self.offer_of(owned), self.engine.budget
-        report, most = report or await budget.report(row.tree, row.id), offer.max_microusd
+        agent, most = agent or offer.agent_for(self.caller), offer.max_microusd
+        if report is None:
+            with self.engine.limiting_stalls(agent.max_seconds):
+                report = await budget.report(row.tree, row.id)
         ceilings = report.statement.ceilings
         if most is not None and not any(each.account == owned.id and each.max_microusd <= most for each in ceilings):
             await budget.tighten(row.tree, owned.id, most)
             report = None
-        return await opening.resume_row(self.engine, row, offer.agent_for(self.caller), build_agent, report=report)
+        return await opening.resume_row(self.engine, row, agent, build_agent, report=report)
 
 
 def check_runnable(owned: Owned, session_id: str) -> None:

@@ -1,7 +1,7 @@
 """The endpoints for runs. A function's docstring is its OpenAPI description."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from functools import partial
@@ -22,6 +22,7 @@ from orchestrator.record import ownership, run_rows
 from orchestrator.record.ownership import Owned
 from orchestrator.record.run_rows import RunRow
 from orchestrator.record.sessions import SessionRow
+from orchestrator.record.sql import Sql
 from orchestrator.result import Result
 from orchestrator.running.deps import checked_deps
 from orchestrator.running.session import Session
@@ -30,7 +31,7 @@ from orchestrator.server.bodies import NewRun, Page
 from orchestrator.server.feed import Follower
 from orchestrator.server.following import EventsResponse, last_event_id, wait_for_ending
 from orchestrator.server.refusals import Refusal, invalid
-from orchestrator.server.relay import Perform
+from orchestrator.server.relay import PlannedRun
 from orchestrator.server.request_context import RequestContext, json_response
 from orchestrator.server.uploads import uploaded
 from orchestrator.server.views import Runs, RunView
@@ -48,10 +49,10 @@ async def start_run(context: RequestContext, body: NewRun) -> Response:
         lambda sql: (context.runnable(sql), body.key is not None and run_rows.exists(sql, run_id))
     )
     files = await uploaded(body)
-    perform = performer(context, owned, row, [*files, body.prompt] if files and body.prompt else body.prompt)
+    prompt: str | list[Part] | None = [*files, body.prompt] if files and body.prompt else body.prompt
     run = RunRow(run_id, row.id, context.engine.clock.unique_us())
     create = partial(run_rows.create, row=run, caller=context.caller.id)
-    if not is_repeat and (follower := await context.relay.start(run, row.tree, context.caller.id, perform, create)):
+    if not is_repeat and (follower := await begin_run(context, owned, row, prompt, run, create)):
         after = 0
     else:
         follower = context.relay.follow(run := await _find(context, run_id))
@@ -70,12 +71,20 @@ async def start_run(context: RequestContext, body: NewRun) -> Response:
     return json_response(_view(ended or run), 200, location)
 
 
-def performer(context: RequestContext, owned: Owned, row: SessionRow, prompt: str | list[Part] | None) -> Perform:
-    """For a run of the session `row`, which is the owned one or a fork of it."""
+async def begin_run(
+    context: RequestContext,
+    owned: Owned,
+    row: SessionRow,
+    prompt: str | list[Part] | None,
+    run: RunRow,
+    create: Callable[[Sql], bool],
+) -> Follower | None:
+    """Of the session `row`, which is the owned one or a fork of it. None if `create` stored no row."""
     offer, files = context.offer_of(owned), files_of(prompt) if isinstance(prompt, list) else ()
+    agent = offer.agent_for(context.caller)
 
     async def perform(report: AccountReport, on_event: OnEvent) -> Result[Any]:
-        session = await context.resume(owned, row, report)
+        session = await context.resume(owned, row, agent, report)
         await context.update_allowance(report.statement)
         if prompt is None and (await session.journal()).transcript.history is None:
             raise Refusal(409, "nothing_to_continue", "The session has nothing to continue. Give a prompt.")
@@ -90,7 +99,7 @@ def performer(context: RequestContext, owned: Owned, row: SessionRow, prompt: st
             await _refuse_without_deps(context, session.agent)
             raise
 
-    return perform
+    return await context.relay.start(PlannedRun(run, row.tree, context.caller.id, create, perform, agent.max_seconds))
 
 
 async def list_runs(context: RequestContext, page: Page) -> Response:

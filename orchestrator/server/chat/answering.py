@@ -17,7 +17,7 @@ from orchestrator.server.chat.turns import Ask, GoOn, Regenerate, Turn, text_dig
 from orchestrator.server.feed import Follower
 from orchestrator.server.refusals import Refusal
 from orchestrator.server.request_context import RequestContext
-from orchestrator.server.runs import performer
+from orchestrator.server.runs import begin_run
 from orchestrator.server.sessions import open_session, rewind
 from orchestrator.threads import in_source_thread
 
@@ -40,8 +40,7 @@ async def start_answer(
     row = RunRow(run_id, session.id, context.engine.clock.unique_us())
     run = ChatRun(row, owned.id, chat.runs[-1].number + 1 if chat.runs else 0, turn)
     create = partial(run_rows.create_in_chat, run=run, caller=context.caller.id)
-    perform = performer(context, owned, session, prompt)
-    if not (follower := await context.relay.start(row, session.tree, context.caller.id, perform, create)):
+    if not (follower := await begin_run(context, owned, session, prompt, row, create)):
         return None
     if kept is not None:
         await _withdraw_waits(context, chat.conversation, session.tree)
