@@ -8,9 +8,10 @@ from itertools import chain
 from typing import Any
 
 from actors.errors import UsageError
-from actors.messages import TIERS, Document, File, Part, Prompt, Tier, clean_text
+from actors.messages import Document, File, Part, Prompt, Tier, clean_text
 from orchestrator.running.output import OutputType
 from orchestrator.threads import in_source_thread
+from orchestrator.tools.function import check_tier
 from orchestrator.tools.media import DocumentArg as DocumentArg
 from orchestrator.tools.media import ImageArg as ImageArg
 from orchestrator.tools.media import read_document, read_file, read_image, within_limits
@@ -110,11 +111,6 @@ def check_prompt(content: object) -> None:
         raise UsageError(f"A prompt can have at most {MAX_PROMPT_CHARACTERS:,} characters. Give it as a file to read.")
 
 
-def check_trust(trust: object) -> None:
-    if trust not in TIERS:
-        raise UsageError(f"trust must be one of {', '.join(TIERS)}. Got {trust!r}.")
-
-
 def prompt_digest(prompt: Prompt, digest_of: Callable[[File], bytes] | None = None) -> str:
     """What tells prompts apart: their text, their files, and the order of those."""
     if not prompt.files:
@@ -131,7 +127,7 @@ def file_digest(file: File) -> bytes:
 
 def _check(content: object, tier: Tier) -> None:
     check_prompt(content)
-    check_trust(tier)
+    check_tier(tier)
 
 
 def _several(files: object) -> Iterable[Any]:
