@@ -1,5 +1,6 @@
 """JSON for people and programs outside: dollars are exact numbers."""
 
+import os
 from dataclasses import fields, is_dataclass
 from decimal import Decimal
 
@@ -7,22 +8,55 @@ import orjson
 
 from actors.messages import clean_text
 
+# It stands where a number will go. It never leaves this module, so no text can contain it.
+_PLACE = os.urandom(16).hex()
+_WRITTEN_PLACE = orjson.dumps(_PLACE)
+
+
+class Number:
+    """A number that is written as it is spelled.
+
+    `orjson.Fragment` would do, but orjson 3.13 writes past its buffer if one is nested more than about 64 deep. So
+    that is only for a depth that our own code fixes.
+    """
+
+    __slots__ = ("spelling",)
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
+
 
 def to_json(value: object) -> bytes:
     try:
-        return orjson.dumps(value, default=_convert, option=orjson.OPT_UTC_Z)
+        return _written(value)
     except TypeError:
-        return orjson.dumps(_writable(value))
+        return _written(_writable(value))
+
+
+def _written(value: object) -> bytes:
+    numbers: list[str] = []
+
+    def convert(each: object) -> object:
+        if not isinstance(converted := _convert(each), Number):
+            return converted
+        numbers.append(converted.spelling)
+        return _PLACE
+
+    written = orjson.dumps(value, default=convert, option=orjson.OPT_UTC_Z)
+    if not numbers:
+        return written
+    first, *rest = written.split(_WRITTEN_PLACE)
+    return first + b"".join(number.encode() + after for number, after in zip(numbers, rest, strict=True))
 
 
 def _writable(value: object) -> object:
     """orjson refuses what a typed answer may hold: an integer past 64 bits, or a key that is not a string."""
-    if value is None or isinstance(value, bool | float | orjson.Fragment):
+    if value is None or isinstance(value, bool | float | Number | orjson.Fragment):
         return value
     if isinstance(value, str):
         return clean_text(value)
     if isinstance(value, int):
-        return orjson.Fragment(str(int(value)))
+        return Number(str(int(value)))
     if isinstance(value, list | tuple):
         return [_writable(each) for each in value]
     if isinstance(value, dict):
@@ -34,12 +68,14 @@ def _writable(value: object) -> object:
 
 def _key(key: object) -> str:
     written = _writable(key)
-    return written if isinstance(written, str) else orjson.dumps(written).decode()
+    return written if isinstance(written, str) else _written(written).decode()
 
 
 def _convert(value: object) -> object:
+    if isinstance(value, Number):
+        return value
     if isinstance(value, Decimal) and value.is_finite():
-        return orjson.Fragment(f"{value:f}")
+        return Number(f"{value:f}")
     from pydantic_core import to_jsonable_python
 
     return to_jsonable_python(value)

@@ -2,6 +2,9 @@
 
 import io
 import json
+import os
+import subprocess
+import sys
 from dataclasses import dataclass, replace
 from decimal import Decimal
 
@@ -186,3 +189,23 @@ async def test_images_have_a_limit_together():
     async with offline("Seen.") as orch:
         with pytest.raises(UsageError, match="100 MiB in all"):
             await (await orch.start(Agent(MODEL))).run("Look.", images=[b"\x89PNG".ljust(20 * 2**20)] * 100)
+
+
+DEEP_NUMBERS = """
+import json, sys
+from decimal import Decimal
+from orchestrator.serialise import to_json
+from orchestrator.tools.nested_json import unquoted
+
+for digits in range(3_500, 4_200, 50):  # So that some number ends where orjson's buffer does.
+    for number in ("9" * digits, "0." + "1" * digits):
+        inner = "[" * 200 + number + "]" * 200
+        assert to_json(json.loads(inner, parse_float=Decimal)).decode() == inner
+        arguments = unquoted(json.dumps({"a": inner}), {"properties": {"a": {"type": "array"}}})
+        assert arguments == '{"a":%s}' % inner
+"""
+
+
+def test_an_exact_number_deep_in_a_value_is_written_within_the_buffer():
+    """Python's debugging allocator ends the process at any write past a buffer."""
+    subprocess.run([sys.executable, "-c", DEEP_NUMBERS], env=os.environ | {"PYTHONMALLOC": "debug"}, check=True)

@@ -8,14 +8,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import orjson
-
 from actors.errors import CallerFault
 from actors.messages import ToolCall, lowest
 from orchestrator.hooks import ToolUse, Veto
 from orchestrator.running.hooks import Hooks
 from orchestrator.running.specialists import Handoff
-from orchestrator.serialise import to_json
+from orchestrator.serialise import Number, to_json
 from orchestrator.tools.nested_json import unquoted
 from orchestrator.tools.tool import Tool, ToolContext, ToolError, ToolOutput
 
@@ -85,7 +83,7 @@ def _copy_of(value: object) -> object:
 
 def _rewritten(written: str, given: dict[str, Any], wanted: dict[str, Any]) -> str:
     """The others stay as the model wrote them, since not every checked value is the same after a trip through JSON."""
-    old = json.loads(written, parse_float=orjson.Fragment) if written.strip() else None
+    old = json.loads(written, parse_float=Number) if written.strip() else None
     kept = {name: value for name, value in (old or {}).items() if name in wanted or name not in given}
     changed = {name: value for name, value in wanted.items() if name not in given or value != given[name]}
     return to_json(kept | changed).decode()

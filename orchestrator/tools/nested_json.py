@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import orjson
+from orchestrator.serialise import Number, to_json
 
 _LOOKS_QUOTED = re.compile(r'"(?:\s|\\[nrt])*+[\[{]')
 _MAX_DEPTH = 6
@@ -19,14 +19,14 @@ def unquoted(arguments: str, schema: dict[str, Any]) -> str:
     try:
         value = _load(arguments)
         read = _read(value, [schema], schema)
-        return arguments if read == value else orjson.dumps(read).decode()
+        return arguments if read == value else to_json(read).decode()
     except (ValueError, TypeError, RecursionError):
         return arguments
 
 
 def _load(text: str) -> Any:
     """Numbers keep their spelling, so that no digit of an amount or an id is lost."""
-    return json.loads(text, parse_float=orjson.Fragment, parse_int=orjson.Fragment, parse_constant=orjson.Fragment)
+    return json.loads(text, parse_float=Number, parse_int=Number, parse_constant=Number)
 
 
 def _read(value: Any, schemas: list[Any], root: dict[str, Any]) -> Any:
