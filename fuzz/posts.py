@@ -51,5 +51,4 @@ async def _read_chat(data):
 
     request = Request({"type": "http", "headers": [(b"content-type", b"application/json")]}, receive)
     post = await read_post(request, Limits(), lambda size: None)
-    post.digest()
     to_json(post.last.prompt() if post.last.role == "user" else list(post.last.decisions()))
