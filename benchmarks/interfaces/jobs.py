@@ -14,7 +14,7 @@ from orchestrator import Orchestrator
 from orchestrator.jobs.jobs import JOB_CONCURRENCY
 from tests.parts import postgres_server
 
-ROUNDS_BY_ITEMS = {100: 4, 2_000: 1}
+ROUNDS_BY_ITEMS = {100: 12, 2_000: 2}
 
 
 def readings(launcher):

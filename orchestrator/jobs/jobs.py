@@ -44,6 +44,7 @@ JOB_CONCURRENCY = 32
 WORKER_CONCURRENCY = 256
 MAX_CONCURRENCY = 100_000
 _PAGE_ITEMS = 200
+_SLOWEST_POLL_SECONDS = 2.0
 
 
 class Jobs:
@@ -211,12 +212,16 @@ class Jobs:
         """The job now and after each change, until it is `at_rest`. It waits out a restart of the database."""
         job = await self.get(job_id, owner=owner)
         yield job
+        seconds = POLL_SECONDS
         while not job.at_rest:
-            await anyio.sleep(POLL_SECONDS)
+            await anyio.sleep(seconds)
+            began = anyio.current_time()
             try:
                 latest = await self.get(job_id)
             except RecordError:
                 continue
+            # A very large job takes long to count, which must leave the record to its workers most of the time.
+            seconds = min(max(POLL_SECONDS, 10 * (anyio.current_time() - began)), _SLOWEST_POLL_SECONDS)
             if latest != job:
                 yield (job := latest)
 

@@ -90,8 +90,9 @@ async def reopened_sessions(engine: Engine, job: JobRow) -> list[str]:
 
 async def items_with_costs(engine: Engine, job: JobRow, page: Sequence[Row]) -> list[Item]:
     """From rows of position, key, state, result and generation. Each result's figures come from the ledger."""
-    of_job = await own_statement(engine, job)
-    ended = await _last_sessions(engine, job, of_job, [row for row in page if row[3]])
+    with_results = [row for row in page if row[3]]
+    of_job = await own_statement(engine, job) if with_results else UNVERIFIED
+    ended = await _last_sessions(engine, job, of_job, with_results)
     statements = dict(zip(ended, await whole_statements(engine, job.tree, [*ended.values()]), strict=True))
 
     def result(position: int, body: object) -> Result[Any]:

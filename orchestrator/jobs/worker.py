@@ -75,9 +75,10 @@ class Worker:
             return
         await cancel_shielded_checkpoint()
         del self._endings[item.assignment]
-        spare = self._concurrency - len(runner.items)
+        # With none to spare, their room must be offered to the jobs that are ahead.
+        spare = min(self._concurrency - len(runner.items), runner.engine.runs.room - len(endings))
         keeps_room = spare > 0 or (spare == 0 and self._in_turn[:1] == [item.job.id])
-        successors = await runner.end(endings, replace=keeps_room and runner.engine.runs.room >= len(endings))
+        successors = await runner.end(endings, replace=keeps_room)
         for successor in successors:
             tasks.start_soon(self._perform, tasks, successor)
         if freed := len(endings) - len(successors):
