@@ -247,7 +247,7 @@ def is_delta(event: Event) -> bool:
     return isinstance(unwrapped(event), (*_DELTAS, PartialOutput))
 
 
-class _Sleepers:
+class Sleepers:
     """The tasks that wait for the next `wake`.
 
     A stream's reader waits once for each chunk, so it does that in its event loop's own way. An `anyio.Event` takes
@@ -268,7 +268,7 @@ class _Sleepers:
             asleep: Awaitable[None] = lowlevel.wait_task_rescheduled(partial(self._cancel, task))
             return asleep
         future: asyncio.Future[None] = sys.modules["asyncio"].get_running_loop().create_future()
-        if self._futures:
+        if self._futures and self._futures[0].done():  # It was cancelled.
             self._futures = tuple(each for each in self._futures if not each.done())
         self._futures += (future,)
         return future
@@ -291,7 +291,7 @@ class _Sleepers:
         return sys.modules["trio"].lowlevel.Abort.SUCCEEDED
 
 
-class EventBuffer(_Sleepers):
+class EventBuffer(Sleepers):
     """A queue of events for one reader. Adding never blocks.
 
     A session's unread deltas of one kind are merged, even if other sessions' events came between them. Among

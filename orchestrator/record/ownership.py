@@ -37,9 +37,11 @@ def private_key(caller: str, scope: str, key: str | None) -> str | None:
     return key and f"served:{sha256(orjson.dumps((caller, scope, key))).hexdigest()}"
 
 
-def add(sql: Sql, owned: Owned) -> None:
+def add(sql: Sql, owned: Owned) -> bool:
+    """False if the session has an owner already, or another session has the key."""
     values = (owned.id, owned.caller, owned.kind, owned.agent, owned.key, owned.created_at_us)
-    sql.defer(f"INSERT INTO served ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", values)
+    statement = f"INSERT INTO served ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
+    return bool(sql.execute(statement, values))
 
 
 def by_key(sql: Sql, key: str) -> Owned | None:

@@ -122,8 +122,9 @@ def of_chat(sql: Sql, chat: str, most: int = 2**31) -> list[ChatRun]:
     ]
 
 
-def forget(sql: Sql, run_id: str) -> None:
-    sql.execute("DELETE FROM runs WHERE id = ?", (run_id,))
+def forget(sql: Sql, row: RunRow) -> None:
+    """Another request with the same key may have stored a run with this id, and that one stays."""
+    sql.execute("DELETE FROM runs WHERE id = ? AND created_at_us = ?", (row.id, row.created_at_us))
 
 
 def exists(sql: Sql, run_id: str) -> bool:

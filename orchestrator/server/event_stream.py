@@ -1,5 +1,6 @@
 """An answer of server-sent events, which lasts until its source ends or its client leaves."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Mapping
 from contextlib import suppress
@@ -42,7 +43,7 @@ class EventStream(Response, ABC):
         self._stall_seconds = stall_seconds
         self._is_over = False
         self._waiting: anyio.CancelScope | None = None  # None during a send.
-        self._sent_at = anyio.current_time()  # When the last send began.
+        self._sent_at = time.monotonic()  # When the last send began.
 
     @abstractmethod
     async def next_frames(self) -> bytes:
@@ -76,7 +77,7 @@ class EventStream(Response, ABC):
         return b": ping\n\n"
 
     def _send(self, send: Send, text: bytes) -> Awaitable[None]:
-        self._waiting, self._sent_at = None, anyio.current_time()
+        self._waiting, self._sent_at = None, time.monotonic()
         return send({"type": "http.response.body", "body": text, "more_body": not self._is_over})
 
     async def _watch(self, receive: Receive, stream: anyio.CancelScope) -> None:
@@ -90,5 +91,5 @@ class EventStream(Response, ABC):
             with anyio.move_on_after(min(left)):
                 await disconnect(receive)
                 break
-            quiet_seconds = anyio.current_time() - self._sent_at
+            quiet_seconds = time.monotonic() - self._sent_at
         stream.cancel()

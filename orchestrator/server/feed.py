@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping
 
 import anyio
 
-from orchestrator.events import Event, EventBuffer
+from orchestrator.events import Event, EventBuffer, Sleepers
 from orchestrator.record.run_rows import Chunk, RunEvents, RunRow
 from orchestrator.running.runs import Activity
 from orchestrator.serialise import to_json
@@ -29,7 +29,7 @@ class Feed:
         self._events: list[bytes] = []
         self._count = self._saved_count = 0
         self._total_bytes = self._saved_bytes = 0
-        self._changed: anyio.Event | None = None
+        self._readers = Sleepers()
         self._activity: Activity | None = None
         self._cancelled = False
         self._held: EventBuffer | None = None
@@ -67,7 +67,7 @@ class Feed:
         self._events.append(line := to_json(event))
         self._count += 1
         self._total_bytes += len(line)
-        self._wake()
+        self._readers.wake()
 
     def end(self, event: object) -> None:
         self._release()
@@ -75,7 +75,7 @@ class Feed:
 
     def show_ending(self) -> None:
         self.over.set()
-        self._wake()
+        self._readers.wake()
 
     def chunk(self) -> Chunk | None:
         """The events that the record doesn't have yet."""
@@ -100,14 +100,8 @@ class Feed:
         events = list(enumerate(self._events[first - held_from :], first))
         return RunEvents(events, self.row if self.over.is_set() else None)
 
-    async def changed(self) -> None:
-        self._changed = self._changed or anyio.Event()
-        await self._changed.wait()
-
-    def _wake(self) -> None:
-        if self._changed:
-            self._changed.set()
-            self._changed = None
+    def changed(self) -> Awaitable[None]:
+        return self._readers.sleep()
 
 
 class Follower:

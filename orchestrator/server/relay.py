@@ -136,23 +136,13 @@ class Relay:
                     self._doorbell.ring()
 
     async def _store(self, run: PlannedRun, began: Answer[Feed | None]) -> AccountReport:
-        stored = False
-
-        def create(sql: Sql) -> bool:
-            nonlocal stored
-            return (stored := run.create(sql))
-
-        def forget(sql: Sql) -> None:
-            if stored:
-                run_rows.forget(sql, run.row.id)
-
         try:
             with self._engine.limiting_stalls(run.max_seconds):
-                return await self._engine.budget.report(run.tree, run.row.session_id, create)
+                return await self._engine.budget.report(run.tree, run.row.session_id, run.create)
         except RecordError as error:
             began.fail(error)
             with suppress(OrchestratorError):  # The commit may yet land, and its row would say "running" for ever.
-                await self._engine.budget.commit([run.tree], forget)
+                await self._engine.budget.commit([run.tree], partial(run_rows.forget, row=run.row))
             raise
 
     async def _perform(self, run: PlannedRun, report: AccountReport, began: Answer[Feed | None]) -> None:
@@ -188,7 +178,7 @@ class Relay:
                 # Nothing ran, so the key is free for another try.
                 del self._feeds[run_id]
                 feed.show_ending()
-                await self._engine.budget.commit([feed.tree], partial(run_rows.forget, run_id=run_id))
+                await self._engine.budget.commit([feed.tree], partial(run_rows.forget, row=run.row))
                 raise refusal from None
         self._ended.append(feed)
         self._doorbell.ring()

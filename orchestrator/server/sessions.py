@@ -12,6 +12,7 @@ from orchestrator.ids import ALLOWANCE_PREFIX
 from orchestrator.record import ownership, sessions
 from orchestrator.record.ownership import Kind, Owned
 from orchestrator.record.sessions import SessionRow
+from orchestrator.record.sql import Sql
 from orchestrator.result import Ceiling
 from orchestrator.running import opening
 from orchestrator.running.journal import load_messages
@@ -50,7 +51,12 @@ async def open_session(context: RequestContext, body: NewSession, own_key: str |
 
     if not own_key and (owned := await _find_keyed(context, key, name)):
         return owned, None
-    own = partial(_owned, context, "session", name, key)
+    owned_as, is_first = partial(_owned, context, "session", name, key), False
+
+    def own(sql: Sql, row: SessionRow) -> None:
+        nonlocal is_first
+        is_first = ownership.add(sql, owned_as(row))
+
     session = await opening.start(
         context.engine,
         offer.agent_for(context.caller),
@@ -59,11 +65,11 @@ async def open_session(context: RequestContext, body: NewSession, own_key: str |
         allowance=await context.allowance(),
         history=body.history,
         tags=tags,
-        work=lambda sql, row: ownership.add(sql, own(row)),
+        work=own,
     )
-    if session.created:
-        return own(session.row), session
-    return await _own(context, session, own(session.row))
+    if session.created and is_first:
+        return owned_as(session.row), session
+    return await _own(context, session, owned_as(session.row))
 
 
 async def fork_session(context: RequestContext, body: NewFork) -> Response:
@@ -143,8 +149,8 @@ def _owned(context: RequestContext, kind: Kind, agent: str, key: str | None, row
 
 async def _own(context: RequestContext, session: SessionState, owned: Owned) -> Opened:
     await context.engine.budget.commit([session.row.tree], partial(ownership.add, owned=owned))
-    # Another request with this key may have come first.
-    return await _find_keyed(context, owned.key, owned.agent) or owned, session if session.created else None
+    first = await _find_keyed(context, owned.key, owned.agent) or owned  # Another request may have had this key.
+    return first, session if session.created and first.id == owned.id else None
 
 
 async def _shown(context: RequestContext, owned: Owned, new: SessionState | None) -> Response:

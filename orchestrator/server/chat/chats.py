@@ -39,9 +39,11 @@ async def read_chat(context: RequestContext, chat_id: str, *, whole: bool) -> Ch
         key, owned, newest = _find(sql, context.caller.id, chat_id)
         if owned is None:
             return Chat(key, None, None, [], Conversation(context, ""), [], is_whole=True)
-        start = newest if not whole and newest and newest.turn.prompt_position is not None else None
-        runs = [start] if start else run_rows.of_chat(sql, owned.id)
         row = sessions.find(sql, newest.row.session_id if newest else owned.id)
+        start = newest if not whole and newest and newest.turn.prompt_position is not None else None
+        if start and row.base and sessions.erasures(sql, row.id):  # Its messages are no longer where its turns say.
+            start = None
+        runs = [start] if start else run_rows.of_chat(sql, owned.id)
         conversation = Conversation(context, row.id, start.turn if start else None)
         conversation.take(conversation.fetch(sql))
         return Chat(key, owned, row, runs, conversation, turns_of(runs, conversation.prompts()), start is None)

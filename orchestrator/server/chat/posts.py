@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from hashlib import sha256
 from typing import Annotated, Any, Literal
 
-import orjson
 from pydantic import ConfigDict, Field
+from pydantic_core import from_json
 from starlette.requests import Request
 
 from actors.errors import UsageError
@@ -152,20 +152,26 @@ async def read_post(request: Request, limits: Limits, take: Callable[[int], None
 
 
 def _parse(data: bytearray) -> Post:
-    """Checking every message of a long chat would take longer than all the rest of its turn."""
-    ids = None
-    with suppress(ValueError, TypeError, LookupError):  # `parse_body` says what is wrong.
-        fields = orjson.loads(data)
-        found = [message["id"] for message in fields["messages"]]
-        if {*map(type, found)} == {str}:
-            ids, data = found, bytearray(orjson.dumps(fields | {"messages": fields["messages"][-1:]}))
-    body = parse_body(data, ChatPost)
+    body, ids = _last_and_ids(data) or (parse_body(data, ChatPost), None)
     last, regenerates = body.messages[-1], body.trigger == "regenerate-message"
     # It is the same when the request is sent again, even by `sendMessage()`, which adds a `messageId`.
     asked = to_json((body.trigger, body.message_id if regenerates else None)) + last.model_dump_json().encode()
     chat = NewSession(agent=body.agent, max_usd=body.max_usd, tags=body.tags, key=None, history=None)
     ids = ids or [message.id for message in body.messages]
     return Post(body.id, ids, last, regenerates, body.message_id, chat, sha256(asked).hexdigest())
+
+
+def _last_and_ids(data: bytearray) -> tuple[ChatPost, list[str]] | None:
+    """The post with only its last message, and the ids of all. None if it has a fault, which `parse_body` can name.
+
+    Checking every message of a long chat would take longer than all the rest of its turn.
+    """
+    with suppress(ValueError, TypeError, LookupError):
+        fields = from_json(data, cache_strings="keys")
+        ids = [message["id"] for message in fields["messages"]]
+        if {*map(type, ids)} == {str}:
+            return ChatPost.model_validate(fields | {"messages": fields["messages"][-1:]}), ids
+    return None
 
 
 def _content(part: PostedPart) -> Part:
