@@ -205,7 +205,13 @@ class _Requests:
 
     def on_headers_complete(self) -> None:
         if not self._is_resuming:
-            request, parser, self._head_bytes = self.arrived[-1], self._parser, 0
+            request, parser = self.arrived[-1], self._parser
+            if self._head_bytes:  # It took several reads, and `feed` doesn't count the last, which may have a body too.
+                fields_bytes = sum(len(name) + len(text) + 4 for name, text in request.headers.items())
+                self._head_bytes = len(request.target) + fields_bytes
+                if self._head_bytes > MAX_HEAD_BYTES:
+                    return
+            self._head_bytes = 0
             request.method, request.has_head = parser.get_method().decode(), True
             request.is_http_1_0 = parser.get_http_version() != "1.1"
             request.keeps_alive = parser.should_keep_alive() and not request.is_http_1_0

@@ -29,7 +29,7 @@ from orchestrator.providers.counting import has_own_count
 from orchestrator.providers.decoders.decoder import Source
 from orchestrator.providers.decoders.embeddings import EmbeddingsDecoder
 from orchestrator.providers.protocols import DECODERS
-from orchestrator.providers.wire_json import dump
+from orchestrator.providers.wire_json import dump_large
 
 # For a route that rests. Clients have retries and fallbacks of their own for a longer wait.
 PATIENCE_SECONDS = 5.0
@@ -176,13 +176,13 @@ class PaidCall:
         document = self._body.to_count(self._quote)
         if not (document and encoder.counting and has_own_count(upstream.route)):
             return None
-        compact = dump(document)
+        compact = dump_large(document)
         self._counted = Counted("", b"", (compact,), 0)
         post = self._target.post("POST", encoder.counting.path, self._request.headers)
         count = await upstream.counts.count(encoder, encoder.counting, post, self._counted, lambda: compact)
         # A field that the provider's count doesn't take, such as an output's schema, may still be input.
         uncounted = {name: value for name, value in document.items() if name not in encoder.counting.fields}
-        return count and counted_bound_tokens(count) + len(dump(uncounted))
+        return count and counted_bound_tokens(count) + len(dump_large(uncounted))
 
     async def _send(self, permit: Permit) -> Ending:
         """On the dispatch actor's task."""

@@ -21,6 +21,16 @@ def dump(value: object) -> bytes:
         return orjson.dumps(_cleaned(value))
 
 
+def dump_large(value: object) -> bytes:
+    """A slower `dump`. orjson asks the system for up to 16 times a string's size, and crashes if that is refused."""
+    from pydantic_core import to_json
+
+    try:
+        return to_json(value, inf_nan_mode="null")
+    except ValueError:
+        return to_json(_cleaned(value), inf_nan_mode="null")
+
+
 def load(data: bytes | bytearray) -> Any:
     """Lone surrogates are kept, since the other half of the pair may come in the next event."""
     try:

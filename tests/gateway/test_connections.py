@@ -142,6 +142,12 @@ async def test_a_request_whose_framing_is_in_doubt_is_refused(extra, status, gat
     assert server.requests == []
 
 
+@pytest.mark.parametrize(("more_bytes", "status"), [(-1024, 200), (1, 431)])
+async def test_the_limit_on_headers_counts_their_last_read(more_bytes, status, gateway):
+    large = f"cookie: {'a' * (client.MAX_HEAD_BYTES + more_bytes)}"
+    assert (await exchange(gateway, raw(gateway, None, large, version="1.0"))).startswith(b"HTTP/1.1 %d" % status)
+
+
 async def test_a_body_past_the_limit_is_refused_before_it_is_read(gateway):
     head = raw(gateway).partition(b"content-length")[0] + b"content-length: %d\r\n\r\n" % (client.MAX_BODY_BYTES + 1)
     got = await exchange(gateway, head)

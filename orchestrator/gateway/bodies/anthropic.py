@@ -8,7 +8,7 @@ from orchestrator.gateway.bodies.body import BUILT_IN_TOOL_TOKENS, Body
 from orchestrator.gateway.bodies.fields import Fields, text, whole_number
 from orchestrator.gateway.bodies.refusals import quoted, unbounded
 from orchestrator.gateway.bodies.routers import ROUTER_FIELDS, refuse_routing
-from orchestrator.providers.wire_json import Json, dump
+from orchestrator.providers.wire_json import Json, dump_large
 
 _UNBOUNDED = {
     "mcp_servers": "the tools of an MCP server that the provider calls",
@@ -58,7 +58,7 @@ class MessagesBody(Body):
         for message in names.each(fields.get("messages")):
             self._read_blocks(message.get("content"))
         for name, references in self._references.items():  # The provider writes the definition out at each.
-            self._input.add_hidden(references * len(dump(self._tools.get(name))))
+            self._input.add_hidden(references * len(dump_large(self._tools.get(name))))
 
     def _changes(self, route: Route, cap: int) -> Json:
         if budget := self._lowered_thinking(cap):

@@ -8,7 +8,7 @@ from orchestrator.gateway.bodies.fields import Fields, switch, text
 from orchestrator.gateway.bodies.openai_style import SHARED_FIELDS, OpenAIStyleBody
 from orchestrator.gateway.bodies.refusals import unbounded
 from orchestrator.providers.encoders.dialects import NEW_CAP, OLD_CAP, likely_dialect
-from orchestrator.providers.wire_json import Json, dump
+from orchestrator.providers.wire_json import Json, dump_large
 
 _PLAIN_MESSAGE = frozenset({"role", "content", "tool_calls", "tool_call_id"})
 
@@ -29,7 +29,7 @@ class ChatBody(OpenAIStyleBody):
         self._input.is_countable = False
         options = names.of(fields.get("stream_options"), "stream_options")
         self.hides_usage = switch(fields, "stream") and not switch(options, "include_usage")
-        self._predicted_tokens = most_bytes(dump(fields["prediction"])) if fields.get("prediction") else 0
+        self._predicted_tokens = most_bytes(dump_large(fields["prediction"])) if fields.get("prediction") else 0
         # vLLM runs a template that comes with the request, and Google takes the name of a stored cache.
         google = names.of(names.of(fields.get("extra_body"), "extra_body").get("google"), "google")
         if fields.get("chat_template") or google.get("cached_content"):

@@ -5,7 +5,7 @@ import re
 from actors.context.assembly import FRESH_MARGIN_TOKENS, most_bytes
 from actors.context.estimate import IMAGE_GUESS_TOKENS, guess_text
 from actors.metering.projection import Terms
-from orchestrator.providers.wire_json import Json, dump
+from orchestrator.providers.wire_json import Json, dump_large
 
 # Other kinds, such as SVG, may be read as text or as a document.
 _PICTURE = re.compile(r"image/(?:png|jpe?g|webp|gif|hei[cf])(?![\w+.-])", re.IGNORECASE)
@@ -71,5 +71,5 @@ class Tally:
         if self._text_bytes + wanted <= terms.window_tokens:
             return wanted
         # Images and sealed thinking would pass for the densest of text.
-        guess = guess_text(_BASE64.sub(b"", dump(document)).decode()) + self._images * IMAGE_GUESS_TOKENS
+        guess = guess_text(_BASE64.sub(b"", dump_large(document)).decode()) + self._images * IMAGE_GUESS_TOKENS
         return min(wanted, terms.window_tokens - guess * 11 // 10)
