@@ -1,5 +1,6 @@
 """One entry of an MCP file, in any client's spelling, as the arguments of an `McpServer`."""
 
+import io
 import os
 import re
 from dataclasses import dataclass
@@ -8,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from actors.errors import UsageError
+from orchestrator.pricing.files import read_text
 
+_MAX_ENV_FILE_BYTES = 1024 * 1024
 _VARIABLE = re.compile(r"\$\{(env:|input:)?([^{}]*?)(?::-([^{}]*))?\}")
 _TRANSPORTS = {"stdio": "command", "local": "command", "http": "url", "streamablehttp": "url", "sse": "url"}
 _SPELLINGS = {
@@ -128,13 +131,17 @@ def _check_names(entry: dict[str, Any]) -> None:
 
 
 def _read_env(path: str) -> dict[str, str]:
-    from dotenv import dotenv_values
+    """Errors never quote a line, which may have a key."""
+    from dotenv.parser import parse_stream
 
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            values = dotenv_values(stream=file, interpolate=False)
-    except OSError as error:
-        raise UsageError(f"Can't read its envFile {path}: {error.strerror}.") from None
-    except ValueError:
-        raise UsageError(f"Its envFile {path} is not UTF-8 text. Save it as UTF-8.") from None
-    return {name: value for name, value in values.items() if value is not None}
+    text = read_text(Path(path), _MAX_ENV_FILE_BYTES)
+    if text is None:
+        raise UsageError(f"Can't read its envFile {path}: there is no such file.")
+    values = {}
+    for name, value, (written, line), is_faulty in parse_stream(io.StringIO(text, newline=None)):
+        if is_faulty or "\0" in written:
+            line += written.removesuffix(written.lstrip()).count("\n")  # It begins with the blank lines above it.
+            raise UsageError(f"Its envFile {path} can't be read at line {line}. Write NAME=value, and close any quote.")
+        if name and value is not None:
+            values[name] = value
+    return values

@@ -43,6 +43,25 @@ def test_a_mistake_in_a_commented_file_is_named_with_no_value(tmp_path, mistake,
     assert KEY not in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    ("content", "told"),
+    [
+        (f"A=1\n\n\nTOKEN: {KEY}\n".encode(), "at line 4"),
+        (f'A=1\r\nTOKEN="{KEY}\r\n'.encode(), "at line 2"),
+        (f"set TOKEN={KEY}".encode(), "at line 1"),
+        (f"TOKEN={KEY}".encode("utf-16-le"), "at line 1"),
+        (f"TOKEN={KEY}".encode("utf-16"), "not UTF-8"),
+        (b"\n" * (2**20 + 1), "over the limit"),
+    ],
+    ids=["colon", "open quote", "batch file", "UTF-16 unmarked", "UTF-16", "large"],
+)
+def test_an_env_file_is_refused_rather_than_read_in_part(tmp_path, content, told):
+    (tmp_path / ".env").write_bytes(content)
+    with pytest.raises(UsageError, match=told) as raised:
+        load(tmp_path / ".mcp.json", {"mcpServers": {"shop": {"command": "run", "envFile": ".env"}}})
+    assert KEY not in str(raised.value)
+
+
 def test_an_editors_variables_inputs_and_env_file_are_filled_in(tmp_path, monkeypatch):
     entry = {
         "type": "stdio",
