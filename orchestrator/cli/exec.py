@@ -59,7 +59,7 @@ def configure_exec(parser: argparse.ArgumentParser) -> None:
     add("--max-output-tokens", type=int, metavar="N", help="the cap for a request that names none (default: 32768)")
     add("--wait-seconds", type=float, metavar="N", help="the longest that a request waits for room (default: 240)")
     add_tag_argument(parser)
-    add("--result", metavar="FILE", help="write the outcome and the cost there, as JSON; - is stdout")
+    add("--result", type=os.path.expanduser, metavar="FILE", help="write the outcome and cost as JSON; - is stdout")
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="the program and its arguments")
     parser.set_defaults(handler=_exec)
 

@@ -85,7 +85,7 @@ def _read_prompts(given: list[str]) -> list[str]:
     if not given and sys.stdin and sys.stdin.isatty():
         raise UsageError("Give one prompt for each fork, or pipe them in, one a line.")
     if given in ([], ["-"]):
-        lines = (found[0] for found in re.finditer(r".+", read_stdin()))
+        lines = (found[0] for found in re.finditer(r"[^\r\n]+", read_stdin()))
         given = list(islice(filter(str.strip, lines), MAX_PROMPTS + 1))
     if len(given) > MAX_PROMPTS:
         raise UsageError(f"fork takes at most {MAX_PROMPTS:,} prompts. Split the list.")

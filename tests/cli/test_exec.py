@@ -33,6 +33,11 @@ def result():
     return parsed(Path("result.json").read_text())
 
 
+def test_the_result_file_may_be_named_from_the_home_folder():
+    command("exec", "--max-usd", "1", "--result=~/result.json", "true", env={"HOME": str(Path.cwd())})
+    assert result()["exit_code"] == 0
+
+
 def test_an_unchanged_program_is_metered_and_keeps_its_output_and_its_exit_code(simulate):
     provider = simulate("Hello.")
     flags = ("--tag", "team=search", "--max-output-tokens", "77")

@@ -24,7 +24,7 @@ def test_forks_share_the_history_and_stop_at_the_groups_ceiling(simulate):
     provider = simulate(lambda request: Say(f"On {request.prompt}", output_tokens=1000, delay_seconds=0.05))
     session = parent("--max-usd", "5", "--max-output-tokens", "1000")
     before = provider.invoice_usd
-    lines = "".join(f"task {number}\r\n\r\n" for number in range(20))
+    lines = "".join(f"task {number}" + ("\r\n\r\n", "\r", "\n")[number % 3] for number in range(20))
     results = data("fork", session, "--max-usd", "0.10", input=lines, code=3)["results"]
     done = {number: result["text"] for number, result in enumerate(results) if result["reason"] is None}
     assert done == {number: f"On task {number}" for number in done}
