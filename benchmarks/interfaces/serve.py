@@ -30,7 +30,8 @@ _LONG_CHAT = 205
 
 
 def readings(launcher):
-    for load, cpu_ms in launcher.measure("interfaces.serve:turns", loads=LOADS).items():
+    # The command tunes its collector, so the library's process does too.
+    for load, cpu_ms in launcher.measure("interfaces.serve:turns", collector="tuned", loads=LOADS).items():
         for way in WAYS:
             yield Reading(f"A turn through {way} / the library: {load}", "ms", cpu_ms[way], cpu_ms["library"], 2.5, 1.5)
     for way, (early_ms, late_ms) in launcher.measure("interfaces.serve:growth").items():
