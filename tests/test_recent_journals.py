@@ -10,6 +10,7 @@ from actors.messages import Prompt
 from orchestrator import Agent, NotFound
 from orchestrator.running import journal, recent_journals
 from orchestrator.testing import offline
+from tests.test_search import FOUND, searcher
 
 pytestmark = pytest.mark.anyio
 
@@ -81,6 +82,20 @@ async def test_another_orchestrator_s_erasure_is_seen_at_once(record, tmp_path):
         assert await turn(orch, heir, "e") == "cde"
         with pytest.raises(NotFound):
             await turn(orch, first, "f")
+
+
+async def test_a_run_that_ends_before_it_has_asked_the_record_shows_nothing_that_was_erased(record, tmp_path):
+    options = {"record": record.location, "home": tmp_path}
+    async with offline([FOUND], **options) as orch, offline("Done.", **options) as other:
+        session_id = (await orch.start(searcher(), max_usd=5)).id
+        await turn(orch, session_id, "Tides?", searcher())
+        assert (await (await orch.resume(session_id, searcher())).run()).citations
+        session = await orch.resume(session_id, searcher())
+        await other.erase(session_id, purge=False)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(session.cancel)
+            result = await session.run("More?")
+        assert (result.outcome, result.citations) == ("cancelled", ())
 
 
 async def test_after_a_lost_lock_the_record_may_be_an_older_copy(record):

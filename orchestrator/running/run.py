@@ -334,10 +334,10 @@ class Run:
         return crashed(self.id, fault)
 
     async def _begin(self) -> None:
-        self.journal = await self.state.known_journal()
-        report = await self.budget.begin(self.row.tree, self.id, partial(self._claim, self.journal.length))
+        known = await self.state.known_journal()  # It may have been erased since, so no result may draw on it yet.
+        report = await self.budget.begin(self.row.tree, self.id, partial(self._claim, known.length))
         self._first_statement = report.statement
-        self.journal = await self.state.caught_up(self.journal, report)
+        self.journal = await self.state.caught_up(known, report)
         await self.become(acting_agent(self.agent, self.transcript))
 
     def _claim(self, known_length: int, sql: Sql) -> tuple[int, list[tuple[int, bytes]]]:
