@@ -68,8 +68,8 @@ async def sessions(folder):
         anew = [await _session_ms(orch, Agent(MODEL, workspace=Workspace(folder)), PROMPTS[0]) for _ in range(5)]
         others = [await _session_ms(orch, agent, prompt) for prompt in PROMPTS[1:]]
     return first, {
-        "a later session": median(same),
-        "one with a new `Workspace`": median(anew),
+        "a later session with the same prompt": median(same),
+        "the same with a new `Workspace`": median(anew),
         "the next four, each with another prompt": median(others[:4]),
         "the last five of twenty prompts": median(others[-5:]),
     }

@@ -162,10 +162,8 @@ class Toolbox:
             return replace(
                 source, path=self._home / NOTES_FILE if source.path is None else source.path, clock=self._clock
             )
-        if isinstance(source, Outlines):
-            source = replace(source, known=self._known_folders)
-        if isinstance(source, Instructions | Skills | Outlines) and source.home is None:
-            return replace(source, home=self._home)
+        if isinstance(source, Instructions | Skills | Outlines):
+            return replace(source, home=self._home if source.home is None else source.home, known=self._known_folders)
         return source
 
     @cached_property

@@ -13,6 +13,7 @@ from orchestrator.files.paths import existing_folder, is_secret
 from orchestrator.sources.imports import find_imports, surely_a_file
 from orchestrator.sources.repository import Repository, Unreadable, decoding_faults, named, read_text, real_path
 from orchestrator.sources.room import Room, check_ceilings, size
+from orchestrator.sources.source_files import KnownFolders
 from orchestrator.threads import in_source_thread
 from orchestrator.tools.function import check_tier
 
@@ -39,6 +40,7 @@ class Instructions:
     home: Path | None = None
     max_bytes: int = 32 * 1024
     max_entries: int = 64
+    known: KnownFolders | None = field(default=None, repr=False, compare=False)  # The orchestrator sets it.
 
     def __post_init__(self) -> None:
         check_tier(self.trust)
@@ -50,11 +52,11 @@ class Instructions:
 
     def of_folder(self, folder: Path, room: Room) -> list[Passage]:
         """Those of a folder below the working folder, which `load` doesn't give."""
-        repository = Repository.around(self.folder, self.home)
+        repository = (self.known or KnownFolders()).repository(self.folder, self.home)
         return _Reader(room, self.trust, repository.resolve, repository.label).read_folder(folder)
 
     def _load(self, query: SourceQuery) -> Section:
-        repository = Repository.around(self.folder, self.home)
+        repository = (self.known or KnownFolders()).repository(self.folder, self.home)
         # The operator's files are the least specific, but no repository may crowd them out: up to half is kept back.
         reserved = _read_home(repository, self.trust, Room(query.max_bytes // 2, query.max_entries // 2))
         reserved_bytes = sum(map(size, reserved))

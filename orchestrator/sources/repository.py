@@ -1,8 +1,9 @@
 """Reading a repository's files without being led out of it, or to a secret."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 
 from actors.errors import OrchestratorError, UsageError
@@ -23,6 +24,7 @@ class Repository:
     root: Path
     folder: Path
     home: Path
+    secret_links: Callable[[Path], SecretLinks] = SecretLinks
 
     @classmethod
     def around(cls, folder: Path, home: Path | None) -> "Repository":
@@ -56,13 +58,7 @@ class Repository:
 
     @cached_property
     def _linked(self) -> Linked:
-        return _secret_links(self.root).find()
-
-
-@lru_cache(maxsize=64)
-def _secret_links(root: Path) -> SecretLinks:
-    """Shared, so that a large tree is not walked again for every session."""
-    return SecretLinks(root)
+        return self.secret_links(self.root).find()
 
 
 def real_path(path: Path) -> Path:

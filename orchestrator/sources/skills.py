@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -14,6 +14,7 @@ from orchestrator.files.paths import existing_folder
 from orchestrator.sources.repository import Repository, Unreadable
 from orchestrator.sources.room import Room, beginning, check_ceilings, size
 from orchestrator.sources.skill_files import Skill, find_skills, read_whole
+from orchestrator.sources.source_files import KnownFolders
 from orchestrator.threads import in_source_thread
 from orchestrator.tools.function import check_tier, tool
 from orchestrator.tools.tool import Tool, ToolContext, ToolOutput
@@ -38,6 +39,7 @@ class Skills:
     home: Path | None = None
     max_bytes: int = 16 * 1024
     max_entries: int = 128
+    known: KnownFolders | None = field(default=None, repr=False, compare=False)  # The orchestrator sets it.
 
     def __post_init__(self) -> None:
         check_tier(self.trust)
@@ -56,7 +58,7 @@ class Skills:
         return [load_skill]
 
     def _list(self, query: SourceQuery) -> Section:
-        found = find_skills(Repository.around(self.folder, self.home))
+        found = find_skills((self.known or KnownFolders()).repository(self.folder, self.home))
         whole = [Passage(clean_text(skill.name), skill.description, self.trust) for skill in found.skills.values()]
         # A model can't ask for a skill that it never saw, so descriptions shrink before any skill goes.
         for limit in _DESCRIPTION_BYTES:
@@ -77,7 +79,7 @@ class Skills:
     def _open(self, name: str, file: str, offset: int, max_bytes: int) -> ToolOutput:
         # Errors quote the repository's text too, so they are results with its tier.
         try:
-            repository = Repository.around(self.folder, self.home)
+            repository = (self.known or KnownFolders()).repository(self.folder, self.home)
             skills = find_skills(repository).skills
             if not (skill := skills.get(name.strip().lower())):
                 names = ", ".join(skill.name for skill in skills.values()) or "none"

@@ -8,12 +8,14 @@ import threading
 import time
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 
+from orchestrator.files.secret_links import SecretLinks
 from orchestrator.files.walk import Trail
 from orchestrator.sources.definitions import Definition
-from orchestrator.sources.repository import read_text
+from orchestrator.sources.repository import Repository, read_text
 
 MAX_FILE_CHARACTERS = 512 * 1024
 MAX_BYTES = 128 * 1024 * 1024
@@ -91,9 +93,14 @@ class KnownFolders:
     """The folders that were used last, up to about `MAX_BYTES`. Threads share it."""
 
     def __init__(self) -> None:
+        self._secret_links = lru_cache(maxsize=64)(SecretLinks)
         self._lock = threading.Lock()
         self._folders: dict[Hashable, tuple[threading.Lock, SourceFiles]] = {}
         self._sizes: dict[Hashable, int] = {}
+
+    def repository(self, folder: Path, home: Path | None) -> Repository:
+        """With one search for linked secrets for each root, so that a large tree is not walked for every session."""
+        return replace(Repository.around(folder, home), secret_links=self._secret_links)
 
     @contextmanager
     def using(self, folder: Path, home: Path) -> Iterator[SourceFiles]:

@@ -182,8 +182,9 @@ class Workspace:
 
     def _instructions(self, home: Path) -> "Instructions":
         from orchestrator.sources.instructions import Instructions
+        from orchestrator.sources.source_files import KnownFolders
 
-        return Instructions(self.folder, self.trust, home=home, **self._ceilings("instructions"))
+        return Instructions(self.folder, self.trust, home=home, known=KnownFolders(), **self._ceilings("instructions"))
 
     def _ceilings(self, source: str) -> dict[str, Any]:
         given = {"max_bytes": self.limits.source_bytes, "max_entries": self.limits.source_entries}

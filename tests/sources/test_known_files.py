@@ -8,6 +8,7 @@ import anyio
 import pytest
 
 from orchestrator import Agent, Workspace
+from orchestrator.files import secret_links
 from orchestrator.sources import ranking, source_files
 from orchestrator.sources.outlines import Outlines
 from orchestrator.sources.source_files import KnownFolders
@@ -123,3 +124,20 @@ async def test_past_the_bound_the_folder_that_was_used_longest_ago_is_forgotten(
         await load(Outlines(tmp_path / name, home=home, known=known))
         parsed.append("find_definitions" in work)
     assert parsed == [True, True, False, True, False, True]
+
+
+async def test_each_orchestrator_looks_for_linked_secrets_itself_and_its_agents_share_that(repo, monkeypatch):
+    monkeypatch.setattr(secret_links, "_CHEAP_SECONDS", -1)  # As in a large tree, which is searched seldom.
+    monkeypatch.setattr(secret_links, "_REUSE_FACTOR", 10**9)
+    searched, find = [], vars(secret_links)["_find_linked"]
+    monkeypatch.setattr(secret_links, "_find_linked", lambda root: searched.append(root) or find(root))
+    write(repo, {"AGENTS.md": "@settings.txt\n", "settings.txt": "hunter2"})
+
+    async def is_told(orch):
+        await (await orch.start(Agent("anthropic:claude-sonnet-4-5", workspace=Workspace(repo)))).run("Hi.")
+        return "hunter2" in orch.provider.requests[-1].system
+
+    async with offline("Done.") as first, offline("Done.") as second:
+        assert await is_told(first)
+        (repo / ".env").symlink_to("settings.txt")
+        assert [await is_told(second), await is_told(second), len(searched)] == [False, False, 2]
