@@ -18,8 +18,8 @@ from actors.errors import UnverifiedRecord
 from actors.ports import Trust
 from actors.usage import NO_USAGE
 from orchestrator.admin.replay import MISMATCH, OnEntry, Replay, replay
-from orchestrator.ids import ALLOWANCE_PREFIX, TOP_UP_PREFIX
-from orchestrator.record import sessions, trees
+from orchestrator.ids import ALLOWANCE_PREFIX, topped_up
+from orchestrator.record import trees
 from orchestrator.record.reading import unrecorded_losses
 from orchestrator.record.sql import Sql
 from orchestrator.running.engine import Engine
@@ -47,6 +47,7 @@ class Excerpt:
 
     def open(self, sql: Sql) -> Ledger:
         """It is usable until this read ends."""
+        self.book.end(())  # What the last step read ahead may be out of date.
         self.book.begin(sql, trees.last_seq(sql, self.book.tree))
         return self.book.ledger
 
@@ -116,7 +117,7 @@ class Branch:
         if not self._tops:
             for each in reversed(path[len(own) :]):
                 self._ledger.apply(Opened(0, each.id, each.parent, each.max_microusd, each.period, each.on_loss))
-        self._tops = kept.with_top_ups(_first_account(sql, own))
+        self._tops = kept.with_top_ups(topped_up(own[-1].id))
         if not self._excerpt.step(sql, self._tops, self._take):
             return False
         if any(each != self._ledger.find_account(each.id) for each in (*own, *self._tops)):
@@ -141,11 +142,3 @@ class Branch:
         if is_ours:
             self._ledger.apply(entry)
             self._on_entry(entry, self._ledger)
-
-
-def _first_account(sql: Sql, own: list[Account]) -> str:
-    """The top of a branch or, for a top-up, its job. Only rows name that: a wrong one fails the check of the sums."""
-    if not own[-1].id.startswith(TOP_UP_PREFIX):
-        return own[-1].id
-    item = next(each for each in reversed(own) if ":" not in each.id)
-    return sessions.find(sql, item.id).parent or item.id

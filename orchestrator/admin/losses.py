@@ -28,18 +28,22 @@ class Losses:
     damaged: dict[str, str]
 
 
-async def find_losses(engine: Engine, tree: str | None, selection: Selection, account: str | None = None) -> Losses:
+async def find_losses(
+    engine: Engine, tree: str | None, selection: Selection, account: str | None = None, *, to_sign: bool = False
+) -> Losses:
     """Those of a tree or, with none, of every tree that verifies.
 
     An `account` narrows that to its nearest allowance, so that one tenant's command signs for no other's requests.
     A session also gets those that keep a ceiling over it closed, since it can't go on until they are settled.
-    Those of a session under an allowance come from the checkpoint. For any other account, the tree is replayed.
+    Those of a session under an allowance come from the checkpoint, unless they are `to_sign`: a signature can reopen
+    the allowance, so all its entries are verified first. For any other account, too, the tree is replayed.
     """
     found: list[tuple[int, LostRequest]] = []
     damaged: dict[str, str] = {}
     for each in await _suspects(engine, selection) if tree is None else [tree]:
+        reader = _Reader(engine, each, account or each, selection)
         try:
-            found += await _Reader(engine, each, account or each, selection).read()
+            found += await (reader.replay() if to_sign or not is_excerpted(each, account or each) else reader.look_up())
         except UnverifiedRecord as error:
             damaged[each] = str(error)
     if tree in damaged:
@@ -71,15 +75,18 @@ class _Reader:
         self._unpriced: dict[str, Unpriced] = {}
         self._found: list[tuple[int, LostRequest]] = []
 
-    async def read(self) -> list[tuple[int, LostRequest]]:
+    async def replay(self) -> list[tuple[int, LostRequest]]:
         """Each with the time at which it was admitted. Raises `UnverifiedRecord`."""
-        engine, tree, trust = self._engine, self._tree, self._engine.adapters.trust
-        if not is_excerpted(tree, self._account):
-            if problem := (await replay(engine, tree, tree, trust, self._visit)).problem:
-                raise UnverifiedRecord(problem)
-            return self._selected()
+        engine, tree = self._engine, self._tree
+        if problem := (await replay(engine, tree, tree, engine.adapters.trust, self._visit)).problem:
+            raise UnverifiedRecord(problem)
+        return self._selected()
+
+    async def look_up(self) -> list[tuple[int, LostRequest]]:
+        """The same, from the checkpoint."""
+        engine, tree = self._engine, self._tree
         await engine.budget.statement(tree, tree)  # Records the holds of dead processes as lost.
-        step = partial(self._step, Excerpt(tree, trust))
+        step = partial(self._step, Excerpt(tree, engine.adapters.trust))
         while not await engine.record.read(step):
             pass
         return self._found
@@ -92,9 +99,12 @@ class _Reader:
     def _step(self, excerpt: Excerpt, sql: Sql) -> bool:
         """The checkpoint has each loss. Only an unpriced request's usage must be looked for among the entries."""
         ledger = self._ledger = excerpt.open(sql)
-        for request in checkpointed(sql, self._tree):
-            ledger.loss(request), ledger.excess(request)
+        excerpt.book.read_ahead(keys := checkpointed(sql, self._tree))
+        for key in keys:
+            kind, _, request = key.rpartition(":")
+            (ledger.excess if kind else ledger.loss)(request)
         parts = self._parts()
+        excerpt.book.read_ahead({each.hold.account for each in parts})
         unpriced = [ledger.account(each.hold.account) for each in parts if isinstance(each, Loss) and each.unpriced]
         if unpriced and not excerpt.step(sql, unpriced, lambda entry: self._visit(entry, ledger)):
             return False

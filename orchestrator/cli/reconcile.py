@@ -85,7 +85,7 @@ async def _reconcile(arguments: argparse.Namespace, orch: Orchestrator) -> int:
         tree, account = await opening.find_account(engine, await find_account(orch, arguments.id, whole=arguments.yes))
     if times := views.times_text(selection):
         note(times)
-    losses, done = await find_losses(engine, tree, selection, account), None
+    losses, done = await find_losses(engine, tree, selection, account, to_sign=signs), None
     for damaged, problem in losses.damaged.items():
         note(f"warning: {damaged} is left out, as its record can't be verified: {problem}. {UNVERIFIED_ADVICE}")
     if signs:

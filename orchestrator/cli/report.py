@@ -99,6 +99,7 @@ def _as_json(report: Report) -> dict[str, object]:
         total = dict.fromkeys(total) | {"cost_status": "unknown", "cost_reason": report.cost.reason}
     return {
         **facts,
+        "is_excerpt": None if report.problem else report.is_excerpt,
         **total,
         "ceiling": report.ceiling,
         "ceilings_above": report.ceilings_above,

@@ -51,8 +51,8 @@ def suspects(sql: Sql, after: str, is_wanted: Callable[[Held], bool]) -> tuple[l
 
 
 def checkpointed(sql: Sql, tree: str) -> list[str]:
-    """The requests that have a loss or an excess in one tree's checkpoint. Whoever reads those parts verifies them."""
-    return [str(key).rpartition(":")[2] for (key,) in sql.query(_KEYS, (tree, tree))]
+    """The keys of the losses and excesses in one tree's checkpoint. Whoever reads those parts verifies them."""
+    return [str(key) for (key,) in sql.query(_KEYS, (tree, tree))]
 
 
 def _troubled(sql: Sql, parts: Sequence[tuple[str, bytes]], entries: Sequence[bytes]) -> list[Held]:

@@ -5,16 +5,19 @@ from itertools import chain
 
 import pytest
 
-from actors.budget import stored_ledger
+from actors.budget import stored_checkpoint, stored_ledger
 from actors.budget.entries import Booked, CeilingSet, ExcessAccepted, Opened, Unpriced, WentMissing, WrittenOff
 from actors.budget.stored_ledger import Chain, StoredLedger
 from actors.budget.stretches import MAX_STRETCHES, with_stretch
 from actors.usage import Usage
+from benchmarks.interfaces._round_trips import CountingRelay
 from orchestrator import Orchestrator, UnverifiedRecord
 from orchestrator.admin import excerpt, losses
+from orchestrator.ids import top_up_id
 from orchestrator.record import allowances, sessions, trees
 from orchestrator.report import gather
 from orchestrator.testing import offline
+from tests.cli.process import command, data
 from tests.jobs.batches import finish
 from tests.jobs.test_top_ups import clerk, refunding
 from tests.report.histories import History
@@ -31,7 +34,7 @@ def others(count, name):
         yield from (Opened(NOW, session, ACME, None), *request(session, NOW, 1, 100))
 
 
-async def write(orch, *entries, parents=()):
+async def write(orch, *entries):
     book = StoredLedger(ACME, orch.engine.adapters.trust)
 
     def work(sql):
@@ -39,8 +42,7 @@ async def write(orch, *entries, parents=()):
         allowances.claim(sql, allowances.AllowanceRow(ACME, ACME, None))
         for entry in entries if book.chain.seq else (Opened(NOW, ACME, None, 10**9, on_loss="count"), *entries):
             if isinstance(entry, Opened) and entry.account.startswith("s_"):
-                parent = dict(parents).get(entry.account)
-                sessions.create(sql, sessions.SessionRow(entry.account, ACME, parent, None, 0, None, 0, "clerk", ""))
+                sessions.create(sql, sessions.SessionRow(entry.account, ACME, None, None, 0, None, 0, "clerk", ""))
             book.write(entry)
             book.end(())
             sql.flush()
@@ -102,6 +104,20 @@ async def test_no_more_entries_are_read_in_a_larger_allowance(tmp_path, monkeypa
     assert 0 < counts[0] == counts[1] < 384
 
 
+async def test_losses_take_no_round_trip_each(postgres):
+    counts = []
+    with CountingRelay(postgres.location) as relay:
+        async with Orchestrator(record=relay.url) as orch:
+            for name, number, lost in (("a", 32, 32), ("b", 128, 160)):
+                ids = [CHAT, *(f"s_{name}{each}" for each in range(number))][name == "b" :]
+                entries = [[Opened(NOW, each, ACME, None), *request(each, NOW, 1, None)] for each in ids]
+                await write(orch, *chain(*entries))
+                before = relay.round_trips
+                assert len(await orch.lost(CHAT)) == lost + 1
+                counts.append(relay.round_trips - before)
+    assert counts[0] == counts[1]
+
+
 async def test_entries_that_move_no_money_are_found_too(record):
     held, booked = request("s_0d", NOW, 1, 30_000)
     start = [Opened(NOW, CHAT, ACME, None), Opened(NOW, "s_0d", CHAT, None), held, booked]
@@ -118,10 +134,11 @@ async def test_entries_that_move_no_money_are_found_too(record):
 
 async def test_a_job_is_read_with_its_top_ups_and_so_is_an_item_under_one(record, monkeypatch):
     job = [Opened(NOW, CHAT, ACME, 50_000), Opened(NOW, "s_0d", CHAT, None), *request("s_0d", NOW, 1, None)]
-    more = [Opened(NOW, "top_up:1", ACME, 70_000, replaces=CHAT), Opened(NOW, "s_0e", "top_up:1", None)]
+    top_up = top_up_id(CHAT, None)
+    more = [Opened(NOW, top_up, ACME, 70_000, replaces=CHAT), Opened(NOW, "s_0e", top_up, None)]
     entries = [*job, *others(50, "a"), *more, *request("s_0e", NOW, 1, 900), *others(50, "b")]
     async with Orchestrator(record=record.location) as orch:
-        await write(orch, *entries, parents={"s_0d": CHAT, "s_0e": CHAT})
+        await write(orch, *entries)
         for name in (CHAT, "s_0d", "s_0e"):
             report, whole = await orch.report(name), await by_replay(monkeypatch, lambda name=name: orch.report(name))
             assert (figures(report), report.events, report.problem) == (figures(whole), whole.events, None)
@@ -164,6 +181,16 @@ async def test_damage_elsewhere_is_left_to_a_replay(record):
         assert (await orch.replay(CHAT)).problem == (await orch.report(ACME)).problem is not None
 
 
+async def test_the_commands_say_that_they_read_an_excerpt_and_sign_only_over_a_whole_ledger(record, monkeypatch):
+    monkeypatch.setenv("ORCHESTRATOR_RECORD", record.location)
+    async with Orchestrator() as orch:
+        await write_chat(orch)
+    assert [data("report", name)["is_excerpt"] for name in (CHAT, ACME)] == [True, False]
+    record.sql("UPDATE ledger SET seal = 'x' WHERE seq = 150")
+    assert len(data("reconcile", CHAT)["lost"]) == 1
+    assert "entry 150 doesn't match its seal" in command("reconcile", CHAT, "--write-off", "--yes", code=4).stderr
+
+
 @pytest.mark.parametrize("ending", ["lost", "written off", "unpriced", "excess"])
 async def test_a_loss_that_is_taken_out_of_the_checkpoint_is_missed(record, ending):
     held, booked = request(CHAT, NOW, 1, 30_000)
@@ -193,7 +220,7 @@ def test_stretches_are_bounded_and_still_cover_every_one():
 async def test_an_account_that_was_stored_with_no_stretches_is_read_from_the_start(record, monkeypatch):
     async with Orchestrator(record=record.location) as orch:
         with monkeypatch.context() as patch:
-            patch.setattr(stored_ledger, "with_stretch", lambda *_: ())
+            patch.setattr(stored_checkpoint, "with_stretch", lambda *_: ())
             await write_chat(orch)
         assert (await orch.report(CHAT)).total.requests == 2
         await write(orch, *request(CHAT, NOW, 1, 5), *others(50, "c"))
