@@ -118,6 +118,7 @@ def test_a_far_away_cell_is_named():
         (SHEET, lambda xml: xml[: xml.index(b"</sheetData>")], "damaged"),
         (SHEET, lambda xml: xml.replace(b"<v>3</v>", b"<v>99</v>"), "damaged"),
         ("xl/workbook.xml", lambda xml: b"", "damaged"),
+        ("xl/styles.xml", lambda xml: xml.replace(b"</cellXfs>", b"<xf/>" * 500_000 + b"</cellXfs>"), "500,000 elem"),
     ],
 )
 def test_a_damaged_or_swollen_workbook_is_refused(part, edit, complaint):

@@ -30,6 +30,8 @@ from orchestrator.jobs.tables.rows import Row, column_letter, filled
 _MAX_UNPACKED_BYTES = 4 * 2**30
 # Of what is whole in memory: a row, a shared string, the styles or the list of sheets.
 _MAX_PIECE_BYTES = 16 * 2**20
+# openpyxl makes a large object of each element. Excel stops at about 65,000 styles, of a few elements each.
+_MAX_PART_ELEMENTS = 500_000
 # A sheet packs to about a tenth, or to a fiftieth if its rows are alike.
 _MAX_PACKING = 200
 _AS_CSV = 'Open it in a spreadsheet, and save the sheet as "CSV UTF-8".'
@@ -173,6 +175,8 @@ class _Archive(ZipFile):
         with self.open(name) as part:
             if len(data := part.read(_MAX_PIECE_BYTES + 1)) > _MAX_PIECE_BYTES:
                 raise UsageError(f"Its part {name} takes over {_MAX_PIECE_BYTES >> 20} MiB. {_AS_CSV}")
+        if data.count(b"<") - data.count(b"</") > _MAX_PART_ELEMENTS:
+            raise UsageError(f"Its part {name} has over {_MAX_PART_ELEMENTS:,} elements. {_AS_CSV}")
         return data
 
 
