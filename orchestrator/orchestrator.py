@@ -347,7 +347,7 @@ class Orchestrator:
         """
         attested = reconciling.attested_usage(write_off, usage, not_billed)
         selection = select(self._clock.now_ms(), since, until, model, why)
-        lost = await self._lost(session_id, all, selection)
+        lost = await self._lost(session_id, all, selection, to_sign=True)
         chosen = reconciling.choose(lost, request, attested, selection, whole_record=all)
         return await reconciling.reconcile(self.engine, chosen, attested)
 
@@ -442,11 +442,13 @@ class Orchestrator:
     def _limiting_stalls(self, agent: object) -> AbstractContextManager[None]:
         return self.engine.limiting_stalls(agent.max_seconds if isinstance(agent, Agent) else None)
 
-    async def _lost(self, session_id: str | None, whole_record: bool, selection: Selection) -> list[LostRequest]:
+    async def _lost(
+        self, session_id: str | None, whole_record: bool, selection: Selection, *, to_sign: bool = False
+    ) -> list[LostRequest]:
         if whole_record is not (session_id is None):
             raise UsageError("Give either the id of a session or an allowance, or all=True for the whole record.")
         tree, account = (None, None) if session_id is None else await self._find_account(session_id)
-        losses = await find_losses(self.engine, tree, selection, account)
+        losses = await find_losses(self.engine, tree, selection, account, to_sign=to_sign)
         for damaged, problem in losses.damaged.items():
             log.warn("record_unverified", tree=damaged, error=problem, effect="its lost requests are left out")
         return losses.requests

@@ -179,6 +179,8 @@ async def test_damage_elsewhere_is_left_to_a_replay(record):
         record.sql("UPDATE ledger SET seal = 'x' WHERE seq = 150")
         assert ((await orch.report(CHAT)).problem, len(await orch.lost(CHAT))) == (None, 1)
         assert (await orch.replay(CHAT)).problem == (await orch.report(ACME)).problem is not None
+        with pytest.raises(UnverifiedRecord, match="entry 150"):
+            await orch.reconcile(CHAT, write_off=True)
 
 
 async def test_the_commands_say_that_they_read_an_excerpt_and_sign_only_over_a_whole_ledger(record, monkeypatch):
