@@ -17,7 +17,7 @@ import anyio.to_thread
 from actors.errors import UsageError
 from orchestrator.admin import keeping
 from orchestrator.admin.erasing_notes import SavedNotes, find_notes
-from orchestrator.admin.selection import find_scope
+from orchestrator.admin.selection import find_scope, unit_ms
 from orchestrator.clock import moment
 from orchestrator.record import erasing, pacing, retention, waits
 from orchestrator.record.jobs import erasing as job_erasing
@@ -28,15 +28,8 @@ from orchestrator.running.engine import Engine
 from orchestrator.sources.notes import NoteFile
 
 BATCH_SESSIONS = 200
-_AGE = re.compile(r"([0-9]{1,9}) ?([a-z]*)(?: ago)?")
 # Short spans must be spelled out: m may mean months, and s is next to d.
-_UNITS = {
-    **dict.fromkeys(("second", "seconds"), timedelta(seconds=1)),
-    **dict.fromkeys(("minute", "minutes"), timedelta(minutes=1)),
-    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), timedelta(hours=1)),
-    **dict.fromkeys(("d", "day", "days"), timedelta(days=1)),
-    **dict.fromkeys(("w", "week", "weeks"), timedelta(weeks=1)),
-}
+_AGE = re.compile(r"([0-9]{1,9}) ?(seconds?|minutes?|h|hrs?|hours?|d|days?|w|weeks?)(?: ago)?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,8 +51,8 @@ class Retention:
 def age_ms(age: object) -> int:
     if isinstance(age, timedelta):
         span_ms = age // timedelta(milliseconds=1)
-    elif isinstance(age, str) and (found := _AGE.fullmatch(" ".join(age.lower().split()))) and found[2] in _UNITS:
-        span_ms = int(found[1]) * (_UNITS[found[2]] // timedelta(milliseconds=1))
+    elif isinstance(age, str) and (found := _AGE.fullmatch(" ".join(age.lower().split()))):
+        span_ms = int(found[1]) * (unit_ms(found[2]) or 0)
     else:
         raise UsageError(
             f"Nothing was erased, since {str(age)[:40]!r} is not a clear age. Write it in hours, days or weeks, "

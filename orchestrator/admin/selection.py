@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from datetime import date
 
 from actors.budget.entries import Held
+from actors.budget.stored_ledger import DAY_MS
 from actors.errors import UsageError
 from orchestrator.clock import moment
 from orchestrator.pricing.given import moment_ms
-from orchestrator.pricing.signing import DAY_MS
 from orchestrator.record.sessions import Scope
 from orchestrator.running.allowance import find_named
 from orchestrator.running.engine import Engine
@@ -78,15 +78,19 @@ def _names(given: Names | None, what: str) -> tuple[str, ...]:
     return names
 
 
+def unit_ms(word: str) -> int | None:
+    """The length of a unit of time, from its name or a short form. None if the word is neither."""
+    start = _SHORT_UNITS.get(word, word)
+    return next((length_ms for name, length_ms in _UNITS_MS.items() if name.startswith(start)), None)
+
+
 def span_ms(value: When, name: str, now_ms: int) -> tuple[int, int]:
     """The first and the last millisecond that it names."""
     text = " ".join(str(value).lower().split())
     if text == "now":
         return now_ms, now_ms
-    if ago := _AGO.fullmatch(text):
-        for unit, unit_ms in _UNITS_MS.items():
-            if unit.startswith(_SHORT_UNITS.get(ago[2], ago[2])):
-                return (at_ms := max(0, now_ms - int(ago[1]) * unit_ms)), at_ms
+    if (ago := _AGO.fullmatch(text)) and (each_ms := unit_ms(ago[2])):
+        return (at_ms := max(0, now_ms - int(ago[1]) * each_ms)), at_ms
     if month := _MONTH.fullmatch(text):
         _, days = calendar.monthrange(int(month[1]), int(month[2]))
         return (first_ms := moment_ms(f"{month[1]}-{int(month[2]):02}-01", name)), first_ms + days * DAY_MS - 1

@@ -4,13 +4,12 @@ import re
 from datetime import date, timedelta
 
 from actors.errors import UsageError
-from orchestrator.admin.selection import span_ms
+from orchestrator.admin.selection import span_ms, unit_ms
 from orchestrator.clock import moment
-from orchestrator.pricing.signing import DAY_MS
 
 StartTime = date | timedelta | str
 
-_FROM_NOW = re.compile(r"(?:in |\+ ?)?((?:\d{1,6}(?:\.\d{1,3})? ?(?![ap]m\b)[a-z]+,? ?)+?)(?:from now)?")
+_FROM_NOW = re.compile(r"(?:in |\+ ?)?((?:\d{1,6}(?:\.\d{1,3})? ?(?![ap]m)[a-z]+,? ?)+?)(?:from now)?")
 _AMOUNT = re.compile(r"([\d.]+) ?([a-z]+)")
 _DAY_AND_TIME = re.compile(r"(?:([a-z]+),?)? ?(?:at )?(\d\d?(?::| ?[ap]m).*)?")
 _WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
@@ -43,7 +42,7 @@ def _read(text: str, now_ms: int) -> int:
     if text.endswith("ago"):
         raise ValueError
     if span := _FROM_NOW.fullmatch(text):
-        return now_ms + sum(round(float(count) * _unit_ms(unit)) for count, unit in _AMOUNT.findall(span[1]))
+        return now_ms + sum(round(float(count) * _known_unit_ms(unit)) for count, unit in _AMOUNT.findall(span[1]))
     if text == "now" or not (text and (named := _DAY_AND_TIME.fullmatch(text))):
         return span_ms(text, "", now_ms)[0]
     day, time = named[1] or "", named[2] or ""
@@ -62,5 +61,7 @@ def _on(day: date, time: str) -> int:
     return span_ms(f"{day} {time}", "", 0)[0]
 
 
-def _unit_ms(unit: str) -> int:
-    return 7 * DAY_MS - span_ms(f"1 {unit}", "", 7 * DAY_MS)[0]
+def _known_unit_ms(unit: str) -> int:
+    if (length_ms := unit_ms(unit)) is None:
+        raise ValueError
+    return length_ms

@@ -1,7 +1,6 @@
 """A rate card: what it says, its digests, and what it makes a usage sample cost."""
 
 from dataclasses import dataclass, fields, replace
-from datetime import UTC, datetime
 from functools import cached_property
 from hashlib import sha256
 from typing import Any
@@ -13,6 +12,7 @@ from actors.errors import UnpricedUsage, UsageError
 from actors.metering.projection import DearestRates, Sample, Terms
 from actors.money import round_up
 from actors.ports import Route
+from orchestrator.clock import moment
 from orchestrator.pricing.model_names import is_dearer_release, same_model
 from orchestrator.providers.models import known_input_limit
 from orchestrator.providers.presets import PRESETS
@@ -117,8 +117,8 @@ class Card:
         self._check_search()
         for status in self.unbilled_statuses:
             _check_whole("An unbilled HTTP status", status, 400, 599)
-        for moment in (self.valid_from_ms, self.valid_until_ms):
-            _check_whole("A card's date, in milliseconds since 1970,", moment, 0, _MAX_MS)
+        for at_ms in (self.valid_from_ms, self.valid_until_ms):
+            _check_whole("A card's date, in milliseconds since 1970,", at_ms, 0, _MAX_MS)
         if self.valid_until_ms <= self.valid_from_ms:
             raise UsageError("The card would end before it begins. Give a later end.")
         starts = [rates.above_input_tokens for rates in self.rates]
@@ -299,7 +299,7 @@ class Card:
 
 
 def format_moment(at_ms: int) -> str:
-    return f"{datetime.fromtimestamp(at_ms // 1000, UTC):%Y-%m-%d %H:%M} UTC"
+    return f"{moment(at_ms):%Y-%m-%d %H:%M} UTC"
 
 
 def _digest(value: object) -> str:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from actors.budget.stored_ledger import DAY_MS
 from actors.errors import NoVerifiedCard, UnpricedUsage, UsageError
 from actors.metering.projection import Projection, Sample, Terms, content_digest
 from actors.ports import Route, Trust
@@ -14,7 +15,7 @@ from orchestrator.pricing.files import UnreadableNow, Watched
 from orchestrator.pricing.rates_file import RatesSource, SignedCard, find_rates, governing
 from orchestrator.pricing.refusals import explain_absence, explain_refusal
 
-_WARN_EVERY_MS = 86_400_000
+_WARN_EVERY_MS = DAY_MS
 
 
 class _Reading:

@@ -3,6 +3,7 @@
 import shlex
 from dataclasses import dataclass, replace
 
+from actors.budget.stored_ledger import DAY_MS
 from actors.errors import UsageError
 from actors.ports import Route
 from orchestrator.pricing.card import RATE_CLASSES, Card, Rates, per_million, usual_unbilled_statuses, with_cache_read
@@ -13,7 +14,7 @@ from orchestrator.pricing.model_names import is_dearer_release, same_model
 from orchestrator.pricing.own_rates import own_rates
 from orchestrator.pricing.price_list import Listing, Period, find_listing
 from orchestrator.pricing.refusals import sign_command
-from orchestrator.pricing.signing import CLOCK_SKEW_MS, DAY_MS, VALID_DAYS
+from orchestrator.pricing.signing import CLOCK_SKEW_MS, VALID_DAYS
 from orchestrator.providers.models import EMBEDS, OPTION_SURCHARGES, image_token_bound, is_of
 from orchestrator.providers.routes import is_clouds_own, is_loopback, split_model
 

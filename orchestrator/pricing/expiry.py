@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
+from actors.budget.stored_ledger import DAY_MS
 from actors.ports import Route
 from orchestrator.pricing.card import format_moment
 from orchestrator.pricing.rates_file import RATES_VARIABLE, RatesSource, SignedCard, Verify, governing
 from orchestrator.pricing.refusals import sign_command
 
-NOTICE_MS = 14 * 86_400_000
+NOTICE_MS = 14 * DAY_MS
 
 
 def covered_until_ms(cards: Sequence[SignedCard], verify: Verify, at_ms: int) -> int:

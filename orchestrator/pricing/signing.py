@@ -6,6 +6,7 @@ from datetime import date
 from functools import partial
 from pathlib import Path
 
+from actors.budget.stored_ledger import DAY_MS
 from actors.errors import UsageError
 from actors.money import Dollars, optional_usd, parse_usd
 from actors.ports import Route
@@ -30,7 +31,6 @@ from orchestrator.providers.routes import resolve_route
 from orchestrator.settings import ModelSettings
 
 VALID_DAYS = 90
-DAY_MS = 86_400_000
 # A card begins this much early, so that a machine whose clock is behind can use it at once.
 CLOCK_SKEW_MS = 300_000
 

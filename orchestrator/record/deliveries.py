@@ -9,6 +9,7 @@ from hashlib import sha256
 
 import orjson
 
+from actors.budget.stored_ledger import DAY_MS
 from actors.messages import Tier
 from actors.ports import Trust
 from orchestrator.record.allowances import BELOW
@@ -16,7 +17,7 @@ from orchestrator.record.sql import Sql, as_bytes
 
 ANYONE = "*"
 KEEP_DAYS = 7
-KEEP_MS = KEEP_DAYS * 86_400_000
+KEEP_MS = KEEP_DAYS * DAY_MS
 
 _FORGOTTEN_AT_ONCE = 1_000
 

@@ -1,9 +1,10 @@
 """One ceiling through a replay: what stood against it after each entry, and what changed it."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 
 from actors.budget.accounts import Account
 from actors.budget.ledger import Ledger
+from orchestrator.clock import moment
 from orchestrator.report.figures import CeilingEvent, Level
 
 
@@ -49,7 +50,7 @@ class Gauge:
 
 
 def _next_period_ms(account: Account, at_ms: int) -> int:
-    day = datetime.fromtimestamp(at_ms // 1000, UTC).replace(hour=0, minute=0, second=0)
+    day = moment(at_ms).replace(hour=0, minute=0, second=0)
     if account.period == "day":
         return int((day + timedelta(days=1)).timestamp()) * 1000
     return int((day.replace(day=1) + timedelta(days=32)).replace(day=1).timestamp()) * 1000

@@ -135,6 +135,7 @@ async def test_times_are_read_as_people_write_them():
         "2 weeks from now": "01-16 12:00",
         "22:00": "01-02 22:00",
         "9am": "01-03 09:00",
+        "9amZ": "01-03 09:00",
         " 10 PM ": "01-02 22:00",
         "tomorrow": "01-03 00:00",
         "Tomorrow at 9:30": "01-03 09:30",
