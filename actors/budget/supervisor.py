@@ -59,8 +59,9 @@ class Supervisor:
         max_in_flight: int,
         max_in_all: int = sys.maxsize,
         on_loss: Callable[[Loss], object] = lambda loss: None,
+        mailbox: Mailbox[Ask] | None = None,
     ) -> None:
-        self.mailbox: Mailbox[Ask] = Mailbox()
+        self.mailbox = mailbox or Mailbox[Ask]()
         self.unwritten: RecordError | None = None
         self.watchers: list[Watcher] = []
         self._endings: Mailbox[tuple[str, Ending]] = Mailbox(self.mailbox.doorbell)
@@ -80,7 +81,7 @@ class Supervisor:
         self._settlements: list[Settlement] = []
         self._backlog: deque[Ask] = deque()  # Taken from the mailbox, for later cycles.
         self._asks: list[Consult | Write] = []
-        self._asks_due_at = math.inf  # It is -inf once somebody awaits one of them.
+        self._asks_due_at = math.inf  # -inf once a caller awaits one of the asks.
         self._stirred_trees: set[str] = set()  # Where a run or a request has gone, and so may have left room.
         self._drains: list[Answer[None]] = []
         self._draining = False

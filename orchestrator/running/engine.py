@@ -71,12 +71,11 @@ class Engine:
         self._tasks = tasks
         self._metering = metering_actor(adapters.pricing, adapters.trust)
         slots = (max_in_flight, sys.maxsize) if max_in_flight else (DEFAULT_IN_FLIGHT, descriptors_for_requests())
-        # A reader records no loss, so it announces none.
-        store, on_loss = (Snapshots(self.record), lambda _: None) if adapters.read_only else (self.record, _log_loss)
-        self._supervisor = Supervisor(store, adapters.trust, self._metering, self.clock.now_ms, *slots, on_loss)
-        if adapters.read_only:
-            self._supervisor.mailbox.close()
-            self._supervisor.mailbox, alerts = ReadersMailbox(self._supervisor.mailbox.doorbell), None
+        parts = (adapters.trust, self._metering, self.clock.now_ms, *slots)
+        if adapters.read_only:  # A reader records nothing, so it has no loss or alert to announce.
+            self._supervisor, alerts = Supervisor(Snapshots(self.record), *parts, mailbox=ReadersMailbox()), None
+        else:
+            self._supervisor = Supervisor(self.record, *parts, _log_loss)
         self.watchers = self._supervisor.watchers
         self.budget = Budget(self._supervisor.mailbox, adapters.pricing, self.clock.now_ms)
         self._supervisor_ended = anyio.Event()
