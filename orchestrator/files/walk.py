@@ -49,18 +49,23 @@ class Trail:
 
 
 class Walk:
-    """One walk over a folder.
+    """One walk over a folder's regular files, the shallowest first and by name within a folder.
 
-    Yields paths relative to the folder, with `/`. Afterwards, `stopped` names the limit that ended it early.
+    It yields paths relative to the folder, with `/`, and neither follows nor lists a link. Afterwards, `stopped` names
+    the limit that ended it early. `max_seconds` includes the time that the caller takes between files.
+
+    Ignore files apply from the repository's root down. `skip` gets each relative path, and prunes a file or a folder.
+    Given `earlier`, it leaves a `trail` too.
     """
 
     def __init__(
         self,
         folder: Path,
-        max_files: int,
-        max_seconds: float,
-        skip: Callable[[str], bool] | None,
-        earlier: Trail | None,
+        *,
+        max_files: int = 100_000,
+        max_seconds: float = 5.0,
+        skip: Callable[[str], bool] | None = None,
+        earlier: Trail | None = None,
     ) -> None:
         self.stopped: Literal["max_files", "max_seconds"] | None = None
         self.trail = Trail()
@@ -147,22 +152,6 @@ class Walk:
         globs = self.trail.globs.get(text) or self._earlier.globs.get(text) or Globs(text.split("\n"))
         self.trail.globs[text] = globs
         return (_Rules(offset, globs), *rules)
-
-
-def walk(
-    folder: Path,
-    *,
-    max_files: int = 100_000,
-    max_seconds: float = 5.0,
-    skip: Callable[[str], bool] | None = None,
-    earlier: Trail | None = None,
-) -> Walk:
-    """Regular files, the shallowest first and by name within a folder. No link is followed or listed.
-
-    Ignore files apply from the repository's root down. `skip` gets each relative path, and prunes a file or a folder.
-    `max_seconds` includes the time that the caller takes between files. Given `earlier`, it leaves a `trail` too.
-    """
-    return Walk(folder, max_files, max_seconds, skip, earlier)
 
 
 def _scan(folder: str, deadline: float) -> dict[str, bool] | None:

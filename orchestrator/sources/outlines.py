@@ -8,7 +8,7 @@ from actors.context.briefing import Passage, Section
 from actors.messages import Tier
 from actors.ports import SourceQuery
 from orchestrator.files.paths import existing_folder, is_secret_name
-from orchestrator.files.walk import walk
+from orchestrator.files.walk import Walk
 from orchestrator.sources.definitions import Definition, grammar_for
 from orchestrator.sources.ranking import Interest, centrality, rank
 from orchestrator.sources.repository import Repository
@@ -89,7 +89,7 @@ def _discover(repository: Repository, known: SourceFiles, max_files: int) -> lis
 
     if repository.folder.is_relative_to(repository.home):
         return ["the working folder is in the orchestrator's home"]
-    files = walk(repository.folder, max_files=max_files, max_seconds=_DISCOVERY_SECONDS, skip=skip, earlier=known.trail)
+    files = Walk(repository.folder, max_files=max_files, max_seconds=_DISCOVERY_SECONDS, skip=skip, earlier=known.trail)
     walked, known.trail = list(files), files.trail
     if walked != known.walked:
         known.paths = {path: facts for path in walked if (facts := known.paths.get(path) or _source_path(path))}

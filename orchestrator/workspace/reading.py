@@ -15,7 +15,7 @@ from pydantic import Field
 from actors.errors import UsageError
 from actors.messages import File, Tier
 from orchestrator.files.globs import Globs
-from orchestrator.files.walk import walk
+from orchestrator.files.walk import Walk
 from orchestrator.sources.room import beginning
 from orchestrator.tools.function import tool
 from orchestrator.tools.media import media_type_of, read_file
@@ -79,7 +79,7 @@ class _Files:
         self._single = not folder.is_dir()
         self._globs = Globs(_alternatives(glob)) if glob else None
         prefix = os.path.join(folder, "")
-        self._walk = walk(
+        self._walk = Walk(
             folder,
             max_files=max_files,
             max_seconds=max_seconds,

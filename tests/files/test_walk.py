@@ -6,7 +6,7 @@ from pathlib import PurePath
 import pytest
 
 from orchestrator.files.paths import is_secret, repository_root
-from orchestrator.files.walk import walk
+from orchestrator.files.walk import Walk
 
 
 def make(root, files):
@@ -36,7 +36,7 @@ def test_walk_agrees_with_git_on_random_ignore_files(tmp_path):
         listed = subprocess.check_output(
             ["git", "ls-files", "-oz", "--exclude-standard"], cwd=tmp_path, env=environment
         )
-        assert sorted(walk(tmp_path)) == sorted(listed.decode().split("\0")[:-1]), rules
+        assert sorted(Walk(tmp_path)) == sorted(listed.decode().split("\0")[:-1]), rules
 
 
 def test_walk_is_shallow_first_and_passes_over_links_and_pipes(tmp_path):
@@ -44,16 +44,16 @@ def test_walk_is_shallow_first_and_passes_over_links_and_pipes(tmp_path):
     (tmp_path / "loop").symlink_to(tmp_path)
     (tmp_path / "link").symlink_to(tmp_path / "z")
     os.mkfifo(tmp_path / ".gitignore")
-    assert list(walk(tmp_path)) == ["b", "z", "a/z", "a/b/c"]
-    assert list(walk(tmp_path, skip=lambda path: path == "a/b")) == ["b", "z", "a/z"]
+    assert list(Walk(tmp_path)) == ["b", "z", "a/z", "a/b/c"]
+    assert list(Walk(tmp_path, skip=lambda path: path == "a/b")) == ["b", "z", "a/z"]
 
 
 def test_rules_from_above_apply_unless_they_ignore_the_folder_itself(tmp_path):
     make(tmp_path, {".git/info/exclude": "*.tmp", ".gitignore": "/src/a\nbuild/**\nbuild"})
     make(tmp_path, dict.fromkeys(["src/a", "src/b", "src/c.tmp", "build/x"], ""))
     assert repository_root(tmp_path / "src") == tmp_path
-    assert list(walk(tmp_path / "src")) == ["b"]
-    assert list(walk(tmp_path / "build")) == ["x"]
+    assert list(Walk(tmp_path / "src")) == ["b"]
+    assert list(Walk(tmp_path / "build")) == ["x"]
 
 
 @pytest.mark.parametrize(
@@ -62,13 +62,13 @@ def test_rules_from_above_apply_unless_they_ignore_the_folder_itself(tmp_path):
 )
 def test_walk_says_when_it_stopped_early(tmp_path, limits, count, stopped):
     make(tmp_path, dict.fromkeys("abc", ""))
-    files = walk(tmp_path, **limits)
+    files = Walk(tmp_path, **limits)
     assert (len(list(files)), files.stopped) == (count, stopped)
 
 
 def test_pattern_with_many_stars_does_not_hang(tmp_path):
     make(tmp_path, {".gitignore": "*a" * 30 + "*b", "a" * 200: ""})
-    assert list(walk(tmp_path)) == [".gitignore", "a" * 200]
+    assert list(Walk(tmp_path)) == [".gitignore", "a" * 200]
 
 
 @pytest.mark.parametrize(
