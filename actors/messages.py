@@ -67,7 +67,7 @@ def label_of(file: File) -> str:
     return f"document {file.name}" if isinstance(file, Document) else "image"
 
 
-def described(parts: Iterable[Part]) -> str:
+def text_with_labels(parts: Iterable[Part]) -> str:
     """Content as text alone, with a label in each file's place."""
     return "\n\n".join([part if isinstance(part, str) else f"[{label_of(part)}]" for part in parts])
 

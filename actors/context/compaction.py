@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from actors.context.estimate import clip, guess_files, guess_message, guess_text
 from actors.context.history import messages_of
 from actors.context.transcript import Summary, Transcript
-from actors.messages import Message, Prompt, Reply, ToolResults, described, files_in
+from actors.messages import Message, Prompt, Reply, ToolResults, files_in, text_with_labels
 
 NOTICE = "[The earlier conversation was compacted to fit the context window. This summary is lossy.]"
 SUMMARISER = (
@@ -133,10 +133,10 @@ def stand_in(transcript: Transcript, cut: Cut, summary: str, *, with_files: bool
 
 def _as_text(message: Message) -> str:
     if isinstance(message, Prompt):
-        return f"User: {described(message.parts)}"
+        return f"User: {text_with_labels(message.parts)}"
     if isinstance(message, Reply):
         cited = "".join(dict.fromkeys(f"\nCites {each.url}" for each in message.citations))
         return f"Assistant: {message.text}{cited}" + "".join(
             f"\nCalls {call.name}: {call.arguments}" for call in message.calls
         )
-    return "\n".join(f"Result of {result.name}: {described(result.parts)}" for result in message.results)
+    return "\n".join(f"Result of {result.name}: {text_with_labels(result.parts)}" for result in message.results)

@@ -109,7 +109,7 @@ class Shown:
 
 def read_tree(sql: Sql, session_id: str, max_depth: int | None) -> dict[str, Shown]:
     """By id, with parents before their children. The sessions just past `max_depth` are listed and not read."""
-    found = [Shown(sessions.described(sql, session_id), 0)]
+    found = [Shown(sessions.with_id(sql, session_id), 0)]
     bases: dict[tuple[str | None, int], _Numbering] = {}
     for shown in found:  # It grows, since a chain of forks may be too long for recursion.
         shown.is_cut = max_depth is not None and shown.depth > max_depth

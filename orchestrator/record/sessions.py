@@ -149,7 +149,7 @@ def with_ids(sql: Sql, ids: Sequence[str]) -> list[Listed]:
     return [_listed(sql, row) for row in pacing.query_in(sql, f"{_LISTED} WHERE id IN ({{}})", ids)]
 
 
-def described(sql: Sql, session_id: str) -> Listed:
+def with_id(sql: Sql, session_id: str) -> Listed:
     """A session that is known to exist."""
     return _listed(sql, sql.query(f"{_LISTED} WHERE id = ?", (session_id,))[0])
 

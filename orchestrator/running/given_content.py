@@ -23,7 +23,7 @@ def fields_of(value: object, what: str) -> Fields:
             return {each.name: getattr(value, each.name) for each in fields(value)}
         if hasattr(value, "model_dump") and hasattr(value, "__iter__"):
             return dict(value)
-    raise UsageError(f"{what} must be a dict. Got {described(value)}.")
+    raise UsageError(f"{what} must be a dict. Got {brief_repr(value)}.")
 
 
 def text_in(given: Fields, name: str) -> str:
@@ -36,7 +36,7 @@ def list_in(given: Fields, name: str) -> Sequence[object]:
     if (value := given.get(name)) is None:
         return ()
     if not isinstance(value, list | tuple):
-        raise UsageError(f'"{name}" must be a list. Got {described(value)}.')
+        raise UsageError(f'"{name}" must be a list. Got {brief_repr(value)}.')
     return value
 
 
@@ -45,13 +45,13 @@ def parts_in(given: Fields, name: str) -> tuple[Part, ...]:
     value = given.get(name)
     if not (value is None or isinstance(value, str | list | tuple)):
         advice = " To give data, use json.dumps." * (given.get("role") in ("tool", "function"))
-        raise UsageError(f'"{name}" must be text, null or a list of parts. Got {described(value)}.{advice}')
+        raise UsageError(f'"{name}" must be text, null or a list of parts. Got {brief_repr(value)}.{advice}')
     parts = [text_in(given, name)] if isinstance(value, str) else map(_part, value or ())
     return within_limits((part for part in parts if part != ""), "A message")
 
 
-def described(value: object) -> str:
-    """For an error, which may be logged, so it quotes no more than a word of the conversation."""
+def brief_repr(value: object) -> str:
+    """A short value, or else its type. Errors may be logged, so they quote only a few words of a conversation."""
     if value is None or (isinstance(value, str) and len(value) <= 40):
         return repr(value)
     name = type(value).__name__
@@ -62,7 +62,7 @@ def _checked_text(value: object, what: str) -> str:
     if value is None:
         return ""
     if not isinstance(value, str):
-        raise UsageError(f"{what} must be text. Got {described(value)}.")
+        raise UsageError(f"{what} must be text. Got {brief_repr(value)}.")
     if len(value) > MAX_PROMPT_CHARACTERS:
         raise UsageError(f"{what} has more than {MAX_PROMPT_CHARACTERS:,} characters. Shorten it.")
     return clean_text(value)
@@ -91,14 +91,14 @@ def _part(value: object) -> Part:
                 raise UsageError('A file has no "file_data". A "file_id" is not fetched: give the content, in base64.')
             return _file(file["file_data"], text_in(file, "filename"))
     raise UsageError(
-        f"A part has the type {described(kind)}. Only Chat Completions' text, refusal, image_url and file are taken."
+        f"A part has the type {brief_repr(kind)}. Only Chat Completions' text, refusal, image_url and file are taken."
     )
 
 
 def _file(data: object, name: str) -> File:
     """`data` is base64, bare or in a data URL. The content says what type it has, whatever the URL claims."""
     if not isinstance(data, str):
-        raise UsageError(f"An image or a file must be a data URL or base64. Got {described(data)}.")
+        raise UsageError(f"An image or a file must be a data URL or base64. Got {brief_repr(data)}.")
     head, comma, _ = data[:200].partition(",")
     if head.lstrip().lower().startswith("data:") and comma:
         data = data[len(head) + 1 :]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from actors.errors import UsageError
 from actors.messages import Prompt, Reply, Tier, ToolCall, ToolResult, lowest
 from orchestrator.record.items import encode_item
-from orchestrator.running.given_content import described
+from orchestrator.running.given_content import brief_repr
 from orchestrator.running.given_messages import GivenItem, read_message
 from orchestrator.running.journal import Journal
 from orchestrator.threads import in_source_thread
@@ -56,7 +56,7 @@ async def read_history(history: object, trust: Tier, instructions: str) -> Given
     check_tier(trust)
     if not isinstance(history, Iterable) or isinstance(history, Mapping | bytes) or hasattr(history, "model_dump"):
         raise UsageError(
-            f"history= takes a session's id, such as session.id, or a list of messages. Got {described(history)}."
+            f"history= takes a session's id, such as session.id, or a list of messages. Got {brief_repr(history)}."
         )
     if len(messages := list(islice(history, MAX_MESSAGES + 1))) > MAX_MESSAGES:
         raise UsageError(f"A history has at most {MAX_MESSAGES:,} messages. Leave out the oldest.")

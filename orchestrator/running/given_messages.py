@@ -26,7 +26,7 @@ from actors.messages import (
     text_and_parts,
     text_of,
 )
-from orchestrator.running.given_content import Fields, described, fields_of, list_in, parts_in, text_in
+from orchestrator.running.given_content import Fields, brief_repr, fields_of, list_in, parts_in, text_in
 
 GivenItem = Prompt | Reply | ToolResult
 
@@ -58,7 +58,7 @@ def read_message(message: object, trust: Tier, instructions: str) -> Sequence[Gi
 def _chat_completions(given: Fields, trust: Tier, instructions: str) -> Sequence[GivenItem]:
     role = text_in(given, "role").strip().lower()
     if role not in ("user", "assistant", "tool", "function", "system", "developer"):
-        raise UsageError(f"Its role is {described(given['role'])}. Give one of {_ROLES}.")
+        raise UsageError(f"Its role is {brief_repr(given['role'])}. Give one of {_ROLES}.")
     # Only an assistant's may be left out. Otherwise, this is another format, whose text would be lost unseen.
     if "content" not in given and (role != "assistant" or "text" in given or "parts" in given):
         raise UsageError('It has no "content". Give text, null or a list of parts.')
@@ -139,7 +139,7 @@ def _our_reply(given: Fields, trust: Tier) -> Reply:
     listed = [fields_of(each, "A tool call") for each in _calls_in(given, "calls")]
     calls = tuple(_named_call(_id_in(call, "id"), call) for call in listed)
     if (stop := given.get("stop", "end")) not in get_args(Stop):
-        raise UsageError(f'"stop" must be one of {", ".join(get_args(Stop))}. Got {described(stop)}.')
+        raise UsageError(f'"stop" must be one of {", ".join(get_args(Stop))}. Got {brief_repr(stop)}.')
     searches = [fields_of(each, "A search") for each in list_in(given, "searches")]
     citations = [fields_of(each, "A citation") for each in list_in(given, "citations")]
     return Reply(
@@ -166,5 +166,5 @@ def _our_result(given: Fields, trust: Tier) -> ToolResult:
 
 def _tier(given: Fields, trust: Tier, default: Tier = "operator") -> Tier:
     if (tier := given.get("tier", default)) not in TIERS:
-        raise UsageError(f'"tier" must be one of {", ".join(TIERS)}. Got {described(tier)}.')
+        raise UsageError(f'"tier" must be one of {", ".join(TIERS)}. Got {brief_repr(tier)}.')
     return lowest(tier, trust)

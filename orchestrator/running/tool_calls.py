@@ -11,7 +11,7 @@ from anyio.lowlevel import checkpoint_if_cancelled
 
 from actors.context.transcript import Approved, Deferred, Postponed
 from actors.errors import CallerFault, RecordError, ShuttingDown, WrongThread
-from actors.messages import Tier, ToolCall, ToolResult, described, lowest
+from actors.messages import Tier, ToolCall, ToolResult, lowest, text_with_labels
 from orchestrator.errors import UnreadableResult
 from orchestrator.events import ToolCalled, ToolReturned
 from orchestrator.hooks import Veto
@@ -152,7 +152,7 @@ class ToolCalls:
         result_tier = lowest(tool.trust if tool else "operator", output.tier or "operator", caller.heard)
         move_on(run, ToolResult(call.id, call.name, parts, output.is_error, result_tier, output.pinned))
         if run.is_watched:
-            run.emit(ToolReturned(run.id, call.id, call.name, described(parts), output.is_error))
+            run.emit(ToolReturned(run.id, call.id, call.name, text_with_labels(parts), output.is_error))
 
     def _failed(self, call: ToolCall, cause: BaseException) -> ToolOutput:
         if isinstance(cause, UnreadableResult | WrongThread):  # Only its developer can mend it.

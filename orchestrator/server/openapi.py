@@ -77,7 +77,7 @@ def _schemas() -> tuple[dict[Any, Json], Json]:
 
 
 def _operation(operation: Operation, schemas: dict[Any, Json]) -> Json:
-    described: Json = {"operationId": operation.handle.__name__, "description": operation.handle.__doc__ or ""}
+    entry: Json = {"operationId": operation.handle.__name__, "description": operation.handle.__doc__ or ""}
     parameters: list[Json] = []
     refuses = {*_ALWAYS, *operation.refuses}
     responses = {
@@ -90,7 +90,7 @@ def _operation(operation: Operation, schemas: dict[Any, Json]) -> Json:
         parameters += [{"name": name, "in": "query", "schema": schema} for name, schema in fields.items()]
         refuses.add(422)
     elif operation.takes:
-        described["requestBody"] = {"required": True, **_json("", schemas[operation.takes])}
+        entry["requestBody"] = {"required": True, **_json("", schemas[operation.takes])}
         refuses.update(_WITH_BODY)
     if operation.streams:
         parameters.append({"name": "Last-Event-ID", "in": "header", "schema": {"type": "string", "pattern": EVENT_ID}})
@@ -102,7 +102,7 @@ def _operation(operation: Operation, schemas: dict[Any, Json]) -> Json:
         responses[status] = _json(HTTPStatus(status).phrase, schemas[Failure])
         if status in (429, 503):
             responses[status]["headers"] = _RETRY_AFTER
-    return described | {
+    return entry | {
         "parameters": parameters,
         "responses": {str(status): responses[status] for status in sorted(responses)},
     }

@@ -169,7 +169,7 @@ def _own_ceilings(statement: Statement) -> list[Ceiling]:
 
 
 async def _views(context: RequestContext, named: Sequence[tuple[str, str | None]]) -> list[SessionView]:
-    listed = await context.read(lambda sql: [sessions.described(sql, session_id) for session_id, _ in named])
+    listed = await context.read(lambda sql: [sessions.with_id(sql, session_id) for session_id, _ in named])
     statements = await context.engine.budget.statements([(each.row.tree, each.row.id) for each in listed])
     return [
         SessionView(

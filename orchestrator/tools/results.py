@@ -5,7 +5,7 @@ from dataclasses import fields, is_dataclass, replace
 
 from actors.context.estimate import clip, clip_parts
 from actors.errors import UsageError
-from actors.messages import Document, File, Image, Part, ToolResult, clean_text, described
+from actors.messages import Document, File, Image, Part, ToolResult, clean_text, text_with_labels
 from orchestrator.errors import UnreadableResult
 from orchestrator.serialise import to_json
 from orchestrator.tools.media import read_file, within_limits
@@ -38,7 +38,7 @@ def fitting_beside(output: ToolOutput, earlier: Iterable[object]) -> ToolOutput:
         try:
             within_limits((*taken, *files))
         except UsageError:
-            return output.with_parts([described((*output.parts, _TOO_MANY))])
+            return output.with_parts([text_with_labels((*output.parts, _TOO_MANY))])
     return output
 
 
@@ -51,7 +51,7 @@ def shown_parts(output: ToolOutput, without_keys: Callable[[str], str], max_toke
         return replace(part, name=without_keys(part.name)) if isinstance(part, Document) else part
 
     if output.is_error or not output.files:
-        return [clip(without_keys(clean_text(described(output.parts))), max_tokens)]
+        return [clip(without_keys(clean_text(text_with_labels(output.parts))), max_tokens)]
     return clip_parts([safe(part) for part in output.parts if not isinstance(part, str) or part.strip()], max_tokens)
 
 
