@@ -8,6 +8,7 @@ from actors.messages import Tier, clean_text
 from actors.ports import Trust
 from orchestrator.admin.deciding import check_key_fits, settle
 from orchestrator.ids import allowance_key, check_key, new_id
+from orchestrator.plurals import plural
 from orchestrator.record import deliveries, waits
 from orchestrator.record.deliveries import ANYONE, KEEP_DAYS, KEEP_MS, Sent
 from orchestrator.record.sql import Sql
@@ -68,7 +69,7 @@ def _deliver(sql: Sql, trust: Trust, sent: Sent, delivery_id: str | None) -> Del
     deliveries.add(sql, trust, sent, mark, is_taken=bool(waiting))
     settle(sql, trust, [*waiting, *ran_out], now_ms)  # A run with a slower clock must agree that those ran out.
     if waiting:
-        calls = "1 call" if len(waiting) == 1 else f"{len(waiting):,} calls"
+        calls = plural(len(waiting), "call")
         return Delivery(key, "delivered", f"Delivered {key!r} to {calls}.", tuple(each.wait for each in waiting))
     if known and (last := known[-1].at(now_ms).wait).state == "expired":
         message = f"Too late: {last.tool} waited for {key!r} until {time_of(last.until or last.since)}. {_KEPT}"

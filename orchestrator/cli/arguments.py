@@ -101,16 +101,16 @@ def add_ceiling_argument(
     flag: str = "--max-usd",
     help: str = "a ceiling on what the session and its descendants spend",
 ) -> None:
+    parser.add_argument(flag, type=dollars_argument, metavar="USD", help=help)
+
+
+def dollars_argument(text: str) -> str:
     """The value is checked, and stays the text that `max_usd=` takes."""
-
-    def dollars(text: str) -> str:
-        try:
-            parse_usd(text, "it")
-        except UsageError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
-        return text
-
-    parser.add_argument(flag, type=dollars, metavar="USD", help=help)
+    try:
+        parse_usd(text, "it")
+    except UsageError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
 
 
 def add_tag_argument(

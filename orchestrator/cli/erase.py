@@ -13,9 +13,9 @@ from orchestrator.cli.ids import ACCOUNT_HELP, find_account
 from orchestrator.cli.output import add_output_format, note, say, say_json
 from orchestrator.cli.running import run_with_orchestrator
 from orchestrator.orchestrator import Orchestrator
+from orchestrator.plurals import plural
 from orchestrator.record.retention import Reason
 from orchestrator.record.sqlite import SqliteRecord
-from orchestrator.report.wording import count
 
 _WHY_KEPT: dict[Reason, str] = {
     "running": "running",
@@ -57,7 +57,7 @@ async def _erase(arguments: argparse.Namespace, orch: Orchestrator) -> int:
     if arguments.output_format == "json":
         say_json(erased)
     else:
-        say(f"Erased {count(len(erased.session_ids), 'session')}. The accounts stay.")
+        say(f"Erased {plural(len(erased.session_ids), 'session')}. The accounts stay.")
         for session_id in erased.continued_in:
             say(f"{session_id} went on from that history, and keeps its own messages.")
     if not erased.purged:
@@ -93,8 +93,8 @@ async def _erase_by_age(arguments: argparse.Namespace, orch: Orchestrator) -> in
 
 
 def _what(done: Retention) -> str:
-    sessions = f"{count(done.erased, 'session')} last used before {done.cutoff:%Y-%m-%d %H:%M} UTC"
-    deliveries = f"{done.deliveries:,} unclaimed {'delivery' if done.deliveries == 1 else 'deliveries'}"
+    sessions = f"{plural(done.erased, 'session')} last used before {done.cutoff:%Y-%m-%d %H:%M} UTC"
+    deliveries = plural(done.deliveries, "unclaimed delivery", "unclaimed deliveries")
     return f"{sessions}, and {deliveries}" if done.deliveries else sessions
 
 

@@ -20,6 +20,7 @@ from orchestrator.cli.running import EXIT_CODES, answer_of, cost_of, print_warni
 from orchestrator.jobs import advice, going_on
 from orchestrator.jobs.job import Job
 from orchestrator.orchestrator import Orchestrator
+from orchestrator.plurals import plural
 from orchestrator.record.jobs import rows
 from orchestrator.record.jobs.rows import JobRow
 
@@ -202,7 +203,7 @@ def _spent(job: Job) -> str:
 
 
 def _cost(job: Job) -> str:
-    top_ups = f" with {job.top_ups:,} top-up{'s' * (job.top_ups > 1)}" if job.top_ups else ""
+    top_ups = f" with {plural(job.top_ups, 'top-up')}" if job.top_ups else ""
     return _spent(job) + ("" if job.max_usd is None else f" · ceiling ${job.max_usd}{top_ups}")
 
 

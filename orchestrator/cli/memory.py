@@ -7,6 +7,7 @@ from actors.errors import UsageError
 from actors.messages import clean_text
 from orchestrator.cli.output import add_output_format, say, say_json
 from orchestrator.clock import moment
+from orchestrator.plurals import plural
 from orchestrator.sources.memory import note_file
 from orchestrator.sources.notes import Note
 
@@ -59,5 +60,5 @@ def _delete(arguments: argparse.Namespace) -> int:
     if arguments.output_format == "json":
         say_json({"deleted": deleted})
     else:
-        say(f"Deleted {deleted:,} {'note' if deleted == 1 else 'notes'}.")
+        say(f"Deleted {plural(deleted, 'note')}.")
     return 0

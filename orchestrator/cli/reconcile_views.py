@@ -11,10 +11,11 @@ from orchestrator.admin.selection import Selection
 from orchestrator.cli.output import table
 from orchestrator.cli.replay_views import replayed_text
 from orchestrator.clock import moment
+from orchestrator.plurals import plural
 
 
 def counted(requests: Sequence[LostRequest]) -> str:
-    return f"{len(requests):,} {'request' if len(requests) == 1 else 'requests'}"
+    return plural(len(requests), "request")
 
 
 def by_cause(requests: Sequence[LostRequest]) -> str:
@@ -74,7 +75,7 @@ def next_steps(still_open: Sequence[LostRequest], command: str, *, in_bulk: bool
     closing = [each for each in still_open if each.closes]
     lines = []
     if closed := len({ceiling for each in closing for ceiling in each.closes}):
-        lines.append(f"{closed:,} {'ceiling is' if closed == 1 else 'ceilings are'} closed by {counted(closing)}.")
+        lines.append(f"{plural(closed, 'ceiling is', 'ceilings are')} closed by {counted(closing)}.")
     if others := [each for each in still_open if not each.closes]:
         close = "closes" if len(others) == 1 else "close"
         lines.append(f"{counted(others)} {close} no ceiling. Attesting replaces a bound with the real cost.")

@@ -12,6 +12,7 @@ from orchestrator.cli.output import add_output_format, note, one_line, say, say_
 from orchestrator.cli.running import EXIT_CODES, run_with_orchestrator
 from orchestrator.clock import moment
 from orchestrator.orchestrator import Orchestrator
+from orchestrator.plurals import plural
 from orchestrator.report import wording
 from orchestrator.report.figures import Share, shortened
 from orchestrator.report.report import Report
@@ -71,7 +72,7 @@ def _as_text(report: Report) -> Iterator[str]:
             yield ""
             yield from share_table([what], [([name], share) for name, share in shortened(shares, _MAX_LINES)], 48)
     if unknown := report.unknown_requests:
-        yield f"\n{wording.PARTIAL}\n{wording.count(len(unknown), 'request')} of unknown cost:"
+        yield f"\n{wording.PARTIAL}\n{plural(len(unknown), 'request')} of unknown cost:"
         for each in unknown[:_MAX_LINES]:
             yield f"{each.id}  {each.model}  {one_line(wording.fate(each), 200)}; {wording.bounds(each.share.cost)}"
         if len(unknown) > _MAX_LINES:

@@ -11,9 +11,8 @@ import anyio
 
 from actors.budget.entries import Period
 from actors.errors import UsageError
-from actors.money import parse_usd
 from orchestrator.agent import Agent
-from orchestrator.cli.arguments import add_agent_arguments, add_ceiling_argument, recipe_from
+from orchestrator.cli.arguments import add_agent_arguments, add_ceiling_argument, dollars_argument, recipe_from
 from orchestrator.cli.listening import add_address_arguments, announce, listen, take_operator_token
 from orchestrator.cli.output import add_output_format
 from orchestrator.cli.running import add_drain_argument, run_with_orchestrator
@@ -53,13 +52,7 @@ def configure_serve(parser: argparse.ArgumentParser) -> None:
 
 
 def _ceiling(text: str) -> str | None:
-    if text.strip().lower() == "none":
-        return None
-    try:
-        parse_usd(text, "it")
-    except UsageError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-    return text
+    return None if text.strip().lower() == "none" else dollars_argument(text)
 
 
 def _serve(arguments: argparse.Namespace) -> int:

@@ -10,6 +10,7 @@ from orchestrator.cli.output import Style, one_line, printable
 from orchestrator.cli.running import cost_of, source_lines
 from orchestrator.cli.transcripts import Entry, Shown, ShownCall, ShownFile, ShownResult
 from orchestrator.cli.watching import describe_search
+from orchestrator.plurals import plural
 
 # A line and its style, or the id of the session whose lines go there.
 _Piece = tuple[str, Style] | str
@@ -104,7 +105,7 @@ class TreeText:
         for line in kept:
             yield f"  │ {self._narrowed(line)}", _DIFF_STYLES.get(line[:1], "plain") if is_diff else "plain"
         if more := len(lines) - len(kept):
-            yield f"  … {more:,} more line{'s' * (more > 1)}; --full prints all", "dim"
+            yield f"  … {plural(more, 'more line')}; --full prints all", "dim"
 
     def _narrowed(self, line: str) -> str:
         if self._is_full or len(line) <= _MAX_WIDTH:

@@ -10,6 +10,7 @@ from orchestrator.cli.output import add_output_format, note, say_csv, say_json_l
 from orchestrator.cli.report import share_table, write_page
 from orchestrator.cli.running import EXIT_CODES, run_with_orchestrator
 from orchestrator.orchestrator import Orchestrator
+from orchestrator.plurals import plural
 from orchestrator.report import wording
 from orchestrator.report.spend import Spend
 from orchestrator.result import cost_fields
@@ -91,7 +92,7 @@ def _as_text(spend: Spend) -> Iterator[str]:
         yield f"\nThese requests made {wording.searches(spend.total.share)}, whose fees are part of their cost."
     if unknown := spend.total.unknown_requests:
         reason = spend.total.cost.reason or ""  # The strongest, so with either weak one nothing can be settled.
-        yield f"\n{wording.count(unknown, 'request')} of unknown cost: {wording.REASONS[reason]}."
+        yield f"\n{plural(unknown, 'request')} of unknown cost: {wording.REASONS[reason]}."
         yield wording.PARTIAL
         if reason not in ("no_verified_rate_card", "usage_pending"):
             yield "To list those that can be settled: orchestrator reconcile --all"
@@ -104,7 +105,7 @@ def _note_unused_tags(spend: Spend) -> None:
 
 
 def _note_problems(spend: Spend) -> None:
-    note(f"The spend of {wording.count(spend.unverified_trees, 'tree')} can't be verified, and is in no group:")
+    note(f"The spend of {plural(spend.unverified_trees, 'tree')} can't be verified, and is in no group:")
     for tree, problem in list(spend.problems.items())[:_MAX_PROBLEMS]:
         note(f"  {tree}: {problem}")
     if spend.unverified_trees > _MAX_PROBLEMS:

@@ -27,6 +27,7 @@ from orchestrator.events import (
     ToolReturned,
     Waiting,
 )
+from orchestrator.plurals import plural
 from orchestrator.result import Result
 
 T = TypeVar("T")
@@ -141,7 +142,7 @@ def _name_for(label: str) -> str:
 
 
 def describe_search(query: str, urls: Sequence[str]) -> str:
-    found = f" ({len(urls):,} page{'s' * (len(urls) > 1)})" if urls else ""
+    found = f" ({plural(len(urls), 'page')})" if urls else ""
     return f"⌕ searched the web{': ' * bool(query)}{one_line(query, 100)}{found}"
 
 

@@ -17,6 +17,7 @@ from orchestrator.clock import moment
 from orchestrator.jobs.jobs import WORKER_CONCURRENCY
 from orchestrator.jobs.stop_caller import OnStop, check_on_stop
 from orchestrator.orchestrator import Orchestrator
+from orchestrator.plurals import plural
 from orchestrator.recipes.named_code import import_named
 from orchestrator.recipes.recipe import Recipe
 from orchestrator.record.jobs.backlog import count_due_later
@@ -71,7 +72,7 @@ def _work(arguments: argparse.Namespace) -> int:
             return 0
         count, first_ms = await orch.engine.record.read(partial(count_due_later, now_ms=orch.engine.clock.now_ms()))
         if count:
-            jobs = "1 job starts" if count == 1 else f"{count:,} jobs start"
+            jobs = plural(count, "job starts", "jobs start")
             note(
                 f"{jobs} later, from {moment(first_ms):%Y-%m-%d %H:%M:%S} UTC. Run a worker then, or leave one running."
             )

@@ -20,6 +20,7 @@ from orchestrator.jobs.item_sessions import whole_statements
 from orchestrator.jobs.job import Job
 from orchestrator.jobs.spec import read_spec
 from orchestrator.jobs.start_time import starts_at
+from orchestrator.plurals import plural
 from orchestrator.record.jobs import rows, samples
 from orchestrator.record.jobs.rows import JobRow
 from orchestrator.running import stops
@@ -66,7 +67,7 @@ async def _findings(engine: Engine, row: JobRow, job: Job, whole: Statement) -> 
         if most or (most == 0 and state == "completed"):  # One that failed for nothing says nothing of the others.
             measured.append(Measured(least, most, statement.usage))
     of_all = "" if len(ended) == len(members) else f"{len(ended):,} ended of "
-    lines = [f"Cost of the sample ({of_all}{_items(len(members))}): {cost}."]
+    lines = [f"Cost of the sample ({of_all}{plural(len(members), 'item')}): {cost}."]
     states = [state for state, _ in members]
     if failed := states.count("failed"):
         lines.append(
@@ -117,25 +118,23 @@ def _roughly(microusd: int, rounding: str) -> str:
 def _caveats(states: Sequence[str], measured: Sequence[Measured]) -> tuple[str, ...]:
     caveats = []
     if len(measured) < _FEW_ITEMS:
-        caveats.append(f"The estimate rests on only {_items(len(measured))}. A larger --sample narrows it.")
+        caveats.append(f"The estimate rests on only {plural(len(measured), 'item')}. A larger --sample narrows it.")
     if waiting := sum(state in rows.UNFINISHED for state in states):
-        caveats.append(f"It leaves out {_items(waiting)} of the sample still to end, so it may be low.")
+        caveats.append(f"It leaves out {plural(waiting, 'item')} of the sample still to end, so it may be low.")
     if stopped := states.count("budget_exhausted"):
-        caveats.append(f"{_items(stopped)} stopped at a limit on each item. With a higher limit, the job costs more.")
+        caveats.append(
+            f"{plural(stopped, 'item')} stopped at a limit on each item. With a higher limit, the job costs more."
+        )
     if lost := sum(each.least_microusd != each.most_microusd for each in measured):
-        caveats.append(f"{_items(lost)} lost a request, which counts at its worst case in the high figure.")
+        caveats.append(f"{plural(lost, 'item')} lost a request, which counts at its worst case in the high figure.")
     return tuple(caveats)
 
 
 def _to_run_the_rest(row: JobRow, held: int) -> str:
-    start, key = f"To run the other {_items(held)}, submit the job again without", row.key or ""
+    start, key = f"To run the other {plural(held, 'item')}, submit the job again without", row.key or ""
     if row.owner is None and os.path.isabs(key):
         return f"{start} --sample: orchestrator jobs submit --each {shlex.quote(key)}"
     call = f"orch.jobs.submit(agent, items=items, key={key!r}{'' if row.owner is None else f', owner={row.owner!r}'})"
     if row.owner is not None:
         return f"{start} sample=: {call}"
     return f"{start} --sample: orchestrator jobs submit --name {shlex.quote(key)} --each FILE\nIn Python: {call}"
-
-
-def _items(count: int) -> str:
-    return f"{count:,} {'item' if count == 1 else 'items'}"

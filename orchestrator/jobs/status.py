@@ -15,6 +15,7 @@ from orchestrator.jobs import advice
 from orchestrator.jobs.item_sessions import is_closed, is_of_item, whole_statements
 from orchestrator.jobs.job import Item, Job
 from orchestrator.jobs.pausing import with_plan
+from orchestrator.plurals import plural
 from orchestrator.record.jobs import arrivals, rows
 from orchestrator.record.jobs.intake import item_session_id, successor_id
 from orchestrator.record.jobs.results import decode_result
@@ -195,37 +196,32 @@ def _at_rest(job: JobRow, counts: Mapping[ItemState, int], statement: Statement,
         return None
     if "queued" in counts:
         return stoppage(job, statement, trust)
+    items = {state: plural(number, "item") for state, number in counts.items()}
     if "cost_unknown" in counts:
-        message = f"{_items(counts['cost_unknown'])} stopped under a closed ceiling. Run: orchestrator reconcile "
+        message = f"{items['cost_unknown']} stopped under a closed ceiling. Run: orchestrator reconcile "
         return Stopped("cost_unknown", statement.cost.reason, message + job.session)
     if "awaiting_approval" in counts:
-        message = (
-            f"{_items(counts['awaiting_approval'])} stopped for approval. See: orchestrator approvals list {job.id}"
-        )
+        message = f"{items['awaiting_approval']} stopped for approval. See: orchestrator approvals list {job.id}"
         return Stopped("awaiting_approval", None, message)
     if "suspended" in counts:
-        message = f"{_items(counts['suspended'])} stopped for a delivery or a time, after which a worker goes on."
+        message = f"{items['suspended']} stopped for a delivery or a time, after which a worker goes on."
         return Stopped("suspended", None, f"{message} See: orchestrator waits {job.id}")
     see, retry = f"See why: orchestrator jobs results {job.id}", advice.retry(job.id)
     if "cancelled" in counts:
         return Stopped("cancelled", "cancelled", f"The job was cancelled. To go on: {retry}")
     if job.cancelled:
         return Stopped("cancelled", "cancelled", "The job was cancelled.")
-    failed = f"{_items(counts['failed'])} failed. {see}. To try again: {retry}" if "failed" in counts else ""
+    failed = f"{items['failed']} failed. {see}. To try again: {retry}" if "failed" in counts else ""
     if "moved" in counts:
         follow = f"To follow that: orchestrator jobs watch {successor_id(job.id)}"
-        message = f"{_items(counts['moved'])} moved to another job, under a new ceiling. {follow}"
+        message = f"{items['moved']} moved to another job, under a new ceiling. {follow}"
         return Stopped("cancelled", "moved", f"{message}. {failed}" if failed else message)
     if failed:
         return Stopped("failed", "items_failed", failed)
     if "budget_exhausted" in counts:
         message = (
-            f"{_items(counts['budget_exhausted'])} reached a limit of their own. {see}. To go on: {retry}. "
+            f"{items['budget_exhausted']} reached a limit of their own. {see}. To go on: {retry}. "
             f"If the limit was their ceiling, give a higher one: {advice.retry(job.id, with_more_each=True)}"
         )
         return Stopped("budget_exhausted", "item_limit", message)
     return Stopped("completed", None, None)
-
-
-def _items(count: int) -> str:
-    return f"{count:,} {'item' if count == 1 else 'items'}"

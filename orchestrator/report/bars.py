@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import date, timedelta
 
 from actors.cost import known_microusd, most_microusd
+from orchestrator.plurals import plural
 from orchestrator.report import wording
 from orchestrator.report.chart import HEADROOM, rules, ticks, value_labels
 from orchestrator.report.figures import NOTHING, Share
@@ -65,7 +66,7 @@ def bars(shares: Sequence[tuple[Content, str, Share]], rest: Sequence[tuple[str,
             else None,
             tag(f"rect.{colour}", width=percent(max(0.002, known)), height="100%") if known else None,
             role="img",
-            aria_label=wording.count(share.requests, "request"),
+            aria_label=plural(share.requests, "request"),
         )
         return tag("li", tag("div.label", name), strip, tag("div.cost", cost_cell(share.cost)))
 
@@ -93,7 +94,7 @@ def _column(
         if total.cost.upper_bound_usd is None:
             yield tag("circle.lost", cx=percent(middle), cy=percent(y - 0.04), r=3)
 
-    said = [f"{period}, {wording.count(total.requests, 'request')}", wording.amount(total.cost)]
+    said = [f"{period}, {plural(total.requests, 'request')}", wording.amount(total.cost)]
     said += [f"{key[colour]}: {wording.amount(stack[colour].cost)}" for colour in key if colour in stack] * (
         len(key) > 1
     )

@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
+from orchestrator.plurals import plural
 from orchestrator.report import layout, wording
 from orchestrator.report.axis import Axis
 from orchestrator.report.chart import chart
 from orchestrator.report.figures import Figures, Share, shortened
 from orchestrator.report.markup import Content, Markup, cost_cell, percent, tag
 from orchestrator.report.timeline import model_classes, timeline
-from orchestrator.report.wording import count, dollars, moment
+from orchestrator.report.wording import dollars, moment
 
 MAX_TABLE_ROWS = 40
 MAX_LISTED = 10
@@ -82,7 +83,7 @@ def _tiles(report: Figures) -> Iterator[Markup]:
     yield layout.tile("Ceiling", dollars(ceiling.max_usd) if ceiling else "none", wording.ceiling_remark(report), meter)
     yield layout.tile("Caching saved", *wording.saving(total))
     kinds = Counter(account.kind for account in report.accounts)
-    spenders = [count(kinds[kind], wording.kind(kind)) for kind in ("session", "gateway", "api_key") if kinds[kind]]
+    spenders = [plural(kinds[kind], wording.kind(kind)) for kind in ("session", "gateway", "api_key") if kinds[kind]]
     yield layout.requests_tile(total, f"from {', '.join(spenders) or 'no session'}")
 
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from actors.cost import most_microusd
+from orchestrator.plurals import plural
 from orchestrator.report import bars, layout, wording
 from orchestrator.report.figures import Share, dearest_first, grouped, shortened
 from orchestrator.report.grouping import TAG_PREFIX
@@ -27,7 +28,7 @@ def render(spend: SpendRows) -> str:
 
 def _parts(spend: SpendRows) -> Iterator[Content]:
     rows = [row for row in spend if row.requests]
-    trees = wording.count(spend.unverified_trees, "tree")
+    trees = plural(spend.unverified_trees, "tree")
     badge = tag("span.badge.bad", f"{trees} not verified") if spend.unverified_trees else None
     yield layout.header("Spend", wording.scope(spend), badge or tag("span.badge", "✓ Verified from the ledger"))
     if badge:
@@ -64,13 +65,13 @@ def _tiles(spend: SpendRows, rows: int) -> Iterator[Markup]:
         yield layout.tile(
             "The known part",
             wording.dollars(total.cost.known_usd),
-            f"for {wording.count(total.priced_requests, 'priced request')}",
+            f"for {plural(total.priced_requests, 'priced request')}",
         )
     else:
         tokens = f"{total.usage.all_input_tokens:,} in, {total.usage.output_tokens:,} out"
         yield layout.tile("Tokens", f"{total.usage.total_tokens:,}", tokens)
     yield layout.requests_tile(
-        total, "in the trees that verify" if spend.unverified_trees else f"in {wording.count(rows, 'row')}"
+        total, "in the trees that verify" if spend.unverified_trees else f"in {plural(rows, 'row')}"
     )
     yield layout.tile("Caching saved", *wording.saving(total))
 

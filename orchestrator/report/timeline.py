@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from itertools import accumulate, groupby
 
 from actors.cost import known_microusd
+from orchestrator.plurals import plural
 from orchestrator.report import wording
 from orchestrator.report.axis import Axis
 from orchestrator.report.chart import ticks
 from orchestrator.report.figures import NOTHING, AccountLine, Figures, RequestLine
 from orchestrator.report.markup import Content, Markup, cost_cell, legend, percent, tag
-from orchestrator.report.wording import amount, count, dollars, duration, fate
+from orchestrator.report.wording import amount, dollars, duration, fate
 
 ALL_ROWS_UP_TO = 80
 ROWS_OF_A_LARGE_TREE = 16
@@ -98,13 +99,13 @@ def _worth_a_row(report: Figures, children: dict[str | None, list[AccountLine]])
 def _draw(row: _Row, axis: Axis, colours: dict[str, str]) -> Markup:
     first, total = row.accounts[0], sum((account.total for account in row.accounts), NOTHING)
     if row.folded:
-        name = [tag("b", f"{len(row.accounts):,} more"), tag("small", count(total.requests, "request"))]
+        name = [tag("b", f"{len(row.accounts):,} more"), tag("small", plural(total.requests, "request"))]
     else:
         name = _name(first)
     return tag(
         f"li.depth{min(row.depth, _MAX_INDENT)}{'.dense' * (len(row.requests) > _MAX_BARS_IN_A_ROW)}",
         tag("div.name", name, title="" if row.folded else f"{first.agent or wording.kind(first.kind)} {first.id}"),
-        tag("svg.strip", _strip(row, axis, colours), role="img", aria_label=count(len(row.requests), "request")),
+        tag("svg.strip", _strip(row, axis, colours), role="img", aria_label=plural(len(row.requests), "request")),
         tag("div.cost", cost_cell(total.cost)),
     )
 

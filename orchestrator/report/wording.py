@@ -1,10 +1,11 @@
 """How a report says amounts, times and events, on the page and in a terminal alike."""
 
-from datetime import UTC, datetime
 from decimal import Decimal
 
 from actors.cost import Cost
 from actors.money import to_usd
+from orchestrator import clock
+from orchestrator.plurals import plural
 from orchestrator.report.figures import CeilingEvent, Figures, RequestLine, Share
 from orchestrator.report.spend_rows import SpendRows
 
@@ -25,10 +26,6 @@ COLUMNS = ("Requests", "Input", "Cache read", "Cache write", "Output", "Caching 
 def dollars(usd: Decimal, *, aligned: bool = False) -> str:
     """Never rounded. `aligned` gives all six places, for a column."""
     return f"{'-' if usd < 0 else ''}${usd.copy_abs():{',.6f' if aligned else ',f'}}"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def bounds(cost: Cost) -> str:
@@ -55,8 +52,7 @@ def cells(share: Share) -> list[str]:
 
 
 def searches(share: Share) -> str:
-    number = share.usage.web_searches
-    return f"{number:,} web search{'es' * (number != 1)}"
+    return plural(share.usage.web_searches, "web search", "web searches")
 
 
 def saving(share: Share) -> tuple[str, str]:
@@ -126,7 +122,7 @@ def happening(event: CeilingEvent) -> str:
 
 
 def moment(at_ms: int, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:
-    return datetime.fromtimestamp(at_ms // 1000, UTC).strftime(pattern)
+    return clock.moment(at_ms).strftime(pattern)
 
 
 def duration(ms: float) -> str:
