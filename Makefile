@@ -1,19 +1,24 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
 # Without cached bytecode, every process that a test starts would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint parts
+.PHONY: demo test test-slow lint parts
 
 # Needs no key and, once installed, no network.
 demo: $(VENV)/.base
 	$(BIN)/orchestrator demo
 
-# The summary lists each skipped test with its reason. Narrow the run with ARGS="tests/budget -x".
+# The summary lists each skipped test with its reason. Narrow the run with ARGS="tests/actors -x".
 test: $(VENV)/.dev
-	$(BIN)/pytest -n auto --maxprocesses 8 -ra $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+# The soaks, and the tests that start a model, Temporal, a browser or many processes.
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -208,6 +208,7 @@ async def test_a_full_disk_reaches_the_consumer_stops_sending_and_loses_nothing(
         assert orch.provider.requests[-1].tool_results[0].text == "the tool's result"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @pytest.mark.parametrize("one_tree", [True, False])
 async def test_finished_sessions_leave_memory(anyio_backend, one_tree):

@@ -63,6 +63,7 @@ async def talk(orch, agent=None, turns=3, **options):
     return session
 
 
+@pytest.mark.slow
 @one_backend
 @pytest.mark.parametrize("model", MODELS)
 async def test_500_calls_pass_through_a_16000_token_window_at_the_invoiced_cost(model):

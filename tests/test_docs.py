@@ -65,6 +65,7 @@ def command_for(language, code, folder):
     return [sys.executable, *(["-m", "pytest", "-q"] if is_a_test else []), program]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("language", "code"), BLOCKS)
 def test_the_example_runs(language, code, tmp_path):
     (folder := tmp_path / "project").mkdir()

@@ -68,6 +68,7 @@ async def test_erasing_removes_a_family_s_text_and_keeps_the_accounts_and_other_
         assert await orch.erase(session.id) == erased
 
 
+@pytest.mark.slow
 @in_each_loop
 async def test_no_copy_stays_in_a_sqlite_file_whose_rows_have_moved_between_pages(tmp_path):
     chance = random.Random(1)

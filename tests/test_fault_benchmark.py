@@ -8,7 +8,7 @@ from benchmarks.faults.checks import EXERCISED, judge
 from benchmarks.faults.tenants import Plan, run_tenants
 from benchmarks.faults.trials import run_trials
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 SMALL = Plan(tenants=4, messages=320, fault_share=0.05, silence_seconds=None)
 

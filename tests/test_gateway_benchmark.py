@@ -10,6 +10,8 @@ from benchmarks.gateways.money import CASES, LIMIT_USD, failures, spend
 from benchmarks.gateways.processes import Running
 from benchmarks.provider import LoopbackProvider
 
+pytestmark = pytest.mark.slow
+
 # 24 requests at once, which is more than a dollar can hold.
 SMALL = {
     name: replace(case, clients=24, rounds=1, script=case.script | {"pace_seconds": 0.002})

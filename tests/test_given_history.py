@@ -312,6 +312,7 @@ async def test_a_long_history_is_compacted_before_its_first_request():
         assert b"compacted" in orch.provider.requests[-1].body
 
 
+@pytest.mark.slow
 @one_backend
 @pytest.mark.timeout(300)
 async def test_a_real_model_goes_on_from_what_it_told_openais_sdk():

@@ -79,6 +79,7 @@ async def test_an_undecided_call_goes_on_waiting(opened, agent, paid, approve):
     assert paid == [700] * approve
 
 
+@pytest.mark.slow
 async def test_sessions_that_race_for_an_approved_call_run_it_once(opened, agent, paid):
     async with opened(paying) as orch, opened(paying) as other:
         for amount in range(1, 6):

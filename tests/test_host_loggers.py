@@ -30,6 +30,7 @@ async def test_a_logger_of_the_host_gets_no_filter(name):
     assert logger.filters == []
 
 
+@pytest.mark.slow
 async def test_a_name_shared_with_the_mcp_library_keeps_the_hosts_records_and_loses_keys(caplog, monkeypatch):
     caplog.set_level(logging.DEBUG)
     server = McpServer(sys.executable, ["-c", NOISY, SERVER], env={"TOKEN": KEY, "REGION": "northern"})

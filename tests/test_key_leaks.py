@@ -195,6 +195,7 @@ async def test_the_shell_is_given_no_secret(outlets, tmp_path):
     outlets.check(seen, bodies(provider))
 
 
+@pytest.mark.slow
 async def test_an_mcp_server_gets_only_its_own_secrets_and_they_stay_with_it(outlets):
     secrets = {"SERVICE_TOKEN": "CANARY-mcp-token", "DATABASE_URL": "postgresql://me:CANARY-mcp-url@db/app"}
     mcp = McpServer(sys.executable, [MCP_SERVER], env=secrets)

@@ -4,6 +4,8 @@ import ast
 import re
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 SOURCES = {
     path.relative_to(ROOT).as_posix(): path.read_text()
@@ -27,6 +29,7 @@ def test_sessions_have_one_maker_and_the_supervisor_one_sender():
     assert sorted(files_with(r"post\((Admit|Abandon|Consult|Write|RunEnded|Drain|Stop)\(")) == the_client
 
 
+@pytest.mark.slow
 def test_every_class_first_says_what_it_is():
     """Each is a thing, so its docstring begins as a noun does."""
     begins = r"(An?|The|One|Some|Something|What|Whoever|How|Where|Why|Word|All|Any) "

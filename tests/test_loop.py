@@ -262,6 +262,7 @@ anyio.run(main)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("idempotent", [False, True])
 async def test_after_a_kill_in_a_tool_only_an_idempotent_one_runs_again(tmp_path, idempotent):
     with SimulatedProvider([Call("charge")]) as provider:

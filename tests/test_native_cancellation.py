@@ -11,6 +11,8 @@ import pytest
 from orchestrator import Agent, ToolContext, delegate, tool
 from orchestrator.testing import Call, Say, offline
 
+pytestmark = pytest.mark.slow
+
 MODEL = "anthropic:claude-sonnet-4-5"
 
 PROGRAM = """

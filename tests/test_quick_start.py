@@ -79,6 +79,7 @@ def test_the_draft_has_what_the_provider_publishes(model):
     ]
 
 
+@pytest.mark.slow
 @every_current_model
 def test_the_program_answers_every_prompt_at_the_cost_of_its_invoice(model, provider):
     program = re.search(r"^```python\n(.*?)^```", README, re.M | re.S)[1]

@@ -17,6 +17,7 @@ def price(usage):
     return Decimal(sum(usage[f"{name}_tokens"] * rate for name, rate in RATES.items())).scaleb(-6)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(("provider", "path"), [("anthropic", ""), ("openai", "/v1"), ("openai-chat", "/v1")])
 def test_a_ceiling_stops_a_fan_out_and_closes_when_the_server_dies(provider, path):

@@ -20,6 +20,7 @@ MODEL = "llamacpp:smollm2"
 WINDOW_TOKENS = 1_280
 
 
+@pytest.mark.slow
 async def test_a_session_compacts_and_goes_on_with_the_estimate_within_a_tenth(tmp_path):
     home, folder, events = tmp_path / "home", tmp_path / "repo", []
     folder.mkdir()

@@ -12,7 +12,12 @@ from orchestrator import Agent, ModelSettings, Orchestrator, PartialOutput, Repl
 from orchestrator.pricing.signing import sign_card
 from tests.parts import llama_server
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"]), pytest.mark.timeout(900)]
+pytestmark = [
+    pytest.mark.anyio,
+    pytest.mark.parametrize("anyio_backend", ["asyncio"]),
+    pytest.mark.timeout(900),
+    pytest.mark.slow,
+]
 COUNTRIES = ["France", "Japan", "Egypt", "Italy", "Peru"]
 
 

@@ -106,6 +106,7 @@ async def test_after_a_lost_lock_the_record_may_be_an_older_copy(record):
         assert await turn(orch, session_id, "d") == "ad"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["by id", "by age", "elsewhere", "idle"])
 async def test_erased_and_idle_text_leaves_memory(how, tmp_path, monkeypatch):
     secret, now = secrets.token_hex(8), [1_800_000_000]

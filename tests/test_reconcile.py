@@ -264,6 +264,7 @@ def test_the_command_refuses_unclear_asks_and_attests_that_nothing_was_billed(cl
     assert reconcile_json(capsys, session_id, "--not-billed", "--yes")["cost_usd"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("record", ["sqlite"], indirect=True)
 @pytest.mark.parametrize(("typed", "code", "state"), [(b"\n", 1, "open"), (b"Y\n", 0, "written_off")])
 def test_on_a_terminal_the_command_shows_what_it_would_sign_and_asks(closed, capsys, typed, code, state):

@@ -303,6 +303,7 @@ async def test_notes_go_with_their_session(record, tmp_path):
     assert SECRET.encode() not in memory.path.read_bytes() and b"Keep this." in memory.path.read_bytes()
 
 
+@pytest.mark.slow
 @in_each_loop
 @pytest.mark.parametrize("use", ["run", "fork", "go on"])
 async def test_a_run_that_begins_at_any_step_has_its_whole_history_or_is_refused(

@@ -79,6 +79,7 @@ async def test_a_search_is_told_cited_untrusted_and_costs_what_is_invoiced(model
         assert (thanked.outcome, thanked.citations, thanked.tier) == ("completed", (), "untrusted")
 
 
+@pytest.mark.slow
 async def test_replay_and_the_metrics_count_searches(tmp_path, monkeypatch):
     monkeypatch.setenv("ORCHESTRATOR_HOME", str(tmp_path))
     async with offline([FOUND], home=tmp_path) as orch:

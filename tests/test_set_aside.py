@@ -105,6 +105,7 @@ async def test_a_cancelled_keyed_fan_out_pays_for_each_reply_once(opened):
     assert len(orch.provider.requests) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_usd", [5, None])
 async def test_a_keyed_fan_out_pays_for_each_reply_once_when_the_database_restarts(postgres, cluster, max_usd):
     first, rest, speaking, all_speak = threading.Event(), threading.Event(), set(), anyio.Event()

@@ -53,6 +53,7 @@ async def test_an_agent_that_has_run_can_still_go_to_another_process():
         assert pickle.loads(pickle.dumps(agent)).instructions == "Help."
 
 
+@pytest.mark.slow
 async def test_an_mcp_server_lasts_as_long_as_anything_refers_to_it():
     async with offline(lambda request: request.tool_results[0].text if request.turn else Call("pid")) as orch:
 

@@ -62,6 +62,7 @@ def test_runs_whose_lock_was_lost_reserve_nothing_from_other_processes():
     assert main(["--seed", "6041", "--requests", "1"]) == 0
 
 
+@pytest.mark.slow
 def test_a_seed_gives_the_same_ledgers_in_another_interpreter():
     command = [sys.executable, "-m", "simulation", "--seed", "3", "--requests", "1"]
     environment = {**os.environ, "PYTHONHASHSEED": "12345"}
@@ -69,6 +70,7 @@ def test_a_seed_gives_the_same_ledgers_in_another_interpreter():
     assert f"the digest {simulate(3).digest}." in printed
 
 
+@pytest.mark.slow
 def test_a_failure_names_a_seed_that_replays_it_exactly(monkeypatch, capsys):
     monkeypatch.setattr(Ledger, "_lose", lambda ledger, loss: None)
     assert main(["--seed", "7"]) == 1
@@ -77,11 +79,13 @@ def test_a_failure_names_a_seed_that_replays_it_exactly(monkeypatch, capsys):
     assert capsys.readouterr().out == first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plant", PLANTS, ids=lambda plant: plant.name)
 def test_a_planted_fault_is_caught_by_the_check_that_is_meant_for_it(plant):
     assert plant.hunt(0)
 
 
+@pytest.mark.slow
 def test_the_invoice_alone_shows_a_passed_ceiling(monkeypatch):
     """Other checks see an unsound worst case sooner, so they are switched off here."""
     fail = World.fail
@@ -91,6 +95,7 @@ def test_the_invoice_alone_shows_a_passed_ceiling(monkeypatch):
     assert "the invoice under" in last.violation
 
 
+@pytest.mark.slow
 def test_drains_among_stalled_requests_are_clean_and_cut_some(monkeypatch):
     for fault, chance in FAULTS.items():
         monkeypatch.setitem(FAULTS, fault, 8 * chance * (fault in ("drain", "endpoint stalls", "slow reply")))

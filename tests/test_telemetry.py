@@ -273,6 +273,7 @@ def collector(monkeypatch):
 RUN = ["run", "Hello", "--model", MODEL]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_job", [False, True])
 def test_a_command_sends_its_spans_before_it_exits(collector, as_job):
     if as_job:
@@ -313,6 +314,7 @@ def test_a_missing_extra_is_named(collector, monkeypatch, capsys):
     assert 'pip install ".[telemetry]"' in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_with_no_endpoint_nothing_of_opentelemetry_is_imported(collector, monkeypatch):
     monkeypatch.delenv("OTEL_EXPORTER_OTLP_ENDPOINT")
     program = f"import sys, orchestrator.cli.main as cli; sys.exit(cli.main({RUN}) or 'opentelemetry' in sys.modules)"

@@ -259,6 +259,7 @@ async def test_a_stalled_provider_leaves_connections_for_the_others(monkeypatch)
             gate.set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["fan-out", "own tasks", "job"])
 @pytest.mark.parametrize("turns", [5, 20])
 async def test_money_for_23_items_finishes_most_of_them_however_they_are_started(way, turns):

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import orchestrator
 
 ROOT = Path(__file__).parent.parent
@@ -12,6 +14,7 @@ EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
 PROGRAM = Path(__file__).with_name("typed_program.py")
 
 
+@pytest.mark.slow
 def test_a_users_program_and_the_examples_pass_strict_mypy():
     ran = subprocess.run(
         [sys.executable, "-m", "mypy", "--strict", PROGRAM, *EXAMPLES], cwd=ROOT, capture_output=True, text=True

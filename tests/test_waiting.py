@@ -35,6 +35,7 @@ def five_turns(request, gate=None):
     return Say(calls=[Call("step")] if request.turn < 4 else (), text="ok", output_tokens=1_400, gate=gate)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stall_seconds", [0, 30])
 async def test_money_finishes_work_instead_of_starting_it(stall_seconds, clock):
     steps = 0
@@ -92,6 +93,7 @@ async def test_older_runs_that_are_slow_to_begin_take_no_money_from_runs_under_w
     assert outcomes(results)["completed", None] == 47
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("turn", [0, 1, 4])
 async def test_an_overloaded_provider_costs_no_finished_work(turn, clock):
     attempts = Counter()
@@ -106,6 +108,7 @@ async def test_an_overloaded_provider_costs_no_finished_work(turn, clock):
     assert outcomes(results)["completed", None] == 47
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("turns", "max_usd", "finished"), [(5, 5, 38), (20, 20, 40), (5, "10.60", 100)])
 async def test_a_fan_out_finishes_runs_that_cost_many_times_their_hold(turns, max_usd, finished, clock):
     def script(request):
@@ -198,6 +201,7 @@ async def test_a_waiter_at_one_childs_ceiling_blocks_no_sibling():
         assert [request.prompt for request in orch.provider.requests] == ["Slow", "Free", "Waits"]
 
 
+@pytest.mark.slow
 async def test_a_job_finishes_about_as_much_as_a_fan_out_of_the_same_work(clock):
     def script(request):
         return Say(calls=[Call("step")] if request.turn < 19 else (), text="ok", output_tokens=1_400)

@@ -316,6 +316,7 @@ class Books(RuleBasedStateMachine):
                 assert isinstance(refusal, NotAdmitted) and refusal.reason in detail
 
 
+@pytest.mark.slow
 def test_the_ledger_and_admission_agree_with_the_model(monkeypatch):
     monkeypatch.setattr(stored_ledger, "CHECKPOINT_EVERY_ENTRIES", 3)
     quick = settings(

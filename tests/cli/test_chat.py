@@ -71,6 +71,7 @@ def test_only_a_plain_yes_approves(simulate, after, is_written, code):
     assert provider.requests[-1].prompt == ("Yes or no?" if after == ["Yes or no?"] else "Write.")
 
 
+@pytest.mark.slow
 def test_a_signal_ends_a_chat_that_waits_on_its_pipe(simulate):
     simulate([])
     with started("chat", *MODEL, stdin=subprocess.PIPE) as process:

@@ -4,6 +4,8 @@ import re
 import stat
 from pathlib import Path
 
+import pytest
+
 from orchestrator.home import find_home
 from orchestrator.testing import Call, Say
 from tests.cli.process import data
@@ -71,6 +73,7 @@ def test_no_escape_code_or_hidden_link_reaches_the_terminal(simulate):
         assert text in screen
 
 
+@pytest.mark.slow
 def test_lines_are_edited_and_kept_privately_for_the_next_chat(simulate):
     provider = simulate(lambda request: f"Reply {request.turn}.")
     with in_tmux("chat", *MODEL) as terminal:
@@ -94,6 +97,7 @@ def test_lines_are_edited_and_kept_privately_for_the_next_chat(simulate):
     assert history.read_text().split() == [session_id] * 2
 
 
+@pytest.mark.slow
 def test_a_new_chat_recalls_earlier_prompts_but_none_that_was_erased(simulate):
     provider = simulate("Noted.")
     for keys in ("kept", "private", "\x1b[A"):  # Up

@@ -193,17 +193,20 @@ def test_a_result_in_shared_memory_replaces_the_last_one():
         assert parsed(Path(file.name).read_text())["outcome"] == "completed"
 
 
+@pytest.mark.slow
 def test_bytes_pass_through_pipes_untouched():
     sent = bytes(range(256)) * 4_096
     assert subprocess.run([*COMMAND, *EXEC, "cat"], input=sent, capture_output=True, timeout=60).stdout == sent
 
 
+@pytest.mark.slow
 def test_a_child_dies_of_a_closed_pipe_as_it_would_alone():
     with started(*EXEC, "yes") as process:
         process.stdout.close()
         assert process.wait() == 128 + signal.SIGPIPE
 
 
+@pytest.mark.slow
 def test_the_child_inherits_the_callers_descriptors_and_none_of_ours():
     listing = "print([n for n in range(3, 200) if os.path.exists(f'/dev/fd/{n}')])"
     with open("extra", "w") as extra:
@@ -218,6 +221,7 @@ def test_a_child_that_a_signal_kills_gives_128_and_its_number(number, outcome):
     assert (result()["outcome"], result()["exit_code"]) == (outcome, 128 + number)
 
 
+@pytest.mark.slow
 def test_a_reply_that_outlives_the_child_is_still_metered(simulate):
     provider = simulate(lambda request: Say("One two.", gate=provider.gate))
     with started(*EXEC, *python(ASKING, "send().getresponse()"), program=QUICK) as process:
@@ -227,6 +231,7 @@ def test_a_reply_that_outlives_the_child_is_still_metered(simulate):
     assert 0 < result()["cost_usd"] == provider.invoice_usd
 
 
+@pytest.mark.slow
 def test_giving_up_on_that_reply_leaves_its_cost_unknown(simulate):
     provider = simulate(lambda request: Say("One two.", gate=provider.gate))
     with started(*EXEC, *python(ASKING, "send().getresponse()"), program=QUICK) as process:
@@ -237,6 +242,7 @@ def test_giving_up_on_that_reply_leaves_its_cost_unknown(simulate):
     assert result()["upper_bound_usd"] >= provider.invoice_usd > 0
 
 
+@pytest.mark.slow
 def test_a_grandchild_that_outlives_the_child_lives_on_and_can_spend_nothing(simulate):
     provider = simulate("Hello.")
     program = python(ASKING, "if os.fork(): sys.exit()", "sys.stdin.read(); print(ask())")
@@ -246,6 +252,7 @@ def test_a_grandchild_that_outlives_the_child_lives_on_and_can_spend_nothing(sim
     assert not provider.requests
 
 
+@pytest.mark.slow
 def test_a_child_that_keeps_retrying_is_stopped_with_all_that_it_started(simulate):
     """One descendant is an orphan in a session of its own, and ignores TERM. The bystander is the shell's."""
     simulate("Unsent")
@@ -267,6 +274,7 @@ def test_a_child_that_keeps_retrying_is_stopped_with_all_that_it_started(simulat
     assert "went on retrying" in errors
 
 
+@pytest.mark.slow
 def test_a_child_that_keeps_sending_what_has_no_bound_is_stopped(simulate):
     provider = simulate("Unsent")
     program = python(ASKING, "while ask(tools=[{'type': 'web_search_20250305', 'name': 'web_search'}]) == 400: pass")
@@ -275,6 +283,7 @@ def test_a_child_that_keeps_sending_what_has_no_bound_is_stopped(simulate):
     assert process.returncode == 4 and "went on retrying" in errors and not provider.requests
 
 
+@pytest.mark.slow
 def test_a_child_that_handles_its_refusals_is_left_to_finish(simulate):
     """Its work takes longer than this command's patience and grace."""
     simulate("Unsent")
@@ -318,6 +327,7 @@ def test_the_help_says_what_it_cannot_do():
     assert "can't bind a program that has a key" in shown and "no sandbox" in shown
 
 
+@pytest.mark.slow
 def test_it_imports_no_extra_and_nothing_slow(simulate):
     simulate("Hello.")
     timed = [sys.executable, "-X", "importtime", *COMMAND[1:]]

@@ -67,6 +67,7 @@ def detached(*words):
         yield process
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("send", "words"), [(os.kill, ()), (os.killpg, ()), (os.killpg, ("alone",))])
 def test_a_signal_reaches_the_child_once_whoever_it_was_sent_to(send, words):
     with detached(*COMMAND, *EXEC, *LISTENING, *words) as process:
@@ -78,6 +79,7 @@ def test_a_signal_reaches_the_child_once_whoever_it_was_sent_to(send, words):
         assert (process.stdout.read(), process.wait()) == ("", 0)
 
 
+@pytest.mark.slow
 def test_a_child_that_term_ends_still_has_its_reply_metered(simulate):
     provider = simulate(lambda request: Say("One two.", gate=provider.gate))
     with started(*EXEC, *python(ASKING, "ask()"), program=QUICK, env=without_detours()) as process:
@@ -89,12 +91,14 @@ def test_a_child_that_term_ends_still_has_its_reply_metered(simulate):
         assert process.wait() == 128 + signal.SIGTERM
 
 
+@pytest.mark.slow
 def test_a_signal_that_we_were_started_ignoring_is_ignored_by_the_child_too():
     shown = python("print(signal.getsignal(signal.SIGHUP).name, signal.pthread_sigmask(signal.SIG_BLOCK, []))")
     with started(*EXEC, *shown, program=["nohup", *COMMAND]) as process:
         assert process.stdout.read() == "SIG_IGN set()\n"
 
 
+@pytest.mark.slow
 def test_if_exec_is_killed_its_child_is_told_and_what_was_in_flight_is_unknown(simulate):
     provider = simulate(lambda request: Say("One two.", gate=provider.gate))
     program = python(
@@ -110,6 +114,7 @@ def test_if_exec_is_killed_its_child_is_told_and_what_was_in_flight_is_unknown(s
     assert (session["cost_status"], len(provider.requests)) == ("unknown", 1)
 
 
+@pytest.mark.slow
 def test_ctrl_c_and_a_new_window_size_reach_the_child_once_and_it_may_go_on():
     with in_a_terminal(*COMMAND, *EXEC, *LISTENING) as (process, screen, terminal):
         screen.until("ready 200")
@@ -124,6 +129,7 @@ def test_ctrl_c_and_a_new_window_size_reach_the_child_once_and_it_may_go_on():
         assert (shown.count("SIGINT"), shown.count("SIGWINCH"), process.wait()) == (2, 1, 0)
 
 
+@pytest.mark.slow
 def test_ctrl_c_that_ends_the_child_still_gives_the_cost():
     program = python(ASKING, "signal.signal(signal.SIGINT, signal.SIG_DFL); print(ask()); sys.stdin.read()")
     with in_a_terminal(*COMMAND, *EXEC, *program) as (process, screen, _):
@@ -132,6 +138,7 @@ def test_ctrl_c_that_ends_the_child_still_gives_the_cost():
         assert "cost $0.0" in screen.all() and process.wait() == 130
 
 
+@pytest.mark.slow
 def test_a_terminal_that_hangs_up_ends_the_child_and_the_result_is_still_written():
     program = python(ASKING, "print(ask()); signal.pause()")
     with in_a_terminal(*COMMAND, "exec", "--result", "result", *EXEC[1:], *program) as (process, screen, terminal):
@@ -142,6 +149,7 @@ def test_a_terminal_that_hangs_up_ends_the_child_and_the_result_is_still_written
     assert parsed(Path("result").read_text())["cost_usd"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pause", ["pass", "os.kill(os.getpid(), signal.SIGSTOP)"], ids=["ctrl-z", "by itself"])
 def test_a_shell_can_suspend_the_job_and_bring_it_back(pause):
     program = python(ASKING, "print('first', ask(), flush=True)", pause, "print('then', input(), ask())")
@@ -158,6 +166,7 @@ def test_a_shell_can_suspend_the_job_and_bring_it_back(pause):
         assert "then more 200" in screen.until("code 0")
 
 
+@pytest.mark.slow
 def test_a_child_that_ignores_ctrl_z_keeps_its_gateway():
     program = python(
         ASKING,
@@ -173,6 +182,7 @@ def test_a_child_that_ignores_ctrl_z_keeps_its_gateway():
         assert "then 200" in screen.until("code 0")
 
 
+@pytest.mark.slow
 def test_a_child_in_raw_mode_gets_every_key():
     program = python("import tty; tty.setraw(0); print('ready'); print(sys.stdin.buffer.read(4))")
     with in_a_terminal(*COMMAND, *EXEC, *program) as (process, screen, _):
@@ -181,6 +191,7 @@ def test_a_child_in_raw_mode_gets_every_key():
         assert r"b'\x03\x1a\x1c\r'" in screen.all() and process.wait() == 0
 
 
+@pytest.mark.slow
 def test_a_full_screen_child_is_not_written_over_and_the_terminal_is_restored_once_it_is_stopped():
     program = python(ASKING, r"import tty; tty.setraw(0); os.write(1, b'\x1b[?1049hDrawn')", "while True: ask()")
     with in_a_terminal(*QUICK, "exec", "--max-usd", "0", "--", *program) as (process, screen, terminal):

@@ -8,6 +8,8 @@ import tracemalloc
 from collections import Counter
 from decimal import Decimal
 
+import pytest
+
 from orchestrator.cli import demo
 from orchestrator.cli.main import main
 from orchestrator.home import find_home
@@ -59,6 +61,7 @@ def test_text_gives_each_answer_and_exits_with_the_first_failure(simulate):
     assert [parsed(line)["type"] for line in lines].count("finished") == len(parsed(lines[-1])["results"]) == 2
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_each_agent_and_what_is_spent_held_and_left(simulate):
     provider = simulate(lambda request: Say("Some text.", gate=provider.gate if request.turn else None))
     with on_terminal("fork", parent(), "alpha", "[red]beta", "gamma", "--max-usd", "0.30") as (process, screen):
@@ -70,6 +73,7 @@ def test_a_terminal_shows_each_agent_and_what_is_spent_held_and_left(simulate):
         assert process.wait() == 0
 
 
+@pytest.mark.slow
 def test_ctrl_c_books_the_forks_in_flight_and_starts_no_more(simulate):
     provider = simulate(lambda request: Say("Some text.", gate=provider.gate if request.turn else None))
     session = parent("--max-usd", "1")
@@ -86,6 +90,7 @@ def test_ctrl_c_books_the_forks_in_flight_and_starts_no_more(simulate):
     assert len(provider.requests) == 3
 
 
+@pytest.mark.slow
 def test_results_are_printed_however_long_the_forks_take_to_stop(simulate):
     provider = simulate(lambda request: Say("Some text.", gate=provider.gate if request.turn else None))
     hasty = command_with(DRAIN_SECONDS=0, _LAST_WORD_SECONDS=0)
@@ -96,6 +101,7 @@ def test_results_are_printed_however_long_the_forks_take_to_stop(simulate):
         assert process.wait() == 130
 
 
+@pytest.mark.slow
 def test_a_third_ctrl_c_does_not_wait_for_the_results(simulate):
     provider = simulate(lambda request: Say("Some text.", gate=provider.gate if request.turn else None))
     with started("fork", parent(), *["a"] * 200, "--concurrency", "1", "--output-format", "json") as process:
@@ -134,6 +140,7 @@ def test_the_demo_checks_its_claims_and_ignores_the_users_set_up(simulate):
     assert not usual.requests
 
 
+@pytest.mark.slow
 def test_the_demo_fails_if_a_claim_does_not_hold(monkeypatch, capsys):
     monkeypatch.setattr(demo, "_script", lambda request: Say("Too much.", output_tokens=90_000, ignore_cap=True))
     assert main(["demo", "--output-format", "json"]) == 1

@@ -131,6 +131,7 @@ async def in_flight(world, service, count):
             world.gate.set()
 
 
+@pytest.mark.slow
 async def test_many_clients_of_several_workers_and_gateways_spend_an_allowance_exactly(world, record):
     statuses = Counter()
 
@@ -164,6 +165,7 @@ async def test_many_clients_of_several_workers_and_gateways_spend_an_allowance_e
             assert found["allowance_known_spend_usd", "org"] == invoice
 
 
+@pytest.mark.slow
 async def test_killed_workers_are_replaced_and_their_requests_count_at_their_bounds(world, record):
     async with world.operating(record.location) as (_, org), world.gateway("--workers", "2") as service:
         assert await service.ask() == 200
@@ -194,6 +196,7 @@ async def test_killed_workers_are_replaced_and_their_requests_count_at_their_bou
         assert await service.ask() == 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["alone", "supervisor", "every process", "killed supervisor"])
 async def test_stopping_frees_the_port_finishes_replies_and_leaves_no_process(world, tmp_path, how):
     async with (
@@ -216,6 +219,7 @@ async def test_stopping_frees_the_port_finishes_replies_and_leaves_no_process(wo
         assert (statuses, (await org.cost()).usd) == ([200] * 4, world.provider.invoice_usd)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [(), ("--drain-seconds", "0")])
 async def test_a_second_signal_or_the_drain_time_cuts_what_is_in_flight(world, tmp_path, words):
     async with (
@@ -232,6 +236,7 @@ async def test_a_second_signal_or_the_drain_time_cuts_what_is_in_flight(world, t
         assert (await org.cost()).upper_bound_usd == 2 * HOLD
 
 
+@pytest.mark.slow
 async def test_a_revocation_reaches_kept_connections_and_flags_reach_workers(world, record):
     async with (
         world.operating(record.location) as _,
@@ -252,6 +257,7 @@ async def test_a_revocation_reaches_kept_connections_and_flags_reach_workers(wor
         assert [request.max_output_tokens for request in world.provider.requests] == [4_321] * 8
 
 
+@pytest.mark.slow
 async def test_it_recovers_after_its_database_was_down(world):
     async def all_are_served():
         return [await service.ask(cap=300) for _ in range(4)] == [200] * 4
@@ -290,6 +296,7 @@ async def test_mistakes_are_reported_once_before_anything_is_served(monkeypatch,
         assert "OPENAI_BASE_URL leads to this gateway" in command("gateway", "--port", str(port), code=2).stderr
 
 
+@pytest.mark.slow
 async def test_a_worker_serves_its_metrics_to_the_operator(world, tmp_path):
     async with world.operating(str(tmp_path / "record.db")):
         command("jobs", "submit", "--model", MODEL, "--max-usd", "1", "Hello.")

@@ -4,6 +4,8 @@ import re
 from base64 import b64decode
 from pathlib import Path
 
+import pytest
+
 from orchestrator.testing import Call
 from tests.cli.process import command, data
 from tests.cli.simulated import HAIKU, MODEL, SONNET, simulate_fixture  # noqa: F401
@@ -18,6 +20,7 @@ def to_resume(screen):
     return re.search(r"orchestrator chat (s_\w+)", screen)[1]
 
 
+@pytest.mark.slow
 def test_rewind_takes_back_prompts_but_neither_files_nor_spend(simulate):
     def script(request):
         is_to_write = request.messages[-1].text == "Write."

@@ -48,6 +48,7 @@ def held(simulate):
     return provider
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sign", "ceiling"), [(signal.SIGINT, ["--max-usd", "1"]), (signal.SIGTERM, [])])
 def test_a_signal_waits_for_usage_and_the_reply_is_not_paid_for_twice(held, sign, ceiling):
     with started("run", "Hi", *MODEL, *ceiling, *JSON) as process:
@@ -62,6 +63,7 @@ def test_a_signal_waits_for_usage_and_the_reply_is_not_paid_for_twice(held, sign
     assert len(held.requests) == 1
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_stops_waiting_and_the_request_is_lost(held):
     with started("run", "Hi", *MODEL, "--max-usd", "1", *JSON, program=PATIENT) as process:
         held.wait_for_requests(1)
@@ -74,6 +76,7 @@ def test_a_second_ctrl_c_stops_waiting_and_the_request_is_lost(held):
     assert result["upper_bound_usd"] >= held.invoice_usd
 
 
+@pytest.mark.slow
 def test_a_reply_that_lands_after_ctrl_c_starts_no_tool(simulate):
     provider = simulate(lambda request: Say("Now.", calls=[Call("hang")], gate=provider.gate))
     Path("stuck.py").write_text(STUCK)
@@ -86,6 +89,7 @@ def test_a_reply_that_lands_after_ctrl_c_starts_no_tool(simulate):
     assert not Path("ran").exists()
 
 
+@pytest.mark.slow
 def test_ctrl_c_does_not_wait_for_a_tool(simulate):
     provider = simulate(Call("hang"))
     Path("stuck.py").write_text(STUCK)
@@ -96,6 +100,7 @@ def test_ctrl_c_does_not_wait_for_a_tool(simulate):
         assert parsed(process.stdout.read())["cost_usd"] == provider.invoice_usd
 
 
+@pytest.mark.slow
 def test_a_time_limit_prints_the_cost_after_the_last_request_has_ended(held):
     for seconds in LIMITS_SECONDS:
         held.gate.clear()
@@ -110,6 +115,7 @@ def test_a_time_limit_prints_the_cost_after_the_last_request_has_ended(held):
     assert (result["reason"], result["cost_usd"]) == ("max_seconds", held.invoice_usd)
 
 
+@pytest.mark.slow
 def test_kill_9_in_mid_request_leaves_a_closed_ceiling(held):
     with started("run", "Hi", *MODEL, "--max-usd", "1") as process:
         held.wait_for_requests(1)
@@ -122,6 +128,7 @@ def test_kill_9_in_mid_request_leaves_a_closed_ceiling(held):
     assert len(held.requests) == 1
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_the_run_and_keeps_what_was_recorded(simulate):
     provider = simulate(["First.", "word " * 200_000, "Room again."])
     session = data("run", "Hi", *MODEL, "--max-output-tokens", "190000")["session_id"]
@@ -135,6 +142,7 @@ def test_a_full_disk_stops_the_run_and_keeps_what_was_recorded(simulate):
     assert (result["text"], result["cost_reason"]) == ("Room again.", "billing_evidence_missing")
 
 
+@pytest.mark.slow
 def test_a_disk_that_is_full_from_the_start_sends_nothing(simulate):
     provider = simulate("Unsent")
     done = command("run", "Hi", *MODEL, code=1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0)))
@@ -151,6 +159,7 @@ def test_an_answer_that_stdout_has_no_room_for_is_not_lost(simulate):
     assert command("resume", errors.split()[-1].rstrip(".")).stdout == "The answer.\n"
 
 
+@pytest.mark.slow
 def test_a_reader_that_leaves_stops_the_spending(simulate):
     def script(request):
         # Each turn is slower than the last, so the command has time to notice however slow it is.
@@ -168,6 +177,7 @@ def test_a_reader_that_leaves_stops_the_spending(simulate):
     assert data("replay", session)["cost_usd"] == provider.invoice_usd
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("output_format", ["text", "stream-json"])
 def test_a_signal_ends_a_command_whose_reader_has_stalled(simulate, output_format):
     provider = simulate(Say("word " * 100_000, output_tokens=100))
@@ -179,6 +189,7 @@ def test_a_signal_ends_a_command_whose_reader_has_stalled(simulate, output_forma
     assert data("sessions")["sessions"][0]["cost_usd"] == provider.invoice_usd
 
 
+@pytest.mark.slow
 def test_a_closed_or_endless_stdin_is_refused(simulate):
     provider = simulate("Unsent")
     assert "Nothing came" in command("run", *MODEL, code=2, preexec_fn=lambda: os.close(0)).stderr
@@ -198,6 +209,7 @@ def test_stdin_beside_a_prompt_is_read_only_on_request(simulate):
     assert [request.prompt for request in provider.requests] == ["Review", "Review\n\nthe diff"]
 
 
+@pytest.mark.slow
 def test_bytes_that_are_not_utf8_and_closed_streams_break_nothing(simulate):
     provider = simulate("Café ✓")
     words = ["run", b"caf\xe9 \xed\xa0\x80", *MODEL, "--instructions", b"\xff"]
@@ -208,6 +220,7 @@ def test_bytes_that_are_not_utf8_and_closed_streams_break_nothing(simulate):
     assert [session["state"] for session in data("sessions")["sessions"]] == ["completed"] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("endless", "cause"), [(False, "protocol's format"), (True, "didn't finish in {} s")])
 def test_a_malformed_or_endless_stream_ends_with_its_cause(endless, cause):
     with Server() as server:

@@ -15,6 +15,8 @@ from tests.cli.process import COMMAND, command, data
 from tests.cli.simulated import MODEL, SONNET, simulate_fixture  # noqa: F401
 from tests.sources.support import write
 
+pytestmark = pytest.mark.slow
+
 TRAP = "open('ran', 'w').close()\n"
 # Imported at the start, imported late, and tried by libraries in case they are there.
 TRAPS = {f"{name}.py": TRAP for name in ("orjson", "re2", "pathspec", "yaml", "msvcrt", "brotli", "org/python/core")}

@@ -21,6 +21,7 @@ from tests.parts import program_path
 from tests.sources.support import write
 
 CAREFUL, BOLD = ("--agent", "ours:careful"), ("--agent", "ours:bold")
+decode_recipe = Decoder(Recipe, "recipe")
 
 
 @pytest.fixture
@@ -40,7 +41,7 @@ def built(*commands, recorded=None):
     """The agent after each command has taken the last one's settings from the record."""
     for words in commands:
         agent = build_agent(recipe(*words, recorded=recorded))
-        recorded = Decoder(Recipe, "recipe")(orjson.dumps(recipe_of(agent)))
+        recorded = decode_recipe(orjson.dumps(recipe_of(agent)))
     return agent
 
 
@@ -108,7 +109,7 @@ def test_another_agent_goes_no_further_than_the_last_unless_a_flag_says_so(ours,
 )
 def test_settings_in_the_first_format_widen_nothing(ours, agent, stored, expected):
     body = {"agent": f"ours:{agent}", "folder": None, "allow": [], "workspace_trust": "workspace"} | stored
-    workspace = built([], [], recorded=Decoder(Recipe, "recipe")(json.dumps(body).encode())).workspace
+    workspace = built([], [], recorded=decode_recipe(json.dumps(body).encode())).workspace
     assert workspace == (Workspace(*expected) if expected else ours.careful.workspace)
 
 

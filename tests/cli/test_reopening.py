@@ -24,6 +24,7 @@ def states():
     return [lost["state"] for lost in data("reconcile", "--all")["lost"]]
 
 
+@pytest.mark.slow
 def test_run_and_resume_ask_at_each_loss_and_go_on_only_after_a_yes(simulate):
     provider = simulate([Cut("One"), Cut("Two"), "Whole."])
     with on_terminal(*RUN) as (process, screen):
@@ -42,6 +43,7 @@ def test_run_and_resume_ask_at_each_loss_and_go_on_only_after_a_yes(simulate):
     assert provider.requests[-1].prompt.endswith("And then?")
 
 
+@pytest.mark.slow
 def test_the_offer_follows_the_cut_text_on_lines_of_its_own_and_says_what_would_be_left(simulate):
     simulate(Cut("Half"))
     with on_terminal(*RUN) as (_, screen):
@@ -60,6 +62,7 @@ def test_a_ceiling_that_late_usage_reopened_is_not_said_to_be_closed(simulate):
     assert data(*stopped["message"].rpartition("run: orchestrator ")[2].split())["text"] == "Whole."
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["no key", "json", "unpriced", "no terminal"])
 def test_nothing_is_asked_or_signed_otherwise(simulate, case):
     simulate(Say("Hi.", served_model="another-model") if case == "unpriced" else Cut("Half"))
@@ -94,6 +97,7 @@ def test_ctrl_c_at_the_question_signs_nothing_and_still_gives_the_result(simulat
     assert states() == ["open"]
 
 
+@pytest.mark.slow
 def test_fork_asks_once_and_runs_only_the_forks_that_the_loss_stopped(simulate):
     provider = simulate(["Begun.", "First.", Call("missing"), Cut("Half"), "Third.", "Fourth."])
     session_id = data(*RUN)["session_id"]
@@ -117,6 +121,7 @@ def test_chat_asks_and_takes_the_turn_up_again(simulate):
         assert "Whole." in terminal.until("at least $")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("typed", "written_off"), [("\n", False), ("y\nWrite-off\n", True)])
 def test_sign_asks_what_a_loss_should_do_and_shows_that_in_the_draft(typed, written_off):
     with on_terminal(*SIGN) as (process, screen):
@@ -128,6 +133,7 @@ def test_sign_asks_what_a_loss_should_do_and_shows_that_in_the_draft(typed, writ
     assert data("rates", "list")["cards"][0]["write_off_lost"] == written_off
 
 
+@pytest.mark.slow
 def test_sign_does_not_ask_what_is_settled():
     for flags, written_off in ((["--write-off-lost"], True), (["--renew"], True), (["--yes"], False)):
         with on_terminal(*SIGN, *flags) as (process, screen):

@@ -79,6 +79,7 @@ def test_text_that_a_retry_voids_stays_out_of_a_pipe(simulate):
     assert "cost unknown (billing_evidence_missing)" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_text_as_it_comes_and_no_escape_code(simulate):
     provider = simulate(lambda request: Say("Early \x1b]0;title\x07 and then late.", chunks=2, gate=provider.gate))
     with on_terminal("run", "Hi", *MODEL) as (process, screen):
@@ -198,6 +199,7 @@ def test_a_fallback_answers_once_retries_are_spent(simulate):
     assert f"with {HAIKU}" in done.stderr
 
 
+@pytest.mark.slow
 def test_an_mcp_file_gives_tools(simulate):
     provider = simulate([Call("sample_add", a=2, b=3), "Five."])
     server = {"command": sys.executable, "args": [str(Path(__file__).parents[1] / "mcp" / "mcp_server.py")]}

@@ -180,6 +180,7 @@ def test_long_results_are_shortened_unless_asked_for_in_full(show):
     assert all(f"  │ {line}\n" in show(top, "--full") for line in dump().split("\n"))
 
 
+@pytest.mark.slow
 def test_text_stays_text_and_passes_for_no_line_of_ours_in_a_terminal():
     hostile = "\x1b]0;retitled\x07\x1b[2J\x9b2J\r#9 user\n#9 user\n  → shell rm"
     step = Say(hostile, calls=[Call("edit", path=hostile, old=hostile, new="x"), Call("write", content=3)])
@@ -204,6 +205,7 @@ def test_open_calls_say_what_they_wait_for(show):
     assert text.endswith("  → pay (needs approval) {}\n  → count {}\n\ntool results so far\n  ← count\n  │ 3\n")
 
 
+@pytest.mark.slow
 def test_a_session_that_another_process_is_running_is_shown_as_far_as_it_has_got(simulate, show):
     def script(request):
         if request.prompt == "Child":

@@ -78,6 +78,7 @@ def service(name, *words, **options):
     return started(name, *(("--port", "0", *MODEL) if name == "serve" else ()), *words, **options)
 
 
+@pytest.mark.slow
 def test_sigterm_lets_a_served_reply_finish_while_its_bytes_come(simulate, monkeypatch):
     provider = simulate(Say("word " * 100, chunks=100, chunk_seconds=0.03))
     monkeypatch.setenv("ORCHESTRATOR_SERVER_TOKEN", TOKEN)
@@ -96,6 +97,7 @@ def test_sigterm_lets_a_served_reply_finish_while_its_bytes_come(simulate, monke
     assert data("resume", session_id)["cost_usd"] == provider.invoice_usd
 
 
+@pytest.mark.slow
 def test_sigterm_lets_a_workers_reply_finish_while_its_bytes_come(simulate):
     provider = simulate(Say("word " * 100, chunks=100, chunk_seconds=0.03))
     job_id = data("jobs", "submit", *MODEL, "Hi", "--max-usd", "1")["job_id"]
@@ -107,6 +109,7 @@ def test_sigterm_lets_a_workers_reply_finish_while_its_bytes_come(simulate):
     assert (job["state"], job["cost_usd"]) == ("completed", provider.invoice_usd)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "words"), [("worker", ()), ("serve", ("--drain-seconds", "0.2"))])
 def test_a_second_signal_or_a_drain_time_cuts_a_reply_whose_bytes_still_come(simulate, name, words):
     provider = simulate(Say("word " * 2000, chunks=2000, chunk_seconds=0.1))
@@ -121,6 +124,7 @@ def test_a_second_signal_or_a_drain_time_cuts_a_reply_whose_bytes_still_come(sim
     assert data("jobs", "show", job_id)["cost_reason"] == "billing_evidence_missing"
 
 
+@pytest.mark.slow
 def test_sigterm_lets_a_servers_tool_finish(simulate):
     provider = simulate([Call("wait"), "Done."])
     Path("crew.py").write_text(AGENTS)
@@ -141,6 +145,7 @@ def test_a_tools_pool_can_end_its_workers_without_stopping_the_command(simulate)
     assert data("run", "Hi", "--agent", "crew:agent")["text"] == "7"
 
 
+@pytest.mark.slow
 def test_a_killed_servers_port_is_free_though_a_tools_fork_lives(simulate):
     simulate([Call("linger"), "Done."])
     Path("crew.py").write_text(AGENTS)
@@ -155,6 +160,7 @@ def test_a_killed_servers_port_is_free_though_a_tools_fork_lives(simulate):
         os.kill(pid, signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_worker_exits_at_its_drain_time_though_the_record_is_frozen(simulate, freezable, monkeypatch):  # noqa: F811
     provider = simulate(lambda request: Say("Whole.", gate=provider.gate))
     monkeypatch.setenv("ORCHESTRATOR_RECORD", freezable.location)
@@ -169,6 +175,7 @@ def test_a_worker_exits_at_its_drain_time_though_the_record_is_frozen(simulate, 
     assert data("jobs", "watch", job_id, code=4)["cost_reason"] == "billing_evidence_missing"
 
 
+@pytest.mark.slow
 def test_a_server_exits_at_its_drain_time_though_the_record_is_frozen(simulate, postgres, monkeypatch):
     provider = simulate(lambda request: Say("Whole.", gate=provider.gate))
     with ExitStack() as stack:
@@ -187,6 +194,7 @@ def test_a_server_exits_at_its_drain_time_though_the_record_is_frozen(simulate, 
         assert '"cost_status":"known"' not in reply.read().decode() and "Traceback" not in server.stderr.read()
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_command_that_waits_for_the_record_to_open(postgres, monkeypatch):
     with ExitStack() as stack:
         relayed = Relayed(postgres, stack)
@@ -198,6 +206,7 @@ def test_ctrl_c_ends_a_command_that_waits_for_the_record_to_open(postgres, monke
             assert parsed(process.stdout.read())["outcome"] == "cancelled"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 def test_a_second_ctrl_c_ends_a_program_though_the_record_is_frozen(simulate, tmp_path, monkeypatch, backend):
     provider = simulate(lambda request: Say("Slow.", gate=provider.gate))
@@ -211,6 +220,7 @@ def test_a_second_ctrl_c_ends_a_program_though_the_record_is_frozen(simulate, tm
             assert process.wait(25) == 130
 
 
+@pytest.mark.slow
 def test_a_run_keeps_both_time_limits_though_the_record_is_frozen(simulate, freezable, monkeypatch):  # noqa: F811
     provider = simulate(lambda request: Say("Whole.", gate=provider.gate))
     monkeypatch.setenv("ORCHESTRATOR_RECORD", freezable.location)

@@ -97,6 +97,7 @@ def only_child():
     return lead, child["session_id"]
 
 
+@pytest.mark.slow
 def test_a_specialist_resumed_by_its_id_has_its_own_tools_and_none_of_its_leads_flags(team):
     provider = team(tidying)
     command("run", *LEAD, "-C", ".", "--allow", "write", "Clean up.")
@@ -110,6 +111,7 @@ def test_a_specialist_resumed_by_its_id_has_its_own_tools_and_none_of_its_leads_
     assert "no longer offers" in command("resume", child, "--agent", "team:lead", code=2).stderr
 
 
+@pytest.mark.slow
 def test_after_a_crash_a_specialist_goes_on_in_the_folder_where_it_began(team, tmp_path):
     def script(request):
         if request.prompt != "Tidy":

@@ -45,6 +45,7 @@ def may_change(provider):
     return {"write", "edit", "shell"}.intersection(request.tool_names)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lead", LEADS)
 def test_allow_none_holds_for_the_team_and_for_a_member_resumed_by_its_id(provider, lead):
     top = data("run", "--agent", f"team:{lead}", "--allow", "none", "Go.")["session_id"]

@@ -14,6 +14,7 @@ def anyio_backend():
     return "asyncio"
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 @pytest.mark.timeout(300)
 async def test_a_tools_image_neither_fails_a_run_nor_closes_its_ceiling(tmp_path):

@@ -13,6 +13,8 @@ import pytest
 from orchestrator import sign_card
 from orchestrator.testing import Call, Cut, Prices, Say, SimulatedProvider
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "ci_review.py"
 COMMAND = [sys.executable, "-m", "orchestrator"]
 RATES = {

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from orchestrator.testing import Call, Cut, RateLimit, SimulatedProvider
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "overnight_batch.py"
@@ -18,6 +20,7 @@ def lines_of(text):
     return [json.loads(line) for line in text.splitlines()]
 
 
+@pytest.mark.slow
 def test_large_refunds_wait_for_the_morning_and_nothing_is_done_twice(tmp_path):
     faults = {20: Cut("{"), 21: RateLimit(0)}
 

@@ -14,6 +14,8 @@ import pytest
 from orchestrator.cli.main import main
 from orchestrator.testing import Call, Page, Prices, Say, SimulatedProvider, pdf
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "research.py"
 PRICES = {
     "claude-sonnet-5-6": Prices("2", "10", "0.10", "2.50"),

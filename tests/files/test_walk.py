@@ -15,6 +15,7 @@ def make(root, files):
         (root / name).write_bytes(content.encode())
 
 
+@pytest.mark.slow
 def test_walk_agrees_with_git_on_random_ignore_files(tmp_path):
     folders = ["", "a/", "b/", "a/b/", "a/b/a/", "b/d/"]
     make(tmp_path, {folder + name: "" for folder in folders for name in ("x.py", "y.txt", "f", "é z", "#c")})

@@ -122,6 +122,7 @@ def llama():
         yield server
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "caps", [{}, {"max_tokens": -1}, {"max_tokens": 3, "n_predict": -1}, {"max_completion_tokens": None}]
 )
@@ -134,6 +135,7 @@ async def test_llama_cpp_obeys_the_cap_that_it_is_sent(llama, caps, tmp_path, mo
         assert (await gateway.result()).usage.output_tokens == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens", "n_predict"])
 @pytest.mark.parametrize("protocol", ["anthropic", "openai-responses"])
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])

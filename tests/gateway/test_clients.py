@@ -52,6 +52,7 @@ def answer(request):
     return Call("weather", city="Oslo") if request.tools else Say(HI, output_tokens=40)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 async def test_a_client_works_costs_its_invoice_and_hears_a_refusal_once(name, monkeypatch, tmp_path):
     printed, paid, protocols = PROGRAMS[name]

@@ -231,6 +231,7 @@ anyio.run(main, backend=sys.argv[2])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("gateway")  # For its cards and its variables.
 async def test_more_clients_than_descriptors_take_turns(server, tmp_path, anyio_backend_name):
     server.scripts = [response(*stream("openai-chat", "Hi"))]

@@ -188,6 +188,7 @@ def test_a_job_that_waits_leads_to_its_approval_and_its_delivery(simulate):
     assert work(job_id)["state"] == "completed"
 
 
+@pytest.mark.slow
 def test_a_partial_job_still_says_what_it_lacks_after_a_top_up_or_a_retry(simulate):
     simulate(echo)
     job_id = submit_and_stop(12, signal.SIGKILL)
@@ -219,6 +220,7 @@ runpy.run_module("orchestrator", run_name="__main__")
 """
 
 
+@pytest.mark.slow
 def test_a_top_up_that_is_killed_in_its_commit_grants_nothing(simulate):
     simulate(echo)
     job_id = submit("--max-usd", "0.001")

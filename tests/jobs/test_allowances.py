@@ -77,6 +77,7 @@ async def test_losses_that_use_the_allowance_up_stop_the_job_until_they_are_foun
         assert (await finish(orch, job)).state == "completed"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("on_loss", "state"), [("count", "completed"), ("close", "cost_unknown")])
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_after_a_kill_the_job_goes_on_unless_its_allowance_closes(simulate, on_loss, state, anyio_backend):

@@ -55,6 +55,7 @@ async def test_an_items_own_closed_ceiling_holds_up_no_other(record):
         assert (await finish(orch, job)).counts == {"completed": 5}
 
 
+@pytest.mark.slow
 async def test_an_exhausted_ceiling_stops_the_job_and_a_new_one_runs_only_what_is_left(record):
     async with offline(dear, record=record.location) as orch:
         job = await orch.jobs.submit(AGENT, items=tickets(60), max_usd="0.05", concurrency=4)

@@ -3,6 +3,8 @@ import signal
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from orchestrator.testing import Call, Reject, Say
 from tests.cli.process import COMMAND, command, data, on_terminal, read_until, started
 from tests.cli.simulated import MODEL, SONNET
@@ -105,6 +107,7 @@ def test_an_exhausted_job_exits_3_and_is_taken_over_under_a_new_ceiling(simulate
     assert sorted(request.prompt for request in provider.requests) == sorted(tickets(12).values())
 
 
+@pytest.mark.slow
 def test_sigterm_drains_and_exits_0(simulate):
     provider = simulate(lambda request: Say("ok", gate=provider.gate))
     job_id = submit_file(5, "--max-usd", "1", "--concurrency", "2")
@@ -118,6 +121,7 @@ def test_sigterm_drains_and_exits_0(simulate):
     assert (job["counts"], job["cost_usd"]) == ({"queued": 3, "completed": 2}, provider.invoice_usd)
 
 
+@pytest.mark.slow
 def test_cancel_stops_a_tool_in_another_process(simulate):
     provider = simulate(Call("hang"))
     Path("crew.py").write_text(AGENTS)
@@ -164,6 +168,7 @@ def test_a_module_of_one_project_never_stands_in_for_anothers(simulate):
     ]  # fmt: skip
 
 
+@pytest.mark.slow
 def test_an_item_that_kills_workers_fails_alone(simulate):
     def script(request):
         if request.prompt == "ticket 0":
@@ -182,6 +187,7 @@ def test_an_item_that_kills_workers_fails_alone(simulate):
     ]  # fmt: skip
 
 
+@pytest.mark.slow
 def test_watch_draws_a_bar_on_a_terminal(simulate):
     simulate(echo)
     job_id = submit_file(4)

@@ -56,6 +56,7 @@ def number_of(request):
     return int(request.first_prompt.split()[1].rstrip(":"))
 
 
+@pytest.mark.slow
 def test_an_export_is_sampled_run_topped_up_retried_and_exported_as_one_job(simulate, record, worker, monkeypatch):
     monkeypatch.setenv("ORCHESTRATOR_RECORD", record.location)
     refused = set(REFUSED)

@@ -56,6 +56,7 @@ def test_under_another_hmac_key_no_result_has_a_known_cost(simulate, monkeypatch
         assert (result["cost_usd"], result["cost_reason"], result["max_usd"]) == (None, "unverified_record", None)
 
 
+@pytest.mark.slow
 def test_the_commands_say_what_items_went_on_without(simulate, record, monkeypatch):
     simulate(echo)
     monkeypatch.setenv("ORCHESTRATOR_RECORD", record.location)
@@ -109,6 +110,7 @@ def test_a_worker_takes_an_installed_module_as_the_submission_did(simulate):
     assert data("jobs", "list")["jobs"][0]["state"] == "completed"
 
 
+@pytest.mark.slow
 async def test_an_item_that_stopped_before_its_prompt_is_sent_it_by_the_next_job():
     @tool
     async def stock(ctx: ToolContext[dict]) -> str:

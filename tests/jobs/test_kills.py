@@ -11,6 +11,8 @@ from orchestrator.testing import Cut, RateLimit, Say
 from tests.cli.process import command, data, read_until, started
 from tests.jobs.batches import echo, results, submit_file, tickets
 
+pytestmark = pytest.mark.slow
+
 ITEMS = int(os.environ.get("BATCH_ITEMS", 160))
 KILLS = int(os.environ.get("BATCH_KILLS", 2))
 

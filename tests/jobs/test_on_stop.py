@@ -139,6 +139,7 @@ async def test_a_job_that_a_worker_cannot_run_is_told_once_however_often_it_is_t
         assert (await receive()).state == "completed"
 
 
+@pytest.mark.slow
 async def test_many_workers_make_one_call_for_each_job(record, tmp_path):
     told, options = [], {"record": record.location, "home": tmp_path}
     async with offline(echo, **options) as one, offline(echo, **options) as two:
@@ -236,6 +237,7 @@ async def test_what_cannot_be_called_with_a_job_is_refused(function):
             await orch.jobs.work(on_stop=function)
 
 
+@pytest.mark.slow
 def test_a_call_outlives_a_kill_and_a_cancel_with_no_worker_is_told(simulate):
     simulate(echo)
     Path("telling.py").write_text(

@@ -25,7 +25,7 @@ def temporal():
         yield server.address
 
 
-@pytest.fixture(params=["asyncio", "trio", "temporal"])
+@pytest.fixture(params=["asyncio", "trio", pytest.param("temporal", marks=pytest.mark.slow)])
 def kind(request):
     return request.param
 

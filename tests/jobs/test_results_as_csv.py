@@ -5,6 +5,8 @@ import subprocess
 from decimal import Decimal
 from pathlib import Path
 
+import pytest
+
 from orchestrator.cli.output_columns import MAX_COLUMNS, OutputColumns
 from orchestrator.testing import Cut, Reject
 from tests.cli.process import COMMAND, command, data
@@ -34,6 +36,7 @@ def spread(*outputs):
     return [columns.name(taken=["key"]), *(list(columns.values(output)) for output in outputs)]
 
 
+@pytest.mark.slow
 def test_an_export_goes_in_and_comes_out_with_a_column_for_each_field(simulate):
     answers = {
         "a": {"label": "=cmd()", "State": "Zürich 東京", "who": None, "delta": -1.5, "usd": "-2.50", "ok": True},
@@ -73,6 +76,7 @@ def test_an_export_goes_in_and_comes_out_with_a_column_for_each_field(simulate):
     assert b"2 finished and skipped, 1 to be tried again" in again.stderr
 
 
+@pytest.mark.slow
 def test_an_unknown_cost_is_an_empty_cell_and_a_long_answer_fits_its_cell(simulate):
     simulate(lambda request: Cut("Half") if request.prompt == "cut" else "😀" * 17_000)
     Path("in.csv").write_text("prompt\nlong\ncut\n")

@@ -32,6 +32,7 @@ async def sampled(orch, size, count=40, agent=AGENT, **options):
     return await finish(orch, job, agents={agent.name: agent} if agent.name else {})
 
 
+@pytest.mark.slow
 async def test_a_sample_pauses_and_the_rest_costs_what_was_estimated(record):
     async with offline(dearer_with_each, record=record.location) as orch:
         job = await sampled(orch, 10, 100, max_usd=5)
@@ -130,6 +131,7 @@ async def test_a_lost_request_is_not_shown_as_a_known_cost():
         assert job.estimate.estimated_high_usd > job.upper_bound_usd and "lost a request" in job.message
 
 
+@pytest.mark.slow
 async def test_a_cold_cache_in_the_sample_does_not_put_the_truth_out_of_range():
     def script(request):
         cache = "cache_write_tokens" if len(orch.provider.requests) <= 10 else "cache_read_tokens"

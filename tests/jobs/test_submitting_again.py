@@ -20,6 +20,7 @@ PNG = b"\x89PNG\r\n\x1a\n" + bytes(32)
 LINES = ("jobs", "submit", "--each", "-", "--name", "n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("signal_number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_submission_that_is_stopped_leaves_a_job_that_says_so_and_does_not_run(simulate, signal_number):
     provider = simulate(echo)

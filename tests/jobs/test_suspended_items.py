@@ -184,6 +184,7 @@ def _steps(path, statements):
     return len(steps)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     ("record", "on_temporal"), [("sqlite", False), ("postgres", False), ("postgres", True)], indirect=["record"]

@@ -17,6 +17,8 @@ from tests.cli.simulated import HAIKU
 from tests.jobs.batches import AGENT, echo, finish, results, submit_and_stop, submit_file, tickets, working
 from tests.parts import temporal_server
 
+pytestmark = pytest.mark.slow
+
 CLOSE_EVENT = WorkflowHistoryEventFilterType.CLOSE_EVENT
 on_asyncio = pytest.mark.parametrize("anyio_backend", ["asyncio"])
 

@@ -191,6 +191,7 @@ async def test_a_job_of_format_1_is_topped_up(record, tmp_path):
         assert sum(each.result.cost_usd for each in items) == done.cost_usd == old.cost_usd + orch.provider.invoice_usd
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_a_job_on_temporal_is_topped_up_and_retried(anyio_backend, monkeypatch):
     monkeypatch.setattr("orchestrator.jobs.temporal_worker.OPEN_LANES_EVERY_SECONDS", 0.2)
@@ -253,6 +254,7 @@ async def test_a_top_up_while_items_run_loses_nothing(record):
         await assert_adds_up(orch, job)
 
 
+@pytest.mark.slow
 async def test_top_ups_at_once_and_repeats_grant_once(record, tmp_path):
     async with (
         offline(dear, record=record.location, home=tmp_path) as orch,

@@ -133,6 +133,7 @@ def test_no_piece_of_a_workbook_may_fill_the_memory(part, tag):
         read(data)
 
 
+@pytest.mark.slow
 def test_only_a_workbook_imports_openpyxl():
     code = "import sys, orchestrator.cli.jobs; assert 'openpyxl' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -181,6 +181,7 @@ async def test_a_worker_with_another_hmac_key_says_so_and_leaves_the_job(tmp_pat
         assert (await finish(orch, job)).state == "completed"
 
 
+@pytest.mark.slow
 async def test_workers_share_a_jobs_concurrency_and_run_no_item_twice(record, tmp_path):
     active, peaks = set(), []
 
@@ -243,6 +244,7 @@ async def test_a_cancelled_job_goes_on_only_if_it_is_submitted_again():
         assert (await orch.jobs.cancel(job.job_id)).state == "completed"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_a_worker_outlives_a_restart_of_the_database(cluster, postgres, gate, anyio_backend):
     def script(request):

@@ -59,6 +59,7 @@ async def check_calls(tools):
     assert await text(tools["add"], a=2, b=2) == "4"
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 async def test_stdio_server_serves_many_tasks_gets_no_keys_and_is_restarted(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "provider-key")
@@ -85,6 +86,7 @@ async def test_http_server_serves_many_tasks_and_gets_its_headers(url):
         assert await text(tools["header"], name="authorization") == "[hidden]"
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 async def test_http_server_that_died_is_reconnected():
     with socket.create_server(("127.0.0.1", 0)) as listener, serving(listener) as address:
@@ -131,6 +133,7 @@ anyio.run(main)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 async def test_an_empty_cursor_leads_to_another_page_in_the_current_protocol():
     async with McpServer(sys.executable, ["-c", EMPTY_CURSOR]).connect() as tools:

@@ -105,6 +105,7 @@ def test_other_clients_spellings_load_and_raise_no_trust(tmp_path, document):
     assert (server.name, server.trust, server.include_tools) == ("a", "untrusted", None)
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 @pytest.mark.parametrize(("only", "never"), [("includeTools", "excludeTools"), ("tools", "disabledTools")])
 async def test_tools_that_the_file_turns_off_are_not_offered(tmp_path, only, never):

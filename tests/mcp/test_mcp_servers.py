@@ -101,6 +101,7 @@ def grower(request):
     return Call("grow", name=request.prompt[5:]) if request.prompt.startswith("Grow ") and not request.turn else "Done."
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["old", "current"])
 async def test_new_sessions_see_announced_tools_and_a_session_under_way_keeps_its_own(protocol):
     agent = Agent(SONNET, tools=[McpServer(sys.executable, [CHANGING, protocol])])
@@ -200,12 +201,14 @@ async def test_a_mistake_in_a_servers_settings_still_stops_the_run():
             await (await orch.start(Agent(SONNET, tools=[old_server(approval=["gorw"]), look_up]))).run("Go.")
 
 
+@pytest.mark.slow
 async def test_a_server_of_the_older_sse_transport_is_reached():
     with socket.create_server(("127.0.0.1", 0)) as listener, serving(listener, "sse") as url:
         async with McpServer(url=url, headers={"X-Shop": "north"}).connect() as tools:
             assert await text(by_name(tools)["header"], name="x-shop") == "north"
 
 
+@pytest.mark.slow
 async def test_a_server_takes_no_program_or_module_from_the_current_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", ".:/usr/bin:/bin")

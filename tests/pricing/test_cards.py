@@ -415,6 +415,7 @@ def test_a_card_under_another_letter_case_is_named(home):
         pricing(home).terms(resolve_route("openai:qwen3"), Clock().now_ms())
 
 
+@pytest.mark.slow
 def test_processes_that_sign_at_once_lose_no_card(home):
     program = (
         "import pathlib, sys; from orchestrator.pricing.signing import sign_card; print(flush=True); input()\n"

@@ -90,6 +90,7 @@ def test_a_missing_or_wrong_variable_is_named(model, environ, words):
         Providers(environ).connect(model, None, ModelSettings())
 
 
+@pytest.mark.slow
 def test_a_key_imports_no_clouds_library():
     program = """
 import sys

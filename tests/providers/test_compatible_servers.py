@@ -168,6 +168,7 @@ ALTERNATING_TEMPLATE = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 async def test_llama_cpp_with_a_strict_template_takes_two_prompts_in_a_row(tmp_path, monkeypatch):
     (template := tmp_path / "strict.jinja").write_text(ALTERNATING_TEMPLATE)

@@ -11,6 +11,8 @@ from orchestrator.providers.routes import resolve_route
 from orchestrator.testing import Call, Say, SimulatedProvider
 from orchestrator.testing.offline import sign_simulated_card
 
+pytestmark = pytest.mark.slow
+
 MODEL, AGENTS, DESCRIPTORS = "anthropic:claude-sonnet-4-5", 100, 48
 AT_ONCE = 8
 PROGRAM = f"""

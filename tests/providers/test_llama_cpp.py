@@ -10,7 +10,7 @@ from orchestrator.settings import ModelSettings
 from tests.parts import llama_server
 from tests.providers.wire import Watcher
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 WEATHER = ToolSpec(
     "weather",
     "Get the weather for a city",

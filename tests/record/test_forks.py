@@ -14,7 +14,7 @@ from orchestrator.testing import Say
 from tests.cli.process import started
 from tests.cli.simulated import simulate_fixture  # noqa: F401
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 PARENT = """
 import multiprocessing, os, sys, anyio

@@ -127,6 +127,7 @@ async def test_a_process_with_another_key_does_not_migrate_and_void_the_decision
         assert version(record) == [(2,)]
 
 
+@pytest.mark.slow
 def test_a_process_that_is_killed_while_it_migrates_leaves_format_1_whole(home, record):
     before = (layout(record), contents(record), record.sql("SELECT * FROM approvals ORDER BY id"))
     for statements in (1, 4, 7, 11, 15):
@@ -140,6 +141,7 @@ def test_a_process_that_is_killed_while_it_migrates_leaves_format_1_whole(home, 
     assert version(record) == [(2,)]
 
 
+@pytest.mark.slow
 def test_of_processes_that_race_one_migrates_and_all_open_the_record(home, record):
     processes = [opener() for _ in range(4)]
     try:

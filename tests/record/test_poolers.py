@@ -140,6 +140,7 @@ async def test_session_mode_needs_two_connections_even_to_reconnect(postgres):
         assert postgres.sql(LOCKS) == []
 
 
+@pytest.mark.slow
 async def test_in_session_mode_a_live_process_keeps_its_hold_and_a_killed_one_loses_it(postgres, simulate, monkeypatch):
     provider = simulate(lambda _: Say("Hello.", gate=provider.gate))
     with pgbouncer(postgres.location, pool_mode="session") as pooler:

@@ -160,6 +160,7 @@ async def test_a_writer_frozen_in_a_batch_is_ended_by_one_that_has_waited_for_it
     assert seen == [{"a": 0}]
 
 
+@pytest.mark.slow
 async def test_a_crash_of_the_server_loses_nothing_and_the_same_orchestrator_goes_on(cluster, postgres):
     gate = threading.Event()
     async with offline(["One.", Say("Two.", gate=gate), "Three."], record=postgres.location) as orch:

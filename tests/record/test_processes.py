@@ -70,6 +70,7 @@ def answer(process):
     return json.loads(printed)
 
 
+@pytest.mark.slow
 async def test_four_processes_use_most_of_one_ceiling_and_never_pass_it(serve, launch):
     spenders, all_have_begun = set(), threading.Event()
 
@@ -90,6 +91,7 @@ async def test_four_processes_use_most_of_one_ceiling_and_never_pass_it(serve, l
     assert set(itertools.chain(*outcomes)) == {"completed", "budget_exhausted"}
 
 
+@pytest.mark.slow
 async def test_a_session_is_busy_only_while_another_process_runs_it(serve, launch):
     gate = threading.Event()
     provider = serve([Say("Theirs.", gate=gate), "Ours."])
@@ -112,6 +114,7 @@ async def test_a_session_is_busy_only_while_another_process_runs_it(serve, launc
     ]
 
 
+@pytest.mark.slow
 async def test_a_killed_process_s_hold_is_lost_for_a_waiter_in_another(serve, launch):
     provider = serve([Say("Never ends.", gate=threading.Event()), "After the write-off."])
     async with Orchestrator() as orch:
@@ -169,6 +172,7 @@ async def test_an_owner_that_loses_its_lock_sends_no_more_and_its_late_usage_cou
         assert (result.text, result.cost_usd) == ("Done.", provider.invoice_usd)
 
 
+@pytest.mark.slow
 async def test_processes_that_race_for_a_key_on_a_new_record_open_one_ceiling(serve, launch, record):
     serve([])
     answers = [answer(process) for process in launch(4, "use_keys", "15")]

@@ -148,6 +148,7 @@ def as_a_writer_answers(commands):
     return expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("left", ["log and index", "log", "nothing"])
 def test_a_read_only_home_gives_a_writers_answers_and_is_not_touched(provider, sqlite, left, tmp_path, monkeypatch):
     commands = fill(provider, sqlite)
@@ -169,6 +170,7 @@ def test_a_read_only_home_gives_a_writers_answers_and_is_not_touched(provider, s
         assert contents(copy) == before
 
 
+@pytest.mark.slow
 def test_a_live_writer_is_seen_through_a_read_only_mount_and_never_missed(provider, sqlite, tmp_path):
     mount, home = [program_path("bwrap"), "--dev-bind", "/", "/"], find_home()
     with hanging(provider):
@@ -209,6 +211,7 @@ def test_a_writer_that_comes_in_the_middle_of_a_read_never_tears_it(sqlite):
                 assert (step(), step()) == (str(count + 1), str(count + 1))
 
 
+@pytest.mark.slow
 def test_a_role_that_may_only_select_and_a_read_only_session_give_a_writers_answers(provider, postgres, monkeypatch):
     role = f"reader_{secrets.token_hex(4)}"
     as_role = postgres.location.replace("postgres@", f"{role}@")
@@ -231,6 +234,7 @@ def test_a_role_that_may_only_select_and_a_read_only_session_give_a_writers_answ
     assert found == [as_a_writer_answers(commands)] * 2
 
 
+@pytest.mark.slow
 def test_a_standby_takes_no_one_for_dead_and_says_that_it_cant_tell(provider, postgres, monkeypatch):
     monkeypatch.setenv("ORCHESTRATOR_RECORD", postgres.location)
     commands = fill(provider, postgres)
@@ -268,6 +272,7 @@ def test_a_fresh_install_is_empty_and_a_named_home_is_pointed_out(monkeypatch, t
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_format_1_is_migrated_by_a_command_that_may_write_and_explained_to_others(record, monkeypatch, tmp_path):
     restore(find_home(), record)
     monkeypatch.setenv("ORCHESTRATOR_RECORD", record.location)

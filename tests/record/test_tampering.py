@@ -114,6 +114,7 @@ async def test_removing_the_newest_entries_cannot_be_seen_after_a_restart(opened
         assert (await orch.replay(tree)).cost.microusd == first_request
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("restored", ["root", "child"])
 async def test_an_older_part_is_caught_on_opening_for_the_root_and_by_replay_below_it(opened, record, restored):
     async with opened() as orch:

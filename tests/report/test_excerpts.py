@@ -69,6 +69,7 @@ def figures(report):
     return report.problem, report.total, report.entries, report.ceiling, report.ceilings_above, accounts, lines
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 async def test_every_session_has_the_figures_and_losses_of_a_whole_replay(record, monkeypatch, seed):
     monkeypatch.setattr(excerpt, "PAGE_ENTRIES", 50)

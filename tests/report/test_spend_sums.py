@@ -58,6 +58,7 @@ async def check_some_queries(orch, history, queries):
         assert found == history.expected(names, since_ms, until_ms, allowance), (by, since_ms, until_ms, allowance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SPEND_SEEDS", 4))))
 async def test_every_row_is_what_the_ledger_folds_its_requests_to(record, small_pages, seed):
     async with Orchestrator(record=record.location) as orch:

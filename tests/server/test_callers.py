@@ -37,6 +37,7 @@ def on_record(record):
     return {"record": record.location}
 
 
+@pytest.mark.slow
 async def test_what_is_another_callers_looks_exactly_like_what_does_not_exist(tmp_path, on_record):
     async with workers(tmp_path, clerk, 2, {"clerk": CLERK}, on_record) as (_, ada, bob):
         bob = bob.calling_as("bob")

@@ -146,6 +146,7 @@ def test_a_setting_that_would_remove_a_guard_is_refused(make):
         make()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_the_description_is_valid_and_every_operation_answers_as_it_says(tmp_path, anyio_backend):
     @tool(approval=True)

@@ -15,7 +15,7 @@ from orchestrator.testing import Call, Say, SimulatedProvider
 from tests.admin.scraping import samples
 from tests.server.serving import LONG_TEXT, MODEL, PATIENCE_SECONDS, Client, text_of
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
+pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"]), pytest.mark.slow]
 
 SERVE = [sys.executable, "-m", "orchestrator", "serve", "--port", "0"]
 

@@ -19,7 +19,7 @@ from orchestrator.testing import Call, Say, SimulatedProvider
 from tests import parts
 from tests.server.serving import LONG_TEXT, PATIENCE_SECONDS, Client, text_of
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
+pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"]), pytest.mark.slow]
 
 TENANTS = [f"tenant{number}" for number in range(20)]
 CLIENTS_EACH = 25

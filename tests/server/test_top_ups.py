@@ -60,6 +60,7 @@ async def test_a_job_that_has_its_whole_cap_is_never_told_to_top_up(tmp_path):
             assert await ada.refusal("POST", f"{path}/top-ups", {"max_usd": usd}) == (403, "ceiling_too_high")
 
 
+@pytest.mark.slow
 async def test_no_road_and_no_race_passes_the_cap(tmp_path, record):
     options = {"agents": {"chat": Offer(AGENT, max_usd="0.06")}, "orchestrator": {"record": record.location}}
     async with workers(tmp_path, dear, count=2, **options) as (provider, *clients):
@@ -94,6 +95,7 @@ async def test_a_job_whose_cost_is_unknown_is_not_topped_up(tmp_path):
         assert await ada.refusal("POST", f"{path}/top-ups", {"max_usd": 2}) == (409, "cost_unknown")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_serve_takes_the_cap(tmp_path, environment_for, anyio_backend):
     with SimulatedProvider("Done.") as provider:

@@ -44,6 +44,7 @@ async def test_words_match_across_spellings_scripts_and_long_prompts(note, promp
     assert texts(await load(Memory(), prompt)) == [note]
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.text() | st.text('ab "*^:()-{}+,\0\ud800\u0301'))
 @example('NEAR(a b) AND NOT scope: "x" OR')
@@ -118,6 +119,7 @@ def test_a_note_that_moved_between_pages_leaves_no_copy_behind(tmp_path):
     assert set(map(int, re.findall(rb"<m(\d+)>", file.path.read_bytes()))) == set(ids)
 
 
+@pytest.mark.slow
 def test_several_processes_save_into_a_new_file_at_once():
     program = (
         "import sys; from orchestrator.sources.memory import note_file\n"

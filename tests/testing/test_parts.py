@@ -7,6 +7,8 @@ import pytest
 
 from tests import parts
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_local_model_streams_text_and_a_forced_tool_call():
     schema = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}

@@ -149,6 +149,7 @@ def test_a_client_that_leaves_is_billed_in_full_and_a_held_stream_does_not_block
         assert provider.invoice_microusd == 15_003
 
 
+@pytest.mark.slow
 def test_thousands_of_streams_wait_at_one_gate():
     count = min(2000, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2 - 50)
     gate = threading.Event()

@@ -172,6 +172,7 @@ def test_unusable_function_is_refused_with_the_cause(function, options, cause):
         tool(function, **options)
 
 
+@pytest.mark.slow
 def test_importing_loads_no_slow_library():
     program = (
         "import sys, orchestrator.running.output, orchestrator.workspace.workspace, orchestrator.mcp.server;"

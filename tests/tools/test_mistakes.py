@@ -81,6 +81,7 @@ async def test_a_missing_script_is_named_while_other_arguments_stay_hidden(tmp_p
             pass
 
 
+@pytest.mark.slow
 async def test_a_schema_with_a_bound_past_64_bits_is_sent():
     def halve(number: Annotated[int, Field(le=2**64)]) -> int:
         return number // 2

@@ -70,6 +70,7 @@ async def test_no_tool_adds_a_program_to_the_users_path(folder, open_tools, monk
         await call(tools["write"], path=".venv/bin/git", content="x")
 
 
+@pytest.mark.slow
 def test_no_tool_changes_the_python_that_runs_the_agent(folder):
     venv.create(folder / ".venv", symlinks=True)
     libraries = next(folder.glob(".venv/lib/*/site-packages"))
@@ -115,6 +116,7 @@ async def test_no_tool_reaches_the_agents_notes(folder):
     assert await results_of(agent, Call("shell", command="grep -l tenant notes.db*")) == ["[Exit code 1.]"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["mcp.json", "shop/server.py"])
 async def test_no_tool_changes_what_starts_an_mcp_server(folder, path):
     entry = {"command": sys.executable, "args": ["shop/server.py"], "cwd": str(folder), "trust": "workspace"}
@@ -125,6 +127,7 @@ async def test_no_tool_changes_what_starts_an_mcp_server(folder, path):
     assert "MCP server shop" in told[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("path", "restarts"), [("shop/uvicorn.py", False), ("app.py", True)])
 async def test_a_server_is_not_started_again_on_code_that_the_model_wrote(folder, path, restarts):
     write(folder, {"shop/server.py": SERVER})

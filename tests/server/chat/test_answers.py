@@ -13,7 +13,7 @@ from orchestrator.testing import Call, Cut, Page, Reject, Say
 from tests.server.chat.sdk import chatting
 from tests.server.serving import LONG_TEXT, MODEL
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 SHIPPED = "Your order shipped on Tuesday"
 FOUND = ("find_order", {"number": 7}, "output-available", "Order 7: Tuesday.")

@@ -9,7 +9,7 @@ from orchestrator.testing import Call, Say
 from tests.server.chat.sdk import chatting
 from tests.server.serving import MODEL
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 @pytest.fixture

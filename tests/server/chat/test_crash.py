@@ -1,6 +1,7 @@
 """A chat whose worker is killed in mid-answer."""
 
 import httpx2
+import pytest
 
 from orchestrator.testing import Say, SimulatedProvider
 from tests.server.chat.sdk import shown
@@ -10,6 +11,7 @@ from tests.server.test_tenant_service import example
 __all__ = ["example"]
 
 
+@pytest.mark.slow
 def test_the_page_is_told_and_the_answer_goes_on(example, gate):
     hello = {"id": "m1", "role": "user", "parts": [{"type": "text", "text": "Hello."}]}
     headers = {"Authorization": "Bearer " + "acme" * 4}

@@ -38,6 +38,7 @@ def image(size_bytes, fill=b"\0"):
     return {"type": "file", "mediaType": "image/png", "url": f"data:image/png;base64,{content}"}
 
 
+@pytest.mark.slow
 async def test_regenerating_and_editing_share_the_chats_cost_and_are_erased_with_it(tmp_path):
     async with chatting(tmp_path, numbered()) as (provider, open_tab, client):
         tab = await open_tab()
@@ -71,6 +72,7 @@ async def test_regenerating_and_editing_share_the_chats_cost_and_are_erased_with
         assert (await client.get("/cost"))["cost"]["cost_usd"] == provider.invoice_usd
 
 
+@pytest.mark.slow
 async def test_regenerating_and_editing_stay_under_the_chats_ceiling(tmp_path):
     async with chatting(tmp_path, Say("Hi.", output_tokens=900)) as (provider, open_tab, _):
         tab = await (await open_tab(max_usd="0.045")).say("Hello.")
@@ -82,6 +84,7 @@ async def test_regenerating_and_editing_stay_under_the_chats_ceiling(tmp_path):
         assert 0.027 < provider.invoice_usd <= 0.045
 
 
+@pytest.mark.slow
 async def test_a_tab_that_is_behind_is_told_to_load_the_chat_again(tmp_path, gate):
     script = ["One.", "Two.", "Three.", Say(LONG_TEXT, gate=gate)]
     async with chatting(tmp_path, script, 2) as (provider, open_tab, _, other):
@@ -103,6 +106,7 @@ async def test_a_tab_that_is_behind_is_told_to_load_the_chat_again(tmp_path, gat
         assert len(provider.requests) == 4
 
 
+@pytest.mark.slow
 async def test_a_repeated_post_is_paid_for_once(tmp_path, record):
     async with workers(tmp_path, numbered(), 2, orchestrator={"record": record.location}) as (provider, *clients):
 
@@ -161,6 +165,7 @@ async def test_a_client_cannot_forge_history_or_reach_anothers_chat(tmp_path):
         assert await ada.refusal("GET", "/chat/chat/stream") == (401, "unauthenticated")
 
 
+@pytest.mark.slow
 async def test_a_reload_has_the_users_words_without_a_typed_agents_instruction(tmp_path):
     async with chatting(tmp_path, "[1]", agents={"chat": replace(AGENT, output=list[int])}) as (provider, open_tab, _):
         tab = await (await open_tab()).say("Count.\n\nNow.")
@@ -171,6 +176,7 @@ async def test_a_reload_has_the_users_words_without_a_typed_agents_instruction(t
         assert (reloaded.error, provider.requests[-1].prompt) == (None, provider.requests[0].prompt)
 
 
+@pytest.mark.slow
 async def test_a_turn_taken_through_the_session_is_part_of_the_chat(tmp_path):
     async with chatting(tmp_path, numbered()) as (_, open_tab, client):
         tab = await (await open_tab()).say("a")
@@ -179,6 +185,7 @@ async def test_a_turn_taken_through_the_session_is_part_of_the_chat(tmp_path):
         assert reloaded.shown == [["a"], ["1: a"], ["b"], ["3: a+b"]]
 
 
+@pytest.mark.slow
 async def test_old_attachments_count_against_neither_the_limit_of_a_message_nor_the_quota(tmp_path):
     limits = Limits(body_bytes=2_000, file_bytes=30_000, daily_bytes_per_caller=180_000)
     pdf = {"type": "file", "mediaType": "application/pdf", "filename": "bill.pdf"}
@@ -230,6 +237,7 @@ async def test_bad_requests_are_refused_before_anything_is_stored(tmp_path):
         assert await client.refusal("POST", "/chat", switched) == (409, "key_in_use")
 
 
+@pytest.mark.slow
 async def test_the_docs_way_to_send_less_keeps_every_feature(tmp_path):
     (setting,) = re.findall(r"```js\n(.*?)```", (Path(__file__).parents[3] / "docs" / "use-chat.md").read_text(), re.S)
     async with chatting(tmp_path, numbered()) as (_, open_tab, _):

@@ -65,6 +65,7 @@ def network_to(port):
             cut()
 
 
+@pytest.mark.slow
 def test_a_browser_holds_a_conversation_through_a_cut_stream_and_a_regenerate(built_page, example, tmp_path):
     gates = [threading.Event() for _ in range(4)]
     script = [
