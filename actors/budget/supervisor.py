@@ -24,14 +24,14 @@ from actors.budget.admission import Refused
 from actors.budget.cycle import Cycle, CycleRunner, NeedsIsolation
 from actors.budget.messages import Abandon, Admit, Ask, Consult, Drain, RunEnded, Stop, Write
 from actors.budget.queue import RequestQueue
-from actors.budget.settlement import NO_CARD, Closings, Flight, Settlement
+from actors.budget.settlement import Closings, Flight, Settlement
 from actors.budget.watching import Watcher
 from actors.dispatch.actor import CANCELLED, Dispatch, Silences, is_final_usage
 from actors.dispatch.endings import Ending, Lost, Metered, NeverSent
 from actors.dispatch.errand import Errand
 from actors.errors import RecordError
-from actors.metering.actor import MeteringActor, NoPrice
-from actors.metering.projection import Projection, Sample
+from actors.metering.actor import MeteringActor
+from actors.metering.projection import Sample
 from actors.ports import Record, Transaction, Trust
 from actors.runtime import Answer, Mailbox, shutting_down
 
@@ -195,23 +195,24 @@ class Supervisor:
         """All of them, however many, since any one may close a ceiling. Usage that was looked up comes last."""
         if not ((posted := self._endings.take_all()) or self._found):
             return
-        endings = [(self._flights[request_id], ending) for request_id, ending in posted]
-        in_time = len(endings)
-        if self._found:
-            endings, self._found = endings + self._found, []
-        now_ms = self._now_ms()
-        samples = [
-            Sample(flight.admit.request_id, terms.card_digest, now_ms, end.usage, end.served_model, end.modifiers)
-            for flight, end in endings
-            if isinstance(end, Metered) and (terms := flight.admit.quote.terms)
-        ]
-        metered: list[Projection | NoPrice] = []
+        endings = [(self._flights[request_id], ending, False) for request_id, ending in posted]
+        endings += [(flight, ending, True) for flight, ending in self._found]
+        self._found = []
+        now_ms, unmetered, samples = self._now_ms(), [], []
+        for flight, end, is_late in endings:
+            if isinstance(end, Metered) and (terms := flight.admit.quote.terms):
+                request_id = flight.admit.request_id
+                samples.append(
+                    Sample(request_id, terms.card_digest, now_ms, end.usage, end.served_model, end.modifiers)
+                )
+                unmetered.append((flight, end, is_late))
+            else:
+                self._settle(Settlement(flight, end, is_late=is_late))
         for start in range(0, len(samples), BATCH):
-            metered += await self._metering.ask(samples[start : start + BATCH])
-        prices = iter(metered)
-        for index, (flight, ending) in enumerate(endings):
-            price = next(prices) if isinstance(ending, Metered) and flight.admit.quote.terms else NO_CARD
-            self._settle(Settlement(flight, ending, price, is_late=index >= in_time))
+            self._withdraw_under_closing_ceilings()  # A request could otherwise leave while the rest are metered.
+            prices = await self._metering.ask(samples[start : start + BATCH])
+            for (flight, end, is_late), price in zip(unmetered[start : start + BATCH], prices, strict=True):
+                self._settle(Settlement(flight, end, price, is_late=is_late))
 
     def _settle(self, settlement: Settlement) -> None:
         flight, ending = settlement.flight, settlement.ending
@@ -290,6 +291,7 @@ class Supervisor:
             self._recover(cycle, error)
         else:
             self.unwritten = None
+            self._heed_new_limits(cycle)
             await self._take_endings()  # A request may have been lost during the commit.
             self._start_dispatch(cycle)
             await self._answer(cycle)
@@ -315,7 +317,7 @@ class Supervisor:
                     flight.dispatch.stop()
         return closing
 
-    def _start_dispatch(self, cycle: Cycle) -> None:
+    def _heed_new_limits(self, cycle: Cycle) -> None:
         # A ceiling that this cycle set is also over the requests in flight, and a loss among them must close it.
         for flight in self._flights.values() if cycle.ceilings_set else ():
             flight.ceilings += tuple(cycle.ceilings_set.intersection(flight.lineage).difference(flight.ceilings))
@@ -323,6 +325,8 @@ class Supervisor:
         for flight in cycle.withdrawn:
             if not flight.dispatch.sent:
                 flight.dispatch.stop()
+
+    def _start_dispatch(self, cycle: Cycle) -> None:
         closing, post_ending = self._withdraw_under_closing_ceilings(), self._post_ending
         for flight in cycle.admitted:
             admit, fits = flight.admit, flight.fits

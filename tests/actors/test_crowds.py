@@ -9,8 +9,9 @@ import pytest
 from actors.budget import cycle, stored_ledger, supervisor
 from actors.budget.admission import Refused
 from actors.cost import KnownCost
-from actors.dispatch.endings import Lost, Metered
+from actors.dispatch.endings import Lost, Metered, NeverSent
 from actors.errors import RecordError
+from actors.usage import Usage
 from simulation.record import Change
 from tests.actors.test_ledger import FAILURE, USAGE
 from tests.actors.test_supervisor import settle, staged
@@ -152,3 +153,40 @@ async def test_a_write_after_a_slow_tool_still_shares_the_next_requests_commit(m
         call = stage.ask(run)
         await settle()
         assert call.sent and [len(change.appended["root"]) for change in changes] == [1]
+
+
+@pytest.mark.parametrize("cause", ["a loss", "a bill above its hold", "a loss during the metering"])
+async def test_a_request_that_is_still_connecting_is_withdrawn_before_a_crowds_usage_is_all_metered(cause):
+    async with staged(10**9) as stage:
+        closing, *others = await crowd_behind_a_commit(stage)
+        stage.record.gate.set()
+        connecting = stage.ask(await stage.run(), connected=False)
+        await settle()
+        ask, batches = stage.metering.ask, []
+
+        async def meter(samples):
+            batches.append(samples)
+            if len(batches) == 1 and cause == "a loss during the metering":
+                closing.end(Lost(FAILURE))
+            elif len(batches) == (1 if cause == "a loss" else 2):
+                connecting.connected.set()
+            for _ in range(10):
+                await anyio.lowlevel.checkpoint()
+            return await ask(samples)
+
+        def end():
+            if cause != "a loss during the metering":
+                closing.end(Lost(FAILURE) if cause == "a loss" else Metered(Usage(output_tokens=10**5)))
+            stage.tasks.start_soon(end_the_others)
+
+        async def end_the_others():
+            await anyio.lowlevel.checkpoint()  # So that they come second.
+            for call in others:
+                call.end(Metered(USAGE))
+
+        stage.metering.ask = meter
+        await behind_a_commit(stage, end)
+        stage.record.gate.set()
+        await settle()
+        assert len(batches) == 3 and not connecting.sent
+        assert isinstance((await connecting.answer.receive()).ending, NeverSent)
