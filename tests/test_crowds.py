@@ -213,6 +213,15 @@ def test_a_history_keeps_its_bytes_for_the_last_four_providers():
     assert [len(provider.encoded) for provider in providers] == [2, 1, 1, 1, 1]
 
 
+def test_forks_share_their_parents_bytes_however_many_providers_they_use_in_turn():
+    shared, preamble = History(None, Prompt("Read this.")), Preamble("")
+    providers = [Counting() for _ in range(6)]
+    forks = [(assembler, History(shared, Prompt("Go"))) for assembler in [*map(Assembler, providers)] * 3]
+    requests = [assembler.assemble(preamble, fork, shared, cache=True).messages() for assembler, fork in forks * 2]
+    assert [provider.encoded.count("Read this.") for provider in providers] == [2] * 6
+    assert all(each == requests[0] for each in requests) and b"cache_control" in requests[0][0]
+
+
 def test_a_history_knows_the_bytes_of_all_its_files():
     with_image = Prompt(["Look.", Image("image/png", "AAAA")])
     assert extend(None, [with_image, Reply("Seen."), with_image]).file_bytes == 8

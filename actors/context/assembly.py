@@ -4,7 +4,7 @@ import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 from hashlib import blake2b
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import orjson
 
@@ -71,7 +71,7 @@ class _Documents:
         return self if self.covered_tokens and self.covered_tokens <= tokens else _Documents(self.digests, 0, tokens)
 
 
-@dataclass(slots=True, eq=False, repr=False)
+@dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
 class _Encoded:
     """One message's bytes, as the assembler with this `token` wrote them. `other` is another assembler's.
 
@@ -168,11 +168,15 @@ class Assembler:
         self._provider = provider
         self._heads: WeakKeyDictionary[Preamble, dict[bool, _EncodedHead]] = WeakKeyDictionary()
         self._token = object()  # A history that referred to the assembler would keep its provider alive.
+        # A fork keeps its parent's bytes alive after the parent has dropped them. Its siblings must find them still.
+        self._fork_points: WeakKeyDictionary[History, ref[_Encoded]] = WeakKeyDictionary()
 
     def assemble(self, preamble: Preamble, history: History, shared: History | None, *, cache: bool) -> Assembled:
         """`shared` is where the history was forked; a breakpoint there lets siblings read each other's cache."""
         head = self._head(preamble, cache)
         last = self._encode(history)
+        if shared and (fork_point := self._form_of(shared)):
+            self._fork_points[shared] = ref(fork_point)
         with_breakpoints = {}
         # Two back is where the last request ended, which many tool calls would put beyond the provider's lookback.
         for node in (shared, history.before and history.before.before, history) if cache else ():
@@ -201,6 +205,8 @@ class Assembler:
         form: _Encoded | None = node.encoded
         while form and form.token is not self._token:
             form = form.other
+        if form is None and node.encoded and (dropped := self._fork_points.get(node)):
+            return dropped()
         return form
 
     def _encode(self, history: History) -> _Encoded:
