@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from functools import partial
 from queue import SimpleQueue
 from typing import TypeVar, cast
@@ -17,6 +18,7 @@ from typing import TypeVar, cast
 import anyio
 import anyio.lowlevel
 import anyio.to_thread
+import sniffio
 
 from actors.errors import RecordError, ShuttingDown
 from actors.runtime import Answer, Doorbell
@@ -73,7 +75,9 @@ class _Lane:
             jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
             threading.Thread(target=_serve, args=(jobs,), name=self._name, daemon=True).start()
             self._jobs = jobs
-        self._jobs.put(partial(self._perform, work, call, answer, anyio.lowlevel.current_token()))
+        context = copy_context()  # An application's trust adapter, logs and traces may read its variables.
+        context.run(sniffio.current_async_library_cvar.set, None)
+        self._jobs.put(partial(context.run, self._perform, work, call, answer, anyio.lowlevel.current_token()))
 
     def end(self) -> None:
         """The thread ends after the calls that it has been given. A later call starts another."""

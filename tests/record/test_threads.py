@@ -1,9 +1,11 @@
 """A record's own threads."""
 
 import threading
+from contextvars import ContextVar
 
 import anyio
 import pytest
+import sniffio
 
 from orchestrator.record.threads import RecordThreads
 
@@ -51,3 +53,15 @@ async def test_work_whose_caller_left_while_it_waited_for_its_turn_never_runs():
         may_end.set()
     await threads.write(own_thread)
     assert not done
+
+
+async def test_work_sees_its_callers_context_but_no_event_loop():
+    def look(call):
+        with pytest.raises(sniffio.AsyncLibraryNotFoundError):
+            sniffio.current_async_library()
+        return tenant.get()
+
+    threads, tenant = RecordThreads("a test"), ContextVar("tenant")
+    for name in ("acme", "globex"):
+        tenant.set(name)
+        assert await threads.write(look) == name
