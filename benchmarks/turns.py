@@ -18,7 +18,7 @@ def memory_mb(field):
 
 
 @asynccontextmanager
-async def _warmed(contender, most_turns):
+async def warmed(contender, most_turns):
     """Gives a function that runs agents at once, and fails unless each did all its work."""
 
     async def wave(agents, turns, **script):
@@ -40,7 +40,7 @@ async def _warmed(contender, most_turns):
 
 
 async def cpu(contender, agents, turns, waves=1, **script):
-    async with _warmed(contender, turns) as wave:
+    async with warmed(contender, turns) as wave:
         started_cpu, started = time.process_time(), time.perf_counter()
         for _ in range(waves):
             invoice = await wave(agents, turns, **script)
@@ -55,7 +55,7 @@ async def cpu(contender, agents, turns, waves=1, **script):
 
 async def memory(contender, few, many, turns):
     """On each turn, the provider answers only when every agent's request is open."""
-    async with _warmed(contender, turns) as wave:
+    async with warmed(contender, turns) as wave:
         await wave(few, turns, gather=few)
         before_mb = memory_mb("VmHWM")
         await wave(many, turns, gather=many)
@@ -64,7 +64,7 @@ async def memory(contender, few, many, turns):
 
 async def growth(contender):
     """One agent. A turn's cost runs from one tool call to the next, and is averaged over the ten nearest."""
-    async with _warmed(contender, 200) as wave:
+    async with warmed(contender, 200) as wave:
         await wave(1, 200)
     early, late = (mean(cpu_at_turn[n + 1] - cpu_at_turn[n] for n in range(first, first + 10)) for first in (5, 189))
     return {"turn_10_ms": early * 1000, "turn_200_ms": late * 1000, "ratio": late / early}
