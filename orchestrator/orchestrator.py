@@ -15,12 +15,11 @@ from actors.messages import Tier, clean_text
 from actors.money import Dollars, optional_usd
 from actors.ports import Pricing, Trust
 from actors.usage import Usage
-from orchestrator import log
 from orchestrator.admin import deciding, delivering, erasing, reconciling
-from orchestrator.admin.losses import find_losses
+from orchestrator.admin.losses import list_lost
 from orchestrator.admin.reconciling import LostRequest
 from orchestrator.admin.replay import Replay, replay
-from orchestrator.admin.selection import Names, Selection, When, select
+from orchestrator.admin.selection import Names, When, select
 from orchestrator.agent import Agent, check_count
 from orchestrator.approvals import Approval
 from orchestrator.clock import Clock
@@ -31,7 +30,6 @@ from orchestrator.pricing.keys import load_trust
 from orchestrator.providers.pool import Providers
 from orchestrator.recipes.recipe import Recipe
 from orchestrator.record.location import find_record
-from orchestrator.record.sessions import SessionRow
 from orchestrator.record.sql import Database
 from orchestrator.result import Output
 from orchestrator.running import opening
@@ -235,7 +233,7 @@ class Orchestrator:
 
     async def recipe(self, session_id: str) -> Recipe:
         """The settings that the session's agent was recorded with."""
-        return await opening.recorded_recipe(self.engine, await self._find(session_id))
+        return await opening.recorded_recipe(self.engine, await opening.find_row(self.engine, session_id))
 
     async def allowance(
         self,
@@ -279,19 +277,19 @@ class Orchestrator:
         from orchestrator.jobs.listing import find_sessions
 
         check_count("limit", limit)
-        parent = parent and (await self._find(parent)).id
+        parent = parent and (await opening.find_row(self.engine, parent)).id
         return await find_sessions(self.engine, parent, limit, allowance, tags, state, since, until)
 
     async def replay(self, session_id: str, *, trust: bool = True) -> Replay:
         """Verify the session's whole tree and work its cost out again. Without trust the cost is unverified."""
-        tree, account = await self._find_account(session_id)
+        tree, account = await opening.find_account(self.engine, session_id)
         return await replay(self.engine, tree, account, self.engine.adapters.trust if trust else None)
 
     async def report(self, session_id: str) -> "Report":
         """Cost by agent and model, and what caching saved, from a verified replay. Takes `allowance.id` too."""
         from orchestrator.report.gather import gather
 
-        return await gather(self.engine, *await self._find_account(session_id))
+        return await gather(self.engine, *await opening.find_account(self.engine, session_id))
 
     async def spend(
         self,
@@ -324,7 +322,7 @@ class Orchestrator:
         Where allowances nest, a session has those of its nearest one, and any others that keep it from going on.
         `all=True`, in place of an id, covers the record. A tree that doesn't verify is then logged and passed over.
         """
-        return await self._lost(session_id, all, select(self._clock.now_ms(), since, until, model, why))
+        return await list_lost(self.engine, session_id, all, select(self._clock.now_ms(), since, until, model, why))
 
     async def reconcile(
         self,
@@ -347,7 +345,7 @@ class Orchestrator:
         """
         attested = reconciling.attested_usage(write_off, usage, not_billed)
         selection = select(self._clock.now_ms(), since, until, model, why)
-        lost = await self._lost(session_id, all, selection, to_sign=True)
+        lost = await list_lost(self.engine, session_id, all, selection, to_sign=True)
         chosen = reconciling.choose(lost, request, attested, selection, whole_record=all)
         return await reconciling.reconcile(self.engine, chosen, attested)
 
@@ -356,7 +354,7 @@ class Orchestrator:
 
         To `purge`, a SQLite file's text is all rewritten. To erase many, purge only with the last.
         """
-        return await erasing.erase(self.engine, *await self._find_account(session_id), purge)
+        return await erasing.erase(self.engine, *await opening.find_account(self.engine, session_id), purge)
 
     async def erase_older_than(
         self,
@@ -378,11 +376,13 @@ class Orchestrator:
 
     async def approvals(self, session_id: str | None = None) -> list[Approval]:
         """The calls that wait for a decision: all, or those of one session and its descendants."""
-        return await deciding.list_approvals(self.engine, session_id and (await self._find(session_id)).id)
+        under = session_id and (await opening.find_row(self.engine, session_id)).id
+        return await deciding.list_approvals(self.engine, under)
 
     async def waits(self, session_id: str | None = None, *, due: bool = False) -> list[Wait]:
         """The calls that were put off and have not gone on, oldest first. Those that are `due` wait no longer."""
-        return await deciding.list_waits(self.engine, session_id and (await self._find(session_id)).id, due)
+        under = session_id and (await opening.find_row(self.engine, session_id)).id
+        return await deciding.list_waits(self.engine, under, due)
 
     async def deliver(
         self,
@@ -441,23 +441,6 @@ class Orchestrator:
 
     def _limiting_stalls(self, agent: object) -> AbstractContextManager[None]:
         return self.engine.limiting_stalls(agent.max_seconds if isinstance(agent, Agent) else None)
-
-    async def _lost(
-        self, session_id: str | None, whole_record: bool, selection: Selection, *, to_sign: bool = False
-    ) -> list[LostRequest]:
-        if whole_record is not (session_id is None):
-            raise UsageError("Give either the id of a session or an allowance, or all=True for the whole record.")
-        tree, account = (None, None) if session_id is None else await self._find_account(session_id)
-        losses = await find_losses(self.engine, tree, selection, account, to_sign=to_sign)
-        for damaged, problem in losses.damaged.items():
-            log.warn("record_unverified", tree=damaged, error=problem, effect="its lost requests are left out")
-        return losses.requests
-
-    async def _find_account(self, name: str) -> tuple[str, str]:
-        return await opening.find_account(self.engine, name)
-
-    async def _find(self, session_id: str) -> SessionRow:
-        return await opening.find_row(self.engine, session_id)
 
 
 def _span_maker(provider: "TracerProvider") -> object:

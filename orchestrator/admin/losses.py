@@ -6,8 +6,9 @@ from functools import partial
 from actors.budget.accounts import Excess, Loss
 from actors.budget.entries import Entry, Unpriced
 from actors.budget.ledger import Ledger
-from actors.errors import UnverifiedRecord
+from actors.errors import UnverifiedRecord, UsageError
 from actors.money import to_usd
+from orchestrator import log
 from orchestrator.admin.excerpt import Excerpt, is_excerpted
 from orchestrator.admin.reconciling import LostRequest
 from orchestrator.admin.replay import MISMATCH, replay
@@ -18,6 +19,7 @@ from orchestrator.record.losses import checkpointed, suspects
 from orchestrator.record.reading import unrecorded_losses
 from orchestrator.record.sql import Sql
 from orchestrator.running.engine import Engine
+from orchestrator.running.opening import find_account
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +53,19 @@ async def find_losses(
             f"The record of {tree} can't be verified: {damaged[tree]}. Check the HMAC key, or restore the record."
         )
     return Losses([lost for _, lost in sorted(found, key=lambda pair: pair[0])], damaged)
+
+
+async def list_lost(
+    engine: Engine, name: str | None, whole_record: bool, selection: Selection, *, to_sign: bool = False
+) -> list[LostRequest]:
+    """The lost requests of the session or allowance that is named, or of the whole record. A damaged tree is logged."""
+    if whole_record is not (name is None):
+        raise UsageError("Give either the id of a session or an allowance, or all=True for the whole record.")
+    tree, account = (None, None) if name is None else await find_account(engine, name)
+    losses = await find_losses(engine, tree, selection, account, to_sign=to_sign)
+    for damaged, problem in losses.damaged.items():
+        log.warn("record_unverified", tree=damaged, error=problem, effect="its lost requests are left out")
+    return losses.requests
 
 
 async def _suspects(engine: Engine, selection: Selection) -> list[str]:
