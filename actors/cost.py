@@ -83,7 +83,7 @@ def bound_microusd(cost: Cost) -> int | None:
 
 
 def most_microusd(cost: Cost) -> int:
-    """Its upper bound or, where it has none, the part that is known."""
+    """The cost's upper bound, or its known part if it has no bound."""
     return bound_microusd(cost) or known_microusd(cost)
 
 

@@ -107,7 +107,7 @@ class Waits:
         self._idle_entries: dict[str, tuple[float, Counter[str]]] = {}
 
     def is_any_older(self, instant: float) -> bool:
-        """Leaving out those that wait for their own process or their count."""
+        """Whether a request has waited since then, other than for its own process or for a token count."""
         return any(wait.asked_at <= instant and not self._is_away(wait) for wait in self._waits.values())
 
     def next_number(self) -> int:

@@ -70,7 +70,7 @@ class Budget:
         return self._door.terms(route)
 
     def group(self) -> RunGroup:
-        """For runs that do like work. They learn from each other what a whole run costs."""
+        """A group for runs that do similar work. Those that have ended show what the others are likely to cost."""
         return RunGroup(next(self._ranks))
 
     def new_run(self, group: RunGroup | None = None) -> BudgetRun:

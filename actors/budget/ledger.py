@@ -162,7 +162,7 @@ class Ledger:
         return replace(first, max_microusd=most, totals=sum((each.totals for each in earlier), newest.totals))
 
     def ceiling_states(self, account_id: str, at_ms: int) -> tuple[CeilingState, ...]:
-        """Those over the account, its own first, which includes its top-ups."""
+        """The ceilings over the account, lowest first. The account's own includes its top-ups."""
         states, path = [], self.path(account_id)
         path[0] = self.whole(account_id)
         for account in path:
@@ -186,7 +186,7 @@ class Ledger:
         )
 
     def take_changed_parts(self) -> dict[str, Part]:
-        """For a checkpoint. Older periods leave their account, or each of its days would slow every later one."""
+        """What the next checkpoint must store. Old periods become parts of their own, to keep the account small."""
         parts = {key: self.parts[key] for key in self.changed}
         self.changed.clear()
         for account in [part for part in parts.values() if isinstance(part, Account) and part.period]:

@@ -15,9 +15,9 @@ from actors.budget.turns import NO_TURN, room_for_others
 
 # A ceiling and a lane, which together name one queue.
 Place = tuple[str, Lane]
-# Each change rewrites all of a process's demands, so it states only this many, and its longest waits first.
+# Each change rewrites all of a process's demands, so a process writes at most this many: those that waited longest.
 _MAX_DEMANDS = 32
-# Until somebody waits, a lane states what it expects only if that is more than one part in this many of what is left.
+# While nobody waits, a lane writes its expected spend only if that is more than an eighth of what the ceiling has left.
 _NOTED_SHARE = 8
 
 

@@ -176,7 +176,7 @@ class RequestQueue:
                 self._step_aside(waiter, view, now_ms)
                 self._leave(lines, place, candidates)
                 return None
-        # With its route full or resting, it waits for the route, where it keeps nobody from money that it can't use.
+        # If its route is full or paused, a request waits in the route's queue, so that it blocks nobody at a ceiling.
         if isinstance(verdict, Fits | MustWait) and not throttle.room(loop_ms):
             rest_ms = throttle.rests_until_ms - loop_ms
             if rest_ms > ask.quote.patience_ms:

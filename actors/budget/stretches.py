@@ -10,7 +10,7 @@ MAX_STRETCHES = 64
 
 
 def with_stretch(stretches: Stretches, after_seq: int, last_seq: int) -> Stretches:
-    """One more, at the end. Past the limit, the two that are nearest each other become one."""
+    """Add a stretch at the end. If there are then too many, the two with the smallest gap between them are joined."""
     if stretches and stretches[-1][1] >= after_seq:
         return (*stretches[:-1], (stretches[-1][0], last_seq))
     more = (*stretches, (after_seq, last_seq))

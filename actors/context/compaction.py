@@ -55,7 +55,7 @@ def _must_stay(messages: list[Message], room_tokens: int) -> int:
     """How many of the newest messages the next request needs as they are."""
     last = messages[-1]
     if isinstance(last, Reply):
-        # A last answer is what the user will speak of next. If it is the only one, it is what there is to compact.
+        # Keep the last answer, since the user may refer to it next. If it is the only reply, it has to be compacted.
         has_earlier = any(isinstance(message, Reply) for message in messages[:-1])
         return int(bool(last.calls) or (has_earlier and guess_message(last) <= room_tokens // 5))
     # Unread results, and a request to continue or correct, mean nothing without the reply before them.

@@ -80,7 +80,7 @@ class Rejected:
 
 @dataclass(frozen=True, slots=True)
 class Lost:
-    """Any other ending. `reply` is set when the reply came whole and only its usage is missing.
+    """The ending of a request that may have been billed, with no final usage. `reply` is set if the reply came whole.
 
     `look_up` is set if the provider can be asked for the usage afterwards. It runs once the loss is on its way to the
     record, gives up by itself, and what it finds replaces the loss.

@@ -8,7 +8,7 @@ LIMIT_SECONDS = 60
 
 
 class Errand:
-    """One such question. Its answer is only ever a gain, so any failure just gives None."""
+    """One free question to a provider. The budget can do without the answer, so any failure gives None."""
 
     __slots__ = ("_scope",)
 

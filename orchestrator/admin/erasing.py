@@ -95,7 +95,7 @@ def _kept_for_heirs(sql: Sql, session_id: str) -> list[tuple[int, bytes]]:
 
 
 def _blank_waits(sql: Sql, session_ids: Sequence[str]) -> None:
-    """Of the calls that these sessions made. One that another session took over still has their arguments."""
+    """Blank the waits of these sessions' calls. A wait keeps its arguments even after another session takes it over."""
     for session_id in session_ids:
         for _, body in sessions.items(sql, session_id, 0, with_files=False):
             with suppress(UnverifiedRecord):

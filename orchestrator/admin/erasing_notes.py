@@ -28,7 +28,7 @@ def erase_notes(sql: Sql, session_ids: Sequence[str], home: Path) -> None:
 
 
 def find_notes(sql: Sql, session_ids: Sequence[str], home: Path, known: SavedNotes | None = None) -> SavedNotes:
-    """Those that these sessions saved, added to any that are `known`."""
+    """The notes that these sessions saved, together with those in `known`."""
     since_ms: SavedNotes = defaultdict(dict, known or {})
     for session_id in sessions.mentioning(sql, session_ids, f'"name":"{SAVE_TOOL}"'.encode()):
         row = sessions.find(sql, session_id)

@@ -119,7 +119,7 @@ def _close(
 
 @dataclass(slots=True)
 class _Notes:
-    """The notes of the `planned` sessions. One that another session also saved stays, and is erased with that."""
+    """The notes of the `planned` sessions. If another session saved the same note, it stays until that one goes."""
 
     engine: Engine
     planned: Container[str]

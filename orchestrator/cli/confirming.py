@@ -56,7 +56,7 @@ def chosen(question: str, answers: Mapping[str, T]) -> T:
 
 
 async def offered(question: str, stopping: anyio.Event) -> bool:
-    """For a question that no one expected, so what was typed before it is no answer. `stopping` means no."""
+    """Ask a question that the user doesn't expect, ignoring what was typed before it. If `stopping` is set, it's no."""
 
     async def give_up() -> None:
         await stopping.wait()

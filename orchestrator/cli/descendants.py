@@ -21,7 +21,7 @@ def prepare_to_be_a_parent() -> None:
 
 
 def descendants(leaving_out: Collection[int | None] = ()) -> list[int]:
-    """This process's that are alive, each after its parent. One that is left out takes its own with it."""
+    """This process's live descendants, parents first. Leaving a process out leaves out its descendants too."""
     children: dict[int, list[int]] = defaultdict(list)
     for pid, state, parent in _from_proc() if sys.platform == "linux" else _from_ps():
         if not state.startswith(b"Z") and int(pid) not in leaving_out:

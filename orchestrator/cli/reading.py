@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-# Each as it is typed, with a test of its arguments where those decide.
+# The commands that only read. One that has a function here only reads if the function accepts its arguments.
 _READING: dict[str, Callable[[argparse.Namespace], bool] | None] = {
     "allowances list": None,
     "api-keys list": None,

@@ -18,7 +18,7 @@ from orchestrator.workspace.import_guard import is_installed
 
 # No one is there to run a job again, so an agent that has the default `retry` gets this one.
 PATIENT = Retry(attempts=None, max_seconds=24 * 3600)
-# With a fallback, it gets this one: it should try that soon, and the job then waits between rounds.
+# An agent with a fallback gets this instead, so that it tries the fallback soon. The job waits between rounds.
 FALLING_BACK = Retry()
 _MAX_BUILT = 256
 

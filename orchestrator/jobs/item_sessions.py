@@ -105,7 +105,7 @@ async def _spent_since_its_prompt(engine: Engine, row: SessionRow) -> int:
 
 
 async def whole_statements(engine: Engine, tree: str, session_ids: Sequence[str]) -> list[Statement]:
-    """Of each session together with those that it follows. Its own ceiling is then the most that they can cost."""
+    """A statement for each session, with the sessions that it follows added in. Its ceiling limits them all."""
     found = await engine.budget.statements([(tree, each) for each in session_ids])
     while unfinished := {place: each.follows for place, each in enumerate(found) if each.follows}:
         earlier = await engine.budget.statements([(tree, each) for each in unfinished.values()])

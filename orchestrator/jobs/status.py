@@ -111,7 +111,7 @@ async def own_statement(engine: Engine, job: JobRow) -> Statement:
 
 
 async def _last_sessions(engine: Engine, job: JobRow, of_job: Statement, ended: Sequence[Row]) -> dict[int, str]:
-    """By position. An item whose row names a session that is not its own gets none."""
+    """Each item's last session, by position. It is empty if the item's row names a session of some other item."""
     if not (ended and of_job.top_ups):
         return {row[0]: item_session_id(job, row[0], row[4]) for row in ended}
     first, last, ceilings = ended[0][0], ended[-1][0], (job.session, *of_job.top_ups)

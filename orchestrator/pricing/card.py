@@ -22,7 +22,7 @@ from orchestrator.providers.routes import is_clouds_own, is_loopback
 UNBILLED_STATUSES = (400, 401, 402, 403, 404, 413, 422, 429, 503, 529)
 RATE_CLASSES = ("input", "output", "cache_read", "cache_write", "cache_write_1h")
 
-_BILL_NO_FAILURE = ("anthropic", "gemini", "openrouter")  # Their docs say so. OpenAI's don't.
+_BILL_NO_FAILURE = ("anthropic", "gemini", "openrouter")  # By their docs. OpenAI makes no such promise.
 _MAX_TOKENS = 1_000_000_000
 _MAX_RATE = 10**12
 # Listed prices run from $0.0017 to $600 per million tokens, so this is below all of them and above each per token.

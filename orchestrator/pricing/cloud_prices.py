@@ -60,7 +60,7 @@ def premium_percent(route: Route, listed_as: str, entry_id: str) -> int:
     """What the route adds to the prices of the entry that `listed_as` named. If nothing tells, the most that it may."""
     if route.provider == "bedrock":
         is_global, is_untold = is_of(r"(^|/)global\.", route.model), is_of(r"^arn:.*/[^.]*$", route.model)
-        # Its own regional entries have their premium in them.
+        # The price list's regional entries for Bedrock already include the premium.
         is_listed = listed_as.startswith("bedrock:") and (is_untold or not entry_id.startswith("global."))
         return 0 if is_global or is_listed else _REGIONAL_PERCENT
     if route.provider == "vertex":

@@ -46,7 +46,7 @@ _LOW_OUTPUT_LIMITS = (
 )
 # Families that keep part of their window for output whatever the cap is: the most input, by the window's size.
 _INPUT_LIMITS = ((r"\bgpt-[56]", {400_000: 272_000, 1_050_000: 922_000}),)
-# Dated releases that are listed at more than the name that they are a release of, so its card doesn't price them.
+# Dated releases that cost more than the model's undated name. That name's card doesn't price them.
 DEARER_RELEASES = {
     "gpt-4o": ("gpt-4o-2024-05-13",),
     "gpt-3.5-turbo": ("gpt-3.5-turbo-0301", "gpt-3.5-turbo-0613", "gpt-3.5-turbo-1106"),

@@ -38,7 +38,7 @@ class WorkspaceFlags:
         return WorkspaceFlags(**turned_off)
 
     def over(self, other: "WorkspaceFlags") -> "WorkspaceFlags":
-        """Those that say how far a workspace reaches, with `other`'s where these name none."""
+        """The flags that limit a workspace's reach. Each that isn't set here is taken from `other`."""
         named = {name: value for it in (other, self) for name in _OF_REACH if (value := getattr(it, name)) is not None}
         return WorkspaceFlags(**named)
 
@@ -114,7 +114,7 @@ class Reach:
         return self.as_flags.narrowed(workspace)
 
     def lower_limits(self, agent: Agent[Any, Any]) -> dict[str, Any]:
-        """Those of its limits that are below the agent's. The default for turns was nobody's choice."""
+        """The limits here that are below the agent's. The default `max_turns` doesn't count, as nobody chose it."""
         limits = {name: value for name in RUN_LIMITS if (value := getattr(self, name)) is not None}
         if self.max_turns == DEFAULT_TURNS:
             del limits["max_turns"]

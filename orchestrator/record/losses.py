@@ -30,7 +30,7 @@ _KEYS = (
 
 
 def suspects(sql: Sql, after: str, is_wanted: Callable[[Held], bool]) -> tuple[list[str], str | None]:
-    """Those in the page of trees that follows `after`, with any that is damaged. Then the next `after`, or None."""
+    """The suspect or damaged trees in the page that follows `after`, and the next page's `after`, or None."""
     entries: dict[str, list[bytes]] = defaultdict(list)
     for tree, body in sql.query(_ENTRIES, (after,)):
         entries[tree] += [] if body is None else [as_bytes(body)]

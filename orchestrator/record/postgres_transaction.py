@@ -72,7 +72,7 @@ class PostgresTransaction:
         return cursor.fetchall()
 
     def ask_ahead(self, statement: str, parameters: Row) -> None:
-        """For a query of locked trees that will be made before the next write. It goes out with the next other one."""
+        """Send a query of locked trees early, with the next statement. Its answer is kept until the next write."""
         self._asked_ahead[statement, *parameters] = self.pipeline.add(_numbered(statement), parameters)
 
     def execute(self, statement: str, parameters: Row) -> int:

@@ -297,7 +297,7 @@ def inherited_items(sql: Sql, row: SessionRow, *, with_files: bool = True) -> li
 
 
 def inherited_stretches(sql: Sql, row: SessionRow) -> list[tuple[str, list[bytes]]]:
-    """That history without its files, by the session whose items they are. Of an erased one, only its tier is left."""
+    """The inherited history, without files, as each earlier session's items. An erased one gives only its tier."""
     stretches: list[tuple[str, list[bytes]]] = []
     seen = {row.id}
     while row.base is not None:

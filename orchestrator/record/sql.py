@@ -39,7 +39,7 @@ class Connection(Protocol):
         """Gives the number of rows changed."""
 
     def execute_many(self, statement: str, rows: Sequence[Row]) -> None:
-        """It may keep them back, to go out just before its next other statement."""
+        """The connection may delay the rows until just before its next statement."""
 
 
 class Sql:

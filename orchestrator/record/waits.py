@@ -162,12 +162,12 @@ def seal_all(sql: Sql, trust: Trust) -> None:
 
 
 def close(sql: Sql, wait_id: str, session_id: str) -> None:
-    """If it is that session's, which has gone on."""
+    """Close the wait of a session that has gone on, unless another session has taken the wait over."""
     sql.execute("UPDATE waits SET is_open = 0 WHERE id = ? AND session = ?", (wait_id, session_id))
 
 
 def withdraw(sql: Sql, wait_id: str) -> None:
-    """One that is settled keeps its decision or its delivery, for a session that takes the call up again."""
+    """A settled wait keeps its decision or delivery, in case a session takes the call up again."""
     sql.execute("UPDATE waits SET decision = coalesce(decision, 'withdrawn'), is_open = 0 WHERE id = ?", (wait_id,))
     _mark_due(sql, wait_id)
 

@@ -82,7 +82,7 @@ def _notes(report: Figures, too_high: set[int]) -> Iterator[str]:
 
 
 def _thinned(levels: Sequence[Level], axis: Axis) -> list[tuple[float, Level]]:
-    """Of each column, the level that stood highest and the one that stood last."""
+    """The highest level and the last level in each column of the chart."""
     points = []
     for column, group in groupby(levels, lambda level: int(axis.place(level.at_ms) * _COLUMNS)):
         within = list(group)

@@ -65,7 +65,7 @@ def prompted_body(
 
 
 async def _with_files(go: Callable[..., Awaitable[None]], read: Callable[[], Prompt], once: bool, run: Run) -> None:
-    """They are read inside the run, so that `cancel()` reaches it meanwhile. A repeated call no longer needs them."""
+    """Read the prompt's files inside the run, so that `cancel()` works meanwhile. A repeated call skips them."""
     await go(run, prompt=None if once and run.journal.prompted else await in_source_thread(read))
 
 

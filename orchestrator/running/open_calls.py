@@ -84,7 +84,7 @@ async def _wait_of(run: Run, state: Deferred) -> Wait | None:
 
 
 def _is_approved_elsewhere(run: Run, wait: Wait | None) -> bool:
-    """One that is missing was erased with the session that took it over, which may have run the call."""
+    """A missing wait counts: it was erased with a session that took it over and may have run the call."""
     return wait is None or (wait.session_id != run.id and wait.state == "approved")
 
 

@@ -217,7 +217,7 @@ def _syntax_problem(text: str) -> str | None:
 
 
 def _last_value(answer: str, last: Reply) -> str | None:
-    """A model held to a schema can't go on with a cut answer, and begins again. One that searches says so first."""
+    """The JSON that ends the answer. Under a schema, a model restarts a cut answer, and may write before a search."""
     endings = [last.text] if last.text != answer else []
     if last.searches:  # A blank line stands for each search.
         starts = islice(_PARAGRAPH_OF_JSON.finditer(last.text), len(last.searches) + 1)

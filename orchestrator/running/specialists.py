@@ -92,7 +92,7 @@ def handoff_of(agent: Agent[Any, Any]) -> Handoff | None:
 
 
 def next_to(agent: Agent[Any, Any]) -> Specialists:
-    """Those that it may pass work to, as they were given, each by its step in a path."""
+    """The agents that this one may delegate or hand off to, unchanged, keyed by their step in a path."""
     handed = tool.agents if (tool := handoff_of(agent)) else {}
     return {**offered_by(agent), **{HANDED_TO + name: each for name, each in handed.items()}}
 
@@ -125,7 +125,7 @@ def parts_of_team(agent: Agent[Any, Any]) -> tuple[object, ...]:
 
 
 def allowed_to_team(agent: Agent[Any, Any]) -> list[str]:
-    """The tools that change a workspace and that it, or any agent that it may pass work to, may use."""
+    """The workspace-changing tools that are allowed to the agent, or to any agent that it can pass work to."""
     flags = _flags_for_team(built_from(agent) or Recipe())
     workspaces = [each.workspace for each in team_of(agent) if isinstance(each.workspace, Workspace)]
     return list(dict.fromkeys(name for each in workspaces for name in flags.narrowed(each).allow))

@@ -26,7 +26,7 @@ GROUP_PREFIX = "delegate:"  # Of the account of the sub-agents that one call sta
 
 
 class CallWaits(Exception):
-    """The call, an earlier one that it must follow, or its sub-agents wait. It stays open."""
+    """The signal that a call stays open, since it waits, or its sub-agents or an earlier call do."""
 
     def __init__(self, waiting: list[Wait]) -> None:
         self.waiting = waiting

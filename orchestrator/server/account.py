@@ -38,7 +38,7 @@ async def list_approvals(context: RequestContext, count: Count) -> Response:
 
 
 async def waits_of(context: RequestContext, kind: WaitKind | None, limit: int, *, is_due: bool | None) -> list[Wait]:
-    """The oldest of those that can go on, of those that can't yet or, with None, of both."""
+    """The caller's oldest waits: those that are due, those that aren't, or both if `is_due` is None."""
     trust, now_ms = context.engine.adapters.trust, context.engine.clock.now_ms()
 
     def read(sql: Sql) -> list[Wait]:

@@ -105,7 +105,7 @@ class Feed:
 
 
 class Follower:
-    """One reader of a run. If that is among this process's `feeds`, it keeps the feed, to read it to its end.
+    """One reader of a run. If the run is in this process's `feeds`, the reader holds on to its feed until the end.
 
     `read` gives what the record has after an event, at once or, if so asked, at the relay's next tick.
     """
@@ -122,7 +122,7 @@ class Follower:
         return self._feed is not None
 
     async def progress(self, after: int, *, patient: bool) -> RunEvents:
-        """What came after that event; it may be nothing. A `patient` call first waits for there to be a chance."""
+        """The events after number `after`, if any. A `patient` call that reads the record waits for the next tick."""
         feed = self._feed = self._feed or self._feeds.get(self.run.id)
         if feed and feed.first_number <= after + 1:
             if not feed.has_news(after):

@@ -120,7 +120,7 @@ def _holds_secrets(entry: os.DirEntry[str], boundary: Boundary) -> bool:
 
 
 def may_hold_credential(git_config: Path) -> bool:
-    """Git needs its settings, so they are hidden only if this is so."""
+    """Git needs its config file, so the file is hidden only if it may hold a credential."""
     try:
         with open(os.open(git_config, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
             return bool(_GIT_CREDENTIAL.search(file.read(1024 * 1024) or b""))

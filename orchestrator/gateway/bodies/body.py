@@ -27,7 +27,7 @@ from orchestrator.web_search import MAX_USES
 MAX_CHOICES = 128
 # The most that a provider writes into the input for a tool that it knows by name, and that the client runs.
 BUILT_IN_TOOL_TOKENS = 4_096
-_STOP_AT_THE_WINDOW = ("openai-responses", "gemini")  # Their makers take a cap that would pass it.
+_STOP_AT_THE_WINDOW = ("openai-responses", "gemini")  # Their makers accept a cap that overruns the window.
 
 
 class Body(ABC):

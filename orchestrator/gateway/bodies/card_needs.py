@@ -34,7 +34,7 @@ class CardNeeds:
         self._modifiers["audio_tokens"] = "audio, or a file that may hold some"
 
     def add_cache_life(self, ttl: str) -> None:
-        """A life for which the usage has no class, so that the card's one rate for writes must allow for it."""
+        """Note a cache lifetime that usage doesn't report apart. The card's rate for cache writes must cover it."""
         self._modifiers[f"cache_write_ttl={_word('ttl', ttl)}"] = f"a cache mark that lasts {ttl}"
 
     def card(self, route: Route, terms_of: Callable[[Route], Terms]) -> tuple[Route, Terms]:

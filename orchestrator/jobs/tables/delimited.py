@@ -14,7 +14,7 @@ from orchestrator.jobs.tables.header import Wanted
 from orchestrator.jobs.tables.rows import HEAD_ROWS, MAX_COLUMNS, Row, RowError, filled
 from orchestrator.running.prompts import MAX_PROMPT_CHARACTERS
 
-# A table of one column gets the first, so that its commas need no quotes.
+# Tab is first, so a table with one column is read as tab-separated, and its commas need no quotes.
 _SEPARATORS = "\t,;|"
 _DECLARED = re.compile(r'"?sep=([^"\n])"?[\t,; ]*(?:\n|\Z)', re.IGNORECASE)
 _QUOTING = 'Put a cell that has a quote in quotes, and double its own: "a ""b"" c".'

@@ -133,7 +133,7 @@ def _by_shape(head: Sequence[Row]) -> Row:
 
 
 def _heads(row: Row, below: Sequence[Row]) -> bool:
-    """Whether it has names, and one is of another kind than every cell below it. `Ann` is of one kind with `Bo`."""
+    """Whether the row is a header: it looks like names, and one of them differs in kind from every cell below it."""
     columns = [(name, [it.cells[at] for it in below if at in it.cells]) for at, name in row.cells.items()]
     if any(name in cells for name, cells in columns):
         return False

@@ -53,7 +53,7 @@ class Workbook:
     """An open workbook. `hidden_rows` counts those that were read, of the sheet that was opened last."""
 
     def __init__(self, file: IO[bytes], stack: ExitStack) -> None:
-        with _reading(), warnings.catch_warnings(action="ignore"):  # They are of what saving it again would lose.
+        with _reading(), warnings.catch_warnings(action="ignore"):  # They only say what saving would lose.
             reader: Any = ExcelReader(file, read_only=True, data_only=True, keep_links=False)
             stack.enter_context(reader.archive)
             self._archive = reader.archive = stack.enter_context(_Archive(file))

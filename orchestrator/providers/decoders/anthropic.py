@@ -117,7 +117,7 @@ class AnthropicDecoder(Decoder):
         position = self._open_searches.pop(str(block.get("tool_use_id")), None)
         if isinstance(pages := block.get("content"), list):  # Otherwise it is an error, which is not billed.
             self._search_results += 1
-            if position is not None:  # Otherwise the reply before this one asked for it, and told of it.
+            if position is not None:  # Otherwise the previous reply began this search, and reported it.
                 self._searched(self._query(position), pages)
 
     def _query(self, position: int) -> object:

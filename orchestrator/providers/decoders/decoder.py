@@ -94,7 +94,7 @@ class Decoder(ABC):
         "thinking",
     )
 
-    # The fields that make a whole reply an empty one, and leave its usage, its model and its tier.
+    # Setting these fields removes a whole reply's content, and keeps its usage, model and tier.
     _no_content: ClassVar[Json] = {}
 
     def __init__(self, origin: str, max_output_tokens: int, source: Source = ANY_SOURCE) -> None:

@@ -186,7 +186,7 @@ class ResponsesDecoder(Decoder):
         # Nothing is stored at the provider, so reasoning that carries no content can't be referred to.
         kept = [it for it in items if it["type"] != "reasoning" or it.get("encrypted_content") or it.get("content")]
         lacks_reasoning = len(kept) < len(items)
-        while kept and kept[-1]["type"] == "reasoning":  # It is refused without the item that followed it.
+        while kept and kept[-1]["type"] == "reasoning":  # The provider refuses reasoning with no item after it.
             kept.pop()
         if all(item["type"] in ("message", "function_call") and not item.get("phase") for item in kept):
             return calls, None

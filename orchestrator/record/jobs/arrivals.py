@@ -22,7 +22,7 @@ def state(sql: Sql, job_id: str) -> State | None:
 
 
 def had_new_settings(sql: Sql, job_id: str) -> bool:
-    """A submission that is repeated finds its new settings already saved, so its mark says that they were new."""
+    """Whether the submission changed the job's settings. A repeat finds them saved, and can only tell from this."""
     return bool(sql.query("SELECT 1 FROM job_arrivals WHERE job = ? AND has_new_settings = 1", (job_id,)))
 
 

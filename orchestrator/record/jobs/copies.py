@@ -29,7 +29,7 @@ def sessions_of_same_items(sql: Sql, session_id: str) -> list[str]:
 
 
 def sessions_of_later_jobs(sql: Sql, session_id: str) -> list[str]:
-    """Of the jobs that took over from the one whose session this is, and still have their items' text."""
+    """The sessions of the jobs that took over from this session's job. Erased ones are left out."""
     job = rows.of_session(sql, session_id)
     return [each.session for each in (_later_jobs(sql, job) if job else ()) if not is_erased(sql, each.session)]
 
@@ -57,7 +57,7 @@ def _sessions(sql: Sql, job: JobRow, condition: str, *values: object) -> Iterato
 
 
 def _earlier_jobs(sql: Sql, job: JobRow) -> Iterator[JobRow]:
-    if job.key is not None:  # One that took another over has no name.
+    if job.key is not None:  # A job that took over from another has no key.
         return
     earlier = {successor_id(job_id): job_id for (job_id,) in sql.query("SELECT id FROM jobs")}
     while job.id in earlier:

@@ -58,7 +58,7 @@ def item_session_id(job: JobRow, position: int, generation: int) -> str:
 
 
 def successor_id(job_id: str) -> str:
-    """Of the job that takes over what this one leaves."""
+    """The id of the job that takes over this job's unfinished items."""
     return new_id("j_", job_id, "carried on")
 
 

@@ -48,7 +48,7 @@ def switch_on(sql: Sql, now_ms: int) -> None:
 
 
 def due(sql: Sql, now_ms: int, most: int) -> list[tuple[Marked, bool]]:
-    """The marked jobs that no one is calling for, each with whether it is running. Only `most` of them are not."""
+    """The marked jobs that no worker has claimed, and whether each is running. It ends after `most` stopped ones."""
     found = []
     for *columns, process in sql.query(_DUE, (now_ms,)):
         job = Marked(*columns)

@@ -68,7 +68,7 @@ class Conversation:
     def __init__(self, context: RequestContext, session_id: str, start: ChatTurn | None = None) -> None:
         self.session_id = session_id
         self.messages: dict[int, Message] = {}
-        self._position = start.prompt_position if start else None  # Of the next item. None before those it inherits.
+        self._position = start.prompt_position if start else None  # The next item's. None until it has inherited.
         self.length = start.prompt_index if start and self._position is not None else 0
         self._start = self.length, self._position
         self.approvals: dict[str, Status] = {}

@@ -176,7 +176,7 @@ class AnswerStream(EventStream):
         await self._conversation.read_approvals(self._steps)
 
     async def _cost(self, run: RunRow) -> CostView:
-        """The whole chat's. A run of its first session that was followed to its end here has that in its result."""
+        """The whole chat's cost. If a run of its first session has just ended here, that run's result has it."""
         is_fresh = self._follower.is_live and run.session_id == self._run.chat
         if is_fresh and run.ending and (result := json.loads(run.ending, parse_float=Decimal).get("result")):
             return CostView(*(result[name] for name in CostView.__match_args__))

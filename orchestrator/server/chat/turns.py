@@ -74,7 +74,7 @@ def text_digest(text: str) -> str:
 
 
 def follows_last(post: Post, turns: Sequence[Turn]) -> bool:
-    """Whether it goes on from the last of these turns, so that those before can't change its meaning."""
+    """Whether the post continues the last of these turns. Earlier turns then can't change what it means."""
     if not turns or post.regenerates:
         return False
     if post.last.role == "assistant":

@@ -85,7 +85,7 @@ def file_of(given: Json) -> ReceivedDocument:
 
 
 def _cap_fields(request: ReceivedRequest) -> tuple[str, ...]:
-    """Those that the server obeys, in its order."""
+    """The fields that this server reads an output cap from, in order of precedence."""
     if request.path.startswith(("/deepseek/", "/ollama/")):
         return ("max_tokens",)
     return ("n_predict",) * request.path.startswith("/llamacpp/") + ("max_completion_tokens", "max_tokens")
