@@ -82,12 +82,15 @@ def proxy_for(endpoint: str, trusting: Callable[[], ssl.SSLContext]) -> Proxy | 
         usual_port = _PORTS[scheme]
         port = urlsplit(address).port or usual_port
         user, password = (unquote_to_bytes(written[name] or "") for name in ("user", "password"))
+        if "@" in url[written.end() :]:  # The login has a / ? or #, so its start was taken for the address.
+            raise ValueError
         if scheme.startswith("socks") and max(len(user), len(password)) > socks.MAX_FIELD_BYTES:
             raise ValueError
     except (UsageError, KeyError, ValueError):
         raise UsageError(
             f"The proxy in {parts.scheme.upper()}_PROXY or ALL_PROXY is not a valid URL. "
-            "Write it like http://proxy.example.com:3128, or with https:// or socks5://."
+            "Write it like http://proxy.example.com:3128, or with https:// or socks5://. "
+            "In a login, write / as %2F, ? as %3F and # as %23."
         ) from None
     tls = trusting() if scheme == "https" else None
     return Proxy(host, port, scheme.startswith("socks"), tls, (user, password) if user or password else None)

@@ -21,7 +21,7 @@ _PIECE_BYTES = 65536
 class Tcp:
     """One TCP connection. It owns its socket, even if it can't be made."""
 
-    __slots__ = ("_context", "_is_watched", "_outcome", "_poller", "_socket", "_take")
+    __slots__ = ("_context", "_error", "_is_watched", "_outcome", "_poller", "_socket", "_take")
 
     has_ended = False  # Unlike the end of TLS, that of TCP shows in `is_readable`.
     _context: Context
@@ -37,6 +37,7 @@ class Tcp:
         self._poller = poller
         self._is_watched = False
         self._outcome: Outcome | None = None
+        self._error: BaseException | None = None
 
     def is_readable(self) -> bool:
         poll = select.poll()
@@ -51,9 +52,11 @@ class Tcp:
         self._take, self._context, self._outcome = take, copy_context(), self._poller.new_outcome()
         try:
             result: T = await self._outcome
+            if self._error is not None:
+                raise self._error
             return result
         finally:
-            self._outcome = None
+            self._outcome = self._error = None
             del self._take, self._context
 
     def read(self) -> None:
@@ -74,7 +77,8 @@ class Tcp:
                 outcome.set_result(result)
         except BaseException as error:
             if not outcome.done():
-                outcome.set_exception(error)
+                self._error = error  # A future would refuse `StopIteration`, and the task would wait on.
+                outcome.set_result(None)
 
     async def send(self, item: bytes) -> None:
         unsent = memoryview(item)

@@ -9,12 +9,11 @@ from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_resch
 class TrioOutcome:
     """What one task waits for. That task makes it, and awaits it at once."""
 
-    __slots__ = ("_error", "_result", "_task")
+    __slots__ = ("_result", "_task")
 
     def __init__(self) -> None:
         self._task: Task | None = current_task()
         self._result: Any = None
-        self._error: BaseException | None = None
 
     def done(self) -> bool:
         return self._task is None
@@ -24,18 +23,9 @@ class TrioOutcome:
         assert task
         reschedule(task)
 
-    def set_exception(self, error: BaseException, /) -> None:
-        self._error = error
-        self.set_result(None)
-
     def __await__(self) -> Generator[Any, None, Any]:
         yield from wait_task_rescheduled(self._abort).__await__()
-        try:
-            if self._error:
-                raise self._error
-            return self._result
-        finally:
-            self._error = None  # Its traceback refers back to this object.
+        return self._result
 
     def _abort(self, _: object) -> Abort:
         self._task = None

@@ -74,6 +74,13 @@ async def test_what_the_reader_raises_reaches_its_task(ends):
         await ends[0].feed(lambda data: 1 / 0)
 
 
+async def test_an_error_that_no_future_can_carry_also_reaches_its_task(ends):
+    ends[1].send(b"one")
+    ends[1].close()
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        await ends[0].feed(lambda data: next(iter(())))
+
+
 def test_the_reader_can_use_anyio_on_a_loop_that_anyio_did_not_start():
     async def read(take):
         with connected() as (tcp, theirs):

@@ -171,7 +171,9 @@ def test_a_proxy_s_address_is_read(monkeypatch, url, address):
 
 
 @pytest.mark.parametrize(
-    "url", ["socks4://p.test", "http://", "p.test:x", "p.test:0", "me:se/cret@p.test", f"socks5://{'x' * 256}@p.test"]
+    "url",
+    ["socks4://p.test", "http://", "p.test:x", "p.test:0", f"socks5://{'x' * 256}@p.test"]
+    + [f"{login}@p.test" for login in ("me:se/cret", "me:12/34", "me:#secret", "to?ken")],
 )
 def test_a_proxy_that_can_t_be_used_is_named_by_its_variable(monkeypatch, url):
     monkeypatch.setenv("HTTPS_PROXY", url)
