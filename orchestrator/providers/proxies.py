@@ -14,13 +14,14 @@ import anyio
 from actors.errors import UsageError
 from orchestrator.providers import socks
 from orchestrator.providers.post import Post
-from orchestrator.providers.response import Response
+from orchestrator.providers.response import MAX_FRAMING_BYTES, BadResponse
 from orchestrator.providers.tls import Stream
 from orchestrator.providers.urls import is_loopback, normalised
 
 _PORTS = {"http": 80, "https": 443, "socks5": 1080, "socks5h": 1080}
 # Not `urlsplit`, which refuses a password that has a bracket.
 _URL = re.compile(r"(?:(?P<scheme>\w+)://)?(?:(?P<user>[^:/?#]*):?(?P<password>[^/?#]*)@)?(?P<address>[^/?#]*)")
+_STATUS_LINE = re.compile(rb"HTTP/1\.\d +([1-9]\d\d)\b")
 
 
 class ProxyRefused(Exception):
@@ -60,11 +61,29 @@ class Proxy:
     async def _ask_in_http(self, stream: Stream, host: str, port: int) -> None:
         target = (f"[{host}]:{port}" if ":" in host else f"{host}:{port}").encode()
         await stream.send(b"CONNECT %b HTTP/1.1\r\nhost: %b\r\n%b\r\n" % (target, target, self._login_header()))
-        if (status := await Response.status_on(stream)) >= 300:
+        if (status := await _status_on(stream)) >= 300:
             raise ProxyRefused(f"{status} {responses.get(status, '')}".strip(), may_pass=status // 100 != 4)
 
     def _login_header(self) -> bytes:
         return b"proxy-authorization: Basic %b\r\n" % b64encode(b":".join(self.login)) if self.login else b""
+
+
+async def _status_on(stream: Stream) -> int:
+    """Reads the head of an answer to CONNECT. Its headers mean nothing to a tunnel, so no slip in them is refused."""
+    status, unread, read_bytes = 0, b"", 0
+    while read_bytes <= MAX_FRAMING_BYTES:
+        read_bytes += len(piece := await stream.feed(bytes))
+        *lines, unread = (unread + piece).split(b"\n")
+        for line in lines:
+            if not status:
+                if not (found := _STATUS_LINE.match(line)):
+                    raise BadResponse("the proxy's answer is not valid HTTP")
+                status = int(found[1])
+            elif line in (b"", b"\r"):
+                if status >= 200:
+                    return status
+                status = 0  # It was provisional, and another follows.
+    raise BadResponse("the proxy's answer is too long")
 
 
 def proxy_for(endpoint: str, trusting: Callable[[], ssl.SSLContext]) -> Proxy | None:

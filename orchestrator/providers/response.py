@@ -28,14 +28,6 @@ class Reader(Protocol):
         """A piece of the body. If this gives a pause, that is awaited before more is read."""
 
 
-class _Deaf:
-    """A `Reader` that keeps nothing."""
-
-    def responding(self, status: int, headers: dict[str, str]) -> None: ...
-
-    def received(self, chunk: bytes, is_last: bool) -> None: ...
-
-
 class Response:
     """One response. The parser calls the `on_` methods. The reader is called outside them, so its errors pass."""
 
@@ -48,17 +40,6 @@ class Response:
         self._pieces: list[bytes] = []
         self._framing_bytes = 0
         self._parser: Any = None
-
-    @classmethod
-    async def status_on(cls, stream: Stream) -> int:
-        """Reads only the head, since what follows a proxy's answer to CONNECT is the tunnel."""
-        response = cls(_Deaf())
-        try:
-            while not response._status:
-                response._feed(await stream.feed(bytes))
-            return response._status
-        finally:
-            response.close()
 
     async def read(self, stream: Stream) -> None:
         try:

@@ -5,6 +5,7 @@ anyio's would wake a task for each record, and a streamed reply has one for each
 
 import ssl
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Self, TypeVar, cast
 
@@ -45,7 +46,10 @@ class Tls:
         wrap = partial(context.wrap_bio, tls._incoming, tls._outgoing, server_hostname=host.removesuffix("."))
         # The context for the system's own certificates reads them from disk here.
         tls._ssl = wrap() if type(context) is ssl.SSLContext else await anyio.to_thread.run_sync(wrap)
-        await tls._complete(tls._ssl.do_handshake)
+        try:
+            await tls._complete(tls._ssl.do_handshake)
+        except anyio.EndOfStream:
+            raise ConnectionError(f"{host} hung up during the TLS handshake") from None
         return tls
 
     async def send(self, item: bytes) -> None:
@@ -81,13 +85,11 @@ class Tls:
 
     async def _complete(self, step: Callable[[], object]) -> None:
         while True:
-            try:
+            with suppress(ssl.SSLWantReadError):
                 step()
-            except ssl.SSLWantReadError:
-                await self._flush()
-                self._incoming.write(await self._below.feed(bytes))
-            else:
                 return await self._flush()
+            await self._flush()
+            self._incoming.write(await self._below.feed(bytes))
 
     async def _flush(self) -> None:
         if self._outgoing.pending:

@@ -106,6 +106,8 @@ async def test_plain_http_is_tunnelled_only_by_socks(through, server, ask, kind,
         ("http", [b"HTTP/1.0 200 OK\n\n"]),
         ("http", [b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"]),
         ("http", [b"HTTP/1.1 200 OK\r\ncontent-length: 9\r\nconnection: close\r\n\r\n"]),
+        ("http", [b"HTTP/1.1 200\r\ncontent-length: 0\r\ncontent-length: 0, 0\r\n\r\n"]),
+        ("http", [b"HTTP/1.1 200 OK\r\nvia: one,\r\n two\1\r\n\r\n"]),
         ("http", [b"HTTP/1.1 100 Continue\r\n\r\n" + OPENED]),
         ("socks5", [NO_LOGIN, b"\5\0\0\4" + bytes(18)]),
         ("socks5", [NO_LOGIN, b"\5\0\0\3\4name\0\0"]),
@@ -123,6 +125,9 @@ async def test_every_form_of_consent_opens_the_tunnel(through, ask, kind, answer
         ("https", [b"HTTP/1.1 503 X\r\n\r\n"], "503 Service Unavailable", True),
         ("http", [None], "the proxy hung up", True),
         ("http", [b"SSH-2.0\r\n"], "not valid HTTP", True),
+        ("http", [b"HTTP/1.1 200 OK\r\n" + b"via: one\r\n" * 200], "too long", True),
+        ("http", [OPENED, None], "hung up during the TLS handshake", True),
+        ("https", [OPENED, None], "hung up during the TLS handshake", True),
         ("socks5", [b"\5\xff"], "another kind of login", False),
         ("socks5", [b"\5\2", b"\1\1"], "password is wrong", False),
         ("socks5", [NO_LOGIN, b"\5\2"], "rules forbid", False),
@@ -131,7 +136,8 @@ async def test_every_form_of_consent_opens_the_tunnel(through, ask, kind, answer
         ("socks5", [NO_LOGIN, None], "the proxy hung up", True),
     ],
 )
-async def test_with_no_tunnel_nothing_was_sent(through, server, ask, kind, answers, words, is_transient):
+async def test_with_no_tunnel_nothing_was_sent(through, server, ask, monkeypatch, kind, answers, words, is_transient):
+    monkeypatch.setattr("orchestrator.providers.proxies.MAX_FRAMING_BYTES", 1000)
     through(kind, *answers, login="me:secret")
     ending = await ask(url="https://provider.test", watcher=(watcher := Watcher()))
     assert (type(ending), ending.failure.transient, watcher.seen, server.requests) == (NeverSent, is_transient, [], [])
