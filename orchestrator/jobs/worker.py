@@ -8,7 +8,7 @@ from actors.errors import RecordError, ShuttingDown
 from orchestrator import log
 from orchestrator.jobs.item import Assignment
 from orchestrator.jobs.runner import POLL_SECONDS, RECHECK_SECONDS, ClaimedItem, Runner, pause
-from orchestrator.record.jobs.claims import ItemEnding
+from orchestrator.record.jobs.claims import ItemEnding, OpenJob
 from orchestrator.record.jobs.rows import JobRow
 
 
@@ -21,7 +21,7 @@ class Worker:
         self._item_ended = anyio.Event()
         self._ended = 0
         self._endings: dict[Assignment, dict[ClaimedItem, ItemEnding]] = {}
-        self._in_turn: list[str] = []
+        self._outranked: set[str] = set()  # The jobs that come after one that could use more room.
 
     async def run(self, *, until_idle: bool) -> None:
         runner, record_is_down = self._runner, False
@@ -49,7 +49,8 @@ class Worker:
         runner = self._runner
         busy, self._ended = bool(runner.items), 0
         jobs, holdups = await runner.survey(), runner.holdups()
-        self._in_turn = [found.job.id for found in jobs if found.has_free_items]
+        first = next((at for at, found in enumerate(jobs) if self._wants_room(found)), len(jobs))
+        self._outranked = {found.job.id for found in jobs[first + 1 :]}
 
         def room_for(job: JobRow) -> int:
             taken = len(runner.items) - runner.held_up_elsewhere(job.id, holdups)
@@ -67,6 +68,9 @@ class Worker:
                     tasks.start_soon(self._perform, tasks, item)
         return busy
 
+    def _wants_room(self, found: OpenJob) -> bool:
+        return found.has_free_items and found.running < found.job.concurrency and not self._runner.is_resting(found.job)
+
     async def _perform(self, tasks: TaskGroup, item: ClaimedItem) -> None:
         """Items of one job that end together are ended by the first one's task, in one write."""
         runner, ending = self._runner, await self._runner.attempt(item)
@@ -75,10 +79,8 @@ class Worker:
             return
         await cancel_shielded_checkpoint()
         del self._endings[item.assignment]
-        # With none to spare, their room must be offered to the jobs that are ahead.
         spare = min(self._concurrency - len(runner.items), runner.engine.runs.room - len(endings))
-        keeps_room = spare > 0 or (spare == 0 and self._in_turn[:1] == [item.job.id])
-        successors = await runner.end(endings, replace=keeps_room)
+        successors = await runner.end(endings, replace=spare >= 0 and item.job.id not in self._outranked)
         for successor in successors:
             tasks.start_soon(self._perform, tasks, successor)
         if freed := len(endings) - len(successors):
