@@ -16,6 +16,8 @@ _MAX_NAME_CHARACTERS = 1_000
 _RIVAL_ROWS = 10
 # An address, a code such as T-1001, the end of a sentence, or more words than a name has.
 _NO_NAME = re.compile(r"\w@\w|://|^[A-Za-z#]*+-?\d{3}|^[A-Za-z]++-\d++$|\s\S++(?<=[.!?])$|^(?:\S++\s++){6}")
+# What an item has in place of a figure.
+_NO_VALUE = re.compile(r"none|null|nil|nan|#?n/?a|n\.a\.|unknown|missing|tb[acd]|[-\u2013\u2014?.]+", re.IGNORECASE)
 _ASK = "Give the header's row number with --header-row N. If there is no header, add a first row of names."
 
 
@@ -124,7 +126,7 @@ def _by_shape(head: Sequence[Row]) -> Row:
     end = max(max(row.cells) for row in head)  # A data frame's header may have only its last column.
     header, *below = dropwhile(lambda row: len(row.cells) == 1 and end not in row.cells, head)
     below = [row for row in below if not repeats(header, row)]
-    if not _heads(header, below):
+    if not _heads(header, below) or any(map(_NO_VALUE.fullmatch, header.cells.values())):
         raise RowError(header, f"It may be an item or a title, and not a header ({_begins(header)}). {_ASK}")
     for count, row in enumerate(below[:_RIVAL_ROWS], 1):
         if below[count:] and len(row.cells) >= len(header.cells) and _heads(row, below[count:]):
