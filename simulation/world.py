@@ -39,7 +39,7 @@ FAULTS = {
     "look-up is slow": 0.3,
     "look-up fails": 0.1,
     "look-up raises": 0.05,
-    "look-up hangs": 0.03,
+    "look-up hangs": 0.15,
     "look-up gives nonsense": 0.1,
     "look-up finds unpriced usage": 0.15,
     "card expiry": 0.05,
