@@ -25,6 +25,16 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+        gc.set_threshold(50_000)  # As the command does.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A record is used from threads of its own, so PostgreSQL under trio seldom differs from the other three pairs."""
+    for item in items:
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        if (given.get("record"), given.get("anyio_backend")) == ("postgres", "trio"):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(params=["asyncio", "trio"])

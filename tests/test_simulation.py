@@ -49,6 +49,7 @@ STATES = (
 )
 
 
+@pytest.mark.slow
 def test_the_quick_set_is_clean_and_reaches_every_fault_and_the_states_that_matter():
     reached = Counter()
     for outcome in simulate_many(0, 8_000):

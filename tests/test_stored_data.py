@@ -3,7 +3,6 @@
 import shutil
 import sqlite3
 import subprocess
-import sys
 from contextlib import closing
 from decimal import Decimal
 
@@ -15,6 +14,7 @@ from orchestrator.pricing.cards import load_pricing
 from orchestrator.pricing.keys import load_trust
 from orchestrator.pricing.rates_file import find_rates
 from orchestrator.testing import offline
+from tests.cli.process import quick_command
 from tests.stored.restoring import FIXTURE, restore
 from tests.stored.write import MODEL, model, support
 
@@ -208,7 +208,7 @@ def test_a_file_from_a_newer_release_is_refused_and_nothing_is_touched(home, nam
     make_newer(home / name)
     before = {path.name: path.read_bytes() for path in home.iterdir()}
 
-    ran = subprocess.run([sys.executable, "-m", "orchestrator", *command.split()], capture_output=True, text=True)
+    ran = subprocess.run([*quick_command(), *command.split()], capture_output=True, text=True)
 
     assert ran.returncode in (1, 2)
     assert name in ran.stderr and "Upgrade" in ran.stderr and "Traceback" not in ran.stderr, ran.stderr

@@ -45,6 +45,7 @@ def built(*commands, recorded=None):
     return agent
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "changes"),
     [
@@ -81,6 +82,7 @@ def test_another_agent_keeps_a_cap_on_replies_only_if_it_is_lower(ours, before, 
     assert built([*MODEL, "--max-output-tokens", before], BOLD).max_output_tokens == after
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "before",
     [

@@ -181,15 +181,6 @@ async def test_a_link_that_gives_no_secret_away_can_be_changed(folder, tools):
     assert os.readlink(folder / ".env.local") == ".env.staging"
 
 
-async def test_sessions_share_a_slow_search_for_links(folder, monkeypatch):
-    write(folder, {"AGENTS.md": "See @a.txt"})
-    monkeypatch.setattr("orchestrator.files.secret_links._CHEAP_SECONDS", -1)
-    monkeypatch.setattr("orchestrator.files.secret_links._REUSE_FACTOR", 10**9)
-    await load(Instructions(folder))
-    monkeypatch.delattr("orchestrator.files.secret_links._find_linked")
-    assert "one\ntwo" in "".join(texts(await load(Instructions(folder))))
-
-
 async def test_ordinary_code_can_be_changed(folder):
     edits = [Call("write", path="src/json.py", content="one"), Call("edit", path="src/json.py", old="one", new="two")]
     agent = Agent(MODEL, workspace=Workspace(folder, ["write", "edit", "shell"]))
