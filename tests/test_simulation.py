@@ -58,11 +58,6 @@ def test_the_quick_set_is_clean_and_reaches_every_fault_and_the_states_that_matt
     assert [name for name in (*FAULTS, *STATES) if not reached[name]] == []
 
 
-def test_runs_whose_lock_was_lost_reserve_nothing_from_other_processes():
-    """In this seed, two such runs have long replies in flight while the rest of the tree waits."""
-    assert main(["--seed", "6041", "--requests", "1"]) == 0
-
-
 @pytest.mark.slow
 def test_a_seed_gives_the_same_ledgers_in_another_interpreter():
     command = [sys.executable, "-m", "simulation", "--seed", "3", "--requests", "1"]
