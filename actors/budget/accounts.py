@@ -1,4 +1,4 @@
-"""The state that a ledger folds into, and what can be read off it."""
+"""The accounts and totals that a ledger's entries add up to, and the statements that are read from them."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -44,11 +44,11 @@ class Totals:
         return Totals(*(getattr(self, each.name) + getattr(other, each.name) for each in fields(self)))
 
     def charged_microusd(self, on_loss: OnLoss) -> int:
-        """What counts against a ceiling for good."""
+        """The amount that counts against a ceiling permanently, unlike a hold."""
         return self.spent_microusd + (self.lost_microusd if on_loss == "count" else self.written_off_microusd)
 
     def closed(self, on_loss: OnLoss) -> ClosedReason | None:
-        """Why a ceiling over these totals admits nothing."""
+        """Why a ceiling over these totals is closed to new requests, or None if it is open."""
         if self.open_lost and (on_loss == "close" or self.unbounded_losses):
             return "billing_evidence_missing"
         if self.open_unpriced:
@@ -101,7 +101,7 @@ class Account:
         return period_name(self.period, at_ms)
 
     def under_ceiling(self, at_ms: int) -> Totals:
-        """The totals that the ceiling is held against at that time."""
+        """The totals that count against the ceiling at that time."""
         if self.period is None:
             return self.totals
         return self.find_period(self.period_name(at_ms)) or Totals()
@@ -172,7 +172,7 @@ class CeilingState:
 
     @property
     def room_microusd(self) -> int:
-        """What is left, leaving aside holds, which come and go. It is negative if the ceiling is below the spend."""
+        """The money left, ignoring holds, which are temporary. It is negative if the ceiling is below the spend."""
         return self.max_microusd - self.charged_microusd
 
     @property

@@ -1,4 +1,4 @@
-"""Whether one request may leave now: a pure function of the ceilings above it."""
+"""Decides whether one request may be sent now, as a pure function of the ceilings above it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from actors.metering.projection import Terms
 from actors.ports import Route
 
 MIN_OUTPUT_TOKENS = 256
-# A request that only waits is counted if its input is at least one part in this many of its worst case.
+# A waiting request's tokens are counted only if its input is at least 1/N of its worst-case cost.
 _WORTH_A_COUNT = 10
 
 
@@ -38,7 +38,7 @@ class Quote:
 
 @dataclass(frozen=True, slots=True)
 class Shortfall:
-    """How a request is too large for what `ceiling` has left, were nothing held.
+    """The amounts that show a request to be too large for what `ceiling` has left, even with nothing held.
 
     It needs `needed_microusd` with its whole output cap, and `least_microusd` with the lowest that it can be given.
     `advice` is its quote's.
@@ -119,7 +119,7 @@ Verdict = Fits | MustWait | LockLost | NotAdmitted
 
 
 def refusal(ceilings: Sequence[Account], at_ms: int) -> Refused | None:
-    """What stops every request under these ceilings, however small."""
+    """The refusal that every request under these ceilings gets, however small, or None if there is none."""
     for account in ceilings:
         if account.max_microusd == 0 or account.replaced_by is not None:
             return Refused("max_usd", account.id)
@@ -133,7 +133,7 @@ def refusal(ceilings: Sequence[Account], at_ms: int) -> Refused | None:
 def judge(
     ceilings: Sequence[Account], quote: Quote, at_ms: int, room_to_leave: Callable[[str, int, int], int | None]
 ) -> Verdict:
-    """`ceilings` come lowest first.
+    """Decide whether a request fits, must wait or is refused under `ceilings`, which come lowest first.
 
     `room_to_leave` takes a ceiling, what it has left and the request's worst case. It gives the room that the request
     must leave there for others, or None if it stands behind another.

@@ -1,4 +1,4 @@
-"""Which entry, if any, a requested change to an account becomes."""
+"""Turns a requested change to an account into a ledger entry, if it needs one."""
 
 from actors.budget import top_ups
 from actors.budget.entries import Booked, CeilingSet, Entry, ExcessAccepted, Opened, WrittenOff

@@ -14,7 +14,7 @@ from actors.usage import StoredUsage, Usage, stored_usage
 
 @dataclass(frozen=True, slots=True)
 class Head:
-    """The part that is read first: where the chain had got to, and the holds and demands that stood."""
+    """The part of a checkpoint that is read first: the last entry's seal, and the open holds and demands."""
 
     last_seal: str
     revision: int
@@ -131,7 +131,7 @@ def encode_part(it: Part) -> bytes:
 
 
 def decode_part(body: bytes) -> Part:
-    """Raises `UnverifiedRecord`."""
+    """Decode one stored part of a checkpoint. Raises `UnverifiedRecord`."""
     it = _decode(body)
     match it["kind"]:
         case "account":

@@ -66,7 +66,7 @@ class Budget:
         self._door.check_thread()
 
     def terms(self, route: Route) -> Terms:
-        """Of the route's card now, for a `Quote`. Raises `NoVerifiedCard`."""
+        """The terms of the route's current card, for a `Quote`. Raises `NoVerifiedCard`."""
         return self._door.terms(route)
 
     def group(self) -> RunGroup:
@@ -74,7 +74,7 @@ class Budget:
         return RunGroup(next(self._ranks))
 
     def new_run(self, group: RunGroup | None = None) -> BudgetRun:
-        """A run that is as old as this call. The caller must `begin` and `end` it."""
+        """Make a run whose age in the queue counts from this call. The caller must `begin` and `end` it."""
         return BudgetRun(self._door, Seniority(next(self._ranks), group))
 
     @asynccontextmanager
@@ -111,7 +111,8 @@ class Budget:
         return await self._door.consult(tree, account, change, work).receive()
 
     async def top_up(self, tree: str, account: str, change: TopUp, work: Work | None = None) -> AccountReport:
-        """The report is on `account`, and says `created` unless this was a repeat. Raises `TopUpRefused`."""
+        """Apply a top-up, and report on `account`. The report says `created` unless this was a repeat. Raises
+        `TopUpRefused`."""
         return await self._door.consult(tree, account, change, work).receive()
 
     async def tighten(self, tree: str, account: str, max_microusd: int) -> AccountReport:
@@ -152,14 +153,15 @@ class Budget:
         return refusals
 
     async def report(self, tree: str, account: str, work: Work | None = None) -> AccountReport:
-        """`work` runs in the same transaction. Raises `UnverifiedRecord` for a damaged tree."""
+        """Report on an account, and run `work` in the same transaction. Raises `UnverifiedRecord` for a damaged
+        tree."""
         return await self._door.consult(tree, account, None, work).receive()
 
     async def statement(self, tree: str, account: str) -> Statement:
         return (await self.statements([(tree, account)]))[0]
 
     async def statements(self, accounts: Sequence[tuple[str, str]]) -> list[Statement]:
-        """For each tree and account, in one commit. One that is damaged says so, and the others are still read."""
+        """Read each (tree, account)'s statement in one commit. A damaged one says so, and the rest are still read."""
         statements = []
         for answer in [self._door.consult(tree, account) for tree, account in accounts]:
             try:
@@ -175,7 +177,7 @@ class Budget:
         return await answer.receive()
 
     def drain(self, *, cut: bool = False, silence_seconds: float = math.inf) -> Answer[None]:
-        """Admit nothing more. It is answered once nothing is in flight.
+        """Stop admitting requests. The answer comes once none is in flight.
 
         With `cut`, that is stopped, and lost. So is a request that from now on gets no byte for `silence_seconds`.
         """

@@ -69,7 +69,7 @@ class Cycle:
 
 
 class CycleRunner:
-    """What lasts from one cycle to the next: the ledgers in memory, and the runs whose writes have failed."""
+    """The runner of cycles. Between them it keeps the ledgers in memory, and the runs whose writes have failed."""
 
     def __init__(self, queue: RequestQueue, trust: Trust, now_ms: Callable[[], int]) -> None:
         self.ledgers: dict[str, StoredLedger] = {}
@@ -78,7 +78,7 @@ class CycleRunner:
         self._now_ms = now_ms
         self._demands = Demands()
         self._process = ""
-        self._running: dict[str, dict[str, None]] = {}  # The collector passes over a dict of strings, but not a set.
+        self._running: dict[str, dict[str, None]] = {}  # Dicts, not sets: the GC skips a dict of strings.
         self._idle: OrderedDict[str, None] = OrderedDict()
         self._faults: WeakKeyDictionary[RunId, str] = WeakKeyDictionary()
 
@@ -94,7 +94,7 @@ class CycleRunner:
             self._set_idle(run.tree)
 
     def forget(self) -> None:
-        """After a failed commit, memory may be ahead of the record."""
+        """Drop the ledgers in memory, which may be ahead of the record after a failed commit."""
         self.ledgers.clear()
 
     def work(self, cycle: Cycle, tx: Transaction) -> None:
@@ -121,7 +121,7 @@ class CycleRunner:
                 self._set_idle(tree)
 
     def _take_ledger(self, tree: str) -> StoredLedger:
-        """Out of memory, so that a ledger whose transaction is rolled back is read from the record again."""
+        """Take a ledger out of the cache, so that it is read from the record again if its transaction rolls back."""
         return self.ledgers.pop(tree) if tree in self.ledgers else StoredLedger(tree, self._trust)
 
     def _set_idle(self, tree: str) -> None:
@@ -158,7 +158,7 @@ class _CycleWork:
         self._checks_writes_early = cycle.isolates or any(tree in queue for tree in cycle.trees)
 
     def write_first(self) -> None:
-        """Do the writes that nothing comes before, so that a remote record can send them along with the locks."""
+        """Do the writes that depend on nothing earlier, so that a remote record can send them with the locks."""
         for ask in () if self._cycle.settlements else self._cycle.asks:
             if isinstance(ask, Consult) or ask.answer:
                 break
@@ -196,7 +196,7 @@ class _CycleWork:
         self._admit()
 
     def _read_accounts_ahead(self) -> None:
-        """One query for each tree, where a list of sessions or a fan-out's new children would make one for each."""
+        """Fetch the consulted accounts in one query per tree. A session list or a fan-out would need one each."""
         accounts: dict[str, list[str]] = {}
         for ask in self._cycle.asks:
             if isinstance(ask, Consult) and ask.tree in self.ledgers:
@@ -205,7 +205,7 @@ class _CycleWork:
             self.ledgers[tree].read_ahead(named)
 
     def finish(self) -> None:
-        """With no request to judge, the cycle can still be tried again, so its writes may go out with the commit."""
+        """Send the remaining writes with the commit if no request was judged, as the cycle can then be retried."""
         if not self._checks_writes_early:
             self._perform(lambda tx: tx.finish())
 
@@ -280,7 +280,8 @@ class _CycleWork:
             raise fault from error
 
     def _fault_of(self, run: RunId | None) -> CallerFault | None:
-        """After a failed write, a run's later ones would leave a gap, and its requests would rest on nothing."""
+        """The fault from the run's failed write, if any. It blocks later writes and requests, which would follow a gap
+        in the record."""
         return CallerFault(self._faults[run]) if run and self._faults and run in self._faults else None
 
     def _settle(self, settlement: Settlement) -> Ended | Refused | CallerFault:
@@ -314,7 +315,7 @@ class _CycleWork:
             self._reserve_later(flight, rest_microusd(cost_microusd, cost_microusd, 1, priority.dearest_microusd))
 
     def _reserve_later(self, flight: Flight, expects_microusd: int) -> None:
-        """The part of a run's forecast that its hold, or a reserve of that size, doesn't cover."""
+        """Reserve the part of a run's forecast that its hold, or a reserve of that size, doesn't cover."""
         admit, later = flight.admit, expects_microusd - (flight.fits.bound_microusd or 0)
         if flight.ceilings and later > 0:
             self._queue.reserves.later_requests.set(admit.run, flight.ceilings, admit.priority.lane, later)
@@ -326,7 +327,7 @@ class _CycleWork:
         return loss
 
     def _lose_dead_holds(self, stored: StoredLedger) -> None:
-        """A dead process may have sent its requests, so their holds become losses and are never just released."""
+        """Turn dead processes' holds into losses. They are never released, as their requests may have been sent."""
         tx, ledger = self._tx, stored.ledger
         dead = {process for process in ledger.processes if process != tx.process and not tx.is_alive(process)}
         for hold in [hold for hold in ledger.holds.values() if hold.owner in dead] if dead else ():
@@ -387,7 +388,8 @@ class _CycleWork:
 
     @cached_property
     def _accounts_in_flight(self) -> set[str]:
-        """Our own flights count even without a hold: after a lost lock they are booked as lost, and may still land."""
+        """The accounts with a request in flight. Ours count even without a hold: after a lost lock they are booked as
+        lost, but may still finish."""
         held = {hold.account for stored in self.ledgers.values() for hold in stored.ledger.holds.values()}
         return held | {flight.admit.run.account for flight in self._cycle.flights}
 

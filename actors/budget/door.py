@@ -39,7 +39,7 @@ class Door:
         self._thread = threading.get_ident()
 
     def check_thread(self) -> None:
-        """From another event loop, a message would wake no actor, and its caller would wait for ever."""
+        """Refuse a call from another thread: its message would wake no actor, and its caller would wait for ever."""
         if threading.get_ident() != self._thread:
             raise WrongThread(
                 "A session was used from another thread's event loop, such as asyncio.run() makes. Make the tool "
@@ -47,7 +47,7 @@ class Door:
             )
 
     def join_single_runs(self, tree: str) -> RunGroup:
-        """A tree's runs that have no group learn from each other, for as long as any of them is open."""
+        """Join the group that a tree's ungrouped runs share for cost forecasts. It lasts while any of them is open."""
         if (peers := self._single_runs.get(tree)) is None:
             peers = self._single_runs[tree] = RunGroup(0)
         peers.single_runs += 1

@@ -16,7 +16,7 @@ Tags = tuple[tuple[str, str], ...]
 
 @dataclass(frozen=True, slots=True)
 class Opened:
-    """An account: a session, a fan-out or an allowance. The first, which has no parent, is the tree's genesis.
+    """The entry that opens an account: a session, a fan-out or an allowance. The first is the tree's root.
 
     A top-up `replaces` the ceiling of an account beside it. A session that takes over another's work `follows` it.
     """
@@ -168,7 +168,8 @@ decode_entry: Decoder[Entry | Demanded] = Decoder(Entry | Demanded, "a ledger en
 
 
 def encode_entry(entry: Entry | Demanded) -> bytes:
-    """What few entries have is left out of the others. Inside a string, these quotes would be escaped."""
+    """Encode an entry, leaving out rare fields at their defaults. The patterns can't match inside a string, where
+    quotes are escaped."""
     body = encode(entry)
     if isinstance(entry, Booked):
         return body.replace(b',"web_searches":0}', b"}").replace(b',"prices_searches":false}', b"}")

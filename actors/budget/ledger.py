@@ -186,7 +186,7 @@ class Ledger:
         )
 
     def take_changed_parts(self) -> dict[str, Part]:
-        """What the next checkpoint must store. Old periods become parts of their own, to keep the account small."""
+        """Take the parts that the next checkpoint must store. Old periods are split off, to keep accounts small."""
         parts = {key: self.parts[key] for key in self.changed}
         self.changed.clear()
         for account in [part for part in parts.values() if isinstance(part, Account) and part.period]:
@@ -284,7 +284,7 @@ class Ledger:
                 totals.written_off_microusd += 0 if is_open else sign * bound
 
     def _newest_top_ups(self, hold: Held) -> list[Account]:
-        """One for each ceiling over the request that has been replaced."""
+        """The newest top-up of each replaced ceiling over the request."""
         return [self.with_top_ups(each.id)[-1] for each in self.path(hold.account) if each.replaced_by]
 
     def _totals(self, hold: Held) -> list[Totals]:
@@ -299,7 +299,7 @@ class Ledger:
         return every
 
     def _mark(self, account_id: str) -> None:
-        """For an entry that moves no money. It too must lie in the stretches of every account over it."""
+        """Mark an account and those above it as changed, so their stretches cover an entry that moves no money."""
         self.changed.update(each.id for each in self.path(account_id))
 
     def _find(self, key: str) -> Part | None:

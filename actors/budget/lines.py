@@ -17,7 +17,7 @@ from actors.budget.turns import NO_TURN, room_for_others
 Place = tuple[str, Lane]
 # Each change rewrites all of a process's demands, so a process writes at most this many: those that waited longest.
 _MAX_DEMANDS = 32
-# While nobody waits, a lane writes its expected spend only if that is more than an eighth of what the ceiling has left.
+# While nobody waits, a lane publishes its expected spend only if that is over an eighth of what the ceiling has left.
 _NOTED_SHARE = 8
 
 
@@ -149,7 +149,7 @@ class TreeLines:
         waiter.place, waiter.turn = place, NO_TURN
 
     def carry_turn(self, waiter: Waiter) -> None:
-        """A lane's first request takes the turn along when it must wait for something else, or it might never go."""
+        """Move a lane's turn to its first request when that must wait for something else, or it might never go."""
         if place := self._led_by(waiter):
             waiter.turn = self._turns.pop(place, NO_TURN)
         waiter.place = None
@@ -166,7 +166,7 @@ class TreeLines:
             self.pass_turn(place)
 
     def end_turns(self) -> None:
-        """A lane keeps its turn through a cycle, in which its queue may empty and fill again, and no longer."""
+        """End the cycle's turns for lanes with empty queues. Within a cycle, a queue may empty and keep its turn."""
         self._served.clear()
         if self._turns:
             self._turns = {place: turn for place, turn in self._turns.items() if self.head(place)}
@@ -196,7 +196,7 @@ class TreeLines:
         return room
 
     def demands(self, view: TreeView, now_ms: int) -> tuple[Demand, ...]:
-        """At the ceilings where anybody waits, and at those of which a lane expects to need a good part."""
+        """This process's demands, at each ceiling where anybody waits or where a lane expects to need a large share."""
         waited_at = dict.fromkeys(ceiling for ceiling, _ in sorted(self._turns, key=self._turns.__getitem__))
         waited_at |= dict.fromkeys(each.ceiling for each in view.others if each.wanted_microusd)
 
@@ -210,12 +210,13 @@ class TreeLines:
         return tuple(islice(filter(is_of_note, filter(None, demands)), _MAX_DEMANDS))
 
     def _has_started_many(self, waiter: Waiter, place: Place) -> bool:
-        """Not if another route's request would be kept waiting, since the first requests may be stalled."""
+        """Whether the lane has used up its free starts. Never with several routes, since stalled first requests on one
+        would block another."""
         in_flight = min(self._reserves.first_requests.runs_under(*place), waiter.throttle.in_flight)
         return waiter.ask.quote.may_go_on and in_flight >= FREE_STARTS and not self.has_several_routes
 
     def _led_by(self, waiter: Waiter) -> Place | None:
-        """Where it last waited, unless another request goes first there."""
+        """The queue in which the request last waited, or None if another request goes first there."""
         head = waiter.place and self.head(waiter.place)
         return None if head and head < waiter else waiter.place
 
@@ -234,7 +235,8 @@ class TreeLines:
         return None
 
     def _demand(self, place: Place, view: TreeView, head: Waiter | None) -> Demand:
-        """A lane is expected to need one hold at a time, and then what its runs under way or else its head forecast."""
+        """Build a lane's demand. It expects to need one hold, plus the forecast of its runs under way or else of its
+        first waiter."""
         one_hold, later = self._reserves.next_requests.mean_under(*place), self._reserves.later_requests.under(*place)
         if head is None:
             return Demand(view.process, place[0], NO_TURN, 0, False, min(one_hold + later, NO_TURN))

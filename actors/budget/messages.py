@@ -43,7 +43,7 @@ class Ended:
 
 @dataclass(frozen=True, slots=True)
 class Admit:
-    """A request that wants to leave. `process` names the lock under which its run began, and must still be ours."""
+    """A request to be admitted. `process` names the lock under which its run began, which we must still hold."""
 
     request_id: str
     run: RunId
@@ -58,7 +58,7 @@ class Admit:
 
 @dataclass(frozen=True, slots=True)
 class Abandon:
-    """Word that the caller of an `Admit` has gone."""
+    """A notice that the caller of an `Admit` has gone."""
 
     tree: str
     request_id: str
@@ -170,7 +170,7 @@ class Write:
 
 @dataclass(frozen=True, slots=True)
 class RunEnded:
-    """Word that a run will ask for nothing more."""
+    """A notice that a run will make no more requests."""
 
     run: RunId
 

@@ -24,7 +24,7 @@ from actors.budget.reserves import Lane, Reserves, RunId
 # it say otherwise. Too low a guess spreads the money over runs that can't finish; too high a one only slows them.
 _REST_PER_SPENT = 4
 _LEAST_REQUESTS = 20
-# Beyond a number that keeps work moving, first requests hold an eighth of the money, since some of it may be wasted.
+# Past `FREE_STARTS` runs, first requests may hold only an eighth of the money, since some of it may be wasted.
 FREE_STARTS = 32
 _REST_PER_FIRST_HOLD = 7
 
@@ -89,7 +89,7 @@ class Priority:
 
     @property
     def order(self) -> tuple[bool, int, int]:
-        """The lowest goes first."""
+        """The request's sort key. The lowest goes first."""
         return self.starts_run, self.rank, -self.progress_microusd
 
     def rest_after_first(self, bound_microusd: int) -> int:
@@ -106,7 +106,7 @@ class Priority:
 
 
 class Seniority:
-    """How far one run has come, from which each of its requests gets its `Priority`.
+    """One run's age and spend so far, from which each of its requests gets its `Priority`.
 
     `peers` are the runs from which it learns what a whole run costs: its `group`, or else its tree's single runs.
     """
@@ -137,7 +137,7 @@ class Seniority:
         self._above: tuple[RunId, ...] = ()
 
     def follow(self, parent_id: RunId, parent: "Seniority") -> None:
-        """Make this the work that `parent` handed down."""
+        """Make this run a subtask of `parent`, with its age, progress and lane."""
         priority = parent.priority()
         self._rank, self._inherited_microusd, self._has_paid = priority.rank, priority.progress_microusd, True
         self._above, self._lane = (parent_id, *priority.above), priority.lane

@@ -88,7 +88,7 @@ class RequestQueue:
         return asks
 
     def take_counts(self) -> list[tuple[Admit, bool]]:
-        """The requests whose count has come to be wanted, or is wanted no longer, in that order."""
+        """Take the token counts to start (True) or to stop (False), in the order in which they came up."""
         counts, self._counts = self._counts, []
         return counts
 
@@ -102,7 +102,7 @@ class RequestQueue:
             self._unjudged.append(lines.renew(ask.request_id, replace(ask, quote=quote, count=None)))
 
     def due_trees(self, loop_ms: int, *, polling: bool) -> set[str]:
-        """The trees with a request that could now be judged otherwise. Polling adds all that wait at a ceiling."""
+        """The trees with a request whose verdict may have changed. Polling adds all that wait at a ceiling."""
         due = {tree for tree, lines in self._trees.items() if lines.queues} | self.sharing_trees if polling else set()
         if self.throttles.are_many:
             waiters = (waiter for lines in self._trees.values() for waiter in lines.waiters.values())
@@ -153,7 +153,7 @@ class RequestQueue:
                 yield waiter.ask, verdict
 
     def demands(self, tree: str, view: TreeView, now_ms: int) -> tuple[Demand, ...]:
-        """What other processes should know of this one's part in the tree, once `decide` has ended."""
+        """The demands to publish to the tree's other processes. Call it once `decide` has ended."""
         lines = self._trees.get(tree)
         if lines:
             lines.end_turns()
@@ -222,7 +222,7 @@ class RequestQueue:
             return Refused("unverified_record", ask.run.tree, str(error))
 
     def _step_aside(self, waiter: Waiter, view: TreeView, now_ms: int) -> None:
-        """Nobody waits behind a count. But a run under way keeps a reserve meanwhile, as it does in a tool call."""
+        """Set a request aside while its tokens are counted. A run under way keeps a reserve, as in a tool call."""
         ask = waiter.ask
         if not (ask.priority.starts_run or waiter.has_stepped_aside):  # A renewed reserve would never expire.
             waiter.has_stepped_aside = True

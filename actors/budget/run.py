@@ -47,7 +47,7 @@ class BudgetRun:
         return self._begun().tree
 
     async def begin(self, tree: str, account: str, work: Work | None = None) -> AccountReport:
-        """`work` runs in the same transaction, as to claim a session."""
+        """Begin the run under an account. `work`, such as claiming a session, runs in the same transaction."""
         self._id = RunId(tree, account)
         report = await self.report(work)
         self.replaced = report.statement.replaced
@@ -64,7 +64,7 @@ class BudgetRun:
         self.process, self.lineage = process, lineage
         self._seniority.peers = self._seniority.group or self._door.join_single_runs(run.tree)
         above = (each for account in lineage[1:] for each in open_runs.get((run.tree, account), {}).items())
-        # A run that has asked for money hands nothing down. Its forks could otherwise go before it for ever.
+        # A run that is asking for money passes on no priority. Its forks could otherwise go before it for ever.
         if parent := next((each for each in above if not each[1].is_asking), None):
             self._seniority.follow(*parent)
         open_runs.setdefault((run.tree, run.account), {})[run] = self._seniority
@@ -114,7 +114,7 @@ class BudgetRun:
         return outcome
 
     def write(self, work: Work) -> None:
-        """Durable before the run's next request, with no commit of its own. It must be safe to repeat.
+        """Queue a write, which shares a commit and is durable before the run's next request. It must be safe to repeat.
 
         If it raises, the run's later writes are dropped, and `spend` and `report` raise `CallerFault`.
         """
@@ -185,7 +185,7 @@ class _Spending:
             self.fault = CallerFault.of("The caller's on_notice", error)
 
     def _card_stands(self) -> bool:
-        """It may have been revoked or replaced while the request waited."""
+        """Whether the quote's card is still current. It may have been revoked or replaced during the wait."""
         terms = self._quote.terms
         try:
             return terms is None or self._door.terms(self._quote.route).card_digest == terms.card_digest

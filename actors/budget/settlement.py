@@ -80,7 +80,8 @@ class Settlement:
 
     @property
     def adds_nothing(self) -> bool:
-        """Late usage that can't be priced leaves its loss as it is, unless it shows that the bound was passed."""
+        """Whether this is late usage that leaves its loss as it is: it has no price, and shows no cost over the
+        bound."""
         if not (self.is_late and isinstance(self.ending, Metered) and isinstance(self.price, NoPrice)):
             return False
         bound = self.flight.fits.bound_microusd
@@ -125,7 +126,8 @@ class Settlement:
         return has_paid and not (admit.answer.abandoned or self.is_late)
 
     def entry(self, ledger: Ledger, at_ms: int) -> Entry | None:
-        """None if the ledger already knows as much: a commit was repeated, or another process took us for dead."""
+        """The ledger entry for this ending. None if the ledger already knows as much, as after a repeated commit or
+        when another process took us for dead."""
         request, ending = self.flight.admit.request_id, self.ending
         if request not in ledger.holds:
             loss = ledger.loss(request)
@@ -163,7 +165,8 @@ class Closings:
         return bool(self._always or self._unless_counting)
 
     def shut_out(self, flight: Flight) -> bool:
-        """It goes by this flight's `counting`, since `on_loss` may have changed since the lost one was admitted."""
+        """Whether one of the flight's ceilings will close. It uses this flight's `counting`, since `on_loss` may have
+        changed since the lost request was admitted."""
         return any(
             ceiling in self._always or (ceiling in self._unless_counting and ceiling not in flight.counting)
             for ceiling in flight.ceilings

@@ -44,13 +44,13 @@ class StoredCheckpoint:
         return head
 
     def read_ahead(self, keys: Sequence[str]) -> None:
-        """Fetch these parts together. Each is verified only when it is recalled, so its damage stays its own."""
+        """Fetch these parts together. Each is verified only when used, so a damaged one doesn't fail the others."""
         for start in range(0, len(keys) if self.seq else 0, PAGE_PARTS):
             page = keys[start : start + PAGE_PARTS]
             self._read_ahead |= dict.fromkeys(page) | dict(self.tx.checkpoint_parts(self._tree, page))
 
     def forget_read_ahead(self) -> None:
-        """Once the tree is unlocked or a checkpoint is saved, those parts may be out of date."""
+        """Drop the parts read ahead, which may be stale once the tree is unlocked or a checkpoint is saved."""
         self._read_ahead.clear()
 
     def recall(self, key: str) -> Part | None:
@@ -69,7 +69,7 @@ class StoredCheckpoint:
         return part
 
     def save(self, seq: int, head: Head, changed: Mapping[str, Part]) -> None:
-        """Only in a transaction that adds an entry. Other processes look for a newer checkpoint only after one."""
+        """Save a checkpoint. The transaction must also add an entry, or other processes won't look for it."""
         parts = {}
         for key, part in changed.items():
             if isinstance(part, Account):

@@ -99,7 +99,7 @@ class StoredLedger:
                 raise UnverifiedRecord(f"the ledger ends at entry {last_seq}, but it once had {before}")
 
     def read_ahead(self, accounts: Iterable[str]) -> None:
-        """Fetch together those that are not in memory."""
+        """Fetch, together, the accounts that are not in memory."""
         self._checkpoint.read_ahead([key for key in accounts if key not in self.ledger.parts])
 
     def write(self, entry: Entry | Demanded) -> None:
@@ -110,7 +110,7 @@ class StoredLedger:
         self._unwritten.append(self.chain.extend(entry, self._trust))
 
     def forget_demands(self, process: str) -> None:
-        """Those of a dead process need no entry: each reader finds it dead, and the next checkpoint leaves them out."""
+        """Drop a dead process's demands. No entry is needed: each reader finds it dead, and checkpoints omit them."""
         del self.chain.demands[process]
 
     def end(self, in_use: Collection[str]) -> None:

@@ -82,7 +82,7 @@ class Supervisor:
         self._backlog: deque[Ask] = deque()  # Taken from the mailbox, for later cycles.
         self._asks: list[Consult | Write] = []
         self._asks_due_at = math.inf  # -inf once a caller awaits one of the asks.
-        self._stirred_trees: set[str] = set()  # Where a run or a request has gone, and so may have left room.
+        self._stirred_trees: set[str] = set()  # Trees where a run or request left, maybe freeing room.
         self._drains: list[Answer[None]] = []
         self._draining = False
         self._is_cut = False
@@ -94,7 +94,7 @@ class Supervisor:
 
     @property
     def requests_waiting(self) -> int:
-        """For money, for their route or for a count."""
+        """How many requests wait for money, for their route or for a token count."""
         return self._queue.size
 
     @property
@@ -107,7 +107,8 @@ class Supervisor:
                 while True:
                     self._take_asks(self.mailbox.take_all())
                     if self._stirred_trees and math.isfinite(self._asks_due_at):
-                        # A run has ended, and nobody awaits its last write. Its caller's own can share that commit.
+                        # A run has ended, and nobody awaits its last write. Yield, so that its caller's next write can
+                        # share the commit.
                         await anyio.lowlevel.checkpoint()
                         self._take_asks(self.mailbox.take_all())
                     while self._counted:
@@ -133,7 +134,7 @@ class Supervisor:
             self._close()
 
     def _take_asks(self, asks: list[Ask]) -> None:
-        """A batch of them, oldest first. An order to admit no more must not wait, so it brings all before it along."""
+        """Take a batch of asks, oldest first. A `Drain` or `Stop` must not wait, so then take them all."""
         backlog = self._backlog
         backlog += asks
         takes_all = len(backlog) <= BATCH or self._draining or any(isinstance(ask, Drain | Stop) for ask in asks)
@@ -192,7 +193,7 @@ class Supervisor:
             self._reply(admit.answer, Refused("shutting_down"))
 
     async def _take_endings(self) -> None:
-        """All of them, however many, since any one may close a ceiling. Usage that was looked up comes last."""
+        """Take and price every ending, since any one may close a ceiling. Usage that was looked up comes last."""
         if not ((posted := self._endings.take_all()) or self._found):
             return
         endings = [(self._flights[request_id], ending, False) for request_id, ending in posted]
@@ -234,7 +235,7 @@ class Supervisor:
         self.mailbox.doorbell.ring()
 
     def _run_counts(self) -> None:
-        """Start those that the queue now wants, and stop those whose requests have left it."""
+        """Start the token counts that the queue now wants, and stop those whose requests have left it."""
         for admit, is_wanted in self._queue.take_counts():
             if is_wanted and admit.count:
                 self._counts[admit.request_id] = errand = Errand()
@@ -243,13 +244,13 @@ class Supervisor:
                 self._counts[admit.request_id].stop()
 
     def _has_counted(self, admit: Admit, tokens: object) -> None:
-        """The queue may be in use in the record's thread, so this only takes note."""
+        """Note a finished token count for later, since the record's thread may be using the queue."""
         del self._counts[admit.request_id]
         self._counted.append((admit, tokens if type(tokens) is int and tokens > 0 else None))
         self.mailbox.doorbell.ring()
 
     def _due_trees(self, now: float, loop_ms: int) -> set[str]:
-        """Those whose ledgers the next cycle must open."""
+        """The trees whose ledgers the next cycle must open."""
         if polling := now >= self._next_poll:
             self._next_poll = now + POLL_SECONDS
         trees = self._queue.due_trees(loop_ms, polling=polling)
@@ -297,7 +298,7 @@ class Supervisor:
             await self._answer(cycle)
 
     def _closing_ceilings(self) -> Closings:
-        """Those that will close when the endings so far are booked.
+        """The ceilings that will close when the endings so far are booked.
 
         It never waits, so no loss can come between this look and the start of a request. Usage has to wait for its
         price, and is put back.
@@ -368,7 +369,8 @@ class Supervisor:
             answer.send(value)
 
     def _recover(self, cycle: Cycle, error: RecordError) -> None:
-        """Everyone who waits gets the error. Evidence is kept, and is written before anything else is admitted."""
+        """Recover from a failed commit: all who wait get the error. Endings and writes are kept, and are stored before
+        anything else is admitted."""
         self.cycles.forget()
         for flight in self._unsent:
             if not flight.dispatch.sent:
@@ -397,7 +399,7 @@ class Supervisor:
         return POLL_SECONDS if self._queue or self._asks or self._silences.is_limited else math.inf
 
     def _close(self) -> None:
-        """Leave no one waiting, even after a crash. Holds left open are lost once the owner's lock goes."""
+        """Answer all who still wait, even after a crash. Open holds become losses once this process's lock goes."""
         self._endings.close()
         self._draining = True
         while self._backlog:
@@ -413,5 +415,5 @@ class Supervisor:
 
 
 def _loop_ms() -> int:
-    """For a route's rests, which must end even if the date is set back or stands still."""
+    """The event loop's time in ms. A route's pause uses it, so that it ends even if the date is set back or stops."""
     return int(anyio.current_time() * 1000)

@@ -64,7 +64,8 @@ class Throttle:
         self.all_slots.free += 1
 
     def learn(self, ending: Ending, is_charged: bool, loop_ms: int) -> None:
-        """A loss that is charged at its bound closes nothing. After several, one request at a time tries the route."""
+        """Update the route's pause from an ending. Losses charged at their bound close no ceiling, so after several,
+        only one request at a time tries the route."""
         if isinstance(ending, Metered):
             self.losses_in_a_row = self.rests_in_a_row = 0
         if not isinstance(ending, Rejected | Lost):
@@ -105,7 +106,7 @@ class Throttles:
         return throttle
 
     def forget_idle(self, awaited: set[Throttle], loop_ms: int) -> None:
-        """Keys rotate and tenants come and go, so their quotas would pile up."""
+        """Drop the throttles of idle quotas, which would pile up as keys rotate and tenants come and go."""
         self._throttles = {
             (route, quota): throttle
             for (route, quota), throttle in self._throttles.items()

@@ -31,7 +31,7 @@ class TopUpRefused(UsageError):
 
 
 def opening(change: TopUp, account_id: str, ledger: Ledger, at_ms: int) -> Opened | None:
-    """None for a repeat of an earlier top-up."""
+    """The entry that opens a top-up, or None if it repeats an earlier one. Raises `TopUpRefused`."""
     first, *_ = series = ledger.with_top_ups(account_id)
     newest, amount = series[-1], change.max_microusd
     if same := ledger.find_account(change.account):
@@ -48,7 +48,7 @@ def opening(change: TopUp, account_id: str, ledger: Ledger, at_ms: int) -> Opene
     if has_the_same and not (change.is_keyed or is_used_up):
         return None
     room = None if change.cap_microusd is None else change.cap_microusd - committed_microusd(series)
-    if room is not None and (amount > room or room <= left):  # First, or it would be told to ask for more in vain.
+    if room is not None and (amount > room or room <= left):  # First, or a larger top-up is advised in vain.
         raise TopUpRefused("over_cap", room if room > left else 0)
     if amount <= left:
         raise TopUpRefused("has_more_left", left)
