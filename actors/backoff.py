@@ -2,5 +2,5 @@
 
 
 def backoff(first: float, longest: float, failures: int) -> float:
-    """`first` after one failure, in whatever unit the caller uses."""
+    """The pause after `failures` in a row: `first`, doubled each time up to `longest`, in the caller's unit."""
     return min(longest, first * 2.0 ** min(failures - 1, 64))

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def encode(value: object) -> bytes:
-    """For JSON that waits for a commit. It is copied, as orjson's own result keeps a buffer of 4 KiB or more."""
+    """Encode JSON that will wait for a commit. It is copied, as orjson's own result keeps a buffer of 4 KiB or more."""
     return bytes(memoryview(orjson.dumps(value)))
 
 

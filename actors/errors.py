@@ -38,7 +38,7 @@ class CallerFault(OrchestratorError):
 
     @classmethod
     def of(cls, what: str, error: BaseException) -> "CallerFault":
-        """The message names only the error's type: its text could hold a header, and so a key."""
+        """Make the fault for `error`. The message names only its type, as its text could hold a header with a key."""
         fault = cls(f"{what} failed with {type(error).__name__}.")
         fault.__cause__ = error
         return fault

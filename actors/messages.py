@@ -59,7 +59,7 @@ def files_of(parts: Iterable[Part]) -> tuple[File, ...]:
 
 
 def file_bytes(files: Iterable[File]) -> int:
-    """As base64, which is how they are kept and sent."""
+    """The files' total size as base64, which is how they are kept and sent."""
     return sum(len(file.base64) for file in files)
 
 
@@ -87,7 +87,7 @@ def text_and_parts(given: str | Iterable[Part], earlier: tuple[Part, ...] = ()) 
 
 
 class OfParts:
-    """What is made of parts. `content` keeps them, and is empty for plain text."""
+    """The base of messages that are made of text and files. `content` has the parts, and is empty for plain text."""
 
     __slots__ = ()
     text: str

@@ -67,5 +67,5 @@ def format_usd(microusd: int) -> str:
 
 
 def round_up(picousd: int) -> int:
-    """Tokens times a rate in micro-USD per million tokens is pico-USD. This is the one rounding of a price."""
+    """Round pico-USD (tokens times micro-USD per million) up to micro-USD. This is the only rounding of a price."""
     return -(-picousd // 1_000_000)

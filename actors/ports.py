@@ -1,4 +1,4 @@
-"""What the kernel asks of the world. The product supplies an adapter for each."""
+"""The interfaces through which the kernel reaches the outside. `orchestrator` has an adapter for each."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -150,7 +150,7 @@ class Transaction(Protocol):
         """Send the writes that were put off."""
 
     def finish(self) -> None:
-        """As `flush`, but nothing follows, so the commit may go with them."""
+        """Send the last writes, as `flush` does. Nothing follows, so the commit may go with them."""
 
     def savepoint(self) -> AbstractContextManager[None]:
         """A block whose writes are all sent by its end, and are undone if it raises."""
@@ -170,12 +170,12 @@ class Transaction(Protocol):
     def entries(self, tree: str, after_seq: int, limit: int) -> Sequence[Sealed]: ...
 
     def append_entries(self, tree: str, entries: Iterable[Sealed]) -> None:
-        """The transaction fails if one of the sequence numbers is taken."""
+        """Add entries to a tree's ledger. The transaction fails if one of the sequence numbers is taken."""
 
     def checkpoint_part(self, tree: str, key: str) -> Sealed | None: ...
 
     def checkpoint_parts(self, tree: str, keys: Sequence[str]) -> Mapping[str, Sealed]:
-        """Those of one to a few hundred parts that exist, in one trip to the database."""
+        """Fetch the parts that exist among `keys`, of which there are one to a few hundred, in one round trip."""
 
     def save_checkpoint(self, tree: str, parts: Mapping[str, Sealed]) -> None: ...
 

@@ -32,7 +32,7 @@ class Usage:
 
     @property
     def is_evidence(self) -> bool:
-        """All-zero or impossible counts prove nothing about a bill."""
+        """Whether the counts can be billed from. All-zero or impossible counts can't."""
         return (
             type(self.total_tokens + self.cache_write_1h_tokens + self.reasoning_tokens + self.web_searches) is int
             and 0 < self.total_tokens < 2**40

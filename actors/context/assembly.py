@@ -1,4 +1,4 @@
-"""From a history to a request's bytes, with a bound on the input tokens that they can be billed as."""
+"""Turns a history into a request's bytes, with a bound on the input tokens that they can be billed as."""
 
 import unicodedata
 from collections import Counter
@@ -63,7 +63,8 @@ class _Documents:
     covered_tokens: int | None = None
 
     def after(self, reply: Reply) -> "_Documents":
-        """A reply's digest names what was really sent, which after a hook or a compaction is not this history."""
+        """Update `covered_tokens` from a reply. Its digest names what was really sent, which a hook or a compaction may
+        have changed."""
         sent = reply.request_digest[2 * _DIGEST_CHARACTERS :]
         if not reply.usage or (sent != self.digests and _each_digest(self.digests) - _each_digest(sent)):
             return self
@@ -98,7 +99,7 @@ _NOTHING = _Encoded(None, b"", 0, 0, b"", None, None, None)
 
 @dataclass(frozen=True, slots=True)
 class Assembled:
-    """A request but for its output cap. Its bytes are shared with other turns and forks until it is sent."""
+    """An encoded request, without its output cap. It shares its bytes with other turns and forks until it is sent."""
 
     head: bytes
     digest: str
@@ -131,7 +132,8 @@ class Assembled:
         return self._last.documents.guess if self._last.documents else 0
 
     def input_bound_tokens(self, image_tokens: int | None, window_tokens: int | None = None) -> int | None:
-        """None if nothing bounds one of its files. A PDF's bytes don't, so a new one is bounded by the window."""
+        """The most input tokens that the request can be billed, or None if a file has no bound. A new PDF is bounded by
+        the window, since its size says nothing."""
         last = self._last
         if last.images and image_tokens is None:
             return None
@@ -172,7 +174,8 @@ class Assembler:
         self._fork_points: WeakKeyDictionary[History, ref[_Encoded]] = WeakKeyDictionary()
 
     def assemble(self, preamble: Preamble, history: History, shared: History | None, *, cache: bool) -> Assembled:
-        """`shared` is where the history was forked; a breakpoint there lets siblings read each other's cache."""
+        """Encode a request. `shared` is where the history was forked: a breakpoint there lets siblings share a
+        cache."""
         head = self._head(preamble, cache)
         last = self._encode(history)
         if shared and (fork_point := self._form_of(shared)):
@@ -253,7 +256,7 @@ class Assembler:
 
 
 def _newest_forms(newest: _Encoded | None) -> _Encoded | None:
-    """Makes room for one more of a message's forms."""
+    """Drop a message's oldest encodings, to make room for one more."""
     form, kept = newest, 1
     while form and kept < _MAX_FORMS - 1:
         form, kept = form.other, kept + 1

@@ -34,7 +34,8 @@ class Cut:
 
 
 def find_cut(transcript: Transcript, room_tokens: int) -> Cut | None:
-    """Keep the newest messages that fit a small share. A call and its result stay on one side. None if nothing goes."""
+    """Choose where to cut, keeping the newest messages that fit a small share of the room. A call stays with its
+    result. None if there is nothing to summarise."""
     if transcript.history is None:
         return None
     messages = messages_of(transcript.history)
@@ -92,7 +93,8 @@ def summary_prompt(page: str, summary_so_far: str, max_words: int) -> Prompt:
 
 
 def stand_in(transcript: Transcript, cut: Cut, summary: str, *, with_files: bool) -> Summary:
-    """The task, pinned results and the first request are carried over as they were, with claims in that order."""
+    """Build the summary that replaces the old messages. The task, pinned results and the first request are carried over
+    as they were, and get room in that order."""
     kept = {id(part) for message in cut.kept for part in getattr(message, "results", (message,))}
     whole = cut.room_tokens
     free = whole * 3 // 4 - sum(map(guess_message, cut.kept)) - guess_text(summary)

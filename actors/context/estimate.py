@@ -39,7 +39,7 @@ class Estimate:
 
 
 def guess_text(text: str) -> int:
-    """The weights are hundredths of a token for each byte, fitted to real tokenizers.
+    """Guess a text's tokens. The weights are hundredths of a token for each byte, fitted to real tokenizers.
 
     A space joins its word or its indent, so it is nearly free. A digit beside a capital means a key or base64, which
     hardly pack.
@@ -109,7 +109,7 @@ def clip(text: str, max_tokens: int) -> str:
 
 
 def clip_parts(parts: Sequence[Part], max_tokens: int) -> list[Part]:
-    """The texts share `max_tokens`: a short one stays whole, and leaves the rest of its share to the longer ones."""
+    """Clip the texts to `max_tokens` in all. A short one stays whole, and leaves its spare share to longer ones."""
     clipped = list(parts)
     texts = sorted((len(part), index, part) for index, part in enumerate(parts) if isinstance(part, str))
     for done, (_, index, text) in enumerate(texts):

@@ -225,7 +225,7 @@ def _shortened(history: History | None, item: LeftOut) -> History | None:
 
 
 def _without(message: Message, reasons: dict[int, str]) -> Message:
-    """`reasons` has the index of each file that goes."""
+    """The message with some files left out. `reasons` maps the index of each such file to the reason."""
     numbers = count()
 
     def shown(part: Part) -> Part:

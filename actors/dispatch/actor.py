@@ -120,7 +120,7 @@ class Dispatch:
             post(self.request_id, ending or self._believed(Lost(CANCELLED)))
 
     def _believed(self, ending: Ending) -> Ending:
-        """Believe an ending only as far as what was seen here supports it."""
+        """Correct an adapter's ending where it claims more than this actor saw."""
         match ending:
             case Metered() if not ending.usage.is_evidence:
                 whole = None if ending.failure else ending.reply
@@ -174,7 +174,7 @@ def is_final_usage(found: Any) -> TypeGuard[Metered]:
 
 
 def _well_formed(ending: Ending) -> Ending:
-    """The supervisor reads these fields, so a wrong one must fail here, where it harms no other request."""
+    """Check an ending's fields here, where a wrong one harms no other request, before the supervisor reads them."""
     match ending:
         case Metered(reported_microusd=None | int() as reported):
             is_sound = abs(reported or 0) < 2**60 and (ending.failure is None or _is_failure(ending.failure))

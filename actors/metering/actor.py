@@ -45,7 +45,7 @@ def meter(sample: Sample, pricing: Pricing, trust: Trust) -> Projection | NoPric
 
 
 def checked_against(reported_microusd: int | None, price: Projection | NoPrice) -> Projection | NoPrice:
-    """A price stands unless the provider itself says that it charged more."""
+    """The price, or `NoPrice` if the provider itself says that it charged more."""
     if reported_microusd is None or isinstance(price, NoPrice):
         return price
     # The slack is for rounding: of the provider's figure, and of the rates in a price list.

@@ -52,12 +52,12 @@ class Terms:
         return all(rates.long_cache_rate is not None for rates in self.rates)
 
     def with_long_cache(self) -> "Terms":
-        """For a request that may write its input to the one-hour cache."""
+        """These terms, adjusted for a request that may write its input to the one-hour cache."""
         dearer = (replace(rates, input_rate=max(rates.input_rate, rates.long_cache_rate or 0)) for rates in self.rates)
         return replace(self, rates=tuple(dearer))
 
     def for_replies(self, replies: int) -> "Terms":
-        """For a request with several replies, each of which may use the whole output cap."""
+        """These terms, adjusted for a request with several replies, each of which may use the whole output cap."""
         dearer = (replace(rates, output_rate=rates.output_rate * replies) for rates in self.rates)
         return replace(self, rates=tuple(dearer))
 
@@ -65,7 +65,7 @@ class Terms:
         return replace(self, fee_microusd=self.fee_microusd + microusd)
 
     def for_searches(self, uses: int) -> "Terms":
-        """For a request with up to `uses` web searches. After each, the provider calls the model again."""
+        """These terms, adjusted for up to `uses` web searches. After each, the provider calls the model again."""
         fees = round_up(uses * (self.search_fee or 0) * 1_000)
         return replace(self.for_replies(uses + 1).with_fee(fees), max_searches=uses)
 
@@ -92,7 +92,8 @@ class Terms:
         return output_tokens
 
     def _input_with_searches(self, input_tokens: int) -> int:
-        """Each call reads the request again, with what the searches before it brought in, and fits the window."""
+        """The most input over all of a request's model calls. Each rereads the request and the results so far, up to
+        the window."""
         calls, window = self.max_searches + 1, self.window_tokens
         if self.search_tokens is None:
             return calls * window

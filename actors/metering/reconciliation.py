@@ -1,4 +1,4 @@
-"""The operator's signed word on a request that was lost, or that cost more than its hold."""
+"""The operator's signed verdict on a request that was lost, or that cost more than its hold."""
 
 from dataclasses import dataclass
 
