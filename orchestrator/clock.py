@@ -20,7 +20,7 @@ class Clock:
         return self._now_us() // 1_000
 
     def unique_us(self) -> int:
-        """Never the same twice, so that rows list in the order in which they were made."""
+        """The time in microseconds, never the same twice, so that rows list in the order in which they were made."""
         self._last_us = max(self._last_us + 1, self._now_us())
         return self._last_us
 

@@ -274,7 +274,7 @@ class Sleepers:
         return future
 
     def wake(self) -> bool:
-        """True only if a task has begun to sleep since the last call."""
+        """Wake the sleeping tasks. Returns True only if one has begun to sleep since the last call."""
         futures, tasks = self._futures, self._tasks
         if not (futures or tasks):
             return False
@@ -320,7 +320,7 @@ class EventBuffer(Sleepers):
         self.wake()
 
     async def next(self) -> Event | None:
-        """None once the buffer is closed and empty."""
+        """Wait for the next event. Returns None once the buffer is closed and empty."""
         while not (event := self.take()) and not self.is_closed:
             await self.sleep()
         return event

@@ -53,7 +53,8 @@ def _after_fork() -> None:
 
 
 def _disown() -> None:
-    """Each number stays taken, so the object that has it can't later write to, or close, another file."""
+    """In a forked child, point the private descriptors at the null device. Each number stays taken, so its object can't
+    later write to, or close, another file."""
     global _forks_ended
     _forks_ended = _forks_begun
     for opened in list(_private):

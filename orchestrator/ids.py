@@ -41,7 +41,7 @@ def top_up_id(job_session_id: str, key: str | None) -> str:
 
 
 def topped_up(account: str) -> str:
-    """For a top-up, the session of its job. Any other account stands for itself."""
+    """The session of a top-up's job, or the account itself if it is no top-up."""
     return account.split(":")[1] if account.startswith(TOP_UP_PREFIX) else account
 
 
@@ -51,5 +51,5 @@ def new_api_key_account(name: str) -> str:
 
 
 def api_key_name(account: str) -> str | None:
-    """None unless the account is that of a gateway's API key."""
+    """The name of the gateway API key that has this account, or None if it is no key's."""
     return account.split(":", 2)[2] if account.startswith(API_KEY_PREFIX) else None

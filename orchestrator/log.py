@@ -20,6 +20,6 @@ def warn(event: str, **fields: Any) -> None:
 
 
 def place_of(error: BaseException) -> str:
-    """Where it was raised, innermost first. The error's own text could hold a header, and so a key."""
+    """Where the error was raised, innermost first. Its own text is left out, as it could hold a header with a key."""
     frames = traceback.extract_tb(error.__traceback__)[-5:]
     return " < ".join(f"{frame.filename}:{frame.lineno}" for frame in reversed(frames))

@@ -121,7 +121,7 @@ def may_be_a_word(secret: str) -> bool:
 
 
 def password_spellings(written: str) -> Iterator[str]:
-    """One that could be an ordinary word counts only beside its label."""
+    """The forms of a password to redact. If it could be an ordinary word, it is redacted only beside its label."""
     for password in filter(None, dict.fromkeys((written, unquote(written)))):
         if not may_be_a_word(password):
             yield password
@@ -133,7 +133,7 @@ _kept_from_logs: WeakValueDictionary[int, Secrets] = WeakValueDictionary()
 
 
 def keep_from_logs(secrets: Secrets, *, finds_loggers: bool = True) -> None:
-    """For as long as `secrets` lives. The HTTP and MCP libraries log URLs, headers and a server's own words.
+    """Redact `secrets` from logs while it lives. The HTTP and MCP libraries log URLs, headers and servers' replies.
 
     Finding their loggers is too slow to do for each request.
     """
@@ -151,7 +151,7 @@ _is_silenced = ContextVar("is_silenced", default=False)
 
 @contextmanager
 def silencing(*loggers: str) -> Iterator[None]:
-    """For loggers that write secrets before we know them. What other threads and tasks log there still passes."""
+    """Silence loggers that write secrets before we know them. Other threads and tasks can still log there."""
     for name in loggers:
         logging.getLogger(name).addFilter(_may_log)
     token = _is_silenced.set(True)

@@ -66,7 +66,7 @@ class ModelSettings:
         self._read_provider_tools()
 
     def changed_by(self, other: "ModelSettings") -> "ModelSettings":
-        """These settings, with each that `other` doesn't leave at its default."""
+        """A copy of these settings, overridden by each one that `other` changes from its default."""
         given = {each.name: value for each in fields(other) if (value := getattr(other, each.name)) != each.default}
         return replace(self, **given)
 

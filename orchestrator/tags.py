@@ -14,7 +14,7 @@ _ANOTHER_TAG = re.compile(r", *[\w.-]{1,64} *=")
 
 
 def check_tags(tags: object) -> Tags:
-    """From the mapping that a program gives, or None."""
+    """Check the mapping of tags that a program gives, which may be None, and convert it to `Tags`."""
     if tags is None:
         return ()
     if not isinstance(tags, Mapping):
@@ -34,7 +34,7 @@ def check_tag_name(name: object) -> None:
 
 
 def parse_tags(pairs: Iterable[str]) -> dict[str, str]:
-    """From `NAME=VALUE` as people type it."""
+    """Parse tags that are typed as `NAME=VALUE`."""
     tags: dict[str, str] = {}
     for pair in pairs:
         name, equals, value = (part.strip() for part in pair.partition("="))

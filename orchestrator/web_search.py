@@ -37,7 +37,7 @@ class WebSearch:
 
 
 def _domain(name: object) -> str:
-    """As providers want it: with no scheme."""
+    """Check a domain and drop its scheme, as providers require."""
     text = re.sub(r"(?i)^https?://", "", name.strip()).rstrip("/") if isinstance(name, str) else ""
     if not (len(text) <= 512 and text.isprintable() and _DOMAIN.fullmatch(text)):
         raise UsageError(

@@ -90,7 +90,7 @@ class Session(Generic[Deps, Output]):
 
     @property
     def created(self) -> bool:
-        """False if a key or an id found it."""
+        """Whether the session is new. It is False if a key or an id found an existing one."""
         return self._state.created
 
     @property
@@ -312,7 +312,7 @@ class Session(Generic[Deps, Output]):
         self._engine.runs.cancel_under(self.id, "cancelled")
 
     async def cost(self) -> Cost:
-        """Of the session and its descendants so far."""
+        """The cost so far of the session and its descendants."""
         return (await self._state.statement()).cost
 
     async def ceilings(self) -> list[Ceiling]:

@@ -56,7 +56,7 @@ def read_file(source: ImageArg | DocumentArg, *, name: str | None = None) -> Fil
 
 
 def media_type_of(data: bytes) -> str | None:
-    """By the first bytes, since a name or a stated type is often wrong, and providers check."""
+    """Detect the media type from the first bytes. A name or a stated type is often wrong, and providers check."""
     if data[:4] + data[8:12] == b"RIFFWEBP":
         return "image/webp"
     return next((kind for start, kind in _STARTS.items() if data.startswith(start)), None)

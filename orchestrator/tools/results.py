@@ -1,4 +1,4 @@
-"""From what a tool's function returns to what the model is given."""
+"""Turns what a tool's function returns into what the model is given."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields, is_dataclass, replace
