@@ -94,14 +94,16 @@ def _tags_text(tags: Tags) -> str:
 
 def create(sql: Sql, row: SessionRow, tags: Tags = ()) -> None:
     """It has its parent's tags too. Raises `NotFound` if its base or its parent has been erased."""
-    if row.parent and row.parent != row.base:
-        erasures(sql, row.parent)
+    if row.parent not in (None, row.base) or row.key is not None:
+        statement = "SELECT id, erased FROM sessions WHERE id IN (?, ?)"  # One, since each new session waits for it.
+        erased = {found[0]: found[1] for found in sql.query(statement, (row.id, row.parent))}
+        if row.parent and erased.get(row.parent) != 0:
+            raise _erased(row.parent)
+        if row.id in erased:
+            raise UnverifiedRecord(f"session {row.id} is in the record, but its account is missing from the ledger")
     values = [*(getattr(row, name) for name in row.__slots__), erasures(sql, row.base) if row.base else 0]
     values += [row.created_at_us // 1_000, _tags_text(tags), row.parent]
-    if row.key is None:
-        sql.defer(_INSERT, values)
-    elif not sql.execute(f"{_INSERT} ON CONFLICT DO NOTHING", values):
-        raise UnverifiedRecord(f"session {row.id} is in the record, but its account is missing from the ledger")
+    sql.defer(_INSERT, values)
 
 
 def find(sql: Sql, session_id: str) -> SessionRow:
@@ -201,9 +203,13 @@ def _unerased(sql: Sql, session_id: str, known_length: int, end: int = ALL_ITEMS
         (known_length, end, session_id),
     )
     if not rows:
-        raise NotFound(f"Session {session_id} has been erased. Start a new one.")
+        raise _erased(session_id)
     newer = [] if rows[0][2] is None else _items(sql, rows)
     return rows[0][0], (int(rows[0][1]), newer)
+
+
+def _erased(session_id: str) -> NotFound:
+    return NotFound(f"Session {session_id} has been erased. Start a new one.")
 
 
 def release(
