@@ -129,7 +129,7 @@ class Alerts:
                 self._caught_up.ring()
 
     async def catch_up(self) -> None:
-        """For an orchestrator that is closing. All such waits together last at most `LAST_SECONDS`."""
+        """Wait for pending alerts as the orchestrator closes. All such waits together last at most `LAST_SECONDS`."""
         began = anyio.current_time()
         with anyio.move_on_after(self._patience_seconds):
             while self._waiting:

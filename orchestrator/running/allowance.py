@@ -39,14 +39,14 @@ class Allowance:
     _engine: Engine = field(repr=False, compare=False)
 
     async def cost(self) -> Cost:
-        """Of all that is under it, in its current period."""
+        """The cost of everything under this allowance, in its current period."""
         return (await self._statement()).cost
 
     async def ceiling(self) -> Ceiling:
         return (await self.ceilings())[0]
 
     async def ceilings(self) -> list[Ceiling]:
-        """Its own, and then those of the allowances above it. A request must fit them all."""
+        """This allowance's ceiling, then those of the allowances above it. A request must fit them all."""
         if not (ceilings := (await self._statement()).ceilings):
             raise UnverifiedRecord(f"The record of {self.id} can't be verified. Check the HMAC key, or restore it.")
         return [Ceiling.of(each) for each in ceilings]
@@ -70,7 +70,7 @@ def check_parent(parent: object) -> None:
 
 
 async def find_row(engine: Engine, allowance: Allowance | str) -> AllowanceRow:
-    """By its handle or its key."""
+    """Find an allowance's row by its handle or its key."""
     key = allowance.key if isinstance(allowance, Allowance) else allowance
     if (row := await _look_up(engine, key)) is None:
         raise _not_found(key)
@@ -78,7 +78,7 @@ async def find_row(engine: Engine, allowance: Allowance | str) -> AllowanceRow:
 
 
 async def find_named(engine: Engine, allowance: object) -> AllowanceRow:
-    """For a filter: by its handle, its key, or `allowance:KEY` as other commands take it."""
+    """Find the allowance that a filter names: by its handle, its key, or `allowance:KEY` as other commands take it."""
     key = allowance.key if isinstance(allowance, Allowance) else allowance
     if not isinstance(key, str):
         raise UsageError(f"allowance takes an allowance or its key. Got a {type(key).__name__}.")
@@ -95,7 +95,7 @@ async def get_or_set(
     parent: Allowance | str | None = None,
     on_loss: OnLoss | None = None,
 ) -> Allowance:
-    """What is left out stays as it is. With no `max_microusd`, none is made."""
+    """Get an allowance, or set what is given and keep the rest. With no `max_microusd`, none is created."""
     check_parent(parent)
     row, above = await _look_up(engine, key), None if parent is None else await find_row(engine, parent)
     set_in = partial(

@@ -41,7 +41,7 @@ class AllowanceInfo:
 
 
 async def list_allowances(engine: Engine, under: str | None = None, limit: int | None = None) -> list[AllowanceInfo]:
-    """Each before those below it, and siblings by key. With a `limit`, the deepest are the first to be left out."""
+    """List allowances, parents before children and siblings by key. A `limit` leaves out the deepest first."""
     rows = await engine.record.read(lambda sql: _arranged(allowances.listed(sql, under), limit))
     return await describe_allowances(engine, rows)
 

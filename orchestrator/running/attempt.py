@@ -109,7 +109,7 @@ class Attempt:
             self._tell(Searched(self._run.id, search.query, search.urls))
 
     async def _send(self, permit: Permit) -> Ending:
-        """On the dispatch actor's task."""
+        """Send the request. This runs on the dispatch actor's task."""
         self._permit, request = permit, self._request
         if permit.lowered_by and not self._is_over:
             self._tell(CapLowered(self._run.id, permit.lowered_by, permit.max_output_tokens))
@@ -137,7 +137,8 @@ class Attempt:
         self._run.emit(Waiting(self._run.id, notice.ceiling) if isinstance(notice, MustWait) else notice)
 
     def _keep(self, sql: Sql, ending: Ending) -> None:
-        """In the transaction that books the cost. A reply whose caller has gone is set aside for a later run."""
+        """Store the reply in the transaction that books its cost. If its caller has gone, it is kept for a later
+        run."""
         reply = whole_reply(ending)
         if reply is None or (item := self._question.item_for(reply)) is None:
             return

@@ -35,7 +35,7 @@ async def authorised(run: Run, target: Target) -> Provider | Failure:
 
 
 async def learn_key(run: Run, target: Target) -> None:
-    """For a run that calls tools before its first request. Their results must be without its key too."""
+    """Fetch the key early for a run that calls tools before its first request, so it is redacted from their results."""
     if callable(target.model.api_key):
         await authorised(run, target)
 
@@ -46,7 +46,7 @@ def quota_of(sender: Provider) -> str:
 
 
 def given_secrets(run: Run) -> tuple[str, ...]:
-    """Those of `own_secrets` that may change during a run."""
+    """The secrets of this run and its callers: the part of `own_secrets` that may change during a run."""
     secrets = run.secrets
     while run.caller:
         run = run.caller.run

@@ -1,4 +1,4 @@
-"""When a session is briefed from its agent's sources."""
+"""Decides when a session is briefed from its agent's sources."""
 
 from dataclasses import replace
 from hashlib import sha256

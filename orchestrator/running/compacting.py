@@ -77,7 +77,8 @@ class Compactor:
         return None if cut and cause == "pressure" and cut.old_tokens < self._pressure_tokens() // 8 else cut
 
     async def compact(self, preamble: Preamble, cause: Cause) -> bool:
-        """False if there was nothing to summarise, or no whole summary came: the old history then stays in use."""
+        """Summarise the older history. Returns False, and keeps the old history, if there was nothing to summarise or
+        no whole summary came."""
         before = self._estimate(preamble)
         cut = self.find_cut(preamble, cause)
         done = cut is not None and await self._summarise(cut, cause, before)
@@ -114,7 +115,7 @@ class Compactor:
         return self._model_call
 
     async def _read(self, model_call: ModelCall, unread: list[str], max_words: int, cut: Cut, cause: Cause) -> bool:
-        """Each page is summarised together with the summary of those before it."""
+        """Summarise the pages in order, each together with the summary of those before it."""
         run = self._run
         summary, position = "", run.journal.length
         while unread:

@@ -206,7 +206,7 @@ class _Call:
     async def _run_all(
         self, tasks: Sequence[SubTask], names: Sequence[str | None], agents: dict[str | None, Agent[Any, Any]]
     ) -> list[Result[Any]]:
-        """Each agent's tasks are one fan-out, and the fan-outs run at once."""
+        """Run the tasks as one fan-out for each agent, all at once."""
         groups: dict[str | None, dict[int, ChildTask]] = defaultdict(dict)
         for place, (name, task) in enumerate(zip(names, tasks, strict=True)):
             groups[name][place] = self._child_task(task, None if name is None else agents[name])
@@ -250,7 +250,7 @@ class _Call:
 
 
 def _earlier_groups(sql: Sql, row: SessionRow, index: int, specialist: str | None) -> list[str]:
-    """For a call that came with the history: the groups that it may have made in earlier sessions, newest first."""
+    """The groups that an inherited tool call may have made in earlier sessions, newest first."""
     groups: list[str] = []
     position = -1
     while row.base and position < 0:

@@ -14,7 +14,7 @@ def deps_for(agent: Agent[Any, Any], given: object) -> object:
 
 
 def checked_deps(agent: Agent[Any, Any], resolved: ResolvedAgent, given: object) -> object:
-    """Raises `UsageError` if a tool needs deps and has none."""
+    """The deps for the agent's tools. Raises `UsageError` if a tool needs deps and has none."""
     deps = deps_for(agent, given)
     needy = next((tool for tool in resolved.tools.values() if tool.deps_type), None) if deps is None else None
     if needy:

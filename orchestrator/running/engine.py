@@ -110,7 +110,7 @@ class Engine:
         return self._recipes[agent]
 
     def interrupt(self) -> None:
-        """For Ctrl-C: tools stop now, and a run that awaits a reply keeps it and goes no further."""
+        """Handle Ctrl-C: tools stop now, and a run that awaits a reply keeps it and goes no further."""
         self.interrupted = True
         self.draining.set()
         if self.budget.is_open:
@@ -141,7 +141,7 @@ class Engine:
 
     @contextmanager
     def limiting_stalls(self, seconds: float | None, activity: Activity | None = None) -> Iterator[None]:
-        """Raises `RecordError` if the record stalls, once `seconds` have passed or the activity is cancelled."""
+        """A block that raises `RecordError` if the record stalls after `seconds` pass or the activity is cancelled."""
         if seconds is None and activity is None:
             yield
             return

@@ -111,7 +111,7 @@ class FanOut:
         max_microusd: int | None,
         concurrency: int | None,
     ) -> list[Result[Any]]:
-        """The group's account is named `prefix` and an id."""
+        """Run the fan-out, under a group account whose name is `prefix` and an id."""
         check_count("concurrency", concurrency)
         parent, engine = self._parent, self._parent.engine
         engine.runs.check_room()
@@ -247,7 +247,7 @@ class FanOut:
 
 
 def _shared_files(tasks: Sequence[ChildTask]) -> list[File]:
-    """Those that every prompt begins with."""
+    """The files that every prompt begins with."""
     shared: list[File] = []
     for index, part in enumerate(tasks[0].prompt.parts):
         if isinstance(part, str) or any(task.prompt.parts[index : index + 1] != (part,) for task in tasks):
@@ -263,7 +263,7 @@ def _fit_in_memory(tasks: Sequence[ChildTask], history: History | None) -> int:
 
 
 def _keys(tasks: Sequence[ChildTask]) -> Iterator[str]:
-    """By prompt and not by position, so that a list that has changed gives no prompt the answer to another."""
+    """Make each task's key from its prompt, not its position, so a changed list gives no prompt another's answer."""
     seen, digest_of = Counter[str](), cache(file_digest)
     for task in tasks:
         digest = prompt_digest(task.prompt, digest_of)[:32]

@@ -104,7 +104,8 @@ class Gateway:
         return self
 
     async def __aexit__(self, error_type: object, *_: object) -> None:
-        """After an error or a cancellation it waits for nothing. Under a ceiling, replies are still metered."""
+        """Stop the gateway, with no wait after an error or a cancellation. Under a ceiling, replies are still
+        metered."""
         self._proxy.stop()
         try:
             if error_type is None:
@@ -139,7 +140,8 @@ class Gateway:
         return [Ceiling.of(state) for state in (await self._statement()).ceilings]
 
     async def result(self) -> Result[None]:
-        """Its cost and usage so far. It is `completed` unless a ceiling has refused a request, cut one or closed."""
+        """The cost and usage so far. The outcome is `completed` unless a ceiling has refused a request, cut one or
+        closed."""
         statement = await self._statement()
         return make_result(self.id, "", None, self._stopped(), statement, "untrusted")
 

@@ -15,7 +15,7 @@ _TEXT_TYPES = {"text": "text", "input_text": "text", "output_text": "text", "ref
 
 
 def fields_of(value: object, what: str) -> Fields:
-    """Of a dict, one of our dataclasses, or a pydantic model such as those of OpenAI's SDK."""
+    """The fields of a dict, one of our dataclasses, or a pydantic model such as those of OpenAI's SDK."""
     if isinstance(value, Mapping):
         return value
     if not isinstance(value, type):
@@ -27,12 +27,12 @@ def fields_of(value: object, what: str) -> Fields:
 
 
 def text_in(given: Fields, name: str) -> str:
-    """Empty if the field is null or left out."""
+    """The text in a field, or "" if the field is null or left out."""
     return _checked_text(given.get(name), f'"{name}"')
 
 
 def list_in(given: Fields, name: str) -> Sequence[object]:
-    """Empty if the field is null or left out."""
+    """The list in a field, which is empty if the field is null or left out."""
     if (value := given.get(name)) is None:
         return ()
     if not isinstance(value, list | tuple):

@@ -37,7 +37,8 @@ _ROLES = "user, assistant, tool, function, system or developer"
 
 
 def read_message(message: object, trust: Tier, instructions: str) -> Sequence[GivenItem]:
-    """No item has a higher tier than `trust`. A system message that repeats the agent's `instructions` gives none."""
+    """Convert a given message to items, with no tier above `trust`. A system message that repeats the agent's
+    `instructions` gives none."""
     given = fields_of(message, "A message")
     if "role" in given:
         return _chat_completions(given, trust, instructions)
@@ -127,7 +128,7 @@ def _id_in(given: Fields, name: str) -> str:
 
 
 def _our_parts(given: Fields) -> tuple[Part, ...]:
-    """If its `text` has been edited, that counts, beside the files."""
+    """The parts of a message in our own format. An edited `text` replaces the old text, and the files stay."""
     if "text" not in given:
         raise UsageError('It has no "text". Give the message whole, as session.messages() gave it.')
     parts = parts_in(given, "content") or parts_in(given, "images")

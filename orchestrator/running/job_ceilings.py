@@ -13,7 +13,7 @@ from orchestrator.running.state import SessionState
 
 
 def stop_if_replaced(run: Run) -> None:
-    """Under a replaced ceiling no tool may start, since the session that goes on from this one would run it again."""
+    """Stop a run whose ceiling was replaced, before a tool starts: the session that takes over would run it again."""
     if ceiling := run.budget.replaced:
         message = (
             f"A top-up has replaced the ceiling of {ceiling}, so this session does no more. A worker goes on with the "

@@ -63,7 +63,7 @@ class Journal:
 
 
 def load_journal(sql: Sql, row: SessionRow, length: int = sessions.ALL_ITEMS) -> Journal:
-    """As it was when the session had `length` items of its own."""
+    """Load a session's journal as it was when the session had `length` items of its own."""
     erasures, own = sessions.news(sql, row.id, 0, length)  # First: an erased session's history may be half gone.
     transcript = Transcript()
     for body in (inherited := sessions.inherited_items(sql, row)):

@@ -149,7 +149,7 @@ class Loop:
         return Replies(self._run, self._output, self._settings, wrap_up=self._wraps_up)
 
     async def _prepare(self) -> None:
-        """Only a request needs this. Giving a finished answer again needs no deps and no instructions."""
+        """Prepare for a request. Repeating a finished answer skips this, as it needs no deps and no instructions."""
         run = self._run
         if (agent := acting_agent(self._first_agent, run.transcript)) is not run.agent:
             await run.become(agent)

@@ -59,12 +59,12 @@ class ModelCall:
         self._changes = RequestChanges(run, run.hooks) if run.hooks and run.hooks.has("before_request") else None
 
     def target(self) -> Target:
-        """As it stood at the last attempt, which is recent enough for its sizes."""
+        """The model's target as of the last attempt, which is recent enough for its sizes."""
         self._target = self._target or self._find_target(self._model())
         return self._target
 
     def stop_searching(self) -> None:
-        """Its later requests don't offer web search, and so aren't held for it."""
+        """Stop offering web search, so that later requests hold no money for it."""
         self._models = [replace(each, settings=replace(each.settings, web_search=None)) for each in self._models]
         self._target = None
 

@@ -1,4 +1,4 @@
-"""When a run leaves its output's schema to the prompt, though the provider could hold the model to it."""
+"""Decides when a run asks for its output's schema in the prompt, though the provider could enforce it."""
 
 from dataclasses import replace
 

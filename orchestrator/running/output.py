@@ -75,7 +75,8 @@ def output_type(kind: type[T]) -> OutputType[T]: ...
 @overload
 def output_type(kind: Mapping[str, Any]) -> OutputType[Any]: ...
 def output_type(kind: Any) -> OutputType[Any]:
-    """For a type that pydantic can adapt, or for a JSON Schema, whose output is plain JSON data."""
+    """Make the `OutputType` for a type that pydantic can adapt, or for a JSON Schema, whose output is plain JSON
+    data."""
     if isinstance(kind, Mapping):
         try:
             text = json.dumps(kind, allow_nan=False, default=dict)

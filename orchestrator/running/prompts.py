@@ -29,7 +29,7 @@ def make_prompt(
     attached: Sequence[File] = (),
     read: Callable[[Any], File] = read_file,
 ) -> Prompt:
-    """It reads the files of a list of parts, so it then belongs in a thread. `attached` files come first.
+    """Build a prompt, with `attached` files first. Call it in a thread for a list of parts, whose files it reads.
 
     The output's schema goes here and not in the system prompt, so that the cached prefix stays the same.
     """
@@ -79,7 +79,7 @@ async def make_prompts(
 
 
 async def load_files(images: Sequence[ImageArg] = (), documents: Sequence[DocumentArg] = ()) -> tuple[File, ...]:
-    """For callers on the event loop, where a slow disk would hold up every session."""
+    """Read and check files in a thread, since on the event loop a slow disk would hold up every session."""
     return await in_source_thread(partial(checked_files, images, documents)) if images or documents else ()
 
 
@@ -89,7 +89,7 @@ def checked_files(images: Sequence[ImageArg] = (), documents: Sequence[DocumentA
 
 
 def check_prompt(content: object) -> None:
-    """Its files are not read."""
+    """Check a prompt's content without reading its files."""
     if isinstance(content, str):
         size, is_empty = len(content), not content or content.isspace()
     elif isinstance(content, list | tuple):

@@ -29,7 +29,7 @@ def _changes(change: Change | None) -> bool:
 
 
 def readers_trust(home: Path) -> Trust:
-    """With no HMAC key, one that is not stored, and so verifies nothing."""
+    """Load the keys for a reader. With no HMAC key, it uses a throwaway one, which verifies nothing."""
     try:
         (home / HMAC_FILE).stat()
     except (FileNotFoundError, NotADirectoryError):

@@ -42,7 +42,7 @@ class RecentJournals:
         self._tidying = anyio.CancelScope()
 
     def known(self, session_id: str) -> Journal | None:
-        """As it was last read, which may be out of date. The caller must not add to it."""
+        """The session's journal as it was last read, if kept. It may be stale, and the caller must not add to it."""
         return kept.journal if (kept := self._kept.get(session_id)) else None
 
     def caught_up(self, session_id: str, known: Journal, process: str, news: sessions.News) -> Journal | None:

@@ -1,4 +1,4 @@
-"""When a failed request is tried again, and when its model is given up."""
+"""Decides when a failed request is tried again, and when to give up on its model."""
 
 import random
 

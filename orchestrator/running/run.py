@@ -259,7 +259,8 @@ class Run:
             self.emit(later)
 
     def show_partial_outputs(self, schema: dict[str, Any]) -> None:
-        """Only to a listener that shows its events to somebody. Those that keep a job's accounts hear no sub-agents."""
+        """Turn on partial outputs if a listener shows its events to somebody. One that only keeps a job's accounts
+        doesn't, and hears no sub-agents."""
         if self.hears_sub_agents or self._watchers:
             self.partials = PartialOutputs(self.id, schema)
 
@@ -349,7 +350,8 @@ class Run:
         sessions.append_item(sql, self.id, self.budget.process, position, body)
 
     def _let_go(self, outcome: str | None, reason: str | None) -> None:
-        """Only posts, so a cancelled caller waits for nothing. A later claim queues behind these messages."""
+        """Release the session. This only posts messages, so a cancelled caller doesn't wait, and a later claim queues
+        behind them."""
         self.engine.runs.release(self.id)
         if caller := self.caller:
             caller.heard = lowest(caller.heard, self.tier)

@@ -38,7 +38,7 @@ async def instructions_from(run: Run, function: Callable[..., object]) -> str:
 
 
 async def check_answer(run: Run, kind: OutputType[Any] | None, *, may_ask: bool) -> None:
-    """With a `before_answer` hook, the result has only what that has passed, however the run ends."""
+    """Run the `before_answer` hook, if any. The result then has only what the hook passed, however the run ends."""
     if not (run.hooks and run.hooks.has("before_answer")):
         return
     given = Answer(text=run.text + "".join(run.streamed), output=run.output)

@@ -22,7 +22,7 @@ class Sent:
 
 
 def sent_request(quote: Quote, settings: ModelSettings, sent: Sent, ended: Ended | None) -> SentRequest:
-    """With no `ended`, the run left before the reply came."""
+    """Describe a request that was sent. `ended` is None if the run left before the reply came."""
     ending = ended.ending if ended else None
     return SentRequest(
         id=sent.permit.request_id,

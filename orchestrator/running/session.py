@@ -95,7 +95,7 @@ class Session(Generic[Deps, Output]):
 
     @property
     def notice(self) -> str | None:
-        """Says so if the recorded ceiling was kept."""
+        """A message saying that the session's recorded ceiling was kept, if it was."""
         return self._state.notice
 
     @property
@@ -172,7 +172,8 @@ class Session(Generic[Deps, Output]):
         once: bool = False,
         settings: ModelSettings | None = None,
     ) -> EventStream[Any]:
-        """`run`, as events: `async with session.stream(prompt) as events: async for event in events: ...`"""
+        """Run the agent as `run` does, and stream its events: `async with session.stream(prompt) as events: async for
+        event in events: ...`"""
         self._state.engine.runs.check_room()  # Any thread may make a stream, for the event loop to open.
         body = prompted_body(self.agent, prompt, output, images, trust, once, documents, settings)
         return EventStream(self._state.engine.tasks, partial(self._perform, body, deps))
@@ -195,7 +196,8 @@ class Session(Generic[Deps, Output]):
         max_usd: Dollars | None = None,
         key: str | None = None,
     ) -> "Session[Any, Any]":
-        """A child that begins with this session's history and spends from its ceiling. `key` makes it get-or-create.
+        """Make a child session that begins with this one's history and spends from its ceiling. With a `key`, get or
+        create it.
 
         `at` keeps only the first so many of `messages()`, or one fewer if that would part a call from its result.
         """
@@ -214,7 +216,7 @@ class Session(Generic[Deps, Output]):
     async def spawn(
         self, *, agent: Agent[Any, Any] | None = None, max_usd: Dollars | None = None, key: str | None = None
     ) -> "Session[Any, Any]":
-        """`fork`, with no history."""
+        """Make a child session as `fork` does, but with no history."""
         return await self._child(agent, max_usd, key, None)
 
     # fmt: off
@@ -293,7 +295,8 @@ class Session(Generic[Deps, Output]):
         wait_seconds: float | None = None,
         on_refusal: OnRefusal | None = None,
     ) -> Gateway:
-        """`Orchestrator.gateway`, as a child of this session, for another framework or a program as a sub-agent."""
+        """Make a gateway, as `Orchestrator.gateway` does, that is a child of this session. Another framework or program
+        can then be a sub-agent."""
         return Gateway(
             self._engine,
             tree=self._state.row.tree,

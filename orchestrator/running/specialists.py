@@ -68,7 +68,7 @@ def checked(agents: object) -> Specialists:
 
 
 def named(agents: Specialists) -> Specialists:
-    """Each takes its key as its name. None keeps a recipe that it copied from another agent."""
+    """Copy the agents, naming each after its key and dropping any recipe that it copied from another agent."""
     return {name: replace(agent, name=name, recipe=None) for name, agent in agents.items()}
 
 

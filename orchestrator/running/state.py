@@ -50,19 +50,19 @@ class SessionState:
         return self.loaded
 
     async def known_journal(self) -> Journal:
-        """With no trip to the record if it was read lately, so it may be out of date. Only read it."""
+        """The session's journal, from memory if it was read lately, so it may be stale. Don't change it."""
         known = None if self.loaded or self.damage else self.engine.journals.known(self.row.id)
         return known or await self.journal()
 
     async def current_journal(self) -> Journal:
-        """With what other handles and processes have added."""
+        """The session's journal, including what other handles and processes have added."""
         with self.engine.limiting_stalls(self.agent.max_seconds):
             journal = await self.known_journal()
             news = partial(sessions.news, session_id=self.row.id, known_length=journal.length)
             return await self.caught_up(journal, await self.engine.budget.report(self.row.tree, self.row.id, news))
 
     async def caught_up(self, known: Journal, report: AccountReport) -> Journal:
-        """From `known_journal`, and a report whose work gave the session's news since then."""
+        """Update a journal from `known_journal`, using a report whose work read the session's newer items."""
         erasures, newer = report.worked
         if known is not self.loaded:
             self.loaded = self.engine.journals.caught_up(self.row.id, known, report.process, report.worked)

@@ -109,7 +109,7 @@ def _spent(session_id: str, ceiling: str | None, cause: str, shortfall: Shortfal
 
 
 def refused(session_id: str, refusal: Refused) -> Stopped:
-    """For a request that a ceiling turned away, or that closed one."""
+    """The reason that a run stops when a ceiling refuses its request, or when its request closes a ceiling."""
     ceiling, cause = refusal.stopped_by, f"{refusal.cause} " if refusal.cause else ""
     match refusal.reason:
         case "max_usd":

@@ -253,7 +253,7 @@ class ToolCalls:
 
 
 def _suspension_in(error: Suspend | BaseExceptionGroup[BaseException]) -> tuple[float | None, str | None]:
-    """Its seconds and its key. Raises whatever else a tool's task group raised: a wait must hide no failure."""
+    """The seconds and key of a tool's `Suspend`. Any other error in its task group is raised, so a wait hides none."""
     if isinstance(error, BaseExceptionGroup) and (others := error.split(Suspend)[1]):
         raise others from None
     asked_for = cast(Suspend, first_cause(error))
@@ -261,7 +261,7 @@ def _suspension_in(error: Suspend | BaseExceptionGroup[BaseException]) -> tuple[
 
 
 def _approved(found: Status) -> Wait:
-    """Raises what the model is told of an approval that ended in any other way."""
+    """Return the wait if it was approved. Otherwise raise a `ToolError` that tells the model why not."""
     if found.wait.state == "expired":
         raise ToolError("This call was not run: no one approved it before its time ran out.")
     if found.wait.state != "approved":

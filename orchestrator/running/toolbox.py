@@ -116,7 +116,7 @@ class Toolbox:
         return own.with_served(listings)
 
     def resolve_own(self, agent: Agent[Any, Any]) -> ResolvedAgent:
-        """Without the tools of its toolsets, so nothing is started."""
+        """Resolve an agent without the tools of its toolsets, so that nothing is started."""
         resolutions: WeakKeyDictionary[Toolbox, ResolvedAgent] = agent.cache
         if self not in resolutions:
             resolutions[self] = self._resolved(agent)
@@ -173,7 +173,7 @@ class Toolbox:
         return KnownFolders()
 
     def _link(self, toolsets: Sequence[Toolset]) -> list[ToolsetConnection]:
-        """Those that are new begin to connect, all at once."""
+        """The connections to these toolsets. New ones all begin to connect at once."""
         if self._closed:
             raise shutting_down()
         for toolset in toolsets:

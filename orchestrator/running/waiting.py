@@ -88,7 +88,7 @@ async def follow(run: Run, wait_id: str) -> Status | None:
 
 
 def result_of(status: Status) -> ToolOutput:
-    """Of a suspension that has ended."""
+    """The tool's result for a suspension that has ended."""
     wait = status.wait
     if wait.state == "delivered":
         return ToolOutput(status.text, status.tier or "untrusted")
@@ -113,7 +113,7 @@ def _resume_id(run: Run) -> str:
 
 
 def _follow(sql: Sql, run: Run, wait_id: str, now_ms: int) -> tuple[Status | None, bool]:
-    """Also says whether a delivery is kept for it, which a transaction on one tree may not take."""
+    """A wait's status, and whether a delivery is kept for it, which a transaction on one tree may not take."""
     trust = run.engine.adapters.trust
     waits.lock(sql, wait_id)
     if (stored := waits.look_up(sql, trust, wait_id)) is None:

@@ -40,7 +40,7 @@ class WrapUp:
         return self._has_ceiling and isinstance(question.history.message, ToolResults)
 
     async def shortfall(self, question: Question) -> Shortfall | None:
-        """None while there is enough left to ask this, and then to ask for an answer. What is needed is an estimate."""
+        """The estimated shortfall, or None while enough is left for this request and then one for a final answer."""
         run, target = self._run, self._model_call.target()
         terms, last = target.terms, run.transcript.last_metered
         if not (self.applies_to(question) and terms and last and last.usage and (ceiling := await self._ceiling())):
