@@ -28,7 +28,8 @@ def look_up(sql: Sql, allowance_id: str) -> AllowanceRow | None:
 
 
 def claim(sql: Sql, row: AllowanceRow) -> bool:
-    """False if the key is another tree's. Trees are locked apart, so this row is all that two racing makers share."""
+    """Claim an allowance's key, or return False if another tree has it. Trees are locked separately, so this row
+    settles a race between two creators."""
     sql.lock_trees([_MAKERS])
     sql.defer("INSERT INTO allowances VALUES (?, ?, ?) ON CONFLICT DO NOTHING", (row.id, row.tree, row.parent))
     found = look_up(sql, row.id)
@@ -40,7 +41,7 @@ def count(sql: Sql) -> int:
 
 
 def listed(sql: Sql, under: str | None) -> list[AllowanceRow]:
-    """All of them, or one and those below it."""
+    """The rows of all allowances, or of `under` and those below it."""
     select = "SELECT id, tree, parent FROM allowances"
     rows = sql.query(select) if under is None else sql.query(f"{BELOW} {select}, below WHERE id = name", (under,))
     return [AllowanceRow(*row) for row in rows]

@@ -76,7 +76,7 @@ def every(sql: Sql, trust: Trust) -> list[KeyRow]:
 
 
 def named(sql: Sql, trust: Trust, name: str) -> list[KeyRow]:
-    """In any letter case. Revoked keys may share a name."""
+    """The keys with this name, in any letter case. Revoked keys may share a name."""
     return [_row(trust, row) for row in sql.query(f"{_SELECT} WHERE name = ?", (name.casefold(),))]
 
 

@@ -53,7 +53,7 @@ def add(sql: Sql, trust: Trust, sent: Sent, mark: str, *, is_taken: bool) -> Non
 
 
 def oldest_kept(sql: Sql, trust: Trust, key: str, allowance_id: str, now_ms: int) -> Sent | None:
-    """For a call under that allowance. One whose seal doesn't verify counts as not made."""
+    """The oldest delivery that is kept for a call under that allowance. One with a bad seal is ignored."""
     for (sent_id,) in sql.query(
         "SELECT id FROM deliveries WHERE address = ? AND at_us >= ? AND allowance IN (?, ?) AND body IS NOT NULL "
         "ORDER BY at_us",
@@ -69,7 +69,7 @@ def oldest_kept(sql: Sql, trust: Trust, key: str, allowance_id: str, now_ms: int
 
 
 def take(sql: Sql, sent: Sent, allowance_id: str) -> None:
-    """Its mark is then that allowance's, so the same text for another tenant is no repeat."""
+    """Mark a delivery as taken by this allowance, so that the same text for another tenant isn't seen as a repeat."""
     statement = "UPDATE deliveries SET body = NULL, tier = NULL, seal = NULL, allowance = ? WHERE id = ?"
     sql.execute(statement, (allowance_id, sent.id))
 

@@ -86,7 +86,7 @@ def remove_some(sql: Sql, session_ids: Sequence[str]) -> bool:
 
 
 def remove_text(sql: Sql, session_ids: Sequence[str], unerased: Sequence[str]) -> None:
-    """All of it, but for what `jobs/erasing.py` takes from a whole job."""
+    """Remove all of these sessions' text, except what `jobs/erasing.py` removes from a whole job."""
     job_erasing.erase_items(sql, session_ids)
     files.erase(sql, pacing.query_in(sql, _FILE_USES, session_ids))
     # A run's events include its sub-agents'.

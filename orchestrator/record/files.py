@@ -42,7 +42,7 @@ def referred_bytes(base64: str) -> int | None:
 
 
 def erase(sql: Sql, uses: Sequence[Row]) -> None:
-    """Each use begins with a session and a file. A file goes with the last session that has it."""
+    """Delete these uses, each a row that begins with a session and a file. A file is deleted with its last use."""
     for use in uses:
         sql.defer("DELETE FROM file_uses WHERE session = ? AND file = ?", use[:2])
     sql.flush()

@@ -206,7 +206,7 @@ def encode_item(item: TranscriptItem) -> bytes:
 
 
 def decode_item(body: bytes) -> TranscriptItem:
-    """Raises `UnverifiedRecord`."""
+    """Decode a stored transcript item. Raises `UnverifiedRecord`."""
     it = _decode(body)
     match it["kind"]:
         case "reply":

@@ -12,7 +12,7 @@ _USE = "UPDATE sessions SET used_at_ms = ? WHERE id = ? AND used_at_ms < ?"
 
 
 def fill_in(sql: Sql) -> None:
-    """From each session's newest request or HTTP run. A damaged entry is passed over."""
+    """Set each session's last use from its newest request or HTTP run. A damaged entry is skipped."""
     sql.execute("UPDATE sessions SET used_at_ms = created_at_us / 1000")
     for session_id, at_ms in sql.query("SELECT session, max(created_at_us) / 1000 FROM runs GROUP BY session"):
         sql.defer(_USE, (at_ms, session_id, at_ms))

@@ -23,12 +23,13 @@ def default_record(home: Path) -> Path:
 
 
 def empty_record() -> Database:
-    """For a reader that needs none. No file can be at this path."""
+    """An empty record, for a reader that needs none. No file can be at its path."""
     return _sqlite_reader(default_record(Path(os.devnull)), may_be_absent=True)
 
 
 def find_record(record: PathArg | Database | None, home: Path, *, read_only: bool = False) -> Database:
-    """To a reader, the home folder's record is empty until it is made. One that is named must be there."""
+    """Choose the record to open. A reader sees the home folder's as empty until it is made, but a named one must
+    exist."""
     if record is None:
         if read_only and not named_record():
             return _sqlite_reader(default_record(home), may_be_absent=True)

@@ -56,7 +56,8 @@ def checkpointed(sql: Sql, tree: str) -> list[str]:
 
 
 def _troubled(sql: Sql, parts: Sequence[tuple[str, bytes]], entries: Sequence[bytes]) -> list[Held]:
-    """Raises KeyError for a request that ends and was never held."""
+    """The holds of requests that were lost or cost more than their hold. Raises `KeyError` for a request that ends and
+    was never held."""
     held: dict[str, Held] = {}
     lost: dict[str, Held] = {}
     exceeded: list[Held] = []

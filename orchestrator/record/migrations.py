@@ -36,7 +36,7 @@ POSTGRES = Dialect("BYTEA", "position(? IN body) > 0", can_drop_default=True)
 
 
 def version_of(sql: Sql, where: str) -> int:
-    """Raises `RecordError` for a format that this release can't read."""
+    """The record's format version. Raises `RecordError` for one that this release can't read."""
     version = sql.query("SELECT max(version) FROM record_format")[0][0]
     schema.check_readable(version, where)
     return int(version)

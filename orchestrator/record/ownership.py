@@ -38,7 +38,7 @@ def private_key(caller: str, scope: str, key: str | None) -> str | None:
 
 
 def add(sql: Sql, owned: Owned) -> bool:
-    """False if the session has an owner already, or another session has the key."""
+    """Record a session's owner. Returns False if it has one already, or if another session has the key."""
     values = (owned.id, owned.caller, owned.kind, owned.agent, owned.key, owned.created_at_us)
     statement = f"INSERT INTO served ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
     return bool(sql.execute(statement, values))

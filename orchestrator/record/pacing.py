@@ -27,7 +27,8 @@ async def step(transact: Transact[T], work: Callable[[Sql], T]) -> T:
 
 
 def within_step(sql: Sql, select: str, values: Row = ()) -> tuple[list[Row], bool]:
-    """As many rows as one step may change, and whether those are all. A row's last column is its size in bytes."""
+    """Select as many rows as one step may change, and say if those are all. A row's last column is its size in
+    bytes."""
     rows, size_bytes = sql.query(f"{select} LIMIT {STEP_ROWS}", values), 0
     for count, row in enumerate(rows, 1):
         if (size_bytes := size_bytes + (row[-1] or 0)) >= STEP_BYTES:
@@ -36,7 +37,7 @@ def within_step(sql: Sql, select: str, values: Row = ()) -> tuple[list[Row], boo
 
 
 def query_in(sql: Sql, statement: str, ids: Row, values: Row = ()) -> list[Row]:
-    """For a statement with `IN ({})`, and any number of ids. `values` are for the parameters after those."""
+    """Run a query that has `IN ({})` over any number of ids. `values` are for the parameters after the ids."""
     return [row for each, some in _filled(statement, ids) for row in sql.query(each, (*some, *values))]
 
 

@@ -79,7 +79,7 @@ class PostgresServer:
             return server_of(db)
 
     def check_pooler(self, db: Db, other: Db) -> None:
-        """Of two idle connections to a pooler."""
+        """Raise unless the pooler behind these two idle connections is in session mode."""
         with self.in_time(db, other):
             if not is_in_session_mode(db, other):
                 raise wrong_mode(self.location)

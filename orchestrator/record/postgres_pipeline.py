@@ -51,7 +51,8 @@ class Pipeline:
             self._send(is_last=False)
 
     def commit(self) -> None:
-        """It goes with the last writes, and never with the opening: a transaction that failed to begin did nothing."""
+        """Send COMMIT with the last writes. It never goes with the opening, so a transaction that failed to begin did
+        nothing."""
         if self._is_committed or not self.has_begun:
             return
         cursor = self.add("COMMIT")

@@ -28,7 +28,8 @@ def server_of(db: Db) -> int:
 
 
 def is_in_session_mode(db: Db, other: Db) -> bool:
-    """Of two idle clients of one pool. It goes on until there is proof, so the caller must limit the time."""
+    """Whether two idle clients' pool is in session mode. It tries until it has proof, so the caller must limit the
+    time."""
     own = server_of(db)
 
     def is_shared() -> bool:

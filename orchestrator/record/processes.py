@@ -13,7 +13,7 @@ ClaimState = Literal["free", "ours", "held", "dead"]
 
 
 def claim_of(sql: Sql, process: str | None) -> ClaimState:
-    """Of a row that names this process. `held` is by another that is alive."""
+    """The state of the claim on a row that names this process. `held` means that another live process has it."""
     if not process:
         return "free"
     if process == sql.process:
@@ -26,7 +26,7 @@ def is_live(sql: Sql, process: str | None) -> bool:
 
 
 def count_claims(sql: Sql, counts: Iterable[Row]) -> tuple[int, dict[str, int]]:
-    """From rows of a process and how many claims it has: how many are live, and how many each dead process has."""
+    """Count the live claims, and each dead process's claims, from rows of (process, count)."""
     by_process = {row[0]: row[1] for row in counts}
     dead = {process: count for process, count in by_process.items() if not is_live(sql, process)}
     return sum(by_process.values()) - sum(dead.values()), dead

@@ -106,7 +106,7 @@ class Snapshots:
 
 
 def unrecorded_losses(sql: Sql, ledger: Ledger) -> list[WentMissing]:
-    """For a reader, the entries that the next writer will add to a ledger which is folded to its end.
+    """The losses of dead processes' holds, which the next writer will add to this fully read ledger.
 
     When the process died is not known, so each has the time of its hold.
     """

@@ -44,7 +44,7 @@ class Old(NamedTuple):
 
 
 def page(sql: Sql, scope: Scope, cutoff_ms: int, after: Old | None) -> list[Old]:
-    """Oldest first. Empty after the last."""
+    """The next page of old sessions, oldest first. It is empty after the last."""
     in_scope, values = scope.condition()
     among, values = f"created_at_us < ? AND {in_scope}", [cutoff_ms * 1_000, *values]
     at_us, last_id = (after.created_at_us, after.id) if after else (-1, "")
@@ -54,7 +54,7 @@ def page(sql: Sql, scope: Scope, cutoff_ms: int, after: Old | None) -> list[Old]
 
 
 def again(sql: Sql, session_ids: Sequence[str], cutoff_ms: int) -> tuple[list[Old], list[Old]]:
-    """These sessions as they are now, and the others that they are below."""
+    """Read these sessions again. Returns them as they are now, and their other ancestors."""
     select = f"{_SELECT} WHERE id IN ({{}}) AND erased <> 1"
     level = rows = pacing.query_in(sql, select, session_ids)
     above, known = list[Row](), set(session_ids)
@@ -72,7 +72,7 @@ def open_ids(sql: Sql, after: str) -> list[str]:
 
 
 def close(sql: Sql, session_ids: Sequence[str]) -> None:
-    """From now on, no run, fork or submission can begin in them."""
+    """Close these sessions, so that no run, fork or submission can begin in them."""
     statement = f"UPDATE sessions SET erased = {CLOSED}, title = NULL, process = NULL WHERE id IN ({{}}) AND erased = 0"
     pacing.execute_in(sql, statement, session_ids)
 
@@ -97,7 +97,8 @@ def _old_deliveries(scope: Scope, cutoff_ms: int) -> tuple[str, Row]:
 
 
 def _needed(sql: Sql, session_ids: Sequence[str], among: str, values: Row) -> set[str]:
-    """Those that are the parent or the history of a session with text which doesn't pass the test `among`."""
+    """The sessions that are still needed, as the parent or history of an unerased session that fails the test
+    `among`."""
     select = "SELECT DISTINCT {0} FROM sessions WHERE {0} IN ({{}}) AND erased <> 1 AND ({1}) IS NOT TRUE".format
     statements = (select(column, among) for column in ("parent", "base"))
     return {row[0] for statement in statements for row in pacing.query_in(sql, statement, session_ids, values)}

@@ -90,7 +90,7 @@ def create(sql: Sql, row: RunRow, caller: str) -> bool:
 
 
 def create_in_chat(sql: Sql, run: ChatRun, caller: str) -> bool:
-    """False if the chat has a run with that number, so of two requests that race, one starts a run."""
+    """Store a chat's run. Returns False if its number is taken, so only one of two racing requests starts a run."""
     row = run.row
     return bool(
         sql.execute(

@@ -71,11 +71,12 @@ class Sql:
         return self._send(self._connection.execute, statement, parameters)
 
     def defer(self, statement: str, parameters: Row) -> None:
-        """Only for a write whose order among other deferred statements doesn't matter."""
+        """Queue a write for later. Its order among the other deferred statements must not matter."""
         self._deferred.setdefault(statement, []).append(parameters)
 
     def defer_common(self, statement: str, parameters: Row) -> None:
-        """For a row that several trees may write at once. These go last and in order, so no two writers deadlock."""
+        """Queue a write to a row that several trees may write at once. These go last and in order, to avoid
+        deadlock."""
         self._common.add((statement, tuple(parameters)))
 
     def flush(self) -> None:
@@ -138,7 +139,7 @@ class Sql:
         return last_seqs
 
     def read_ahead(self, unread: Mapping[str, range]) -> None:
-        """Only a remote database gains by this."""
+        """Take a hint of which entries are read next. Only a remote database gains by this."""
 
     def entries(self, tree: str, after_seq: int, limit: int) -> Sequence[Sealed]:
         return [_sealed(row) for row in self._send(self._connection.query, ENTRIES, (tree, after_seq, limit))]
@@ -183,7 +184,7 @@ class Database(Protocol):
 
     @property
     def location(self) -> str:
-        """For messages; never a password."""
+        """Where the record is, as messages show it. It never includes a password."""
 
     @property
     def secrets(self) -> Sequence[str]:

@@ -39,7 +39,7 @@ _OTHER_NAME = "_copy"
 
 
 async def purge(path: Path, transact: pacing.Transact[Any], directly: Directly) -> bool:
-    """Of all that was erased before this call. False if there is no room, or a reader holds on to the log."""
+    """Purge the files of all that was erased before this call. False if there is no room, or a reader holds the log."""
     asked, done, is_under_way, size_bytes, free_bytes = await transact(_progress)
     if done < asked and not is_under_way and size_bytes <= MAX_VACUUM_BYTES:
         if not await directly(_vacuum):
@@ -134,7 +134,7 @@ def _copy_some(sql: Sql, table: str, after_row: int) -> None:
 
 
 def _drop_some(sql: Sql) -> bool:
-    """True once all of the original is gone."""
+    """Delete one step's rows from the original table. Returns True once all of it is gone."""
     last_row, is_last = _next_rows(sql, "purge_old", 0)
     sql.execute("DROP TABLE purge_old" if is_last else f"DELETE FROM purge_old WHERE rowid <= {last_row}")
     return is_last

@@ -89,7 +89,7 @@ def entries(sql: Sql, tree: str, after_seq: int, limit: int) -> list[EntryRow]:
 
 
 def all_entries(sql: Sql, trees: Sequence[str]) -> dict[str, list[EntryRow]]:
-    """Of trees that are small, in one statement."""
+    """Read every entry of these trees in one statement. The trees must be small."""
     statement = f"SELECT tree, seq, body, seal FROM ledger WHERE tree IN ({', '.join('?' * len(trees))})"
     found: dict[str, list[EntryRow]] = defaultdict(list)
     for tree, seq, body, seal in sql.query(f"{statement} ORDER BY tree, seq", trees):

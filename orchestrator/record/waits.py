@@ -55,7 +55,7 @@ class Status:
         return replace(self, wait=replace(self.wait, state=state), text=text, tier=tier)
 
     def at(self, now_ms: int) -> "Status":
-        """As it stands at that time, whether or not its row says yet that the time ran out."""
+        """The status at that time. A wait whose time has run out is expired, even if its row doesn't say so yet."""
         is_over = self.wait.until is not None and self.wait.until <= exact_moment(now_ms) and not self.is_damaged
         return self.settled("expired") if is_over and self.wait.state == "waiting" else self
 
@@ -82,7 +82,7 @@ def add(sql: Sql, trust: Trust, wait: Wait, at_ms: int) -> None:
 
 
 def name_callers(sql: Sql) -> None:
-    """For a migration."""
+    """Fill in each wait's caller, for a migration."""
     for (session_id,) in sql.query("SELECT DISTINCT session FROM waits"):
         sql.execute(f"UPDATE waits SET caller = {_CALLER_OF} WHERE session = ?", (session_id, session_id))
 
@@ -96,14 +96,14 @@ def session_of(sql: Sql, wait_id: str) -> str | None:
 
 
 def session_for(sql: Sql, key: str) -> str | None:
-    """One that has waited for the key, or else the newest. Its ledger shows whether the HMAC key is this record's."""
+    """A session that has waited for the key, or else the newest. Its ledger shows if the HMAC key is this record's."""
     rows = sql.query("SELECT session FROM waits WHERE key = ? ORDER BY is_open DESC LIMIT 1", (key,))
     rows = rows or sql.query("SELECT id FROM sessions WHERE erased <> 1 ORDER BY created_at_us DESC LIMIT 1")
     return str(rows[0][0]) if rows else None
 
 
 def still_open(sql: Sql, trust: Trust, session_id: str | None = None, kind: WaitKind | None = None) -> list[Status]:
-    """Those whose sessions have not gone on: all, or those of one session and its descendants."""
+    """The waits whose sessions have not resumed: all, or those of one session and its descendants."""
     if session_id is None:
         return _select(sql, trust, f"WHERE {_is_open(kind)} {_OLDEST_FIRST}", ())
     family = (
@@ -114,7 +114,7 @@ def still_open(sql: Sql, trust: Trust, session_id: str | None = None, kind: Wait
 
 
 def of_caller(sql: Sql, trust: Trust, caller: str, kind: WaitKind | None, due_by_ms: int | None) -> Iterator[Status]:
-    """Those that are open in the sessions and jobs of a server's caller, oldest first, read as they are asked for.
+    """Yield the open waits in the sessions and jobs of a server's caller, oldest first, reading them as needed.
 
     With `due_by_ms`, it leaves out those whose rows say that they still wait then.
     """
@@ -133,7 +133,7 @@ def of_caller(sql: Sql, trust: Trust, caller: str, kind: WaitKind | None, due_by
 
 
 def on_key(sql: Sql, trust: Trust, key: str, since_ms: int) -> list[Status]:
-    """Those that are open, and those that began or were to end since that time."""
+    """The waits on a key that are open, or that began or were due to end since that time."""
     recent = "(is_open = 1 OR coalesce(until_ms, asked_at_ms) >= ?)"
     found = _select(sql, trust, f"WHERE key = ? AND {recent} {_OLDEST_FIRST}", (key, since_ms))
     return [each for each in found if not each.is_damaged]
@@ -155,7 +155,7 @@ def save(sql: Sql, trust: Trust, status: Status) -> None:
 
 
 def seal_all(sql: Sql, trust: Trust) -> None:
-    """For a migration, which takes the rows of a format that had no seals as they stand."""
+    """Seal every wait as it stands, for the migration from a format that had no seals."""
     for (wait_id,) in sql.query("SELECT id FROM waits"):
         [row] = sql.query(f"SELECT {_COLUMNS} FROM waits WHERE id = ?", (wait_id,))
         save(sql, trust, _unverified(row))
@@ -173,7 +173,7 @@ def withdraw(sql: Sql, wait_id: str) -> None:
 
 
 def withdraw_cancelled(sql: Sql, job_id: str) -> None:
-    """Those of a job's cancelled items. An item that was running has waits that its job doesn't know of."""
+    """Withdraw the waits of a job's cancelled items. An item that was running has waits unknown to its job."""
     for (wait_id,) in sql.query(
         "SELECT id FROM waits WHERE is_open = 1 AND EXISTS "
         "(SELECT 1 FROM job_items WHERE job_items.session = resumes AND job = ? AND state = 'cancelled')",
@@ -190,7 +190,7 @@ def blank(sql: Sql, wait_id: str) -> None:
 
 
 def erase_deliveries(sql: Sql, session_ids: Sequence[str], before_ms: int = 2**52) -> None:
-    """Those that came too late for these sessions' calls, and are still kept."""
+    """Erase the deliveries that came too late for these sessions' calls, and are still kept."""
     statement = "SELECT key, allowance FROM waits WHERE key IS NOT NULL AND decision = 'expired' AND session IN ({})"
     for key, allowance_id in pacing.query_in(sql, statement, session_ids):
         deliveries.erase_key(sql, str(key), allowance_id or "", before_ms)
@@ -202,7 +202,7 @@ def lock(sql: Sql, wait_id: str) -> None:
 
 
 def _mark_due(sql: Sql, wait_id: str) -> None:
-    """For a job's item that waits for it, which `jobs/waking.py` then wakes."""
+    """Mark a wait as due for any job's item that waits for it. `jobs/waking.py` then wakes the item."""
     sql.execute("UPDATE job_waits SET due_at_ms = 0 WHERE wait = ?", (wait_id,))
 
 

@@ -15,7 +15,7 @@ State = Literal["under_way", "cut_short"]
 
 
 def state(sql: Sql, job_id: str) -> State | None:
-    """None for a job that is whole."""
+    """Whether a job's submission is under way or was cut short. None if the job is fully submitted."""
     if not (marks := _marks(sql, job_id)):
         return None
     return "under_way" if any(processes.is_live(sql, process) for _, process in marks) else "cut_short"
@@ -47,11 +47,12 @@ class Arrival:
         )
 
     def give_up(self, sql: Sql) -> None:
-        """For a submission that ends early in a process that lives on."""
+        """Mark the submission as cut short, when it ends early in a process that lives on."""
         sql.execute("UPDATE job_arrivals SET process = NULL WHERE job = ? AND token = ?", (self.job_id, self.token))
 
     def finish(self, sql: Sql, *, is_repeat: bool) -> None:
-        """Only a repeat makes up for a submission that was cut short. Other items under the same name don't."""
+        """Clear this submission's mark. A repeat also clears those of submissions that were cut short; other items
+        under the same name don't."""
         for token, process in _marks(sql, self.job_id):
             # One of this process may have been unable to give up. If it is still at work, it marks the job again.
             if token == self.token or (is_repeat and processes.claim_of(sql, process) != "held"):

@@ -1,4 +1,4 @@
-"""Where else an item's text lies: in the sessions that it had before, and in jobs that took it over."""
+"""Finds the other copies of an item's text: in its earlier sessions, and in jobs that took it over."""
 
 import re
 from collections.abc import Iterator

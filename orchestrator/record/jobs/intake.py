@@ -53,7 +53,7 @@ def session_key(position: int, generation: int) -> str:
 
 
 def item_session_id(job: JobRow, position: int, generation: int) -> str:
-    """Under the job's first ceiling."""
+    """The id of an item's session under the job's first ceiling."""
     return new_id("s_", job.session, session_key(position, generation))
 
 
@@ -112,7 +112,7 @@ def save_spec(sql: Sql, job_id: str, seal: str, spec: bytes) -> None:
 
 
 def wake(sql: Sql, job: JobRow, now_ms: int) -> None:
-    """For a job that is to go on."""
+    """Mark the session of a job that is to go on as used, after checking that the job still has it."""
     check_same_session(sql, job, job.session)
     sessions.mark_used(sql, job.session, now_ms)
 
@@ -254,7 +254,7 @@ def _resubmit(sql: Sql, job: JobRow, old: Row, prompt: bytes, settings_changed: 
 
 
 def try_all_again(sql: Sql, job: JobRow, stopped: Sequence[Row], *, has_new_ceiling: bool) -> tuple[int, int]:
-    """For positions in order, each with the state that it had. Gives how many were queued, and how many were left."""
+    """Requeue the stopped items, given as (position, state) in order. Returns how many were queued and were left."""
     cancelled = "state = 'cancelled' AND job = ? AND position >= ? AND position <= ?"
     queued, left = sql.execute(f"{_REQUEUE} WHERE {cancelled}", (job.id, stopped[0][0], stopped[-1][0])), 0
     with_results = [position for position, state in stopped if state != "cancelled"]

@@ -25,5 +25,5 @@ def has_files(body: bytes) -> bool:
 
 
 def decode_prompt(body: bytes) -> str | list[Part]:
-    """Raises `UnverifiedRecord`."""
+    """Decode an item's stored prompt. Raises `UnverifiedRecord`."""
     return list(map(part_from, _decode(body[1:]))) if has_files(body) else body.decode(errors="replace")

@@ -56,7 +56,7 @@ _decode: Decoder[StoredResult] = Decoder(StoredResult, "an item's result")
 
 
 def encode_result(result: Result[Any]) -> EncodedResult:
-    """Raises `TypeError` for an output that JSON can't hold."""
+    """Encode an item's result for storage. Raises `TypeError` for an output that JSON can't hold."""
     stored = StoredResult(
         text=result.text,
         output=result.output,
@@ -86,7 +86,7 @@ def _dump(value: object) -> bytes:
 
 
 def decode_result(body: bytes, session_id: str, statement: Statement) -> Result[Any]:
-    """With the figures of the statement of its session."""
+    """Decode an item's stored result, taking its cost and usage from its session's statement."""
     it = _decode(body)
     waits = tuple(Wait(**wait) for wait in it.get("waits", ()))
     approvals = tuple(as_approval(wait) for wait in waits if wait.kind == "approval")

@@ -61,7 +61,7 @@ def look_up(sql: Sql, job_id: str) -> JobRow | None:
 
 
 def find(sql: Sql, job_id: str, owner: str | None = None) -> JobRow:
-    """With an `owner`, anyone else's job is as if it did not exist."""
+    """Find a job's row, or raise `NotFound`. With an `owner`, anyone else's job counts as not found."""
     job = look_up(sql, job_id)
     if job is None or owner not in (None, job.owner):
         raise NotFound(f"No job {job_id[:80]!r} is in the record. List them with: orchestrator jobs list")
@@ -86,7 +86,7 @@ def set_plan(sql: Sql, job_id: str, sample: int | None, priority: int, not_befor
 
 
 def mark(sql: Sql, job_id: str, *, has_changed: bool = False, asks: bool = False) -> None:
-    """For each write that may stop a job, as `stop_calls.py` explains."""
+    """Mark a job as possibly stopped. Each write that may stop one calls this, as `stop_calls.py` explains."""
     new = secrets.token_hex(8)
     sql.defer(
         "UPDATE jobs SET mark = ?, change_mark = coalesce(?, change_mark), ask_mark = coalesce(?, ask_mark) "
@@ -147,19 +147,19 @@ def running(sql: Sql, job_id: str) -> tuple[int, dict[str, int]]:
 
 
 def parked_sessions(sql: Sql, job_id: str) -> list[str]:
-    """Of the items whose own ceiling is closed."""
+    """The sessions of the items whose own ceiling is closed."""
     statement = "SELECT session FROM job_items WHERE state = 'cost_unknown' AND job = ?"
     return [session for (session,) in sql.query(statement, (job_id,))]
 
 
 def page(sql: Sql, job_id: str, after: int, limit: int, columns: str) -> list[Row]:
-    """Each row begins with its position. Positions have no gaps."""
+    """A page of a job's items, as rows that each begin with the position. Positions have no gaps."""
     statement = f"SELECT position, {columns} FROM job_items WHERE job = ? AND position > ? AND position <= ?"
     return list(sql.query(f"{statement} ORDER BY position", (job_id, after, after + limit)))
 
 
 def if_any(state: ItemState) -> str:
-    """In a query on `jobs`: this state if one of the job's items has it, and otherwise NULL."""
+    """A subquery for a query on `jobs`. It gives this state if one of the job's items has it, and otherwise NULL."""
     # The order is the index's, which keeps PostgreSQL from scanning past every finished item for a queued one.
     order = "ORDER BY is_suspect, setbacks, position"
     return f"(SELECT state FROM job_items WHERE state = '{state}' AND job = jobs.id {order} LIMIT 1)"
@@ -176,7 +176,7 @@ def update_openness(sql: Sql, job_id: str) -> None:
 
 
 def withdraw_waits(sql: Sql, job_id: str, position: int | None = None) -> None:
-    """No one should be asked about a call that will never run."""
+    """Withdraw the waits of a job or of one item, so that no one is asked about a call that will never run."""
     where, values = ("job = ?", (job_id,)) if position is None else ("job = ? AND position = ?", (job_id, position))
     for (wait_id,) in sql.query(f"SELECT wait FROM job_waits WHERE {where}", values):
         waits.withdraw(sql, wait_id)

@@ -60,7 +60,8 @@ def due(sql: Sql, now_ms: int, most: int) -> list[tuple[Marked, bool]]:
 
 
 def claim(sql: Sql, job: Marked, now_ms: int) -> bool:
-    """False if another has claimed it, or if it has changed since it was read, other than by work in progress."""
+    """Claim a job's stop call. False if another process has it, or if the job has changed since it was read, other than
+    by work in progress."""
     for *columns, process in sql.query(f"{_DUE} AND id = ?", (now_ms, job.id)):
         now = Marked(*columns)
         is_current = now == job or (job.ask_mark and now.ask_mark and rows.running(sql, job.id)[0])
@@ -70,7 +71,7 @@ def claim(sql: Sql, job: Marked, now_ms: int) -> bool:
 
 
 def clear(sql: Sql, jobs: Sequence[Marked]) -> None:
-    """These needed no call. One that is running, or was marked again meanwhile, stays marked."""
+    """Unmark jobs that needed no stop call. One that is running, or was marked again meanwhile, stays marked."""
     for job in jobs:
         sql.defer("UPDATE jobs SET ask_mark = NULL WHERE id = ? AND ask_mark = ?", (job.id, job.ask_mark))
         if not (job.is_open and rows.running(sql, job.id)[0]):

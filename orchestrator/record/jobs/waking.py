@@ -13,7 +13,7 @@ _MOST_AT_ONCE = 2_000
 
 
 def park(sql: Sql, job_id: str, position: int, wait_ids: Iterable[str]) -> None:
-    """For an item that has just stopped to wait. One of these may have been settled while it ran."""
+    """Record the waits of an item that has just stopped for them. One may have been settled while it ran."""
     sql.execute("DELETE FROM job_waits WHERE job = ? AND position = ?", (job_id, position))
     for wait_id in wait_ids:
         sql.defer(
@@ -42,7 +42,7 @@ def wake_due(sql: Sql, now_ms: int) -> None:
 
 
 def _wake(sql: Sql, job_id: str, position: int) -> None:
-    """Its rows stay, so that cancelling the job still finds its waits."""
+    """Queue a waiting item again. Its `job_waits` rows stay, so that cancelling the job still finds its waits."""
     item = (job_id, position)
     queue = "UPDATE job_items SET state = 'queued', result = NULL WHERE job = ? AND position = ?"
     sql.defer(f"{queue} AND state IN {rows.WAITING}", item)
