@@ -47,7 +47,8 @@ class Measured:
 def range_microusd(
     sample: Sequence[Measured], remaining: int, *, at_once: int, each_microusd: int | None
 ) -> tuple[int, int]:
-    """For `remaining` more items, of which `at_once` start together and none may cost more than `each_microusd`."""
+    """Estimate the lowest and highest cost of `remaining` more items, of which `at_once` start together and none may
+    cost more than `each_microusd`."""
     shared = min(each.usage.all_input_tokens for each in sample)
     lows = [each.least_microusd * (1 - _saved_if_warm(each.usage, shared)) for each in sample]
     highs = [Decimal(each.most_microusd) for each in sample]

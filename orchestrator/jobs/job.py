@@ -49,7 +49,7 @@ class Job:
 
     @property
     def at_rest(self) -> bool:
-        """It has ended, or waits for a person."""
+        """Whether the job has ended, or waits for a person."""
         return self.state not in ("queued", "running")
 
 

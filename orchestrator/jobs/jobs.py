@@ -209,7 +209,7 @@ class Jobs:
             after = page[-1][0]
 
     async def watch(self, job_id: str, *, owner: str | None = None) -> AsyncIterator[Job]:
-        """The job now and after each change, until it is `at_rest`. It waits out a restart of the database."""
+        """Yield the job now and after each change, until it is `at_rest`. This waits out a restart of the database."""
         job = await self.get(job_id, owner=owner)
         yield job
         seconds = POLL_SECONDS
@@ -226,13 +226,14 @@ class Jobs:
                 yield (job := latest)
 
     async def wait(self, job_id: str, *, owner: str | None = None) -> Job:
-        """The job, once it has ended or waits for a person."""
+        """Wait until the job has ended or waits for a person, and return it."""
         async for job in self.watch(job_id, owner=owner):
             last = job
         return last
 
     async def cancel(self, job_id: str, *, owner: str | None = None) -> Job:
-        """Nothing more starts, and every worker stops its runs of the job. Finished items keep their results."""
+        """Cancel a job: nothing more starts, and every worker stops its runs of it. Finished items keep their
+        results."""
         job = await self._find(job_id, owner)
         await self._engine.record.transact(partial(rows.cancel, job_id=job.id))
         return await self.get(job.id)
@@ -273,7 +274,7 @@ class Jobs:
         return failed_calls | runner.troubles
 
     async def list(self, *, owner: str | None = None, limit: int | None = 100) -> list[Job]:
-        """The newest first."""
+        """List jobs, newest first."""
         check_count("limit", limit)
         _check_options(None, owner, None)
         engine = self._engine

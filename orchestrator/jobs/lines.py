@@ -67,7 +67,7 @@ def read_lines(
 
 
 def _parse(line: str) -> dict[str, Any] | str | None:
-    """None for a blank line."""
+    """Parse one line as an item. Returns None for a blank line."""
     if len(line) > MAX_PROMPT_CHARACTERS:
         raise UsageError(f"It has more than {MAX_PROMPT_CHARACTERS:,} characters. Put one item on each line.")
     if is_undecoded(line):

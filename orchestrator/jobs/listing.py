@@ -32,7 +32,8 @@ async def find_sessions(
     since: When | None,
     until: When | None,
 ) -> list[SessionInfo]:
-    """No row says if a process is alive or where a job stands, so pages are read until enough of them match."""
+    """List the matching sessions. Rows don't hold a process's or a job's state, so pages are read until enough
+    match."""
     when, states = select(engine.clock.now_ms(), since, until, None, None), _states(state)
     search = Search(parent_id, await find_scope(engine, allowance, tags), states, when.since_ms, when.until_ms)
     found: list[tuple[Listed, Job | None]] = []

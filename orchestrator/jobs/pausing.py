@@ -111,7 +111,7 @@ async def _findings(engine: Engine, row: JobRow, job: Job, whole: Statement) -> 
 
 
 def _roughly(microusd: int, rounding: str) -> str:
-    """To three digits, since an estimate with more would look like a cost."""
+    """Format dollars to three digits, since an estimate with more would look like an exact cost."""
     return format_usd(int(Context(3, rounding).create_decimal(microusd)))
 
 

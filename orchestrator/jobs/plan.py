@@ -28,7 +28,8 @@ class Plan:
     remarks: list[str] = field(default_factory=list)
 
     def key_for(self, key: str | None) -> str | None:
-        """Only a job with a key can be submitted again, which is how its rest is run."""
+        """The job's key. A sampled job with none gets one, since its rest is run by submitting it again under its
+        key."""
         if key is None and self.sample is not None:
             key = f"sample-{secrets.token_hex(6)}"
             self.remarks.append(f"The job had no name, so it is called {key}.")

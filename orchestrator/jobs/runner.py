@@ -171,7 +171,8 @@ class Runner:
         return True
 
     async def claim(self, job: JobRow, most: int) -> list[ClaimedItem]:
-        """For a job that `can_start`. The caller must `attempt` each item, and then `end` it."""
+        """Claim up to `most` items of a job that `can_start`. The caller must `attempt` each item, and then `end`
+        it."""
         known = self._know(job)
         if (work := known.assignment) is None:
             return []
@@ -183,7 +184,7 @@ class Runner:
             return await self._exchange(exchange, work) if most else []
 
     async def end(self, endings: Mapping[ClaimedItem, ItemEnding], *, replace: bool = False) -> list[ClaimedItem]:
-        """Of one job's items. However this ends, each is finished or free for another worker.
+        """End some items of one job. Whatever happens, each is then finished or free for another worker.
 
         If it may `replace` them, the same commit claims as many more, unless the job needs another look first.
         """
@@ -237,7 +238,7 @@ class Runner:
         return count
 
     async def attempt(self, item: ClaimedItem) -> ItemEnding:
-        """If this raises, the item has been given back."""
+        """Run one item. If this raises, the item has been given back."""
         try:
             with item.scope:
                 return await self._attempt(item)
@@ -275,7 +276,7 @@ class Runner:
         return ending
 
     async def _deps_of(self, work: Assignment) -> object:
-        """Those that the job names come before the worker's."""
+        """The deps for a job's items: those that the job names, or else the worker's."""
         if work.spec.agent_name is None and work.spec.recipe.deps:
             return work.spec.recipe.load_deps()
         return await self._deps_for(work.spec.owner) if self._deps_for else self._deps

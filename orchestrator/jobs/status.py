@@ -83,14 +83,14 @@ def stoppage(job: JobRow, statement: Statement, trust: Trust) -> Stopped | None:
 
 
 async def reopened_sessions(engine: Engine, job: JobRow) -> list[str]:
-    """Of the items that were parked under a closed ceiling of their own, and can now go on."""
+    """The sessions of the items that were parked under a closed ceiling of their own, and can now go on."""
     parked = await engine.record.read(partial(rows.parked_sessions, job_id=job.id))
     statements = await engine.budget.statements([(job.tree, session) for session in parked])
     return [session for session, statement in zip(parked, statements, strict=True) if not is_closed(statement)]
 
 
 async def items_with_costs(engine: Engine, job: JobRow, page: Sequence[Row]) -> list[Item]:
-    """From rows of position, key, state, result and generation. Each result's figures come from the ledger."""
+    """Build items from rows of position, key, state, result and generation, with their costs from the ledger."""
     with_results = [row for row in page if row[3]]
     of_job = await own_statement(engine, job) if with_results else UNVERIFIED
     ended = await _last_sessions(engine, job, of_job, with_results)
@@ -106,7 +106,7 @@ async def items_with_costs(engine: Engine, job: JobRow, page: Sequence[Row]) -> 
 
 
 async def own_statement(engine: Engine, job: JobRow) -> Statement:
-    """Of the job under all its ceilings."""
+    """The job's statement, summed over all its ceilings."""
     return _if_its_own(job, await engine.budget.statement(job.tree, job.session))
 
 

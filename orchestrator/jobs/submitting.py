@@ -29,7 +29,7 @@ def check_cards(adapters: Adapters, agent: Agent[Any, Any], *, has_ceiling: bool
 
 
 async def settings_to_keep(adapters: Adapters, job_id: str) -> Spec | None:
-    """Of a job that exists. Settings that are damaged give None, and are replaced whole."""
+    """The settings of a job that exists. Damaged ones give None, and are then replaced whole."""
     try:
         return await read_spec(adapters, job_id)
     except UnverifiedRecord:

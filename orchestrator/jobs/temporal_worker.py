@@ -184,7 +184,7 @@ class TemporalWorker:
                 await pause(runner.engine, RECHECK_SECONDS if last_fault else POLL_SECONDS)
 
     async def _step(self, client: Client) -> bool:
-        """False if nothing is running in any worker, and nothing could start."""
+        """Do one round of the worker's loop. Returns False if nothing runs in any worker, and nothing could start."""
         runner, now = self._runner, anyio.current_time()
         recent = {job: at for job, at in self._lanes_opened_at.items() if now < at + OPEN_LANES_EVERY_SECONDS}
         self._lanes_opened_at = recent
