@@ -63,7 +63,7 @@ async def decide_approval(context: RequestContext, body: Decision) -> Response:
 
 
 async def decide(context: RequestContext, approval_id: str, body: Decision) -> Approval:
-    """For an approval that is known to be the caller's."""
+    """Decide an approval that is already known to be the caller's."""
     if not context.caller.may_approve:
         raise Refusal(403, "forbidden", "You may not decide approvals. Ask someone who may.")
     try:

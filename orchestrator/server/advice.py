@@ -26,7 +26,8 @@ def start_anew(session_id: str) -> str:
 
 
 def advice(result: Result[Any], *, in_job: bool) -> str | None:
-    """It names only steps that a client can take, and a job's item is no session that it can run."""
+    """What a client can do next about a result. The advice differs for a job's item, which it can't run as a
+    session."""
     reason, by_allowance = result.reason, (result.stopped_by or "").startswith(ALLOWANCE_PREFIX)
     again, anew = RUN_AGAIN, start_anew(result.session_id)
     if in_job:

@@ -17,7 +17,8 @@ DEFAULT_ALLOWANCE = Decimal("20.00")
 
 
 def allowance_key(caller: str, period: Period | None, parent: Allowance | str | None = None) -> str:
-    """It has all that an allowance can't change, so a caller who is given another period or parent gets a new one."""
+    """The key of a caller's allowance. It includes the period and parent, which can't change, so new ones give a new
+    allowance."""
     above = "" if parent is None else f"@{parent.key if isinstance(parent, Allowance) else parent}"
     return f"{period or 'total'}{above}/{caller}"
 

@@ -79,7 +79,7 @@ class WithFiles(Body):
     images: list[InlineImage] = Field([], max_length=MAX_FILES)
 
     def file_characters(self) -> int:
-        """Of all the base64 in it."""
+        """The length of all the base64 in the body."""
         return sum(len(each.base64) for each in self.documents) + sum(len(each.base64) for each in self.images)
 
 

@@ -47,7 +47,8 @@ class EventStream(Response, ABC):
 
     @abstractmethod
     async def next_frames(self) -> bytes:
-        """It sets `_is_over` with the last. It is cancelled for each ping, and must lose nothing by that."""
+        """Wait for the next frames, and set `_is_over` with the last. Each ping cancels this, which must lose
+        nothing."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(OSError), ungrouped():  # The client has gone.

@@ -89,7 +89,7 @@ class Feed:
 
     @property
     def first_number(self) -> int:
-        """Of the oldest event that is still here."""
+        """The number of the oldest event that is still kept."""
         return self._count - len(self._events) + 1
 
     def has_news(self, after: int) -> bool:

@@ -19,14 +19,14 @@ EVENT_ID = rf"^([0-9]{{1,15}}|{END})?$"
 
 
 def last_event_id(header: str) -> int | None:
-    """None if the client has had the last event."""
+    """Parse a Last-Event-ID header. Returns None if the client has had the last event."""
     if not re.fullmatch(EVENT_ID, header := header.strip()):
         raise invalid("Last-Event-ID must be the id of an event of this stream.")
     return None if header == END else int(header or 0)
 
 
 async def wait_for_ending(follower: Follower, receive: Receive) -> RunRow | None:
-    """None if the client left first."""
+    """Wait for the run to end, and return its row. Returns None if the client left first."""
 
     async def listen() -> None:
         await disconnect(receive)

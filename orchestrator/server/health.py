@@ -16,7 +16,8 @@ _FIX = "To see which, run: orchestrator rates list. To renew it: orchestrator ra
 
 
 def card_warnings(adapters: Adapters, offers: Iterable[Offer]) -> list[str]:
-    """Of the models on offer, and of any other that this process has asked. A host's own `Pricing` has no cards."""
+    """Warn of expiring cards, for the models on offer and any other that this process has used. A host's own `Pricing`
+    has no cards."""
     if not isinstance(adapters.pricing, CardPricing):
         return []
     now_ms = adapters.clock.now_ms()

@@ -105,7 +105,8 @@ def _keeps_text(agent: Agent[Any, Any]) -> bool:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Limits:
-    """All but jobs are counted in each process. A run keeps its newest `event_bytes`, for `event_seconds`.
+    """The server's limits. All but jobs are counted per process. A run keeps its newest `event_bytes` for
+    `event_seconds`.
 
     `file_bytes` is for all of one request's images and PDFs, beside its `body_bytes`. With 0, none is taken.
     """

@@ -79,7 +79,7 @@ async def begin_run(
     run: RunRow,
     create: Callable[[Sql], bool],
 ) -> Follower | None:
-    """Of the session `row`, which is the owned one or a fork of it. None if `create` stored no row."""
+    """Begin a run of the session `row`, which is the owned one or a fork of it. None if `create` stored no row."""
     offer, files = context.offer_of(owned), files_of(prompt) if isinstance(prompt, list) else ()
     agent = offer.agent_for(context.caller)
 

@@ -19,6 +19,6 @@ def bearer_tokens(callers: Mapping[str, Caller]) -> Authenticate:
 
 
 def bearer_of(request: Request) -> str:
-    """Empty if it has none."""
+    """The request's bearer token, or "" if it has none."""
     scheme, _, token = request.headers.get("authorization", "").strip().partition(" ")
     return token.strip() if scheme.lower() == "bearer" else ""
