@@ -90,7 +90,7 @@ def not_served(cloud: str) -> str:
 
 
 def find_call(method: str, path: str, query: str) -> Call:
-    """Raises `Refusal` for any call that isn't known to be free, or to be metered."""
+    """Identify a call from its method and URL. Raises `Refusal` unless it is known to be free or metered."""
     parts = _PATH.fullmatch(path.replace("%3A", ":").replace("%3a", ":"))
     if parts and parts["provider"] in CLOUDS:
         raise Refusal(404, "unknown_path", not_served(parts["provider"]))

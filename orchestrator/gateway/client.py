@@ -55,7 +55,7 @@ class Client:
         self._flushed: anyio.Event | None = None
 
     async def next_request(self) -> Request:
-        """Its head. Raises `Gone` or `Refusal`."""
+        """Wait for the next request's head. Raises `Gone` or `Refusal`."""
         arrived = self._requests.arrived
         if arrived and arrived[0].is_whole and arrived[0] is self._requests.given:
             arrived.popleft()
@@ -69,7 +69,8 @@ class Client:
         raise Gone
 
     async def read_body(self, request: Request, on_growth: Callable[[int], None]) -> bytes:
-        """Raises `Gone` or `Refusal`. `on_growth` is told how many more bytes have come, and may refuse them."""
+        """Read the whole body. `on_growth` is told of each new byte count, and may refuse it. Raises `Gone` or
+        `Refusal`."""
         _check_size(int(request.headers.get("content-length", 0)))
         if not request.is_whole and request.headers.get("expect", "").lower() == "100-continue":
             self.write(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -91,7 +92,7 @@ class Client:
             return not isinstance(error, BlockingIOError)
 
     def write(self, data: bytes) -> None:
-        """For a client that has gone, this does nothing."""
+        """Send data to the client, or queue it. This does nothing if the client has gone."""
         if not (self.backlog or self.is_gone):
             data = data[self._send(data) :]
         if data and not self.is_gone:

@@ -12,7 +12,7 @@ _MAX_PATTERNS = 100
 
 
 def read_patterns(given: str | Sequence[str]) -> tuple[str, ...]:
-    """Each is PROVIDER:MODEL, in which `*` stands for any text, or a provider alone. Commas part several.
+    """Parse comma-separated model patterns: PROVIDER:MODEL, in which `*` stands for any text, or a provider alone.
 
     An empty one is refused, since an unset variable must not give a key every model.
     """

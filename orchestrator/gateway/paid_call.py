@@ -185,7 +185,7 @@ class PaidCall:
         return count and counted_bound_tokens(count) + len(dump_large(uncounted))
 
     async def _send(self, permit: Permit) -> Ending:
-        """On the dispatch actor's task."""
+        """Send the request upstream. This runs on the dispatch actor's task."""
         if self._waiting.cancel_called or self._client.has_hung_up():
             return NeverSent(CANCELLED)
         self._permit, self._waiting.deadline = permit, math.inf

@@ -23,7 +23,7 @@ class Payer:
     _first_run: BudgetRun | None = field(default=None, init=False)
 
     async def begin(self, budget: Budget) -> BudgetRun:
-        """Each request is a run of its own. Only the first goes to the record to begin."""
+        """Begin a budget run for one request. Only the first needs a trip to the record."""
         run = budget.new_run()
         if self._first_run:
             run.begin_beside(self._first_run)
@@ -37,7 +37,7 @@ class Payer:
         return run
 
     def forget_lock(self) -> None:
-        """After a failure of the record, this process may have another lock on it."""
+        """Make the next run begin in the record. After a failure there, this process may hold a different lock."""
         self._first_run = None
 
     def note_stop(self, stop: Refusal) -> None:

@@ -88,7 +88,7 @@ class Proxy:
         self._large_bodies = anyio.CapacityLimiter(1)
 
     async def serve(self, listener: socket.socket) -> None:
-        """Until `stop`, and then until what is in flight has been answered. The listener is closed at the stop."""
+        """Serve until `stop`, which closes the listener, and then until the requests in flight have been answered."""
         listener.setblocking(False)
         with self._serving, self._poller.held():
             async with anyio.create_task_group() as tasks:
@@ -200,7 +200,8 @@ class Proxy:
 
     @contextmanager
     def _counting_body(self) -> Iterator[Callable[[int], None]]:
-        """Only bytes that have come count, so a body takes no room by being announced, or by having no length."""
+        """Count a body's bytes against the shared limit as they arrive. An announced or unknown length takes no
+        room."""
         own_bytes = 0
 
         def count(more_bytes: int) -> None:

@@ -133,7 +133,7 @@ class Body(ABC):
             raise unbounded(f"the images or speech that {self.model} makes", "Use a model that writes text.")
 
     def _refuse_other_model(self, fields: Json) -> None:
-        """For a call whose path names the model."""
+        """Refuse a body that names a different model from the one in the call's path."""
         if (named := text(fields, "model")).removeprefix("models/") not in ("", self.model):
             raise ambiguous(f"the model {quoted(named)}, and the path has another", "Name the same one in both.")
 
@@ -154,7 +154,7 @@ class Body(ABC):
         return lowered_thinking_budget(self._thinking_tokens, cap)
 
     def _read_tier(self, fields: Json) -> None:
-        """With "auto", as with no tier, the account's default could be a dearer one."""
+        """Read the service tier. With "auto", as with no tier, the account's default could be a dearer one."""
         tier = text(fields, self._tier_field)
         self._names_no_tier = tier in ("", "auto")
         self._needs.add_option("service_tier", tier)

@@ -61,7 +61,7 @@ class Fields:
 
 
 def whole_number(fields: Json, name: str, least: int, *, may_be_text: bool = False) -> int | None:
-    """None if it is absent. Google's APIs take "5" for 5, but llama.cpp ignores such a field."""
+    """Read an integer field, or None if it is absent. Google's APIs take "5" for 5, but llama.cpp ignores that."""
     value: Any = fields.get(name)
     if value is None:
         return None
@@ -80,7 +80,7 @@ def switch(fields: Json, name: str) -> bool:
 
 
 def text(fields: Json, name: str) -> str:
-    """Empty if it is absent."""
+    """Read a string field, or "" if it is absent."""
     value = fields.get(name)
     if isinstance(value, str):
         return value

@@ -66,7 +66,7 @@ class OpenAIStyleBody(Body):
         return changes
 
     def _read_parts(self, content: object, *, takes_images: bool = True) -> None:
-        """Where a message takes no images, a server may write one out as text."""
+        """Read a message's parts. Where a message takes no images, a server may write one out as text."""
         for part in self._names.each(content):
             self._read_marks(part)
             kind = text(part, "type")

@@ -30,7 +30,7 @@ def parse(data: bytes) -> tuple[Json, bytes]:
 
 
 def _parse_plain(data: bytes) -> tuple[Any, bytes] | None:
-    """None unless the body is valid, and surely repeats no key."""
+    """Parse a body the fast way. Returns None unless it is valid and certainly repeats no key."""
     try:
         document = orjson.loads(data)
         compact = orjson.dumps(document)
@@ -74,5 +74,5 @@ def _no_constant(name: str) -> NoReturn:
 
 
 def _whole(digits: str) -> int | float:
-    """As orjson reads one. The provider gets the client's own digits either way."""
+    """Read an integer as orjson does. The provider gets the client's own digits either way."""
     return int(digits) if len(digits) < 19 else float(digits)

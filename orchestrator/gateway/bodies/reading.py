@@ -1,4 +1,4 @@
-"""From a call and its bytes to a body that can be bounded."""
+"""Turns a call and its bytes into a body whose cost can be bounded."""
 
 from orchestrator.gateway.bodies.anthropic import MessagesBody
 from orchestrator.gateway.bodies.body import Body
@@ -19,7 +19,7 @@ _GENERATING: dict[str, type[Body]] = {
 
 
 def read_body(call: Call, data: bytes) -> Body:
-    """For a call that generates or embeds. Raises `Refusal`."""
+    """Read the body of a call that generates or embeds. Raises `Refusal`."""
     if call.kind == "embed":
         return (GeminiEmbeddingsBody if call.protocol == "gemini" else OpenAIEmbeddingsBody)(call, data)
     return _GENERATING[call.protocol](call, data)

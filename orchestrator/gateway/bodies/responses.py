@@ -102,5 +102,5 @@ class ResponsesBody(OpenAIStyleBody):
 
 
 def _is_whole(reasoning: Json) -> bool:
-    """With only an id, the provider fills in what it has stored."""
+    """Whether a reasoning item carries its own content. With only an id, the provider fills in what it has stored."""
     return bool(reasoning.get("encrypted_content") or not reasoning.get("id"))
