@@ -41,7 +41,7 @@ def for_missing_model(protocol: str, asked: Asked | None, status: int) -> str:
 
 
 def for_limit_per_minute(asked: Asked | None, limit: int, requested: int) -> str:
-    """Nothing if the input leaves no room for a reply, whatever the cap."""
+    """Advice on lowering the output cap to fit a rate limit, or "" if the input leaves no room for any reply."""
     if asked is None or (room := asked.max_output_tokens - (requested - limit)) < _SMALLEST_CAP_TOKENS:
         return ""
     return (
@@ -51,7 +51,7 @@ def for_limit_per_minute(asked: Asked | None, limit: int, requested: int) -> str
 
 
 def for_setting(asked: Asked | None, said: str) -> str:
-    """Nothing unless the refusal names a setting that the request has."""
+    """Advice on a setting that the provider refused, or "" unless the refusal names one that the request has."""
     if asked is None:
         return ""
     route, settings, said = asked.route, asked.settings, said.lower()

@@ -39,7 +39,7 @@ class Unframer:
         return not self._held
 
     def pieces(self, data: bytes) -> Iterator[bytes]:
-        """Raises `ValueError` if a frame is damaged."""
+        """Yield the contents of the frames that `data` completes. Raises `ValueError` if a frame is damaged."""
         held = self._held
         for piece in self._decompress(data) if self._decompress else (data,):
             held += piece

@@ -54,7 +54,7 @@ class Connections:
         self._closed = False
 
     def destination(self, endpoint: str, use: Hashable) -> Destination:
-        """Each use of an endpoint has connections of its own."""
+        """The destination for one use of an endpoint. Each use has connections of its own."""
         if (endpoint, use) not in self._destinations:
             limit = self._limits.setdefault(endpoint, IdleLimit())
             self._destinations[endpoint, use] = Destination(self._server(endpoint), limit)

@@ -43,7 +43,7 @@ NO_CREDENTIAL = Credential()
 
 
 def bearer_header(key: str) -> dict[str, str]:
-    """Empty with no key."""
+    """The Authorization header for a key, or no header if the key is empty."""
     return {"authorization": f"Bearer {key}"} if key else {}
 
 

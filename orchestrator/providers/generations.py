@@ -50,7 +50,7 @@ async def find_usage(queries: Queries, post: Post, generation_id: str, lost: Los
 
 
 def _metered(document: Any, generation_id: str, lost: Lost) -> Metered | None:
-    """None unless the generation has ended, and has the counts by which it was billed, and its cost."""
+    """The usage in a looked-up generation. None unless it has ended, and has its billed counts and its cost."""
     try:
         generation = document["data"]
         has_ended = generation.get("finish_reason") or generation.get("cancelled") is True

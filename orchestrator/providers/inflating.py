@@ -29,7 +29,7 @@ class _Decompressor:
         return self._member.eof
 
     def pieces(self, data: bytes) -> Iterator[bytes]:
-        """Raises `zlib.error` if the data is damaged."""
+        """Decompress `data` in bounded pieces. Raises `zlib.error` if it is damaged."""
         piece = b""
         while data or (len(piece) == PIECE_BYTES and not self._member.eof):
             if self._member.eof:  # A proxy may compress each event by itself.

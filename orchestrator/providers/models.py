@@ -149,12 +149,12 @@ CALL_CLOSINGS = (
 
 
 def image_token_bound(model: str) -> int | None:
-    """None where no bound is known."""
+    """The most tokens that this model bills for one image, or None if no bound is known."""
     return next((tokens for family, tokens in _IMAGE_TOKENS if is_of(family, model)), None)
 
 
 def known_input_limit(model: str, window_tokens: int) -> int | None:
-    """None where input may fill the window, as far as is known."""
+    """The model's limit on input tokens, or None if input may fill the window, as far as is known."""
     limits = next((limits for family, limits in _INPUT_LIMITS if is_of(family, model)), {})
     return next((limit for window, limit in limits.items() if limit < window_tokens <= window), None)
 

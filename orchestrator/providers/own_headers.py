@@ -82,7 +82,7 @@ NO_HEADERS = OwnHeaders({})
 
 
 def _checked(name: str, value: str) -> tuple[str, str]:
-    """No message repeats a value, or a name that may hold one."""
+    """Check and normalise one header. No error repeats a value, or a name that may hold one."""
     name, value = name.strip().lower(), value.strip()
     if not _NAME.fullmatch(name):
         raise UsageError("A name in headers is empty, or has a space, a colon or a line break. Write it like X-Team.")

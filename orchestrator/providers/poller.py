@@ -79,7 +79,7 @@ class Poller:
         self._selector.unregister(descriptor)
 
     def _read_round(self) -> None:
-        """Those that a round leaves unread go first in the next."""
+        """Read the ready sockets for one round. Those left unread go first in the next."""
         if not (ready := self._ready):
             ready.extend(self._selector.select(0))
         until = monotonic() + ROUND_SECONDS

@@ -49,7 +49,8 @@ class Providers:
     def connect_with(
         self, model: str, base_url: str | None, settings: ModelSettings, headers: OwnHeaders | None, *, has_key: bool
     ) -> Provider:
-        """If the application `has_key`, the provider holds none. So it serves every key, and learns for them all."""
+        """Get the provider for a model. If the application `has_key`, it holds none, so all keys share it and what it
+        learns."""
         wanted = (model, base_url, repr(settings) if settings.provider_tools else settings, headers, has_key)
         if (provider := self._providers.get(wanted)) is None:
             provider = self._build(self.route(model, base_url, settings), settings, headers or NO_HEADERS, has_key)
@@ -74,7 +75,7 @@ class Providers:
         return pool
 
     def upstream(self, route: Route, keep_alive: bool | None = None) -> "Upstream":
-        """Raises `UsageError` if the route needs a key and has none."""
+        """The upstream for a route, with its key. Raises `UsageError` if the route needs a key and has none."""
         return self._upstream(route, keep_alive, self._key(route) or _without_key(route), NO_HEADERS)
 
     def _build(self, route: Route, settings: ModelSettings, headers: OwnHeaders, has_key: bool) -> Provider:

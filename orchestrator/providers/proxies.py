@@ -48,7 +48,7 @@ class Proxy:
         return f"{post.method} {post.url} HTTP/1.1\r\n".encode("latin-1") + headers + self._login_header()
 
     async def open_tunnel(self, stream: Stream, host: str, port: int) -> None:
-        """After this, `stream` leads to the server. The proxy looks its name up."""
+        """Ask the proxy to connect `stream` to the server. The proxy resolves the server's name."""
         try:
             await (self._ask_in_socks if self.is_socks else self._ask_in_http)(stream, host, port)
         except anyio.EndOfStream:

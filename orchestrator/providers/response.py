@@ -72,7 +72,8 @@ class Response:
         return pause or self.is_whole
 
     def _new_parser(self) -> Any:
-        """It is made with the first byte, since thousands of requests may wait for theirs."""
+        """Make the HTTP parser. This waits for the first byte, since thousands of requests may be waiting for
+        theirs."""
         self.on_body = self._pieces.append
         self._parser = httptools.HttpResponseParser(self)
         # Slips of small servers that other clients forgive. They endanger only a proxy, which would pass them on.
@@ -82,7 +83,7 @@ class Response:
         return self._parser
 
     def _hang_up(self) -> None:
-        """Only a body of no stated length ends this way."""
+        """Handle the server's closing of the connection, which is a valid end only for a body of no stated length."""
         if not self._status or "content-length" in self._headers or "transfer-encoding" in self._headers:
             raise BadResponse("the server hung up")
 

@@ -1,4 +1,4 @@
-"""From a model's name and a base URL to the route that a card is bound to."""
+"""Turns a model's name and a base URL into the route that a card is bound to."""
 
 import os
 import re

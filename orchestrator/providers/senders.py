@@ -24,7 +24,7 @@ class KeylessProvider(HttpProvider):
         self._tokens = tokens
 
     async def sender(self, key: str | None) -> "Sender | Failure":
-        """With no key of the application's own, this may wait for a token."""
+        """Make a sender with the application's key or, if there is none, with a token, for which this may wait."""
         if key is not None:
             return Sender(self, self._upstream, Credential(key, is_own=True), None)
         assert self._tokens
@@ -58,7 +58,7 @@ class Sender:
         return await self._provider.count(request, self._upstream.using(credential)) if credential else None
 
     async def send(self, request: Request, progress: Progress) -> Ending:
-        """No token is fetched here, since money is held."""
+        """Send with the current credential. No token is fetched here, since money is already held."""
         if (credential := self._current()) is None:
             return _EXPIRED
         ending = await self._provider.send(request, progress, self._upstream.using(credential))

@@ -60,7 +60,7 @@ class Tcp:
             del self._take, self._context
 
     def read(self) -> None:
-        """For the poller."""
+        """Read from the socket. The poller calls this when it is ready."""
         if (outcome := self._outcome) is None or outcome.done():
             self._unwatch()
             return

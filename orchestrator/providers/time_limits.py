@@ -1,4 +1,4 @@
-"""When to give up on a request."""
+"""The time limits after which a request is given up."""
 
 import math
 from collections.abc import Callable

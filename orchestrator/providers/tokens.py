@@ -54,7 +54,7 @@ class Tokens:
     """The current token of one login, which is renewed a few minutes before it expires."""
 
     def __init__(self, login: Login, route: Route, clock: Clock) -> None:
-        """Raises `UsageError` if the library is not installed."""
+        """Set up tokens for a cloud login. Raises `UsageError` if its library is not installed."""
         if not _is_installed(login.module):
             raise UsageError(
                 f"No key for {route.name}: {login.or_key}. Your account's usual credentials need an extra. "
@@ -71,7 +71,7 @@ class Tokens:
         self._fetching = threading.Lock()
 
     def current(self) -> Credential | None:
-        """None if it may expire before a request arrives."""
+        """The current token's credential, or None if it may expire before a request arrives."""
         token = self._token
         return token.credential if token and self._now() < token.use_until else None
 
@@ -102,7 +102,8 @@ class Tokens:
         return self._token is None or self._now() >= self._token.renew_at
 
     def _renew(self) -> None:
-        """In a thread, which goes on if its caller is cancelled. The next caller's thread then finds the work done."""
+        """Fetch a token if one is due. It runs in a thread that outlives a cancelled caller, so the next finds it
+        done."""
         with self._fetching:
             if not self._is_due():
                 return

@@ -33,7 +33,8 @@ class Vision:
         return self._may_be_llama_cpp and self._has_seen_image and any(map(_has_image, request.messages))
 
     async def is_lacking(self, upstream: Upstream, headers: dict[str, str]) -> bool:
-        """It is asked anew each time, since it may have been restarted with another model."""
+        """Whether the server says that its model can't see images. It is asked each time, as its model may have
+        changed."""
         _, properties, answer_headers = await upstream.ask(self._url, headers)
         self._may_be_llama_cpp = answer_headers.get("server", "").startswith("llama.cpp")
         modalities = properties.get("modalities") if isinstance(properties, dict) else None

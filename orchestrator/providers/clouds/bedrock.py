@@ -49,7 +49,7 @@ def is_own_host(route: Route) -> bool:
 
 
 def region_of(route: Route) -> str | None:
-    """None unless the host is Bedrock's own."""
+    """The AWS region in the route's host, or None unless the host is Bedrock's own."""
     return host["region"] if (host := _HOST.search(host_of(route.endpoint))) else None
 
 

@@ -51,7 +51,7 @@ def is_global(route: Route) -> bool:
 
 
 def key(route: Route, environ: Mapping[str, str]) -> Credential | None:
-    """As in Google's SDK, a project comes before a key, which may well be meant for the Gemini API."""
+    """The API key, unless a project is set. As in Google's SDK, the project wins: the key may be for the Gemini API."""
     return None if _parts(route)["project"] else key_in(["GOOGLE_API_KEY"], environ)
 
 
@@ -89,7 +89,7 @@ def _usual_root(location: str) -> str:
 
 
 def _host_location(url: str) -> str | None:
-    """None unless the host is Google's own."""
+    """The location in the URL's host, or None unless the host is Google's own."""
     host = _HOST.fullmatch(host_of(url))
     return (host["region"] or host["area"] or "global") if host else None
 

@@ -1,1 +1,1 @@
-"""From the bytes of a response to an ending, with no I/O, one module for each protocol."""
+"""Decoders, which turn a response's bytes into an ending with no I/O. There is one module for each protocol."""

@@ -1,4 +1,4 @@
-"""From tool calls as a server told them, in pieces and perhaps twice, to the calls that the model made."""
+"""Assembles the model's tool calls from what a server sent, which comes in pieces and may repeat."""
 
 import json
 import os

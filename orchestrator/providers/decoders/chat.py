@@ -124,7 +124,7 @@ class ChatDecoder(Decoder):
             self._cite(event.get("search_results") or event.get("citations") or event.get("web_search"))
 
     def _message(self, message: Json) -> None:
-        """After deltas, a whole message sums them up, and only what they lacked is new."""
+        """Read a whole message. After deltas it repeats them, so only what they lacked is taken."""
         if not self._has_deltas:
             self._delta(message)
             return

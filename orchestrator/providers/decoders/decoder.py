@@ -124,7 +124,8 @@ class Decoder(ABC):
         self._live: Live | None = None
 
     def watch(self) -> Live:
-        """From now on, reasoning and searches are put there. They come before the text that `feed` gives."""
+        """Start collecting reasoning and searches in the `Live` returned. They come before the text that `feed`
+        gives."""
         self._live = Live()
         self.thinking.live = self._live
         return self._live
@@ -182,7 +183,8 @@ class Decoder(ABC):
 
     @abstractmethod
     def _final_usage(self, interrupted: bool) -> Usage | None:
-        """None if the counts are absent or provisional. Also notes the modifiers that come with them."""
+        """The final usage, or None if the counts are absent or provisional. Also notes the modifiers that come with
+        them."""
 
     @abstractmethod
     def _content(self) -> tuple[list[RawCall], object]:

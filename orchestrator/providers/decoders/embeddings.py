@@ -63,7 +63,7 @@ class EmbeddingsDecoder(Decoder):
 
 
 def _fields_in(piece: bytes) -> Json:
-    """Those of `_FIELD` that a piece of JSON holds whole."""
+    """The fields that match `_FIELD` and lie whole in a piece of JSON."""
     text, read, found = piece.decode(errors="replace"), json.JSONDecoder().raw_decode, {}
     for field in _FIELD.finditer(text):
         with suppress(ValueError):

@@ -81,7 +81,7 @@ class GeminiDecoder(Decoder):
             self._fail({"message": f"it stopped with {reason}", "code": 500 if reason in _SLIPS else 400})
 
     def _take_grounding(self, grounding: Json) -> None:
-        """It doesn't say which query found which page."""
+        """Read the searches from Gemini's grounding data, which doesn't say which query found which page."""
         queries = grounding.get("webSearchQueries")
         for query in queries if isinstance(queries, list) else ():
             if query and isinstance(query, str) and query not in self._queries:

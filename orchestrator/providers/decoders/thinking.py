@@ -112,7 +112,7 @@ class Thinking:
         return self.was_unopened and not self.length and self.unopened != "always"
 
     def _look_back(self) -> None:
-        """Nothing foretold this thinking, so it has been streamed. It can still be kept out of the reply.
+        """Drop thinking from the reply when it came with no warning, and so has already been streamed as text.
 
         A mistake here drops the start of an answer, so a tag that may be an example stays.
         """

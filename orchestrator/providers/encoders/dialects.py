@@ -44,7 +44,7 @@ _BY_NAME = {dialect.name: dialect for dialect in (*_BY_DOMAIN.values(), *_LOCAL)
 
 @lru_cache(1024)
 def dialect_of(route: Route) -> Dialect:
-    """By the host, or else by the provider's name."""
+    """The route's dialect, chosen by its host, or else by the provider's name."""
     host = f".{urlsplit(route.endpoint).hostname}"
     known = (dialect for domain, dialect in _BY_DOMAIN.items() if host.endswith(f".{domain}"))
     return next(known, None) or _BY_NAME.get(route.provider) or Dialect(route.provider)
@@ -52,7 +52,7 @@ def dialect_of(route: Route) -> Dialect:
 
 @lru_cache(1024)
 def likely_dialect(route: Route) -> Dialect:
-    """For a caller that can't try again. OpenAI refuses both caps at once, also behind a company's proxy.
+    """Guess the dialect for a caller that can't retry. OpenAI refuses both caps at once, even behind a proxy.
 
     A server on loopback may be given any name for its model.
     """

@@ -157,7 +157,7 @@ class Encoder(ABC):
     def _add_schema(self, tail: Json, schema: orjson.Fragment) -> None: ...
 
     def _json_schema(self, schema: orjson.Fragment) -> Json:
-        """As both of OpenAI's protocols name a schema."""
+        """Wrap the output's schema in the form that both of OpenAI's protocols take."""
         return present(name="output", schema=schema, strict=True if self._output and self._output.is_strict else None)
 
     def _native(self, reply: Reply) -> Any:
@@ -217,7 +217,7 @@ class Encoder(ABC):
 
 
 def _with_least_thinking(model: str, settings: ModelSettings) -> ModelSettings:
-    """No thinking, asked of a model that always thinks, becomes as little as it takes."""
+    """Turn a setting of no thinking into the least that the model accepts, if the model always thinks."""
     effort = None if settings.reasoning_effort == "none" else settings.reasoning_effort
     wants_none = settings.reasoning_effort == "none" or settings.thinking_tokens == 0
     if not wants_none or (least := models.least_thinking(model)) is None:
@@ -237,7 +237,7 @@ def _without_idle_summary(model: str, settings: ModelSettings) -> ModelSettings:
 
 
 def _with_sources(reply: Reply) -> Reply:
-    """Without its provider's own blocks, a reply would lose the pages that it cites. JSON is left as it is."""
+    """Append the cited URLs, which a reply would lose without its provider's own blocks. JSON is left as it is."""
     urls = dict.fromkeys(citation.url for citation in reply.citations if citation.url not in reply.text)
     if not urls or reply.text.lstrip().startswith(("{", "[", "```")):
         return reply
@@ -306,7 +306,7 @@ def valid_arguments(call: ToolCall) -> str:
 
 
 def result_text(result: ToolResult) -> str:
-    """For protocols that have no flag for a failed call."""
+    """A tool result's text, with "Error:" before a failure's, for protocols that have no flag for a failed call."""
     return f"Error: {result.text}" if result.is_error and not result.text.startswith("Error") else result.text
 
 

@@ -33,7 +33,7 @@ class NativeOutput(NamedTuple):
 
 
 def native_output(route: Route, settings: ModelSettings) -> NativeOutput | None:
-    """None where only the prompt can ask for the type."""
+    """How the provider can enforce the output's schema, or None if only the prompt can ask for it."""
     # A forced call is no answer.
     if not (settings.output_schema and settings.native_output) or settings.tool_choice == "required":
         return None
@@ -46,7 +46,7 @@ def native_output(route: Route, settings: ModelSettings) -> NativeOutput | None:
 
 
 def is_claude_or_gpt(route: Route) -> bool:
-    """These read a schema before the conversation, as a part of the cached prefix."""
+    """Whether the model is a hosted Claude or GPT. These read a schema first, as a part of the cached prefix."""
     return not is_local(route) and (models.is_of(models.CLAUDE, route.model) or _is_openais(route))
 
 
@@ -55,7 +55,8 @@ def _is_openais(route: Route) -> bool:
 
 
 def _abilities(route: Route, settings: ModelSettings) -> tuple[Abilities | None, bool]:
-    """With whether the model can still call tools. On a server of open models, the grammar leaves no way to."""
+    """The schema features that the model supports, and whether it can call tools too. On a server of open models, the
+    grammar prevents that."""
     model, dialect = route.model, dialect_of(route)
     if models.is_of(models.TAKES_NO_SCHEMA, model) or (route.protocol == "openai-chat" and not dialect.takes_schema):
         return None, False
