@@ -195,7 +195,8 @@ class Agent(Generic[Deps, Output]):
         return {name: value for name, value in vars(self).items() if name != "cache"}
 
     def related(self, model: str | Model) -> Model:
-        """A bare name of this agent's provider goes to this agent's endpoint, and that endpoint gets its key."""
+        """Resolve another model for this agent. A bare name of the agent's provider uses the agent's endpoint, and a
+        model at that endpoint gets the agent's key."""
         if not isinstance(model, Model):
             own, base_url = self.settings, self.base_url if same_provider(model, self.model) else None
             settings = ModelSettings(timeout_seconds=own.timeout_seconds, silence_seconds=own.silence_seconds)
@@ -265,7 +266,7 @@ def check_agent(agent: object) -> None:
 
 
 def label(agent: Agent[Any, Any]) -> str:
-    """What lists and spans call the agent."""
+    """The agent's name as lists and spans show it."""
     return "".join(filter(str.isprintable, (agent.name or agent.model)[:200]))
 
 

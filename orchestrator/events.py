@@ -261,7 +261,7 @@ class Sleepers:
         self._tasks: tuple[trio.lowlevel.Task, ...] = ()
 
     def sleep(self) -> Awaitable[None]:
-        """Await it at once."""
+        """Wait until `wake` is called. Await the result at once."""
         if sniffio.current_async_library() == "trio":
             lowlevel = sys.modules["trio"].lowlevel
             self._tasks += (task := lowlevel.current_task(),)

@@ -147,7 +147,7 @@ class Orchestrator:
                         await engine.stopped()
 
     async def drain(self) -> None:
-        """Admit nothing more, and wait for what is in flight. Unfinished runs end as `cancelled`, and can be resumed.
+        """Stop sending requests, and wait for those in flight. Unfinished runs end as `cancelled`, and can be resumed.
 
         `drain_seconds` limits the wait. Without it, tools get 30 s, and a reply is read until it is silent for 30 s.
         """
@@ -164,7 +164,7 @@ class Orchestrator:
         trust: Tier | None = None,
         tags: Mapping[str, str] | None = None,
     ) -> Session[Deps, Output]:
-        """A new session. With a `key` it is get-or-create, and one that is found keeps its own history and tags.
+        """Start a session. With a `key`, get or create one: a session that is found keeps its own history and tags.
 
         `history` is messages, ours or those of Chat Completions, which are untrusted unless `trust` names a higher
         tier. Or it is the id of a session to go on from, whose `allowance` and `tags` are then the default. `tags`
@@ -198,7 +198,8 @@ class Orchestrator:
     async def resume(
         self, session_id: str, agent: Agent[Any, Any] | None = None, *, max_usd: Dollars | None = None
     ) -> Session[Any, Any]:
-        """A recorded session. `max_usd` can only tighten its ceiling. With no agent, the recorded settings are used."""
+        """Reopen a recorded session. `max_usd` can only lower its ceiling. With no agent, the recorded settings are
+        used."""
         with self._limiting_stalls(agent):
             state = await opening.resume(self.engine, session_id, agent, build_agent, optional_usd(max_usd))
         return Session(state)
@@ -380,7 +381,7 @@ class Orchestrator:
         return await deciding.list_approvals(self.engine, under)
 
     async def waits(self, session_id: str | None = None, *, due: bool = False) -> list[Wait]:
-        """The calls that were put off and have not gone on, oldest first. Those that are `due` wait no longer."""
+        """List the paused tool calls that have not resumed, oldest first. Those that are `due` are ready to resume."""
         under = session_id and (await opening.find_row(self.engine, session_id)).id
         return await deciding.list_waits(self.engine, under, due)
 
@@ -400,7 +401,8 @@ class Orchestrator:
         return await delivering.deliver(self.engine, key, text, allowance, trust, delivery_id)
 
     async def decide(self, approval: Approval | str, *, approve: bool, note: str = "") -> Approval:
-        """The session's next `run()` follows the decision. The model is told the `note`, either way."""
+        """Approve or deny a waiting call, for the session's next `run()` to follow. The model is told the `note`,
+        either way."""
         if not isinstance(approve, bool):
             raise UsageError(f"approve must be True or False. Got {approve!r}.")
         approval_id = approval.id if isinstance(approval, Approval) else clean_text(approval).replace("\0", "")
