@@ -81,7 +81,7 @@ class ApiKeys:
         return replace(self._view(KeyRow("", name, key)), api_key=secret)
 
     async def revoke(self, name: str) -> ApiKey:
-        """By its name, or by the key itself. Requests that have been sent finish, and are booked."""
+        """Revoke an API key, given its name or the key itself. Requests that have been sent finish, and are booked."""
         row = await self._engine.record.transact(partial(self._revoke, name))
         if row.key is None:
             return ApiKey(row.name, "revoked")
@@ -91,7 +91,7 @@ class ApiKeys:
         return self._view(row)
 
     async def list(self) -> Sequence[ApiKey]:
-        """All of them, oldest first."""
+        """List all API keys, oldest first."""
         rows = await self._engine.record.read(partial(api_keys.every, trust=self._trust))
         return [self._view(row) for row in sorted(rows, key=_age)]
 

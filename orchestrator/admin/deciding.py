@@ -53,7 +53,7 @@ async def decide(engine: Engine, approval_id: str, decision: Decision, note: str
 
 
 def decidable(sql: Sql, trust: Trust, approval_id: str, decision: Decision, now_ms: int) -> Status:
-    """Raises `UsageError` unless the approval waits, or has this decision already."""
+    """The approval's status. Raises `UsageError` unless it still waits, or already has this decision."""
     if (stored := waits.look_up(sql, trust, approval_id)) is None:
         raise NotFound(f"No approval {approval_id!r} is in the record. List them with: orchestrator approvals list")
     wait = (found := stored.at(now_ms)).wait
@@ -79,7 +79,7 @@ def settle(sql: Sql, trust: Trust, settled: Iterable[Status], now_ms: int) -> No
 
 
 async def check_key_fits(engine: Engine, session_id: str | None, verb: str) -> None:
-    """That the session's ledger verifies: with another HMAC key, we would seal what no worker then follows."""
+    """Check that the session's ledger verifies. With the wrong HMAC key, no worker would accept what we seal."""
     if session_id is None:
         return
     row = await engine.record.read(partial(sessions.find, session_id=session_id))

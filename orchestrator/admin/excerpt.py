@@ -46,7 +46,7 @@ class Excerpt:
         self._seq = 0
 
     def open(self, sql: Sql) -> Ledger:
-        """It is usable until this read ends."""
+        """Open the tree's ledger, which is usable until this read ends."""
         self.book.end(())  # What the last step read ahead may be out of date.
         self.book.begin(sql, trees.last_seq(sql, self.book.tree))
         return self.book.ledger

@@ -43,7 +43,7 @@ class GatewayService:
         )
 
     async def serve(self, listener: socket.socket) -> None:
-        """Until the orchestrator drains, and then until what is in flight has been answered."""
+        """Serve until the orchestrator drains, and then until the requests in flight have been answered."""
 
         async def stop_for_drain() -> None:
             await self._engine.draining.wait()

@@ -48,7 +48,7 @@ def staying(old: Sequence[Old], above: Sequence[Old] = ()) -> dict[str, Reason]:
 
 
 def in_order(going: Sequence[Old]) -> list[str]:
-    """Each comes before those that it needs, so that wherever erasing stops, what is left is whole."""
+    """Order sessions for erasing, each before those it needs, so that what is left is whole wherever erasing stops."""
     needs = _needs(going)
     dependents = Counter(needed for each in needs.values() for needed in each)
     ready, ordered = [each.id for each in reversed(going) if not dependents[each.id]], []

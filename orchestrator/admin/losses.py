@@ -33,7 +33,7 @@ class Losses:
 async def find_losses(
     engine: Engine, tree: str | None, selection: Selection, account: str | None = None, *, to_sign: bool = False
 ) -> Losses:
-    """Those of a tree or, with none, of every tree that verifies.
+    """Find the lost requests of a tree or, with no `tree`, of every tree that verifies.
 
     An `account` narrows that to its nearest allowance, so that one tenant's command signs for no other's requests.
     A session also gets those that keep a ceiling over it closed, since it can't go on until they are settled.
@@ -91,7 +91,7 @@ class _Reader:
         self._found: list[tuple[int, LostRequest]] = []
 
     async def replay(self) -> list[tuple[int, LostRequest]]:
-        """Each with the time at which it was admitted. Raises `UnverifiedRecord`."""
+        """Replay the tree, and list its lost requests with the time each was admitted. Raises `UnverifiedRecord`."""
         engine, tree = self._engine, self._tree
         if problem := (await replay(engine, tree, tree, engine.adapters.trust, self._visit)).problem:
             raise UnverifiedRecord(problem)

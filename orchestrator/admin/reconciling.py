@@ -64,7 +64,8 @@ def attested_usage(write_off: bool, usage: Usage | None, not_billed: bool) -> Us
 def choose(
     lost: Sequence[LostRequest], names: Names | None, usage: Usage | None, selection: Selection, *, whole_record: bool
 ) -> list[LostRequest]:
-    """Those that `names` give, by our id or the provider's. A write-off with no names takes all that it can."""
+    """Choose the lost requests that `names` give, by our id or the provider's. A write-off with no names takes all that
+    it can."""
     if names is None and usage == NO_USAGE and (whole_record or selection):
         return [each for each in lost if _may_be_unbilled(each, selection)]
     if names is None and usage is not None and whole_record:
@@ -105,7 +106,8 @@ def _may_be_unbilled(lost: LostRequest, selection: Selection) -> bool:
 
 
 def price(engine: Engine, lost: LostRequest, usage: Usage) -> Projection:
-    """Under the card that admitted the request. Unless nothing was billed, it must reach what the provider charged."""
+    """Price attested usage under the card that admitted the request. Unless nothing was billed, the price must reach
+    what the provider charged."""
     sample = Sample(lost.request_id, lost.card_digest, engine.clock.now_ms(), usage)
     priced = meter(sample, engine.adapters.pricing, engine.adapters.trust)
     if lost.reported_usd is not None and usage != NO_USAGE:
@@ -134,7 +136,7 @@ async def reconcile(engine: Engine, chosen: Sequence[LostRequest], usage: Usage 
 
 
 def signing_key(engine: Engine) -> SigningKey:
-    """Raises `UsageError` unless the home folder has the operator's."""
+    """The operator's signing key. Raises `UsageError` unless the home folder has it."""
     trust = engine.adapters.trust
     trusted = {PUBLIC_VARIABLE: ",".join(trust.public_keys)} if isinstance(trust, Keyring) else {}
     return operator_key(engine.adapters.home, trusted)

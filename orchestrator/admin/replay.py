@@ -59,7 +59,7 @@ async def replay(
 def _fold_page(
     chain: Chain, ledger: Ledger, account: str, trust: Trust | None, on_entry: OnEntry | None, sql: Sql
 ) -> bool:
-    """True at the end, where the checkpoint is compared with the fold in the same snapshot."""
+    """Apply one page of entries. Returns True at the end, after checking the checkpoint in the same snapshot."""
     for entry in chain.read_page(sql):
         ledger.apply(entry)
         if on_entry:

@@ -73,7 +73,7 @@ class Counts:
         add(("web_searches", model), usage.web_searches)
 
     def _new_model(self, model: str) -> str:
-        """Its series begin at zero, since Prometheus sees no increase in one that appears with its first loss."""
+        """Start a model's series at zero, since Prometheus sees no increase in one that appears with its first loss."""
         if len(self._models) >= MAX_MODELS or len(model) > _MAX_MODEL_CHARACTERS:
             model = _OTHER_MODEL
         if model not in self._models:
@@ -86,7 +86,7 @@ class Counts:
 
 
 def clear_gauges(tally: Tally) -> None:
-    """Once its process has ended. Its counters stand, so that the sums never fall."""
+    """Zero the gauges of a process that has ended. Its counters stay, so that the sums never fall."""
     for series in (_WAITING, _IN_FLIGHT, CARD_END):
         tally.set(series, 0)
 

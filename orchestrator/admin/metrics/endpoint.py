@@ -22,7 +22,7 @@ def metrics_page(metrics: Metrics, token: Token) -> Page:
 
 
 def metrics_server(engine: Engine, token: Token) -> Proxy:
-    """For a process that serves nothing else. It counts from now."""
+    """Make a server for /metrics alone, for a process that serves nothing else. It counts from now."""
 
     async def nobody(_: str) -> Payer:
         raise Refusal(404, "unknown_path", "This port serves only /metrics.")

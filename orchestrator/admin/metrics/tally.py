@@ -19,7 +19,7 @@ _SIZE = _NAMES_AT + _NAME_BYTES
 
 
 def new_tally_file() -> IO[bytes]:
-    """It has no name, so it goes with the last process that has it open."""
+    """Make a tally's file. It has no name, so it disappears with the last process that has it open."""
     file = tempfile.TemporaryFile()  # noqa: SIM115
     file.truncate(_SIZE)
     return file
