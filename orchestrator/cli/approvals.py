@@ -44,7 +44,7 @@ def configure_approvals(parser: argparse.ArgumentParser) -> None:
 
 
 def describe_call(approval: Approval | Wait) -> str:
-    """All of every argument, with each character visible. No value can pass for another line of the output."""
+    """Show a call with every argument in full and each character visible, so no value can pass for another line."""
     try:
         arguments = json.loads(approval.arguments)
     except (ValueError, RecursionError):

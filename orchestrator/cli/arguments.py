@@ -46,7 +46,7 @@ _OF_WORKSPACE = ("hide_secrets", "shell_network", "shell_seconds", "delegate", "
 
 
 def warn_of_idle_wrap_up(arguments: argparse.Namespace) -> None:
-    """For commands whose --max-usd is shared. A last word is asked for only under a session's own ceiling."""
+    """Warn if --wrap-up can't apply: it needs a session's own ceiling, and this command's --max-usd is shared."""
     if arguments.wrap_up and arguments.max_usd_each is None:
         note("warning: --wrap-up applies only under --max-usd-each. Give that too, or there may be no answer.")
 
@@ -225,7 +225,7 @@ def read_prompt(arguments: argparse.Namespace) -> str:
 
 
 def read_optional_prompt(arguments: argparse.Namespace) -> str | None:
-    """For a command that, with no prompt, continues a session."""
+    """Read the prompt, if one was given, for a command that continues a session without one."""
     if arguments.prompt is not None or arguments.stdin:
         return read_prompt(arguments)
     if _is_piped():

@@ -35,7 +35,7 @@ class ChatHistory:
                 file.write(f"{session_id}\n")
 
     async def prompts(self, record: Database) -> list[str]:
-        """Oldest first."""
+        """The prompts that were typed in recent chats, oldest first."""
         try:
             newest_first = dict.fromkeys(reversed(self._path.read_text(errors="replace").split()))
         except OSError:

@@ -26,7 +26,7 @@ class Screen(Protocol):
         """What a command was asked for."""
 
     def tell(self, text: str, style: str = "dim") -> None:
-        """All else."""
+        """Show any other message."""
 
 
 def tell_sources(screen: Screen, event: Finished[Any]) -> None:

@@ -65,7 +65,7 @@ class Turns:
             await self._conclude(result)
 
     async def warn_of_ceilings(self) -> None:
-        """Once for each ceiling."""
+        """Warn, once for each ceiling, when most of it is spent."""
         for ceiling in await self.session.ceilings():
             if ceiling.id not in self._warned and 0 < ceiling.max_usd * WARN_AT <= ceiling.spent_usd:
                 self._warned.add(ceiling.id)
@@ -94,7 +94,7 @@ class Turns:
         return await reopened(self._orch.engine, [result], ask)
 
     async def _decide_all(self, approvals: tuple[Approval, ...]) -> bool:
-        """False if one is left waiting."""
+        """Ask the user to decide each approval. Returns False if one is left waiting."""
         for approval in approvals:
             who = "Approval needed" if approval.session_id == self.session.id else "A sub-agent needs approval"
             self._screen.tell(f"{who}: {describe_call(approval)}", "yellow")

@@ -34,7 +34,7 @@ _PLAIN_SCREEN = b"\x1b[?1047l\x1b[?25h\x1b[0m\x1b[?1000l\x1b[?1002l\x1b[?1003l\x
 
 
 def signals_to_receive() -> list[signal.Signals]:
-    """One that we were started ignoring, as under `nohup`, is left so, and the child then ignores it too."""
+    """The signals to handle. One that we were started ignoring, as under `nohup`, stays ignored in the child too."""
     return [signal.SIGCHLD, *(number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN)]
 
 
@@ -45,7 +45,7 @@ class Child:
     """
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
-        """Raises `OSError` if it can't start."""
+        """Start the child. Raises `OSError` if it can't start."""
         if not command[0]:
             raise OSError(errno.ENOENT, os.strerror(errno.ENOENT))
         prepare_to_be_a_parent()
@@ -79,7 +79,8 @@ class Child:
             await anyio.sleep(_POLL_SECONDS)
 
     def restore_terminal(self) -> None:
-        """For a child that had no chance to. The modes that one leaves on purpose, as `stty` does, must stay."""
+        """Restore the terminal for a child that had no chance to. Modes that one sets on purpose, like `stty`, must
+        stay."""
         with _our_terminal() as terminal:
             if terminal is not None and self._modes and termios.tcgetattr(terminal) != self._modes:
                 termios.tcsetattr(terminal, termios.TCSANOW, self._modes)

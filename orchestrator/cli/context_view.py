@@ -39,7 +39,7 @@ def describe_context(report: ContextReport) -> str:
 
 
 def _bar(sources: list[SourceReport], window_tokens: int) -> str:
-    """Each source has its row's fill."""
+    """Draw the window as a bar, in which each source has the same fill as its row."""
     bar = ""
     for index, end in enumerate(accumulate(source.estimated_tokens for source in sources)):
         bar = bar.ljust(min(_BAR_CELLS, -(-end * _BAR_CELLS // window_tokens)), _FILLS[index % len(_FILLS)])

@@ -11,7 +11,7 @@ _SET_DUMPABLE, _SET_CHILD_SUBREAPER = 4, 36
 
 
 def prepare_to_be_a_parent() -> None:
-    """On Linux, orphans become our children, and only root can read our environment, which has the real keys."""
+    """On Linux, adopt orphaned descendants, and let only root read our environment, which has the real keys."""
     if sys.platform == "linux":
         with suppress(ImportError):  # Python can be built without it.
             import ctypes

@@ -221,7 +221,7 @@ def _ending(status: int) -> str:
 
 
 def _why_not_started(name: str, error: OSError) -> tuple[int, str]:
-    """With the exit code that a shell gives."""
+    """The exit code that a shell would give, and a message, for a program that didn't start."""
     if error.errno == errno.ENOEXEC or (error.errno == errno.ENOENT and shutil.which(name)):
         advice = "If it is a script, check its #! line, or name its interpreter before it."
     elif error.errno == errno.ENOENT and ("=" in name or " " in name):

@@ -147,7 +147,8 @@ async def _fan_out(
 async def _go_on(
     orch: Orchestrator, agent: Agent[Any, Any], forks: list[str], concurrency: int | None, on_event: OnEvent | None
 ) -> dict[str, Result[Any]]:
-    """Only these run again. A repeated fan-out would also give new turns to forks that stopped at their own limits."""
+    """Run only these forks again. Repeating the fan-out would also give new turns to forks that hit their own
+    limits."""
     waiting, results = iter(forks), {}
 
     async def work() -> None:

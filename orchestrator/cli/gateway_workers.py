@@ -46,7 +46,7 @@ class Workers:
         self._has_failed = False
 
     async def run(self, on_serving: Callable[[], None]) -> None:
-        """Until a signal, and then until each has drained. `on_serving` is called once, when all of them serve."""
+        """Run the workers until a signal, then until each has drained. `on_serving` is called once, when all serve."""
         with ExitStack() as stack, ungrouped():
             signals = stack.enter_context(receiving_signals())
             tallies = [stack.enter_context(new_tally_file()).fileno() for _ in range(self._count)]
@@ -138,13 +138,13 @@ async def _says_it_serves(process: Process) -> bool:
 
 
 def inherited(descriptors: str) -> tuple[socket.socket, list[Tally]]:
-    """In a worker: the listener and the tallies, from what follows `WORKER_FLAG`."""
+    """The listener and the tallies that a worker inherits, read from the argument after `WORKER_FLAG`."""
     listener, *tallies = map(int, descriptors.split(","))
     return socket.socket(fileno=listener), [Tally(each) for each in tallies]
 
 
 async def follow_supervisor(orch: Orchestrator) -> None:
-    """In a worker that is about to serve."""
+    """Tell the supervisor that this worker is about to serve, and then follow its orders on stdin."""
     with suppress(OSError):  # The supervisor may be gone already.
         os.write(1, b"\n")
     async with anyio.create_task_group() as tasks:

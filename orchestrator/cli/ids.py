@@ -24,7 +24,7 @@ def is_job_id(given: str) -> bool:
 
 
 async def find_session(orch: Orchestrator, given: str, *, or_job: bool = False) -> str:
-    """With `or_job`, a job's id gives the session above its items. Otherwise a job is refused, as it has no turns."""
+    """Resolve a session's id. A job has no turns and is refused, unless `or_job`, which gives its items' parent."""
 
     def find(sql: Sql) -> str:
         found = _completed(sql, given, "s")

@@ -136,7 +136,7 @@ async def _watch(arguments: argparse.Namespace, orch: Orchestrator) -> int:
 
 
 async def _with_lines(changes: AsyncIterator[Job]) -> Job:
-    """For a log: a line for each twentieth of the job, and for each thing that holds it up."""
+    """Log a job's progress: a line for each twentieth of it, and for each thing that holds it up."""
     said: object = None
     async for job in changes:
         if not job.at_rest and said != (now := (20 * job.finished // max(1, job.total), job.message)):

@@ -153,7 +153,7 @@ def _submit(arguments: argparse.Namespace) -> int:
 
 
 def _missing_deps(orch: Orchestrator, agent: Agent[Any, Any]) -> str | None:
-    """No refusal, since a worker may have deps of its own."""
+    """A warning if the agent's tools need deps. It is no refusal, since a worker may have deps of its own."""
     resolved = orch.engine.toolbox.resolve_own(agent)
     try:
         checked_deps(agent, resolved, None)

@@ -49,7 +49,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """With no `argv`, this is the process's whole job, and it takes over the standard streams and the collector."""
+    """Run the command. With no `argv` it owns the process, and takes over the standard streams and the collector."""
     words = list(sys.argv[1:] if argv is None else argv)
     output_format = _format_asked_for(words)
     if argv is None:

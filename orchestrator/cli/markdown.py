@@ -68,7 +68,7 @@ class _Reply(Markdown):
                     child.type = "hardbreak"
 
     def fits(self, width: int) -> bool:
-        """Where nesting or columns use up the width, rich would show none of the text."""
+        """Whether this can be drawn in `width`. If nesting or columns use that up, rich shows none of the text."""
         columns = sum(token.type == "th_open" for token in self.parsed)
         depth = max((token.level for token in self.parsed), default=0)
         return _CELLS_PER_LEVEL * max(columns, depth) < min(width, _CELLS_PER_LEVEL * (_MAX_NESTING - 2))

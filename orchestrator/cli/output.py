@@ -109,7 +109,7 @@ def say_lines(lines: Iterable[str]) -> None:
 
 
 def say_styled(lines: Iterable[tuple[str, Style]]) -> None:
-    """In colour on a terminal, unless NO_COLOR is set."""
+    """Print lines, in colour on a terminal unless NO_COLOR is set."""
     has_colour = data_stream().isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     codes = _STYLE_CODES if has_colour else {}
     for batch in _batches(lines):
@@ -130,7 +130,7 @@ def say_json_list(facts: dict[str, object], name: str, values: Iterable[object])
 
 
 def say_csv(columns: Sequence[str], rows: Iterable[Sequence[object]], *, with_mark: bool = False) -> None:
-    """In UTF-8, whatever the locale. Text is quoted, and gets an apostrophe first if it would be run as a formula.
+    """Print CSV in UTF-8, whatever the locale. Text is quoted, after an apostrophe if it would run as a formula.
 
     Numbers are written as they are, and None as an empty cell. Excel knows UTF-8 only `with_mark`, a byte-order mark.
     """
@@ -166,7 +166,7 @@ def note(text: str) -> None:
 
 @contextmanager
 def impatient_after(signals: Sequence[int]) -> Iterator[Patience]:
-    """After one of these signals, a reader that has stalled gets no more, so that it can't keep the command alive.
+    """Stop writing to a stalled reader after one of these signals, so that it can't keep the command alive.
 
     Enter it inside anyio's receiver, which hears of a signal through the wakeup descriptor and so still gets each.
     A handler is needed too, since the event loop itself may be what waits for the reader.

@@ -174,7 +174,7 @@ def _list(arguments: argparse.Namespace) -> int:
 
 
 def _ending_warnings(cards: Sequence[SignedCard], verify: Verify, source: RatesSource) -> dict[str, str]:
-    """By the digest of the last card that a route has before it runs out."""
+    """Warnings for routes whose cards soon run out, keyed by the digest of each route's last card."""
     warnings, at_ms = {}, Clock().now_ms()
     for route in dict.fromkeys(signed.card.route for signed in cards):
         own = [signed for signed in cards if signed.card.route == route]

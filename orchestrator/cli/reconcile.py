@@ -124,7 +124,7 @@ async def _sign(
     usage: Usage | None,
     selection: Selection,
 ) -> list[LostRequest] | None:
-    """None if the operator says no. Only what is shown is signed, whatever else is lost while the question waits."""
+    """Ask the operator, and sign only what was shown, whatever is lost meanwhile. Returns None if they say no."""
     chosen = reconciling.choose(lost, arguments.request, usage, selection, whole_record=arguments.all)
     if chosen and not arguments.yes:
         note(views.lost_table(chosen))
@@ -158,7 +158,7 @@ def _question(orch: Orchestrator, chosen: Sequence[LostRequest], usage: Usage | 
 
 
 def _command(arguments: argparse.Namespace, account: str | None) -> str:
-    """With the same filters, so that a suggested step signs no more than was listed."""
+    """The reconcile command with the same filters, so that a suggested step signs no more than was listed."""
     words = ["orchestrator", "reconcile", account or "--all"]
     for name in ("since", "until", "model", "why"):
         value = getattr(arguments, name) or []

@@ -57,7 +57,7 @@ async def reopened(
 async def _in_the_way(
     engine: Engine, tree: str, session_id: str, ceilings: Sequence[Sequence[Ceiling]]
 ) -> list[LostRequest]:
-    """Only those that close a ceiling over these runs: under an allowance, the tree has other conversations' too."""
+    """The lost requests that close a ceiling over these runs. An allowance's tree has other conversations' too."""
     above = {ceiling.id for of_run in ceilings for ceiling in of_run}
     losses = await find_losses(engine, tree, Selection(), session_id)
     return [each for each in losses.requests if above.intersection(each.closes)]

@@ -128,7 +128,7 @@ def concerning(session_id: str) -> Iterator[None]:
 
 
 def _with_files(prompt: str | None, arguments: argparse.Namespace) -> PromptArg | None:
-    """They are read now, so that a bad one makes no session."""
+    """Add the --image and --document files to the prompt. They are read now, so that a bad one makes no session."""
     if prompt is None and (arguments.image or arguments.document):
         raise UsageError(f"--{'image' if arguments.image else 'document'} goes with a prompt. Give one.")
     if prompt is None:

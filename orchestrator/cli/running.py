@@ -130,7 +130,7 @@ async def _obey(
     is_service: bool,
     has_tools: bool,
 ) -> None:
-    """From the first signal on."""
+    """Handle the shutdown, from the first signal on."""
 
     async def say_waiting() -> None:
         await anyio.sleep(0.1)
@@ -230,7 +230,7 @@ def print_result(result: Result[Any], output_format: str, *, streamed: bool = Fa
 
 
 def source_lines(citations: Iterable[Citation]) -> list[str]:
-    """One for each page. The address comes first, since a page chooses its own title."""
+    """A line for each cited page. The address comes first, since a page chooses its own title."""
     titles = {each.url: each.title for each in citations}
     return [
         f"source: {one_line(url, _MAX_URL_CHARACTERS)}{f' ({one_line(title, 100)})' * bool(title)}"
@@ -239,7 +239,7 @@ def source_lines(citations: Iterable[Citation]) -> list[str]:
 
 
 def print_warnings(results: Sequence[Result[Any]]) -> None:
-    """Each once, and only the first few: a fan-out's children mostly have the same."""
+    """Print the first few distinct warnings. A fan-out's children mostly have the same ones."""
     warnings = list(dict.fromkeys(warning for result in results for warning in result.warnings))
     for warning in warnings[:_MAX_WARNINGS]:
         note(f"warning: {warning}")

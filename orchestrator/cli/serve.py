@@ -95,7 +95,7 @@ def _serve(arguments: argparse.Namespace) -> int:
 
 
 async def _recorded_period(orch: Orchestrator) -> Period:
-    """Each period has an allowance of its own, so changing it unasked would start a second one."""
+    """The period that the record already uses. Each has its own allowance, so another would start a second one."""
     from orchestrator.server.allowances import allowance_key
 
     def has_allowance(period: Period, sql: Sql) -> bool:
@@ -160,7 +160,7 @@ async def _serve_until_drained(service: "Service", listener: socket.socket) -> N
 
 
 async def _last_words(service: "Service", connections: Collection[object]) -> None:
-    """Each connection gets its run's last event, and then closes. A stall here or in the record doesn't count."""
+    """Wait for each connection to get its run's last event and close. A stall here or in the record isn't counted."""
     waited_seconds = 0.0
     while connections and waited_seconds < _LAST_WORDS_SECONDS:
         await anyio.sleep(_POLL_SECONDS)

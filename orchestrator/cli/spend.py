@@ -66,7 +66,7 @@ def _say_json(spend: Spend) -> None:
 
 
 def _say_csv(spend: Spend) -> None:
-    """With no line for the total, so that a column can be summed."""
+    """Print the spend as CSV, with no line for the total, so that a column can be summed."""
     tokens = attrgetter(*_TOKENS)
     say_csv(
         [*spend.total.columns, *cost_fields(spend.total.cost), "requests", "unknown_requests", *_TOKENS],

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def tracing_from_environment() -> Iterator["TracerProvider | None"]:
-    """None unless an endpoint is set. Leaving sends the spans that are still queued."""
+    """A tracer provider for the block, or None unless an endpoint is set. Leaving sends the queued spans."""
     provider = _provider() if _is_asked_for() else None
     try:
         yield provider

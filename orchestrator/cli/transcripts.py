@@ -108,7 +108,7 @@ class Shown:
 
 
 def read_tree(sql: Sql, session_id: str, max_depth: int | None) -> dict[str, Shown]:
-    """By id, with parents before their children. The sessions just past `max_depth` are listed and not read."""
+    """Read a session and its descendants, by id, parents first. Those just past `max_depth` are listed, not read."""
     found = [Shown(sessions.with_id(sql, session_id), 0)]
     bases: dict[tuple[str | None, int], _Numbering] = {}
     for shown in found:  # It grows, since a chain of forks may be too long for recursion.
@@ -224,7 +224,7 @@ def _outwards(start: int, length: int) -> Iterator[int]:
 
 
 def _specialists_in(call: ShownCall, labels: set[str]) -> set[str]:
-    """Those that the call may have meant. It needn't name an only specialist, and its tasks may be JSON in a string."""
+    """The specialists that a call may have meant. It needn't name a sole one, and its tasks may be JSON in a string."""
     named = set()
     with suppress(LookupError, TypeError):
         named = {task["agent"] for task in _arguments(call.arguments)["tasks"]}

@@ -75,7 +75,7 @@ def _deliver(arguments: argparse.Namespace) -> int:
 
 
 def _from_stdin() -> str:
-    """No more is read than shows that it is too long."""
+    """Read a delivery from stdin, stopping as soon as it is known to be too long."""
     if sys.stdin is None:
         raise UsageError("There is no stdin to read the delivery from. Give its text as an argument.")
     return sys.stdin.buffer.read(MAX_TEXT_BYTES + 4).decode("utf-8-sig", errors="replace")
