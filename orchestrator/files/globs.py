@@ -35,7 +35,7 @@ class Globs:
         self._set.Compile()
 
     def verdict(self, path: str, is_folder: bool = False) -> bool | None:
-        """False if the last pattern that matches is negated, and None if none matches."""
+        """Whether the path matches: False if the last pattern that matches is negated, and None if none matches."""
         matches = self._set.Match(os.fsencode(path) + (b"/d" if is_folder else b"/f"))
         return self._verdicts[max(matches)] if matches else None
 

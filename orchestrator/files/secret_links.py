@@ -90,7 +90,7 @@ def _has_other_names(entry: os.DirEntry[str]) -> bool:
 
 
 def _entries(root: Path) -> Iterator[tuple[os.DirEntry[str], bool]]:
-    """All but folders, the shallowest first, each with whether it is in a folder of secrets."""
+    """Yield every entry but folders, the shallowest first, each with whether it is in a folder of secrets."""
     deadline = time.monotonic() + _MAX_SECONDS
     waiting = deque([(str(root), False)])
     while waiting and time.monotonic() < deadline:

@@ -109,7 +109,7 @@ class Walk:
     def _listing(
         self, entries: dict[str, bool], rules: tuple[_Rules, ...], start: str, prefix: str, deadline: float
     ) -> _Listing | None:
-        """None if time ran out."""
+        """Build one folder's listing. Returns None if time ran out."""
         listing, skip = _Listing(entries, rules, start, [], []), self._skip
         for name in sorted(entries):
             if time.monotonic() > deadline:
