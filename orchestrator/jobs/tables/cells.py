@@ -21,7 +21,7 @@ def unescape(text: str) -> str:
 
 
 def cell_text(value: object, number_format: str) -> str:
-    """Of a number, a date, a time or a span."""
+    """The text for a cell that holds a number, a date, a time or a duration."""
     match value:
         case int() | float():
             return _number(value, number_format)

@@ -51,7 +51,7 @@ class FooterWatch:
 
     @property
     def advice(self) -> str:
-        """For an error in the row that was last seen."""
+        """Advice to add to an error in the row that was last seen, if the table may have ended before it."""
         last = self._last.number
         return f" If the table ends at row {last}, give --last-row {last}." if self._suspects else ""
 

@@ -67,7 +67,7 @@ def split_at_header(rows: Iterator[Row], wanted: Wanted, number: int | None) -> 
 
 
 def repeats(header: Row, row: Row) -> bool:
-    """As in files that were joined, or a report with the header on each page."""
+    """Whether a row repeats the header, as in joined files or a report with the header on each page."""
     for column, name in header.cells.items():
         if row.cells.get(column, "").lower() != name.lower():
             return False
@@ -122,7 +122,7 @@ def _heads_figures(row: Row, below: Sequence[Row]) -> bool:
 
 
 def _by_shape(head: Sequence[Row]) -> Row:
-    """With no name to look for, it is the first row that is no title, if that one alone heads the rows below it."""
+    """Find the header with no name to look for: the first row that is no title, if it alone heads the rows below."""
     end = max(max(row.cells) for row in head)  # A data frame's header may have only its last column.
     header, *below = dropwhile(lambda row: len(row.cells) == 1 and end not in row.cells, head)
     below = [row for row in below if not repeats(header, row)]

@@ -31,7 +31,8 @@ class Area:
 
 
 def read_table(rows: Iterator[Row], name: str, wanted: Wanted, area: Area, tell: Tell) -> Iterator[KeyedPrompt]:
-    """Raises `UsageError`, which is a `RowError` if one row is at fault. `tell` hears of all that is left out."""
+    """Yield a table's items. `tell` hears of all that is left out. Raises `UsageError`, which is a `RowError` if one
+    row is at fault."""
     header, above, rows = split_at_header(_up_to(rows, area.last_row, tell), wanted, area.header_row)
     columns, footer = _Columns(header, wanted), FooterWatch(header)
     if above or not wanted.names_in(header.cells.values()):

@@ -38,7 +38,7 @@ class RowError(UsageError):
 
 
 def filled(cells: Iterable[tuple[int, str]]) -> dict[int, str]:
-    """By column, less the spaces around each, which one format keeps and another drops."""
+    """The non-empty cells by column, stripped of the spaces that one format keeps and another drops."""
     return {column: text for column, cell in cells if (text := cell.strip())}
 
 

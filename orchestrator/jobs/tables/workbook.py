@@ -126,7 +126,8 @@ class Workbook:
         return self._is_stale and saved == "0" if saved else cell.get("t") not in ("str", "inlineStr")
 
     def _elements(self, part: str, parent_path: str, tag: str) -> Iterator[Element]:
-        """They are taken out of the tree as it grows, which costs far less than an event for each tag."""
+        """Yield a part's `tag` elements. Taking them from the growing tree costs far less than an event for each
+        tag."""
         builder = TreeBuilder()
         top, parser, size = builder.start("top", {}), XMLParser(target=builder), 0
         with self._archive.open(part) as source:
