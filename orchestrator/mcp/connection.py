@@ -248,7 +248,8 @@ async def open_connection(server: ServerDescription) -> AsyncIterator[Connection
 
 
 def _environment(server: ServerDescription) -> dict[str, str]:
-    """No code comes unasked from the current folder, often a workspace. The library adds HOME and a few like it."""
+    """A server's environment, set so that no code loads unasked from the current folder, which is often a workspace.
+    The library adds HOME and a few like it."""
     own = {"PATH": os.pathsep.join(filter(os.path.isabs, os.get_exec_path())) or os.defpath}
     if not server.cwd and _RUNS_FROM_FOLDER.search(" ".join((server.command or "", *server.args))):
         own["PYTHONSAFEPATH"] = "1"
@@ -256,7 +257,7 @@ def _environment(server: ServerDescription) -> dict[str, str]:
 
 
 async def _listen(link: _Link, client: Client) -> None:
-    """Since the 2026 protocol, a server announces changes only to a client that has asked."""
+    """Listen for changes to the server's tools. Since the 2026 protocol, a client must ask to hear of them."""
     tools = client.server_capabilities.tools
     while client.protocol_version in MODERN_PROTOCOL_VERSIONS and tools and tools.list_changed:
         with contextlib.suppress(Exception):  # If the connection is at fault, the next call finds that.

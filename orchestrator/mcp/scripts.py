@@ -43,7 +43,7 @@ def watch_scripts(workspace: Path, servers: Iterable[ServerDescription]) -> None
 
 
 def check_scripts(server: ServerDescription) -> None:
-    """Before a server is started, which it may be again at any call."""
+    """Refuse to start a server whose scripts have changed. A server may be started again at any call."""
     for script in server_scripts(server):
         if script in _watched and (path := changed_near(script, _watched[script])):
             raise UsageError(f"{path} has changed, and the server could load it. Read it, then restart this program.")
