@@ -175,12 +175,14 @@ class Card:
         return {"digest": _digest(card), "card": card, "catalog": endpoint, "capabilities": capabilities}
 
     def _those_set(self, *names: str) -> dict[str, Any]:
-        """Without these fields, a card has the digests that it had in format 1."""
+        """The named fields that are set. Unset ones are left out, so that a card keeps the digests it had in format
+        1."""
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
     @classmethod
     def from_stored(cls, stored: Any) -> "Card":
-        """Raises KeyError, TypeError or ValueError on another shape. Checks no digest."""
+        """Build a card from its stored form, checking no digest. Raises KeyError, TypeError or ValueError on a bad
+        shape."""
         card, catalog, capabilities = stored["card"], stored["catalog"], stored["capabilities"]
         options = tuple(capabilities["options"])
         return cls(
@@ -212,7 +214,8 @@ class Card:
 
     @property
     def max_input_tokens(self) -> int:
-        """It changes no price, so a card that names no limit gets what is known of its model."""
+        """The most input that the model takes. If the card names no limit, a known one is used, as it changes no
+        price."""
         known = known_input_limit(self.prices_of or self.route.model, self.context_window)
         return self.input_limit or known or self.context_window
 

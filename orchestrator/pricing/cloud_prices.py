@@ -48,7 +48,8 @@ def find_entry(route: Route, lists: Mapping[str, Any]) -> Found | None:
 
 
 def has_listed_prices(route: Route) -> bool:
-    """For a cloud's own host. On Bedrock, GovCloud has its own prices, and so has each region for open models."""
+    """Whether the listed prices apply at a cloud's own host. On Bedrock, GovCloud has its own prices, and so has each
+    region for open models."""
     if route.provider != "bedrock":
         return True
     region = bedrock.region_of(route) or ""

@@ -57,7 +57,7 @@ def replace_file(path: Path, content: bytes) -> None:
 
 
 def read_text(path: Path, max_bytes: int) -> str | None:
-    """None if there is no such file."""
+    """Read a text file of at most `max_bytes`. Returns None if there is no such file."""
     try:
         with open(path, "rb") as file:
             content = file.read(max_bytes + 1)
@@ -84,7 +84,7 @@ class Watched(Generic[T]):
         self._due = time.monotonic() + RECHECK_SECONDS
 
     def recent(self) -> T:
-        """At most `RECHECK_SECONDS` old."""
+        """The cached value, which is at most `RECHECK_SECONDS` old."""
         return self._state[1] if time.monotonic() < self._due else self.latest()
 
     def latest(self) -> T:

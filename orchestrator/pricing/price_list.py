@@ -31,7 +31,8 @@ _SUBCLASSES = {
 
 @dataclass(frozen=True, slots=True)
 class Period:
-    """Where the price varies by the hour, `rates` are the day's dearest. `search_fee` is for 1,000 web searches."""
+    """A model's prices over a span of time. If they vary by the hour, `rates` are the day's highest. `search_fee` is
+    for 1,000 web searches."""
 
     from_ms: int
     until_ms: int

@@ -108,7 +108,7 @@ def encode_rates(cards: Iterable[SignedCard], *, indent: bool = True) -> bytes:
 
 
 def governing(cards: Sequence[SignedCard], at_ms: int) -> SignedCard:
-    """Of one route's cards, the newest that has begun. If it has ended, no older one takes its place."""
+    """The card that applies to a route: its newest that has begun. If that has ended, no older one takes its place."""
     standing = [signed for signed in cards if signed.status != "superseded"] or cards
     begun = [signed for signed in standing if signed.card.valid_from_ms <= at_ms]
     return begun[-1] if begun else min(reversed(standing), key=lambda signed: signed.card.valid_from_ms)

@@ -54,7 +54,7 @@ def own_rates_hint(route: Route) -> str:
 
 
 def explain_refusal(signed: SignedCard, trust: Trust, at_ms: int, source: RatesSource) -> str | None:
-    """None if the card may admit a request."""
+    """Why the card can't admit a request, or None if it can."""
     card = signed.card
     try:
         has_public_key = not isinstance(trust, Keyring) or bool(trust.public_keys)
