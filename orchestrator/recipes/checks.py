@@ -27,7 +27,8 @@ class Checks:
     servers: FileCheck | None = None
 
     def verify(self, code_flags: str, server_flags: str) -> None:
-        """Before anything is loaded. The flags, as the user would give them again, are for the error."""
+        """Check the recorded files before anything is loaded. The flags, as the user would retype them, are for the
+        error."""
         for check, flags in ((self.code, code_flags), (self.servers, server_flags)):
             for path in filter(check.has_changed, check.digests) if check else ():
                 raise _refusal(flags, path)
@@ -38,7 +39,8 @@ class Checks:
     def after_loading(
         self, workspace: Workspace, own: Sequence[McpServer], named: Sequence[McpServer], flags: tuple[str, str]
     ) -> "Checks":
-        """With the files that were loaded. `own` are the servers in the agent's code, and `named` --mcp-config's."""
+        """These checks, extended to the loaded files. `own` servers come from the agent's code, `named` from
+        --mcp-config."""
         folder = clean_text(str(workspace.folder))
         writable = tuple(dict.fromkeys((*self.writable, folder))) if workspace.allow else self.writable
         code, servers = self.code, self.servers
@@ -67,7 +69,7 @@ def _with_servers(
 
 
 def _within(folders: Sequence[str], paths: Iterable[str | Path]) -> list[str]:
-    """Those that lie in one of the folders, or are reached through a link there."""
+    """The paths that lie in one of the folders, or are reached through a link there."""
     found = []
     for path in map(str, paths):
         real, links = route(Path(path))

@@ -45,7 +45,7 @@ def open_to_libraries(workspaces: Sequence[str | Path]) -> None:
 
 
 def imported_files() -> list[str]:
-    """Those of all the modules in this process that aren't a library's."""
+    """The files of all the modules in this process that aren't a library's."""
     specs = [vars(module).get("__spec__") for module in list(sys.modules.values()) if type(module) is ModuleType]
     return [spec.origin for spec in specs if spec and spec.has_location and not is_installed(spec.origin)]
 

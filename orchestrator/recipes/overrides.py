@@ -33,7 +33,7 @@ class WorkspaceFlags:
     memory: bool | None = None
 
     def for_another_agent(self) -> "WorkspaceFlags":
-        """Only those that hold an agent back in ways that `Reach` doesn't."""
+        """The flags to carry over to another agent: only those that restrict it in ways that `Reach` doesn't."""
         turned_off: dict[str, Any] = {name: False for name in ("delegate", "memory") if getattr(self, name) is False}
         return WorkspaceFlags(**turned_off)
 
@@ -92,7 +92,7 @@ class Reach:
     max_output_tokens: int | None = None
 
     def after(self, agent: Agent[Any, Any]) -> "Reach":
-        """That of `agent`. If it has no workspace, the last one is remembered."""
+        """The reach of `agent`. If it has no workspace, the last one is remembered."""
         reach = replace(self, **{name: getattr(agent, name) for name in RUN_LIMITS})
         if not isinstance(workspace := agent.workspace, Workspace):
             return reach

@@ -112,7 +112,7 @@ def built_from(agent: Agent[Any, Any]) -> Recipe | None:
 
 
 def recipe_of(agent: Agent[Any, Any]) -> Recipe:
-    """It holds no key and no header. Only code can give those again."""
+    """The agent's settings as they are recorded. They hold no key and no header, which only code can give again."""
     recipe = _without_credentials(agent)
     if (agent.api_key is not None or agent.headers) and not recipe.agent:
         recipe = Recipe(model=agent.model, needs_python=True, reach=recipe.last_reach().after(agent))
