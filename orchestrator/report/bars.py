@@ -54,7 +54,7 @@ def periods_between(first_day: str, last_day: str) -> list[str]:
 
 
 def bars(shares: Sequence[tuple[Content, str, Share]], rest: Sequence[tuple[str, Share]]) -> Markup:
-    """Each has a name, a colour and a share. The `rest` gets no bar, which could dwarf the others."""
+    """Draw a bar for each (name, colour, share). The `rest` gets no bar, since it could dwarf the others."""
     widest = (1 + _SLIVER) * max(most_microusd(share.cost) for _, _, share in shares) or 1
 
     def draw(name: Content, colour: str, share: Share) -> Markup:

@@ -166,7 +166,7 @@ class Figures:
 
     @property
     def unknown_requests(self) -> list[RequestLine]:
-        """Those that are written off come last."""
+        """The requests whose cost is unknown, with those that are written off last."""
         unknown = (request for request in self.requests if request.share.unknown_requests)
         return sorted(unknown, key=lambda request: request.written_off)
 

@@ -54,7 +54,7 @@ class Grouping:
 
 
 def grouping(by: object, under: str | None) -> Grouping:
-    """From a list of names, or from names with commas between them. A tag's name keeps its letter case."""
+    """Parse `by`, a list of names or a string with commas between them. A tag's name keeps its letter case."""
     listed = [by] if isinstance(by, str) else by
     if not (isinstance(listed, list | tuple) and all(isinstance(each, str) for each in listed)):
         raise UsageError(f'by takes a list of names, such as ["allowance", "day"]. They are {_CHOICES}.')

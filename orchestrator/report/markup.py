@@ -36,7 +36,7 @@ def cost_cell(cost: Cost) -> list[Content]:
 
 
 def legend(entries: Iterable[tuple[str, str]]) -> Markup:
-    """Each entry is a class and its meaning."""
+    """Draw a legend from pairs of a CSS class and its meaning."""
     return tag("ul.legend", (tag("li", tag(f"i.{kind}"), meaning) for kind, meaning in entries))
 
 

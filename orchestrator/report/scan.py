@@ -51,7 +51,7 @@ class Scan:
         self._steps = self._all_trees()
 
     def step(self, sql: Sql) -> bool:
-        """True once all is read."""
+        """Read the next part of the record. Returns True once all is read."""
         self._sql = sql
         return next(self._steps, True) is True
 

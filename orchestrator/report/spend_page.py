@@ -77,7 +77,7 @@ def _tiles(spend: SpendRows, rows: int) -> Iterator[Markup]:
 
 
 def _ranked(rows: Sequence[SpendRow], name: str) -> Ranked:
-    """No value is empty, so the empty text stands for None."""
+    """Rank a column's values by cost. No value is empty, so the empty text stands for None."""
     place = rows[0].columns.index(name)
     return dearest_first((row.values[place] or "", row.share) for row in rows)
 

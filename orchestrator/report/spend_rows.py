@@ -48,7 +48,7 @@ class SpendRow:
 
     @property
     def api_key(self) -> str | None:
-        """Its name."""
+        """The name of the row's API key."""
         return self.group.get("api_key")
 
     @property
@@ -66,7 +66,7 @@ class SpendRow:
 
     @property
     def requests(self) -> int:
-        """All that were admitted, billed or not."""
+        """How many requests were admitted, billed or not."""
         return self.share.requests
 
     @property
@@ -75,7 +75,7 @@ class SpendRow:
 
     @property
     def usage(self) -> Usage:
-        """Of the requests that reported any."""
+        """The total usage of the requests that reported any."""
         return self.share.usage
 
     @property
@@ -103,7 +103,7 @@ class SpendRow:
         return self.cost.upper_bound_usd
 
     def as_dict(self) -> dict[str, Any]:
-        """As the command's JSON has it."""
+        """The row as it appears in the command's JSON."""
         counts = {"requests": self.requests, "unknown_requests": self.unknown_requests, "usage": self.usage}
         return self.group | cost_fields(self.cost) | counts
 

@@ -40,7 +40,7 @@ async def spend(
 
 
 def _rows(scan: Scan, groups: Grouping) -> tuple[list[SpendRow], SpendRow]:
-    """In the order of their values, with None last; and their total."""
+    """The rows, sorted by their values with None last, and their total."""
     columns = tuple(column for name in groups.by for column in (_OF_A_REQUEST if name == "request" else [name]))
     readers = [_reader(groups, column) for column in columns]
     rows, everything = [], Sum()

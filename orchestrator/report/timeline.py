@@ -82,7 +82,8 @@ def _rows(report: Figures) -> list[_Row]:
 
 
 def _worth_a_row(report: Figures, children: dict[str | None, list[AccountLine]]) -> set[str]:
-    """In a large tree, up to half of the rows go to unknown costs, and the rest to the dearest."""
+    """The accounts to show. In a large tree, up to half of the rows go to unknown costs, and the rest to the
+    costliest."""
     if len(report.accounts) <= ALL_ROWS_UP_TO:
         return {account.id for account in report.accounts}
     shown = {report.id}

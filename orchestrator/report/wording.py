@@ -24,7 +24,7 @@ COLUMNS = ("Requests", "Input", "Cache read", "Cache write", "Output", "Caching 
 
 
 def dollars(usd: Decimal, *, aligned: bool = False) -> str:
-    """Never rounded. `aligned` gives all six places, for a column."""
+    """Format dollars without rounding. `aligned` gives all six places, for a column."""
     return f"{'-' if usd < 0 else ''}${usd.copy_abs():{',.6f' if aligned else ',f'}}"
 
 
@@ -87,7 +87,7 @@ def ceiling_remark(report: Figures) -> str:
 
 
 def kind(name: str) -> str:
-    """Of an account."""
+    """An account's kind, as people read it."""
     return "API key" if name == "api_key" else name.replace("_", "-")
 
 
