@@ -25,7 +25,7 @@ from orchestrator.threads import in_source_thread
 async def start_answer(
     context: RequestContext, post: Post, chat: Chat, meaning: Ask | Regenerate | GoOn
 ) -> tuple[ChatRun, Follower] | None:
-    """None if another request has started the chat's next run meanwhile."""
+    """Start the chat's next run. Returns None if another request has started it meanwhile."""
     context.engine.runs.check_room()
     if chat.owned and post.chat.agent not in (None, chat.owned.agent):
         raise Refusal(409, "key_in_use", f"This chat is with the agent {chat.owned.agent}. Start a new chat.")
@@ -48,7 +48,7 @@ async def start_answer(
 
 
 async def decide_approvals(context: RequestContext, post: Post, conversation: Conversation, turn: Turn) -> None:
-    """Only the decision and its note are the client's. The call is the one that the record has."""
+    """Apply the client's decisions and notes. The call itself comes from the record, never from the client."""
     steps = conversation.steps(turn.prompt_index)[-1:]
     await conversation.read_approvals(steps)
     for approval_id, decision in post.last.decisions().items():
@@ -84,7 +84,7 @@ def _place(
 
 
 async def _withdraw_waits(context: RequestContext, conversation: Conversation, tree: str) -> None:
-    """Of the answer that was replaced, which nothing will go on with."""
+    """Withdraw the waits of an answer that was replaced, since nothing will resume it."""
 
     def withdraw(sql: Sql) -> None:
         for wait_id in asked:

@@ -30,7 +30,7 @@ class Chat:
 
 
 async def find_chat(context: RequestContext, chat_id: str) -> tuple[Owned | None, ChatRun | None]:
-    """Its session and its newest run."""
+    """Find a chat's session and its newest run."""
     return (await context.read(lambda sql: _find(sql, context.caller.id, chat_id)))[1:]
 
 

@@ -45,7 +45,7 @@ class ChunkWriter:
 
     @property
     def text(self) -> str:
-        """Of the newest step."""
+        """The text of the newest step."""
         return "".join(self._shown.text)
 
     @property
@@ -54,7 +54,7 @@ class ChunkWriter:
         return self._steps if self._shown.calls else max(0, self._steps - 1)
 
     def take(self) -> bytes:
-        """As server-sent events."""
+        """Take the pending chunks, encoded as server-sent events."""
         chunks, self._chunks, self._unsent_from = self._chunks, [], None
         joined = (chunk | {"delta": "".join(chunk["delta"])} if "delta" in chunk else chunk for chunk in chunks)
         return b"".join(b"data: %b\n\n" % to_json(chunk) for chunk in joined)
@@ -63,7 +63,7 @@ class ChunkWriter:
         self._chunks.append({"type": kind, **fields})
 
     def go_on_from(self, message: PostedMessage) -> None:
-        """For a page that keeps its copy, and adds the stream to that."""
+        """Continue from a message that the page already has, and to which it will add the stream."""
         for part in message.parts:
             if part.type == "step-start":
                 self._steps, self._shown = self._steps + 1, _Shown()
@@ -95,7 +95,7 @@ class ChunkWriter:
                 self._show_step(step, tool_parts(step, approvals))
 
     def end(self, steps: Sequence[Step], approvals: Mapping[str, Status]) -> None:
-        """As `show`, and nothing else stays."""
+        """Show the final steps as `show` does, and void any text that was streamed beyond them."""
         self.show(steps, approvals)
         if self._steps > len(steps) and self._shown.text:
             self.void()

@@ -95,13 +95,13 @@ class Conversation:
         return {index: as_written(each) for index, each in self.messages.items() if _is_users(each)}
 
     def open_wait_ids(self) -> list[str]:
-        """Of the approvals and suspensions that the last calls wait for."""
+        """The ids of the approvals and suspensions that the last calls wait for."""
         states = self._transcript.call_states.values()
         own = [state.wait_id for state in states if isinstance(state, Deferred)]
         return own + [each for state in states if isinstance(state, Postponed) for each in state.wait_ids]
 
     def steps(self, prompt_index: int, end: int | None = None) -> list[Step]:
-        """Of the answer to that prompt, as far as the first `end` messages have it."""
+        """The steps of the answer to that prompt, as far as the first `end` messages have it."""
         steps: list[Step] = []
         following = range(self.length)[prompt_index + 1 : end]
         for index in takewhile(lambda index: not _is_users(self.messages[index]), following):
@@ -151,7 +151,7 @@ class Conversation:
 
 
 def as_written(prompt: Prompt) -> Prompt:
-    """Without the instruction that a typed agent adds to it."""
+    """The prompt without the instruction that a typed agent adds to it."""
     if INSTRUCTION_START not in prompt.text:
         return prompt
     return prompt.with_parts(

@@ -54,7 +54,7 @@ class Ending:
 
     @property
     def finish_reason(self) -> str | None:
-        """None if the page is to show an error."""
+        """The finish reason to send, or None if the page is to show an error."""
         return _FINISH_REASONS.get(self.outcome or "")
 
     def metadata(self) -> Json:

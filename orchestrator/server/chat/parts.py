@@ -72,7 +72,8 @@ def _parts_of_call(call: ToolCall, progress: CallProgress, approvals: Mapping[st
 
 
 def _approval_part(call_id: str, status: Status) -> Json:
-    """It has the arguments that the tool will be given, which a hook may have changed."""
+    """The message part for an approval. It shows the arguments that the tool will get, which a hook may have
+    changed."""
     approval, approved = status.wait, None if status.wait.state == "waiting" else status.wait.state == "approved"
     return _call_part(call_id, approval.tool, approval.arguments) | {
         "state": "approval-requested" if approved is None else "approval-responded",

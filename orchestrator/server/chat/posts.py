@@ -75,11 +75,11 @@ class PostedMessage(_Open):
         return text_of(part.text for part in self.parts if part.type == "text" and part.text.strip())
 
     def file_characters(self) -> int:
-        """Of all the base64 in it."""
+        """The length of all the base64 in the message."""
         return sum(len(part.url) - part.url.find(",") - 1 for part in self.parts if part.type == "file")
 
     def prompt(self) -> list[Part]:
-        """It decodes the files, so it belongs in a thread if there are any."""
+        """The message as a prompt's parts. This decodes its files, so call it in a thread if there are any."""
         try:
             parts = within_limits(_content(part) for part in self.parts if part.type == "file" or part.text.strip())
         except UsageError as error:
@@ -89,7 +89,7 @@ class PostedMessage(_Open):
         return list(parts)
 
     def decisions(self) -> dict[str, Decision]:
-        """By the approval's id."""
+        """The decisions in this message, by approval id."""
         answered = (part.approval for part in self.parts if part.approval and part.approval.approved is not None)
         return {
             each.id: parse_body(bytearray(to_json({"approve": each.approved, "note": each.reason or ""})), Decision)

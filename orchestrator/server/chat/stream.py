@@ -112,7 +112,8 @@ class AnswerStream(EventStream):
             self._catch_up()
 
     def _need_transcript(self, kinds: list[str], ending: Ending | None) -> bool:
-        """Only that has a step's calls and sources, and says whether a reply replaces or continues the one before."""
+        """Whether the transcript must be read. Only it has a step's calls and sources, and says whether a reply
+        replaces or continues the one before."""
         if ending and (self._steps or not self._is_in_step or not ending.is_only_text):
             return True
         later = kinds if self._may_be_rejected else dropwhile(lambda kind: kind != "replied", kinds)
