@@ -95,7 +95,7 @@ def grammar_for(path: str) -> Grammar | None:
 
 
 def find_definitions(source: bytes, grammar: Grammar, deadline: float) -> list[Definition]:
-    """In the file's order, with no bodies. Raises `ImportError` without the `outlines` extra."""
+    """List a file's definitions in order, with no bodies. Raises `ImportError` without the `outlines` extra."""
     scopes, leaves = set(grammar.scopes.split()), set(grammar.leaves.split())
     wrappers = {*grammar.wrappers.split(), "ERROR"}  # A file in mid-edit still has an outline.
     root = _parse(source, grammar, deadline)

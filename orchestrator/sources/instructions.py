@@ -51,7 +51,7 @@ class Instructions:
         return await in_source_thread(self._load, query)
 
     def of_folder(self, folder: Path, room: Room) -> list[Passage]:
-        """Those of a folder below the working folder, which `load` doesn't give."""
+        """The instructions of a folder below the working folder, which `load` doesn't give."""
         repository = (self.known or KnownFolders()).repository(self.folder, self.home)
         return _Reader(room, self.trust, repository.resolve, repository.label).read_folder(folder)
 

@@ -72,7 +72,7 @@ class _Nested:
         return replace(output, text=text + added)
 
     def _folders(self, paths: Iterable[str]) -> list[Path]:
-        """Those with instructions among the paths and above them, each path's nearest first."""
+        """The folders with instructions at or above these paths, each path's nearest first."""
         root = self._source.folder
         reals = [real_path(root / path) for path in paths]
         folders = dict.fromkeys(each for real in reals for each in (real, *real.parents) if root in each.parents)

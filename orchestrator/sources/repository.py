@@ -34,7 +34,7 @@ class Repository:
         return cls(repository_root(folder), folder, real_path(find_home(home)))
 
     def folders(self) -> list[Path]:
-        """From the working folder up to the root."""
+        """The folders from the working folder up to the root."""
         return [folder for folder in (self.folder, *self.folder.parents) if folder.is_relative_to(self.root)]
 
     def label(self, path: Path) -> str:
@@ -66,7 +66,7 @@ def real_path(path: Path) -> Path:
 
 
 def named(folder: Path, *names: str) -> dict[str, Path]:
-    """Those of `names` that a folder holds in any letter case, so that every file system gives one result."""
+    """Find `names` in a folder, in any letter case, so that every file system gives the same result."""
     try:
         entries = sorted(os.listdir(folder))
     except OSError as error:

@@ -16,7 +16,7 @@ def size(passage: Passage) -> int:
 
 
 def beginning(text: str, max_bytes: int) -> str:
-    """As many whole characters as fit."""
+    """The start of the text: as many whole characters as fit in `max_bytes`."""
     return text[: max(max_bytes, 0)].encode()[:max_bytes].decode(errors="ignore")
 
 

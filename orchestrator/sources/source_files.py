@@ -44,7 +44,7 @@ class SourceFile:
         self._found: dict[str, bool] = {}
 
     def has(self, term: str) -> bool:
-        """In any letter case."""
+        """Whether the file contains the term, in any letter case."""
         if (found := self._found.get(term)) is None:
             if len(self._found) == _MAX_TERMS:
                 self._found.clear()
@@ -66,7 +66,7 @@ class SourceFiles:
     files: dict[str, SourceFile] = field(default_factory=dict)
 
     def read(self, path: str) -> SourceFile:
-        """Raises `Unreadable`."""
+        """Read a source file, from the cache if it hasn't changed. Raises `Unreadable`."""
         place, known = f"{self.folder}/{path}", self.files.get(path)
         try:
             status = os.lstat(place)
@@ -99,7 +99,7 @@ class KnownFolders:
         self._sizes: dict[Hashable, int] = {}
 
     def repository(self, folder: Path, home: Path | None) -> Repository:
-        """With one search for linked secrets for each root, so that a large tree is not walked for every session."""
+        """The repository around a folder. Linked secrets are sought once per root, not once for every session."""
         return replace(Repository.around(folder, home), secret_links=self._secret_links)
 
     @contextmanager
