@@ -161,7 +161,8 @@ class Conversation:
         self._in_blocks = self.request.context_tokens
 
     def _check_alternation(self) -> None:
-        """As Mistral's templates do on llama.cpp, which answers 500. Calls and their results are passed over."""
+        """Refuse roles that don't alternate, with a 500 as Mistral's templates do on llama.cpp. Calls and results are
+        skipped."""
         roles = [message.role for message in self.request.messages if message.role != "tool" and not message.calls]
         if any((role == "user") != (index % 2 == 0) for index, role in enumerate(roles)):
             raise Invalid("Jinja Exception: conversation roles must alternate user and assistant roles.", status=500)

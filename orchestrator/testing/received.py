@@ -124,7 +124,7 @@ class ReceivedRequest:
 
     @property
     def documents(self) -> list[ReceivedDocument]:
-        """Those of the whole conversation, in prompts and in results."""
+        """The documents of the whole conversation, in prompts and in results."""
         return [document for message in self.messages for document in message.documents]
 
     @property

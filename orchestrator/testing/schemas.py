@@ -123,7 +123,7 @@ def _has_type(node: Schema, name: str) -> bool:
 
 
 def _definitions(root: Schema) -> dict[str, Schema]:
-    """By the reference that names each."""
+    """A schema's definitions, keyed by the reference that names each."""
     named = {f"#/{key}/{name}": node for key in ("$defs", "definitions") for name, node in root.get(key, {}).items()}
     return {"#": root} | named
 

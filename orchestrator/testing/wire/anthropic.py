@@ -62,7 +62,7 @@ def read(body: Json, conversation: Conversation) -> None:
 
 
 def read_at_cloud(body: Json, conversation: Conversation, model: str) -> None:
-    """Where the path names the model, and the body the version."""
+    """Read a request in a cloud's form, where the path names the model and the body names the version."""
     if "anthropic_version" not in body:
         raise Invalid("anthropic_version: Field required")
     _read(body, conversation, model)

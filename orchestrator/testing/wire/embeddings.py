@@ -18,7 +18,7 @@ MAX_DIMENSIONS = 4_096
 
 
 def read(body: Json, conversation: Conversation, window_tokens: int) -> None:
-    """Each input becomes one of the user's messages, and must fit the window by itself."""
+    """Read an embeddings request. Each input becomes a user's message, and must fit the window by itself."""
     request = conversation.request
     request.model = model_in(request.path) if request.protocol == gemini.NAME else body["model"]
     for given, dimensions in _inputs(request, body):
