@@ -40,7 +40,8 @@ def credential_files(folder: Path, passed_on: Container[str]) -> list[str]:
 
 
 def protected_paths(private: Iterable[Path], servers: Iterable[McpServer]) -> dict[Path, str]:
-    """Each path as it was named, links and all, with words that say what it is. `private` is the home and records."""
+    """Map each protected path, with its links unresolved, to words for what it is. `private` is the home and
+    records."""
     found = dict.fromkeys(map(Path, filter(os.path.isabs, os.get_exec_path())), "in a folder on PATH")
     found |= dict.fromkeys(own_installation(), "part of the Python installation that runs this agent")
     found |= dict.fromkeys(user_settings(), "among git's settings")

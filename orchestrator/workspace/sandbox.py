@@ -25,7 +25,7 @@ _GIT_SETTINGS = ("config", "config.worktree", "worktrees/*/config.worktree", "mo
 
 
 def find_bubblewrap(workspace: Path) -> str | None:
-    """Its path, if it works here. Many containers have it and forbid its namespaces.
+    """The path of bubblewrap, if it works here. Many containers have it and forbid its namespaces.
 
     One in the workspace, or among any project's own programs, may be a model's work and is passed over.
     """

@@ -188,7 +188,7 @@ def _is_harmless_file(repository: Path, found: Survey) -> bool:
 
 
 def _disable(boundary: Boundary, repository: Path) -> None:
-    """Without its HEAD, git takes a folder for an ordinary one. `git init` would revive a `.git`, so that goes too."""
+    """Disable a repository by moving its HEAD aside. `git init` would revive a `.git`, so that is moved too."""
     for name in () if os.path.islink(repository) else names_in(repository):
         if name.casefold() == "head":
             _set_aside(boundary, repository / name)

@@ -111,7 +111,7 @@ class Workspace:
             object.__setattr__(self, name, value)
 
     def tools(self, home: Path, record: PathArg | None = None, beside: Iterable[object] = ()) -> Sequence[Tool[Any]]:
-        """No tool reaches `home`, `record` or the file that ORCHESTRATOR_RECORD names.
+        """The workspace's tools. None can reach `home`, `record` or the file that ORCHESTRATOR_RECORD names.
 
         `beside` has the agent's other tools and its sources, whose files are kept from these tools too.
         """

@@ -120,7 +120,7 @@ def _is_utf8(content: bytes) -> bool:
 
 
 def _extends_ascii(content: bytes) -> bool:
-    """False for UTF-16 and ISO-2022, where any byte may be half of a character."""
+    """Whether the encoding extends ASCII. UTF-16 and ISO-2022 don't, as any byte may be half of a character."""
     return not (content.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) or b"\x1b$" in content)
 
 
