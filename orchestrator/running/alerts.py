@@ -76,7 +76,7 @@ def log_alert(alert: Alert) -> None:
 
 
 def check_alerts(on_alert: object, shares: object) -> tuple[float, ...]:
-    """Gives the shares, lowest first."""
+    """Check the alert settings, and return the shares, lowest first."""
     if on_alert is None and shares is not None:
         raise UsageError("alert_at says when on_alert is called. Give that too.")
     if not (on_alert is None or callable(on_alert)):

@@ -127,7 +127,7 @@ class Attempt:
         return replace(ending, reply=reply)
 
     def _tell(self, event: Event) -> None:
-        """The user's listener is called on the run's task, never here on an actor's."""
+        """Emit an event. A user's listener is called on the run's task, never here on an actor's."""
         if self._run.listener_is_ours:
             self._run.emit(event)
         else:

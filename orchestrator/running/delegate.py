@@ -262,7 +262,7 @@ def _earlier_groups(sql: Sql, row: SessionRow, index: int, specialist: str | Non
 
 
 def _cannot_run(why: str | None) -> Stopped:
-    """The model can't mend it. The call stays open, so it goes on once the developer has."""
+    """The stop for a specialist that can't run. The model can't fix that, so the call stays open for the developer."""
     return Stopped("failed", "broken_tool", f"A specialist can't run. {why}")
 
 

@@ -168,7 +168,8 @@ class FanOut:
         return find_target(self._parent.engine.adapters, self._agent, self._agent.models[0])
 
     def _gains_by_cache(self) -> bool:
-        """Anthropic caches only what is marked, and nothing is marked under a card that can't price a write."""
+        """Whether the forks can share a cached prefix. Anthropic caches only what is marked, and nothing is marked
+        under a card that can't price a write."""
         if not self._agent.settings.cache:
             return False
         target = self._target()
@@ -191,7 +192,7 @@ class FanOut:
         return await self._parent.engine.record.read(partial(sessions.exists, session_id=session_id))
 
     async def _summarised(self, base: _ForkBase, group: str) -> _ForkBase:
-        """One more fork pays for the summary, so the parent keeps its whole history, and may be running."""
+        """Summarise the forks' history in one more fork, so the parent keeps its whole history and may keep running."""
         heard: list[Event] = []
         run = await self._child_run(group, base, None, sessions.SUMMARY_KEY, heard.append)
         await run.perform(partial(compact_for_forks, gathered=base.gathered))

@@ -96,7 +96,7 @@ def _part(value: object) -> Part:
 
 
 def _file(data: object, name: str) -> File:
-    """`data` is base64, bare or in a data URL. The content says what type it has, whatever the URL claims."""
+    """Make a file from base64, bare or in a data URL. Its content decides its type, whatever the URL claims."""
     if not isinstance(data, str):
         raise UsageError(f"An image or a file must be a data URL or base64. Got {brief_repr(data)}.")
     head, comma, _ = data[:200].partition(",")

@@ -52,7 +52,7 @@ class _Turn:
 
 
 async def read_history(history: object, trust: Tier, instructions: str) -> Given:
-    """`trust` is the highest tier that a message can have, and `instructions` are those of the new session's agent."""
+    """Read a `history=` list. `trust` is the highest tier a message can have; `instructions` are the new agent's."""
     check_tier(trust)
     if not isinstance(history, Iterable) or isinstance(history, Mapping | bytes) or hasattr(history, "model_dump"):
         raise UsageError(
@@ -93,7 +93,7 @@ def _read(messages: Sequence[object], trust: Tier, instructions: str) -> Iterato
 
 
 def _paired(items: Iterable[_Numbered]) -> list[_Turn]:
-    """Ids may be empty or repeat, so a result goes to the nearest earlier call that has its id and no result yet.
+    """Pair results with calls. Ids may be empty or repeat, so each takes the nearest earlier open call with its id.
 
     With no such call, it goes to the nearest later one.
     """

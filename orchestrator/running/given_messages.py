@@ -78,7 +78,7 @@ def _chat_completions(given: Fields, trust: Tier, instructions: str) -> Sequence
 
 
 def _prompt(parts: tuple[Part, ...], tier: Tier, *, automatic: bool) -> list[Prompt]:
-    """Providers refuse an empty one."""
+    """A list of one prompt made from the parts, or of none if they are empty, which providers refuse."""
     if files_of(parts):
         return [Prompt(parts, tier=tier, automatic=automatic)]
     return [Prompt(text, tier=tier, automatic=automatic)] if (text := text_of(parts)).strip() else []
@@ -123,7 +123,7 @@ def _calls_in(given: Fields, name: str) -> Sequence[object]:
 
 
 def _id_in(given: Fields, name: str) -> str:
-    """Some local servers number their calls."""
+    """Read a call's id as text. Some local servers number their calls."""
     return str(value) if isinstance(value := given.get(name), int) and abs(value) < 2**64 else text_in(given, name)
 
 

@@ -70,7 +70,7 @@ class Hooks:
 
 
 def hooks_of(shared: Sequence[object], own: Sequence[object]) -> Hooks | None:
-    """The orchestrator's come after the agent's, so that they have the last word."""
+    """Combine the agent's hooks with the orchestrator's, which come after them and so have the last word."""
     return Hooks((*own, *shared)) if shared or own else None
 
 

@@ -34,7 +34,7 @@ class Journal:
     stored_bytes: int = 0
 
     def absorb(self, position: int, item: TranscriptItem) -> None:
-        """An item may arrive twice, from the run that wrote it and from the record."""
+        """Apply an item, unless it is a repeat: it may arrive from the run that wrote it and from the record."""
         if position > self.length:
             raise UnverifiedRecord(f"item {self.length} of the transcript is missing")
         if position == self.length:

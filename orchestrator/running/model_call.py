@@ -209,7 +209,7 @@ class ModelCall:
     def _outcome(
         self, verdict: Ended | NotAdmitted, question: Question, target: Target, ready: Ready
     ) -> Answered | tuple[Failure, bool]:
-        """A failure comes with whether the request may have been billed."""
+        """Turn a verdict into an answer, or into a failure and whether the request may have been billed."""
         run, terms = self._run, target.terms
         if not isinstance(verdict, Ended):
             return self._refused(verdict, target, ready), False

@@ -84,12 +84,13 @@ async def _wait_of(run: Run, state: Deferred) -> Wait | None:
 
 
 def _is_approved_elsewhere(run: Run, wait: Wait | None) -> bool:
-    """A missing wait counts: it was erased with a session that took it over and may have run the call."""
+    """Whether another session has the call's approval. A missing wait counts: it was erased with a session that took it
+    over and may have run the call."""
     return wait is None or (wait.session_id != run.id and wait.state == "approved")
 
 
 def _withdraw(sql: Sql, trust: Trust, wait_ids: list[str], session_id: str) -> list[Wait]:
-    """Withdraws those that the session or its sub-agents have. Gives the ones whose answer came and was never used."""
+    """Withdraw these waits if the session or its sub-agents have them. Returns those whose answer was never used."""
     for each in waits.still_open(sql, trust, session_id):
         if each.wait.id in wait_ids:
             waits.withdraw(sql, each.wait.id)

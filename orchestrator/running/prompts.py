@@ -131,7 +131,7 @@ def _check(content: object, tier: Tier) -> None:
 
 
 def _several(files: object) -> Iterable[Any]:
-    """One file may stand for a list of it."""
+    """The files as an iterable. A single file is taken as a list of one."""
     if not files:
         return ()
     return files if isinstance(files, Iterable) and not isinstance(files, str | bytes | bytearray) else [files]

@@ -35,7 +35,8 @@ class Question:
         return self.as_item(self.marked(reply))
 
     def marked(self, reply: Reply) -> Reply:
-        """The marks are recorded with the reply, so they hold in whichever run takes it up."""
+        """The reply with this question's tier and hidden tools, which are recorded so that they hold in any later
+        run."""
         if self.tier == "operator" and not self.hidden_tools:
             return reply
         return replace(reply, tier=lowest(self.tier, reply.tier), hidden_tools=self.hidden_tools if reply.calls else ())

@@ -33,7 +33,8 @@ def input_bound_tokens(ready: Ready, target: Target) -> int | None:
 
 
 def may_count(ready: Ready, target: Target, bound_tokens: int) -> bool:
-    """Most of a long conversation is bounded by its last usage, which a count and its margin can't improve on."""
+    """Whether a token count could tighten the bound. Most of a long conversation is bounded by its last usage, which a
+    count and its margin can't improve on."""
     counts_tokens = getattr(target.provider, "counts_tokens", False)  # A provider need not be a `CountingProvider`.
     return counts_tokens and (
         ready.request.has_new_documents or counted_bound_tokens(ready.estimate.tokens) < bound_tokens

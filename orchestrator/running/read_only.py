@@ -22,7 +22,7 @@ class ReadersMailbox(Mailbox[Ask]):
 
 
 def _changes(change: Change | None) -> bool:
-    """An allowance is read by setting nothing."""
+    """Whether a change would write anything. A `SetAllowance` that sets nothing is only a read."""
     if isinstance(change, SetAllowance):
         return change.max_microusd is not None or change.on_loss is not None
     return change is not None

@@ -74,7 +74,7 @@ class RecentJournals:
                 self._take(session_id)
 
     async def keep_tidy(self) -> None:
-        """Runs until `close`."""
+        """Drop idle journals from memory, until `close`."""
         with self._tidying:
             while True:
                 await self._has_some.wait()

@@ -104,7 +104,8 @@ class Replies:
         return answered.closed or wrapped_up
 
     def wrapped_up(self, shortfall: Shortfall | None = None) -> Stopped:
-        """There is no money to have an answer corrected, so one that doesn't fit its type is only text."""
+        """End a run that has wrapped up. No money is left for a correction, so an answer of the wrong type is only
+        text."""
         run = self._run
         run.text = run.transcript.answer
         with suppress(InvalidOutput):

@@ -93,7 +93,7 @@ class RequestChanges:
 
 
 def _as_sent(wanted: Sequence[Message], given: Sequence[Message]) -> list[Message]:
-    """A reply's `native` form has its old text, and would be sent in place of the new."""
+    """A hook's messages, ready to send. An edited reply loses its `native` form, which would send the old text."""
     unchanged = set(map(id, given))
     as_written = {(each.native, each.text) for each in given if isinstance(each, Reply)}
 
@@ -123,7 +123,7 @@ def _sharing_prefix(messages: Sequence[Message], earlier: History) -> History:
 
 
 def _check(request: ModelRequest) -> None:
-    """A provider would refuse these, and might bill nothing, or close the ceiling."""
+    """Refuse a hook's malformed request. A provider would refuse it too, and that might close the ceiling."""
     problem, messages = None, request.messages
     if not (isinstance(request.model, str) and isinstance(request.instructions, str)):
         problem = "a model or instructions that are not text"

@@ -17,7 +17,7 @@ from orchestrator.serialise import to_json
 
 
 async def checked_prompt(run: Run, given: Prompt) -> Prompt:
-    """A hook's prompt is checked like the caller's, and is trusted no more."""
+    """Run the `before_prompt` hooks. Their prompt is checked like the caller's, and is trusted no more."""
     changed: Prompt = await run.hooks.decide("before_prompt", run.context, given) if run.hooks else given
     if changed is given:
         return given

@@ -38,7 +38,7 @@ def output_cap_of(agent: Agent[Any, Any], terms: Terms | None) -> int:
 
 
 def connect(adapters: Adapters, model: Model) -> Provider:
-    """Opens nothing. Raises `UsageError` for a wrong name, setting or endpoint, or a missing key."""
+    """Get a model's provider, opening nothing. Raises `UsageError` for a bad name, setting or endpoint, or no key."""
     pool = adapters.providers
     if model.api_key is None and not model.headers:
         return pool.connect(model.name, model.base_url, model.settings)

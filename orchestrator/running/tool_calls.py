@@ -64,7 +64,7 @@ class ToolCalls:
             self._deps, self._has_checked_deps = checked_deps(run.state.agent, run.resolved, run.deps), True
 
     async def run(self, window_tokens: int, *, fresh: bool) -> None:
-        """`fresh` calls came in this run, so none of them can have run before."""
+        """Run the transcript's open calls. `fresh` calls came in this run, so none of them can have run before."""
         if calls := self._run.transcript.open_calls:
             await self.run_some(calls, window_tokens, fresh=fresh)
 
@@ -226,7 +226,7 @@ class ToolCalls:
             raise
 
     async def _settled(self, wait_id: str) -> Status:
-        """Returns only if the wait has ended, and its call is this session's to go on with."""
+        """The status of a wait that has ended. Raises unless it has, and its call is this session's to go on with."""
         run = self._run
         if (found := await follow(run, wait_id)) is None:  # It was erased with the session that took it over.
             raise ToolError(TAKEN_OVER)

@@ -82,7 +82,7 @@ def _copy_of(value: object) -> object:
 
 
 def _rewritten(written: str, given: dict[str, Any], wanted: dict[str, Any]) -> str:
-    """The others stay as the model wrote them, since not every checked value is the same after a trip through JSON."""
+    """A call's arguments with a hook's changes. The rest stay as written, since a trip through JSON can alter them."""
     old = json.loads(written, parse_float=Number) if written.strip() else None
     kept = {name: value for name, value in (old or {}).items() if name in wanted or name not in given}
     changed = {name: value for name, value in wanted.items() if name not in given or value != given[name]}

@@ -65,7 +65,8 @@ class ResolvedAgent:
         return briefing.instructions if self.instructions is None else self.instructions
 
     def preamble(self, briefing: Briefing) -> Preamble:
-        """Runs with the same briefing get the same object, and so share its encoded bytes."""
+        """The preamble for a briefing. Runs with the same briefing get the same object, and so share its encoded
+        bytes."""
         preamble = self._preambles.get(briefing)
         if preamble is None:
             system = "\n\n".join(filter(None, (self.instructions_in(briefing), briefing.system_text())))
@@ -95,7 +96,8 @@ class Toolbox:
     async def resolve(
         self, agent: Agent[Any, Any], sessions: Sequence[str] = (), calls: Collection[str] = ()
     ) -> ResolvedAgent:
-        """`sessions` are the one that will run and the one that it began from, whose lists of tools it keeps.
+        """Resolve an agent with its toolsets. `sessions` are the one that will run and the one that it began from,
+        whose lists of tools it keeps.
 
         `calls` are the tools that its open calls name. It doesn't go on without a server that may have them.
         """
@@ -186,7 +188,8 @@ class Toolbox:
 
 
 def _fatal_failure(own: ResolvedAgent, listings: Sequence[ToolList], calls: Collection[str]) -> Exception | None:
-    """A run goes on without an unavailable MCP server, unless it needs that server or would have no tool at all."""
+    """The toolset failure that ends the run, if any. An unavailable MCP server does so only if the run needs it or
+    would have no tool at all."""
     for toolset, listing in zip(own.toolsets, listings, strict=True):
         if failure := listing.failure:
             names = {*own.tools, *(served.spec.name for each in listings for served in each.tools)}

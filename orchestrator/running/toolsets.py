@@ -98,7 +98,7 @@ class ToolsetConnection:
                 self.close()
 
     async def _hold(self) -> Exception | None:
-        """Gives the error if it can't connect."""
+        """Connect, and hold the connection open. Returns the error if it can't connect."""
         try:
             if self._closing.is_set() or (connection := self._connection()) is None:
                 return None
@@ -115,7 +115,7 @@ class ToolsetConnection:
         return None
 
     def _connection(self) -> AbstractAsyncContextManager[Sequence[Tool[Any]]] | None:
-        """Apart from `_hold`, whose variables would keep alive a toolset that the program has dropped."""
+        """The toolset's connection. This is outside `_hold`, whose variables would keep a dropped toolset alive."""
         toolset = self._toolset()
         return None if toolset is None else toolset.connect()
 

@@ -37,7 +37,7 @@ class CallWaits(Exception):
 
 
 def stopped_for(run: Run, waiting: list[Wait]) -> Stopped:
-    """Approvals come first, since they need a person."""
+    """The stop for a run whose calls wait. Approvals are listed first, since they need a person."""
     ordered = tuple(sorted(waiting, key=lambda wait: wait.kind != "approval"))
     approvals = tuple(as_approval(wait) for wait in ordered if wait.kind == "approval")
     message = next_step(ordered, run.id)
@@ -49,7 +49,7 @@ def stopped_for(run: Run, waiting: list[Wait]) -> Stopped:
 def put_off(
     run: Run, call: ToolCall, kind: WaitKind, seconds: float | None, key: str | None = None, approved_by: str = ""
 ) -> str:
-    """Gives the wait's id. `call` has the arguments that the tool is given."""
+    """Record a wait for a call, and return its id. `call` has the arguments that the tool is given."""
     at_ms = run.engine.clock.now_ms()
     wait = Wait(
         id=new_wait_id(kind),
@@ -105,7 +105,7 @@ def still_waits(sql: Sql, wait: Wait) -> bool:
 
 
 def _resume_id(run: Run) -> str:
-    """A sub-agent goes on when the session that delegated to it does."""
+    """The session to run to resume this one. A sub-agent resumes when the session that delegated to it does."""
     lineage = run.state.lineage
     while len(lineage) > 2 and lineage[1].startswith(GROUP_PREFIX):
         lineage = lineage[2:]

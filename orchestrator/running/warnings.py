@@ -29,7 +29,7 @@ def _unloaded(section: Section) -> str | None:
 
 
 def _truncated(resolved: ResolvedAgent, transcript: Transcript) -> str | None:
-    """Some servers drop what doesn't fit their window, and only their count of the input shows it."""
+    """A warning if the server seems to have dropped input that didn't fit its window. Only its token count shows it."""
     reply = transcript.last_metered
     if reply is None or reply.usage is None:
         return None

@@ -75,7 +75,8 @@ class WrapUp:
         return shortfall
 
     async def ask(self, question: Question) -> Answered:
-        """The reply's calls are dropped. The transcript keeps the results whole, however they were sent."""
+        """Ask for a final answer, dropping any calls in it. The transcript keeps results whole, however they were
+        sent."""
         self._model_call.stop_searching()
         target, history = self._model_call.target(), question.history
         assert isinstance(history.message, ToolResults)
