@@ -54,7 +54,7 @@ _decode: Decoder[StoredKey] = Decoder(StoredKey, "an API key")
 
 
 def digest_of(api_key: str) -> str:
-    """A key is 256 random bits, so a slow or salted hash would add nothing."""
+    """Hash an API key. A key is 256 random bits, so a slow or salted hash would add nothing."""
     return sha256(api_key.encode()).hexdigest()
 
 

@@ -16,7 +16,7 @@ _PAGE = "SELECT tree, seq, body FROM ledger WHERE (tree, seq) > (?, ?) ORDER BY 
 
 
 def mark_all(sql: Sql) -> None:
-    """A damaged entry is passed over here, and found by whoever verifies its tree."""
+    """Mark where each day begins in every ledger. A damaged entry is skipped, and found when its tree is verified."""
     after, marked = ("", 0), None
     while True:
         for tree, seq, body in (rows := sql.query(_PAGE, (*after, PAGE_ENTRIES))):

@@ -75,7 +75,7 @@ def take(sql: Sql, sent: Sent, allowance_id: str) -> None:
 
 
 def forget_before(sql: Sql, at_ms: int) -> int:
-    """Some of the oldest, so that no writer waits long. Gives their number."""
+    """Delete some of the oldest deliveries before that time, so that no writer waits long. Returns their number."""
     oldest = "SELECT id FROM deliveries WHERE at_us < ? ORDER BY at_us LIMIT ?"
     return sql.execute(f"DELETE FROM deliveries WHERE id IN ({oldest})", (at_ms * 1_000, _FORGOTTEN_AT_ONCE))
 

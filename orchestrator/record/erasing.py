@@ -104,7 +104,7 @@ def remove_text(sql: Sql, session_ids: Sequence[str], unerased: Sequence[str]) -
 
 
 def ask_for_purge(sql: Sql) -> None:
-    """A purge does nothing unless text has been erased since the last one began."""
+    """Note that text has been erased. A purge does nothing unless that has happened since the last one began."""
     sql.execute("INSERT INTO purge (id, asked) VALUES (1, 1) ON CONFLICT (id) DO UPDATE SET asked = purge.asked + 1")
 
 

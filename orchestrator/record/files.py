@@ -53,7 +53,7 @@ def erase(sql: Sql, uses: Sequence[Row]) -> None:
 
 
 def _store(sql: Sql, session_id: str, content: bytes) -> str:
-    """The tree is part of the id, since only the writers of one tree wait for each other."""
+    """Store a file and return its id, which includes the tree, since only one tree's writers wait for each other."""
     [(tree,)] = sql.query("SELECT tree FROM sessions WHERE id = ?", (session_id,))
     digest = sha256(f"{tree}\n".encode())
     digest.update(content)

@@ -43,7 +43,7 @@ def version_of(sql: Sql, where: str) -> int:
 
 
 def migrate(sql: Sql, dialect: Dialect, trust: Trust, where: str, others: Callable[[], Sequence[str]]) -> None:
-    """`others` describes the live processes that have the record open."""
+    """Migrate the record to the current format. `others` describes the live processes that have it open."""
     if (version := version_of(sql, where)) == schema.FORMAT_VERSION:
         return
     if running := others():
@@ -65,7 +65,7 @@ def migrate(sql: Sql, dialect: Dialect, trust: Trust, where: str, others: Callab
 
 
 def _can_seal_decisions(sql: Sql, trust: Trust) -> bool:
-    """Decisions that are sealed with another key than their ledgers would all be void. One tree may be damaged."""
+    """Whether our key is the ledgers' key, without which sealed decisions would be void. One tree may be damaged."""
     trees = sql.query(
         "SELECT DISTINCT tree FROM sessions JOIN approvals ON approvals.session = sessions.id "
         "WHERE decision IN ('approved', 'denied')"
@@ -190,7 +190,7 @@ def _add_suspensions(sql: Sql, dialect: Dialect) -> None:
 
 
 def _add_queueing(sql: Sql) -> None:
-    """Priorities, start times, samples, and what `on_stop` has been told."""
+    """Add what jobs need for priorities, start times, samples, and what `on_stop` has been told."""
     small, large = "INTEGER NOT NULL DEFAULT 0", "BIGINT NOT NULL DEFAULT 0"
     columns = {"priority": small, "not_before_ms": "BIGINT", "sample": "INTEGER"}
     columns |= dict.fromkeys(("mark", "change_mark", "ask_mark", "told_stop"), "TEXT")

@@ -15,7 +15,7 @@ from orchestrator.record.sql import Sql, as_bytes
 
 
 def fill_in(sql: Sql, trust: Trust, body_has: str) -> None:
-    """`body_has` is the database's test that a `body` contains the bytes of a parameter."""
+    """Fill in the waits of an older record. `body_has` is the SQL test that a `body` contains a parameter's bytes."""
     _reopen_awaited(sql)
     _name_delegators(sql, body_has)
     waits.name_callers(sql)
@@ -23,7 +23,7 @@ def fill_in(sql: Sql, trust: Trust, body_has: str) -> None:
 
 
 def _reopen_awaited(sql: Sql) -> None:
-    """A decided approval stays open until its session goes on, which only the transcript shows."""
+    """Reopen the decided approvals whose sessions have not resumed, which only the transcript shows."""
     for (session_id,) in sql.query("SELECT id FROM sessions WHERE outcome = 'awaiting_approval'"):
         for wait_id in _awaited(sql, session_id):
             sql.execute(
@@ -47,7 +47,8 @@ def _awaited(sql: Sql, session_id: str) -> set[str]:
 
 
 def _name_delegators(sql: Sql, body_has: str) -> None:
-    """A sub-agent goes on when the session that delegated to it does. Only the ledger says which are sub-agents."""
+    """Make each sub-agent's waits resume the session that delegated to it. Only the ledger says which are
+    sub-agents."""
     asking = "SELECT tree FROM sessions JOIN waits ON waits.session = sessions.id WHERE parent IS NOT NULL"
     entries = f"SELECT body FROM ledger WHERE tree IN ({asking}) AND {body_has}"
     sub_agents = set()

@@ -69,7 +69,8 @@ class PostgresRecord:
         return await self.threads.read(partial(self._read, work))
 
     async def purge(self) -> bool:
-        """PostgreSQL keeps deleted rows until it vacuums, and its log for as long as its operator chooses."""
+        """Return False: PostgreSQL keeps deleted rows until it vacuums, and its log for as long as its operator
+        chooses."""
         return False
 
     async def aclose(self) -> None:

@@ -172,7 +172,8 @@ class WritingChannel(_Channel):
         super().close()
 
     def _unlock(self, db: Db) -> None:
-        """The server would free it only a moment after the close, and a pooler that has changed its mode never."""
+        """Free the process lock now. The server frees it a moment after the close, and a pooler that changed mode
+        never."""
         if not self.is_pooled:
             db.execute("SELECT pg_advisory_unlock_all()")
             return
@@ -192,7 +193,8 @@ class WritingChannel(_Channel):
             db.execute(_MARK_CONNECTION, (self.process,))
 
     def _opening(self) -> list[str]:
-        """A pooler's mode can change at any time, so each transaction checks that it is where the lock is."""
+        """The statements that begin a write. A pooler's mode can change, so they check that the lock is on this
+        connection."""
         return [BEGIN_WRITING, _FAIL_UNLESS_MARKED.format(self.process)] if self.is_pooled else [BEGIN_WRITING]
 
     def _after_waiting(self, db: Db) -> None:

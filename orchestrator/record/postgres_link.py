@@ -118,7 +118,8 @@ class PostgresServer:
 
     @contextmanager
     def explained(self) -> Iterator[None]:
-        """The driver's own error is left out: its details may quote a row, and it holds the connection's password."""
+        """Turn a driver's error into ours. Its own is left out, as it may quote a row and holds the connection's
+        password."""
         try:
             yield
         except psycopg.Error as error:

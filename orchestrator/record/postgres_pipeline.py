@@ -33,7 +33,7 @@ class Pipeline:
         return all(cursor.pgresult is not None for cursor in self.opening)
 
     def add(self, statement: str, parameters: Row = (), *, prepare: bool | None = None) -> Cursor:
-        """The cursor has the answer after the next `send`."""
+        """Queue a statement. The cursor has the answer after the next `send`."""
         self._waiting.append((cursor := self.db.cursor(), statement, (parameters,), prepare))
         return cursor
 

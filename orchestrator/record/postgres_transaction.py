@@ -124,6 +124,6 @@ class PipelinedSql(Sql):
 
 @lru_cache(maxsize=512)
 def _numbered(statement: str) -> str:
-    """PostgreSQL writes its parameters as $1, $2 and so on."""
+    """Rewrite a statement's `?` parameters as PostgreSQL's $1, $2 and so on."""
     numbers = itertools.count(1)
     return re.sub(r"'[^']*'|\?", lambda found: f"${next(numbers)}" if found[0] == "?" else found[0], statement)

@@ -115,7 +115,7 @@ def unrecorded_losses(sql: Sql, ledger: Ledger) -> list[WentMissing]:
 
 
 def check_format(sql: Sql, where: str, can_migrate: Callable[[], bool], otherwise: str) -> None:
-    """`otherwise` is the next step where the record can't be migrated."""
+    """Raise unless the record has the current format. `otherwise` is the advice if it can't be migrated."""
     if (version := migrations.version_of(sql, where)) == schema.FORMAT_VERSION:
         return
     cause = f"The record at {where} has format {version}, and must be migrated before this release can read it."

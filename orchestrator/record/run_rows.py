@@ -123,7 +123,7 @@ def of_chat(sql: Sql, chat: str, most: int = 2**31) -> list[ChatRun]:
 
 
 def forget(sql: Sql, row: RunRow) -> None:
-    """Another request with the same key may have stored a run with this id, and that one stays."""
+    """Delete this run's row. One that another request with the same key stored under the same id stays."""
     sql.execute("DELETE FROM runs WHERE id = ? AND created_at_us = ?", (row.id, row.created_at_us))
 
 

@@ -157,7 +157,7 @@ def statements(bytes_type: str) -> list[str]:
 
 
 def check_readable(version: object, where: str) -> None:
-    """An earlier format is readable, since it can be migrated."""
+    """Raise for a format that this release can't read. An earlier one is readable, since it can be migrated."""
     if version not in range(1, FORMAT_VERSION + 1):
         raise RecordError(
             f"The record at {where} has format {version!r}, and this release reads formats up to {FORMAT_VERSION}. "

@@ -39,7 +39,7 @@ def page(sql: Sql, search: Search, size: int, after: SessionRow | None) -> tuple
 
 
 def _may_be(state: str) -> str:
-    """`state` is one of our own names, and never a user's text."""
+    """An SQL test for sessions that may be in `state`, which is one of our own names and never a user's text."""
     if state == "erased":
         return "erased <> 0"
     claimed = "process IS NOT NULL"

@@ -36,10 +36,10 @@ class Connection(Protocol):
     def query(self, statement: str, parameters: Row) -> Sequence[Row]: ...
 
     def execute(self, statement: str, parameters: Row) -> int:
-        """Gives the number of rows changed."""
+        """Run a statement, and return the number of rows changed."""
 
     def execute_many(self, statement: str, rows: Sequence[Row]) -> None:
-        """The connection may delay the rows until just before its next statement."""
+        """Run a statement for each row. The connection may delay them until just before its next statement."""
 
 
 class Sql:
@@ -112,7 +112,8 @@ class Sql:
         self.execute("RELEASE SAVEPOINT work")
 
     def is_own_failure(self, error: BaseException) -> bool:
-        """A caller's work may use a database of its own, whose errors are of the same types."""
+        """Whether the error is this record's. A caller's work may use its own database, with errors of the same
+        types."""
         return error is self._failure
 
     def _send(self, method: Callable[..., T], *arguments: object) -> T:
@@ -171,7 +172,7 @@ class Sql:
 
 
 def as_bytes(value: object) -> bytes:
-    """SQLite lets an edit change a column's type. What is in it is judged by its seal or its decoder."""
+    """A column's value as bytes, since SQLite lets an edit change its type. Its seal or its decoder then judges it."""
     return value if isinstance(value, bytes) else str(value).encode()
 
 

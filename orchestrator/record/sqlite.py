@@ -59,7 +59,7 @@ class SqliteConnection:
         return is_operational and getattr(error, "sqlite_errorcode", None) != sqlite3.SQLITE_ERROR
 
     def lock_trees(self, trees: Sequence[str]) -> Mapping[str, int]:
-        """A writing transaction already has the whole file."""
+        """Read each tree's last sequence number. No lock is taken, as a writing transaction has the whole file."""
         statement = "SELECT value, (SELECT max(seq) FROM ledger WHERE tree = value) FROM json_each(?)"
         rows = self.query(statement, (orjson.dumps(trees).decode(),))
         return {tree: seq if isinstance(seq, int) else -(seq is not None) for tree, seq in rows}
@@ -205,7 +205,7 @@ class SqliteRecord:
 
 
 def is_writable(path: Path) -> bool:
-    """SQLite keeps files beside the record, so its folder counts too."""
+    """Whether the record can be written. SQLite keeps files beside it, so its folder counts too."""
     return all(os.access(each, os.W_OK, effective_ids=True) for each in (path, path.parent))
 
 

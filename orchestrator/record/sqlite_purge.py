@@ -72,7 +72,8 @@ def _vacuum(db: sqlite3.Connection) -> bool:
 
 
 def _empty_log(db: sqlite3.Connection) -> bool:
-    """Writers are locked out while this waits for readers, so it waits only briefly."""
+    """Try to empty the write-ahead log. Writers are locked out while this waits for readers, so it waits only
+    briefly."""
     [(usual_ms,)] = db.execute("PRAGMA busy_timeout")
     db.execute(f"PRAGMA busy_timeout = {_LOG_WAIT_MS}")
     try:

@@ -181,7 +181,7 @@ class RecordThreads:
 
     @contextmanager
     def cleaning_up(self) -> Iterator[None]:
-        """Around the last write of a caller that may be cancelled. A failed or stalled record is left as it is."""
+        """Shield the last write of a caller that may be cancelled. A failed or stalled record is left as it is."""
         with anyio.CancelScope(shield=True), self.unless_stalled(), suppress(RecordError, ShuttingDown):
             yield
 
@@ -200,7 +200,7 @@ class RecordThreads:
         )
 
     async def watch(self) -> None:
-        """Runs until `stop_watching`, and after that for as long as a caller waits."""
+        """Watch for stalled calls until `stop_watching`, and after that for as long as a caller waits."""
         was_stalled = was_woken = False
         while not self._is_ending or any(lane.waiting for lane in self._lanes):
             self._is_asleep = not (self._limits or self._give_up_at or self._is_ending or was_woken)

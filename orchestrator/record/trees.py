@@ -98,5 +98,5 @@ def all_entries(sql: Sql, trees: Sequence[str]) -> dict[str, list[EntryRow]]:
 
 
 def _number(seq: object) -> int:
-    """Every tree has a first entry, and SQLite lets an edit change a column's type."""
+    """A stored sequence number, or 1 if an edit has changed its type. Every tree has a first entry."""
     return seq if isinstance(seq, int) else 1

@@ -61,7 +61,7 @@ class Status:
 
 
 def exact_moment(at_ms: int) -> datetime:
-    """A time limit keeps its milliseconds, or a caller who slept until then would come too early."""
+    """A time with its milliseconds. Without them, a caller who slept until a time limit would come too early."""
     return _EPOCH + at_ms * _MILLISECOND
 
 
@@ -70,7 +70,7 @@ def until_ms(wait: Wait) -> int | None:
 
 
 def add(sql: Sql, trust: Trust, wait: Wait, at_ms: int) -> None:
-    """`at_ms` keeps the order of those that began in one second."""
+    """Store a new wait. `at_ms` keeps the order of those that began in one second."""
     call = (wait.id, wait.kind, wait.tool, wait.arguments.encode(), at_ms)
     terms = (wait.key, wait.allowance_id, until_ms(wait), trust.seal(_terms(wait)))
     sql.defer(
@@ -167,7 +167,7 @@ def close(sql: Sql, wait_id: str, session_id: str) -> None:
 
 
 def withdraw(sql: Sql, wait_id: str) -> None:
-    """A settled wait keeps its decision or delivery, in case a session takes the call up again."""
+    """Close a wait. A settled one keeps its decision or delivery, in case a session takes the call up again."""
     sql.execute("UPDATE waits SET decision = coalesce(decision, 'withdrawn'), is_open = 0 WHERE id = ?", (wait_id,))
     _mark_due(sql, wait_id)
 
@@ -226,7 +226,7 @@ def _verified(trust: Trust, row: Row) -> Status:
 
 
 def _unverified(row: Row) -> Status:
-    """SQLite lets an edit change a column's type. The seals judge what comes of that."""
+    """Read a wait's row without checking its seals, which later catch any column whose type an edit changed."""
     wait_id, kind, session_id, tool, arguments, key, allowance_id, at_ms, until, resume_id, job_id = row[:11]
     state, text, tier = (each and _text(each) for each in row[11:14])
     wait = Wait(

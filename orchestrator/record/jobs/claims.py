@@ -102,7 +102,7 @@ def claim(
     *,
     may_take_suspect: bool,
 ) -> list[Claim]:
-    """`fitting` is given the sizes of the next prompts, and says how many of them to take.
+    """Claim a job's next items. `fitting` is given the sizes of the next prompts, and says how many to take.
 
     None is taken if, since `job` was read, a resubmission has changed it or another worker has used up its money.
     """
@@ -194,7 +194,7 @@ def note_trouble(sql: Sql, job_id: str, message: str, *, needs_person: bool = Fa
 
 
 def refill(sql: Sql, job_id: str, dry_at_microusd: int) -> None:
-    """There is more money than when the job ran dry."""
+    """Let a job that ran out of money go on, now that it has more."""
     statement = "UPDATE jobs SET dry_at_microusd = NULL WHERE id = ? AND dry_at_microusd = ?"
     sql.execute(statement, (job_id, dry_at_microusd))
 

@@ -17,7 +17,8 @@ def jobs_of(sql: Sql, session_ids: Sequence[str]) -> list[str]:
 
 
 def erase_some(sql: Sql, jobs: Mapping[str, int]) -> dict[str, int]:
-    """One step of erasing whole jobs. Each has the position up to which that is done. Gives what is left, likewise."""
+    """Do one step of erasing whole jobs. `jobs` maps each to the position reached, as does the result for those
+    left."""
     left, work = dict(jobs), 0.0
     for job_id, after in jobs.items():
         if not after:

@@ -181,7 +181,7 @@ async def in_parts(
 
 
 def merge(sql: Sql, merged: Merged, job: JobRow, spool: Prompts, *, rerun_changed: bool) -> bool:
-    """The job is read through once. Looking each key up is quadratic on a PostgreSQL table with no statistics yet.
+    """Merge spooled items into the job in one pass. A lookup per key is quadratic until PostgreSQL has statistics.
 
     Each part first reads on from the last, so it meets what another submission has added in between.
     """

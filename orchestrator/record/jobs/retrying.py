@@ -23,7 +23,8 @@ class Retried:
 
 
 async def in_parts(record: Database, job: JobRow, settings: tuple[str, bytes] | None, now_ms: int) -> Retried:
-    """`settings` are a seal and a body, with a new ceiling on each item. One that is cut short can be repeated."""
+    """Retry a job's items over several commits; if cut short, it can be repeated. `settings` are a seal and a body,
+    with a new ceiling on each item."""
     done = Retried()
 
     def first(sql: Sql) -> Sequence[Row]:
@@ -36,7 +37,7 @@ async def in_parts(record: Database, job: JobRow, settings: tuple[str, bytes] | 
         return part(sql, sorted(map(tuple, sql.query(_STOPPED, (job.id,)))))
 
     def part(sql: Sql, stopped: Sequence[Row]) -> Sequence[Row]:
-        """Gives those that are left."""
+        """Retry one part of the stopped items, and return the rest."""
         intake.check_same_session(sql, now := rows.find(sql, job.id), job.session)
         if now.cancelled:
             raise UsageError(f"Job {job.id} was cancelled meanwhile. To go on: orchestrator jobs retry {job.id}")

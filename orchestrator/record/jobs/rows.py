@@ -75,7 +75,7 @@ def of_session(sql: Sql, session_id: str) -> JobRow | None:
 
 
 def ids_beginning(sql: Sql, digits: str, limit: int) -> list[str]:
-    """`digits` are the hexadecimal ones after `j_`."""
+    """The job ids that begin with these hexadecimal `digits` after `j_`."""
     rows = sql.query("SELECT id FROM jobs WHERE id LIKE ? ORDER BY id LIMIT ?", (f"j_{digits}%", limit))
     return [job_id for (job_id,) in rows]
 
@@ -166,7 +166,8 @@ def if_any(state: ItemState) -> str:
 
 
 def update_openness(sql: Sql, job_id: str) -> None:
-    """Workers look only at open jobs that are awake. One that has finished, or only waits, costs them nothing."""
+    """Update whether a job is open and awake. Workers look only at those, so a finished or waiting one costs
+    nothing."""
     statement = f"SELECT is_open, is_asleep, coalesce({', '.join(map(if_any, UNFINISHED))}) FROM jobs WHERE id = ?"
     for was_open, was_asleep, found in sql.query(statement, (job_id,)):
         is_open, is_asleep = int(found is not None), int(found in WAITING)

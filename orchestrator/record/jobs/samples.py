@@ -49,7 +49,7 @@ def forget(sql: Sql, job_id: str) -> None:
 
 
 def forget_ended(sql: Sql, job_id: str) -> int:
-    """Gives how many have left the sample."""
+    """Take the items that have ended out of the sample, and return their number."""
     statement = f"UPDATE job_items SET is_sampled = 0 WHERE job = ? AND is_sampled = 1 AND NOT {rows.IS_UNFINISHED}"
     return sql.execute(statement, (job_id,))
 

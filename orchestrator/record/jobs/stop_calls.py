@@ -79,7 +79,8 @@ def clear(sql: Sql, jobs: Sequence[Marked]) -> None:
 
 
 def told(sql: Sql, job: Marked, stop: str | None) -> None:
-    """The call has returned. `stop` is None for one about asks in a job that runs on, which stays marked."""
+    """Record that the stop call returned. `stop` is None if it was about asks in a job that runs on and stays
+    marked."""
     sql.execute(
         "UPDATE jobs SET mark = nullif(mark, ?), change_mark = nullif(change_mark, ?), "
         f"ask_mark = nullif(ask_mark, ?), told_stop = ?, {_SETTLED} WHERE id = ?",
@@ -88,7 +89,7 @@ def told(sql: Sql, job: Marked, stop: str | None) -> None:
 
 
 def release(sql: Sql, job_id: str, failures: int, at_ms: int) -> None:
-    """The call has not returned, and is to be made again at that time."""
+    """Release a stop call that has not returned, to be made again at that time."""
     sql.execute(
         "UPDATE jobs SET call_process = NULL, call_failures = ?, call_at_ms = ? WHERE id = ? AND call_process = ?",
         (failures, at_ms, job_id, sql.process),
