@@ -80,7 +80,7 @@ def _prompt(value: dict[str, Any] | str, template: Template | None, unit: str) -
 
 
 def _key(value: dict[str, Any] | str, field: str, *, is_cell: bool) -> str:
-    """A cell has no type, so its 7.0 is taken for the number 7."""
+    """Read an item's key from a field. A cell has no type, so its 7.0 is taken for the number 7."""
     key = _field(value, field, "--key names the field that tells lines apart; --name names the job.")
     if isinstance(key, Number) or (is_cell and isinstance(key, str)):
         text = key.text if isinstance(key, Number) else key
@@ -100,7 +100,7 @@ def _files(value: dict[str, Any] | str, field: str, folder: Path) -> tuple[File,
 
 
 def _from(folder: Path, path: str) -> str:
-    """An address stays as it is, to be refused as one."""
+    """Resolve a path against the folder. A URL stays as it is, to be refused as one."""
     return path if is_address(path) else os.path.join(folder, os.path.expanduser(path))
 
 

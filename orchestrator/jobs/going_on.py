@@ -77,7 +77,8 @@ async def _explained(engine: Engine, job: JobRow, refusal: TopUpRefused) -> str:
 
 
 async def retry(engine: Engine, job: JobRow, each_microusd: int | None = None) -> Retried:
-    """`each_microusd` becomes the ceiling on each item, and those that had reached theirs go on too."""
+    """Retry a job's stopped items. `each_microusd` becomes each item's ceiling, and those at their old one go on
+    too."""
     adapters, settings = engine.adapters, None
     if each_microusd is not None:
         spec = replace(await read_spec(adapters, job.id), each_microusd=each_microusd)

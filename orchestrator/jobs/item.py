@@ -133,7 +133,7 @@ async def run_item(
 
 
 async def _prompt(claim: Claim, spec: Spec, output: OutputType[Any] | None) -> Prompt:
-    """The job's own files are sealed, so they are shared as they are. An item's are checked again."""
+    """Build an item's prompt. Its own files are checked again; the job's are sealed, so they are shared as they are."""
 
     def make() -> Prompt:
         return make_prompt(decode_prompt(claim.prompt), output, spec.trust, spec.files)

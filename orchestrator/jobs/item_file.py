@@ -99,7 +99,7 @@ def _is_json_lines(text: str, suffix: str, wanted: Wanted) -> bool:
 
 
 def _copy(source: IO[bytes], copy: IO[bytes]) -> IO[bytes]:
-    """A zip file is read from its end, which a pipe doesn't allow."""
+    """Copy a piped workbook to a file. A zip file is read from its end, which a pipe doesn't allow."""
     while chunk := source.read(2**20):
         if copy.write(chunk) and copy.tell() > _MAX_PIPED_WORKBOOK_BYTES:
             raise UsageError(f"A piped workbook can have {_MAX_PIPED_WORKBOOK_BYTES >> 30} GiB. Give its path instead.")

@@ -13,7 +13,8 @@ from orchestrator.running.prompts import MAX_PROMPT_CHARACTERS
 
 
 def as_text(file: io.BufferedReader) -> io.TextIOWrapper:
-    """UTF-8, or UTF-16 where its first bytes say so. Other bytes are kept as surrogates, to be reported in place."""
+    """Read a file as UTF-8, or UTF-16 if its first bytes say so. Bad bytes become surrogates, to be reported in
+    place."""
     return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors="surrogateescape")
 
 

@@ -56,7 +56,8 @@ def _remember(known: dict[str, object], name: str, kind: object) -> None:
 
 
 def typed(item: Item, kind: OutputType[Any] | None, *, is_asked: bool) -> Item:
-    """An agent's type may have changed since the item ran, so only a type that `is_asked` for has to fit."""
+    """Rebuild an item's output as `kind`. The agent's type may have changed, so only one that `is_asked` for must
+    fit."""
     if kind is None or item.result is None or item.result.output is None:
         return item
     try:

@@ -31,7 +31,8 @@ _ENDED = ("completed", "failed", "budget_exhausted")
 
 
 async def with_plan(engine: Engine, row: JobRow, job: Job, statement: Statement) -> Job:
-    """`job` counts the items that its sample holds back as `paused`. Callers see them as queued."""
+    """Add a job's priority, start time and sample. Items that `job` counts as `paused` are shown to callers as
+    queued."""
     if row.priority or row.not_before_ms is not None:
         start = None if row.not_before_ms is None else moment(row.not_before_ms)
         job = replace(job, priority=row.priority, not_before=start)

@@ -36,7 +36,8 @@ class Plan:
         return key
 
     def along_with(self, merge: _Part, job_id: str) -> _Part:
-        """The sample is drawn with the last part of the items. The rest is saved first, in case that never comes."""
+        """Wrap `merge` to save the plan first, in case the last part never comes, and to draw the sample with that
+        part."""
         is_saved = False
 
         def part(sql: Sql, merged: Merged) -> bool:

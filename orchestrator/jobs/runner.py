@@ -251,7 +251,7 @@ class Runner:
         return ItemEnding()
 
     async def _give_back(self, exchange: Exchange) -> None:
-        """A slow record is waited for. A stalled one is not, and gets the write when it answers again."""
+        """Give claimed items back. A slow record is waited for; a stalled one gets the write when it answers again."""
         commit = partial(self.engine.budget.commit, [exchange.job.tree], exchange.take_none)
         with self._record.threads.cleaning_up():
             await persistently(self.engine, commit, anyio.current_time() + _GIVE_BACK_SECONDS)
@@ -335,7 +335,7 @@ async def pause(engine: Engine, seconds: float) -> None:
 
 
 async def persistently(engine: Engine, commit: Callable[[], Awaitable[T]], give_up_at: float = math.inf) -> T | None:
-    """A slow record is always waited for. A failing one is given up on only on the way out."""
+    """Retry a commit until it works. A slow record is always waited for, and a failing one except on the way out."""
     while True:
         try:
             return await commit()

@@ -47,7 +47,7 @@ class Spec:
         return (*self.documents, *self.images)
 
     def runs_like(self, other: "Spec") -> bool:
-        """Leaves aside how the items were read, and what building the agent notes in its recipe."""
+        """Whether two specs run alike, ignoring how items were read and what building the agent notes in its recipe."""
         recipe = replace(self.recipe, reach=other.recipe.reach, checks=other.recipe.checks)
         if not (recipe.agent or recipe.wrap_up or other.recipe.wrap_up):  # For a model, left out and off are the same.
             recipe = replace(recipe, wrap_up=other.recipe.wrap_up)

@@ -19,14 +19,14 @@ Items = Mapping[str, PromptArg] | Iterable[PromptArg | tuple[str, PromptArg]]
 
 
 def digest_key(prompt: bytes, seen: Counter[str]) -> str:
-    """An item with no key is known by its prompt, so that reordering or inserting items repeats none."""
+    """Make a key from an item's prompt, so that reordering or inserting items repeats none."""
     digest = sha256(prompt).hexdigest()[:24]
     seen[digest] += 1
     return digest if seen[digest] == 1 else f"{digest}-{seen[digest]}"
 
 
 def stored_prompt(prompt: Any, shared: Sequence[File] = ()) -> bytes:
-    """Reads its files. With those that are `shared` by all items, they must be within a prompt's limits."""
+    """Encode a prompt, reading its files. With those `shared` by all items, they must be within a prompt's limits."""
     if isinstance(prompt, str):
         check_prompt(prompt)
         return clean_text(prompt).encode()

@@ -17,7 +17,7 @@ _MAX_CHARACTERS = 64
 
 
 def start_ms(given: StartTime, now_ms: int, name: str) -> int:
-    """A time with no zone is in UTC. A time of day or a weekday is the next one."""
+    """Parse a job's start time. A time with no zone is in UTC. A time of day or a weekday is the next one."""
     try:
         if isinstance(given, timedelta):
             at_ms = now_ms + given // timedelta(milliseconds=1)

@@ -160,7 +160,7 @@ class _StopCaller:
             self._wake.set()
 
     async def _call(self, job: Job) -> str | None:
-        """Gives what went wrong. The error's own text is left out, since it may hold a webhook's secret URL."""
+        """Call `on_stop`, and return what went wrong. The error's own text is left out, as it may hold a secret URL."""
         thread_owner.set(job.job_id)
         with anyio.move_on_after(CALL_SECONDS):
             try:
@@ -189,6 +189,6 @@ def _needs_person(job: Job) -> bool:
 
 
 def _is_new(marked: Marked, job: Job, stop: str) -> bool:
-    """Approvals that are still open are no news, however many other items have ended since."""
+    """Whether a stop is worth a call. Approvals that are still open aren't, however many other items have ended."""
     has_gone_on = marked.change_mark is not None and job.state != "awaiting_approval"
     return has_gone_on or bool(marked.is_open and stop != marked.told_stop)

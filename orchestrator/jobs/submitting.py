@@ -21,7 +21,7 @@ from orchestrator.running.state import SessionState
 
 
 def check_cards(adapters: Adapters, agent: Agent[Any, Any], *, has_ceiling: bool) -> None:
-    """Needs no provider's key: that belongs with the workers."""
+    """Check the agent's routes and cards. This needs no provider's key, which belongs with the workers."""
     for model in agent.models:
         route = adapters.providers.route(model.name, model.base_url, model.settings)
         if has_ceiling:

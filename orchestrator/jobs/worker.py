@@ -72,7 +72,7 @@ class Worker:
         return found.has_free_items and found.running < found.job.concurrency and not self._runner.is_resting(found.job)
 
     async def _perform(self, tasks: TaskGroup, item: ClaimedItem) -> None:
-        """Items of one job that end together are ended by the first one's task, in one write."""
+        """Run an item and end it. Items of one job that end together share one write, made by the first one's task."""
         runner, ending = self._runner, await self._runner.attempt(item)
         (endings := self._endings.setdefault(item.assignment, {}))[item] = ending
         if len(endings) > 1:

@@ -25,7 +25,7 @@ NOT_UTF_8 = (
 
 
 def read_rows(text: io.TextIOWrapper, start: str, wanted: Wanted) -> Iterator[Row]:
-    """`start` is a copy of how the text begins. A row with a stray or unclosed quote raises `RowError`."""
+    """Yield a CSV's rows. `start` is a copy of how the text begins. A stray or unclosed quote raises `RowError`."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_PROMPT_CHARACTERS))
     skipped = 0
     if declared := _DECLARED.match(start):
@@ -65,7 +65,7 @@ def read_rows(text: io.TextIOWrapper, start: str, wanted: Wanted) -> Iterator[Ro
 
 
 def _separator(start: str, wanted: Wanted) -> str:
-    """`csv.Sniffer` goes by how often characters come, which a title or a column of prose misleads."""
+    """Guess the separator. `csv.Sniffer` goes by how often characters come, which a title or prose misleads."""
     scores = {separator: _score(start, separator, wanted) for separator in _SEPARATORS}
     best = [separator for separator, score in scores.items() if score == max(scores.values())]
     if len(best) > 1 and scores[best[0]][-1] > 1:

@@ -105,7 +105,7 @@ def _check_has(header: Row, wanted: Wanted) -> None:
 
 
 def _check_is_one_row(header: Row, below: Sequence[Row]) -> None:
-    """A survey's export has its questions in a second row, and a laboratory's has its units."""
+    """Refuse a header of two rows, such as a survey's export with its questions or a laboratory's with its units."""
     if len(below) > 3 and not repeats(header, below[0]) and _heads_figures(below[0], below[1:]):
         raise RowError(
             below[0],

@@ -70,7 +70,7 @@ def _tell_of_rewriting(row: Row, tell: Tell) -> None:
 
 
 def _up_to(rows: Iterator[Row], last: int | None, tell: Tell) -> Iterator[Row]:
-    """The first row past `last` is told of, since a command that is repeated on a longer export would lose items."""
+    """Yield rows up to `last`, and warn of the next: a command that is repeated on a longer export would lose items."""
     for row in rows:
         if last is not None and row.number >= last:
             if row.number == last:
@@ -120,7 +120,7 @@ class _Columns:
         self._has_key = bool(reading.key_field)
 
     def read(self, row: Row) -> dict[str, str | list[str]]:
-        """Columns of one name give a list: Jira writes a column for each label or comment."""
+        """A row's cells by column name. Columns of one name give a list, as Jira writes one for each label."""
         self._check_shape(row)
         cells = row.cells
         value = {
@@ -171,7 +171,7 @@ class _Columns:
 
 
 def _plain_value(cell: str) -> str:
-    """One spelling for those that a spreadsheet swaps: 1.50 and 1.5, TRUE and true, 09:30:00 and 9:30."""
+    """Normalise the spellings that a spreadsheet swaps: 1.50 and 1.5, TRUE and true, 09:30:00 and 9:30."""
     if not cell.isascii():
         cell = unicodedata.normalize("NFC", cell).replace("\u00a0", " ")
     if len(cell) > 40:
