@@ -40,7 +40,7 @@ async def allowance_of(
     on_loss: OnLoss | None = None,
     parent: Allowance | str | None = None,
 ) -> Allowance:
-    """Records `max_usd` as its limit, and any `on_loss`. The default never raises a recorded limit."""
+    """Get a caller's allowance, recording `max_usd` and any `on_loss`. The default never raises a recorded limit."""
     key = allowance_key(caller, period, parent)
     if max_usd is DEFAULT_ALLOWANCE:
         with suppress(NotFound):

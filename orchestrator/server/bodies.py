@@ -162,7 +162,7 @@ class ItemPage(Count):
 
 
 async def read_body(request: Request, shape: type[M], limits: Limits, take: Callable[[int], None]) -> M:
-    """`take` is told of the bytes that come past the limit of a body without files."""
+    """Read and parse a body. `take` is told of the bytes that come past the limit of a body without files."""
     file_characters = base64_characters(limits.file_bytes) if issubclass(shape, WithFiles) else 0
     files = f", and files of {limits.file_bytes:,} bytes in all" if issubclass(shape, WithFiles) else ""
     too_large = Refusal(413, "body_too_large", f"A body can have at most {limits.body_bytes:,} bytes{files}.")

@@ -58,6 +58,7 @@ class JobEvents(EventStream):
 
 
 def _has_ended(job: JobView) -> bool:
-    """A cancelled job's last replies may still be on their way, and its last event has their cost."""
+    """Whether a job's last event can go out. It has the cost of a cancelled job's last replies, so it waits for
+    them."""
     is_at_rest = job.state not in ("queued", "running") and job.cost.cost_reason != "usage_pending"
     return is_at_rest and not job.counts.keys() & UNFINISHED

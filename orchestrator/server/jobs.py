@@ -128,7 +128,8 @@ def _shown_item(item: Item, job_id: str) -> Item:
 
 
 def _first_ceiling(offer: Offer, asked: float | str | None) -> Decimal | None:
-    """A job may ask at once for all that top-ups could give it. Unasked, it gets no more than a session."""
+    """A new job's ceiling. It may ask at once for all that top-ups could give; by default it gets no more than a
+    session."""
     if asked is None:
         limits = [each for each in (offer.max_microusd, offer.job_max_microusd) if each is not None]
         return to_usd(min(limits)) if limits else None

@@ -38,7 +38,7 @@ class Refusal(OrchestratorError):
 
 
 def not_found(what: str) -> Refusal:
-    """The same whether the thing is missing or is another caller's."""
+    """The 404 refusal, which is the same whether the thing is missing or is another caller's."""
     return Refusal(404, "not_found", f"You have no such {what}.")
 
 

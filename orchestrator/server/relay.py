@@ -212,7 +212,7 @@ class Relay:
                     answer.fail(shutting_down())
 
     async def _save(self, *, everything: bool) -> None:
-        """An ending is saved at once, and shown only then, so that the client's next request finds it anywhere."""
+        """Save the runs' events. An ending is shown only once saved, so the client's next request finds it anywhere."""
         ended = self._ended.copy()
         chunks = [(feed, chunk) for feed in (self._feeds.values() if everything else ended) if (chunk := feed.chunk())]
         if not (chunks or ended):

@@ -92,7 +92,7 @@ class RequestContext:
         self.quota.charge(self.caller.id, size_bytes, self.engine.clock.now_ms())
 
     async def allowance(self) -> Allowance:
-        """Asking for it also records a limit that the host has changed."""
+        """Get the caller's allowance. This also records a limit that the host has changed."""
         policy, (given, parent) = self.policy, self._terms()
         if isinstance(given, Allowance):
             return given

@@ -194,7 +194,8 @@ class Service:
                     del self._requests[caller.id]
 
     def _refuse(self, error: Exception) -> Response:
-        """Apart from `_answer`, whose frame would form a cycle with the refusal, and keep the request's body."""
+        """Answer an error. Inside `_answer`, the frame would form a cycle with the refusal and keep the request's
+        body."""
         self._metrics.refused(refusal := refusal_for(error))
         return _refused(refusal)
 

@@ -36,7 +36,8 @@ async def create_session(context: RequestContext, body: NewSession) -> Response:
 
 
 async def open_session(context: RequestContext, body: NewSession, own_key: str | None = None) -> Opened:
-    """`own_key` is a private key, in place of the body's, which was not in use a moment ago."""
+    """Open the session that a body asks for. `own_key` is a private key, unused a moment ago, to use instead of the
+    body's."""
     name, scope, asked_tags = body.agent, "session", body.tags
     if body.history is not None:
         old = await context.read(partial(ownership.find, caller=context.caller.id, session_id=body.history))

@@ -81,7 +81,7 @@ class Conversation:
 
     @property
     def next_prompt_index(self) -> int:
-        """A prompt first gives the open calls their results."""
+        """The index that the next prompt will have. It comes after the results that it gives to any open calls."""
         return self.length + bool(self._transcript.calls)
 
     def position_of(self, prompt_index: int) -> int | None:

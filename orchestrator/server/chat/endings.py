@@ -62,7 +62,7 @@ class Ending:
         return {"session_id": self.run.session_id, "run_id": self.run.id, **said}
 
     def applied_to(self, steps: Sequence[Step]) -> Sequence[Step]:
-        """The result has the last word: it keeps the text of a reply that was cut, and hooks may have changed it."""
+        """The steps with the result's text, which wins: it keeps a cut reply's text, and hooks may have changed it."""
         if steps and not steps[-1].calls:
             return [*steps[:-1], replace(steps[-1], text=self.text)] if self.text or self.reason == "vetoed" else steps
         if steps and (self.text == steps[-1].text or not all(progress.result for _, progress in steps[-1].calls)):

@@ -35,7 +35,8 @@ def source_parts(step: Step) -> list[Json]:
 
 
 def tool_parts(step: Step, approvals: Mapping[str, Status]) -> list[Json]:
-    """Calls that an approval holds up are left out, since the SDK sends no answers while a call is unfinished."""
+    """A step's tool parts, less calls that an approval holds up: the SDK sends no answers while a call is
+    unfinished."""
     parts = [part for call, progress in step.calls for part in _parts_of_call(call, progress, approvals)]
     if any(part["state"] == "approval-requested" for part in parts):
         return [part for part in parts if part["state"] != "input-available"]

@@ -123,7 +123,7 @@ class Post:
 
 
 async def read_post(request: Request, limits: Limits, take: Callable[[int], None]) -> Post:
-    """The last message has the limits of any prompt. Those before it only have to fit in memory."""
+    """Read a chat's request. The last message has the limits of any prompt; earlier ones only have to fit in memory."""
     most_text, most_files = _CHAT_FACTOR * limits.body_bytes, _CHAT_FACTOR * limits.file_bytes
     too_long = Refusal(
         413,

@@ -54,7 +54,8 @@ class GoOn:
 
 
 def turns_of(runs: Sequence[ChatRun], prompts: dict[int, Prompt]) -> list[Turn]:
-    """`prompts` are those of the newest run's session, by their index. A run replaces all from its own prompt on."""
+    """The chat's current turns. A run replaces all from its own prompt on. `prompts` are those of the newest run's
+    session, by their index."""
     standing: list[ChatRun] = []
     for run in runs:
         while standing and standing[-1].turn.prompt_index >= run.turn.prompt_index:
@@ -114,7 +115,8 @@ def meaning_of(post: Post, runs: Sequence[ChatRun], turns: Sequence[Turn]) -> Fo
 
 
 def _check_view(post: Post, runs: Sequence[ChatRun], turns: Sequence[Turn]) -> None:
-    """A new prompt must follow the last turn, or the model would answer from messages that its writer hasn't seen.
+    """Refuse a prompt that doesn't follow the last turn, or the model would answer from messages its writer hasn't
+    seen.
 
     Messages that the server never had, such as a page's own greeting, are passed over.
     """
