@@ -120,7 +120,7 @@ def find_call(method: str, path: str, query: str) -> Call:
 
 
 def key_in_query(query: str) -> str | None:
-    """Gemini's clients may send their key there."""
+    """The key in a URL's query, where Gemini's clients may send it."""
     return dict(parse_qsl(query)).get("key")
 
 

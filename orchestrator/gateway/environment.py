@@ -165,13 +165,15 @@ def _keys(environ: Mapping[str, str], *names: str) -> list[str]:
 
 
 def _holds(name: str, value: str, key: str) -> bool:
-    """A short key may be a stand-in, such as "lm-studio", which is also a folder on PATH."""
+    """Whether a variable holds the key. A short key may be a stand-in like "lm-studio", which is also a folder on
+    PATH."""
     is_sure = len(key) >= MIN_REAL_KEY_CHARACTERS or value.strip() == key or SECRET_NAME.search(name)
     return key in value and bool(is_sure)
 
 
 def _past_proxies(environ: Mapping[str, str]) -> dict[str, str]:
-    """Most clients send even loopback's traffic to a proxy. They differ on which spelling wins, so both are set."""
+    """Variables that exempt loopback from a proxy, as most clients don't. Both spellings are set, since clients
+    differ."""
     if not any(value and name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name, value in environ.items()):
         return {}
     listed = {"no_proxy": environ.get("no_proxy"), "NO_PROXY": environ.get("NO_PROXY")}

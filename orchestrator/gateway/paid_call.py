@@ -116,7 +116,8 @@ class PaidCall:
     def searched(self, search: object) -> None: ...
 
     async def _admitted(self, route: Route, tags: Tags) -> Ended | NotAdmitted:
-        """Asks again only while no byte has left: when a card has changed, a hold was withdrawn or a lock was lost."""
+        """Spend the request, retrying only while no byte has left: after a changed card, a withdrawn hold or a lost
+        lock."""
         deadline, may_ask_again = self._waiting.deadline, True
         with self._waiting:
             while True:

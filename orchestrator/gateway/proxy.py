@@ -251,7 +251,8 @@ class Proxy:
         await relay.finish()
 
     async def _read_body(self, call: Call, data: bytes) -> Body:
-        """The largest take seconds, and several times their size in memory. Other clients are served meanwhile."""
+        """Parse a body, in a thread if it is large. The largest take seconds, and several times their size in
+        memory."""
         if len(data) < _LARGE_BODY_BYTES:
             return read_body(call, data)
         return await anyio.to_thread.run_sync(read_body, call, data, limiter=self._large_bodies)

@@ -50,7 +50,7 @@ def cut_short(statement: Statement, shortfall: Shortfall, cap: int) -> Refusal:
 
 
 def refused(refusal: Refused, statement: Statement, account: str) -> Refusal:
-    """`account` is the one that the request was charged to."""
+    """Turn the budget's refusal into an HTTP one. `account` is the one that the request was charged to."""
     ceiling = refusal.stopped_by or account
     match refusal.reason:
         case "shutting_down":

@@ -34,7 +34,7 @@ def _after(data: bytearray, gap: bytes, start: int) -> int:
 
 
 def _is_only_usage(event: bytes) -> bool:
-    """Some servers put the usage on a chunk that has a choice, whether or not they were asked."""
+    """Whether an event has only usage. Some servers put it on a chunk that has a choice, asked or not."""
     try:
         chunk = load(b"\n".join(line[5:] for line in event.splitlines() if line.startswith(b"data:")))
         return bool(chunk.get("usage")) and not (chunk.get("choices") or chunk.get("error"))

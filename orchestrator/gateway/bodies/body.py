@@ -56,7 +56,7 @@ class Body(ABC):
         self._read(self._fields)
 
     def quote(self, route: Route, terms_of: Callable[[Route], Terms], default_cap: int) -> Quote:
-        """`route` is the model's, with no options. Raises `Refusal`, and lets `NoVerifiedCard` pass.
+        """Quote the request's worst case. `route` has no options. Raises `Refusal`, and lets `NoVerifiedCard` pass.
 
         The quote's cap is that of one reply, and its terms allow for all of them.
         """
@@ -97,7 +97,8 @@ class Body(ABC):
         return terms if self.choices == 1 else terms.for_replies(self.choices)
 
     def _default_cap(self, route: Route, terms: Terms, default_cap: int) -> int:
-        """Providers refuse a cap above the model's limit, and some refuse one that passes the window with the input."""
+        """Choose an output cap. Providers refuse one above the model's limit, and some one that overflows the
+        window."""
         cap = min(default_cap, terms.output_limit_tokens)
         if terms.output_limit_tokens == terms.window_tokens:  # The card names no limit.
             cap = min(cap, models.known_output_limit(self.model) or cap)
@@ -120,7 +121,7 @@ class Body(ABC):
         return others + uses
 
     def _refuse_any(self, fields: Json, parts: Mapping[str, str]) -> None:
-        """`parts` says what each field asks for."""
+        """Refuse the request as unbounded if any of these fields is set. `parts` says what each field asks for."""
         for name in sorted(parts.keys() & fields.keys()):
             if is_set(fields[name]):
                 raise unbounded(f"{parts[name]} ({name})")

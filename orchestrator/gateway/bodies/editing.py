@@ -15,7 +15,7 @@ Splice = tuple[int, int, bytes]
 
 
 def edited(data: bytes, fields: Json, changes: Json, name_of: Callable[[str], str]) -> bytes:
-    """`fields` are those of `data`, a valid JSON object. A change that is an object is merged into the one there."""
+    """Apply `changes` to `data`, a valid JSON object with these `fields`. An object is merged into the one there."""
     if not changes:
         return data
     if fields.keys().isdisjoint(changes):

@@ -72,7 +72,7 @@ def whole_number(fields: Json, name: str, least: int, *, may_be_text: bool = Fal
 
 
 def switch(fields: Json, name: str) -> bool:
-    """Some servers take "false" for false, and some for true."""
+    """Read a boolean field strictly, since some servers take "false" for false, and some for true."""
     value = fields.get(name)
     if value is not None and not isinstance(value, bool):
         raise malformed(f"{name} must be true or false. Got {quoted(value)}.")
@@ -90,7 +90,7 @@ def text(fields: Json, name: str) -> str:
 
 
 def is_set(value: object) -> bool:
-    """An empty object is set: it often turns a feature on, with its defaults."""
+    """Whether a field is set. An empty object is: it often turns a feature on, with its defaults."""
     return value is not None and value is not False and value != [] and value != ""
 
 

@@ -48,7 +48,7 @@ class OpenAIStyleBody(Body):
         self._set_thinking(self._read_reasoning(fields))
 
     def _read_reasoning(self, holder: Json) -> int | None:
-        """Gives OpenRouter's budget for thinking."""
+        """Read the `reasoning` field, and return OpenRouter's budget for thinking."""
         if not isinstance(holder.get("reasoning"), dict):
             return None
         reasoning = self._names.of(holder["reasoning"], "reasoning")
@@ -58,7 +58,7 @@ class OpenAIStyleBody(Body):
         return whole_number(reasoning, "max_tokens", _NO_LIMIT)
 
     def _cap_changes(self, cap: int, missing: tuple[str, ...]) -> Json:
-        """`missing` are the fields to add, if the server obeys none of the client's."""
+        """The changes that enforce `cap`. `missing` are the fields to add, if the server obeys none of the client's."""
         changes: Json = {name: cap for name, own in self._caps.items() if not 0 < own <= cap}
         changes |= {name: cap for name in missing if name not in self._caps}
         if budget := self._lowered_thinking(cap):

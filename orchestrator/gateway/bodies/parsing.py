@@ -46,7 +46,8 @@ def _has_escaped_colon(data: bytes) -> bool:
 
 
 def _parse_slowly(data: bytes, write: Callable[[object], bytes]) -> tuple[Any, bytes]:
-    """Names what is wrong. It also takes what orjson won't: half of a surrogate pair, as JavaScript may write."""
+    """Parse with `json`, which names what is wrong and, unlike orjson, takes half of a surrogate pair from
+    JavaScript."""
     try:
         document = json.loads(
             data.decode(), object_pairs_hook=_without_repeats, parse_constant=_no_constant, parse_int=_whole

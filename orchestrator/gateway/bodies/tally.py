@@ -45,7 +45,8 @@ class Tally:
             self.add_unseen()
 
     def add_image_url(self, url: str) -> None:
-        """Anything may be behind an address or a file's id. An image can cost more than its share of the window."""
+        """Count an image given by URL. Anything may be behind an address or a file's id, and an image can cost more
+        than its share of the window."""
         if url.startswith("data:") and (start := url.find(";base64,", 0, 64)) > 0:
             self.add_image(url[5:start], url)
         else:
