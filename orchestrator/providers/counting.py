@@ -39,7 +39,7 @@ _GEMINI_IMAGE = b'{"inlineData":'
 
 
 def has_own_count(route: Route) -> bool:
-    """A remote proxy may count with another tokenizer than the one that bills."""
+    """Whether the route's token count can be trusted. A remote proxy may not count with the tokenizer that bills."""
     return is_makers_own(route) or is_clouds_own(route) or is_loopback(route.endpoint)
 
 
@@ -74,7 +74,7 @@ class Counts:
     async def count(
         self, encoder: "Encoder", counting: "Counting", post: "Post", request: Request, make_body: Callable[[], bytes]
     ) -> int | None:
-        """`make_body` gives the request as compact JSON. Raises `CountFailed`."""
+        """Ask the provider to count a request's tokens. `make_body` gives it as compact JSON. Raises `CountFailed`."""
         model, silences = encoder.route.model, self._silences
         if any(_GEMINI_IMAGE in message for message in request.messages):
             return None
@@ -122,7 +122,7 @@ class Counts:
 
 
 def _is_makers(route: Route, counting: "Counting", headers: dict[str, str]) -> bool:
-    """A proxy on loopback may answer with a guess of its own, which can be half of the bill."""
+    """Whether a count came from the model's maker. A proxy on loopback may give its own guess, at half of the bill."""
     name, beginning = counting.makers_header
     return is_makers_own(route) or is_clouds_own(route) or headers.get(name, "").startswith(beginning)
 
@@ -133,5 +133,5 @@ def _is_plausible(tokens: int, body: bytes) -> bool:
 
 
 def _identity(model: str, request: Request) -> int:
-    """A request has no id until it is admitted, which is after its count."""
+    """A hash that identifies a request, which has no id until it is admitted, after its count."""
     return hash((model, request.head, *request.messages))

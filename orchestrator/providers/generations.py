@@ -34,7 +34,7 @@ def generation_url(route: Route, generation_id: str) -> str:
 
 
 async def find_usage(queries: Queries, post: Post, generation_id: str, lost: Lost) -> Metered | None:
-    """A generation is listed a little after it ends, and is not found until then."""
+    """Poll for a lost request's usage. A generation is listed a little after it ends, and is not found until then."""
     wait = FIRST_WAIT_SECONDS
     with anyio.move_on_after(MAX_SECONDS):
         while True:

@@ -43,7 +43,8 @@ class Providers:
         return resolve_route(model, base_url, settings, self._environ)
 
     def connect(self, model: str, base_url: str | None, settings: ModelSettings) -> Provider:
-        """Opens nothing. The environment is read the first time that these arguments are seen."""
+        """Get a model's provider, opening nothing. The environment is read the first time that these arguments are
+        seen."""
         return self.connect_with(model, base_url, settings, None, has_key=False)
 
     def connect_with(
@@ -100,7 +101,7 @@ class Providers:
         return key_in(PRESETS[route.provider].key_variables, self._environ)
 
     def _tokens_for(self, route: Route) -> "Tokens | None":
-        """A loopback server needs no credentials, and gets them only if a variable names an account."""
+        """The source of a cloud route's tokens. A loopback server gets one only if a variable names an account."""
         login = cloud_named(route.provider).login(route, self._environ)
         if is_loopback(route.endpoint) and not any(map(self._environ.get, login.variables)):
             return None

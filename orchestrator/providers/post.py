@@ -30,7 +30,8 @@ class Post:
         sign: "Sign | None" = None,
         has_own_key: bool = False,
     ) -> Self:
-        """The URL is already quoted. A header from outside is a checked key, or has been through an HTTP parser."""
+        """Build a request to an already quoted URL. A header from outside is a checked key, or has passed an HTTP
+        parser."""
         parts = urlsplit(url)
         fields = (("host", parts.netloc), *headers.items())
         target = f"{parts.path}?{parts.query}" if parts.query else parts.path

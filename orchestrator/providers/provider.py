@@ -63,7 +63,7 @@ class HttpProvider:
         return await self._counts.count(self._encoder, counting, post, request, body)
 
     async def send(self, request: Request, progress: Progress, upstream: Upstream | None = None) -> Ending:
-        """An `upstream` has this request's own credential."""
+        """Make one attempt at a request. An `upstream`, if given, has this request's own credential."""
         encoder = self._encoder
         way = upstream or self._upstream
         if self._vision.has_doubt(request) and await self._vision.is_lacking(way, encoder.headers(way.plain_key)):

@@ -37,7 +37,7 @@ class Reporter:
                 self._progress.searched(self._search(piece))
 
     def finish(self) -> None:
-        """The reply is whole, so what looked like the start of the key is not."""
+        """Report the text that was held back as a possible start of the key. The reply is whole, so it wasn't one."""
         if self._thoughts and self._thoughts.held:
             self._progress.reasoning(self._thoughts.held)
         if self._text and self._text.held:

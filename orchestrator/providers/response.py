@@ -22,7 +22,7 @@ class Reader(Protocol):
     """Whoever is told of a response as it arrives. Either method may be called by the event loop itself, on no task."""
 
     def responding(self, status: int, headers: dict[str, str]) -> None:
-        """The names are in lower case."""
+        """Take the response's status and headers, whose names are in lower case."""
 
     def received(self, chunk: bytes, is_last: bool) -> Pause | None:
         """A piece of the body. If this gives a pause, that is awaited before more is read."""

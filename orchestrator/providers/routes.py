@@ -26,7 +26,8 @@ def resolve_route(
     settings: ModelSettings = _DEFAULT_SETTINGS,
     environ: Mapping[str, str] = os.environ,
 ) -> Route:
-    """Needs no key. The base URL is the argument, else the provider's usual variable, else its default."""
+    """Find a model's route, with no key. The base URL is the argument, else the provider's variable, else its
+    default."""
     provider, name = split_model(model)
     tier = price_option("service_tier", settings.service_tier)
     options = (tier,) if tier else ()

@@ -61,7 +61,7 @@ class Slot:
         return self._tcp is not None and self._tcp.is_readable()
 
     async def post(self, post: Post, body: Callable[[], bytes], listener: Listener, limits: TimeLimits) -> None:
-        """Returns only if the response came whole, and raises `OutOfTime` at a limit. Nothing is ever sent twice.
+        """Send a request, never twice. Returns only if the response came whole, and raises `OutOfTime` at a limit.
 
         `body` makes the bytes when they are needed, so a request in flight need keep no copy of its conversation.
         """
@@ -108,7 +108,8 @@ class Slot:
         return await Tls.over(stream, tls, host) if tls else stream
 
     def _needs_tunnel(self, proxy: Proxy) -> bool:
-        """An HTTP proxy is handed a plain request itself, since many open tunnels only to port 443."""
+        """Whether to tunnel. An HTTP proxy is handed a plain request itself, since many open tunnels only to port
+        443."""
         return proxy.is_socks or self._server.tls is not None
 
 

@@ -36,12 +36,12 @@ class Tls:
 
     @property
     def has_ended(self) -> bool:
-        """The server may end TLS and keep its socket open."""
+        """Whether the stream has ended. The server may end TLS and keep its socket open."""
         return self._end is not None or self._below.has_ended
 
     @classmethod
     async def over(cls, below: "Stream", context: ssl.SSLContext, host: str) -> Self:
-        """Shakes hands."""
+        """Start TLS over a stream, and complete the handshake."""
         tls = cls(below)
         wrap = partial(context.wrap_bio, tls._incoming, tls._outgoing, server_hostname=host.removesuffix("."))
         # The context for the system's own certificates reads them from disk here.

@@ -91,7 +91,7 @@ class Tokens:
         return self.current() or failure or Failure("cancelled", "The token was dropped before it could be used.")
 
     def drop(self, refused: Credential) -> None:
-        """The library is opened anew as well, since it would give the same token from its own cache."""
+        """Forget a refused token, and reopen the library too, which would give the same token from its own cache."""
         if self._token and self._token.credential is refused:
             self._token = self._fetch = None
 

@@ -58,7 +58,7 @@ class Upstream:
         return upstream
 
     def post(self, path: str, headers: dict[str, str], method: str = "POST") -> Post:
-        """`headers` are the protocol's, made with `plain_key`."""
+        """Build a request to a path at this endpoint. `headers` are the protocol's, made with `plain_key`."""
         preset = PRESETS.get(self.route.provider)
         return self._post_to(self.route.endpoint + (preset.prefix if preset else "") + path, headers, method)
 

@@ -36,7 +36,7 @@ def is_loopback(endpoint: str) -> bool:
 
 
 def normalised(source: str, url: str) -> str:
-    """`source` says where the URL was given. No URL gives an empty string."""
+    """Check and normalise a base URL. `source` says where it was given. No URL gives an empty string."""
     if not url:
         return ""
     # No message repeats the URL, which may hold a password or a key.

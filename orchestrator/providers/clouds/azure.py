@@ -18,7 +18,8 @@ _FOUNDRY_VARIABLES = ("ANTHROPIC_FOUNDRY_BASE_URL", "ANTHROPIC_FOUNDRY_RESOURCE"
 
 
 def locate(model: str, base_url: str | None, environ: Mapping[str, str]) -> tuple[str, str]:
-    """A deployment may have any name. If that doesn't tell whose model it is, the URL or the variables do."""
+    """Find a deployment's protocol and endpoint. If its name doesn't tell whose model it is, the URL or the variables
+    do."""
     given = _ENDPOINT.fullmatch(normalised(*given_url(base_url, (), environ)))
     if models.is_of(_CLAUDES, model) or models.is_of(models.OPENAIS_OWN, model):
         is_claude = models.is_of(_CLAUDES, model)

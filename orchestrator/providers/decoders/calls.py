@@ -98,7 +98,7 @@ def tool_calls(calls: Iterable[RawCall]) -> tuple[ToolCall, ...]:
 
 
 def _goes_on(last: RawCall, nameless: RawCall) -> bool:
-    """Some servers send a call's arguments under another index than its name."""
+    """Whether a nameless call continues the last. Some servers send arguments under another index than the name."""
     is_closed = bool(last.pieces) and last.pieces[-1].rstrip().endswith("}")
     return not (is_closed and "".join(nameless.pieces).lstrip().startswith("{"))
 

@@ -168,7 +168,8 @@ class ChatDecoder(Decoder):
         self._fragments[field].add(fragments)
 
     def _tell_thoughts(self, delta: Json) -> None:
-        """Some servers give the same reasoning in two fields, so only the first that has any is followed."""
+        """Report a delta's reasoning. Some servers repeat it in two fields, so only the first that has any is
+        followed."""
         for name in (self._thought_field,) if self._thought_field else _THOUGHT_FIELDS:
             value = delta.get(name)
             if name == "reasoning_details":

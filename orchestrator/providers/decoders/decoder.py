@@ -223,7 +223,7 @@ class Decoder(ABC):
         self.thinking.unopened = "never"
 
     def _think(self, text: object, *, is_new: bool = False) -> None:
-        """`is_new` says that a block of reasoning begins."""
+        """Report a piece of reasoning. `is_new` says that a block of reasoning begins."""
         if live := self._live:
             if is_new:
                 live.part_thoughts()

@@ -87,7 +87,7 @@ class EventSplitter:
 
 
 def _as_error(data: bytes) -> bytes:
-    """Some servers say that an event is an error in its name alone."""
+    """Wrap an event's data as an error, for servers that mark an error by the event's name alone."""
     if not data.lstrip().startswith(b"{"):
         return dump({"error": {"message": data.decode("utf-8", "replace").strip(' "')}})
     return data if b'"error"' in data else b'{"error":%b}' % data

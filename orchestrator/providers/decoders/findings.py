@@ -19,7 +19,7 @@ class Findings:
         self.citations: dict[Citation, None] = {}
 
     def add_search(self, query: object, pages: object = None) -> Search:
-        """`pages` are objects that have a `url`."""
+        """Record a search. `pages` are objects that have a `url`."""
         urls = dict.fromkeys(filter(None, (_web_address(page.get("url")) for page in objects(pages))))
         self._limits.keep(list(urls))
         self.searches.append(search := Search(_text(query), tuple(urls)))
@@ -58,6 +58,6 @@ def _text(value: object) -> str:
 
 
 def _web_address(value: object) -> str:
-    """Applications make links of these, so no other scheme gets through."""
+    """The value if it is an HTTP or HTTPS URL, or else "". Applications make links of these."""
     url = _text(value).strip()
     return url if url[:8].lower().startswith(("http://", "https://")) and url.isprintable() else ""

@@ -115,7 +115,7 @@ class ChatEncoder(Encoder):
         return message
 
     def _text(self, text: str) -> str | list[Json]:
-        """A marker goes on a part. With or without one, a message has the same form."""
+        """A text as content. Cache markers go on parts, so where they are used it is a part whether marked or not."""
         return [{"type": "text", "text": text if text.strip() else "(no output)"}] if self._has_markers else text
 
     def _mark(self, value: Json) -> None:

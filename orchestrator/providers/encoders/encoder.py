@@ -190,13 +190,15 @@ class Encoder(ABC):
         return None
 
     def _cache_key(self, system: str, tools: list[Json], cache: bool) -> str | None:
-        """Requests that share a head share a key, so that forks and a job's items read one cache."""
+        """The prompt cache's key. Requests with the same head share it, so that forks and a job's items read one
+        cache."""
         if not (cache and models.is_of(models.CACHES_BY_KEY, self.route.model)):
             return None
         return hashlib.sha256(dump([system, tools])).hexdigest()[:32]
 
     def _system_part(self, system: str, cache: bool) -> str | list[Json]:
-        """OpenAI's own breakpoint follows the last message, so without this one no other conversation would hit."""
+        """The system prompt, with a cache breakpoint. OpenAI's own follows the last message, where no other
+        conversation hits."""
         if not (cache and is_makers_own(self.route) and models.is_of(models.CACHES_BY_KEY, self.route.model)):
             return system
         return [{"type": self._text_type, "text": system, "prompt_cache_breakpoint": {"mode": "explicit"}}]
@@ -227,7 +229,7 @@ def _with_least_thinking(model: str, settings: ModelSettings) -> ModelSettings:
 
 
 def _without_idle_summary(model: str, settings: ModelSettings) -> ModelSettings:
-    """A summary is asked only of a model that will think."""
+    """Drop the setting for a reasoning summary unless the model will think."""
     if not settings.reasoning_summary:
         return settings
     is_off = settings.reasoning_effort == "none" or settings.thinking_tokens == 0
@@ -245,7 +247,7 @@ def _with_sources(reply: Reply) -> Reply:
 
 
 def said(parts: Sequence[Part]) -> list[Part]:
-    """Providers refuse a text that is blank."""
+    """The parts without blank texts, which providers refuse."""
     return [part for part in parts if not isinstance(part, str) or (part and not part.isspace())]
 
 
@@ -268,7 +270,7 @@ def text_before_files(text: str) -> str:
 
 
 def pdf_name(document: Document) -> str:
-    """OpenAI reads the kind of a file from its name, and Anthropic limits a title's length."""
+    """A short name for a PDF, ending in .pdf. OpenAI reads the kind from the name, and Anthropic limits its length."""
     name = document.name.strip()[:200] or "document"
     return f"{name[:-4] if name.lower().endswith('.pdf') else name}.pdf"
 
@@ -291,17 +293,18 @@ def with_calls(
 
 
 def valid_id(call_id: str, pattern: re.Pattern[str], length: int = 24) -> str:
-    """Depends on the id alone, so that a call and its result still match."""
+    """A call id that the provider accepts. It depends on the id alone, so that a call and its result still match."""
     return call_id if pattern.fullmatch(call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:length]
 
 
 def valid_name(name: str) -> str:
-    """A model can call a tool by a name that its provider would refuse to read back."""
+    """A tool name that the provider accepts. A model can call a tool by a name that would be refused in a history."""
     return _NOT_IN_A_NAME.sub("_", name)[:128] or "unnamed"
 
 
 def valid_arguments(call: ToolCall) -> str:
-    """Servers parse the calls in a history, so one malformed call would fail every later request."""
+    """A call's arguments as a JSON object. Servers parse past calls, so a malformed one would fail every later
+    request."""
     return call.arguments if is_object(call.arguments) else dump({"malformed_arguments": call.arguments}).decode()
 
 

@@ -11,7 +11,7 @@ _INNER_SCHEMAS = (*_COMBINATORS, "items", "prefixItems", "additionalProperties")
 
 
 def acceptable(schema: Json) -> Json:
-    """Allows all that `schema` allows, and perhaps more: the tool still checks its own arguments."""
+    """A schema that providers accept. It allows all that `schema` does and perhaps more; the tool still checks."""
     if any(keyword in schema for keyword in _REFUSED_AT_THE_TOP):
         schema = _one_object(schema)
     completed: Json = _with_items(schema)
@@ -19,7 +19,7 @@ def acceptable(schema: Json) -> Json:
 
 
 def _one_object(schema: Json) -> Json:
-    """Anthropic and OpenAI take no choice of shapes at the top, so the shapes' properties are offered together."""
+    """Merge a top-level choice of shapes into one object, since Anthropic and OpenAI take no such choice."""
     choices: dict[str, list[Any]] = {}
     for keyword in _COMBINATORS:
         for branch in schema[keyword] if isinstance(schema.get(keyword), list) else ():
@@ -47,7 +47,7 @@ def _properties(schema: Any) -> Json:
 
 
 def _with_items(schema: Any) -> Any:
-    """OpenAI refuses an array that lacks `items`, as the schema of a Python tuple does."""
+    """Add `items` to arrays that lack it, as a Python tuple's schema does. OpenAI refuses those."""
     if isinstance(schema, list):
         return [_with_items(each) for each in schema]
     if not isinstance(schema, dict):
