@@ -138,7 +138,7 @@ def _document(label: str, data: bytes, name: object) -> Document:
 
 
 def _is_pdf(data: bytes) -> bool:
-    """Readers allow up to 1,024 bytes before the header."""
+    """Whether the data is a PDF. Readers allow up to 1,024 bytes before the header."""
     return b"%PDF-" in data[:1024]
 
 

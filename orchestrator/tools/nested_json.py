@@ -25,12 +25,12 @@ def unquoted(arguments: str, schema: dict[str, Any]) -> str:
 
 
 def _load(text: str) -> Any:
-    """Numbers keep their spelling, so that no digit of an amount or an id is lost."""
+    """Parse JSON, keeping the spelling of numbers so that no digit of an amount or an id is lost."""
     return json.loads(text, parse_float=Number, parse_int=Number, parse_constant=Number)
 
 
 def _read(value: Any, schemas: list[Any], root: dict[str, Any]) -> Any:
-    """`schemas` are the ones that may apply to `value`."""
+    """Decode JSON that came in a string where text isn't allowed. `schemas` are those that may apply to `value`."""
     options = list({id(option): option for schema in schemas for option in _options(schema, root, 0)}.values())
     if isinstance(value, str) and value.lstrip().startswith(("{", "[")) and _takes_no_text(options):
         try:

@@ -26,13 +26,13 @@ def as_output(value: object) -> ToolOutput:
 
 
 def with_checked_files(output: ToolOutput) -> ToolOutput:
-    """An `Image` or a `Document` can be made by hand, with anything in it."""
+    """Check the files in a tool's output. An `Image` or a `Document` can be made by hand, with anything in it."""
     checked = (part if isinstance(part, str) else read_file(part) for part in output.parts)
     return output.with_parts(within_limits(checked, "A tool's result"))
 
 
 def fitting_beside(output: ToolOutput, earlier: Iterable[object]) -> ToolOutput:
-    """One reply's results share the limits on files, or a model could fill the memory with its calls."""
+    """Apply the limits on files across all of one reply's results, or a model could fill the memory with its calls."""
     if files := output.files:
         taken = (file for each in earlier if isinstance(each, ToolResult) for file in each.files)
         try:

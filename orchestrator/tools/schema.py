@@ -25,13 +25,14 @@ class CompactSchema(GenerateJsonSchema):
 
 
 def sendable(schema: dict[str, Any]) -> dict[str, Any]:
-    """Requests hold integers of 64 bits. A larger bound, such as JavaScript's spelling of 2**64, becomes a float."""
+    """The schema with integers over 64 bits, such as JavaScript's 2**64, made floats, since requests can't hold
+    them."""
     plain: dict[str, Any] = orjson.loads(to_json(schema, inf_nan_mode="null"))
     return plain
 
 
 def parse_arguments(text: str) -> dict[str, Any]:
-    """Models write nothing, or null, for a call with no arguments."""
+    """Parse a call's arguments. Models write nothing, or null, for a call that has none."""
     try:
         arguments = orjson.loads(text.strip() or "null")
     except orjson.JSONDecodeError as error:
