@@ -78,7 +78,8 @@ def _deliver(sql: Sql, trust: Trust, sent: Sent, delivery_id: str | None) -> Del
 
 
 def _only_allowance(key: str, known: list[Status]) -> str:
-    """A model may choose the key, so one that two tenants have used says nothing of whom a delivery is for."""
+    """The one allowance that has waited for a key. A model may choose the key, so one that two tenants used is
+    refused."""
     used = sorted({each.wait.allowance_id or "" for each in known})
     if len(used) > 1:
         names = ", ".join(allowance_key(each) or "none" for each in used[:5])

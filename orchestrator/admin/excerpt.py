@@ -70,7 +70,7 @@ class Excerpt:
         return True
 
     def _verified(self, sql: Sql, after_seq: int, count: int) -> list[bytes]:
-        """The seal before them needs no check of its own, since the first one's seal covers it."""
+        """Read and verify some entries. The seal before them needs no check, since the first one's seal covers it."""
         before = min(after_seq, 1)
         rows = trees.entries(sql, self.book.tree, after_seq - before, before + count)
         if before and not (rows and rows[0][0] == after_seq):

@@ -60,7 +60,7 @@ class GatewayService:
         return "application/json", b'{"status":"ok"}'
 
     async def _share_counts(self) -> None:
-        """Another worker may be the one that is asked for the page."""
+        """Keep the shared counts fresh, since another worker may be the one that is asked for the page."""
         while True:
             await anyio.sleep(_SHARE_SECONDS)
             self._metrics.counts.update()

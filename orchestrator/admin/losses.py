@@ -112,7 +112,8 @@ class _Reader:
             self._unpriced[entry.request] = entry
 
     def _step(self, excerpt: Excerpt, sql: Sql) -> bool:
-        """The checkpoint has each loss. Only an unpriced request's usage must be looked for among the entries."""
+        """Read the losses from the checkpoint. Only an unpriced request's usage must be looked for among the
+        entries."""
         ledger = self._ledger = excerpt.open(sql)
         excerpt.book.read_ahead(keys := checkpointed(sql, self._tree))
         for key in keys:
@@ -130,7 +131,7 @@ class _Reader:
         return True
 
     def _check_all_are_there(self, parts: list[Loss | Excess]) -> None:
-        """The root's sealed totals count them, so a part that was removed or put back shows."""
+        """Check the parts against the root's sealed totals, which show one that was removed or put back."""
         root, now_ms = self._ledger.account(self._tree), self._engine.clock.now_ms()
         losses, totals = [each for each in parts if isinstance(each, Loss)], root.totals
         found = (
@@ -204,5 +205,5 @@ class _Reader:
 
 
 def _cause(part: Loss | Excess) -> str:
-    """One word, where unpriced usage's `why` is a sentence."""
+    """The cause as one word. The `why` of unpriced usage is a sentence, so it isn't used."""
     return "bound_exceeded" if isinstance(part, Excess) else "unpriced_usage" if part.unpriced else part.why

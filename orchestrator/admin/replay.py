@@ -40,7 +40,7 @@ class Replay:
 async def replay(
     engine: Engine, tree: str, account: str, trust: Trust | None, on_entry: OnEntry | None = None
 ) -> Replay:
-    """`on_entry` sees each entry just after the ledger has, in the record's thread."""
+    """Verify a tree's entries and rebuild its ledger. `on_entry` sees each after the ledger, in the record's thread."""
     if trust:
         await engine.budget.statement(tree, account)  # Records the holds of dead processes as lost.
     chain, ledger = Chain(tree, trust), Ledger()

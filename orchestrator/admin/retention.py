@@ -106,7 +106,7 @@ async def _plan(engine: Engine, scope: Scope, cutoff_ms: int) -> tuple[list[str]
 def _close(
     sql: Sql, session_ids: Sequence[str], planned: Container[str], cutoff_ms: int
 ) -> tuple[list[str], list[Reason]]:
-    """Gives those that can now lose their text, and why the rest stay after all."""
+    """Close the sessions that can go. Returns those, which can now lose their text, and why the rest stay after all."""
     old, above = retention.again(sql, session_ids, cutoff_ms)
     reasons = keeping.staying(old, above)
     going = [each.id for each in old if each.id not in reasons]

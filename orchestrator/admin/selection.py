@@ -41,7 +41,7 @@ class Selection:
         return self != Selection()
 
     def takes_hold(self, hold: Held) -> bool:
-        """A model is named whole, by its provider, or without its provider."""
+        """Whether a hold is selected. A model is named whole, by its provider, or without its provider."""
         names = {hold.model.lower(), *hold.model.lower().split(":", 1)}
         return (
             (self.since_ms is None or self.since_ms <= hold.at_ms)
@@ -54,7 +54,7 @@ class Selection:
 
 
 def select(now_ms: int, since: When | None, until: When | None, model: Names | None, why: Names | None) -> Selection:
-    """A time with no zone is in UTC. `until` takes in the whole of the month, day or second that it names."""
+    """Build a `Selection`. A time with no zone is in UTC. `until` includes all of the month, day or second it names."""
     since_ms = None if since is None else span_ms(since, "since", now_ms)[0]
     until_ms = None if until is None else span_ms(until, "until", now_ms)[1]
     if since_ms is not None and until_ms is not None and until_ms < since_ms:
@@ -68,7 +68,7 @@ async def find_scope(engine: Engine, allowance: object, tags: object) -> Scope:
 
 
 def _names(given: Names | None, what: str) -> tuple[str, ...]:
-    """An empty one is refused, since an unset variable must not widen what is signed."""
+    """Parse a filter's names. An empty one is refused, since an unset variable must not widen what is signed."""
     if given is None:
         return ()
     listed = given if isinstance(given, list | tuple) else [given]

@@ -29,7 +29,7 @@ class Counts:
         engine.watchers.append(self._count)
 
     def refused(self, reason: str) -> None:
-        """`reason` is a word from our own code."""
+        """Count a refusal. `reason` is a word from our own code."""
         self._tally.add(("refusals", reason))
 
     def update(self) -> None:
