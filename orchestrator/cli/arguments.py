@@ -52,7 +52,7 @@ def warn_of_idle_wrap_up(arguments: argparse.Namespace) -> None:
 
 
 def add_agent_arguments(parser: argparse.ArgumentParser) -> None:
-    """Every default is None, so that `recipe_from` can tell what was given."""
+    """Add the agent's flags. Every default is None, so that `recipe_from` can tell what was given."""
     add = parser.add_argument_group("agent").add_argument
     add("--model", type=_name, help=f"PROVIDER:NAME, such as {EXAMPLE}")
     add("--agent", type=_name, metavar="MODULE:NAME", help="an Agent in your code; other flags override its settings")
@@ -105,7 +105,7 @@ def add_ceiling_argument(
 
 
 def dollars_argument(text: str) -> str:
-    """The value is checked, and stays the text that `max_usd=` takes."""
+    """Check an amount of dollars, and return it as the text that `max_usd=` takes."""
     try:
         parse_usd(text, "it")
     except UsageError as error:
@@ -117,7 +117,7 @@ def add_tag_argument(
     parser: argparse._ActionsContainer,
     help: str = "a label by which `orchestrator spend` can group the cost; it can't be erased (repeatable)",
 ) -> None:
-    """`arguments.tags` is then what `tags=` takes."""
+    """Add --tag, which fills `arguments.tags` with what `tags=` takes."""
     parser.add_argument("--tag", dest="tags", action=_AddTag, default={}, metavar="NAME=VALUE", help=help)
 
 

@@ -92,7 +92,8 @@ class Board:
                 row.doing, row.usd = one_line(result.reason or result.outcome, 24), result.cost_usd
 
     def _take_from_below(self, wrapped: SubAgentEvent) -> None:
-        """A child's own sub-agents have no rows. Their calls and costs show in the child's."""
+        """Show a deeper sub-agent's calls and costs in the row of the child above it, since it has no row of its
+        own."""
         if row := self.rows.get(wrapped.parent_id) or self._row_above.get(wrapped.parent_id):
             self._row_above[wrapped.session_id] = row
             match event := wrapped.event:
@@ -135,7 +136,7 @@ def bar(max_usd: Decimal, spent_usd: Decimal, held_usd: Decimal = Decimal(0)) ->
 
 
 async def with_board(orch: Orchestrator, total: int, fan_out: Callable[[OnEvent | None], Awaitable[T]]) -> T:
-    """The view is on stderr, and is gone at the end."""
+    """Run a fan-out with a live view on stderr, which is gone at the end."""
     board, console = Board(total), Console(stderr=True, highlight=False)
 
     async def keep_drawing(live: Live) -> None:

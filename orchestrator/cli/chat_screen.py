@@ -17,7 +17,7 @@ class Screen(Protocol):
     """A place to show a chat's turns."""
 
     def turn(self, activity: str) -> AbstractContextManager[OnEvent]:
-        """Gives what shows one run's events. That may be called from another thread."""
+        """A block that yields the function which shows one run's events. That may be called from another thread."""
 
     def answer(self, text: str) -> None:
         """An answer that did not stream."""

@@ -70,7 +70,7 @@ class Child:
                     os.kill(self._pid, number)
 
     async def stop(self) -> None:
-        """TERM for it and all that it started, then KILL for those that are left."""
+        """Send TERM to the child and all that it started, then KILL to those that are left."""
         self._send(signal.SIGTERM, signal.SIGCONT)
         with anyio.move_on_after(GRACE_SECONDS):
             while self._family():
@@ -101,7 +101,7 @@ class Child:
         return sent
 
     def _reap(self) -> None:
-        """Adopted orphans too, or they would stay as zombies."""
+        """Reap the children that have ended, and adopted orphans too, or they would stay as zombies."""
         with suppress(ChildProcessError):
             while (changed := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
                 pid, status = changed

@@ -60,7 +60,7 @@ def _new_agent(arguments: argparse.Namespace) -> Agent[Any, Any]:
 
 
 async def _of_session(orch: Orchestrator, arguments: argparse.Namespace) -> ContextReport:
-    """Flags show what a change would give. Unlike resuming, this records none of them."""
+    """Report a session's context. Flags show what a change would give, but unlike resuming, this records none."""
     row = await opening.find_row(orch.engine, await find_session(orch, arguments.id))
     recipe = recipe_from(arguments, await orch.recipe(row.id))
     agent = build_agent(Recipe(model=recipe.model) if recipe.needs_python else recipe)

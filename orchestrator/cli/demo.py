@@ -94,7 +94,8 @@ def _demo(arguments: argparse.Namespace) -> int:
 
 
 def _is_for_the_viewer(record: logging.LogRecord) -> bool:
-    """The agents are meant to wait for room, and the viewer has no cap to lower."""
+    """A log filter that drops the warning about waits: the agents are meant to wait, and the viewer has no cap to
+    lower."""
     return not record.getMessage().startswith("event=group_waited")
 
 

@@ -204,7 +204,7 @@ class _Held(io.StringIO):
 
 @contextmanager
 def _holding_stderr() -> Iterator[None]:
-    """The child may be drawing a whole screen, or be in the middle of a line, so our warnings wait."""
+    """Hold our warnings back while the child runs. It may be drawing a whole screen, or be in the middle of a line."""
     held = _Held()
     try:
         with redirect_stderr(held):
@@ -236,7 +236,8 @@ def _why_not_started(name: str, error: OSError) -> tuple[int, str]:
 
 
 def _check_result_file(path: str) -> None:
-    """An earlier result is emptied, so that it can't pass for this run's. The program finds no new file."""
+    """Check that the result file can be written. An old result is emptied, so it can't pass for this run's, and no new
+    file is left for the program to find."""
     if _descriptor(path) is not None:
         _write(path, b"")
     elif not os.path.lexists(path):

@@ -33,7 +33,7 @@ def report(error: OrchestratorError | KeyboardInterrupt, output_format: str) -> 
 
 
 def say_failure(output_format: str, outcome: str, reason: str, message: str, session_id: str | None = None) -> None:
-    """The fields are a result's, so that one reader serves both."""
+    """Report a failure. Its fields are those of a result, so that one reader serves both."""
     failure = {"session_id": session_id, "outcome": outcome, "reason": reason, "message": clean_text(message)}
     if output_format in ("json", "stream-json"):
         with suppress(OutputFailed):

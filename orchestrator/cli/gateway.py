@@ -113,7 +113,7 @@ def _check_no_loop(host: str, port: int) -> None:
 
 
 def _allow_more_descriptors() -> None:
-    """A request takes two, and a shell's usual limit is 1,024."""
+    """Raise the limit on descriptors. A request takes two, and a shell's usual limit is 1,024."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _DESCRIPTORS if most == resource.RLIM_INFINITY else min(most, _DESCRIPTORS)
     with suppress(ValueError, OSError):

@@ -57,7 +57,7 @@ class Workers:
             raise OrchestratorError("A worker ended before it served. To see why, try with --workers 1.")
 
     async def _keep(self, tallies: list[int], on_serving: Callable[[], None]) -> None:
-        """One worker at a time in this place. Each goes on from the tally of the one before."""
+        """Keep one worker running, and restart it when it ends. Each goes on from the tally of the one before."""
         tally, pause_seconds, is_first = Tally(tallies[0]), 0.0, True
         tally.add(RESTARTS, 0)
         while not self._stopping.is_set():

@@ -163,7 +163,7 @@ async def _with_bar(changes: AsyncIterator[Job]) -> Job:
 
 
 async def _print(orch: Orchestrator, job: Job, output_format: str) -> None:
-    """A job of one item comes with that item's result."""
+    """Print a job. A job of one item comes with that item's result."""
     results = [item.result async for item in orch.jobs.results(job.job_id)] if job.total == 1 else [None]
     warned = await orch.engine.record.read(partial(rows.count_with_warnings, job_id=job.job_id))
     if output_format == "json":

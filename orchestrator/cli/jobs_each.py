@@ -66,7 +66,8 @@ def read_each(
 
 
 def _check_same_sheet(arguments: argparse.Namespace, before: Reading) -> None:
-    """A job is named after its file, so another sheet's rows would replace those that have the same keys."""
+    """Refuse a different sheet. A job is named after its file, so those rows would replace the ones with the same
+    keys."""
     if plain_name(arguments.sheet) != plain_name(before.sheet or ""):
         name = quote(os.path.abspath(os.path.expanduser(arguments.each)))
         made = f"from the sheet {before.sheet!r}" if before.sheet else "with no --sheet"

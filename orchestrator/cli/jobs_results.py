@@ -54,7 +54,8 @@ async def _say_object(items: AsyncIterator[Item], spool: IO[bytes]) -> None:
 
 
 async def _say_table(items: AsyncIterator[Item], spool: IO[bytes]) -> None:
-    """The last item may bring a new column, so the rows wait on disk until the header is known."""
+    """Print results as a table. The last item may bring a new column, so rows wait on disk until the header is
+    known."""
     columns = OutputColumns()
     async for item in items:
         line = _line(item)

@@ -168,7 +168,8 @@ def _was_never_asked(kept: Spec) -> bool:
 
 
 def _check_trust_may_be_assumed(agent: Agent[Any, Any]) -> None:
-    """A file's lines are often strangers' words, and an operator's prompt may change files with no approval."""
+    """Require --trust if the agent may make changes. A file's lines are often strangers' words, and an operator's
+    prompt may change files with no approval."""
     if allowed := allowed_to_team(agent):
         raise UsageError(
             f"This agent may use {', '.join(allowed)}, so say who wrote the lines of --each: "

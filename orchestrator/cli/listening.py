@@ -51,7 +51,7 @@ def warn_if_open(listener: socket.socket) -> None:
 
 
 def announce(listener: socket.socket, token_place: str, terms: str, output_format: str) -> None:
-    """`terms` tells people who is served."""
+    """Announce a server that is listening. `terms` tells people who is served."""
     warn_if_open(listener)
     note(terms)
     if output_format == "json":

@@ -24,7 +24,7 @@ def by_cause(requests: Sequence[LostRequest]) -> str:
 
 
 def lost_table(requests: Sequence[LostRequest]) -> str:
-    """CLOSES has the highest ceiling that each keeps closed."""
+    """A table of lost requests. CLOSES has the highest ceiling that each keeps closed."""
     rows = [("REQUEST", "PROVIDER'S ID", "ADMITTED (UTC)", "MODEL", "BOUND", "STATE", "CLOSES", "WHY")]
     rows += [
         (
@@ -71,7 +71,7 @@ def standing_text(replayed: Replay, ceilings: Sequence[CeilingState]) -> str:
 
 
 def next_steps(still_open: Sequence[LostRequest], command: str, *, in_bulk: bool) -> str:
-    """A write-off is offered only where it would reopen something."""
+    """Advice on the requests that are still open. A write-off is offered only where it would reopen something."""
     closing = [each for each in still_open if each.closes]
     lines = []
     if closed := len({ceiling for each in closing for ceiling in each.closes}):

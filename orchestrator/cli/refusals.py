@@ -36,7 +36,7 @@ class Refusals:
         self._first_at = self._round_at = 0.0
 
     def add(self, refusal: Refusal, passed: int) -> None:
-        """`passed` counts the requests that have been passed on."""
+        """Note a refusal. `passed` counts the requests that have been passed on."""
         if refusal.status == 402 or refusal.reason == "unpriced_usage":  # Those that decide the exit code.
             self._count(passed, anyio.current_time())
         room = _MAX_CARDS if refusal.route else _MAX_MESSAGES

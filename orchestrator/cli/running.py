@@ -85,7 +85,7 @@ def run_with_orchestrator(
 
 @contextmanager
 def until_reported() -> Iterator[None]:
-    """Around runs and the printing of their results. A signal ends the runs, however long a fan-out takes to stop."""
+    """Wrap runs and the printing of their results. A signal ends the runs, however long a fan-out takes to stop."""
     with _reporting.get():
         yield
 
@@ -213,7 +213,7 @@ def exit_code(result: Result[Any]) -> int:
 
 
 def print_result(result: Result[Any], output_format: str, *, streamed: bool = False) -> None:
-    """`streamed` says that the answer is on the screen already."""
+    """Print a result. `streamed` says that the answer is on the screen already."""
     if output_format == "json":
         say_json(result)
     elif output_format == "stream-json":

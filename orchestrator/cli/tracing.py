@@ -28,7 +28,7 @@ def _is_asked_for() -> bool:
 
 
 def _provider() -> "TracerProvider | None":
-    """The variables are often set for a whole machine, so one that can't be followed stops no command."""
+    """Build a tracer provider, or None. The variables are often machine-wide, so an unusable one stops no command."""
     if _otlp("PROTOCOL") not in ("", "http/protobuf"):
         note("warning: No traces are sent. Set OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf, with the endpoint for it.")
         return None

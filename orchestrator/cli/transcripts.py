@@ -239,7 +239,8 @@ def _arguments(written: str) -> dict[str, Any]:
 
 
 def _diff(call: ToolCall) -> str | None:
-    """The record has a call's own text and not the file, so there are no line numbers, and a write only adds."""
+    """An edit or write call as a diff. The record lacks the file, so there are no line numbers and a write only
+    adds."""
     if call.name not in ("edit", "write"):
         return None
     match call.name, _arguments(call.arguments):

@@ -34,7 +34,8 @@ T = TypeVar("T")
 
 
 async def watched(work: Callable[[OnEvent], Awaitable[T]], show: OnEvent) -> T:
-    """`show` runs in a thread. If it fails, as when the reader has gone, the work is cancelled and spends no more."""
+    """Run `work` while `show` shows its events in a thread. If that fails, as when the reader has gone, the work is
+    cancelled and spends no more."""
     unshown, failures = EventBuffer(), list[Exception]()
 
     def show_all(events: Sequence[Event]) -> None:
@@ -137,7 +138,7 @@ def _cause(result: Result[Any]) -> str:
 
 
 def _name_for(label: str) -> str:
-    """An agent with no name is labelled by its model, which is long and tells none from another."""
+    """A sub-agent's name to show. An unnamed one is labelled by its model, which is long and the same for many."""
     return "sub-agent" if ":" in label else one_line(label, 32)
 
 
