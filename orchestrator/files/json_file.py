@@ -11,7 +11,8 @@ _MAX_BYTES = 4 * 1024 * 1024
 
 
 def read_json(path: PathArg, what: str, *, comments: bool = False) -> Any:
-    """Errors give a place and never quote a value, which may be a key. `comments` allows trailing commas too."""
+    """Read a JSON file. Errors never quote a value, which may be a key, only its place. `comments` allows trailing
+    commas too."""
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}

@@ -83,7 +83,7 @@ def existing_folder(folder: object, role: str) -> Path:
 
 
 def raise_if_passing(error: OSError) -> None:
-    """Such an error says nothing about the path, which must not be skipped for it."""
+    """Raise an error that is temporary. It says nothing about the path, which must not be skipped for it."""
     if is_passing(error):
         raise error
 
