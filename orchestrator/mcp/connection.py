@@ -79,7 +79,7 @@ class Connection:
         return link
 
     async def call(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
-        """A call is never sent twice: one that was cut off may have run."""
+        """Call a tool on the server. A call is never sent twice: one that was cut off may have run."""
         server, link = self._server, await self.link()
         if link.client is None:
             raise ToolError(f"The MCP server {server.name} is unavailable: {link.failure}")
@@ -103,7 +103,7 @@ class Connection:
             raise ToolError(f"The MCP server {server.name} failed: {self._explain(error, link)}") from None
 
     def redact(self, text: str) -> str:
-        """Servers echo their keys, in errors above all."""
+        """Remove the server's keys from a text. Servers echo them, in errors above all."""
         return self._keys.remove(text)
 
     def close(self) -> None:

@@ -92,7 +92,7 @@ class Variables:
 
 
 def settings_of(written: dict[str, Any], variables: Variables) -> dict[str, Any]:
-    """Settings that only other clients know are passed over."""
+    """Read a server's settings from its entry, skipping those that only other clients know."""
     entry = {key: value for key, value in written.items() if value is not None}
     for theirs, ours in _SPELLINGS.items():
         if theirs in entry and (ours == "url" or isinstance(entry[theirs], list)):
@@ -131,7 +131,7 @@ def _check_names(entry: dict[str, Any]) -> None:
 
 
 def _read_env(path: str) -> dict[str, str]:
-    """Errors never quote a line, which may have a key."""
+    """Read an env file. Errors never quote a line, which may have a key."""
     from dotenv.parser import parse_stream
 
     text = read_text(Path(path), _MAX_ENV_FILE_BYTES)

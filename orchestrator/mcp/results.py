@@ -98,7 +98,8 @@ def _own_text(block: types.ContentBlock) -> str | None:
 
 
 def _is_in(texts: list[str], data: Any) -> bool:
-    """Servers are asked to repeat their data as text. The SDKs wrap a lone value, and give a list one block an item."""
+    """Whether the texts repeat the data, as servers are asked to. SDKs wrap a lone value and split a list into
+    blocks."""
     if any(_spells(text, data) for text in texts):
         return True
     if not (texts and isinstance(data, dict) and list(data) in (["result"], ["content"])):

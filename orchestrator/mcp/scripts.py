@@ -36,7 +36,7 @@ def server_scripts(server: ServerDescription) -> list[Path]:
 
 
 def watch_scripts(workspace: Path, servers: Iterable[ServerDescription]) -> None:
-    """Tools may change the code around these servers' scripts from now on, so `check_scripts` looks at it."""
+    """Have `check_scripts` watch these servers' scripts, since tools may change the code around them from now on."""
     for script in (script for server in servers for script in server_scripts(server)):
         if Path(os.path.realpath(script)).is_relative_to(workspace):
             _watched.setdefault(script, FileCheck())

@@ -20,7 +20,7 @@ _MAX_DESCRIPTION_CHARACTERS = 8192
 
 
 def as_tools(server: ServerDescription, connection: Connection) -> list[Tool[Any]]:
-    """The list is kept up to date."""
+    """The server's tools, in a list that is kept up to date."""
     names = [each.name for each in connection.tools]
     # A misspelt name would leave the tool that was meant unguarded.
     if not isinstance(server.approval, bool) and (unknown := sorted({*server.approval} - {*names})):
