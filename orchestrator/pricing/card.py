@@ -62,7 +62,7 @@ def per_million(rates: Rates) -> Rates:
 
 
 def with_cache_read(rates: Rates) -> Rates:
-    """Providers cache unasked, and none charges more for a read than for plain input."""
+    """Default the cache read rate to the input rate. Providers cache unasked, and none charges more for a read."""
     return replace(rates, cache_read=rates.input) if rates.cache_read is None else rates
 
 

@@ -78,7 +78,7 @@ class CardPricing:
         return card.terms
 
     def _warn_if_due(self, card: Card, ends_ms: int, at_ms: int) -> int:
-        """Gives the time of the next warning."""
+        """Warn if the card ends soon, and return the time of the next warning."""
         if at_ms < ends_ms - NOTICE_MS:
             return ends_ms - NOTICE_MS
         if at_ms >= self._warned_at_ms.get(card.digest, -_WARN_EVERY_MS) + _WARN_EVERY_MS:

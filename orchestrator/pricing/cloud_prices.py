@@ -28,7 +28,7 @@ class Found(NamedTuple):
 
 
 def find_entry(route: Route, lists: Mapping[str, Any]) -> Found | None:
-    """`lists` are the price list's providers, by id."""
+    """Find a cloud route's entry in the price list. `lists` are that list's providers, by id."""
     asked = route.model.lower()
     if route.provider == "bedrock":
         return _on_bedrock(asked.rpartition("/")[2], lists["aws"])

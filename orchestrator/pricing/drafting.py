@@ -28,7 +28,7 @@ class Draft:
 
 
 def draft_cards(route: Route, given: Given, at_ms: int, in_use: Card | None = None) -> Draft:
-    """`given` is what `orchestrator.pricing.given` read. A loose match or a missing price raises `UsageError`.
+    """Draft a route's cards from what `pricing/given.py` read. A loose match or a missing price raises `UsageError`.
 
     Unless `given` says so, no error reply becomes free that is a loss under the card `in_use`.
     """

@@ -139,7 +139,7 @@ def sign_card(
 
 
 def _listed(names: Iterable[str]) -> tuple[str, ...]:
-    """One name is not a list of its letters."""
+    """The names as a tuple. A single string is one name, not a list of its letters."""
     return (names,) if isinstance(names, str) else tuple(names)
 
 
