@@ -24,7 +24,8 @@ def _period_length(first_day: str, last_day: str) -> int:
 
 
 def columns(shares: Mapping[str, Mapping[str, Share]], periods: Sequence[str], key: Mapping[str, str]) -> Markup:
-    """`shares` has, for some of the `periods`, a share for each colour. `key` has each colour's meaning."""
+    """Draw stacked columns. `shares` has, for some `periods`, a share for each colour. `key` has the colours'
+    meanings."""
     totals = {period: sum(stack.values(), NOTHING) for period, stack in shares.items()}
     unbounded = any(total.cost.upper_bound_usd is None for total in totals.values())
     if not (highest := max(most_microusd(total.cost) for total in totals.values())):
@@ -102,5 +103,5 @@ def _column(
 
 
 def _label(period: str) -> str:
-    """A day's is short, so that four fit a phone."""
+    """A period's label. A day's is short, so that four fit a phone."""
     return f"{date.fromisoformat(period):%b} {int(period[-2:])}" if period.count("-") == 2 else period

@@ -132,7 +132,7 @@ def _cut(axis: Axis, start_ms: int, end_ms: int) -> Markup:
 
 
 def _marks(report: Figures, axis: Axis) -> Iterator[Markup]:
-    """Events too close to tell apart share a mark."""
+    """Draw the events on the time axis. Those too close to tell apart share a mark."""
     for _, group in groupby(report.events, lambda event: int(axis.place(event.at_ms) * 60)):
         events = list(group)
         said = [f"{moment(event.at_ms)} {happening(event)}" for event in events[:5]]

@@ -17,7 +17,7 @@ Content = str | Iterable["Content"] | None
 
 
 def tag(name: str, /, *content: Content, **attributes: object) -> Markup:
-    """`name` may carry classes, as in "div.card.wide". An underscore in an attribute's name is a hyphen."""
+    """Build an element. `name` may carry classes, as in "div.card.wide". In attribute names, `_` becomes a hyphen."""
     element, *classes = name.split(".")
     if classes:
         attributes["class"] = " ".join(classes)

@@ -105,7 +105,8 @@ class Scan:
             self._set_aside(error)
 
     def _start(self, extent: Extent) -> Chain:
-        """The days have no seal. So they are believed only if the entry before is verified, and of an earlier day."""
+        """The position to read a tree from. Day marks have no seal, so one is used only if the entry before it verifies
+        and is of an earlier day."""
         if extent.first_seq > MIN_SKIPPED_ENTRIES:
             match trees.entries(self._sql, extent.tree, extent.first_seq - 3, 2):
                 case [(int(seq), _, seal), before]:

@@ -58,7 +58,7 @@ def _parts(spend: SpendRows) -> Iterator[Content]:
 
 
 def _tiles(spend: SpendRows, rows: int) -> Iterator[Markup]:
-    """One loss in a month makes its cost unknown, so the known part gets a tile of its own."""
+    """The page's headline tiles. One loss in a month makes its cost unknown, so the known part gets its own tile."""
     total = spend.total.share
     yield layout.cost_tile("Cost", total)
     if total.cost.usd is None:

@@ -185,7 +185,7 @@ class Tally:
             self._lost[request] = (total, cost)
 
     def _take_loss(self, request: str, usage: Json) -> Sum:
-        """The provider's own count stands when the operator attests a price for it."""
+        """Replace a loss with its usage. The provider's own count stands when the operator attests a price for it."""
         total, cost = self._lost.pop(request)
         if cost.reason != "unpriced_usage":
             total.add_usage(usage)
