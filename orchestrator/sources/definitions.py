@@ -113,7 +113,7 @@ def find_definitions(source: bytes, grammar: Grammar, deadline: float) -> list[D
 
 
 def _parse(source: bytes, grammar: Grammar, deadline: float) -> "Node":
-    """Some text, such as thousands of unclosed comments, makes a grammar read the rest of the file again and again.
+    """Parse with a limit on reads. Thousands of unclosed comments can make a grammar reread the file again and again.
 
     Feeding it in chunks lets us count that and stop, and lets other threads run meanwhile.
     """

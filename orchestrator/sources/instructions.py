@@ -71,7 +71,8 @@ class Instructions:
 
 
 def _read_home(repository: Repository, trust: Tier, room: Room) -> list[Passage]:
-    """The operator may link to Markdown anywhere, such as in their dotfiles, but a repository's text isn't theirs."""
+    """Read the operator's instructions. They may link to Markdown anywhere, such as in dotfiles, but a repository's
+    text isn't theirs."""
 
     def resolve(path: Path) -> Path:
         real = real_path(path)

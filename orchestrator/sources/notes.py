@@ -115,7 +115,8 @@ class NoteFile:
 
     @contextmanager
     def _transaction(self, *, write: bool = False, create: bool = False) -> Iterator[sqlite3.Connection | None]:
-        """Gives None if nothing has been saved yet. There is no write-ahead log, which would keep deleted text."""
+        """A transaction, or None if nothing has been saved yet. There is no write-ahead log, which would keep deleted
+        text."""
         try:
             with _CREATING:
                 if create and not self.path.exists():

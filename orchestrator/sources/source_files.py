@@ -104,7 +104,7 @@ class KnownFolders:
 
     @contextmanager
     def using(self, folder: Path, home: Path) -> Iterator[SourceFiles]:
-        """One thread at a time, so that sessions which begin together parse a file once."""
+        """Lend a folder's files to one thread at a time, so that sessions which begin together parse a file once."""
         key = (folder, home)
         with self._lock:
             kept = self._folders.pop(key, None)
