@@ -125,7 +125,7 @@ class Conversation:
             self.add_media("tool", one)
 
     def assume_stored_calls(self) -> None:
-        """Results that open a request answer calls that the provider has stored."""
+        """Add the calls that a request's opening results answer, as if the provider had stored them."""
         if (messages := self.request.messages) and messages[0].results:
             calls = tuple(ReceivedCall(result.call_id, "", "{}") for result in messages[0].results)
             messages.insert(0, ReceivedMessage("assistant", calls=calls))

@@ -14,7 +14,8 @@ _ANY_MODEL = "simulated"
 
 
 def answer(exchange: Exchange, model: str | None, prices: Prices | Mapping[str, Prices], window_tokens: int) -> None:
-    """`model` is the one that the path names. Where one price is for all, any model exists, and one is listed."""
+    """Answer a request for models, or for the `model` in the path. With one price for all, any exists and one is
+    listed."""
     model = model and unquote(model)
     names = [model or _ANY_MODEL] if isinstance(prices, Prices) else [name.split(":", 1)[-1] for name in prices]
     entries: list[Json]

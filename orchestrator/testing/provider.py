@@ -134,7 +134,8 @@ class SimulatedProvider:
 
     @property
     def invoice_microusd(self) -> int:
-        """A request is billed in full as soon as its step is chosen, whatever the client does next."""
+        """The total billed. A request is billed in full as soon as its step is chosen, whatever the client does
+        next."""
         return self._invoice.microusd
 
     @property

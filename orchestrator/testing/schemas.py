@@ -41,7 +41,7 @@ def check_anthropic(schema: Schema, model: str) -> None:
 
 
 def check_openai(given: Mapping[str, Any], model: str) -> None:
-    """`given` holds the name, the schema and `strict`. Without `strict`, any schema of an object passes."""
+    """Check `given` (name, schema and `strict`) as OpenAI does. Without `strict`, any schema of an object passes."""
     name, schema = given["name"], given["schema"]
     if _OLD_GPT.match(model):
         raise Invalid("Invalid parameter: 'response_format' of type 'json_schema' is not supported with this model.")

@@ -77,7 +77,7 @@ class Streams:
     async def _write_whole(
         self, exchange: Exchange, wire: Wire, request: ReceivedRequest, step: Say, reply: Reply
     ) -> None:
-        """A fault comes after the headers, or after half of the document."""
+        """Write a reply that isn't streamed. A fault comes after the headers, or after half of the document."""
         if step.gate:
             await self._wait_at(step.gate)
         headers = {wire.REQUEST_ID_HEADER: request.id}

@@ -113,7 +113,7 @@ def _media(part: Json) -> Media:
 
 
 def _field(holder: Json, name: str) -> Any:
-    """The API takes either spelling of a field's name."""
+    """Read a field under either spelling of its name, as the API does."""
     return holder[name] if name in holder else holder.get(re.sub("(?=[A-Z])", "_", name).lower())
 
 

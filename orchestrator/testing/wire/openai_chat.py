@@ -197,7 +197,8 @@ def whole(reply: Reply) -> Json:
 
 
 def _search_traces(reply: Reply) -> Json:
-    """OpenAI and OpenRouter tell no queries, only the pages cited. Groq alone shows where in a reply a search fell."""
+    """The fields that show searches. OpenAI and OpenRouter give only cited pages; Groq alone shows where a search
+    fell."""
     traces: Json = {}
     if reply.before_search and reply.searches:
         traces["executed_tools"] = [{"index": 0, "type": "search", "arguments": "{}"}]
