@@ -48,7 +48,8 @@ named_folders: set[str] = set()
 def guard_imports(
     folder: Path, *, closed: bool, check: FileCheck | None, refusal: Callable[[str], Exception] | None = None
 ) -> None:
-    """A guard is never lifted. Only a check with a `refusal`, for code that the user has named, replaces another."""
+    """Guard imports from a folder for good. Only a check with a `refusal`, for code the user named, replaces
+    another."""
     entries = [Path(os.path.realpath(entry)) for entry in (*sys.path, *named_folders) if isinstance(entry, str)]
     overlaps = any(entry.is_relative_to(folder) or folder.is_relative_to(entry) for entry in entries)
     if not (closed or check) or not (overlaps or refusal):

@@ -130,7 +130,7 @@ class _Files:
 
 
 def _alternatives(glob: str) -> list[str]:
-    """Models often write `*.{js,ts}`, which .gitignore syntax lacks."""
+    """Expand a glob's braces. Models often write `*.{js,ts}`, which .gitignore syntax lacks."""
     before, _, rest = glob.removeprefix("./").partition("{")
     choices, closed, after = rest.partition("}")
     globs = [before + choice + after for choice in choices.split(",")] if closed else [glob.removeprefix("./")]
@@ -139,7 +139,7 @@ def _alternatives(glob: str) -> list[str]:
 
 
 def _is_media(path: str, content: bytes) -> bool:
-    """A text may begin as a GIF or a PDF does, and a PDF may be all text."""
+    """Whether a file is an image or a PDF. A text may begin as a GIF or a PDF does, and a PDF may be all text."""
     return bool(media_type_of(content)) and (b"\0" in content or PurePath(path).suffix.lower() in _MEDIA_SUFFIXES)
 
 
