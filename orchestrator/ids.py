@@ -20,7 +20,7 @@ def check_key(key: object) -> None:
 
 
 def new_id(prefix: str, scope: str | None, key: str | None) -> str:
-    """A key always gives the same id, so two processes that race to use it meet at one account."""
+    """Make an id, random or from `key`. A key always gives the same id, so racing processes meet at one account."""
     if key is None:
         return prefix + secrets.token_hex(8)
     check_key(key)
@@ -32,7 +32,7 @@ def allowance_key(allowance_id: str) -> str:
 
 
 def nearest_allowance(lineage: Iterable[str]) -> str | None:
-    """Among an account and those above it, lowest first."""
+    """The first allowance in `lineage`, which is an account and those above it, lowest first."""
     return next((account for account in lineage if account.startswith(ALLOWANCE_PREFIX)), None)
 
 
@@ -46,7 +46,8 @@ def topped_up(account: str) -> str:
 
 
 def new_api_key_account(name: str) -> str:
-    """A revoked key's name may be used again, perhaps under another allowance, so the name alone is no id."""
+    """Make an account id for an API key. It has a random part, as a revoked key's name may be reused, perhaps under
+    another allowance."""
     return f"{API_KEY_PREFIX}{secrets.token_hex(8)}:{name}"
 
 

@@ -13,10 +13,10 @@ def descriptor_limit() -> int:
 
 
 def descriptors_for_requests() -> int:
-    """Most of them, leaving the rest to tools and the application."""
+    """How many descriptors requests may use: most of them, leaving the rest to tools and the application."""
     return max(1, descriptor_limit() * 3 // 4 - 16)
 
 
 def is_passing(error: OSError) -> bool:
-    """The machine is short of descriptors or memory, or cut off from a disk."""
+    """Whether an error is temporary: the machine is short of descriptors or memory, or cut off from a disk."""
     return error.errno in _PASSING

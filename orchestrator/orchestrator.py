@@ -130,7 +130,7 @@ class Orchestrator:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        """The block's own exception is kept from the task group, so that it comes out unwrapped."""
+        """Close the orchestrator. The block's own exception is kept from the task group, so it comes out unwrapped."""
         engine = self.engine
         with ungrouped():
             async with self._stack:

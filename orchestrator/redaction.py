@@ -87,12 +87,12 @@ def new_gateway_key() -> str:
 
 
 def without_own_keys(text: str) -> str:
-    """Keys made here are known by their form, so the signing key and API keys are removed without being read."""
+    """Remove the signing key and our API keys from a text. They are known by their form, so they need not be read."""
     return _OWN_KEY.sub(REMOVED, text) if "1-" in text else text
 
 
 def environment_secrets(key_variables: Iterable[str]) -> Iterator[str]:
-    """`key_variables` name the providers' keys."""
+    """Yield the secrets in the environment. `key_variables` name the providers' keys."""
     for name in (*key_variables, *OWN_SECRET_VARIABLES):
         if value := os.environ.get(name, "").lstrip("\ufeff").strip():
             yield from (key for key in (value, *re.split(r"[,\s]+", value)) if len(key) >= MIN_KEY_CHARACTERS)

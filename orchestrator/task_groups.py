@@ -30,7 +30,7 @@ def is_fault(error: BaseException) -> bool:
 
 @contextmanager
 def ungrouped() -> Iterator[None]:
-    """Goes around a task group. Ctrl-C comes out before any other error."""
+    """Unwrap the exception group of a task group inside the block. Ctrl-C comes out before any other error."""
     try:
         yield
     except BaseExceptionGroup as group:

@@ -73,7 +73,7 @@ class SpanMaker:
         return self._current(ctx, "execute_tool", name, attributes)
 
     def after_request(self, ctx: RunContext[Any], request: SentRequest) -> None:
-        """The span is made afterwards, so it times the request alone."""
+        """Make the request's span. That is done afterwards, so that it times the request alone."""
         route, settings = request.route, request.settings
         server = urlsplit(route.endpoint)
         attributes = {
@@ -167,7 +167,7 @@ def _cost_of_session(result: Result[Any]) -> Cost:
 
 
 def _cost(prefix: str, cost: Cost) -> Attributes:
-    """An unknown cost has no `microusd`, so no sum takes it for an amount."""
+    """A cost as span attributes. An unknown cost has no `microusd`, so no sum takes it for an amount."""
     if isinstance(cost, KnownCost):
         return {f"{prefix}.status": "known", f"{prefix}.microusd": cost.microusd}
     return {

@@ -95,7 +95,7 @@ def time_of(moment: datetime) -> str:
 
 
 def what_it_awaits(wait: Wait) -> str:
-    """Such as: pay waits for the delivery of 'paid-7' until 2027-01-03 09:00:00 UTC"""
+    """Describe a wait, as in: pay waits for the delivery of 'paid-7' until 2027-01-03 09:00:00 UTC"""
     what = "needs approval" if wait.kind == "approval" else "waits"
     key = "" if wait.key is None else f" for the delivery of {wait.key!r}"
     until = f" {'by' if wait.kind == 'approval' else 'until'} {time_of(wait.until)}" if wait.until else ""
