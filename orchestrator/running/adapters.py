@@ -20,7 +20,7 @@ class ProviderPool(Protocol):
         """Where `connect` would send requests. It needs no key."""
 
     def connect(self, model: str, base_url: str | None, settings: ModelSettings) -> Provider:
-        """Called on every run, so it gives the same object for the same arguments."""
+        """Get a model's provider. Every run calls this, so it gives the same object for the same arguments."""
 
     async def aclose(self) -> None: ...
 

@@ -96,7 +96,7 @@ class Alerts:
 
     def __init__(self, on_alert: OnAlert, shares: tuple[float, ...]) -> None:
         self._on_alert = on_alert
-        # As they were written: the float 0.8 is a little more than four fifths.
+        # Read the shares as they were written, since the float 0.8 is a little more than four fifths.
         self._shares = [(share, *Decimal(str(share)).as_integer_ratio()) for share in shares]
         self._waiting: deque[Alert] = deque()
         self._dropped = 0

@@ -85,7 +85,8 @@ class _Authorised:
 
 
 async def _called(function: Callable[..., object], run: Run, target: Target) -> str | Failure:
-    """A plain function runs in a thread, since it may well ask a vault. Its error's text could hold a key."""
+    """Call an `api_key` function, in a thread if it is sync, since it may ask a vault. Its error's text is left out, as
+    it could hold a key."""
     lead = f"The api_key function for {target.provider.route.name}"
     try:
         arguments = (run.context,) if takes_context(function) else ()

@@ -30,7 +30,7 @@ async def brief(
     recorded = transcript.briefing if transcript.briefing.signature == signature else None
     if recorded and not recorded.failures:
         return None
-    # By the first prompt, which forks share: each one's own would rank notes and outlines into a prefix of its own.
+    # Rank notes and outlines by the first prompt, which forks share, so that they also share a cached prefix.
     topic = first.text if (first := transcript.first_prompt or prompt) else ""
     if gathered and gathered.signature == signature:
         briefing = gathered

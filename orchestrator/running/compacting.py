@@ -44,7 +44,7 @@ async def compact_now(run: Run) -> None:
 
 
 async def compact_for_forks(run: Run, gathered: Briefing | None) -> None:
-    """Done once, by a fork that a fan-out's children are then forked from."""
+    """Summarise a history once, in a fork from which a fan-out's children are then forked."""
     if run.journal.summarised:
         return
     run.budget.write(partial(sessions.set_title, session_id=run.id, title="(a summary for its siblings)"))

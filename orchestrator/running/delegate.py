@@ -74,7 +74,8 @@ def delegate(
     max_width: int = 8,
     wrap_up: bool = True,
 ) -> Tool[object]:
-    """Sub-agents are the calling agent again, with its permissions and no more. `model` may be a cheaper one.
+    """Make a tool that hands tasks to sub-agents. They are the calling agent again, with its permissions and no more.
+    `model` may be a cheaper one.
 
     With `agents`, they are those specialists instead, by name, each with its own model, tools and output. The model
     is told each one's `description`. `wrap_up` takes the place of an agent's own: a sub-agent that runs out of money

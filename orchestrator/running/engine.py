@@ -212,7 +212,7 @@ def _log_loss(loss: Loss) -> None:
 
 
 def _keep_ctrl_c_from_actors() -> None:
-    """trio raises KeyboardInterrupt in whatever code is running. In an actor that would lose requests' usage."""
+    """Protect the actors from trio's KeyboardInterrupt, which is raised in any running code and would lose usage."""
     if trio := sys.modules.get("trio"):
         for entry in (_shielded, Dispatch.run, Errand.run):
             trio.lowlevel.enable_ki_protection(entry)

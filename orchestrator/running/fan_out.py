@@ -187,7 +187,8 @@ class FanOut:
         return estimate.tokens > pressure_tokens(agent, self._target())
 
     async def _has_summary(self, group: str) -> bool:
-        """A repeated fan-out buys none that the first did without: its children have their histories already."""
+        """Whether the group has a summary. A repeated fan-out doesn't pay for one that its first run didn't need, as
+        its children have their histories already."""
         session_id = new_id("s_", group, sessions.SUMMARY_KEY)
         return await self._parent.engine.record.read(partial(sessions.exists, session_id=session_id))
 

@@ -56,7 +56,8 @@ def acting_agent(first: Agent[Any, Any], transcript: Transcript) -> Agent[Any, A
 
 
 def _in_charge(team: Specialists, transcript: Transcript) -> str | None:
-    """A reply's other calls belong to the agent that made them, so a handoff counts once they all have results."""
+    """The agent last handed to, if any. A handoff counts once its reply's other calls, the old agent's, have
+    results."""
     names = {_HANDED.format(name): name for name in team}
     for result in reversed(transcript.pinned):
         if result.name == _NAME and result.text in names and transcript.call_states.get(result.call_id) is not result:

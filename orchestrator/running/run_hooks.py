@@ -60,7 +60,7 @@ async def check_answer(run: Run, kind: OutputType[Any] | None, *, may_ask: bool)
 
 
 def _in_step(answer: Answer, kind: OutputType[Any], old_text: str, old_output: str) -> Answer:
-    """A typed answer says the same thing twice, so what a hook took out of one must leave the other."""
+    """Keep a typed answer's text and output in agreement, so what a hook took out of one also leaves the other."""
     output = _written(answer.output)
     if answer.text == old_text:
         return answer if output == old_output else replace(answer, text=output)

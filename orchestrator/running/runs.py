@@ -56,7 +56,7 @@ class ActiveRuns:
 
     @contextmanager
     def tracking(self, activity: Activity) -> Iterator[None]:
-        """Closing waits for a tracked activity, and cancelling a session above it reaches it."""
+        """Track an activity, so that closing waits for it and cancelling a session above it reaches it."""
         self._activities.add(activity)
         try:
             yield

@@ -62,7 +62,8 @@ class HookedCall:
             raise CallerFault("A before_tool hook gave arguments that can't be written as JSON.") from None
 
     async def changed_output(self, output: ToolOutput) -> ToolOutput:
-        """A new result derives from the old, so its tier is no higher. Raises `CallerFault`."""
+        """Run the `after_tool` hooks. A new result derives from the old, so its tier is no higher. Raises
+        `CallerFault`."""
         try:
             changed: ToolOutput = await self._hooks.decide("after_tool", self._ctx, self._use, output)
         except Veto as veto:

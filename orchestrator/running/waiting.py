@@ -22,7 +22,7 @@ from orchestrator.running.run import Run
 from orchestrator.tools.tool import ToolOutput
 from orchestrator.waits import Wait, WaitKind, as_approval, new_wait_id, next_step, time_of
 
-GROUP_PREFIX = "delegate:"  # Of the account of the sub-agents that one call started.
+GROUP_PREFIX = "delegate:"  # Begins the id of the account for the sub-agents that one call started.
 
 
 class CallWaits(Exception):
