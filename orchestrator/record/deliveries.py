@@ -35,7 +35,7 @@ class Sent:
 
 
 def mark_of(trust: Trust, key: str, text: str, delivery_id: str | None) -> str:
-    """Equal for a delivery and its repeats. It is keyed, so a short text can't be guessed from it."""
+    """A mark that a delivery and its repeats share. It is keyed, so a short text can't be guessed from it."""
     return trust.seal(orjson.dumps(("delivery mark", key, delivery_id, None if delivery_id else text)))
 
 

@@ -158,7 +158,7 @@ def _to_format_2(sql: Sql, dialect: Dialect, trust: Trust) -> None:
 
 
 def _add_suspensions(sql: Sql, dialect: Dialect) -> None:
-    """Format 1's only waits are approvals, which have no time limit."""
+    """Extend the waits to suspensions. Format 1's only waits are approvals, which have no time limit."""
     sql.execute("ALTER TABLE approvals RENAME TO waits")
     if dialect is POSTGRES:  # SQLite renames a table's own index with it.
         sql.execute("ALTER INDEX approvals_pkey RENAME TO waits_pkey")

@@ -90,7 +90,8 @@ class PostgresServer:
 
     @contextmanager
     def in_time(self, *connections: Db) -> Iterator[None]:
-        """A pooler lets a client log in, and then keeps its first statement waiting for as long as the pool is full."""
+        """Limit the block's time. A pooler lets a client log in, then keeps its first statement waiting while the pool
+        is full."""
         seconds, is_late = timeout_from_conninfo(self._options), threading.Event()
 
         def cut() -> None:

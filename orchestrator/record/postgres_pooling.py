@@ -54,7 +54,8 @@ def is_in_session_mode(db: Db, other: Db) -> bool:
 
 
 def _is_notified(db: Db, channel: str) -> bool:
-    """While idle. Those that came with a statement's answer prove nothing, and psycopg has taken them already."""
+    """Whether a notification comes while idle. Any that came with a statement's answer prove nothing, and psycopg has
+    taken them already."""
     with selectors.DefaultSelector() as selector:
         selector.register(db, selectors.EVENT_READ)
         selector.select(_WAIT_SECONDS)

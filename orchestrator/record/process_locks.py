@@ -48,7 +48,7 @@ class ProcessLocks:
             self._take()
 
     def current(self) -> str:
-        """Our name. If our file was deleted, others take that name for dead, so we go on under a new one."""
+        """This process's lock name. If its file was deleted, others take that name for dead, so we take a new one."""
         if self._file is None or not os.fstat(self._file.fileno()).st_nlink:
             with self._folder_locked(0):
                 self._take()

@@ -83,7 +83,7 @@ def count_old_deliveries(sql: Sql, scope: Scope, cutoff_ms: int) -> int:
 
 
 def erase_old_deliveries(sql: Sql, scope: Scope, cutoff_ms: int) -> int:
-    """A step's worth of those that no call has taken. Their marks stay, so that a repeat is still known."""
+    """Erase one step's worth of old deliveries that no call took. Their marks stay, so that a repeat is still known."""
     which, values = _old_deliveries(scope, cutoff_ms)
     ids = [row[0] for row in pacing.within_step(sql, f"SELECT id, length(body) {which}", values)[0]]
     pacing.execute_in(sql, "UPDATE deliveries SET body = NULL, tier = NULL, seal = NULL WHERE id IN ({})", ids)

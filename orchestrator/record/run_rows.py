@@ -156,7 +156,7 @@ def cancelling(sql: Sql) -> list[str]:
 
 
 def save(sql: Sql, chunks: Sequence[Chunk], ended: Sequence[RunRow], now_ms: int, max_bytes: int) -> None:
-    """Safe to repeat. Nothing is written for a run whose session has been erased, since its row is gone."""
+    """Save runs' events. It is safe to repeat, and writes nothing for an erased session's run, whose row is gone."""
     for chunk in chunks:
         sql.defer(
             "INSERT INTO run_events SELECT id, ?, ?, ?, ? FROM runs WHERE id = ? ON CONFLICT DO NOTHING",

@@ -13,7 +13,7 @@ from orchestrator.record.items import encode_item
 from orchestrator.record.sql import Row, Sql, as_bytes
 
 GATEWAY_LABEL = "gateway"
-SUMMARY_KEY = "summary"  # Of the fork that summarises a history for the other children of a fan-out.
+SUMMARY_KEY = "summary"  # The key of the fork that summarises a history for the other children of a fan-out.
 ALL_ITEMS = 2**31 - 1
 
 # Values of `erased`, which is 0 before. No one can use a closed session, but its text is still to be removed.
@@ -56,7 +56,8 @@ class SessionRow:
 
     @property
     def is_gateway(self) -> bool:
-        """A gateway has an account and a row as a session does, but no agent and no transcript."""
+        """Whether this is a gateway, which has an account and a row as a session does, but no agent and no
+        transcript."""
         return (self.agent, self.recipe) == (GATEWAY_LABEL, "")
 
 
@@ -79,7 +80,8 @@ class Scope:
     tags: Tags = ()
 
     def condition(self) -> tuple[str, list[object]]:
-        """On a row of `sessions`, with its parameters. The two databases share no other way to find text exactly."""
+        """This scope as a test on `sessions`, with parameters. The two databases share no other way to find text
+        exactly."""
         tests = ["replace(tags, ?, '') <> tags"] * len(self.tags)
         values: list[object] = [_tags_text((tag,)) for tag in self.tags]
         if self.allowance_id:
@@ -93,7 +95,7 @@ def _tags_text(tags: Tags) -> str:
 
 
 def create(sql: Sql, row: SessionRow, tags: Tags = ()) -> None:
-    """It has its parent's tags too. Raises `NotFound` if its base or its parent has been erased."""
+    """Store a new session, with its parent's tags too. Raises `NotFound` if its base or its parent has been erased."""
     if row.parent not in (None, row.base) or row.key is not None:
         statement = "SELECT id, erased FROM sessions WHERE id IN (?, ?)"  # One, since each new session waits for it.
         erased = {found[0]: found[1] for found in sql.query(statement, (row.id, row.parent))}
@@ -118,7 +120,7 @@ def exists(sql: Sql, session_id: str) -> bool:
 
 
 def ids_beginning(sql: Sql, digits: str, limit: int) -> list[str]:
-    """`digits` are the hexadecimal ones after `s_`."""
+    """The session ids that begin with these hexadecimal `digits` after `s_`."""
     rows = sql.query("SELECT id FROM sessions WHERE id LIKE ? ORDER BY id LIMIT ?", (f"s_{digits}%", limit))
     return [session_id for (session_id,) in rows]
 
@@ -175,7 +177,7 @@ def claim(sql: Sql, session_id: str, now_ms: int, known_length: int = ALL_ITEMS)
 
 
 def mark_used(sql: Sql, session_id: str, now_ms: int) -> None:
-    """For a use that is no run, such as a submission to the session's job. Retention counts from the last use."""
+    """Note a use that is no run, such as a submission to the session's job. Retention counts from the last use."""
     sql.defer(f"UPDATE sessions SET {_USED} WHERE id = ?", (now_ms, now_ms, session_id))
 
 
@@ -185,7 +187,7 @@ def erasures(sql: Sql, session_id: str) -> int:
 
 
 def erasures_of(sql: Sql, session_ids: Sequence[str]) -> dict[str, int]:
-    """Those that are erased themselves are left out."""
+    """Each session's count of erasures. Sessions that are erased themselves are left out."""
     rows = pacing.query_in(sql, "SELECT id, erasures FROM sessions WHERE id IN ({}) AND erased = 0", session_ids)
     return {row[0]: row[1] for row in rows}
 
@@ -215,7 +217,7 @@ def _erased(session_id: str) -> NotFound:
 def release(
     sql: Sql, session_id: str, process: str | None, outcome: str | None, reason: str | None, now_ms: int
 ) -> None:
-    """With no `outcome`, the last one stands."""
+    """Release a process's claim on a session. With no `outcome`, the last one stands."""
     sql.defer(
         "UPDATE sessions SET process = NULL, reason = CASE WHEN CAST(? AS TEXT) IS NULL THEN reason ELSE ? END, "
         f"outcome = coalesce(?, outcome), {_USED} WHERE id = ? AND process = ?",
@@ -241,7 +243,7 @@ def recipe(sql: Sql, seal: str) -> bytes:
 
 
 def append_item(sql: Sql, session_id: str, process: str, position: int, body: bytes) -> None:
-    """Safe to repeat. A run that has lost its lock writes only while no one else has taken the session."""
+    """Append an item, which is safe to repeat. A run that lost its lock writes only until another takes the session."""
     if process == sql.process or sql.query(
         "SELECT 1 FROM sessions WHERE id = ? AND process = ?", (session_id, process)
     ):
@@ -282,7 +284,7 @@ def drop_set_aside(sql: Sql, session_id: str) -> None:
 def items(
     sql: Sql, session_id: str, start: int, end: int = ALL_ITEMS, *, with_files: bool = True
 ) -> list[tuple[int, bytes]]:
-    """Unless they are read `with_files`, an image or a PDF has a reference in place of its content."""
+    """Read a session's items. Unless `with_files`, an image or a PDF has a reference in place of its content."""
     rows = sql.query(
         "SELECT position, body FROM transcripts WHERE session = ? AND position >= ? AND position < ? ORDER BY position",
         (session_id, start, end),
@@ -291,7 +293,7 @@ def items(
 
 
 def _items(sql: Sql, rows: Sequence[Row], *, with_files: bool = True) -> list[tuple[int, bytes]]:
-    """From rows that end with a position and a body."""
+    """The (position, body) pairs from rows that end with those two columns."""
     bodies = [as_bytes(row[-1]) for row in rows]
     return list(zip([row[-2] for row in rows], files.put_back(sql, bodies) if with_files else bodies, strict=True))
 
@@ -322,7 +324,8 @@ def inherited_stretches(sql: Sql, row: SessionRow) -> list[tuple[str, list[bytes
 
 
 def mentioning(sql: Sql, session_ids: Sequence[str], text: bytes) -> set[str]:
-    """Those whose own items have `text`. The two databases share no way to search bytes, so that is done here."""
+    """The sessions whose own items have `text`. The search is in Python, as the databases share no way to search
+    bytes."""
     found: set[str] = set()
     for start in range(0, len(session_ids), _BATCH):
         batch = session_ids[start : start + _BATCH]

@@ -54,7 +54,8 @@ class SqliteConnection:
         return self._locks.is_alive(process)
 
     def is_own_failure(self, error: BaseException) -> bool:
-        """Plain SQLITE_ERROR is a statement's mistake, though Python calls it operational. A bare error is damage."""
+        """Whether an error is the record's. Plain SQLITE_ERROR is a statement's mistake, though Python calls it
+        operational. A bare error is damage."""
         is_operational = type(error) in (sqlite3.OperationalError, sqlite3.DatabaseError, sqlite3.InternalError)
         return is_operational and getattr(error, "sqlite_errorcode", None) != sqlite3.SQLITE_ERROR
 

@@ -71,7 +71,7 @@ def last_seq(sql: Sql, tree: str) -> int:
 
 
 def last_seqs(sql: Sql, trees: Sequence[str]) -> dict[str, int]:
-    """0 for a tree with no entry, and -1 where an edit has left no number."""
+    """Each tree's last sequence number: 0 for a tree with no entry, and -1 where an edit has left no number."""
     found = dict.fromkeys(trees, 0)
     for start in range(0, len(trees), PAGE_TREES):
         page = trees[start : start + PAGE_TREES]

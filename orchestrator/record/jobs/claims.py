@@ -86,7 +86,7 @@ def open_jobs(sql: Sql, now_ms: int, only: Sequence[str] = ()) -> list[OpenJob]:
 
 
 def put_paused_to_sleep(sql: Sql, now_ms: int) -> None:
-    """Whatever gives such a job work calls `update_openness`, which wakes it. This needs the record to itself."""
+    """Put paused jobs to sleep, until `update_openness` wakes them for new work. This needs the record to itself."""
     for found in open_jobs(sql, now_ms):
         if found.is_paused:
             sql.defer("UPDATE jobs SET is_asleep = 1 WHERE id = ?", (found.job.id,))

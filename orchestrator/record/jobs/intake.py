@@ -124,7 +124,7 @@ def refill(sql: Sql, job: JobRow, now_ms: int) -> None:
 
 
 async def pause() -> None:
-    """Between two parts, so that other writers have their turn."""
+    """Sleep between two parts, so that other writers have their turn."""
     await anyio.sleep(_PAUSE_SECONDS)
 
 

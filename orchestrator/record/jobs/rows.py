@@ -187,7 +187,7 @@ def withdraw_waits(sql: Sql, job_id: str, position: int | None = None) -> None:
 
 
 def cancel(sql: Sql, job_id: str) -> None:
-    """A worker stops a run when it sees that its claim has gone."""
+    """Cancel a job's unfinished items. A worker stops a run when it sees that its claim has gone."""
     was_partial = arrivals.state(sql, job_id) is not None
     withdraw_waits(sql, job_id)
     ended = f"UPDATE job_items SET state = 'cancelled', claim = NULL, result = NULL WHERE {IS_UNFINISHED} AND job = ?"
