@@ -76,7 +76,8 @@ def _build(recipe: Recipe) -> Agent[Any, Any]:
 
 
 def _check_not_shadowed(reference: str, folder: Path) -> None:
-    """Python imports a name once, so a second project's `agents` would silently be the first one's."""
+    """Refuse a module whose name is taken. Python imports a name once, so a second project's `agents` would silently be
+    the first one's."""
     name = reference.rpartition(":")[0].removesuffix(".py").removeprefix("./").replace("/", ".")
     for depth in range(1, name.count(".") + 2):
         parts = name.split(".")[:depth]

@@ -12,7 +12,7 @@ SILENT_SECONDS = 5.0
 
 
 def providers_of(agent: Agent[Any, Any]) -> Hashable:
-    """Equal for agents that the same outage would stop."""
+    """A key that is equal for agents that the same outage would stop."""
     return tuple((model.name, model.base_url) for model in agent.models)
 
 

@@ -31,7 +31,7 @@ def is_closed(statement: Statement) -> bool:
 
 
 def is_of_item(session_id: str, ceilings: Sequence[str], position: int, generation: int) -> bool:
-    """A row could be made to name any session, but an item's are named after the job's ceilings."""
+    """Whether a session is this item's. A row could name any, but an item's ids derive from the job's ceilings."""
     keys = (session_key(position, each) for each in range(generation, -1, -1))
     return any(new_id("s_", ceiling, key) == session_id for key in keys for ceiling in reversed(ceilings))
 

@@ -65,7 +65,7 @@ async def _findings(engine: Engine, row: JobRow, job: Job, whole: Statement) -> 
     for (state, _), statement in zip(ended, statements, strict=True):
         cost = add_costs(cost, statement.cost)
         least, most = known_microusd(statement.cost), bound_microusd(statement.cost)
-        if most or (most == 0 and state == "completed"):  # One that failed for nothing says nothing of the others.
+        if most or (most == 0 and state == "completed"):  # A failure that cost nothing predicts nothing.
             measured.append(Measured(least, most, statement.usage))
     of_all = "" if len(ended) == len(members) else f"{len(ended):,} ended of "
     lines = [f"Cost of the sample ({of_all}{plural(len(members), 'item')}): {cost}."]

@@ -227,7 +227,8 @@ class Runner:
         return items
 
     def _fitting_in_memory(self, job_id: str, work: Assignment) -> Callable[[list[int]], int]:
-        """Large prompts share the worker's memory. A small one always fits, and so does one item of each job."""
+        """A function that says how many prompts fit in memory. A small one always fits, and so does one item of each
+        job."""
         taken = sum(_weight(len(item.claim.prompt), item.assignment) for item in self.items)
         least = int(not any(item.claim.job_id == job_id for item in self.items))
 

@@ -131,7 +131,8 @@ def _under(of_job: Statement, of_item: Statement, session_id: str) -> Statement:
 
 
 def _if_its_own(job: JobRow, statement: Statement) -> Statement:
-    """A job's row could be made to name another's account, but its session is named after the job."""
+    """The statement, or `UNVERIFIED` if the job's row names another's account. Its own session's id derives from the
+    job's."""
     is_own = job.session == new_id("s_", nearest_allowance(each.account for each in statement.ceilings), job.id)
     return statement if is_own else UNVERIFIED
 

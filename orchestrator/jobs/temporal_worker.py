@@ -112,7 +112,8 @@ class TemporalWorker:
             await self._record.transact(partial(rows.cancel, job_id=job_id))
 
     def _has_room(self, job_id: str, taken: int) -> bool:
-        """Temporal no longer counts the items whose activity has ended or timed out."""
+        """Whether this worker can take another item. Temporal no longer counts those whose activity ended or timed
+        out."""
         if taken >= self._concurrency:
             taken -= self._runner.held_up_elsewhere(job_id, self._runner.holdups())
         return taken < self._concurrency
@@ -216,7 +217,7 @@ class TemporalWorker:
 
 @contextmanager
 def _nameless_errors() -> Iterator[None]:
-    """Temporal stores an error's message, which might quote a prompt or name a host. It gets the kind alone."""
+    """Reduce an error to its type. Temporal stores its message, which might quote a prompt or name a host."""
     try:
         yield
     except Exception as error:

@@ -53,5 +53,5 @@ def take_head(rows: Iterator[Row]) -> list[Row]:
 
 
 def column_letter(column: int) -> str:
-    """A for 0, as a spreadsheet shows it."""
+    """A column's letter as a spreadsheet shows it: A for 0."""
     return (column_letter(column // 26 - 1) if column >= 26 else "") + chr(ord("A") + column % 26)

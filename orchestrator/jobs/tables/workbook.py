@@ -28,7 +28,7 @@ from orchestrator.jobs.tables.cells import cell_text, unescape
 from orchestrator.jobs.tables.rows import Row, column_letter, filled
 
 _MAX_UNPACKED_BYTES = 4 * 2**30
-# Of what is whole in memory: a row, a shared string, the styles or the list of sheets.
+# The limit on what is held whole in memory: a row, a shared string, the styles or the list of sheets.
 _MAX_PIECE_BYTES = 16 * 2**20
 # openpyxl makes a large object of each element. Excel stops at about 65,000 styles, of a few elements each.
 _MAX_PART_ELEMENTS = 500_000
@@ -197,7 +197,7 @@ class _Strings:
 
 
 def _text_of(string: Element) -> str:
-    """Plain, or in runs of several styles. A reading aid for Japanese is no part of it."""
+    """A string's text, whether plain or in runs of several styles. A reading aid for Japanese is left out."""
     text = string.findtext(_TEXT, "")
     for run in string.findall(_RUN):
         text += run.findtext(_TEXT, "")
