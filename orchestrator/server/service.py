@@ -123,7 +123,8 @@ class Service:
 
     @asynccontextmanager
     async def lifespan(self, host: object = None) -> AsyncIterator[None]:
-        """Leaving drains the orchestrator: what is in flight is booked, and what is cut short can be continued."""
+        """Run the service for the block. Leaving drains the orchestrator: what is in flight is booked, and what is cut
+        short can be continued."""
         if self._relay:
             raise UsageError("This service has been started already. Enter its lifespan once.")
         async with AsyncExitStack() as stack:

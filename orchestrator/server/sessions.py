@@ -160,7 +160,7 @@ async def _shown(context: RequestContext, owned: Owned, new: SessionState | None
 
 
 def _own_ceilings(statement: Statement) -> list[Ceiling]:
-    """Up to the caller's allowance. Those above it count what other callers spend."""
+    """The ceilings up to the caller's allowance. Those above it count what other callers spend."""
     shown = []
     for state in statement.ceilings:
         shown.append(Ceiling.of(state))
