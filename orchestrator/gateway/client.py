@@ -21,7 +21,7 @@ MAX_HEAD_BYTES = 256 * 1024
 MAX_BODY_BYTES = 128 * 2**20
 # Longer than clients and load balancers keep an idle connection, so that none is closed under a request.
 IDLE_SECONDS = 125.0
-# For a client that neither sends the rest of its request, nor reads its reply.
+# How long to wait for a client that neither sends the rest of its request, nor reads its reply.
 STALL_SECONDS = 60.0
 _LINGER_SECONDS = 5.0
 
@@ -113,7 +113,8 @@ class Client:
             self._socket.shutdown(socket.SHUT_RDWR)
 
     async def linger(self) -> None:
-        """Closing with bytes unread resets the connection, and a client that is still sending would miss its answer."""
+        """Discard input before closing. Unread bytes reset the connection, and a client still sending would miss its
+        answer."""
         with suppress(OSError, anyio.EndOfStream, anyio.BrokenResourceError), anyio.move_on_after(_LINGER_SECONDS):
             self._socket.shutdown(socket.SHUT_WR)
             await self._tcp.feed(lambda _: None)
@@ -180,7 +181,8 @@ class _Requests:
         del self._parser  # It refers back to this object.
 
     def _decline_upgrade(self, rest: bytes) -> None:
-        """llhttp stops at the head of such a request. Java's client offers HTTP/2 so, and its body is still to come."""
+        """Ignore an offer to upgrade, as Java's client makes for HTTP/2. llhttp stops at its head, but a body may
+        follow."""
         request = self.arrived[-1]
         request.keeps_alive = False
         framing = [name for name in ("content-length", "transfer-encoding") if name in request.headers]

@@ -31,7 +31,7 @@ from orchestrator.providers.decoders.embeddings import EmbeddingsDecoder
 from orchestrator.providers.protocols import DECODERS
 from orchestrator.providers.wire_json import dump_large
 
-# For a route that rests. Clients have retries and fallbacks of their own for a longer wait.
+# How long a request waits for a paused route. Clients have their own retries and fallbacks for a longer wait.
 PATIENCE_SECONDS = 5.0
 
 
@@ -85,7 +85,7 @@ class PaidCall:
             raise
 
     def wind_down(self) -> None:
-        """Called again and again while the gateway stops. A request that still waits is refused.
+        """Refuse the request if it still waits. This is called repeatedly while the gateway stops.
 
         A reply that isn't streamed is silent until it is whole, so a drain must not cut it while its client waits.
         """

@@ -144,7 +144,7 @@ class Body(ABC):
             raise malformed(f"The request asks for {self.choices:,} replies. Ask for at most {MAX_CHOICES}.")
 
     def _set_thinking(self, budget_tokens: int | None) -> None:
-        """Claude takes only a cap above its budget for thinking, which has a minimum."""
+        """Note the thinking budget. Claude takes only a cap above that budget, which has a minimum."""
         self._thinking_tokens = budget_tokens or 0
         self._least_cap = max(self._least_cap, min(self._thinking_tokens, MIN_THINKING_TOKENS) + 1)
 

@@ -33,7 +33,7 @@ class Tally:
         self._may_fill_window = False
 
     def add_hidden(self, tokens: int) -> None:
-        """Input that the provider writes itself, such as the definition of a tool that it knows by name."""
+        """Count input that the provider writes itself, such as the definition of a tool that it knows by name."""
         self._hidden_tokens += tokens
 
     def add_image(self, media_type: str, base64: str) -> None:
@@ -58,7 +58,7 @@ class Tally:
         self._may_fill_window = True
 
     def add_unseen(self) -> None:
-        """Input that lies elsewhere, or a part of a kind that is not known."""
+        """Note input that can't be measured, since it lies elsewhere or is of an unknown kind."""
         self._may_fill_window, self.is_countable = True, False
 
     def bound_tokens(self, terms: Terms) -> int:
