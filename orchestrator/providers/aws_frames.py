@@ -13,7 +13,7 @@ from orchestrator.providers.wire_json import dump, load
 
 _PRELUDE = struct.Struct(">III")  # The frame's length, its headers' length, and a checksum of those.
 _CHECKSUM_BYTES = 4
-# By a header's type. Bytes and text have their length before them.
+# The size of a header's value, by its type. Bytes and text have their length before them.
 _VALUE_BYTES = {0: 0, 1: 0, 2: 1, 3: 2, 4: 4, 5: 8, 8: 8, 9: 16}
 _STATUSES = {
     b"validationException": 400,

@@ -46,7 +46,7 @@ class Dialer:
             ended.set()
 
     async def _look_up_and_dial(self) -> socket.socket:
-        """anyio resolves the name and races its addresses. Only the winning socket is kept."""
+        """Connect by name. anyio resolves it and races its addresses, and only the winning socket is kept."""
         stream = await anyio.connect_tcp(self._host, self._port)
         try:
             winner = stream.extra(SocketAttribute.raw_socket)

@@ -176,7 +176,7 @@ def _kind(status: int, evidence: str) -> FailureKind:
 
 
 def _retry_delay(details: Any) -> float | None:
-    """Gemini puts its wait in the body, as in {"retryDelay": "7s"}."""
+    """Read the wait that Gemini puts in an error's body, as in {"retryDelay": "7s"}."""
     for detail in details if isinstance(details, list) else ():
         if isinstance(detail, dict) and "retryDelay" in detail:
             return _seconds(str(detail["retryDelay"]).removesuffix("s"))

@@ -40,7 +40,7 @@ class _Decompressor:
 
 
 def gathered(pieces: Iterator[bytes]) -> Iterator[bytes]:
-    """Small pieces joined, since each costs a pass through the decoder. Those before a damaged one are still given."""
+    """Join small pieces, since each costs a pass through the decoder. Those before a damaged one are still given."""
     waiting = bytearray()
     try:
         for piece in pieces:

@@ -87,7 +87,7 @@ EMBEDS = r"embed"
 EMBEDS_WITHOUT_USAGE = r"^(gemini-embedding-(001|exp)|text-embedding-00|embedding-)"  # At Google.
 HAS_HIDDEN_SETTINGS = r"@preset/"  # Which may turn on a search.
 TAKES_ANY_ORDER_OF_ROLES = r"claude|gemini|\bgpt-\d|^o\d"  # No chat template lies behind these.
-# Not an open model that is named after one of them.
+# These patterns leave out open models that are named after Claude or Gemini.
 CLAUDE = r"^(\w+\.)?(anthropic[./])?claude"
 GEMINI = r"^(google/)?gemini"
 # Too old for native typed output, or made for something else.

@@ -24,7 +24,7 @@ class Readable(Protocol):
     """A socket's owner."""
 
     def read(self) -> None:
-        """Called on no task of the owner's, while there may be something to read. It never raises."""
+        """Read what is ready. The poller calls this outside the owner's tasks, and it never raises."""
 
 
 class Outcome(Protocol):

@@ -55,7 +55,8 @@ class Reporter:
             self._progress.reasoning(text)
 
     def _pause_thinking(self, thoughts: StreamWithout) -> None:
-        """A last letter or two that could begin the key must not come after the answer."""
+        """Report a last letter or two of thinking, held back as a possible start of the key, before the answer
+        begins."""
         if 0 < len(thoughts.held) < MIN_KEY_CHARACTERS:
             held, thoughts.held = thoughts.held, ""
             self._progress.reasoning(held)

@@ -92,7 +92,7 @@ def split_model(model: str) -> tuple[str, str]:
 
 
 def _ollama_url(address: str) -> str:
-    """Ollama reads a bare host, or a bare port, as plain HTTP with its own defaults."""
+    """The URL for an Ollama address. Ollama reads a bare host, or a bare port, as plain HTTP with its own defaults."""
     host, slash, path = address.partition("/")
     if not re.search(r":\d+$", host):
         host = f"{host}:{_OLLAMA_PORT}"

@@ -21,7 +21,7 @@ MAX_FETCH_SECONDS = 60.0
 RENEW_BEFORE_SECONDS = 300.0
 LAST_USE_BEFORE_SECONDS = 30.0
 PAUSE_AFTER_FAILURE_SECONDS = 15.0
-# By a clock that runs ahead, a new token has already expired. Only the server can tell.
+# If our clock runs ahead, a new token seems to have expired already. Only the server can tell.
 _LEAST_LIFE_SECONDS = 60.0
 # botocore doesn't say when credentials expire, but renews any that have under ten minutes left.
 _UNTOLD_LIFE_SECONDS = 540.0
@@ -76,7 +76,7 @@ class Tokens:
         return token.credential if token and self._now() < token.use_until else None
 
     async def fresh(self) -> Credential | Failure:
-        """While one caller renews a token that is still good, the others go on with that."""
+        """Get a valid token. While one caller renews a token that is still good, the others go on with that."""
         if (not self._is_due() or self._turn.locked()) and (credential := self.current()):
             return credential
         earlier = self._failure

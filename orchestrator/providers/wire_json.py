@@ -32,7 +32,7 @@ def dump_large(value: object) -> bytes:
 
 
 def load(data: bytes | bytearray) -> Any:
-    """Lone surrogates are kept, since the other half of the pair may come in the next event."""
+    """Parse JSON. Lone surrogates are kept, since the other half of the pair may come in the next event."""
     try:
         return orjson.loads(data)
     except orjson.JSONDecodeError:

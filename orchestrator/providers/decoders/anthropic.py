@@ -45,7 +45,7 @@ class AnthropicDecoder(Decoder):
     def __init__(self, origin: str, max_output_tokens: int, source: Source = ANY_SOURCE) -> None:
         super().__init__(origin, max_output_tokens, source)
         self._blocks: list[Json] = []
-        self._positions: dict[int, int] = {}  # Of the latest block with each index, in case a server reuses one.
+        self._positions: dict[int, int] = {}  # The latest block with each index, in case a server reuses one.
         self._pieces: dict[tuple[int, str], list[str]] = {}
         self._calls: dict[int, RawCall] = {}  # By the position of the block.
         self._counts_are_final = self._has_later_counts = False

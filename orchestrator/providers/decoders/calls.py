@@ -36,7 +36,8 @@ class RawCall:
 
     @property
     def arguments(self) -> str:
-        """Text that can't be read as one object is left as it came, for the model to be told so."""
+        """The call's arguments. Text that can't be read as one object is left as it came, for the model to be told
+        so."""
         text = "".join(self.pieces)
         if is_object(text) or not text.strip():
             return text.strip() and text

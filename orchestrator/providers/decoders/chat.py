@@ -119,7 +119,7 @@ class ChatDecoder(Decoder):
             self._stop = "refusal" if self._refused else _STOPS.get(reason, "end")
 
     def _note_sources(self, event: Json) -> None:
-        """Perplexity and Z.ai list what they found beside the choices, by the last event at the latest."""
+        """Note the sources that Perplexity and Z.ai list beside the choices, by the last event at the latest."""
         if "citations" in event or "search_results" in event or "web_search" in event:
             self._cite(event.get("search_results") or event.get("citations") or event.get("web_search"))
 
@@ -214,7 +214,7 @@ class ChatDecoder(Decoder):
                     self._reasoning["thinking_signature"] = [string(part["signature"])]
 
     def _detail(self, detail: Json) -> None:
-        """A signature covers a whole block of reasoning, so the block's streamed pieces are put together again."""
+        """Join the streamed pieces of a block of reasoning, since its signature covers the whole block."""
         name = _DETAIL_TEXT.get(detail.get("type", ""), "")
         last = self._details[-1][0] if self._details else {}
         continues = all(last.get(key) == detail.get(key) for key in ("type", "index")) and not last.get("signature")

@@ -175,7 +175,7 @@ class ResponsesDecoder(Decoder):
         if all(call.id for call in calls) and len({str(call.id) for call in calls}) == len(calls):
             for call in calls:
                 call.pieces = latest.get(str(call.id), call.pieces)
-        # Of a call that was only announced, not even the lack of arguments is known.
+        # A call that was only announced may or may not have arguments.
         self._owes_a_call = not all(call.pieces for call in calls)
         return [] if self._owes_a_call else calls
 
@@ -227,7 +227,7 @@ class ResponsesDecoder(Decoder):
 
 
 def _is_search(item: Json) -> bool:
-    """Opening a page, or looking in one, is a call of the same tool, but has no fee."""
+    """Whether an item is a billed search. Opening a page, or looking in one, uses the same tool but has no fee."""
     if item.get("type") != "web_search_call" or item.get("status") == "failed":
         return False
     return member(item, "action").get("type") not in ("open_page", "find_in_page", "find")
@@ -244,7 +244,8 @@ def _call(item: Json, place: object, if_empty: str = "") -> RawCall:
 
 
 def _echo(item: Json, lacks_reasoning: bool) -> Json:
-    """An item's id ties it to the reasoning before it, so the id goes when that reasoning can't be echoed."""
+    """An item in the form to send back. Its id ties it to the reasoning before it, so is dropped if that can't be
+    sent."""
     if item["type"] == "function_call":
         item_id = None if lacks_reasoning else item.get("id")
         return present(type="function_call", id=item_id, namespace=item.get("namespace"))

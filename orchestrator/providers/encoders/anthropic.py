@@ -149,7 +149,8 @@ def _text(text: str) -> list[Json]:
 
 
 def _up_to_last_file(blocks: list[Json]) -> list[Json]:
-    """A breakpoint before a short question lets every other question about the same files read them from the cache."""
+    """The blocks up to the last file, if a short question follows. A breakpoint there lets other questions about the
+    same files read them from the cache."""
     characters = 0
     for index in reversed(range(len(blocks))):
         if blocks[index]["type"] in ("document", "image"):

@@ -318,5 +318,5 @@ def data_url(file: File) -> str:
 
 
 def thinking_budget(wanted: int, max_output_tokens: int) -> int:
-    """Thinking counts against the cap. When the cap is too low for it, a quarter is kept for the answer."""
+    """The thinking budget within a cap. If the cap is too low for what is wanted, a quarter is kept for the answer."""
     return wanted if wanted < max_output_tokens else max_output_tokens * 3 // 4

@@ -149,7 +149,7 @@ class _Rewriter:
         return given["default"] is not None or {"type": "null"} in rewritten.get("anyOf", [rewritten])
 
     def _array(self, schema: Json, depth: int) -> Json:
-        """A tuple becomes a list of any of its members' types."""
+        """Convert an array's schema. A tuple becomes a list of any of its members' types."""
         items = schema.get("items")
         members = items if isinstance(items, list) else schema.get("prefixItems", [])
         rest = schema.get("additionalItems") if isinstance(items, list) else items

@@ -14,7 +14,8 @@ _ID_CHARACTERS = 9  # Mistral takes no other length.
 
 
 def with_distinct_ids(messages: Sequence[bytes]) -> Iterator[bytes]:
-    """A repeat's new id depends only on the messages before it, so the request's prefix stays the same."""
+    """Give repeated call ids new ones. Each depends only on earlier messages, so the request's prefix stays the
+    same."""
     calls: Counter[str] = Counter()
     for message in messages:
         values, changed = json.loads(b"[%b]" % message), False
