@@ -16,7 +16,7 @@ MAX_DOCUMENT_BYTES = 32 * 2**20
 MAX_FILES = 100
 MAX_ALL_FILES_BYTES = 100 * 2**20
 MAX_NAME_CHARACTERS = 200
-# Of base64, in the requests of a fan-out's children or a worker's items. Each has a few copies of its own in memory.
+# The most base64 in flight for a fan-out's children or a worker's items. Each request has a few copies in memory.
 FILE_BYTES_AT_ONCE = 128 * 2**20
 PDF = "application/pdf"
 
