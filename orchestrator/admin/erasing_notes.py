@@ -17,7 +17,7 @@ from orchestrator.sources.memory import NOTES_FILE, SAVE_TOOL, SAVED_AS
 from orchestrator.sources.notes import NoteFile, note_id
 from orchestrator.tools.tool import ToolError
 
-# By file and id, when the first of the sessions that saved the note began.
+# For each file and note id: when the first of the sessions that saved the note began.
 SavedNotes = dict[Path, dict[str, int]]
 
 

@@ -51,7 +51,7 @@ class Tally:
         return ((series, self._numbers[place]) for series, place in self._places.items())
 
     def _new_place(self, series: Series) -> int:
-        """0 if there is no room."""
+        """Give a new series a place in the file. Returns 0 if there is no room."""
         self._read_names()
         line = orjson.dumps(series) + b"\n"
         start, end = _NAMES_AT + self._name_bytes, _NAMES_AT + self._name_bytes + len(line)
