@@ -125,7 +125,7 @@ def steps_to_go_on(settled: Sequence[Wait]) -> list[str]:
 
 
 def _decidable(sql: Sql, engine: Engine, given: str, decision: Decision) -> Wait:
-    """Checked before any is decided, so that a slip in one id changes nothing."""
+    """Find and check an approval. All are checked before any is decided, so that a slip in one id changes nothing."""
     approval_id = clean_text(given).strip().lower()
     if approval_id.startswith(("s_", "j_")):
         raise UsageError(f"{approval_id} is not an approval's id. List its calls: orchestrator approvals list {given}")

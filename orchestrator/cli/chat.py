@@ -266,7 +266,7 @@ def _asked(messages: list[Message]) -> list[tuple[int, Prompt]]:
 
 
 def _as_typed(path: str) -> str:
-    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    """Unescape a path. A terminal quotes or escapes the name of a file that is dropped on it."""
     return path if os.path.exists(path) else re.sub(r"\\(.)", r"\1", path.strip("'\""))
 
 

@@ -81,7 +81,7 @@ class Turns:
         return result
 
     async def _keep_warning(self) -> None:
-        """Polled, since other sessions spend from a shared ceiling with no event here."""
+        """Poll the ceilings for warnings, since other sessions spend from a shared ceiling with no event here."""
         with suppress(OrchestratorError):  # The run meets the same fault, and reports it.
             while True:
                 await anyio.sleep(_CEILING_POLL_SECONDS)

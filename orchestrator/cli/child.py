@@ -116,7 +116,7 @@ class Child:
                     self.ended.set()
 
     def _pause(self, number: int) -> None:
-        """A shell watches us and not the child, so we stop when it does. With no shell, nobody would wake us."""
+        """Stop when the child does, since a shell watches us and not it. With no shell, nobody would wake us."""
         with _our_terminal() as terminal:
             is_watched = terminal is not None or self._was_asked_to_pause
         self._was_asked_to_pause = False

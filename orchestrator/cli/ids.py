@@ -40,7 +40,7 @@ async def find_session(orch: Orchestrator, given: str, *, or_job: bool = False) 
 
 
 async def find_account(orch: Orchestrator, given: str, *, whole: bool = False) -> str:
-    """A session, a job's session or an allowance. `whole` is for a change that no one is asked to confirm."""
+    """Resolve the id of a session, a job or an allowance. `whole` is for a change that no one is asked to confirm."""
     if given.lstrip().lower().startswith(ALLOWANCE_PREFIX):
         return (await opening.find_account(orch.engine, given))[1]
     found = await orch.engine.record.read(partial(_completed, given=given, usual_kind="s"))
@@ -50,7 +50,7 @@ async def find_account(orch: Orchestrator, given: str, *, whole: bool = False) -
 
 
 async def find_job(orch: Orchestrator, given: str) -> str:
-    """A job's own session stands for the job."""
+    """Resolve a job's id. The id of its own session is accepted too."""
 
     def find(sql: Sql) -> str:
         found = _completed(sql, given, "j")

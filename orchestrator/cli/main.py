@@ -130,7 +130,7 @@ def _parse(words: list[str], output_format: str) -> argparse.Namespace:
 
 
 def _command_first(words: list[str]) -> list[str]:
-    """--output-format may come before the command or the action that it belongs to."""
+    """Move a leading --output-format to after the command or the action that it belongs to."""
     if not (words and words[0].startswith("--output-format")):
         return words
     length = 1 if "=" in words[0] else 2
@@ -158,7 +158,7 @@ def _format_asked_for(words: list[str]) -> str:
 
 
 def _prepare_streams() -> None:
-    """A closed stream becomes /dev/null, or the next file to be opened, such as the record, would take its place."""
+    """Point closed streams at /dev/null, or the next file to be opened, such as the record, would take their place."""
     for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
         if (stream := getattr(sys, name)) is None:
             os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)

@@ -31,7 +31,7 @@ class OutputColumns:
     def __init__(self) -> None:
         self._root = _Field()
         self._depth = _MAX_DEPTH
-        self._counts = [0] * _MAX_DEPTH  # Of the fields at each depth.
+        self._counts = [0] * _MAX_DEPTH  # How many fields each depth has.
         self._paths: list[tuple[str, ...]] = []
         self.are_folded = False
 

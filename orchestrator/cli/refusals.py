@@ -66,7 +66,7 @@ class Refusals:
 
 
 def _sign_them_all(routes: Collection[Route]) -> str:
-    """A command's flags apply to each of its models, so models that need other flags get another command."""
+    """The commands that sign cards for these routes. Models that need different flags get separate commands."""
     by_flags: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for route in routes:
         _, _, _, name, *flags = shlex.split(sign_command(route))

@@ -80,7 +80,8 @@ def _as_text(report: Report) -> Iterator[str]:
 
 
 def share_table(heads: Sequence[str], lines: Iterable[tuple[Sequence[str], Share]], width: int) -> Iterator[str]:
-    """A line's names go under `heads`, cut to `width`. Its cost comes last, since an unknown one is long."""
+    """Yield a table's lines, with names under `heads`, cut to `width`. Cost comes last, since an unknown one is
+    long."""
     rows = [[head.upper() for head in (*heads, *wording.COLUMNS)]]
     for names, share in lines:
         blanks = [""] * (len(heads) - len(names))

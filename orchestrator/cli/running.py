@@ -191,7 +191,8 @@ async def settled(orch: Orchestrator, results: Sequence[Result[Any]]) -> list[Re
 
 
 def _brought_up_to_date(result: Result[Any], statement: Statement) -> Result[Any]:
-    """Usage that was looked up may have reopened the ceiling that stopped the run."""
+    """Update a result from a later statement. Usage that was looked up may have reopened the ceiling that stopped
+    it."""
     if stopped_by_loss(result) and statement.ceilings and not any(ceiling.closed for ceiling in statement.ceilings):
         message = "A request was lost, and has been settled since, so the ceiling is open again. To go on, run: "
         result = replace(result, message=f"{message}orchestrator resume {result.session_id}")

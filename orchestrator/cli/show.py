@@ -48,7 +48,7 @@ def _show(arguments: argparse.Namespace) -> int:
 
 
 async def _take_jobs_state(orch: Orchestrator, shown: Shown) -> None:
-    """A job's session never runs, so it is shown in the job's state."""
+    """Show a job's session in the job's state, since the session itself never runs."""
     row = await orch.engine.record.read(partial(rows.of_session, session_id=shown.listed.row.id))
     if row and shown.listed.state != "erased":
         [job] = await describe(orch.engine, [row.id])

@@ -34,7 +34,8 @@ def _release_signals() -> None:
 
 
 def _restore_defaults() -> None:
-    """A pool ends its workers with SIGTERM. With our handlers they'd live on, and pass the signal to the command."""
+    """Restore the default signal handlers. With ours, a pool's workers would survive SIGTERM and pass it to the
+    command."""
     global _is_receiving
     if _is_receiving:
         signal.set_wakeup_fd(-1)
