@@ -79,7 +79,8 @@ class ServerDescription:
         return f"McpServer(name={self.name!r}, trust={self.trust!r})"
 
     def secrets(self, *, strict: bool = False) -> list[str]:
-        """A result loses passwords in URLs, and settings named like keys. An error or a log, being `strict`, all."""
+        """The values to redact. For a result, those are passwords in URLs and settings named like keys. For an error or
+        a log (`strict`), they are all the settings."""
         settings = [*self.env.items(), *self.headers.items()]
         secrets = {value for name, value in settings if strict or SECRET_NAME.search(name)}
         secrets |= {value.rpartition(" ")[2] for value in secrets if value in self.headers.values()}
