@@ -67,7 +67,8 @@ def with_cache_read(rates: Rates) -> Rates:
 
 
 def usual_unbilled_statuses(route: Route) -> tuple[int, ...]:
-    """A provider's word on its 500s covers its own hosts. Loopback is taken for the provider, as it is for prices."""
+    """The error statuses that the route usually doesn't bill. A provider's promise about 500s covers only its own
+    hosts, and loopback, as for prices."""
     if route.provider == "azure" and route.protocol != "anthropic":  # It bills some 400s.
         return tuple(status for status in UNBILLED_STATUSES if status != 400)
     if route.provider == "vertex" and (is_clouds_own(route) or is_loopback(route.endpoint)):  # It bills only a 200.

@@ -39,7 +39,7 @@ def changing(home: Path) -> Iterator[None]:
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """Durably, with mode 0600. A reader sees the old content or the new."""
+    """Replace a file durably, with mode 0600. A reader sees the old content or the new."""
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with open(descriptor, "wb") as file:

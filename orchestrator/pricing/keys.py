@@ -79,7 +79,8 @@ class _KeyedHmacs(dict[bytes, "HMAC"]):
 
 
 def signed_by(public_keys: tuple[str, ...], statement: bytes, signature: str) -> bool:
-    """Retired keys count only for reconciliations: unlike cards, recorded ones can't be signed again."""
+    """Whether one of the keys signed a statement. Retired keys count only for reconciliations, which unlike cards can't
+    be signed again."""
     from cryptography.exceptions import InvalidSignature
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
