@@ -18,7 +18,7 @@ from orchestrator.workspace.import_guard import importing_file, is_installed, na
 
 
 def import_named(flag: str, reference: str, folder: str | None) -> object:
-    """A module's name means the installed module, if there is one. A path always means the file."""
+    """Import MODULE:NAME. A module's name means the installed module, if there is one. A path always means the file."""
     given, _, name = reference.rpartition(":")
     if not given or not name:
         raise UsageError(f"{flag} takes MODULE:NAME, such as app.agents:support. Got {reference!r}.")
