@@ -65,7 +65,7 @@ def value_labels(top: float) -> list[Markup]:
 
 
 def _round_amounts(top: float) -> list[tuple[str, int]]:
-    """Up to four, each with its height on a chart that reaches `top` micro-USD."""
+    """Up to four round amounts, each with its height on a chart that reaches `top` micro-USD."""
     step = next(size * 10**power for power in count() for size in (1, 2, 5) if size * 10**power * 5 >= top)
     return [(percent(1 - value / top), value) for value in range(step, int(top * 0.94), step)]
 

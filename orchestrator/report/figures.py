@@ -30,7 +30,8 @@ class Share:
 
     @property
     def cache_saved_usd(self) -> Decimal | None:
-        """Negative if cache writes cost more than reads saved. None if the cost is unknown and nothing was priced."""
+        """What caching saved: negative if writes cost more than reads saved, None if the cost is unknown and nothing
+        was priced."""
         return to_usd(self.cache_saved_microusd) if self.priced_requests or self.cost.status == "known" else None
 
     def __add__(self, other: "Share") -> "Share":

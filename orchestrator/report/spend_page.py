@@ -118,7 +118,7 @@ def _by(name: str, shares: Ranked, colours: dict[str, str] | None) -> Markup:
 
 
 def _table(rows: Sequence[SpendRow], by: Sequence[str]) -> Markup:
-    """Past the limit it has the dearest, and one line for the rest."""
+    """The table of rows. Past the limit it has only the costliest, and one line for the rest."""
     is_whole = len(rows) <= MAX_TABLE_ROWS
     shown = rows if is_whole else heapq.nlargest(DEAREST_ROWS, rows, key=lambda row: most_microusd(row.cost))
     lines: list[tuple[Content, Share]] = [(_group(row), row.share) for row in shown]

@@ -107,7 +107,8 @@ class Tally:
         self._lost: dict[str, tuple[Sum, UnknownCost]] = {}
 
     def take(self, bodies: Iterable[bytes]) -> None:
-        """Nearly every entry is a hold or its booking, so those two are dealt with here, with few calls."""
+        """Add entries to the sums. Nearly all are holds or bookings, so those two are dealt with here, with few
+        calls."""
         grouping, sums, payers, held = self._grouping, self._sums, self._payers, self._held
         by_model, by_day, by_request = "model" in grouping.by, "day" in grouping.by, "request" in grouping.by
         since_ms, until_ms = self._span_ms

@@ -151,7 +151,7 @@ def _strip(row: _Row, axis: Axis, colours: dict[str, str]) -> Iterator[Content]:
 
 
 def _density(spans: list[tuple[float, float]], kinds: list[str]) -> Iterator[Markup]:
-    """Height is how many requests ran in a column. Those with no price are in front, so a single one is seen."""
+    """Draw how many requests ran in each column. Those with no price are in front, so a single one is seen."""
     changes: dict[str, list[int]] = defaultdict(lambda: [0] * (_COLUMNS + 1))
     for (start, end), kind in zip(spans, kinds, strict=True):
         changes[kind][int(start * _COLUMNS)] += 1
