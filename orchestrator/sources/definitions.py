@@ -83,7 +83,7 @@ class Definition:
     depth: int
     name: str
     signature: str
-    stems: tuple[str, ...] = field(init=False)  # Of the parts of its name.
+    stems: tuple[str, ...] = field(init=False)  # The stems of the words in its name.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stems", tuple(map(stem, words(self.name))))
@@ -133,7 +133,7 @@ def _parse(source: bytes, grammar: Grammar, deadline: float) -> "Node":
 
 
 def _exported_values(source: bytes, declaration: "Node", listed: set[str], depth: int) -> Iterator[Definition]:
-    """Much JavaScript is `export const thing = make(...)`. Only the name is given, since a value may be a secret."""
+    """Yield JavaScript's `export const thing = make(...)` definitions, by name only, since a value may be a secret."""
     for child in declaration.named_children:
         name, value = child.child_by_field_name("name"), child.child_by_field_name("value")
         if child.type == "variable_declarator" and name and not (value and value.type in listed):

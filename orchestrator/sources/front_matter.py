@@ -40,7 +40,7 @@ def split_front_matter(text: str) -> tuple[dict[str, str], str]:
 
 
 def _as_meant(entry: re.Match[str]) -> str:
-    """People write `description: Use when: ...` and `argument-hint: [a] [b]`, and neither is YAML.
+    """Repair front matter that isn't YAML, such as `description: Use when: ...` and `argument-hint: [a] [b]`.
 
     So plain text is quoted, and fields that we don't use are blanked. Line numbers stay the same.
     """

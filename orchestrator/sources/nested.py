@@ -31,7 +31,7 @@ _OF_OTHERS = frozenset({"node_modules", "site-packages"})
 
 
 def with_nested_instructions(tools: Sequence[Tool[Any]], source: Instructions) -> list[Tool[Any]]:
-    """Together they have ceilings of the same size as the source's own."""
+    """Wrap tools to add subfolders' instructions, which together have ceilings of the same size as the source's own."""
     if not source.max_bytes or not source.max_entries:
         return list(tools)
     nested = _Nested(source)

@@ -46,7 +46,7 @@ class NoteFile:
     path: Path
 
     def save(self, scope: str, text: str, tier: Tier, max_notes: int, at_ms: int) -> Note:
-        """Saving the same text again gives the first note, unchanged."""
+        """Save a note. Saving the same text again gives the first note, unchanged."""
         note = Note(note_id(scope, text), scope, text, tier, at_ms)
         with self._transaction(write=True, create=True) as db:
             assert db

@@ -83,7 +83,8 @@ class SourceFiles:
         return file
 
     def size_bytes(self) -> int:
-        """Text is kept in both cases, and is counted once more for its definitions."""
+        """Estimate the memory in use. Text is kept as it is and in lower case, and counted once more for its
+        definitions."""
         texts = sum(3 * file.text.__sizeof__() + _FILE_BYTES for file in self.files.values())
         entries = sum(len(listing.entries) + 1 for listing in self.trail.listings.values())
         return _FOLDER_BYTES + texts + _PATH_BYTES * entries + _IGNORE_FILE_BYTES * len(self.trail.globs)

@@ -35,7 +35,7 @@ def words(text: str) -> Iterator[str]:
 
 
 def stem(word: str) -> str:
-    """Enough for "parsing", "parses" and "parse" to meet."""
+    """Drop a word's ending, so that "parsing", "parses" and "parse" match."""
     return _ENDING.sub("", word)
 
 
