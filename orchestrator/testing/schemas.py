@@ -56,7 +56,7 @@ def check_openai(given: Mapping[str, Any], model: str) -> None:
 
 
 def check_gemini(schema: Schema) -> None:
-    """Gemini passes over the keywords that it lacks."""
+    """Check a schema as Gemini does. It passes over the keywords that it lacks."""
     for node, _ in _nodes(schema):
         if fault := _reference_fault(node, schema):
             raise Invalid(fault)

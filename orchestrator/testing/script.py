@@ -204,7 +204,8 @@ def as_action(step: object) -> Say | Reject:
 
 
 def _check_amounts(step: Say | Reject) -> None:
-    """Else the server would fail in mid-reply, which a test would see as a cut stream."""
+    """Check a step's numbers now. Otherwise the server would fail in mid-reply, which a test would see as a cut
+    stream."""
     for name in (one.name for one in fields(step)):
         if name.endswith(("_tokens", "_seconds")) and (value := getattr(step, name)) is not None:
             _require(isinstance(value, int | float) and value >= 0, f"{name} must be a number, zero or more")

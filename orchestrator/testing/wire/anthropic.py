@@ -345,7 +345,7 @@ def _citation(page: Page) -> Json:
 
 
 def _sealed(text: str) -> str:
-    """Opaque to a client, and readable when it is echoed."""
+    """Encode a text so that it is opaque to a client, and readable when it is echoed."""
     return base64.b64encode(text.encode()).decode()
 
 
