@@ -199,7 +199,7 @@ def _page_of_file(text: str, first: int, limit: int, column: int, max_bytes: int
 
 
 def _compile(pattern: str, ignore_case: bool) -> Any:
-    """RE2 never backtracks, so no pattern can take exponential time."""
+    """Compile a pattern with RE2, which never backtracks, so no pattern can take exponential time."""
     options = re2.Options()
     options.log_errors = False
     options.never_nl = True
