@@ -50,7 +50,7 @@ def _written(value: object) -> bytes:
 
 
 def _writable(value: object) -> object:
-    """orjson refuses what a typed answer may hold: an integer past 64 bits, or a key that is not a string."""
+    """Convert what orjson refuses in a typed answer: an integer past 64 bits, or a key that is not a string."""
     if value is None or isinstance(value, bool | float | Number | orjson.Fragment):
         return value
     if isinstance(value, str):
