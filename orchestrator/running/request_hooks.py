@@ -123,7 +123,7 @@ def _sharing_prefix(messages: Sequence[Message], earlier: History) -> History:
 
 
 def _check(request: ModelRequest) -> None:
-    """Refuse a hook's malformed request. A provider would refuse it too, and that might close the ceiling."""
+    """Refuse a hook's malformed request. A provider would too, and might bill nothing, or close the ceiling."""
     problem, messages = None, request.messages
     if not (isinstance(request.model, str) and isinstance(request.instructions, str)):
         problem = "a model or instructions that are not text"

@@ -120,7 +120,7 @@ class _Columns:
         self._has_key = bool(reading.key_field)
 
     def read(self, row: Row) -> dict[str, str | list[str]]:
-        """A row's cells by column name. Columns of one name give a list, as Jira writes one for each label."""
+        """A row's cells by column name. Columns of one name give a list, as Jira has one per label or comment."""
         self._check_shape(row)
         cells = row.cells
         value = {
