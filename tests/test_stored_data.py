@@ -1,4 +1,4 @@
-"""What format 1 stored must open in every later release. Change the code to keep these passing, never the fixture."""
+"""What each format stored must open in every later release. Change the code to keep these passing, never a fixture."""
 
 import shutil
 import sqlite3
@@ -15,22 +15,29 @@ from orchestrator.pricing.keys import load_trust
 from orchestrator.pricing.rates_file import find_rates
 from orchestrator.testing import offline
 from tests.cli.process import quick_command
-from tests.stored.restoring import FIXTURE, restore
+from tests.stored.restoring import fixture, restore
 from tests.stored.write import MODEL, model, support
 
 REPLY_USD = Decimal("0.0045")
 LOST_BOUND_USD = Decimal("0.018894")
+# When each fixture's card ends, and how its digest begins.
+CARDS = {1: (1_798_757_459_806, "3c7547ad138e8371"), 2: (1_798_918_597_784, "e8b8feaaa9b82ec3")}
+
+
+@pytest.fixture(params=CARDS)
+def version(request):
+    return request.param
 
 
 @pytest.fixture
-def home(tmp_path):
-    return shutil.copytree(FIXTURE, tmp_path / "home")
+def home(tmp_path, version):
+    return shutil.copytree(fixture(version), tmp_path / "home")
 
 
 @pytest.fixture
-async def orch(tmp_path, record):
+async def orch(tmp_path, record, version):
     """Its provider has an endpoint and a card of its own. The stored card has expired."""
-    async with offline(model, home=restore(tmp_path / "home", record), record=record.location) as orch:
+    async with offline(model, home=restore(tmp_path / "home", record, version), record=record.location) as orch:
         yield orch
 
 
@@ -63,8 +70,8 @@ async def test_a_session_lists_and_replays_to_its_exact_cost(orch, key, state, r
 
 
 @pytest.mark.anyio
-async def test_a_compacted_session_goes_on_from_its_summary_and_its_checkpoint(orch, ids):
-    with closing(sqlite3.connect(f"{(FIXTURE / 'record.db').as_uri()}?immutable=1", uri=True)) as stored:
+async def test_a_compacted_session_goes_on_from_its_summary_and_its_checkpoint(orch, ids, version):
+    with closing(sqlite3.connect(f"{(fixture(version) / 'record.db').as_uri()}?immutable=1", uri=True)) as stored:
         assert stored.execute("SELECT DISTINCT tree FROM checkpoints").fetchall() == [(ids["talk"],)]
     talk = await orch.resume(ids["talk"])
     assert [message.text[:20] for message in await talk.messages()] == [
@@ -114,10 +121,10 @@ async def test_a_write_off_still_counts_and_leaves_its_ceiling_open(orch, ids):
 
 
 @pytest.mark.anyio
-async def test_an_allowance_is_listed_takes_children_and_can_be_erased(orch, ids):
+async def test_an_allowance_is_listed_takes_children_and_can_be_erased(orch, ids, version):
     await orch.allowance("ann", max_usd=1, parent="acme")
-    listed = [(each.key, each.parent, each.max_usd, each.on_loss) for each in await orch.allowances()]
-    assert listed == [("acme", None, 25, "close"), ("ann", "acme", 1, "count")]
+    listed = [(each.key, each.parent, each.max_usd, each.on_loss) for each in await orch.allowances(under="acme")]
+    assert listed == [("acme", None, 25, "close" if version == 1 else "count"), ("ann", "acme", 1, "count")]
     assert ids["waiting"] in (await orch.erase("allowance:acme", purge=False)).session_ids
 
 
@@ -141,7 +148,7 @@ async def test_a_waiting_call_is_approved_under_its_allowance(orch, ids):
 
 @pytest.mark.anyio
 async def test_a_job_is_finished_without_redoing_an_item(orch):
-    [job] = await orch.jobs.list()
+    [job] = [each for each in await orch.jobs.list() if each.key == "night"]
     assert (job.key, job.max_usd, job.cost_usd) == ("night", 5, REPLY_USD * 2)
     assert [item.state async for item in orch.jobs.results(job.job_id)] == ["completed", "awaiting_approval", "queued"]
 
@@ -165,12 +172,12 @@ async def test_notes_are_recalled_in_their_scope_and_tier(home):
     ]
 
 
-def test_the_card_verifies_and_admits_until_the_moment_it_expires(home):
+def test_the_card_verifies_and_admits_until_the_moment_it_expires(home, version):
     [card] = [signed.card for signed in find_rates(home, {}).read()]
     pricing = load_pricing(home, load_trust(home, {}), {})
 
-    assert (card.route.name, card.valid_until_ms) == (MODEL, 1_798_757_459_806)
-    assert pricing.terms(card.route, card.valid_until_ms - 1).card_digest[:16] == "3c7547ad138e8371"
+    assert (card.route.name, card.valid_until_ms) == (MODEL, CARDS[version][0])
+    assert pricing.terms(card.route, card.valid_until_ms - 1).card_digest[:16] == CARDS[version][1]
     with pytest.raises(NoVerifiedCard, match="expired"):
         pricing.terms(card.route, card.valid_until_ms)
 
@@ -204,6 +211,7 @@ SIGN = "rates sign groq:model --input 1 --output 2 --context-window 8192 --yes"
         ("memory.db", "memory delete --all --scope acme"),
     ],
 )
+@pytest.mark.parametrize("version", [1])
 def test_a_file_from_a_newer_release_is_refused_and_nothing_is_touched(home, name, command):
     make_newer(home / name)
     before = {path.name: path.read_bytes() for path in home.iterdir()}

@@ -1,6 +1,7 @@
 """The record's tables, and the version that names their shape and the JSON inside them.
 
-A change here needs the same change in `migrations.py`. A `process` column holds a claim, as `processes.py` explains.
+Format 2 is frozen, so a change here needs a new version, a step in `migrations.py` and a fixture in `tests/stored/`.
+A `process` column holds a claim, as `processes.py` explains.
 """
 
 from actors.errors import RecordError

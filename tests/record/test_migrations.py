@@ -19,8 +19,10 @@ from actors.budget.stored_ledger import CHECKPOINT_EVERY_ENTRIES, StoredLedger
 from actors.metering.projection import Projection
 from orchestrator import Orchestrator, RecordError, Usage
 from orchestrator.pricing.keys import load_trust
+from orchestrator.record.schema import FORMAT_VERSION
 from orchestrator.testing import offline
 from simulation.record import Change, Disk
+from tests.record.records import Stored
 from tests.stored.restoring import restore
 from tests.stored.write import model, support
 
@@ -114,6 +116,14 @@ async def test_a_migrated_record_has_the_tables_of_a_new_one_and_every_sealed_ro
     record.sql("DROP SCHEMA orchestrator CASCADE") if record.is_postgres else os.unlink(record.location)
     async with Orchestrator():
         assert layout(record) == migrated
+
+
+@pytest.mark.anyio
+async def test_the_tables_change_only_with_a_new_format_and_its_fixture(tmp_path):
+    frozen, new = Stored(tmp_path / "frozen.db"), Stored(tmp_path / "new.db")
+    restore(tmp_path / "frozen", frozen, FORMAT_VERSION)
+    async with Orchestrator(record=new.location):
+        assert layout(new) == layout(frozen)
 
 
 @pytest.mark.anyio

@@ -1,4 +1,4 @@
-"""The stored JSON can't change unnoticed. After a change that is meant, run: python -m tests.record.test_shapes"""
+"""The stored JSON changes only with a new format. For one, run: python -m tests.record.test_shapes"""
 
 import json
 from dataclasses import fields
@@ -18,8 +18,9 @@ from orchestrator.record.api_keys import StoredKey
 from orchestrator.record.items import StoredItem, decode_item, encode_item
 from orchestrator.record.jobs.results import StoredResult
 from orchestrator.record.run_rows import ChatTurn
+from orchestrator.record.schema import FORMAT_VERSION
 
-PINNED = Path(__file__).parents[1] / "stored" / "shapes.json"
+PINNED = Path(__file__).parents[1] / "stored" / f"shapes-{FORMAT_VERSION}.json"
 
 
 def shapes():

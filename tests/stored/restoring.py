@@ -1,4 +1,4 @@
-"""The format-1 fixture as a home folder and a record of either kind."""
+"""A format's fixture as a home folder and a record of either kind."""
 
 import shutil
 import sqlite3
@@ -7,12 +7,14 @@ from pathlib import Path
 
 import psycopg
 
-FIXTURE = Path(__file__).parent / "format-1"
+
+def fixture(version):
+    return Path(__file__).parent / f"format-{version}"
 
 
-def restore(home, record):
-    """Gives `home`, with the fixture's keys, cards and notes. On PostgreSQL, format 1 had one more table."""
-    shutil.copytree(FIXTURE, home)
+def restore(home, record, version=1):
+    """Gives `home`, with the fixture's keys, cards and notes. On PostgreSQL, a record has one more table."""
+    shutil.copytree(fixture(version), home)
     if not record.is_postgres:
         shutil.move(home / "record.db", record.location)
         return home

@@ -1,4 +1,4 @@
-"""Write a small home folder that holds a little of all that is stored: `python tests/stored/write.py FOLDER`.
+"""Write a small home folder that holds a little of all that is stored: `python -m tests.stored.write FOLDER`.
 
 Its keys are public, and protect nothing. Each reply bills 1,000 tokens in and 100 out: $0.0045.
 """
@@ -13,9 +13,9 @@ import anyio
 
 from orchestrator import Agent, Memory, Orchestrator, Usage, sign_card, tool
 from orchestrator.testing import Call, Cut, Say, SimulatedProvider
+from tests.stored import since_format_2
+from tests.stored.since_format_2 import BILLED, MODEL
 
-MODEL = "anthropic:claude-sonnet-4-5"
-BILLED = {"input_tokens": 1_000, "output_tokens": 100}
 CARD_SECONDS = 60  # So that the card has expired whenever the folder is read.
 FORKS = 40  # Enough entries for a checkpoint.
 
@@ -31,6 +31,8 @@ support = Agent(MODEL, name="support", tools=[give_refund], sources=[Memory(scop
 
 
 def model(request):
+    if step := since_format_2.step_for(request):
+        return step
     if request.tool_results:
         return Say(request.tool_results[0].text, **BILLED)
     if request.prompt.startswith("Refund"):
@@ -91,9 +93,11 @@ def write(home):
             input=3,
             output=15,
             context_window=200_000,
+            search_fee=10,
             valid_from=datetime(2026, 1, 1, tzinfo=UTC),
             valid_until=datetime.now(UTC) + timedelta(seconds=CARD_SECONDS),
         )
+        anyio.run(since_format_2.fill, home)
         anyio.run(fill, home)
     (home / "rates.lock").unlink()
     shutil.rmtree(home / "record.db-owners")
