@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 
@@ -14,6 +15,8 @@ _NO_METADATA = {
     "NO_GCE_CHECK": "true",
 }
 os.environ.update(_NO_METADATA)
+# A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(wrapper=True)
