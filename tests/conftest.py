@@ -19,6 +19,11 @@ os.environ.update(_NO_METADATA)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_xdist_auto_num_workers():
+    """More than there are cores, since a test spends about a third of its time waiting."""
+    return (os.cpu_count() or 1) + 1
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """What collecting leaves, the tests and the libraries that they import, is too much to walk again and again."""
@@ -33,10 +38,14 @@ def pytest_collection():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A record is used from threads of its own, so PostgreSQL under trio seldom differs from the other three pairs."""
+    """Mark as slow what starts a browser, and the runs on PostgreSQL under trio.
+
+    A record is used from threads of its own, so that pair seldom differs from the other three.
+    """
     for item in items:
         given = item.callspec.params if hasattr(item, "callspec") else {}
-        if (given.get("record"), given.get("anyio_backend")) == ("postgres", "trio"):
+        is_fourth_pair = (given.get("record"), given.get("anyio_backend")) == ("postgres", "trio")
+        if is_fourth_pair or "browser" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
 
 
@@ -54,5 +63,7 @@ def isolated_environment(monkeypatch, tmp_path):
         if name.startswith(_SETTINGS) or name.upper().endswith(("_API_KEY", "_BASE_URL", "_PROXY")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("ORCHESTRATOR_HOME", str(tmp_path / "home"))
-    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "CLOUDSDK_CONFIG"):
+    # No test needs a public authority, and each new HTTP client would take 30 ms to load them all.
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "CLOUDSDK_CONFIG", "SSL_CERT_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "absent"))

@@ -286,6 +286,7 @@ async def test_a_cut_stream_closes_the_ceiling_for_siblings_and_for_good(model, 
     assert cut.cost_usd is None and cut.known_usd == 0 < invoice <= cut.upper_bound_usd
 
 
+@pytest.mark.slow
 async def test_none_of_a_thousand_queued_requests_is_sent_after_a_loss():
     steps = [Say("Done.", output_tokens=1)] * 9 + [Cut("Half")]
     async with offline(steps, prices=OUTPUT_ONLY) as orch:

@@ -40,6 +40,7 @@ async def test_a_pause_that_the_provider_asks_for_ends_on_time():
     assert clock.asked_at[1] - clock.asked_at[0] >= 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first_step", [RateLimit(0.5), Reject(401)], ids=["pause", "rest"])
 async def test_a_job_goes_on_after_a_pause_or_a_workers_rest(first_step, monkeypatch):
     monkeypatch.setattr("orchestrator.jobs.runner.FIRST_REST_SECONDS", 0.5)

@@ -169,6 +169,7 @@ def test_indentation_adds_little_to_a_guess():
     assert guess_text(" " * 12 + "return total\n") - guess_text("return total\n") == 1
 
 
+@pytest.mark.slow
 @example([("0A", 50)], 200)
 @settings(max_examples=200, derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.text(max_size=6), st.integers(0, 400)), max_size=4), st.integers(32, 500))

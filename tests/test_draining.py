@@ -29,6 +29,7 @@ async def drained(orch, agent, requests=1):
         return session, await events.result()
 
 
+@pytest.mark.slow
 async def test_a_reply_is_read_for_as_long_as_its_bytes_come():
     async with offline(Say(TEXT, **STEADY)) as orch:
         _, result = await drained(orch, Agent(MODEL))
@@ -41,6 +42,7 @@ async def test_a_drain_time_is_a_total():
         assert (result.reason, (await session.cost()).reason) == ("shutting_down", "billing_evidence_missing")
 
 
+@pytest.mark.slow
 async def test_a_silent_reply_is_cut():
     async with offline(Say(TEXT, gate=(gate := threading.Event()))) as orch:
         _, result = await drained(orch, Agent(MODEL))
@@ -48,6 +50,7 @@ async def test_a_silent_reply_is_cut():
         assert result.cost_reason == "billing_evidence_missing"
 
 
+@pytest.mark.slow
 async def test_one_pause_of_the_process_cuts_no_reply(monkeypatch):
     monkeypatch.setattr("orchestrator.running.engine.PATIENCE_SECONDS", 2)
     async with offline(Say("Whole.", gate=(gate := threading.Event()))) as orch:
@@ -63,6 +66,7 @@ async def test_one_pause_of_the_process_cuts_no_reply(monkeypatch):
             assert (await events.result()).cost_usd == orch.provider.invoice_usd
 
 
+@pytest.mark.slow
 async def test_a_tool_is_stopped_after_its_time_while_another_run_reads_on():
     is_running = anyio.Event()
 
@@ -80,6 +84,7 @@ async def test_a_tool_is_stopped_after_its_time_while_another_run_reads_on():
             assert ((await hanging.result()).reason, result.outcome) == ("shutting_down", "completed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_sub_agent", [False, True])
 async def test_a_late_reply_is_kept_and_its_calls_run_once_on_resuming(tmp_path, in_sub_agent):
     calls = []

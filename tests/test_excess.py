@@ -61,6 +61,7 @@ async def test_a_job_that_an_excess_stopped_goes_on_once_that_is_signed_for():
         assert (await orch.jobs.get(job.job_id)).state == "completed"
 
 
+@pytest.mark.slow
 def test_the_command_shows_the_bill_and_signs_for_it(tmp_path):
     async def overspend():
         async with offline([TOO_MUCH], prices=PRICES, home=tmp_path / "home") as orch:

@@ -144,6 +144,7 @@ async def test_a_keyed_fan_out_pays_for_each_reply_once_when_the_database_restar
         assert (len(orch.provider.requests), (await session.cost()).usd) == (6, orch.provider.invoice_usd)
 
 
+@pytest.mark.slow
 async def test_a_call_whose_reply_landed_in_an_outage_runs_when_the_session_goes_on(postgres, cluster):
     gate, pay = threading.Event(), tool(lambda: "Paid.", name="pay")
     async with offline([Say("Paying.", calls=[Call("pay")], gate=gate), "Done."], record=postgres.location) as orch:

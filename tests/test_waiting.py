@@ -56,6 +56,7 @@ async def test_money_finishes_work_instead_of_starting_it(stall_seconds, clock):
     assert outcomes(results)["completed", None] >= 470  # $50 pays for 476 at the very most.
 
 
+@pytest.mark.slow
 async def test_older_runs_that_are_slow_to_begin_take_no_money_from_runs_under_way(clock):
     loading, waiting, results = [], set(), []
     all_loading, may_load, all_waiting = anyio.Event(), anyio.Event(), threading.Event()
@@ -145,6 +146,7 @@ async def test_siblings_that_fell_behind_take_no_money_from_those_further_on(clo
     assert outcomes(results)["completed", None] >= 38  # $5 pays for 47 at the very most.
 
 
+@pytest.mark.slow
 async def test_tools_that_wait_for_runs_not_yet_started_do_not_hold_the_ceiling():
     arrived, everyone = 0, anyio.Event()
 

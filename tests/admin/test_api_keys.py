@@ -149,6 +149,7 @@ async def test_a_key_that_a_tool_finds_reaches_no_model_and_no_log(caplog):
     assert "key=[key removed]" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_command_creates_lists_and_revokes():
     async def make_allowance():
         async with Orchestrator() as orch:

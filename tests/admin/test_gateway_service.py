@@ -110,6 +110,7 @@ async def test_a_key_is_held_to_its_models_and_its_date():
         assert [each.state for each in await service.orch.api_keys.list()] == ["expired"]
 
 
+@pytest.mark.slow
 async def test_revoking_stops_spending_at_once_even_for_a_request_that_waits(record):
     gate, outcomes = threading.Event(), []
 

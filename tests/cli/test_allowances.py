@@ -68,6 +68,7 @@ def test_a_mistake_says_what_to_do(cli, line, complaint):
     assert complaint in cli(line, code=2)
 
 
+@pytest.mark.slow
 def test_run_chat_and_jobs_spend_under_an_allowance_with_tags(cli, simulate):
     provider = simulate("Fine.")
     cli("allowances set org --max-usd 20")

@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from orchestrator.testing import Call, Say
 from tests.cli.process import command, data
 from tests.cli.simulated import MODEL, simulate_fixture  # noqa: F401
@@ -34,6 +36,7 @@ def test_arguments_are_listed_in_full_with_nothing_hidden(simulate):
     assert json.loads(listed["arguments"])["content"] == content
 
 
+@pytest.mark.slow
 def test_one_call_is_approved_and_one_denied_and_the_first_decision_stands(simulate):
     provider = simulate([Say(calls=[Call("write", path=name, content="x") for name in ("yes", "no")]), "Done."])
     result = waiting_run()

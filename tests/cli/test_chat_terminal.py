@@ -40,6 +40,7 @@ def session_on(screen):
     return re.search(r"session (s_\w+)", screen)[1]
 
 
+@pytest.mark.slow
 def test_markdown_streams_and_each_line_lands_once(simulate):
     provider = simulate(lambda request: Say(MARKDOWN, chunks=3, gate=provider.gate, chunk_seconds=0.15))
     with in_tmux("chat", *MODEL) as terminal:
@@ -60,6 +61,7 @@ def test_markdown_streams_and_each_line_lands_once(simulate):
     assert "\x1b[1mbold" in styled
 
 
+@pytest.mark.slow
 def test_no_escape_code_or_hidden_link_reaches_the_terminal(simulate):
     simulate([Say(HOSTILE, calls=[Call("read", path="\x1b]0;retitled\x07")], chunks=40), "Done."])
     with in_tmux("chat", *MODEL, "-C", ".") as terminal:
@@ -113,6 +115,7 @@ def test_a_new_chat_recalls_earlier_prompts_but_none_that_was_erased(simulate):
     assert not [file for file in find_home().rglob("*") if file.is_file() and b"private" in file.read_bytes()]
 
 
+@pytest.mark.slow
 def test_ctrl_c_cancels_the_turn_and_keeps_the_session_and_its_accounts(simulate):
     steps = []
     provider = simulate(lambda request: steps.pop(0))
@@ -135,6 +138,7 @@ def test_ctrl_c_cancels_the_turn_and_keeps_the_session_and_its_accounts(simulate
     assert [message.text for message in provider.requests[-1].messages] == ["Tell a story.", "Hello?"]
 
 
+@pytest.mark.slow
 def test_approvals_are_asked_in_place_and_typing_ahead_answers_none(simulate):
     steps = []
     provider = simulate(lambda request: steps.pop(0))
@@ -160,6 +164,7 @@ def test_approvals_are_asked_in_place_and_typing_ahead_answers_none(simulate):
     assert provider.requests[1].tool_results[0].text.endswith("use b")
 
 
+@pytest.mark.slow
 def test_closing_the_terminal_in_a_turn_loses_no_usage(simulate):
     def cost():
         (session,) = data("sessions")["sessions"]

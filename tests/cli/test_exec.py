@@ -84,6 +84,7 @@ def test_a_cut_stream_gives_an_unknown_cost_and_a_command_that_finds_it(simulate
     assert "claude-sonnet-4-5" in command(*re.search(r"orchestrator (reconcile \S+)", done.stderr)[1].split()).stdout
 
 
+@pytest.mark.slow
 def test_the_command_for_missing_cards_signs_them_all(simulate):
     provider = simulate(lambda request: Say("Hello.", service_tier=request.json.get("service_tier")))
     asks = "ask('claude-opus-4-5'), ask('claude-opus-4-1'), ask('gpt-5', service_tier='flex'), ask('claude-opus-4-5')"
@@ -96,6 +97,7 @@ def test_the_command_for_missing_cards_signs_them_all(simulate):
     assert command(*EXEC, *program).stdout == "200 200 200 200\n"
 
 
+@pytest.mark.slow
 def test_an_exec_under_another_is_told_that_signing_will_not_help(simulate):
     provider = simulate("Unsent")
     inner = ["env", f"ORCHESTRATOR_HOME={os.environ['ORCHESTRATOR_HOME']}", *COMMAND, "exec", "--max-usd", "1"]

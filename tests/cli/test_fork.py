@@ -22,6 +22,7 @@ def parent(*flags):
     return data("run", "Base", *MODEL, *flags)["session_id"]
 
 
+@pytest.mark.slow
 def test_forks_share_the_history_and_stop_at_the_groups_ceiling(simulate):
     provider = simulate(lambda request: Say(f"On {request.prompt}", output_tokens=1000, delay_seconds=0.05))
     session = parent("--max-usd", "5", "--max-output-tokens", "1000")
@@ -36,6 +37,7 @@ def test_forks_share_the_history_and_stop_at_the_groups_ceiling(simulate):
     assert len(data("sessions", "--parent", session)["sessions"]) == 20
 
 
+@pytest.mark.slow
 def test_flags_apply_to_the_forks_and_leave_the_parent_alone(simulate):
     provider = simulate(Say("Fine.", delay_seconds=0.02))
     session = parent()

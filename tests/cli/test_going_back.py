@@ -56,6 +56,7 @@ def test_rewind_takes_back_prompts_but_neither_files_nor_spend(simulate):
     assert list(map(prompts_of, provider.requests[-3:])) == [["One.", "Two."], ["Anew."], ["One.", "Two.", "Three."]]
 
 
+@pytest.mark.slow
 def test_the_model_is_checked_then_switched_and_a_resume_keeps_it(simulate, monkeypatch):
     provider = simulate(lambda request: f"Reply to {request.prompt}")
     # A server on loopback needs no key. This route has no card either, so nothing can be sent to it.
@@ -109,6 +110,7 @@ def test_model_names_the_agent_that_the_conversation_was_handed_to(simulate):
     assert f"{SONNET}. The conversation has been handed to billing, which answers with {HAIKU}" in shown
 
 
+@pytest.mark.slow
 def test_fork_at_begins_each_fork_there(simulate):
     provider = simulate([Call("read", path="a"), "Read.", "Fine.", "Fine."])
     session = data("run", "One.", *MODEL, "-C", ".", "--max-usd", "1")["session_id"]
@@ -119,6 +121,7 @@ def test_fork_at_begins_each_fork_there(simulate):
     assert "not allowed with" in command("fork", session, "--at", "1", "--fresh", "A.", code=2).stderr
 
 
+@pytest.mark.slow
 def test_a_document_goes_with_the_next_prompt_only(simulate):
     provider = simulate(lambda request: f"Reply to {request.prompt}")
     Path("a b.pdf").write_bytes(pdf := b"%PDF-1.4\n1 0 obj << /Type /Page >> endobj\n%%EOF")

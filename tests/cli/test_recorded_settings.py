@@ -101,6 +101,7 @@ def test_another_agent_goes_no_further_than_the_last_unless_a_flag_says_so(ours,
     assert (agent.workspace, agent.max_turns) == (Workspace("pull", ["shell"], "untrusted"), 9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("agent", "stored", "expected"),
     [
@@ -143,6 +144,7 @@ def test_a_session_keeps_its_folder_and_tier_from_any_other_folder(simulate, tmp
         assert "stranger" not in provider.requests[-1].system
 
 
+@pytest.mark.slow
 def test_the_shells_flags_reach_commands_and_a_variables_value_is_not_recorded(simulate, monkeypatch, tmp_path):
     program_path("bwrap")
     look = Call("shell", command="cat ../tools/version; test $COLOUR = ultra'marine' && echo $CI")

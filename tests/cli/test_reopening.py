@@ -88,6 +88,7 @@ def test_run_from_goes_on_past_a_closed_ceiling_and_stays_under_the_allowance(si
     assert (result["text"], result["cost_usd"]) == ("Whole.", data("replay", "allowance:acme", code=4)["known_usd"])
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_the_question_signs_nothing_and_still_gives_the_result(simulate):
     simulate(Cut("Half"))
     with in_tmux(*RUN) as terminal:
@@ -112,6 +113,7 @@ def test_fork_asks_once_and_runs_only_the_forks_that_the_loss_stopped(simulate):
     assert [request.prompt for request in provider.requests[1:]] == [*"abccd"]
 
 
+@pytest.mark.slow
 def test_chat_asks_and_takes_the_turn_up_again(simulate):
     simulate([Cut("Half"), "Whole."])
     with in_tmux("chat", *MODEL, "--max-usd", "1") as terminal:

@@ -220,6 +220,7 @@ def test_it_runs_from_variables_with_no_home(simulate, monkeypatch, tmp_path):
     assert not (tmp_path / "nowhere").exists()
 
 
+@pytest.mark.slow
 def test_sessions_lists_the_newest_first_and_a_prefix_must_be_unique(simulate):
     simulate("Hi.")
     first, second = (data("run", prompt, *MODEL) for prompt in ("First", "Second\n\x1b[2Jline"))

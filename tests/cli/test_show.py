@@ -170,6 +170,7 @@ def test_files_are_named_and_searches_and_sources_are_listed(show, tmp_path):
     assert "JVBER" not in text + show(top, "--output-format", "json")
 
 
+@pytest.mark.slow
 def test_long_results_are_shortened_unless_asked_for_in_full(show):
     def dump() -> str:
         return "\n".join(["x" * 1_000, *map(str, range(100))])

@@ -46,6 +46,7 @@ def team(simulate):
     return simulate
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["run", "chat"])
 def test_a_sub_agent_that_deletes_a_file_is_seen_doing_so(team, name):
     team(tidying)
@@ -81,6 +82,7 @@ def test_a_pipe_gets_only_the_leads_answer_and_json_lines_end_with_its_result_al
     assert wrapped[-1]["event"]["result"]["text"] == "The child's words."
 
 
+@pytest.mark.slow
 def test_reasoning_shows_while_it_lasts_and_is_no_part_of_the_answer(simulate):
     simulate(lambda request: Say("Yes.", reasoning="Weighing it up. " * 20, chunks=20, chunk_seconds=0.05))
     with in_tmux("run", *MODEL, "Well?") as terminal:
@@ -130,6 +132,7 @@ def test_after_a_crash_a_specialist_goes_on_in_the_folder_where_it_began(team, t
     assert (Path("note.txt").exists(), list(elsewhere.iterdir())) == (True, [])
 
 
+@pytest.mark.slow
 def test_code_that_a_specialist_changed_is_not_loaded_on_resume(team):
     def script(request):
         if request.turn:

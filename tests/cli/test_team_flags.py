@@ -70,6 +70,7 @@ def test_the_team_of_another_agent_goes_no_further_than_the_session_could(provid
     assert (may_change(provider), Path("note.txt").exists()) == (set(), False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lead", ["hands_over", "hands_over_first"])
 def test_the_agent_in_charge_goes_on_in_the_folder_where_the_session_began(provider, tmp_path, lead):
     top = data("run", "--agent", f"team:{lead}", "Go.")["session_id"]
@@ -79,6 +80,7 @@ def test_the_agent_in_charge_goes_on_in_the_folder_where_the_session_began(provi
     assert (Path("note.txt").exists(), list(elsewhere.iterdir())) == (True, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lead", LEADS[:2])
 def test_a_batch_must_name_its_trust_if_any_of_the_team_may_write(provider, lead):
     words = ("jobs", "submit", "--each", "-", "--name", "lines", "--agent", f"team:{lead}", "--max-usd", "5")

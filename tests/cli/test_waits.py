@@ -31,6 +31,7 @@ agent = Agent({SONNET!r}, tools=[wait, pay])
 ''')
 
 
+@pytest.mark.slow
 def test_a_session_waits_and_the_command_that_it_names_delivers(simulate, waiter):
     provider = simulate([Call("wait", key="-it's $7"), "Done."])
     result = data("run", "Go.", *AGENT, code=6)

@@ -24,6 +24,7 @@ shop = {{"book": "paid.txt"}}
 '''
 
 
+@pytest.mark.slow
 def test_a_broken_skill_is_named_by_run_fork_and_chat(simulate):
     simulate("Done.")
     (folder := Path(".agents/skills/deploy")).mkdir(parents=True)
@@ -37,6 +38,7 @@ def test_a_broken_skill_is_named_by_run_fork_and_chat(simulate):
     assert (chat.stdout + chat.stderr).count("deploy/SKILL.md") == 1
 
 
+@pytest.mark.slow
 def test_deps_are_named_once_and_an_approved_call_runs_once_after_from(simulate):
     provider = simulate(lambda request: "Done." if request.turn else Call("pay", amount=700))
     Path("app.py").write_text(APP)

@@ -51,6 +51,7 @@ def test_a_killed_run_resumes_with_its_files_and_within_less_than_the_window(sim
     assert (len(provider.requests), provider.count_requests) == (3, [])
 
 
+@pytest.mark.slow
 def test_each_line_names_its_own_files_from_the_folder_of_the_list(simulate):
     simulate(pages)
     (folder := Path("batch")).mkdir()

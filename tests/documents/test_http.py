@@ -14,6 +14,7 @@ def inline(*files):
     return [{"base64": encoded(each)} for each in files]
 
 
+@pytest.mark.slow
 async def test_a_run_and_a_job_take_inline_files(tmp_path):
     async with workers(tmp_path, pages) as (provider, client):
         session = await client.session()

@@ -133,6 +133,7 @@ async def test_a_gateway_says_when_it_is_not_open_or_the_provider_is_unknown():
                 gateway.base_url("claude")
 
 
+@pytest.mark.slow
 async def test_a_drain_waits_through_silence_for_a_reply_whose_client_still_waits(monkeypatch):
     monkeypatch.setattr(engine, "PATIENCE_SECONDS", 2)
     responses = {}

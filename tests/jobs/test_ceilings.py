@@ -18,6 +18,7 @@ def cut_once(prompt):
     return lambda request: cuts.pop() if cuts and request.prompt == prompt else echo(request)
 
 
+@pytest.mark.slow
 async def test_a_closed_ceiling_pauses_the_job_until_it_is_reconciled(record):
     async with offline(cut_once("ticket 3"), record=record.location) as orch, working(orch):
         job = await orch.jobs.submit(AGENT, items=tickets(10), max_usd=5, concurrency=1)
@@ -91,6 +92,7 @@ async def test_an_item_that_moves_to_a_new_ceiling_does_not_repeat_its_tools():
         assert ((await items_of(orch, rest))[0].result.text, refunds) == ("refunded", [1])
 
 
+@pytest.mark.slow
 async def test_a_job_goes_on_when_its_allowance_is_raised(midday):
     async with offline(dear) as orch, working(orch):
         allowance = await orch.allowance("acme", max_usd="0.03")
@@ -136,6 +138,7 @@ async def test_an_items_stored_message_gives_no_amount():
     assert item.result.cost_usd == orch.provider.invoice_usd and "$" not in item.result.message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("max_usd", "times_said"), [("0.2", 1), (50, 0)])
 async def test_a_worker_says_once_that_a_job_mostly_waited_though_it_is_topped_up(caplog, max_usd, times_said):
     agent = replace(AGENT, max_output_tokens=8_000)

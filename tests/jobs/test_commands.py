@@ -33,6 +33,7 @@ clerk = Agent("{SONNET}", tools=[explode, hang], instructions=open(__file__).nam
 CLERK = ("--agent", "crew:clerk")
 
 
+@pytest.mark.slow
 def test_one_prompt_is_submitted_run_and_watched(simulate):
     provider = simulate(echo)
     job_id = data("jobs", "submit", *MODEL, "hello", "--max-usd", "1")["job_id"]
@@ -44,6 +45,7 @@ def test_one_prompt_is_submitted_run_and_watched(simulate):
     assert "jobs list" in command("jobs", "show", "j_missing", code=2).stderr
 
 
+@pytest.mark.slow
 def test_a_list_that_is_cut_short_says_so_and_a_cancelled_job_says_how_it_goes_on(simulate):
     simulate(echo)
     named, unnamed = (data("jobs", "submit", *MODEL, "hi", *name)["job_id"] for name in (("--name", "n"), ()))
@@ -96,6 +98,7 @@ def test_a_bad_line_or_a_ceiling_with_no_card_is_refused_at_once(simulate):
     assert data("jobs", "list")["jobs"] == data("sessions")["sessions"] == []
 
 
+@pytest.mark.slow
 def test_an_exhausted_job_exits_3_and_is_taken_over_under_a_new_ceiling(simulate):
     provider = simulate(lambda request: Say("ok", output_tokens=250))
     job_id = submit_file(12, "--max-usd", "0.02")
@@ -134,6 +137,7 @@ def test_cancel_stops_a_tool_in_another_process(simulate):
     assert len(provider.requests) == 1
 
 
+@pytest.mark.slow
 def test_a_worker_that_cannot_load_the_agent_fails_no_item(simulate):
     simulate(echo)
     Path("crew.py").write_text(AGENTS)

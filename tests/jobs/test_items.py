@@ -47,6 +47,7 @@ async def test_a_job_that_is_made_to_name_anothers_account_has_no_known_cost(rec
         assert [(each.cost_usd, each.cost_reason) for each in shown] == [(None, "unverified_record")] * 2
 
 
+@pytest.mark.slow
 def test_under_another_hmac_key_no_result_has_a_known_cost(simulate, monkeypatch):
     simulate(echo)
     job_id = submit_file(1, "--max-usd", "1")
@@ -71,6 +72,7 @@ def test_the_commands_say_what_items_went_on_without(simulate, record, monkeypat
     assert data("jobs", "show", sound)["items_with_warnings"] == 0
 
 
+@pytest.mark.slow
 def test_nothing_is_sent_until_the_job_or_the_worker_has_deps(simulate):
     provider = simulate(lambda request: request.tool_results[0].text if request.turn else Call("stock"))
     Path("shop.py").write_text(SHOP)

@@ -127,6 +127,7 @@ async def test_a_worker_that_exits_tells_of_an_approval_in_a_job_whose_rest_star
         assert [await stops(orch), await stops(orch)] == [["queued"], []]
 
 
+@pytest.mark.slow
 async def test_a_job_that_a_worker_cannot_run_is_told_once_however_often_it_is_tried(record, calls, monkeypatch):
     monkeypatch.setattr(stop_caller, "GATHER_SECONDS", 0)
     monkeypatch.setattr("orchestrator.jobs.runner.FIRST_REST_SECONDS", 0.001)

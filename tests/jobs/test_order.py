@@ -62,6 +62,7 @@ async def test_higher_priority_runs_first_then_the_oldest(record, on):
         assert prompts(orch) == [name for name in ("raised", "kept", "old", "new", "low") for _ in range(2)]
 
 
+@pytest.mark.slow
 async def test_a_new_urgent_job_gets_the_next_free_slots(on, monkeypatch):
     gate, seen, survey = threading.Event(), anyio.Event(), Runner.survey
 
@@ -173,6 +174,7 @@ async def test_times_are_read_as_people_write_them():
                 await orch.jobs.submit(AGENT, "Hi.", not_before=bad)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["asyncio"])
 def test_the_command_says_when_and_an_idle_worker_does_not_wait(simulate, anyio_backend):
     provider = simulate(echo)

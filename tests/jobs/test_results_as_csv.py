@@ -91,6 +91,7 @@ def test_an_unknown_cost_is_an_empty_cell_and_a_long_answer_fits_its_cell(simula
     assert (lost["cost_usd"], lost["cost_status"], lost["cost_reason"]) == ("", "unknown", "billing_evidence_missing")
 
 
+@pytest.mark.slow
 def test_a_job_keeps_its_sheet_and_another_sheet_must_name_its_job(simulate):
     simulate(echo)
     Path("in.xlsx").write_bytes(workbook(May=[["id", "prompt"], [1, "a"]], June=[["id", "prompt"], [1, "b"]]))

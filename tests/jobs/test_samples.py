@@ -156,6 +156,7 @@ async def test_a_bad_size_is_refused(size):
             await sampled(orch, size)
 
 
+@pytest.mark.slow
 def test_the_command_leads_from_the_sample_to_the_figures_and_to_the_rest(simulate):
     provider = simulate(echo)
     job_id = submit_file(30, "--sample", "4", "--max-usd", "5")

@@ -312,6 +312,7 @@ def test_a_large_cell_is_whole_and_an_endless_one_is_refused():
         read('id,subject,body\n1,a,"' + ("x" * 999 + "\n") * 16_001)
 
 
+@pytest.mark.slow
 def test_only_keys_stay_in_memory(tmp_path):
     rows = [["id", "prompt"], *([number, f"{number}" + "x y " * 5_000] for number in range(700))]
     (tmp_path / "in.csv").write_text("\n".join(f"{key},{prompt}" for key, prompt in rows))

@@ -39,6 +39,7 @@ class CuttingRelay(CountingRelay):
         return bool(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_heard", [False, True])
 async def test_nothing_is_sent_without_a_hold_and_nothing_is_stored_twice(postgres, is_heard):
     held_in_time = []

@@ -116,6 +116,7 @@ async def test_a_pool_that_happens_to_give_each_client_the_same_server_is_still_
             assert db.execute(UNTOUCHED).fetchone() == ('"$user", public', 0)
 
 
+@pytest.mark.slow
 def test_a_command_names_the_cause(postgres, monkeypatch):
     with pgbouncer(postgres.location, pool_mode="transaction") as pooler:
         monkeypatch.setenv("ORCHESTRATOR_RECORD", pooler.url)
@@ -123,12 +124,14 @@ def test_a_command_names_the_cause(postgres, monkeypatch):
     assert "transaction mode" in said and PASSWORD not in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "taken"), [("session", 0), ("transaction", 1)])
 async def test_a_pool_with_no_room_is_not_waited_for_without_end(postgres, mode, taken):
     with pgbouncer(postgres.location, pool_mode=mode, default_pool_size=1) as pooler, every_server(pooler, taken):
         (await refusal_of(f"{pooler.url}?connect_timeout=2")).match("pool is full.*pool_size of two")
 
 
+@pytest.mark.slow
 async def test_session_mode_needs_two_connections_even_to_reconnect(postgres):
     with pgbouncer(postgres.location, pool_mode="session", default_pool_size=2, server_round_robin=1) as pooler:
         async with offline("Hello.", record=pooler.url) as orch:

@@ -86,6 +86,7 @@ async def test_different_trees_are_written_at_once_even_with_the_same_new_recipe
     assert postgres.sql("SELECT seal FROM recipes ORDER BY seal") == [("x",), ("y",)]
 
 
+@pytest.mark.slow
 async def test_a_frozen_writer_holds_up_its_tree_only_until_the_server_ends_it(database, postgres, tmp_path):
     other = find_record(postgres.location, tmp_path)
     await other.open(Keys())
@@ -129,6 +130,7 @@ async def test_a_failed_statement_that_work_swallows_is_not_reported_as_committe
         await database.transact(swallow)
 
 
+@pytest.mark.slow
 async def test_a_writer_frozen_in_a_batch_is_ended_by_one_that_has_waited_for_it(database, postgres, tmp_path):
     other = find_record(postgres.location, tmp_path)
     await other.open(Keys())

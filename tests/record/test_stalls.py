@@ -36,6 +36,7 @@ async def until(is_so):
         await anyio.sleep(0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ended_by", ["max_seconds", "cancel"])
 async def test_a_run_and_its_orchestrator_end_and_unwritten_usage_counts_as_lost(freezable, tmp_path, gate, ended_by):  # noqa: F811
     agent = replace(AGENT, max_seconds=1.5 if ended_by == "max_seconds" else None)
@@ -66,6 +67,7 @@ async def test_a_run_and_its_orchestrator_end_and_unwritten_usage_counts_as_lost
         assert lost.request_id and orch.provider.invoice_usd <= cost.upper_bound_usd
 
 
+@pytest.mark.slow
 async def test_a_run_that_cannot_claim_its_session_sends_nothing_and_the_session_goes_on_later(freezable):  # noqa: F811
     async with offline("Hello.", record=freezable.location) as orch:
         session = await orch.start(replace(AGENT, max_seconds=0.1), max_usd=1)
@@ -93,6 +95,7 @@ async def test_usage_is_written_if_the_record_answers_before_the_drain_ends(reco
         assert len(orch.provider.requests) == 1
 
 
+@pytest.mark.slow
 async def test_a_drain_with_no_time_limit_gives_up_on_a_silent_record(freezable, gate, monkeypatch):  # noqa: F811
     monkeypatch.setattr("orchestrator.running.engine.PATIENCE_SECONDS", 0.4)
     async with offline(Say("Whole.", gate=gate), record=freezable.location) as orch:
@@ -132,6 +135,7 @@ async def test_a_submission_cancelled_meanwhile_is_cut_short_once_the_record_ans
         assert (await orch.jobs.wait(job.job_id)).state == "failed"
 
 
+@pytest.mark.slow
 async def test_an_item_whose_time_went_on_a_frozen_record_goes_on_later(record, gate):
     async with offline(Say("Whole.", gate=gate), record=record.location) as orch, working(orch):
         job = await orch.jobs.submit(replace(AGENT, max_seconds=1.5), "Hi.", max_usd=1)
@@ -152,6 +156,7 @@ async def test_a_cancelled_write_returns_and_is_not_made_later(freezable):  # no
         assert not await record.transact(lambda sql: sql.query("SELECT * FROM recipes"))
 
 
+@pytest.mark.slow
 async def test_a_record_that_is_only_busy_is_waited_for_past_the_drain_time():
     async with offline("Hi.", drain_seconds=0) as orch:
         await orch.drain()
@@ -181,6 +186,7 @@ async def test_opening_can_be_cancelled_while_postgresql_is_silent(postgres):
         assert scope.cancelled_caught
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ended_by", ["max_seconds", "cancel"])
 async def test_a_fan_out_ends_though_it_has_children_still_to_make(record, gate, ended_by):
     agent = replace(AGENT, max_seconds=1 if ended_by == "max_seconds" else None)
@@ -200,6 +206,7 @@ async def test_a_fan_out_ends_though_it_has_children_still_to_make(record, gate,
                     await session.cancel()
 
 
+@pytest.mark.slow
 async def test_starting_and_resuming_keep_to_the_agents_time_limit(freezable):  # noqa: F811
     async with offline([], record=freezable.location) as orch:
         session, hasty = await orch.start(AGENT), replace(AGENT, max_seconds=0.1)

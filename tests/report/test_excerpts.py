@@ -184,6 +184,7 @@ async def test_damage_elsewhere_is_left_to_a_replay(record):
             await orch.reconcile(CHAT, write_off=True)
 
 
+@pytest.mark.slow
 async def test_the_commands_say_that_they_read_an_excerpt_and_sign_only_over_a_whole_ledger(record, monkeypatch):
     monkeypatch.setenv("ORCHESTRATOR_RECORD", record.location)
     async with Orchestrator() as orch:

@@ -71,6 +71,7 @@ async def test_every_row_is_what_the_ledger_folds_its_requests_to(record, small_
             assert (total.cost, total.usage) == (replayed.cost, replayed.usage)
 
 
+@pytest.mark.slow
 async def test_the_days_that_a_migration_finds_serve_as_well(record, small_pages, monkeypatch):
     monkeypatch.setattr(days, "PAGE_ENTRIES", 50)
     async with Orchestrator(record=record.location) as orch:
@@ -90,6 +91,7 @@ async def test_checkpoints_may_be_deleted(record, small_pages):
         await check_some_queries(orch, history, 8)
 
 
+@pytest.mark.slow
 async def test_more_trees_than_a_page_are_each_counted_once(record):
     async with Orchestrator(record=record.location) as orch:
         history = await History(3).write(orch, [1] * (520 if record.is_postgres else 1_100))

@@ -166,7 +166,7 @@ async def workers(home, script, count=1, agents=None, orchestrator=None, authent
             service = Service(agents or {"chat": AGENT}, authenticate=authenticate, orchestrator=make(), **options)
             host = Starlette(routes=[Mount("/agents", service)], lifespan=service.lifespan)
             hosts.append((service, *await stack.enter_async_context(hosted(host))))
-        http = await stack.enter_async_context(httpx2.AsyncClient(trust_env=False, timeout=PATIENCE_SECONDS))
+        http = await stack.enter_async_context(httpx2.AsyncClient(timeout=PATIENCE_SECONDS))
         clients = [Client(http, f"{url}/agents", {"x-caller": "ada"}, service, stop) for service, url, stop in hosts]
         for client in clients:
             await client.get("/health")

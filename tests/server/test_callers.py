@@ -157,6 +157,7 @@ async def test_only_a_caller_who_may_approve_does_and_tools_get_the_callers_deps
         assert await customer.refusal("POST", "/jobs", {"prompts": ["Refund."]}) == (500, "server_error")
 
 
+@pytest.mark.slow
 async def test_a_job_runs_in_the_service_and_an_approval_wakes_it(tmp_path, on_record):
     async def deps_of(caller_id):
         return caller_id.title()

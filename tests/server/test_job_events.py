@@ -17,6 +17,7 @@ async def up_to(events, is_wanted):
     return job
 
 
+@pytest.mark.slow
 async def test_a_job_is_followed_through_an_approval_to_its_end_from_another_worker(tmp_path, record):
     async with workers(tmp_path, clerk, 2, {"clerk": CLERK}, {"record": record.location}) as (provider, one, other):
         job = "/jobs/" + (await one.post("/jobs", prompts=["Hello.", "Refund.", "Hello."]))["id"]
@@ -46,6 +47,7 @@ async def test_a_client_that_was_cut_off_gets_the_job_as_it_stands_and_its_numbe
         assert await client.calling_as("bob").refusal("GET", f"{job}/events") == (404, "not_found")
 
 
+@pytest.mark.slow
 async def test_every_follower_of_a_cancelled_job_gets_the_cost_of_its_last_reply(tmp_path, gate):
     async with workers(tmp_path, Say(LONG_TEXT, gate=gate)) as (provider, client), AsyncExitStack() as stack:
         job = "/jobs/" + (await client.post("/jobs", prompts=["Hello."]))["id"]

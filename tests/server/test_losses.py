@@ -82,6 +82,7 @@ async def test_with_no_ceiling_on_offer_all_work_is_under_the_allowance_and_a_la
         Service(UNCAPPED, authenticate=by_header, allowance=None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("amount", [None, 5], ids=["default limit", "named limit"])
 async def test_an_allowance_that_closes_does_so_for_one_caller_and_until_the_service_switches_it(tmp_path, amount):
     def caller(request):

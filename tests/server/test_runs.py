@@ -73,6 +73,7 @@ async def test_text_cannot_forge_an_event(tmp_path):
         assert await client.events(events[0].data["run_id"]) == events
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("worker", [0, 1], ids=["same worker", "another worker"])
 async def test_a_dropped_stream_resumes_with_no_text_lost_or_repeated(tmp_path, gate, worker):
     async with workers(tmp_path, Say(LONG_TEXT, chunks=30, chunk_seconds=0.01, gate=gate), 2) as (provider, *clients):
@@ -89,6 +90,7 @@ async def test_a_dropped_stream_resumes_with_no_text_lost_or_repeated(tmp_path, 
         assert again.status_code == 204
 
 
+@pytest.mark.slow
 async def test_another_worker_sees_the_session_busy_and_cancels_its_run(tmp_path, gate):
     async with workers(tmp_path, Say(LONG_TEXT, gate=gate), 2) as (provider, first, second):
         session = await first.session()
@@ -194,6 +196,7 @@ async def test_a_draining_worker_takes_no_work_and_still_answers_questions(tmp_p
         assert (await client.get(session))["state"] == "new"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reads_on", [True, False], ids=["slow reader", "stalled reader"])
 async def test_a_run_never_waits_for_its_reader(tmp_path, gate, reads_on):
     async with workers(tmp_path, Say(LONG_TEXT, chunks=30, gate=gate)) as (_, client):

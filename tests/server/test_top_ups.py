@@ -24,6 +24,7 @@ async def at_rest(client, path):
     return await client.once(path, lambda job: job["state"] not in ("queued", "running"))
 
 
+@pytest.mark.slow
 async def test_a_job_is_topped_up_and_retried_within_its_cap(tmp_path):
     faults = {"ticket 2": Reject(400)}
     agents = {"chat": Offer(AGENT, max_usd="0.03", job_max_usd="0.5")}

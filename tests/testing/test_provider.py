@@ -177,6 +177,7 @@ def test_a_bad_price_is_refused(rate):
         Prices(rate, "1")
 
 
+@pytest.mark.slow
 def test_the_environment_points_the_sdks_of_another_process_here():
     program = """
 import anthropic, openai

@@ -72,6 +72,7 @@ def test_a_schemas_own_names_may_be_in_any_case():
     assert Asked(MESSAGES, body(MESSAGES, tools=[{"name": "t", "input_schema": schema}], Metadata=1)).sent()
 
 
+@pytest.mark.slow
 def test_millions_of_tiny_values_are_refused_before_they_are_parsed():
     data = b'{"model":"m","messages":[%b{}]}' % (b"{}," * 2_000_000)
     tracemalloc.start()

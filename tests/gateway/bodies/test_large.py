@@ -21,6 +21,7 @@ Asked(CHAT, data)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
 def test_a_large_body_is_read_under_a_limit_on_address_space(pytestconfig):
     subprocess.run([sys.executable, "-c", UNDER_A_CAP], cwd=pytestconfig.rootpath, check=True)
